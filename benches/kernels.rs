@@ -1,0 +1,217 @@
+//! Times the kernels beside candle-nn, PyTorch and a threaded copy. Allocation is included.
+
+mod common;
+#[path = "../examples/common/plot.rs"]
+mod plot;
+
+use std::hint::black_box;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use candle_core::{D, DType, Module, ModuleT, Tensor, Var};
+use candle_layers::{Activation, LayerNorm, RMSNorm, swiglu_pair};
+use clap::Parser;
+use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, random};
+use serde_json::json;
+
+const OPS: [&str; 6] = ["leaky_relu", "hardtanh", "silu", "gelu", "mish", "tanh"];
+const SIZES: [(&str, usize); 4] = [("1K", 1 << 10), ("64K", 1 << 16), ("1M", 1 << 20), ("16M", 1 << 24)];
+const BUDGET: f64 = 0.08;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mode {
+    Forward,
+    /// The backward kernels alone.
+    Backward,
+    /// The forward pass, and then candle's `backward()`.
+    Autograd,
+    InPlace,
+    Transposed,
+}
+
+struct Cell {
+    name: String,
+    op: &'static str,
+    mode: Mode,
+    dtype: DType,
+    shape: Vec<usize>,
+}
+
+type Op = Box<dyn Fn(&Tensor) -> candle_core::Result<Tensor>>;
+type Call = Box<dyn FnMut() -> Result<()>>;
+
+impl Cell {
+    fn other_input(&self, shape: &[usize]) -> Result<Tensor> {
+        let values = random(shape, self.dtype, 1)?;
+        Ok(if self.mode == Mode::Backward { Var::from_tensor(&values)?.into_inner() } else { values })
+    }
+
+    fn ours(&self) -> Result<Op> {
+        let weight = || self.other_input(&self.shape[1..]);
+        let module = |module: Box<dyn ModuleT>| -> Op { Box::new(move |x| module.forward_t(x, true)) };
+        let activation = |json| anyhow::Ok(module(Box::new(serde_json::from_value::<Activation>(json)?)));
+        Ok(match self.op {
+            "swiglu" => {
+                let up = self.other_input(&self.shape)?;
+                Box::new(move |x| swiglu_pair(x, &up))
+            }
+            "layer_norm" => module(Box::new(LayerNorm::new(weight()?, weight()?, 1e-5))),
+            "rms_norm" => module(Box::new(RMSNorm::new(weight()?, 1e-5))),
+            "softmax" => activation(json!({"type": "softmax", "dim": -1}))?,
+            op if self.mode == Mode::InPlace => activation(json!({"type": op, "inplace": true}))?,
+            op => activation(json!(op))?,
+        })
+    }
+
+    /// candle-nn's fastest way to the same values, if it has one.
+    fn stock(&self) -> Result<Option<Op>> {
+        let other = |shape| self.other_input(shape);
+        Ok(Some(match (self.op, self.mode) {
+            (_, Mode::Backward | Mode::InPlace) | ("rrelu", _) => return Ok(None),
+            ("leaky_relu", _) => Box::new(|x| candle_nn::ops::leaky_relu(x, 0.01)),
+            ("hardtanh", _) => Box::new(|x| x.clamp(-1f32, 1f32)),
+            ("silu", _) => Box::new(candle_nn::ops::silu),
+            ("gelu", _) => Box::new(Tensor::gelu_erf),
+            ("mish", _) => Box::new(candle_nn::ops::mish),
+            ("tanh", _) => Box::new(Tensor::tanh),
+            ("softmax", _) => Box::new(candle_nn::ops::softmax_last_dim),
+            ("swiglu", _) => {
+                let up = other(&self.shape)?;
+                Box::new(move |x| x.silu()? * &up)
+            }
+            ("layer_norm", _) => {
+                let norm = candle_nn::LayerNorm::new(other(&self.shape[1..])?, other(&self.shape[1..])?, 1e-5);
+                Box::new(move |x| norm.forward(x))
+            }
+            _ => {
+                let norm = candle_nn::RmsNorm::new(other(&self.shape[1..])?, 1e-5);
+                Box::new(move |x| norm.forward(x))
+            }
+        }))
+    }
+
+    fn call(&self, op: Op, x: &Tensor) -> Result<Call> {
+        fn timed<T>(call: impl Fn() -> candle_core::Result<T> + 'static) -> Call {
+            Box::new(move || Ok(call().map(black_box).map(drop)?))
+        }
+        let x = match self.mode {
+            Mode::Backward | Mode::Autograd => Var::from_tensor(x)?.into_inner(),
+            Mode::Transposed => x.transpose(D::Minus1, D::Minus2)?,
+            _ => x.clone(),
+        };
+        Ok(match self.mode {
+            Mode::Backward => {
+                let grad = random(x.shape(), self.dtype, 2)?;
+                let (_, backward) = candle_layers::__isolate_backward(move || op(&x))?;
+                timed(move || backward(&grad))
+            }
+            Mode::Autograd => timed(move || op(&x)?.backward()),
+            _ => timed(move || op(&x)),
+        })
+    }
+
+    /// Microseconds for ours, candle-nn, PyTorch and the copy.
+    fn measure(&self, peer: &mut Option<Peer>) -> Result<[f64; 4]> {
+        let x = random(&self.shape[..], self.dtype, 0)?;
+        let stock = self.stock()?.map(|op| self.call(op, &x)).transpose()?;
+        let copy = (self.mode == Mode::Forward).then(|| copy(x.elem_count() * self.dtype.size_in_bytes()));
+        let mut calls = [(0, Some(self.call(self.ours()?, &x)?)), (3, copy), (1, stock)];
+        let mode = format!("{:?}", self.mode);
+        let request = json!({"op": self.op, "mode": mode, "dtype": self.dtype.as_str(), "shape": self.shape, "budget": BUDGET});
+
+        let mut best = [f64::NAN; 4];
+        for _ in 0..ROUNDS {
+            for (column, call) in &mut calls {
+                if let Some(call) = call {
+                    best[*column] = best[*column].min(median_seconds(BUDGET, call)?);
+                }
+            }
+            if let Some(peer) = peer {
+                best[2] = best[2].min(peer.ask(&request)?[0]);
+            }
+        }
+        Ok(best.map(|seconds| seconds * 1e6))
+    }
+}
+
+/// The physical limit: the threads copy their shares into a new buffer, on huge pages where there are any.
+fn copy(bytes: usize) -> Call {
+    let source = vec![1u8; bytes];
+    let share = if bytes < 1 << 17 { bytes } else { bytes.div_ceil(common::threads()) };
+    Box::new(move || {
+        let mut target = Vec::<u8>::with_capacity(bytes);
+        #[cfg(target_os = "linux")]
+        if bytes >= 2 << 20 {
+            // SAFETY: advice changes no contents.
+            unsafe { libc::madvise(target.as_mut_ptr().map_addr(|address| address & !4095).cast(), bytes, libc::MADV_HUGEPAGE) };
+        }
+        let shares = Mutex::new(target.spare_capacity_mut().chunks_mut(share).zip(source.chunks(share)));
+        let work = |_| {
+            let next = shares.lock().unwrap().next();
+            next.map(|(to, from)| black_box(to.write_copy_of_slice(from)));
+        };
+        if share == bytes { work(0) } else { candle_core::utils::barrier_pool().execute(work) }
+        Ok(())
+    })
+}
+
+fn grid(mode: Mode) -> Vec<Cell> {
+    let pairs = OPS.into_iter().flat_map(|op| [DType::F32, DType::BF16].map(|dtype| (op, dtype)));
+    let cell = |op, dtype: DType, (size, count)| Cell { name: format!("{op} {} {size}", dtype.as_str()), op, mode, dtype, shape: vec![count] };
+    pairs.flat_map(|(op, dtype)| SIZES.map(|size| cell(op, dtype, size))).collect()
+}
+
+fn others() -> Vec<Cell> {
+    let cell = |name: &str, op, mode, dtype, shape: &[usize]| Cell { name: format!("{op} {name}"), op, mode, dtype, shape: shape.into() };
+    let (square, f32) = (&[1024, 1024], DType::F32);
+    let mut cells = vec![
+        cell("1M, forward and `backward()`", "leaky_relu", Mode::Autograd, f32, square),
+        cell("1M, forward and `backward()`", "silu", Mode::Autograd, f32, square),
+        cell("1M, forward and `backward()`", "gelu", Mode::Autograd, f32, square),
+        cell("f16 1M", "leaky_relu", Mode::Forward, DType::F16, square),
+        cell("f16 1M", "silu", Mode::Forward, DType::F16, square),
+        cell("f16 1M", "gelu", Mode::Forward, DType::F16, square),
+        cell("1M, in place", "hardtanh", Mode::InPlace, f32, square),
+        cell("1M, transposed", "leaky_relu", Mode::Transposed, f32, square),
+        cell("1M, transposed", "silu", Mode::Transposed, f32, square),
+        cell("1M, training", "rrelu", Mode::Forward, f32, square),
+        cell("160M", "silu", Mode::Forward, f32, &[10 << 24]),
+    ];
+    for op in ["swiglu", "softmax", "layer_norm", "rms_norm"] {
+        cells.push(cell("4096 × 1024", op, Mode::Forward, f32, &[4096, 1024]));
+        cells.push(cell("4096 × 1024, backward", op, Mode::Backward, f32, &[4096, 1024]));
+    }
+    cells
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut peer = args.python.as_deref().map(Peer::pytorch).transpose()?;
+    let mut panels = Vec::new();
+    for (section, cells) in [("forward", grid(Mode::Forward)), ("backward", grid(Mode::Backward)), ("others", others())] {
+        let mut table = Table::new(&[section, "ours, µs", "candle-nn", "PyTorch", "copy", "× candle-nn", "× PyTorch"]);
+        let mut ratios = Vec::new();
+        for cell in cells.iter().filter(|cell| args.wants(&format!("{section} {}", cell.name))) {
+            let [ours, stock, pytorch, copy] = cell.measure(&mut peer)?;
+            table.row(&cell.name, &[ours, stock, pytorch, copy, stock / ours, pytorch / ours]);
+            ratios.push([stock / ours, pytorch / ours]);
+        }
+        if section != "others" {
+            let [stock, pytorch] = [0, 1].map(|peer| figure(geometric_mean(ratios.iter().map(|pair| pair[peer]))));
+            table.line(format!("| **geometric mean** | | | | | **{stock}** | **{pytorch}** |"));
+            for (half, dtype) in ["f32", "bf16"].into_iter().enumerate() {
+                let line = |(op, cells): (&str, &[[f64; 2]])| {
+                    let points = cells.iter().skip(half * SIZES.len()).zip(SIZES);
+                    (op.to_owned(), points.map(|(pair, (_, count))| (f64::from(count.ilog2()), pair[1].log2())).collect())
+                };
+                let lines = OPS.into_iter().zip(ratios.chunks(2 * SIZES.len())).map(line).collect();
+                panels.push(plot::Panel { title: format!("{section}, {dtype}"), axes: ["log₂ elements", "log₂ speed over PyTorch's"], lines });
+            }
+        }
+        args.publish(section, &table.0)?;
+    }
+    if args.write {
+        plot::draw("docs/images/kernels.svg", &panels, 2, (440, 320))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,120 @@
+"""PyTorch's side of the benchmarks. It answers each line of JSON on standard input with a line of figures.
+
+Usage: peer.py THREADS
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+Call = Callable[[], object]
+
+
+def median_seconds(budget: float, call: Call) -> float:
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        return time.perf_counter() - start
+
+    batch(1)
+    calls = 1
+    while batch(calls) < 1e-3:
+        calls *= 2
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < budget:
+        times.append(batch(calls))
+    return statistics.median_high(times) / calls
+
+
+def memory_mib(key: str) -> float:
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(key)), float("nan"))
+
+
+def forward_call(op: str, x: Tensor) -> Call:
+    """Goes straight to the C++ bindings, which leaves out as much of Python as can be."""
+    if op == "swiglu":
+        up = torch.randn_like(x)
+        return lambda: F.silu(x) * up
+    if op in ("layer_norm", "rms_norm"):
+        parameters = [torch.randn(x.shape[-1]) for _ in range(2 if op == "layer_norm" else 1)]
+        return partial(getattr(torch, op), x, x.shape[-1:], *parameters, eps=1e-5)
+    if op == "softmax":
+        return partial(torch.softmax, x, -1)
+    if op == "rrelu":
+        return partial(torch.rrelu, x, training=True)
+    return partial(getattr(torch._C._nn, op, None) or getattr(torch, op), x)
+
+
+def backward_call(op: str, x: Tensor) -> Call:
+    grad, weight = torch.randn_like(x), torch.randn(x.shape[-1])
+    if op == "swiglu":
+        up, gate = torch.randn_like(x), F.silu(x)
+        return lambda: (aten.silu_backward.default(grad * up, x), grad * gate)
+    if op == "layer_norm":
+        _, mean, rstd = torch.native_layer_norm(x, weight.shape, weight, weight, 1e-5)
+        kernel = aten.native_layer_norm_backward.default
+        return partial(kernel, grad, x, weight.shape, mean, rstd, weight, weight, [True] * 3)
+    if op == "rms_norm":
+        # On the CPU, PyTorch has no one kernel for this.
+        y = F.rms_norm(x.requires_grad_(), weight.shape, weight.requires_grad_(), 1e-5)
+        return partial(torch.autograd.grad, y, [x, weight], grad, retain_graph=True)
+    if op == "softmax":
+        return partial(torch._softmax_backward_data, grad, x.softmax(-1), -1, x.dtype)
+    extra = {"leaky_relu": (0.01, False), "hardtanh": (-1.0, 1.0)}.get(op, ())
+    return partial(getattr(aten, f"{op}_backward").default._op, grad, x.tanh() if op == "tanh" else x, *extra)
+
+
+def kernel(request: dict[str, Any]) -> list[float]:
+    op, mode = request["op"], request["mode"]
+    x = torch.randn(request["shape"]).to({"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}[request["dtype"]])
+    if mode == "Backward":
+        call = backward_call(op, x)
+    elif mode == "Autograd":
+        forward: Any = forward_call(op, x.requires_grad_())
+        call = lambda: torch.autograd.grad(y := forward(), x, torch.ones_like(y))  # noqa: E731
+    else:
+        call = forward_call(op + "_" if mode == "InPlace" else op, x.t() if mode == "Transposed" else x)
+    return [median_seconds(request["budget"], call)]
+
+
+def training(request: dict[str, Any]) -> list[float]:
+    before = memory_mib("VmRSS")
+    batch, widths = request["batch"], request["widths"]
+    layers = [layer for a, b in pairwise(widths) for layer in (torch.nn.Linear(a, b), torch.nn.SiLU())]
+    model = torch.nn.Sequential(*layers[:-1])
+    optimiser = torch.optim.AdamW(model.parameters(), lr=request["lr"], fused=True)
+    x, targets = torch.randn(batch, widths[0]), torch.arange(batch) % widths[-1]
+
+    def step() -> None:
+        optimiser.zero_grad()
+        F.cross_entropy(model(x), targets).backward()
+        optimiser.step()
+
+    return [median_seconds(request["budget"], step), memory_mib("VmHWM") - before]
+
+
+def main() -> None:
+    torch.set_num_threads(int(sys.argv[1]))
+    # The first optimiser imports much of PyTorch, which is no part of a step's memory.
+    torch.optim.AdamW([torch.zeros(1)])
+    for line in sys.stdin:
+        request = json.loads(line)
+        print(*(training if "widths" in request else kernel)(request), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+//! Macros that turn a formula into options, a module and a function.
+
+/// Declares a module that holds options and a mode. Further fields start from their defaults.
+macro_rules! module {
+    ($(#[$attribute:meta])* $name:ident($options:ident $(, $field:ident: $type:ty)*) { $($layer_methods:tt)* }) => {
+        $(#[$attribute])*
+        #[derive(Clone, Debug)]
+        pub struct $name {
+            options: $options,
+            mode: $crate::tree::Mode,
+            $($field: $type,)*
+        }
+
+        impl $name {
+            /// A module with these options, if they are valid.
+            pub fn new(options: $options) -> candle_core::Result<Self> {
+                $crate::config::Options::checked(options, stringify!($name)).map(Self::unchecked)
+            }
+
+            /// The forward pass checks the options again, so invalid ones are still an error.
+            pub(super) fn unchecked(options: $options) -> Self {
+                Self { options, mode: Default::default(), $($field: Default::default()),* }
+            }
+
+            /// The options.
+            pub fn options(&self) -> &$options {
+                &self.options
+            }
+
+            /// Replaces the options. If the new ones are not valid, nothing changes.
+            pub fn set_options(&mut self, options: $options) -> candle_core::Result<()> {
+                self.options = $crate::config::Options::checked(options, stringify!($name))?;
+                Ok(())
+            }
+        }
+
+        /// Compares the options.
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                self.options == other.options
+            }
+        }
+
+        impl $crate::tree::Layer for $name {
+            $crate::tree::stored_mode!();
+
+            fn own_settings(&self) -> String {
+                $crate::config::Options::describe(&self.options)
+            }
+
+            $($layer_methods)*
+        }
+
+        $crate::tree::display_as_layer!($name);
+    };
+}
+pub(super) use module;
+
+/// Makes a module's forward pass a call of its function.
+macro_rules! forward_by {
+    ($name:ident, $function:expr) => {
+        impl candle_core::Module for $name {
+            fn forward(&self, x: &candle_core::Tensor) -> candle_core::Result<candle_core::Tensor> {
+                $function(x, self.options)
+            }
+        }
+    };
+}
+pub(super) use forward_by;
+
+/// Declares an elementwise activation.
+///
+/// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
+/// the two formulas see each option as a variable, and the formulas' number type is `R`.
+macro_rules! elementwise {
+    (
+        $(#[doc = $doc:literal])*
+        $name:ident, $function:ident, $options:ident $(($($(#[$required_doc:meta])* $required:ident,)+))? {
+            $($(#[$field_doc:meta])* $field:ident = $default:expr,)*
+        } $(+ $inplace:ident)?;
+        $(check $check:block)?
+        value($x:ident) $value:block
+        backward($at:ident, $grad:ident) $backward:block
+    ) => {
+        $crate::config::options! {
+            #[doc = concat!("The options of [`", stringify!($name), "`] and [`", stringify!($function), "`].")]
+            #[derive(Copy)]
+            $options $(($($(#[$required_doc])* $required: f64,)+))? {
+                $($(#[$field_doc])* $field: f64 = $default,)*
+                $(
+                    /// Whether to overwrite the input, unless autograd tracks it or its elements overlap.
+                    $inplace: bool = false,
+                )?
+            }
+            $(check $check)?
+        }
+
+        $crate::activation::declare::module! {
+            $(#[doc = $doc])*
+            $name($options) {
+                fn next_call(&self, _: bool) -> Option<$crate::kernel::Unary> {
+                    $crate::config::Setting::check(&self.options).ok().map(|()| self.options.unary())
+                }
+            }
+        }
+        $crate::activation::declare::forward_by!($name, $function);
+        $crate::activation::declare::elementwise!(@default $name $($($required)+)?);
+
+        $(#[doc = $doc])*
+        pub fn $function(x: &candle_core::Tensor, options: $options) -> candle_core::Result<candle_core::Tensor> {
+            let options = $crate::config::Options::checked(options, stringify!($name))?;
+            options.unary().apply(x, false $(|| options.$inplace)?)
+        }
+
+        const _: () = {
+            const COUNT: usize = <[&str]>::len(&[$($(stringify!($required),)+)? $(stringify!($field)),*]);
+
+            impl $options {
+                pub(super) fn unary(self) -> $crate::kernel::Unary {
+                    $crate::kernel::Unary::new::<$name, COUNT>([$($(self.$required,)+)? $(self.$field),*])
+                }
+            }
+
+            #[allow(unused_variables, reason = "a formula need not use every option")]
+            impl $crate::kernel::Formula<COUNT> for $name {
+                const NAME: &'static str = stringify!($function);
+                const OPTIONS: [&'static str; COUNT] = [$($(stringify!($required),)+)? $(stringify!($field)),*];
+
+                #[inline(always)]
+                fn value<R: Real>($x: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $value
+
+                #[inline(always)]
+                fn backward<R: Real>($at: R, $grad: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $backward
+            }
+        };
+    };
+    (@default $name:ident) => {
+        impl Default for $name {
+            fn default() -> Self {
+                Self::unchecked(Default::default())
+            }
+        }
+    };
+    (@default $name:ident $($required:ident)+) => {};
+}
+pub(super) use elementwise;

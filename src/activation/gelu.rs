@@ -1,0 +1,103 @@
+//! The Gaussian error linear unit, and its two approximations.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+
+use candle_core::{Result, Tensor};
+
+use super::declare::{elementwise, forward_by, module};
+use super::sigmoid::{self_gated, self_gated_slope};
+use crate::config::{choice, options};
+use crate::kernel::{Decay, Formula, Real, Unary};
+
+choice! {
+    /// Which function a [`GELU`] computes.
+    GELUApproximation, "approximation" {
+        /// `x · Φ(x)`, where Φ is the normal distribution function.
+        None = "none",
+        /// `x/2 · (1 + tanh(√(2/π) · (x + 0.044715 x³)))`.
+        Tanh = "tanh",
+    }
+}
+
+options! {
+    /// The options of [`GELU`] and [`gelu`].
+    #[derive(Copy)]
+    GELUOptions {
+        /// The exact function, or its tanh approximation.
+        approximate: GELUApproximation = GELUApproximation::None,
+    }
+}
+
+impl GELUOptions {
+    fn unary(self) -> Unary {
+        match self.approximate {
+            GELUApproximation::None => Unary::new::<ExactGELU, 0>([]),
+            GELUApproximation::Tanh => Unary::new::<TanhGELU, 0>([]),
+        }
+    }
+}
+
+module! {
+    /// `x · Φ(x)`, where Φ is the normal distribution function, or its tanh approximation.
+    #[derive(Default)]
+    GELU(GELUOptions) {
+        fn next_call(&self, _: bool) -> Option<Unary> {
+            Some(self.options.unary())
+        }
+    }
+}
+forward_by!(GELU, gelu);
+
+/// `x · Φ(x)`, where Φ is the normal distribution function, or its tanh approximation.
+pub fn gelu(x: &Tensor, options: GELUOptions) -> Result<Tensor> {
+    options.unary().apply(x, false)
+}
+
+/// Through erfc, because `1 + erf` cancels to nothing in the negative tail.
+pub(super) struct ExactGELU;
+
+impl Formula for ExactGELU {
+    const NAME: &'static str = "gelu";
+    const OPTIONS: [&'static str; 0] = [];
+
+    #[inline(always)]
+    fn value<R: Real>(x: R, _: [R; 0]) -> R {
+        x.max(-R::FAR) * 0.5 * (x * -FRAC_1_SQRT_2).erfc()
+    }
+
+    #[inline(always)]
+    fn backward<R: Real>(x: R, grad: R, _: [R; 0]) -> R {
+        let near = x.clamp(-R::FAR, R::FAR);
+        let z = near * -FRAC_1_SQRT_2;
+        grad * z.erfc().mul_add(0.5, Decay::of(z * z).times(near * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0)))
+    }
+}
+
+/// As `x · σ(2u)`, because `1 + tanh u` cancels too.
+pub(super) struct TanhGELU;
+
+const LINEAR: f64 = FRAC_2_SQRT_PI * SQRT_2;
+const CUBIC: f64 = LINEAR * 0.044715;
+
+impl Formula for TanhGELU {
+    const NAME: &'static str = "gelu";
+    const OPTIONS: [&'static str; 0] = [];
+
+    #[inline(always)]
+    fn value<R: Real>(x: R, _: [R; 0]) -> R {
+        self_gated(x, x * x.square().mul_add(CUBIC, LINEAR))
+    }
+
+    #[inline(always)]
+    fn backward<R: Real>(x: R, grad: R, _: [R; 0]) -> R {
+        let x = x.clamp(-R::FAR, R::FAR);
+        grad * self_gated_slope(x * x.square().mul_add(CUBIC, LINEAR), x * x.square().mul_add(3.0 * CUBIC, LINEAR))
+    }
+}
+
+elementwise! {
+    /// `x · σ(1.702 x)`, the approximation of GELU that CLIP uses.
+    QuickGELU, quick_gelu, QuickGELUOptions {};
+    value(x) { self_gated(x, x * 1.702) }
+    backward(x, grad) { grad * self_gated_slope(x * 1.702, x * 1.702) }
+}

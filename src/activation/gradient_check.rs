@@ -1,0 +1,46 @@
+//! Compares a backward pass with finite differences.
+
+use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
+
+use crate::random::Generator;
+
+const STEP: f64 = 1e-6;
+const TOLERANCE: f64 = 1e-5;
+
+/// Checks the gradient of `function` at `x` against central differences, in f64 on the CPU.
+///
+/// `function` is a module or a closure, and need not be elementwise. It runs twice for each element of `x`, so keep
+/// `x` small, and away from kinks. The error names the first element whose two gradients differ by more than
+/// 1e-5, relatively or absolutely.
+pub fn check_gradient(function: &impl Module, x: &Tensor) -> Result<()> {
+    let x = Var::from_tensor(&x.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?)?;
+    let y = function.forward(&x)?;
+
+    // Unequal weights, or the gradient of a softmax's sum would be zero whatever its backward does.
+    let mut weights = vec![0f64; y.elem_count()];
+    Generator::new(0).fill_uniform(&mut weights, 0.5, 1.5);
+    let weights = Tensor::from_vec(weights, y.shape(), y.device())?;
+    let Some(gradient) = y.mul(&weights)?.sum_all()?.backward()?.remove(&x) else {
+        bail!("check_gradient: no gradient reaches the input")
+    };
+
+    let point = x.flatten_all()?.to_vec1::<f64>()?;
+    for (index, by_backward) in gradient.flatten_all()?.to_vec1::<f64>()?.into_iter().enumerate() {
+        let (at, step) = (point[index], STEP * point[index].abs().max(1.0));
+        let shifted = |by: f64| {
+            let mut moved = point.clone();
+            moved[index] += by;
+            function.forward(&Tensor::from_vec(moved, x.shape(), x.device())?)
+        };
+        let rise = shifted(step)?.sub(&shifted(-step)?)?.mul(&weights)?.sum_all()?.to_scalar::<f64>()?;
+        let by_differences = rise / (2.0 * step);
+        let agrees = (by_backward - by_differences).abs() <= TOLERANCE * by_differences.abs().max(1.0);
+        if !agrees {
+            bail!(
+                "check_gradient: at element {index} (x = {at}) the backward pass gives {by_backward}, \
+                 but finite differences give {by_differences}"
+            )
+        }
+    }
+    Ok(())
+}

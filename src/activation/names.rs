@@ -1,0 +1,84 @@
+//! Reads an [`Activation`] from the names that PyTorch, Hugging Face and candle-nn use.
+
+use std::str::FromStr;
+
+use candle_core::Error;
+
+use super::*;
+use crate::config::{Checked, Invalid, Json, Setting, same_name, serde_by_setting, split_type, unknown_name};
+
+/// Other names for an activation: the name, the type, and whether it is GELU's tanh approximation.
+const ALIASES: &[(&str, &str, bool)] = &[
+    ("gelu_accurate", "gelu", true),
+    ("gelu_fast", "gelu", true),
+    ("gelu_new", "gelu", true),
+    ("gelu_python", "gelu", false),
+    ("gelu_python_tanh", "gelu", true),
+    ("gelu_pytorch_tanh", "gelu", true),
+    ("linear", "identity", false),
+    ("new_gelu", "gelu", true),
+    ("swish", "silu", false),
+];
+
+impl Activation {
+    /// `None` if no activation has that name or alias.
+    pub(crate) fn named(name: &str, mut fields: Json) -> Option<Checked<Self>> {
+        let Some(&(_, name, tanh)) = ALIASES.iter().find(|(alias, ..)| same_name(name, alias)) else {
+            return Self::from_fields(name, fields);
+        };
+        if let (true, Json::Object(fields)) = (tanh, &mut fields) {
+            if fields.iter().any(|(key, _)| key == "approximate") {
+                return Some(Err(Invalid::new("this name already says which; use the type gelu").within("approximate")));
+            }
+            fields.push(("approximate".into(), GELUApproximation::Tanh.write()));
+        }
+        Self::from_fields(name, fields)
+    }
+}
+
+impl Setting for Activation {
+    fn read(json: Json) -> Checked<Self> {
+        let (name, fields) = split_type(json)?;
+        let known = Self::TYPES.iter().copied().chain(ALIASES.iter().map(|(alias, ..)| *alias));
+        Self::named(&name, fields).unwrap_or_else(|| Err(unknown_name("activation", &name, known)))
+    }
+
+    fn write(&self) -> Json {
+        self.to_json()
+    }
+}
+
+serde_by_setting!(Activation);
+
+/// Reads a bare name, and gives that activation its default options.
+impl FromStr for Activation {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::read(Json::Text(name.into())).map_err(Error::msg)
+    }
+}
+
+/// The same function. A NaN option, which candle-nn accepts, is an error in the forward pass.
+impl From<candle_nn::Activation> for Activation {
+    fn from(activation: candle_nn::Activation) -> Self {
+        use candle_nn::Activation as Stock;
+        match activation {
+            Stock::Gelu => GELU::default().into(),
+            Stock::NewGelu | Stock::GeluPytorchTanh => {
+                GELU::unchecked(GELUOptions::default().approximate(GELUApproximation::Tanh)).into()
+            }
+            Stock::Relu => ReLU::default().into(),
+            Stock::Relu2 => SquaredReLU::default().into(),
+            Stock::Relu6 => ReLU6::default().into(),
+            Stock::Silu | Stock::Swish => SiLU::default().into(),
+            Stock::Sigmoid => Sigmoid::default().into(),
+            Stock::HardSigmoid => Hardsigmoid::default().into(),
+            Stock::HardSwish => Hardswish::default().into(),
+            Stock::Swiglu => SwiGLU::default().into(),
+            Stock::Mish => Mish::default().into(),
+            Stock::Elu(alpha) => ELU::unchecked(ELUOptions::default().alpha(alpha)).into(),
+            Stock::LeakyRelu(slope) => LeakyReLU::unchecked(LeakyReLUOptions::default().negative_slope(slope)).into(),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A CPU tensor's own memory as bytes, so that reading and writing need no copy.
+
+use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Result, Storage, Tensor, bail};
+
+const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
+
+macro_rules! as_bytes {
+    ($storage:expr, $cast:ident) => {
+        match $storage {
+            CpuStorage::U8(values) => bytemuck::$cast::<_, u8>(values),
+            CpuStorage::U32(values) => bytemuck::$cast(values),
+            CpuStorage::I16(values) => bytemuck::$cast(values),
+            CpuStorage::I32(values) => bytemuck::$cast(values),
+            CpuStorage::I64(values) => bytemuck::$cast(values),
+            CpuStorage::BF16(values) => bytemuck::$cast(values),
+            CpuStorage::F16(values) => bytemuck::$cast(values),
+            CpuStorage::F32(values) => bytemuck::$cast(values),
+            CpuStorage::F64(values) => bytemuck::$cast(values),
+            _ => bail!("the tensor's dtype is not supported"),
+        }
+    };
+}
+
+pub fn is_supported(dtype: DType) -> bool {
+    use DType::*;
+    matches!(dtype, U8 | U32 | I16 | I32 | I64 | BF16 | F16 | F32 | F64)
+}
+
+fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
+    let Some((start, end)) = layout.contiguous_offsets() else { bail!("the tensor is not contiguous") };
+    Ok(start * dtype.size_in_bytes()..end * dtype.size_in_bytes())
+}
+
+/// Lends the bytes of a contiguous CPU tensor.
+pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { bail!("the tensor is not on the CPU") };
+    match as_bytes!(storage, cast_slice).get(byte_range(layout, tensor.dtype())?) {
+        Some(bytes) => visit(bytes),
+        None => bail!("the tensor's shape reaches past its stored elements"),
+    }
+}
+
+/// Lends the bytes of a contiguous CPU tensor, to be overwritten.
+pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -> Result<()> {
+    struct Fill<F>(F, DType);
+
+    impl<F: Fn(&mut [u8]) -> Result<()>> InplaceOp1 for Fill<F> {
+        fn name(&self) -> &'static str {
+            "load"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+            match as_bytes!(storage, cast_slice_mut).get_mut(byte_range(layout, self.1)?) {
+                Some(bytes) => self.0(bytes),
+                None => bail!("the tensor's shape reaches past its stored elements"),
+            }
+        }
+    }
+
+    if tensor.elem_count() == 0 { Ok(()) } else { tensor.inplace_op1(&Fill(fill, tensor.dtype())) }
+}

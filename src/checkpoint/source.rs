@@ -1,0 +1,92 @@
+//! Finds a checkpoint's tensors, in one file or across the shards of an index.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+use candle_core::Result;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::file::{self, Entry, PICKLE};
+use super::{FORMAT_VERSION, RESERVED, VERSION_KEY, at, read_text};
+
+const MAX_INDEX_MIB: u64 = 100;
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// A checkpoint whose headers have been read and checked.
+pub struct Source {
+    pub path: PathBuf,
+    pub entries: BTreeMap<String, Entry>,
+    metadata: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Self> {
+        let path = if path.is_dir() { path.join(choose_in(path)?) } else { path.to_owned() };
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+            return Self::open_index(path);
+        }
+        let (entries, metadata) = file::open(&path)?;
+        Ok(Self { path, entries, metadata })
+    }
+
+    fn open_index(path: PathBuf) -> Result<Self> {
+        let Index { weight_map } = serde_json::from_str(&read_text(&path, MAX_INDEX_MIB)?)
+            .map_err(|cause| at(&path, format_args!("not a shard index: {cause}")))?;
+        let (mut entries, mut metadata) = (BTreeMap::new(), BTreeMap::new());
+        for shard in weight_map.values().collect::<BTreeSet<_>>() {
+            // Links are followed: Hugging Face's cache is made of them.
+            if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+                return Err(at(&path, format_args!("the shard {shard:?} is outside the index's folder")));
+            }
+            let (tensors, notes) = file::open(&path.with_file_name(shard))?;
+            entries.extend(tensors.into_iter().filter(|(name, _)| weight_map.get(name).is_none_or(|home| home == shard)));
+            metadata.extend(notes);
+        }
+        match weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
+            Some((name, shard)) => Err(at(&path, format_args!("the index puts {name:?} in {shard:?}, which lacks it"))),
+            None => Ok(Self { path, entries, metadata }),
+        }
+    }
+
+    pub fn user_metadata(&self) -> BTreeMap<String, String> {
+        self.metadata.clone().into_iter().filter(|(key, _)| !key.starts_with(RESERVED)).collect()
+    }
+
+    /// One of the crate's own records, if the file has it.
+    pub fn record<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let Some(text) = self.metadata.get(&format!("{RESERVED}{name}")) else { return Ok(None) };
+        let version = self.metadata.get(VERSION_KEY).map_or("missing", String::as_str);
+        if version != FORMAT_VERSION {
+            let cause = format!("its format version is {version}, and this release of candle-layers reads {FORMAT_VERSION}");
+            return Err(at(&self.path, cause));
+        }
+        serde_json::from_str(text).map_err(|cause| at(&self.path, format_args!("its {name} record is not valid: {cause}")))
+    }
+}
+
+/// The name of the one checkpoint in a folder.
+fn choose_in(folder: &Path) -> Result<String> {
+    let listing = folder.read_dir().map_err(|cause| at(folder, cause))?;
+    let names = listing.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    // macOS leaves a hidden `._name` beside each file on some drives.
+    let names: BTreeSet<String> = names.filter(|name| !name.starts_with('.')).collect();
+    let ending = |endings: &[&str]| -> Vec<&str> {
+        names.iter().map(String::as_str).filter(|name| endings.iter().any(|ending| name.ends_with(ending))).collect()
+    };
+    let standard = [WEIGHTS, INDEX].into_iter().filter(|name| names.contains(*name)).collect();
+    let kinds: [Vec<&str>; 3] = [standard, ending(&[".safetensors.index.json"]), ending(&[".safetensors"])];
+    let cause = match (kinds.iter().find(|kind| !kind.is_empty()).map(Vec::as_slice), ending(&[".bin", ".pt", ".pth"]).first()) {
+        (Some(&[name]), _) => return Ok(name.to_owned()),
+        (Some(several), _) => format!("the folder holds several checkpoints; name one of {}", several.join(", ")),
+        (None, Some(pickle)) => format!("the folder holds only {pickle}, which is {PICKLE}"),
+        (None, None) => "the folder holds no safetensors file and no shard index".into(),
+    };
+    Err(at(folder, cause))
+}

@@ -1,0 +1,163 @@
+//! Conversions between [`Json`] and the types that options are made of.
+
+use super::{Checked, Invalid, Json};
+
+pub(crate) trait Setting: Sized {
+    /// Reads a value that passes [`Setting::check`].
+    fn read(json: Json) -> Checked<Self>;
+
+    fn write(&self) -> Json;
+
+    fn check(&self) -> Checked {
+        Ok(())
+    }
+}
+
+fn expected(what: &str, found: &Json) -> Invalid {
+    Invalid::new(format!("expected {what}, found {}", found.brief()))
+}
+
+impl Setting for bool {
+    fn read(json: Json) -> Checked<Self> {
+        if let Json::Bool(value) = json { Ok(value) } else { Err(expected("true or false", &json)) }
+    }
+
+    fn write(&self) -> Json {
+        Json::Bool(*self)
+    }
+}
+
+impl Setting for f64 {
+    fn read(json: Json) -> Checked<Self> {
+        let value = match &json {
+            &Json::Number(value) => Some(value),
+            &Json::Integer(value) => Some(value as f64),
+            // JSON has no other way to write infinity.
+            Json::Text(text) => text.parse::<f64>().ok().filter(|value| !value.is_finite()),
+            _ => None,
+        };
+        let value = value.ok_or_else(|| expected("a number, \"inf\" or \"-inf\"", &json))?;
+        value.check().map(|()| value)
+    }
+
+    fn write(&self) -> Json {
+        Json::Number(*self)
+    }
+
+    fn check(&self) -> Checked {
+        if self.is_nan() { Err(Invalid::new("must be a number, but is NaN")) } else { Ok(()) }
+    }
+}
+
+macro_rules! integers {
+    ($($type:ty),*) => {$(
+        impl Setting for $type {
+            fn read(json: Json) -> Checked<Self> {
+                let value = match json {
+                    Json::Integer(value) => Self::try_from(value).ok(),
+                    Json::Number(value) if value.fract() == 0.0 => Self::try_from(value as i128).ok(),
+                    _ => None,
+                };
+                value.ok_or_else(|| expected(&format!("a whole number from {} to {}", Self::MIN, Self::MAX), &json))
+            }
+
+            fn write(&self) -> Json {
+                Json::Integer(*self as i128)
+            }
+        }
+    )*};
+}
+integers!(usize, isize, u64, i64);
+
+impl<T: Setting> Setting for Option<T> {
+    fn read(json: Json) -> Checked<Self> {
+        if json == Json::Null { Ok(None) } else { T::read(json).map(Some) }
+    }
+
+    fn write(&self) -> Json {
+        self.as_ref().map_or(Json::Null, T::write)
+    }
+
+    fn check(&self) -> Checked {
+        self.as_ref().map_or(Ok(()), T::check)
+    }
+}
+
+/// A shape. As in PyTorch, one number is a shape of one dimension.
+impl Setting for Vec<usize> {
+    fn read(json: Json) -> Checked<Self> {
+        let Json::List(items) = json else { return Ok(vec![usize::read(json)?]) };
+        let read = |(index, item)| usize::read(item).map_err(|error| error.within(format_args!("[{index}]")));
+        items.into_iter().enumerate().map(read).collect()
+    }
+
+    fn write(&self) -> Json {
+        Json::List(self.iter().map(usize::write).collect())
+    }
+}
+
+/// The fields of an object, taken one by one.
+pub(crate) struct Fields(Vec<(String, Json)>);
+
+impl Fields {
+    /// Refuses any field that is not `known`.
+    pub(crate) fn new(json: Json, known: &[&str]) -> Checked<Self> {
+        let Json::Object(entries) = json else { return Err(expected("an object", &json)) };
+        match entries.iter().find(|(key, _)| !known.contains(&key.as_str())) {
+            None => Ok(Self(entries)),
+            Some((key, _)) => {
+                let known = if known.is_empty() { "there are none".into() } else { format!("expected {}", known.join(", ")) };
+                Err(Invalid::new(format!("unknown field; {known}")).within(key.escape_debug().take(60).collect::<String>()))
+            }
+        }
+    }
+
+    pub(crate) fn take(&mut self, name: &str) -> Option<Json> {
+        Some(self.0.swap_remove(self.0.iter().position(|(key, _)| key == name)?).1)
+    }
+
+    pub(crate) fn optional<T: Setting>(&mut self, name: &str) -> Checked<Option<T>> {
+        self.take(name).map(T::read).transpose().map_err(|error| error.within(name))
+    }
+
+    pub(crate) fn required<T: Setting>(&mut self, name: &str) -> Checked<T> {
+        self.optional(name)?.ok_or_else(|| Invalid::new("missing field").within(name))
+    }
+}
+
+/// Splits `{"type": name, ...}` into the name and the other fields. A bare name has no fields.
+pub(crate) fn split_type(json: Json) -> Checked<(String, Json)> {
+    let mut fields = match json {
+        Json::Text(name) => return Ok((name, Json::Object(Vec::new()))),
+        Json::Object(entries) => Fields(entries),
+        other => return Err(expected("a name, or an object with a \"type\"", &other)),
+    };
+    match fields.take("type") {
+        Some(Json::Text(name)) => Ok((name, Json::Object(fields.0))),
+        Some(other) => Err(expected("a name", &other).within("type")),
+        None => Err(Invalid::new("missing field").within("type")),
+    }
+}
+
+/// The reverse of [`split_type`].
+pub(crate) fn with_type(name: &str, fields: Json) -> Json {
+    let mut entries = vec![("type".to_owned(), Json::Text(name.to_owned()))];
+    if let Json::Object(fields) = fields {
+        entries.extend(fields);
+    }
+    Json::Object(entries)
+}
+
+/// Whether someone who typed `typed` meant `name`: `LeakyReLU`, `nn.LeakyReLU` and `leaky_relu` are one name.
+pub(crate) fn same_name(typed: &str, name: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        name.chars().filter(|c| !matches!(c, '_' | '-')).map(|c| c.to_ascii_lowercase())
+    }
+    let paths = ["torch.", "nn.", "functional.", "init."];
+    letters(paths.iter().fold(typed.trim(), |rest, path| rest.strip_prefix(path).unwrap_or(rest))).eq(letters(name))
+}
+
+pub(crate) fn unknown_name<'a>(kind: &str, typed: &str, known: impl IntoIterator<Item = &'a str>) -> Invalid {
+    let known: Vec<_> = known.into_iter().collect();
+    Invalid::new(format!("unknown {kind} {}; expected one of {}", Json::Text(typed.into()).brief(), known.join(", ")))
+}

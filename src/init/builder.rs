@@ -1,0 +1,68 @@
+//! Seeded initialisation for any candle model, through a `VarBuilder`.
+
+use std::sync::{Mutex, PoisonError};
+
+use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
+use candle_nn::init::NormalOrUniform;
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init as Hint, VarBuilder, VarMap};
+
+use super::{ConstantOptions, Init, NormalOptions, UniformOptions};
+use crate::random::Generator;
+
+impl Init {
+    /// A `VarBuilder` that creates variables in `map`, all drawn from `generator`.
+    ///
+    /// Weights, meaning whatever the model would draw at random in two or more dimensions, follow this scheme.
+    /// Biases and constants are what the model asks for. A variable that `map` already has is kept.
+    pub fn var_builder<'a>(&self, map: &VarMap, dtype: DType, device: &Device, generator: &'a mut Generator) -> VarBuilder<'a> {
+        let backend = Seeded { init: self.clone(), map: map.clone(), generator: Mutex::new(generator) };
+        VarBuilder::from_backend(Box::new(backend), dtype, device.clone())
+    }
+}
+
+struct Seeded<'a> {
+    init: Init,
+    map: VarMap,
+    generator: Mutex<&'a mut Generator>,
+}
+
+impl Seeded<'_> {
+    fn scheme(&self, hint: Hint, shape: &Shape) -> Init {
+        let normal = |mean, std| Init::Normal(NormalOptions { mean, std });
+        let uniform = |a, b| Init::Uniform(UniformOptions { a, b });
+        match hint {
+            Hint::Const(value) => Init::Constant(ConstantOptions::new(value)),
+            _ if shape.rank() >= 2 => self.init.clone(),
+            Hint::Randn { mean, stdev } => normal(mean, stdev),
+            Hint::Uniform { lo, up } => uniform(lo, up),
+            Hint::Kaiming { dist, fan, non_linearity } => {
+                let std = non_linearity.gain() / (fan.for_shape(shape) as f64).sqrt();
+                match dist {
+                    NormalOrUniform::Normal => normal(0.0, std),
+                    NormalOrUniform::Uniform => uniform(-(3f64.sqrt()) * std, 3f64.sqrt() * std),
+                }
+            }
+        }
+    }
+}
+
+impl SimpleBackend for Seeded<'_> {
+    fn get(&self, shape: Shape, name: &str, hint: Hint, dtype: DType, device: &Device) -> Result<Tensor> {
+        let mut generator = self.generator.lock().unwrap_or_else(PoisonError::into_inner);
+        if !self.contains_tensor(name) && dtype.is_float() {
+            let values = self.scheme(hint, &shape).sample(&shape, dtype, device, &mut generator);
+            let variable = Var::from_tensor(&values.map_err(|error| error.context(name.to_owned()))?)?;
+            self.map.data().lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned(), variable);
+        }
+        self.map.get(shape, name, hint, dtype, device)
+    }
+
+    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> Result<Tensor> {
+        bail!("{name} can't be created without a shape; use `get`")
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.map.contains_tensor(name)
+    }
+}

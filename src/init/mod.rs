@@ -1,0 +1,11 @@
+//! `torch.nn.init`: the schemes, their gains, and their use with candle's `VarBuilder`.
+
+mod builder;
+mod gain;
+mod orthogonal;
+mod sample;
+mod scheme;
+
+pub use gain::{FanMode, Gain, Nonlinearity, calculate_gain, fan_in_and_fan_out};
+pub(crate) use sample::fill_like_linear;
+pub use scheme::*;

@@ -1,0 +1,224 @@
+//! Draws each scheme's values, on the CPU and in PyTorch's order.
+
+use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
+use half::{bf16, f16};
+
+use super::orthogonal::orthonormalise;
+use super::*;
+use crate::config::Setting;
+use crate::kernel::overwrite;
+use crate::random::{Draw, Generator};
+
+/// Past this, a shape is surely a mistake.
+const MAX_ELEMENTS: usize = 1 << 32;
+
+impl Init {
+    /// A new tensor. Given the same seed it holds PyTorch's values, on every device; half types are drawn as f32.
+    pub fn sample(&self, shape: impl Into<Shape>, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Tensor> {
+        let (name, shape) = (self.name(), shape.into());
+        self.check().map_err(|error| error.of(name))?;
+        let drawn = match dtype {
+            DType::F64 => Canvas::<f64>::paint(self, shape, dtype, generator),
+            DType::F32 | DType::F16 | DType::BF16 => Canvas::<f32>::paint(self, shape, dtype, generator),
+            _ => bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str()),
+        };
+        drawn.map_err(|cause| Error::msg(format!("{name}: {cause}")))?.to_dtype(dtype)?.to_device(device)
+    }
+
+    /// Overwrites a `Var`, or any contiguous tensor, in place: whatever holds it sees the new values.
+    pub fn fill(&self, target: &Tensor, generator: &mut Generator) -> Result<()> {
+        overwrite(target, &self.sample(target.shape(), target.dtype(), &Device::Cpu, generator)?)
+    }
+
+    /// How PyTorch starts the weight of a linear or convolution layer: `U(−b, b)` with `b = 1 / √fan_in`.
+    pub(crate) fn default_weight() -> Self {
+        Self::KaimingUniform(KaimingOptions::default().a(5f64.sqrt()))
+    }
+
+    /// How PyTorch starts the bias of such a layer.
+    pub(crate) fn default_bias(fan_in: usize) -> Self {
+        let bound = if fan_in == 0 { 0.0 } else { 1.0 / (fan_in as f64).sqrt() };
+        Self::Uniform(UniformOptions::default().a(-bound).b(bound))
+    }
+}
+
+/// Fills a linear or convolution layer's tensors, as PyTorch does where no scheme is named.
+pub(crate) fn fill_like_linear(
+    (weight, init): (&Tensor, Option<&Init>),
+    (bias, bias_init): (Option<&Tensor>, Option<&Init>),
+    generator: &mut Generator,
+) -> Result<()> {
+    let (fan_in, _) = fan_in_and_fan_out(weight.shape())?;
+    init.unwrap_or(&Init::default_weight()).fill(weight, generator)?;
+    bias.map_or(Ok(()), |bias| bias_init.unwrap_or(&Init::default_bias(fan_in)).fill(bias, generator))
+}
+
+/// The values of one tensor while they are drawn. They start as zeros.
+struct Canvas<'a, T> {
+    values: Vec<T>,
+    dims: &'a [usize],
+    dtype: DType,
+    generator: &'a mut Generator,
+}
+
+fn zeros<T: Draw>(count: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    if values.try_reserve_exact(count).is_err() {
+        bail!("not enough memory for {count} elements")
+    }
+    values.resize(count, T::default());
+    Ok(values)
+}
+
+impl<T: Draw> Canvas<'_, T> {
+    fn paint(init: &Init, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
+        let extent = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+        if extent.is_none_or(|extent| extent > MAX_ELEMENTS) {
+            bail!("the shape {:?} has more than the limit of {MAX_ELEMENTS} elements", shape.dims())
+        }
+        let mut canvas = Canvas { values: zeros::<T>(shape.elem_count())?, dims: shape.dims(), dtype, generator };
+        canvas.apply(init)?;
+        Tensor::from_vec(canvas.values, &shape, &Device::Cpu)
+    }
+
+    fn apply(&mut self, init: &Init) -> Result<()> {
+        match init {
+            Init::KaimingUniform(options) => self.centred_uniform(self.kaiming_std(options)?)?,
+            Init::KaimingNormal(options) => self.normal(0.0, self.kaiming_std(options)?),
+            Init::XavierUniform(options) => self.centred_uniform(self.xavier_std(options)?)?,
+            Init::XavierNormal(options) => self.normal(0.0, self.xavier_std(options)?),
+            Init::Uniform(options) => self.uniform(options.a, options.b)?,
+            Init::Normal(options) => self.normal(options.mean, options.std),
+            Init::TruncNormal(options) => self.truncated_normal(*options)?,
+            Init::Constant(options) => self.values.fill(T::from_f64(options.val)),
+            Init::Dirac(options) => self.dirac(options.groups)?,
+            Init::Orthogonal(options) => self.orthogonal(options.gain.value(None)?)?,
+            Init::Sparse(options) => self.sparse(*options)?,
+            Init::Ones => self.values.fill(T::one()),
+            Init::Zeros => {}
+            Init::Eye => {
+                let (rows, columns) = self.matrix()?;
+                (0..rows.min(columns)).for_each(|index| self.values[index * columns + index] = T::one());
+            }
+        }
+        Ok(())
+    }
+
+    fn kaiming_std(&self, options: &KaimingOptions) -> Result<f64> {
+        let (fan_in, fan_out) = fan_in_and_fan_out(self.dims)?;
+        let fan = if options.mode == FanMode::FanIn { fan_in } else { fan_out };
+        Ok(options.nonlinearity.value(Some(options.a))? / (fan.max(1) as f64).sqrt())
+    }
+
+    fn xavier_std(&self, options: &XavierOptions) -> Result<f64> {
+        let (fan_in, fan_out) = fan_in_and_fan_out(self.dims)?;
+        Ok(options.gain.value(None)? * (2.0 / (fan_in + fan_out).max(1) as f64).sqrt())
+    }
+
+    fn matrix(&self) -> Result<(usize, usize)> {
+        let &[rows, columns] = self.dims else { bail!("the shape must have 2 dimensions, but is {:?}", self.dims) };
+        Ok((rows, columns))
+    }
+
+    fn normal(&mut self, mean: f64, std: f64) {
+        self.generator.fill_normal(&mut self.values, mean, std);
+    }
+
+    fn centred_uniform(&mut self, std: f64) -> Result<()> {
+        self.uniform(-(3f64.sqrt() * std), 3f64.sqrt() * std)
+    }
+
+    fn uniform(&mut self, low: f64, high: f64) -> Result<()> {
+        let stored: fn(f64) -> f64 = match self.dtype {
+            DType::F16 => |value| f16::from_f32(value as f32).into(),
+            DType::BF16 => |value| bf16::from_f32(value as f32).into(),
+            _ => |value| T::from_f64(value).to_f64(),
+        };
+        if ![low, high, high - low].map(stored).iter().all(|value| value.is_finite()) {
+            bail!("the range from {low} to {high} is too wide for {}", self.dtype.as_str())
+        }
+        self.generator.fill_uniform(&mut self.values, low, high);
+        if self.dtype != T::DTYPE {
+            // Rounding to a half type must not reach the excluded bound either.
+            let (low, high) = (T::from_f64(low), stored(high));
+            self.values.iter_mut().filter(|value| stored(value.to_f64()) == high).for_each(|value| *value = low);
+        }
+        Ok(())
+    }
+
+    /// Rejection sampling. Like PyTorch, it draws the whole tensor again in each round, from the normal if the
+    /// bounds hold over 30% of it and otherwise from a uniform between them.
+    fn truncated_normal(&mut self, TruncNormalOptions { mean, std, a, b }: TruncNormalOptions) -> Result<()> {
+        const MIN_ACCEPTANCE: f64 = 1e-3;
+        let score = |x: f64| (x - mean) / std;
+        let above = |x: f64| 0.5 * libm::erfc(score(x) * FRAC_1_SQRT_2);
+        let from_normal = above(a) - above(b) > 0.3;
+        let peak = score(mean.clamp(a, b));
+        // The density falls from its peak within about this distance.
+        let reach = std * (TAU.sqrt() / 2.0).min(1.0 / peak.abs());
+        if !(from_normal || reach >= MIN_ACCEPTANCE * (b - a) && T::from_f64(b - a).to_f64().is_finite()) {
+            bail!("N({mean}, {std}²) puts too little weight between a = {a} and b = {b}; narrow the bounds")
+        }
+
+        let (mut drawn, mut chances) = (zeros::<T>(self.values.len())?, Vec::new());
+        let mut pending: Vec<usize> = (0..drawn.len()).collect();
+        while !pending.is_empty() {
+            if from_normal {
+                self.generator.fill_normal(&mut drawn, mean, std);
+            } else {
+                chances.resize(drawn.len(), T::zero());
+                self.generator.fill_uniform(&mut drawn, a, b);
+                self.generator.fill_uniform(&mut chances, 0.0, 1.0);
+            }
+            pending.retain(|&index| {
+                self.values[index] = drawn[index];
+                if from_normal {
+                    return drawn[index] < T::from_f64(a) || drawn[index] > T::from_f64(b);
+                }
+                // A bound may round to the outside, and the test must still be one that can pass.
+                let z = score(drawn[index].to_f64().clamp(a, b));
+                libm::log(chances[index].to_f64()) > 0.5 * (peak - z) * (peak + z)
+            });
+        }
+        Ok(())
+    }
+
+    fn dirac(&mut self, groups: usize) -> Result<()> {
+        let (&[outputs, inputs, ref kernel @ ..], 3..=5) = (self.dims, self.dims.len()) else {
+            bail!("the shape must have 3, 4 or 5 dimensions, but is {:?}", self.dims)
+        };
+        if !outputs.is_multiple_of(groups) {
+            bail!("groups ({groups}) must divide the {outputs} output channels")
+        }
+        let (size, per_group) = (kernel.iter().product::<usize>(), outputs / groups);
+        let centre = kernel.iter().fold(0, |offset, length| offset * length + length / 2);
+        for output in (0..outputs).filter(|output| size > 0 && output % per_group < inputs) {
+            self.values[(output * inputs + output % per_group) * size + centre] = T::one();
+        }
+        Ok(())
+    }
+
+    fn orthogonal(&mut self, gain: f64) -> Result<()> {
+        let &[rows, _, ..] = self.dims else { bail!("the shape must have at least 2 dimensions, but is {:?}", self.dims) };
+        if !self.values.is_empty() {
+            self.normal(0.0, 1.0);
+            let matrix = Tensor::from_slice(&self.values, (rows, self.values.len() / rows), &Device::Cpu)?;
+            self.values = (orthonormalise(&matrix.to_dtype(DType::F64)?)? * gain)?.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()?;
+        }
+        Ok(())
+    }
+
+    fn sparse(&mut self, SparseOptions { sparsity, std }: SparseOptions) -> Result<()> {
+        let (rows, columns) = self.matrix()?;
+        self.normal(0.0, std);
+        let count = (sparsity * rows as f64).ceil() as usize;
+        for column in (0..columns).take(self.values.len()) {
+            for row in self.generator.permutation(rows as u32).into_iter().take(count) {
+                self.values[row as usize * columns + column] = T::zero();
+            }
+        }
+        Ok(())
+    }
+}

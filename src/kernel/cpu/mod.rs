@@ -1,0 +1,31 @@
+//! The CPU back end.
+
+mod loops;
+mod map;
+mod matmul;
+mod memory;
+mod rows;
+mod simd;
+mod stage;
+mod threads;
+
+use candle_core::{Result, Storage};
+
+use super::launch::Job;
+use super::storage::StorageMut;
+pub use loops::Loops;
+pub use matmul::matmul;
+pub use memory::allocate;
+#[cfg(test)]
+pub use simd::InstructionSet;
+
+pub fn run(job: &Job, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let buffers = memory::Buffers::new(job, read, written)?;
+    let loops = &job.kernel.cpu;
+    match (job.kernel.by_rows, job.is_wide()) {
+        (false, false) => map::run(job, &buffers, loops.single, loops.bf16),
+        (false, true) => map::run(job, &buffers, loops.double, None),
+        (true, false) => rows::run(job, &buffers, loops.single),
+        (true, true) => rows::run(job, &buffers, loops.double),
+    }
+}

@@ -1,0 +1,14 @@
+// What the kernels need from Metal.
+#include <metal_stdlib>
+using namespace metal;
+
+#define FUNCTION inline
+#define GLOBAL device
+#define SHARED threadgroup
+#define BARRIER() threadgroup_barrier(mem_flags::mem_threadgroup)
+
+FUNCTION uint to_bits(float value) { return as_type<uint>(value); }
+FUNCTION float from_bits(uint bits) { return as_type<float>(bits); }
+
+FUNCTION float load_f16(ushort value) { return (float)as_type<half>(value); }
+FUNCTION ushort store_f16(float value) { return as_type<ushort>((half)value); }

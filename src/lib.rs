@@ -1,0 +1,28 @@
+#![doc = include_str!("../README.md")]
+
+// The kernel tests share their table of ops with the integration tests.
+#[cfg(test)]
+extern crate self as candle_layers;
+
+mod activation;
+pub mod checkpoint;
+mod config;
+mod init;
+mod kernel;
+mod layer;
+pub mod loss;
+pub mod optim;
+mod random;
+mod tree;
+
+pub use activation::*;
+#[doc(hidden)]
+pub use candle_core::Result as __Result;
+pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
+pub use init::*;
+#[doc(hidden)]
+pub use kernel::isolate_backward as __isolate_backward;
+pub use kernel::{Formula, Real};
+pub use layer::*;
+pub use random::Generator;
+pub use tree::*;

@@ -1,0 +1,151 @@
+//! Gradients summed over micro-batches. candle tensors have no gradient field, so `zero_grad` lives here.
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, bail};
+use candle_nn::Optimizer;
+
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, cast, compute_dtype, sum_rows};
+use crate::tree::Layer;
+
+/// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.
+///
+/// candle's optimisers skip a parameter that has no gradient without a word. [`step`](Self::step) refuses, and names it.
+///
+/// ```
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// # use candle_layers::{Generator, Layer, LinearOptions};
+/// use candle_layers::optim::{Accumulator, AdamW};
+///
+/// # let model = LinearOptions::new(4, 1).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+/// # let micro_batches = [Tensor::ones((8, 4), DType::F32, &Device::Cpu)?];
+/// let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1e-3)?;
+/// let mut gradients = Accumulator::new(&model);
+/// for batch in &micro_batches {
+///     gradients.backward(&model.forward(batch)?.sqr()?.mean_all()?)?;
+/// }
+/// gradients.clip_norm(1.0)?;
+/// gradients.step(&mut optimiser)?;
+/// gradients.zero_grad();
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Accumulator {
+    entries: Vec<Entry>,
+    allow_missing: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    name: String,
+    parameter: Tensor,
+    /// In f32 for a half-precision parameter, once anything has been added to it.
+    sum: Option<Tensor>,
+}
+
+impl Accumulator {
+    /// An empty accumulator for the parameters that are trainable now. `model` may be a `VarMap`.
+    pub fn new(model: &dyn Layer) -> Self {
+        let trainable = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_variable());
+        Self { entries: trainable.map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(), allow_missing: false }
+    }
+
+    /// Whether [`step`](Self::step) goes on when some parameters have no gradient, as unused experts don't.
+    #[must_use]
+    pub fn allow_missing(self, allow_missing: bool) -> Self {
+        Self { allow_missing, ..self }
+    }
+
+    /// Runs the backward pass of `loss`, and adds its gradients.
+    pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
+        self.add(&loss.backward()?)
+    }
+
+    /// Adds the gradients of one backward pass.
+    pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
+        for Entry { name, parameter, sum } in &mut self.entries {
+            let Some(gradient) = gradients.get(parameter) else { continue };
+            if gradient.shape() != parameter.shape() {
+                bail!("the gradient of {name} has shape {:?}, not {:?}", gradient.dims(), parameter.dims())
+            }
+            *sum = Some(match sum {
+                Some(sum) => add(sum, gradient, compute_dtype(parameter.dtype()))?.into_tensor(),
+                None => gradient.detach(),
+            });
+        }
+        Ok(())
+    }
+
+    /// Forgets the gradients.
+    pub fn zero_grad(&mut self) {
+        self.entries.iter_mut().for_each(|entry| entry.sum = None);
+    }
+
+    /// The summed gradient of the parameter with this name, if it has one.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.entries.iter().find(|entry| entry.name == name)?.sum.as_ref()
+    }
+
+    /// The trainable parameters that have had no gradient since [`zero_grad`](Self::zero_grad).
+    pub fn missing(&self) -> Vec<&str> {
+        self.entries.iter().filter(|entry| entry.sum.is_none()).map(|entry| entry.name.as_str()).collect()
+    }
+
+    /// The Euclidean norm of all gradients together.
+    pub fn norm(&self) -> Result<f64> {
+        const SQUARES: Kernel = Kernel::rows::<SumOfSquares, _, _>();
+        let mut total = 0.0;
+        for sum in self.entries.iter().filter_map(|entry| entry.sum.as_ref()) {
+            let dtype = compute_dtype(sum.dtype());
+            let [rows] = Launch::new("norm", &SQUARES, sum).read(sum)?.row_results(dtype).run()?;
+            let squares = sum_rows(&rows.into_tensor(), 0, dtype)?.into_tensor().to_device(&candle_core::Device::Cpu)?;
+            total += squares.to_dtype(candle_core::DType::F64)?.to_vec1::<f64>()?[0];
+        }
+        Ok(total.sqrt())
+    }
+
+    /// Scales the gradients down to a [`norm`](Self::norm) of at most `max_norm`, as `clip_grad_norm_` does, and
+    /// returns the norm that they had. One that is not finite is an error, and leaves them as they are.
+    pub fn clip_norm(&mut self, max_norm: f64) -> Result<f64> {
+        if max_norm.is_nan() || max_norm < 0.0 {
+            bail!("clip_norm: max_norm must be at least 0, but is {max_norm}")
+        }
+        let norm = self.norm()?;
+        if !norm.is_finite() {
+            bail!("clip_norm: the norm of the gradients is {norm}")
+        }
+        let factor = max_norm / (norm + 1e-6);
+        if factor < 1.0 {
+            for sum in self.entries.iter_mut().filter_map(|entry| entry.sum.as_mut()) {
+                *sum = sum.to_dtype(compute_dtype(sum.dtype()))?.affine(factor, 0.0)?;
+            }
+        }
+        Ok(norm)
+    }
+
+    /// Takes one step of `optimiser`. The gradients stay until [`zero_grad`](Self::zero_grad).
+    pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
+        let missing = self.missing();
+        if !missing.is_empty() && !self.allow_missing {
+            bail!("no gradient reached {}; freeze them, or use `allow_missing(true)`", missing.join(", "))
+        }
+        let mut gradients = GradStore::default();
+        for Entry { parameter, sum, .. } in &self.entries {
+            match sum {
+                Some(sum) if sum.dtype() == parameter.dtype() => gradients.insert(parameter, sum.clone()),
+                Some(sum) => gradients.insert(parameter, cast(sum, parameter.dtype())?.into_tensor()),
+                None => None,
+            };
+        }
+        optimiser.step(&gradients)
+    }
+}
+
+struct SumOfSquares;
+
+impl RowMap<1, 0> for SumOfSquares {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
+        let [sum] = row.sums(#[inline(always)] |[x]| [x * x]);
+        row.finish(sum);
+    }
+}

@@ -1,0 +1,85 @@
+//! Uniform and normal draws, consuming the stream exactly as PyTorch's CPU kernels do.
+
+use std::f64::consts::TAU;
+
+use candle_core::WithDType;
+
+use super::Generator;
+
+/// PyTorch fills tensors of at least this many normals in blocks of this size.
+const BLOCK: usize = 16;
+
+/// A precision that is drawn in. Half types draw as f32.
+pub(crate) trait Draw: WithDType + Default {
+    /// Uniform in `[0, 1)`.
+    fn unit(generator: &mut Generator) -> Self;
+
+    fn fused(self, factor: Self, addend: Self) -> Self;
+
+    /// Two normals from two uniforms, by Box and Muller's method.
+    fn normal_pair(first: Self, second: Self) -> [Self; 2];
+}
+
+macro_rules! draw {
+    ($type:ty, |$generator:ident| $word:expr, $log:path, $sincos:path) => {
+        impl Draw for $type {
+            fn unit($generator: &mut Generator) -> Self {
+                const STEPS: u64 = 1 << <$type>::MANTISSA_DIGITS;
+                ($word % STEPS) as Self / STEPS as Self
+            }
+
+            fn fused(self, factor: Self, addend: Self) -> Self {
+                self.mul_add(factor, addend)
+            }
+
+            // libm gives the same bits on every platform.
+            fn normal_pair(first: Self, second: Self) -> [Self; 2] {
+                let radius = (-2.0 * $log(1.0 - first)).sqrt();
+                let (sine, cosine) = $sincos(TAU as Self * second);
+                [radius * cosine, radius * sine]
+            }
+        }
+    };
+}
+
+draw!(f32, |generator| u64::from(generator.word()), libm::logf, libm::sincosf);
+draw!(f64, |generator| (u64::from(generator.word()) << 32 | u64::from(generator.word())), libm::log, libm::sincos);
+
+impl Generator {
+    pub(crate) fn fill_uniform<T: Draw>(&mut self, values: &mut [T], low: f64, high: f64) {
+        let (low, high) = (T::from_f64(low), T::from_f64(high));
+        for value in values {
+            let drawn = T::unit(self).fused(high - low, low);
+            // Rounding can reach the excluded bound.
+            *value = if drawn == high { low } else { drawn };
+        }
+    }
+
+    pub(crate) fn fill_normal<T: Draw>(&mut self, values: &mut [T], mean: f64, std: f64) {
+        if values.len() < BLOCK {
+            return values.fill_with(|| T::from_f64(self.normal() * std + mean));
+        }
+        let transform = |block: &mut [T]| {
+            for index in 0..BLOCK / 2 {
+                let pair = T::normal_pair(block[index], block[index + BLOCK / 2]);
+                [block[index], block[index + BLOCK / 2]] = pair.map(|z| z.fused(T::from_f64(std), T::from_f64(mean)));
+            }
+        };
+        values.fill_with(|| T::unit(self));
+        values.chunks_exact_mut(BLOCK).for_each(transform);
+        if !values.len().is_multiple_of(BLOCK) {
+            let last = values.len() - BLOCK;
+            values[last..].fill_with(|| T::unit(self));
+            transform(&mut values[last..]);
+        }
+    }
+
+    fn normal(&mut self) -> f64 {
+        self.spare_normal.take().unwrap_or_else(|| {
+            let angle = f64::unit(self);
+            let [first, second] = f64::normal_pair(f64::unit(self), angle);
+            self.spare_normal = Some(second);
+            first
+        })
+    }
+}

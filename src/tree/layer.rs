@@ -1,0 +1,355 @@
+//! The [`Layer`] trait.
+
+use std::any::Any;
+use std::path::Path;
+
+use candle_core::{DType, Device, Result, Tensor, Var};
+
+use super::walk::{self, Kind};
+use super::{persist, print, rebind};
+use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source};
+use crate::kernel::Unary;
+use crate::random::{Generator, Stream};
+
+/// Something that a layer holds directly.
+#[non_exhaustive]
+pub enum Member<'a> {
+    /// A learnt tensor. It is trainable if it is a variable, and otherwise frozen.
+    Parameter(Tensor),
+    /// A tensor that is saved but not learnt.
+    Buffer(Tensor),
+    /// Another layer.
+    Child(&'a dyn Layer),
+}
+
+/// A [`Member`] that can be replaced.
+#[non_exhaustive]
+pub enum MemberMut<'a> {
+    /// A learnt tensor.
+    Parameter(&'a mut Tensor),
+    /// A tensor that is saved but not learnt.
+    Buffer(&'a mut Tensor),
+    /// Another layer.
+    Child(&'a mut dyn Layer),
+}
+
+/// Takes a member's name and the member.
+pub type Visitor<'v, 'a> = &'v mut dyn FnMut(&str, Member<'a>);
+/// Takes a member's name and the member, and may fail.
+pub type VisitorMut<'v> = &'v mut dyn FnMut(&str, MemberMut) -> Result<()>;
+
+/// Turns a layer into a trait object. Every [`Layer`] that is `Clone` has it.
+pub trait AsLayer {
+    /// This layer as a trait object.
+    fn as_layer(&self) -> &dyn Layer;
+    /// This layer as a mutable trait object.
+    fn as_layer_mut(&mut self) -> &mut dyn Layer;
+    /// A clone in a box. It shares this layer's tensors.
+    fn boxed(&self) -> Box<dyn Layer>;
+}
+
+impl<L: Layer + Clone> AsLayer for L {
+    fn as_layer(&self) -> &dyn Layer {
+        self
+    }
+
+    fn as_layer_mut(&mut self) -> &mut dyn Layer {
+        self
+    }
+
+    fn boxed(&self) -> Box<dyn Layer> {
+        Box::new(self.clone())
+    }
+}
+
+/// A node of the module tree: what `torch::nn::Module` is in libtorch, apart from `forward`.
+///
+/// [`impl_layer!`](crate::impl_layer) implements it for a struct. By hand, write [`visit`](Layer::visit) and
+/// [`visit_mut`](Layer::visit_mut), and the methods with `own` in their names if they apply; the rest follows.
+///
+/// Names are dotted paths, in PyTorch's order: a layer's own tensors, then its children's. A tensor that several
+/// layers hold is *tied*, and stays so. As everywhere in candle, `Clone` shares tensors; see
+/// [`deep_clone`](Layer::deep_clone).
+pub trait Layer: AsLayer + Any + Send + Sync {
+    /// The name of the type.
+    fn name(&self) -> String {
+        self.wrapped().map_or_else(|| print::short_name(std::any::type_name::<Self>()), Layer::name)
+    }
+
+    /// The options, as they stand between the parentheses of the printout.
+    fn own_settings(&self) -> String {
+        self.wrapped().map(Layer::own_settings).unwrap_or_default()
+    }
+
+    /// Calls `visitor` on each direct member, in order.
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        self.wrapped().inspect(|inner| inner.visit(visitor));
+    }
+
+    /// Calls `visitor` on the same members as [`visit`](Layer::visit), and keeps what it puts in their place.
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        self.wrapped_mut().map_or(Ok(()), |inner| inner.visit_mut(visitor))
+    }
+
+    /// Whether this layer itself is in training mode, if it stores a mode.
+    fn own_mode(&self) -> Option<bool> {
+        self.wrapped()?.own_mode()
+    }
+
+    /// Stores the mode of this layer itself.
+    fn set_own_mode(&mut self, training: bool) {
+        if let Some(inner) = self.wrapped_mut() {
+            inner.set_own_mode(training);
+        }
+    }
+
+    /// Draws this layer's own tensors again, in place.
+    fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
+        self.wrapped_mut().map_or(Ok(()), |inner| inner.reset_own(generator))
+    }
+
+    /// Whether saving and loading a tree include this layer and its children.
+    fn is_serializable(&self) -> bool {
+        self.wrapped().is_none_or(Layer::is_serializable)
+    }
+
+    /// The layer that this one merely stands for.
+    #[doc(hidden)]
+    fn wrapped(&self) -> Option<&dyn Layer> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn wrapped_mut(&mut self) -> Option<&mut dyn Layer> {
+        None
+    }
+
+    /// What the layer draws from at each call.
+    #[doc(hidden)]
+    fn stream(&self) -> Option<&Stream> {
+        self.wrapped()?.stream()
+    }
+
+    #[doc(hidden)]
+    fn stream_mut(&mut self) -> Option<&mut Stream> {
+        self.wrapped_mut()?.stream_mut()
+    }
+
+    /// The next call as a formula that can be fused, if the layer is one. It counts as that call.
+    #[doc(hidden)]
+    fn next_call(&self, training: bool) -> Option<Unary> {
+        self.wrapped()?.next_call(training)
+    }
+
+    /// The JSON from which the layer can be built again.
+    #[doc(hidden)]
+    fn config_record(&self) -> Option<String> {
+        self.wrapped()?.config_record()
+    }
+
+    /// The live parameters, frozen ones too, with their paths. A tied one appears once.
+    fn named_parameters(&self) -> Vec<(String, Tensor)> {
+        walk::distinct(walk::tensors(self.as_layer(), Kind::Parameter))
+    }
+
+    /// The live parameters.
+    fn parameters(&self) -> Vec<Tensor> {
+        walk::unnamed(self.named_parameters())
+    }
+
+    /// The parameters that are not frozen, each once: what an optimiser takes.
+    fn trainable_variables(&self) -> Vec<Var> {
+        self.parameters().iter().filter(|tensor| tensor.is_variable()).flat_map(Var::from_tensor).collect()
+    }
+
+    /// The number of elements in all parameters.
+    fn parameter_count(&self) -> usize {
+        self.parameters().iter().map(Tensor::elem_count).sum()
+    }
+
+    /// The buffers, with their paths.
+    fn named_buffers(&self) -> Vec<(String, Tensor)> {
+        walk::distinct(walk::tensors(self.as_layer(), Kind::Buffer))
+    }
+
+    /// The buffers.
+    fn buffers(&self) -> Vec<Tensor> {
+        walk::unnamed(self.named_buffers())
+    }
+
+    /// The direct children, with their names.
+    fn named_children(&self) -> Vec<(String, &dyn Layer)> {
+        walk::children(self.as_layer())
+    }
+
+    /// The direct children.
+    fn children(&self) -> Vec<&dyn Layer> {
+        walk::unnamed(self.named_children())
+    }
+
+    /// This layer, whose path is empty, and all below it, parents first.
+    fn named_modules(&self) -> Vec<(String, &dyn Layer)> {
+        walk::modules(self.as_layer(), |_| true)
+    }
+
+    /// This layer and all below it, parents first.
+    fn modules(&self) -> Vec<&dyn Layer> {
+        walk::unnamed(self.named_modules())
+    }
+
+    /// Calls `function` with the path of this layer and of each below it, parents first.
+    fn apply(&mut self, function: &mut dyn FnMut(&str, &mut dyn Layer) -> Result<()>) -> Result<()> {
+        walk::apply(self.as_layer_mut(), "", function)
+    }
+
+    /// Puts this layer and all below it in training mode, or in evaluation mode.
+    fn set_training(&mut self, training: bool) {
+        // Only a visitor that replaces a tensor can fail.
+        let _ = self.apply(&mut |_, layer| {
+            layer.set_own_mode(training);
+            Ok(())
+        });
+    }
+
+    /// Puts this layer and all below it in training mode.
+    fn train(&mut self) {
+        self.set_training(true);
+    }
+
+    /// Puts this layer and all below it in evaluation mode.
+    fn eval(&mut self) {
+        self.set_training(false);
+    }
+
+    /// The mode of this layer, or of the first below it that stores one. True if none does.
+    fn is_training(&self) -> bool {
+        self.own_mode().or_else(|| self.modules().into_iter().find_map(Layer::own_mode)).unwrap_or(true)
+    }
+
+    /// Draws again whatever the tree draws: parameters, in place, and the seeds of RReLU and Dropout.
+    fn reset(&mut self, generator: &mut Generator) -> Result<()> {
+        self.apply(&mut |_, layer| {
+            if let Some(stream) = layer.stream_mut() {
+                *stream = generator.stream();
+            }
+            layer.reset_own(generator)
+        })
+    }
+
+    /// Casts the floating-point tensors. Those that change are new variables, so build the optimiser afterwards.
+    fn to_dtype(&mut self, dtype: DType) -> Result<()> {
+        rebind::to_dtype(self.as_layer_mut(), dtype)
+    }
+
+    /// Moves the tensors. Those that move are new variables, so build the optimiser afterwards.
+    fn to_device(&mut self, device: &Device) -> Result<()> {
+        rebind::to_device(self.as_layer_mut(), device)
+    }
+
+    /// Stops the parameter at `path`, or all below it, from getting gradients. The empty path is the whole tree.
+    fn freeze(&mut self, path: &str) -> Result<()> {
+        rebind::set_trainable(self.as_layer_mut(), path, false)
+    }
+
+    /// Undoes [`freeze`](Layer::freeze). The thawed parameters are new variables, so build the optimiser afterwards.
+    fn unfreeze(&mut self, path: &str) -> Result<()> {
+        rebind::set_trainable(self.as_layer_mut(), path, true)
+    }
+
+    /// A copy that shares nothing with this tree, and would draw the same random numbers.
+    fn deep_clone(&self) -> Result<Self>
+    where
+        Self: Sized + Clone,
+    {
+        let mut copy = self.clone();
+        rebind::unshare(&mut copy).map(|()| copy)
+    }
+
+    /// A frozen view in evaluation mode, which builds no graph. It shares the weights, so it follows training.
+    fn inference_copy(&self) -> Result<Self>
+    where
+        Self: Sized + Clone,
+    {
+        let mut copy = self.clone();
+        copy.eval();
+        copy.freeze("").map(|()| copy)
+    }
+
+    /// The nested printout, with parameter counts.
+    fn summary(&self) -> String {
+        print::tree(self.as_layer())
+    }
+
+    /// Saves parameters and buffers as safetensors, under PyTorch's names. The old file stays whole on failure.
+    fn save(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.save_with(path.as_ref(), &SaveOptions::default())
+    }
+
+    /// [`save`](Layer::save), with metadata.
+    fn save_with(&self, path: &Path, options: &SaveOptions) -> Result<()> {
+        persist::save(self.as_layer(), path, options)
+    }
+
+    /// Loads a file, a shard index, or a folder that holds either, strictly and in place: optimisers keep working.
+    /// If the checkpoint doesn't fit, nothing changes.
+    fn load(&mut self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.load_with(path.as_ref(), &LoadOptions::default()).map(drop)
+    }
+
+    /// [`load`](Layer::load), with options and a report.
+    fn load_with(&mut self, path: &Path, options: &LoadOptions) -> Result<LoadReport> {
+        persist::load_from(self.as_layer_mut(), &Source::open(path)?, options)
+    }
+}
+
+impl dyn Layer {
+    /// This layer as an `L`, if it is one. It looks inside a box or an [`Activation`](crate::Activation).
+    pub fn downcast_ref<L: Layer>(&self) -> Option<&L> {
+        (self as &dyn Any).downcast_ref().or_else(|| self.wrapped()?.downcast_ref())
+    }
+
+    /// Like [`downcast_ref`](#method.downcast_ref), mutably.
+    pub fn downcast_mut<L: Layer>(&mut self) -> Option<&mut L> {
+        if (self as &dyn Any).is::<L>() { (self as &mut dyn Any).downcast_mut() } else { self.wrapped_mut()?.downcast_mut() }
+    }
+}
+
+impl Clone for Box<dyn Layer> {
+    fn clone(&self) -> Self {
+        (**self).boxed()
+    }
+}
+
+impl<L: Layer + ?Sized> Layer for Box<L>
+where
+    Self: Clone,
+{
+    fn wrapped(&self) -> Option<&dyn Layer> {
+        Some((**self).as_layer())
+    }
+
+    fn wrapped_mut(&mut self) -> Option<&mut dyn Layer> {
+        Some((**self).as_layer_mut())
+    }
+}
+
+/// A `ModuleList`: the children are named by their positions.
+impl<L: Layer + Clone> Layer for Vec<L> {
+    fn name(&self) -> String {
+        "ModuleList".into()
+    }
+
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        self.iter().enumerate().for_each(|(index, layer)| visitor(&index.to_string(), Member::Child(layer)));
+    }
+
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        self.iter_mut().enumerate().try_for_each(|(index, layer)| visitor(&index.to_string(), MemberMut::Child(layer)))
+    }
+}

@@ -1,0 +1,54 @@
+//! Saves and loads a tree: its tensors, and the state of the layers that draw random numbers.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use candle_core::{Error, Result, bail};
+
+use super::walk::{self, Kind};
+use super::{Layer, rebind};
+use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source, save_with_records};
+use crate::random::{Stream, StreamState};
+
+/// It is a record and not a tensor, so that PyTorch's strict loading doesn't meet it.
+const RANDOM_STATE: &str = "random_state";
+
+pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
+    check_serializable(layer)?;
+    let modules = walk::modules(layer, Layer::is_serializable);
+    let states: BTreeMap<_, _> = modules.into_iter().filter_map(|(path, layer)| Some((path, layer.stream()?.state()))).collect();
+
+    let mut records = Vec::from_iter(layer.config_record().map(|config| ("config", config)));
+    if !states.is_empty() {
+        records.push((RANDOM_STATE, serde_json::to_string(&states).map_err(Error::wrap)?));
+    }
+    save_with_records(&walk::tensors(layer, Kind::Saved), path, options, records)
+}
+
+pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
+    check_serializable(layer)?;
+    let states: Option<BTreeMap<String, StreamState>> = if options.random_state { source.record(RANDOM_STATE)? } else { None };
+    // With the dot, a layer's path is renamed as the names of its tensors would be.
+    let renamed = |(path, state): (String, _)| (options.renamed(&format!("{path}.")), state);
+    let states: HashMap<String, StreamState> = states.into_iter().flatten().map(renamed).collect();
+
+    rebind::make_contiguous(layer)?;
+    let report = source.load_into(&walk::tensors(layer, Kind::Saved), options)?;
+
+    // Layers that were clones of one another must go on sharing their count of calls.
+    let mut restored: HashMap<StreamState, Stream> = HashMap::new();
+    layer.apply(&mut |path, layer| {
+        if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(&format!("{path}."))) {
+            *stream = restored.entry(state).or_insert_with(|| state.into()).clone();
+        }
+        Ok(())
+    })?;
+    Ok(report)
+}
+
+fn check_serializable(layer: &dyn Layer) -> Result<()> {
+    if !layer.is_serializable() {
+        bail!("{} is not serializable", layer.name())
+    }
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! Operations that put new tensors in the place of a tree's own.
+
+use std::collections::{HashMap, HashSet};
+
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
+
+use super::walk::{self, Kind};
+use super::{Layer, MemberMut};
+
+/// Replaces each tensor for which `change` gives another. It is asked once for a tied tensor, and if anything
+/// fails the tree is left as it was.
+fn rebind(layer: &mut dyn Layer, change: impl Fn(&Tensor) -> Result<Option<Tensor>>) -> Result<()> {
+    let mut replacements: HashMap<TensorId, Tensor> = HashMap::new();
+    for (_, old) in walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat()) {
+        replacements.extend(change(&old)?.map(|new| (old.id(), new)));
+    }
+    if replacements.is_empty() {
+        return Ok(());
+    }
+    let mut replace = |_: &str, layer: &mut dyn Layer| {
+        layer.visit_mut(&mut |_, member| {
+            if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member
+                && let Some(new) = replacements.get(&tensor.id())
+            {
+                *tensor = new.clone();
+            }
+            Ok(())
+        })
+    };
+    // A layer may refuse a replacement, so a clone goes first.
+    layer.boxed().apply(&mut replace)?;
+    layer.apply(&mut replace)
+}
+
+/// `new`, as a variable if `old` is one.
+fn in_place_of(old: &Tensor, new: Tensor) -> Result<Tensor> {
+    if old.is_variable() { Ok(Var::from_tensor(&new)?.into_inner()) } else { Ok(new) }
+}
+
+pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
+    if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
+        bail!("to_dtype: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
+    }
+    rebind(layer, |old| {
+        let changes = old.dtype().is_float() && old.dtype() != dtype;
+        changes.then(|| in_place_of(old, old.detach().to_dtype(dtype)?)).transpose()
+    })
+}
+
+pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
+    rebind(layer, |old| {
+        (!old.device().same_device(device)).then(|| in_place_of(old, old.detach().to_device(device)?)).transpose()
+    })
+}
+
+pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<()> {
+    let path = path.trim_end_matches('.');
+    let is_below = |name: &str| name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'));
+    let parameters = walk::tensors(layer, Kind::Parameter);
+    let chosen: HashSet<TensorId> = parameters.iter().filter(|(name, _)| is_below(name)).map(|(_, tensor)| tensor.id()).collect();
+    if chosen.is_empty() && !layer.named_modules().iter().any(|(name, _)| name == path) {
+        bail!("{} has no layer or parameter at {path:?}", layer.name())
+    }
+    rebind(layer, |old| match (chosen.contains(&old.id()) && old.track_op() != trainable, trainable) {
+        (true, true) => Ok(Some(Var::from_tensor(old)?.into_inner())),
+        (true, false) => Ok(Some(old.detach())),
+        (false, _) => Ok(None),
+    })
+}
+
+pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
+    // Making a variable copies, with no link to the original.
+    rebind(layer, |old| {
+        let copy = Var::from_tensor(&old.detach())?;
+        Ok(Some(if old.is_variable() { copy.into_inner() } else { copy.as_detached_tensor() }))
+    })?;
+    let mut copies = HashMap::new();
+    layer.apply(&mut |_, layer| {
+        if let Some(stream) = layer.stream_mut() {
+            // The original is kept so that no other stream can take its address.
+            let (_, copy) = copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), stream.state().into()));
+            *stream = Clone::clone(copy);
+        }
+        Ok(())
+    })
+}
+
+/// Gives each untracked strided or broadcast tensor storage of its own, so that it can be filled in place.
+pub fn make_contiguous(layer: &mut dyn Layer) -> Result<()> {
+    rebind(layer, |old| (!old.is_contiguous() && !old.track_op()).then(|| old.contiguous()).transpose())
+}

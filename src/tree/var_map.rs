@@ -1,0 +1,44 @@
+//! Any model built on a `VarMap`, as a flat layer.
+
+use std::sync::PoisonError;
+
+use candle_core::{Result, Tensor, bail};
+use candle_nn::VarMap;
+
+use super::{Field, FieldKind, Layer, Member, Visitor, VisitorMut};
+
+/// Sorted by name, because the map keeps no order.
+fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
+    let variables = map.data().lock().unwrap_or_else(PoisonError::into_inner);
+    let kind = |name: &str| match name.rsplit('.').next() {
+        Some("running_mean" | "running_var") => FieldKind::Buffer,
+        _ => FieldKind::Parameter,
+    };
+    let mut members: Vec<_> = variables.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone(), kind(name))).collect();
+    members.sort_by(|a, b| a.0.cmp(&b.0));
+    members
+}
+
+/// Gives any candle model this crate's checkpoints and gradient report. BatchNorm's running statistics count as
+/// buffers. `VarMap` has a `save` and a `load` of its own, so write `Layer::save(&map, path)`.
+impl Layer for VarMap {
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        for (name, tensor, kind) in members(self) {
+            match kind {
+                FieldKind::Parameter => visitor(&name, Member::Parameter(tensor)),
+                FieldKind::Buffer => visitor(&name, Member::Buffer(tensor)),
+            }
+        }
+    }
+
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        for (name, mut tensor, kind) in members(self) {
+            let id = tensor.id();
+            tensor.lend(&name, kind, visitor)?;
+            if tensor.id() != id {
+                bail!("a VarMap can't be cast, moved, frozen or copied: its model would keep the old {name}")
+            }
+        }
+        Ok(())
+    }
+}

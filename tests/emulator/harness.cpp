@@ -1,0 +1,97 @@
+// Runs one kernel over its grid. Standard input holds the grid, the buffers and the arguments, and the
+// written buffers go back on standard output.
+//
+// Each buffer ends against an unmapped page, with a marked gap where alignment leaves one, so an access past
+// its end is fatal. The threads of a group are coroutines, and each runs alone until it reaches a barrier.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+extern "C" {
+extern const unsigned long arguments_size;
+void run_thread(void** buffers, unsigned group, unsigned member, unsigned members);
+unsigned current_group, current_member, current_members;
+}
+
+namespace {
+
+const size_t MAX_THREADS = 1024, STACK_BYTES = 1 << 16, ALIGNMENT = 16;
+const char GAP = 0x5a;
+
+void* buffers[16];
+size_t sizes[16];
+ucontext_t scheduler, threads[MAX_THREADS];
+char stacks[MAX_THREADS][STACK_BYTES];
+size_t finished;
+
+void require(bool condition, const char* complaint) {
+    if (condition) return;
+    fprintf(stderr, "emulator: %s\n", complaint);
+    exit(1);
+}
+
+size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+size_t read_number() {
+    size_t number;
+    require(fread(&number, sizeof number, 1, stdin) == 1, "the request is cut off");
+    return number;
+}
+
+void read_buffer(size_t index, bool writable) {
+    const size_t size = read_number(), padded = round_up(size, ALIGNMENT);
+    const size_t page = sysconf(_SC_PAGESIZE), span = round_up(padded, page);
+    char* area = (char*)mmap(nullptr, span + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + page;
+    require(mprotect(area, span, PROT_READ | PROT_WRITE) == 0, "no memory for a buffer");
+    memset(area, GAP, span);
+    buffers[index] = area + span - padded;
+    sizes[index] = size;
+    require(fread(buffers[index], 1, size, stdin) == size, "the request is cut off");
+    if (!writable) mprotect(area, span, PROT_READ);
+}
+
+void thread_main() {
+    run_thread(buffers, current_group, current_member, current_members);
+    finished++;
+}
+
+void run_group() {
+    for (unsigned member = 0; member < current_members; member++) {
+        getcontext(&threads[member]);
+        threads[member].uc_stack = {stacks[member], 0, STACK_BYTES};
+        threads[member].uc_link = &scheduler;
+        makecontext(&threads[member], thread_main, 0);
+    }
+    // Groups take their threads in opposite orders, so a missing barrier shows whichever way it matters.
+    for (finished = 0; finished == 0;) {
+        for (unsigned turn = 0; turn < current_members; turn++) {
+            current_member = current_group % 2 ? current_members - 1 - turn : turn;
+            swapcontext(&scheduler, &threads[current_member]);
+        }
+    }
+    require(finished == current_members, "only some threads of a group reached a barrier");
+}
+
+}  // namespace
+
+extern "C" void wait_for_group() { swapcontext(&threads[current_member], &scheduler); }
+
+int main() {
+    const size_t groups = read_number();
+    current_members = read_number();
+    const size_t read = read_number(), count = read + read_number();
+    require(groups > 0 && current_members > 0 && current_members <= MAX_THREADS, "no GPU accepts this grid");
+    for (size_t index = 0; index <= count; index++) read_buffer(index, index >= read && index < count);
+    require(sizes[count] == arguments_size, "the host and the kernel disagree on the size of the arguments");
+
+    for (current_group = 0; current_group < groups; current_group++) run_group();
+
+    for (size_t index = read; index < count; index++) {
+        const char* bytes = (const char*)buffers[index];
+        for (size_t at = sizes[index]; at % ALIGNMENT; at++) require(bytes[at] == GAP, "a write past a buffer's end");
+        fwrite(bytes, 1, sizes[index], stdout);
+    }
+}
