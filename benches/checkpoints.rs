@@ -18,7 +18,8 @@ const TENSOR: (usize, usize) = (2500, 1000);
 
 /// Answers one request with the seconds that the action took and the MiB that its peak added to the model.
 fn contend(action: &str) -> Result<()> {
-    let (tensors, path): (usize, String) = serde_json::from_str(&std::io::stdin().lines().next().transpose()?.unwrap_or_default())?;
+    let (tensors, path): (usize, String) =
+        serde_json::from_str(&std::io::stdin().lines().next().transpose()?.unwrap_or_default())?;
     let mut map = VarMap::new();
     for index in 0..tensors {
         map.get(TENSOR, &format!("{index}.weight"), Init::Uniform { lo: -1.0, up: 1.0 }, DType::F32, &Device::Cpu)?;
@@ -50,7 +51,8 @@ fn main() -> Result<()> {
                 if action.starts_with("save") && path.exists() {
                     std::fs::remove_file(&path)?;
                 }
-                let answer = Peer::start(Command::new(std::env::current_exe()?).args(["--child", action]))?.ask(&json!([tensors, path]))?;
+                let answer = Peer::start(Command::new(std::env::current_exe()?).args(["--child", action]))?
+                    .ask(&json!([tensors, path]))?;
                 (seconds, memory) = (seconds.min(answer[0]), memory.max(answer[1]));
             }
             table.row(&format!("{size}, {action}"), &[seconds * 1e3, memory]);

@@ -117,7 +117,8 @@ impl Cell {
         let copy = (self.mode == Mode::Forward).then(|| copy(x.elem_count() * self.dtype.size_in_bytes()));
         let mut calls = [(0, Some(self.call(self.ours()?, &x)?)), (3, copy), (1, stock)];
         let mode = format!("{:?}", self.mode);
-        let request = json!({"op": self.op, "mode": mode, "dtype": self.dtype.as_str(), "shape": self.shape, "budget": BUDGET});
+        let request =
+            json!({"op": self.op, "mode": mode, "dtype": self.dtype.as_str(), "shape": self.shape, "budget": BUDGET});
 
         let mut best = [f64::NAN; 4];
         for _ in 0..ROUNDS {
@@ -143,26 +144,50 @@ fn copy(bytes: usize) -> Call {
         #[cfg(target_os = "linux")]
         if bytes >= 2 << 20 {
             // SAFETY: advice changes no contents.
-            unsafe { libc::madvise(target.as_mut_ptr().map_addr(|address| address & !4095).cast(), bytes, libc::MADV_HUGEPAGE) };
+            unsafe {
+                libc::madvise(
+                    target.as_mut_ptr().map_addr(|address| address & !4095).cast(),
+                    bytes,
+                    libc::MADV_HUGEPAGE,
+                )
+            };
         }
         let shares = Mutex::new(target.spare_capacity_mut().chunks_mut(share).zip(source.chunks(share)));
         let work = |_| {
             let next = shares.lock().unwrap().next();
-            next.map(|(to, from)| black_box(to.write_copy_of_slice(from)));
+            // In pieces, because the C library copies a large block with an instruction that is slow on some chips.
+            let pieces = next.into_iter().flat_map(|(to, from)| to.chunks_mut(2048).zip(from.chunks(2048)));
+            pieces.for_each(|(to, from)| _ = black_box(to.write_copy_of_slice(from)));
         };
-        if share == bytes { work(0) } else { candle_core::utils::barrier_pool().execute(work) }
+        if share == bytes {
+            work(0)
+        } else {
+            candle_core::utils::barrier_pool().execute(work)
+        }
         Ok(())
     })
 }
 
 fn grid(mode: Mode) -> Vec<Cell> {
     let pairs = OPS.into_iter().flat_map(|op| [DType::F32, DType::BF16].map(|dtype| (op, dtype)));
-    let cell = |op, dtype: DType, (size, count)| Cell { name: format!("{op} {} {size}", dtype.as_str()), op, mode, dtype, shape: vec![count] };
+    let cell = |op, dtype: DType, (size, count)| Cell {
+        name: format!("{op} {} {size}", dtype.as_str()),
+        op,
+        mode,
+        dtype,
+        shape: vec![count],
+    };
     pairs.flat_map(|(op, dtype)| SIZES.map(|size| cell(op, dtype, size))).collect()
 }
 
 fn others() -> Vec<Cell> {
-    let cell = |name: &str, op, mode, dtype, shape: &[usize]| Cell { name: format!("{op} {name}"), op, mode, dtype, shape: shape.into() };
+    let cell = |name: &str, op, mode, dtype, shape: &[usize]| Cell {
+        name: format!("{op} {name}"),
+        op,
+        mode,
+        dtype,
+        shape: shape.into(),
+    };
     let (square, f32) = (&[1024, 1024], DType::F32);
     let mut cells = vec![
         cell("1M, forward and `backward()`", "leaky_relu", Mode::Autograd, f32, square),
@@ -188,7 +213,8 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let mut peer = args.python.as_deref().map(Peer::pytorch).transpose()?;
     let mut panels = Vec::new();
-    for (section, cells) in [("forward", grid(Mode::Forward)), ("backward", grid(Mode::Backward)), ("others", others())] {
+    for (section, cells) in [("forward", grid(Mode::Forward)), ("backward", grid(Mode::Backward)), ("others", others())]
+    {
         let mut table = Table::new(&[section, "ours, µs", "candle-nn", "PyTorch", "copy", "× candle-nn", "× PyTorch"]);
         let mut ratios = Vec::new();
         for cell in cells.iter().filter(|cell| args.wants(&format!("{section} {}", cell.name))) {
@@ -202,10 +228,17 @@ fn main() -> Result<()> {
             for (half, dtype) in ["f32", "bf16"].into_iter().enumerate() {
                 let line = |(op, cells): (&str, &[[f64; 2]])| {
                     let points = cells.iter().skip(half * SIZES.len()).zip(SIZES);
-                    (op.to_owned(), points.map(|(pair, (_, count))| (f64::from(count.ilog2()), pair[1].log2())).collect())
+                    (
+                        op.to_owned(),
+                        points.map(|(pair, (_, count))| (f64::from(count.ilog2()), pair[1].log2())).collect(),
+                    )
                 };
                 let lines = OPS.into_iter().zip(ratios.chunks(2 * SIZES.len())).map(line).collect();
-                panels.push(plot::Panel { title: format!("{section}, {dtype}"), axes: ["log₂ elements", "log₂ speed over PyTorch's"], lines });
+                panels.push(plot::Panel {
+                    title: format!("{section}, {dtype}"),
+                    axes: ["log₂ elements", "log₂ speed over PyTorch's"],
+                    lines,
+                });
             }
         }
         args.publish(section, &table.0)?;

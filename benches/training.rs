@@ -12,7 +12,8 @@ use clap::Parser;
 use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, memory_mib, random};
 use serde::{Deserialize, Serialize};
 
-const NETWORKS: [(usize, &[usize]); 3] = [(64, &[64, 128, 128, 10]), (256, &[784, 1024, 1024, 10]), (4096, &[64, 256, 256, 256, 10])];
+const NETWORKS: [(usize, &[usize]); 3] =
+    [(64, &[64, 128, 128, 10]), (256, &[784, 1024, 1024, 10]), (4096, &[64, 256, 256, 256, 10])];
 
 #[derive(Serialize, Deserialize)]
 struct Request {
@@ -24,7 +25,8 @@ struct Request {
 
 /// Answers one request with the seconds of a step and the MiB that the peak added.
 fn contend(name: &str) -> Result<()> {
-    let Request { batch, widths, lr, budget } = serde_json::from_str(&std::io::stdin().lines().next().transpose()?.unwrap_or_default())?;
+    let Request { batch, widths, lr, budget } =
+        serde_json::from_str(&std::io::stdin().lines().next().transpose()?.unwrap_or_default())?;
     let before = memory_mib("VmRSS");
     let x = random((batch, widths[0]), DType::F32, 0)?;
     let targets = Tensor::from_iter((0..batch).map(|row| (row % widths[widths.len() - 1]) as u32), &Device::Cpu)?;
@@ -37,12 +39,22 @@ fn contend(name: &str) -> Result<()> {
             model = model.add(candle_nn::linear(pair[0], pair[1], builder.pp(index))?);
         }
         let mut optimiser = candle_nn::AdamW::new_lr(map.all_vars(), lr)?;
-        median_seconds(budget, || Ok(optimiser.backward_step(&candle_nn::loss::cross_entropy(&model.forward(&x)?, &targets)?)?))?
+        median_seconds(budget, || {
+            Ok(optimiser.backward_step(&candle_nn::loss::cross_entropy(&model.forward(&x)?, &targets)?)?)
+        })?
     } else {
-        let block = |pair: &[usize]| [LayerConfig::Activation(SiLU::default().into()), LayerConfig::Linear(LinearOptions::new(pair[0], pair[1]))];
-        let model = ModelConfig::new(widths.windows(2).flat_map(block).skip(1)).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+        let block = |pair: &[usize]| {
+            [LayerConfig::Activation(SiLU::default().into()), LayerConfig::Linear(LinearOptions::new(pair[0], pair[1]))]
+        };
+        let model = ModelConfig::new(widths.windows(2).flat_map(block).skip(1)).build(
+            DType::F32,
+            &Device::Cpu,
+            &mut Generator::new(0),
+        )?;
         let mut optimiser = candle_layers::optim::AdamW::new_lr(model.trainable_variables(), lr)?;
-        median_seconds(budget, || Ok(optimiser.backward_step(&candle_layers::loss::cross_entropy(&model.forward(&x)?, &targets)?)?))?
+        median_seconds(budget, || {
+            Ok(optimiser.backward_step(&candle_layers::loss::cross_entropy(&model.forward(&x)?, &targets)?)?)
+        })?
     };
     println!("{seconds} {}", memory_mib("VmHWM") - before);
     Ok(())

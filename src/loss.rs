@@ -84,7 +84,8 @@ pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntro
     let classes = upload((0..class_count).map(|class| class as f32).collect(), &spread)?;
     let (x, options) = (logits.detach(), [label_smoothing, reduction.scale(counted)]);
 
-    let launch = Launch::new(NAME, &FORWARD, &x).along(dim).options(&options).read(&x)?.read(&classes)?.read(&wanted)?;
+    let launch =
+        Launch::new(NAME, &FORWARD, &x).along(dim).options(&options).read(&x)?.read(&classes)?.read(&wanted)?;
     let [losses] = launch.row_results(reduction.term_dtype(dtype)).run()?;
     record(NAME, &[logits], reduction.combine(losses, targets.shape(), dtype)?, move |_, grad| {
         let grad = if grad.rank() == 0 { grad.clone() } else { grad.unsqueeze(dim)? };
@@ -106,7 +107,10 @@ fn read_targets(targets: &Tensor, class_count: usize, ignore_index: i64) -> Resu
     let indices = targets.to_device(&Device::Cpu)?.to_dtype(DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
     let is_wrong = |&index: &i64| index != ignore_index && !(0..class_count as i64).contains(&index);
     if let Some(position) = indices.iter().position(is_wrong) {
-        bail!("cross_entropy: target {} (at position {position}) is out of range for {class_count} classes", indices[position])
+        bail!(
+            "cross_entropy: target {} (at position {position}) is out of range for {class_count} classes",
+            indices[position]
+        )
     }
     let classes = indices.iter().map(|&index| if index == ignore_index { -1.0 } else { index as f32 }).collect();
     Ok((classes, indices.iter().filter(|&&index| index != ignore_index).count()))
@@ -117,14 +121,20 @@ struct CrossEntropy;
 impl RowMap<3, 2> for CrossEntropy {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, [smoothing, scale]: [R; 2]) {
-        let max = row.max(#[inline(always)] |[x, ..]| x);
+        let max = row.max(
+            #[inline(always)]
+            |[x, ..]| x,
+        );
         let (on_target, on_each) = (R::from(1.0) - smoothing, smoothing / row.length());
         // Gaps are halved, because that between two finite logits can overflow.
-        let [total, half_gap, targets] = row.sums(#[inline(always)] |[x, class, target]| {
-            let share = R::select(class.equals(target), on_target + on_each, on_each);
-            let half_gap = R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share);
-            [below_max(x, max).scaled_exp(), half_gap, target]
-        });
+        let [total, half_gap, targets] = row.sums(
+            #[inline(always)]
+            |[x, class, target]| {
+                let share = R::select(class.equals(target), on_target + on_each, on_each);
+                let half_gap = R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share);
+                [below_max(x, max).scaled_exp(), half_gap, target]
+            },
+        );
         let half_loss = (total * R::UNSCALE).ln().mul_add(0.5, half_gap);
         row.finish(R::select(targets.less(0.0), 0.0, half_loss * (scale * 2.0)));
     }
@@ -133,13 +143,23 @@ impl RowMap<3, 2> for CrossEntropy {
 impl RowMap<4, 2> for CrossEntropy {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 4>, [smoothing, scale]: [R; 2]) {
-        let max = row.max(#[inline(always)] |[x, ..]| x);
-        let inverse = R::from(1.0) / row.sum_and_keep(#[inline(always)] |[x, ..]| below_max(x, max).scaled_exp());
+        let max = row.max(
+            #[inline(always)]
+            |[x, ..]| x,
+        );
+        let inverse = R::from(1.0)
+            / row.sum_and_keep(
+                #[inline(always)]
+                |[x, ..]| below_max(x, max).scaled_exp(),
+            );
         let (on_target, on_each) = (R::from(1.0) - smoothing, smoothing / row.length());
-        row.write(#[inline(always)] |[weight, class, target, grad]| {
-            let share = R::select(class.equals(target), on_target + on_each, on_each);
-            ([R::select(target.less(0.0), 0.0, (weight * inverse - share) * (grad * scale))], [])
-        });
+        row.write(
+            #[inline(always)]
+            |[weight, class, target, grad]| {
+                let share = R::select(class.equals(target), on_target + on_each, on_each);
+                ([R::select(target.less(0.0), 0.0, (weight * inverse - share) * (grad * scale))], [])
+            },
+        );
     }
 }
 
@@ -158,7 +178,11 @@ pub fn binary_cross_entropy_with_logits(logits: &Tensor, targets: &Tensor) -> Re
 }
 
 /// [`binary_cross_entropy_with_logits`], with options.
-pub fn binary_cross_entropy_with_logits_with(logits: &Tensor, targets: &Tensor, options: BCEWithLogitsOptions) -> Result<Tensor> {
+pub fn binary_cross_entropy_with_logits_with(
+    logits: &Tensor,
+    targets: &Tensor,
+    options: BCEWithLogitsOptions,
+) -> Result<Tensor> {
     const NAME: &str = "binary_cross_entropy_with_logits";
     const FORWARD: Kernel = Kernel::map::<BinaryCrossEntropy, 2, 1, 1>();
     const BACKWARD: Kernel = Kernel::map::<BinaryCrossEntropy, 3, 2, 1>();
@@ -169,7 +193,12 @@ pub fn binary_cross_entropy_with_logits_with(logits: &Tensor, targets: &Tensor, 
     check_same_dtype(NAME, ("input", logits), ("target", targets))?;
     let (x, t, dtype) = (logits.detach(), targets.detach(), logits.dtype());
     let (reduction, options) = (options.reduction, [options.reduction.scale(x.elem_count())]);
-    let [losses] = Launch::new(NAME, &FORWARD, &x).options(&options).read(&x)?.read(&t)?.write(reduction.term_dtype(dtype)).run()?;
+    let [losses] = Launch::new(NAME, &FORWARD, &x)
+        .options(&options)
+        .read(&x)?
+        .read(&t)?
+        .write(reduction.term_dtype(dtype))
+        .run()?;
     record(NAME, &[logits, targets], reduction.combine(losses, x.shape(), dtype)?, move |_, grad| {
         let launch = Launch::new(NAME, &BACKWARD, &x).options(&options).read(&x)?.read(&t)?.read(grad)?;
         let gradients: [Fresh; 2] = launch.write(dtype).write(dtype).run()?;

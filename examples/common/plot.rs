@@ -31,7 +31,8 @@ pub fn draw(path: impl AsRef<Path>, panels: &[Panel], columns: usize, size: (u32
     let canvas = SVGBackend::new(path.as_ref(), (size.0 * columns as u32, size.1 * rows as u32)).into_drawing_area();
     canvas.fill(&WHITE)?;
     for (area, Panel { title, axes, lines }) in canvas.split_evenly((rows, columns)).iter().zip(panels) {
-        let finite = |points: &[(f64, f64)]| Vec::from_iter(points.iter().copied().filter(|(x, y)| (x + y).is_finite()));
+        let finite =
+            |points: &[(f64, f64)]| Vec::from_iter(points.iter().copied().filter(|(x, y)| (x + y).is_finite()));
         let (xs, mut ys): (Vec<f64>, Vec<f64>) = lines.iter().flat_map(|(_, points)| finite(points)).unzip();
         ys.push(0.0);
         let mut chart = ChartBuilder::on(area)
@@ -50,7 +51,11 @@ pub fn draw(path: impl AsRef<Path>, panels: &[Panel], columns: usize, size: (u32
             series.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], style));
         }
         if lines.len() > 1 {
-            chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.7)).draw()?;
+            chart
+                .configure_series_labels()
+                .position(SeriesLabelPosition::UpperLeft)
+                .background_style(WHITE.mix(0.7))
+                .draw()?;
         }
     }
     Ok(canvas.present()?)

@@ -153,7 +153,8 @@ impl Activation {
 pub(super) fn gain_of(call: Unary, name: &dyn Display) -> Result<f64> {
     const REACH: f64 = 8.0;
     const CELL: f64 = 1.0 / 8192.0;
-    let points: Vec<f64> = (0..(2.0 * REACH / CELL) as u32).map(|cell| (f64::from(cell) + 0.5) * CELL - REACH).collect();
+    let points: Vec<f64> =
+        (0..(2.0 * REACH / CELL) as u32).map(|cell| (f64::from(cell) + 0.5) * CELL - REACH).collect();
     let values = call.apply(&Tensor::new(&points[..], &Device::Cpu)?, false)?.to_vec1::<f64>()?;
     let integral: f64 = points.iter().zip(values).map(|(z, value)| value * value * libm::exp(-0.5 * z * z)).sum();
     let mean_square = integral * CELL / std::f64::consts::TAU.sqrt();

@@ -46,7 +46,13 @@ impl Custom {
         for (name, value) in &named {
             value.check().map_err(|error| error.within(name).of(F::NAME))?;
         }
-        Ok(Self { name: F::NAME, options: named, call: Unary::new::<F, N>(options), inplace: false, mode: Mode::default() })
+        Ok(Self {
+            name: F::NAME,
+            options: named,
+            call: Unary::new::<F, N>(options),
+            inplace: false,
+            mode: Mode::default(),
+        })
     }
 
     /// Whether to overwrite the input, unless autograd tracks it or its elements overlap.

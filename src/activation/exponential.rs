@@ -21,7 +21,7 @@ elementwise! {
         alpha = 1.0,
     } + inplace;
     value(x) { R::select(x.greater(0.0), x, leak(x, x.exp_m1(), alpha)) }
-    backward(x, grad) { leak(x, grad, negative_part(x).exp() * alpha) }
+    backward(x, grad) { leak(x, grad, leak(x, negative_part(x).exp(), alpha)) }
 }
 
 elementwise! {

@@ -62,10 +62,16 @@ macro_rules! gated_unit {
 
 gated_unit!("silu", SwiGLU, swiglu, SwiGLUOptions {}, |_| SILU);
 gated_unit!("relu", ReGLU, reglu, ReGLUOptions {}, |_| RELU);
-gated_unit!("gelu", GeGLU, geglu, GeGLUOptions {
-    /// The exact GELU, or its tanh approximation.
-    approximate: GELUApproximation = GELUApproximation::None,
-}, |options| Gate::gelu(options.approximate));
+gated_unit!(
+    "gelu",
+    GeGLU,
+    geglu,
+    GeGLUOptions {
+        /// The exact GELU, or its tanh approximation.
+        approximate: GELUApproximation = GELUApproximation::None,
+    },
+    |options| Gate::gelu(options.approximate)
+);
 
 /// `silu(gate) · up`, over two tensors of one shape.
 pub fn swiglu_pair(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
@@ -127,7 +133,8 @@ impl Gate {
         check_same_dtype(self.name, ("gate", gate), ("other input", up))?;
         let inputs = (gate.detach(), up.detach());
         record(self.name, &[gate, up], self.value(gate, up)?, move |_, grad| {
-            let gradients: [Fresh; 2] = self.gradients(&inputs.0, &inputs.1, grad)?.write(grad.dtype()).write(grad.dtype()).run()?;
+            let gradients: [Fresh; 2] =
+                self.gradients(&inputs.0, &inputs.1, grad)?.write(grad.dtype()).write(grad.dtype()).run()?;
             Ok(gradients.map(|gradient| Some(gradient.into_tensor())).into())
         })
     }

@@ -28,7 +28,9 @@ impl Activation {
         };
         if let (true, Json::Object(fields)) = (tanh, &mut fields) {
             if fields.iter().any(|(key, _)| key == "approximate") {
-                return Some(Err(Invalid::new("this name already says which; use the type gelu").within("approximate")));
+                return Some(
+                    Err(Invalid::new("this name already says which; use the type gelu").within("approximate")),
+                );
             }
             fields.push(("approximate".into(), GELUApproximation::Tanh.write()));
         }

@@ -5,7 +5,9 @@ use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
 use super::piecewise::leak;
 use super::{check_same_dtype, times};
 use crate::config::{Options, options, require};
-use crate::kernel::{Kernel, Launch, Map, Real, compute_dtype, overwrite, record, sum_columns, sum_rows};
+use crate::kernel::{
+    Kernel, Launch, Map, Real, compute_dtype, keeps_backward_graph, overwrite, record, sum_columns, sum_rows,
+};
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
@@ -38,7 +40,8 @@ impl PReLU {
     /// A module with these options, if they are valid.
     pub fn new(options: PReLUOptions) -> Result<Self> {
         let options = options.checked("PReLU")?;
-        let weight = Var::from_vec(vec![options.init as f32; options.num_parameters], options.num_parameters, &Device::Cpu)?;
+        let weight =
+            Var::from_vec(vec![options.init as f32; options.num_parameters], options.num_parameters, &Device::Cpu)?;
         Ok(Self { options, weight: weight.into_inner(), mode: Mode::default() })
     }
 
@@ -112,10 +115,21 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
 
     let (count, channels) = (weight.elem_count(), x.dims().get(1).copied().unwrap_or(1));
     if weight.rank() > 1 || (count != 1 && count != channels) {
-        bail!("prelu: a weight of shape {:?} doesn't fit the {channels} channels of shape {:?}", weight.dims(), x.dims())
+        bail!(
+            "prelu: a weight of shape {:?} doesn't fit the {channels} channels of shape {:?}",
+            weight.dims(),
+            x.dims()
+        )
     }
     check_same_dtype("prelu", ("input", x), ("weight", weight))?;
-    let slopes = weight.detach().reshape(Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 })))?;
+    let spread = Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 }));
+    if keeps_backward_graph() && x.dtype().is_float() {
+        // Plain ops, whose backward passes are in the graph too.
+        let factor =
+            x.detach().gt(0.0)?.where_cond(&x.ones_like()?, &weight.reshape(spread)?.broadcast_as(x.shape())?)?;
+        return x * factor;
+    }
+    let slopes = weight.detach().reshape(spread)?;
     let [y] = Launch::new("prelu", &FORWARD, x).read(x)?.read(&slopes)?.write(x.dtype()).run()?;
 
     let (input, shape, learnt) = (x.detach(), weight.shape().clone(), weight.track_op());

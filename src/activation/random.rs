@@ -167,7 +167,8 @@ options! {
 impl DropoutOptions {
     fn call(self, training: bool, stream: &Stream) -> Option<Unary> {
         const KERNELS: UnaryKernels = UnaryKernels::of::<RandomMask, 3, true>();
-        (training && self.p > 0.0).then(|| Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], stream.next_key()))
+        (training && self.p > 0.0)
+            .then(|| Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], stream.next_key()))
     }
 }
 

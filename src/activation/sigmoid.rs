@@ -33,7 +33,8 @@ elementwise! {
     }
     backward(x, grad) {
         let z = R::select(x.equals(0.0) & beta.abs().equals(f64::INFINITY), 0.0, x * beta);
-        R::select(z.greater(threshold), grad, grad * z.sigmoid())
+        // At the threshold itself the argument is a constant, which makes the second derivative PyTorch's 0.
+        R::select(z.greater(threshold), grad, grad * R::select(z.less(threshold), z, threshold).sigmoid())
     }
 }
 
@@ -93,9 +94,19 @@ elementwise! {
 
 /// The Taylor series of `x³ / (x − tanh x)` in `x²`. For `|x| < 1` each term is under a twentieth of the last.
 const TANHSHRINK: [f64; 13] = [
-    3.0, 1.2, -5.714285714285714e-3, 2.5396825396825396e-4, -1.220366934652649e-5, 5.987663130520274e-7,
-    -2.9565127070796004e-8, 1.4628107998789604e-9, -7.242506853242011e-11, 3.586636415598148e-12,
-    -1.7763094835693558e-13, 8.79753476411459e-15, -4.357195939988105e-16,
+    3.0,
+    1.2,
+    -5.714285714285714e-3,
+    2.5396825396825396e-4,
+    -1.220366934652649e-5,
+    5.987663130520274e-7,
+    -2.9565127070796004e-8,
+    1.4628107998789604e-9,
+    -7.242506853242011e-11,
+    3.586636415598148e-12,
+    -1.7763094835693558e-13,
+    8.79753476411459e-15,
+    -4.357195939988105e-16,
 ];
 
 elementwise! {

@@ -74,7 +74,13 @@ pub fn softmax2d(x: &Tensor, _: Softmax2dOptions) -> Result<Tensor> {
 static SOFTMAX: [Kernel; 2] = [Kernel::rows::<Shares, 1, 1>(), Kernel::rows::<Shares, 2, 1>()];
 static LOG_SOFTMAX: [Kernel; 2] = [Kernel::rows::<LogShares, 1, 1>(), Kernel::rows::<LogShares, 2, 1>()];
 
-fn normalise(name: &'static str, [forward, backward]: &'static [Kernel; 2], x: &Tensor, dim: isize, sign: f64) -> Result<Tensor> {
+fn normalise(
+    name: &'static str,
+    [forward, backward]: &'static [Kernel; 2],
+    x: &Tensor,
+    dim: isize,
+    sign: f64,
+) -> Result<Tensor> {
     let dim = resolve_dim(name, x, dim)?;
     let [y] = Launch::new(name, forward, x).along(dim).options(&[sign]).read(x)?.write(x.dtype()).run()?;
     record(name, &[x], y, move |y, grad| {
@@ -95,11 +101,20 @@ struct Shares;
 impl RowMap<1, 1> for Shares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, [sign]: [R; 1]) {
-        let max = row.max(#[inline(always)] |[x]| x * sign);
+        let max = row.max(
+            #[inline(always)]
+            |[x]| x * sign,
+        );
         // The exponential's scale cancels in the quotient.
-        let total = row.sum_and_keep(#[inline(always)] |[x]| below_max(x * sign, max).scaled_exp());
+        let total = row.sum_and_keep(
+            #[inline(always)]
+            |[x]| below_max(x * sign, max).scaled_exp(),
+        );
         let share = R::from(1.0) / total;
-        row.write(#[inline(always)] |[weight]| ([weight * share], []));
+        row.write(
+            #[inline(always)]
+            |[weight]| ([weight * share], []),
+        );
     }
 }
 
@@ -107,8 +122,14 @@ impl RowMap<2, 1> for Shares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, [sign]: [R; 1]) {
         // In halves, so that a difference of two finite gradients can't overflow.
-        let [mean] = row.sums(#[inline(always)] |[y, grad]| [y * grad]);
-        row.write(#[inline(always)] |[y, grad]| ([y * grad.mul_add(0.5, mean * -0.5) * (sign * 2.0)], []));
+        let [mean] = row.sums(
+            #[inline(always)]
+            |[y, grad]| [y * grad],
+        );
+        row.write(
+            #[inline(always)]
+            |[y, grad]| ([y * grad.mul_add(0.5, mean * -0.5) * (sign * 2.0)], []),
+        );
     }
 }
 
@@ -117,17 +138,32 @@ struct LogShares;
 impl RowMap<1, 1> for LogShares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 1]) {
-        let max = row.max(#[inline(always)] |[x]| x);
-        let [total] = row.sums(#[inline(always)] |[x]| [below_max(x, max).scaled_exp()]);
+        let max = row.max(
+            #[inline(always)]
+            |[x]| x,
+        );
+        let [total] = row.sums(
+            #[inline(always)]
+            |[x]| [below_max(x, max).scaled_exp()],
+        );
         let log_total = (total * R::UNSCALE).ln();
-        row.write(#[inline(always)] |[x]| ([below_max(x, max) - log_total], []));
+        row.write(
+            #[inline(always)]
+            |[x]| ([below_max(x, max) - log_total], []),
+        );
     }
 }
 
 impl RowMap<2, 1> for LogShares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 1]) {
-        let [total] = row.sums(#[inline(always)] |[_, grad]| [grad]);
-        row.write(#[inline(always)] |[y, grad]| ([(y.scaled_exp() * R::UNSCALE).mul_add(-total, grad)], []));
+        let [total] = row.sums(
+            #[inline(always)]
+            |[_, grad]| [grad],
+        );
+        row.write(
+            #[inline(always)]
+            |[y, grad]| ([(y.scaled_exp() * R::UNSCALE).mul_add(-total, grad)], []),
+        );
     }
 }

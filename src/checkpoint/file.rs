@@ -35,7 +35,8 @@ pub struct Entry {
 pub fn open(path: &Path) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
     let (shard, header) = read_header(path).map_err(|cause| at(path, cause))?;
     let shard = Rc::new(shard);
-    let entry = |(name, info): (String, &TensorInfo)| (name.clone(), Entry { shard: shard.clone(), name, info: info.clone() });
+    let entry =
+        |(name, info): (String, &TensorInfo)| (name.clone(), Entry { shard: shard.clone(), name, info: info.clone() });
     let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone()));
     Ok((header.tensors().into_iter().map(entry).collect(), metadata.collect()))
 }
@@ -52,7 +53,8 @@ fn read_header(path: &Path) -> std::result::Result<(Shard, Metadata), Box<dyn st
     let cut_off = |needed: u64| format!("the file is cut off: it has {size} bytes and needs at least {needed}");
 
     let length = start.first_chunk().map(|&word| u64::from_le_bytes(word));
-    let length = match length.filter(|&length| length <= MAX_HEADER_BYTES && matches!(start.get(8), None | Some(b'{'))) {
+    let length = match length.filter(|&length| length <= MAX_HEADER_BYTES && matches!(start.get(8), None | Some(b'{')))
+    {
         Some(length) => length,
         None => return Err(diagnose(&start).unwrap_or_else(|| cut_off(LENGTH_BYTES)).into()),
     };
@@ -106,7 +108,9 @@ impl Entry {
 
     pub fn dtype(&self) -> Result<DType> {
         let dtype = DType::try_from(self.info.dtype).ok().filter(|&dtype| bytes::is_supported(dtype));
-        dtype.ok_or_else(|| at(&self.shard.path, format!("{:?} has dtype {}, which is not supported", self.name, self.info.dtype)))
+        dtype.ok_or_else(|| {
+            at(&self.shard.path, format!("{:?} has dtype {}, which is not supported", self.name, self.info.dtype))
+        })
     }
 
     /// A new CPU tensor, in the file's dtype.

@@ -48,7 +48,9 @@ pub fn pair_up<'a>(source: &'a Source, targets: &'a [(String, Tensor)], options:
         match filled.insert(target.id(), (name, entry)) {
             None => pairs.push((entry, target)),
             Some((_, twin)) if twin.has_same_values(entry)? => {}
-            Some((other, _)) => return refuse(format!("{other} and {name} are tied in the model but differ in the file")),
+            Some((other, _)) => {
+                return refuse(format!("{other} and {name} are tied in the model but differ in the file"));
+            }
         }
         report.loaded.push(name.clone());
     }

@@ -80,7 +80,8 @@ fn header(tensors: &[&(String, Tensor)], metadata: BTreeMap<String, String>) -> 
             bail!("{name:?} has dtype {}, which is not supported", tensor.dtype().as_str())
         }
         let end = offset + tensor.elem_count() * tensor.dtype().size_in_bytes();
-        let info = TensorInfo { dtype: tensor.dtype().into(), shape: tensor.dims().into(), data_offsets: (offset, end) };
+        let info =
+            TensorInfo { dtype: tensor.dtype().into(), shape: tensor.dims().into(), data_offsets: (offset, end) };
         if entries.insert(name, json!(info)).is_some() {
             bail!("the name {name:?} is used twice")
         }

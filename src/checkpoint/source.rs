@@ -46,7 +46,8 @@ impl Source {
                 return Err(at(&path, format_args!("the shard {shard:?} is outside the index's folder")));
             }
             let (tensors, notes) = file::open(&path.with_file_name(shard))?;
-            entries.extend(tensors.into_iter().filter(|(name, _)| weight_map.get(name).is_none_or(|home| home == shard)));
+            entries
+                .extend(tensors.into_iter().filter(|(name, _)| weight_map.get(name).is_none_or(|home| home == shard)));
             metadata.extend(notes);
         }
         match weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
@@ -64,10 +65,12 @@ impl Source {
         let Some(text) = self.metadata.get(&format!("{RESERVED}{name}")) else { return Ok(None) };
         let version = self.metadata.get(VERSION_KEY).map_or("missing", String::as_str);
         if version != FORMAT_VERSION {
-            let cause = format!("its format version is {version}, and this release of candle-layers reads {FORMAT_VERSION}");
+            let cause =
+                format!("its format version is {version}, and this release of candle-layers reads {FORMAT_VERSION}");
             return Err(at(&self.path, cause));
         }
-        serde_json::from_str(text).map_err(|cause| at(&self.path, format_args!("its {name} record is not valid: {cause}")))
+        serde_json::from_str(text)
+            .map_err(|cause| at(&self.path, format_args!("its {name} record is not valid: {cause}")))
     }
 }
 
@@ -82,11 +85,13 @@ fn choose_in(folder: &Path) -> Result<String> {
     };
     let standard = [WEIGHTS, INDEX].into_iter().filter(|name| names.contains(*name)).collect();
     let kinds: [Vec<&str>; 3] = [standard, ending(&[".safetensors.index.json"]), ending(&[".safetensors"])];
-    let cause = match (kinds.iter().find(|kind| !kind.is_empty()).map(Vec::as_slice), ending(&[".bin", ".pt", ".pth"]).first()) {
-        (Some(&[name]), _) => return Ok(name.to_owned()),
-        (Some(several), _) => format!("the folder holds several checkpoints; name one of {}", several.join(", ")),
-        (None, Some(pickle)) => format!("the folder holds only {pickle}, which is {PICKLE}"),
-        (None, None) => "the folder holds no safetensors file and no shard index".into(),
-    };
+    let cause =
+        match (kinds.iter().find(|kind| !kind.is_empty()).map(Vec::as_slice), ending(&[".bin", ".pt", ".pth"]).first())
+        {
+            (Some(&[name]), _) => return Ok(name.to_owned()),
+            (Some(several), _) => format!("the folder holds several checkpoints; name one of {}", several.join(", ")),
+            (None, Some(pickle)) => format!("the folder holds only {pickle}, which is {PICKLE}"),
+            (None, None) => "the folder holds no safetensors file and no shard index".into(),
+        };
     Err(at(folder, cause))
 }

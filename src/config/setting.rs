@@ -106,8 +106,10 @@ impl Fields {
         match entries.iter().find(|(key, _)| !known.contains(&key.as_str())) {
             None => Ok(Self(entries)),
             Some((key, _)) => {
-                let known = if known.is_empty() { "there are none".into() } else { format!("expected {}", known.join(", ")) };
-                Err(Invalid::new(format!("unknown field; {known}")).within(key.escape_debug().take(60).collect::<String>()))
+                let known =
+                    if known.is_empty() { "there are none".into() } else { format!("expected {}", known.join(", ")) };
+                Err(Invalid::new(format!("unknown field; {known}"))
+                    .within(key.escape_debug().take(60).collect::<String>()))
             }
         }
     }

@@ -15,7 +15,13 @@ impl Init {
     ///
     /// Weights, meaning whatever the model would draw at random in two or more dimensions, follow this scheme.
     /// Biases and constants are what the model asks for. A variable that `map` already has is kept.
-    pub fn var_builder<'a>(&self, map: &VarMap, dtype: DType, device: &Device, generator: &'a mut Generator) -> VarBuilder<'a> {
+    pub fn var_builder<'a>(
+        &self,
+        map: &VarMap,
+        dtype: DType,
+        device: &Device,
+        generator: &'a mut Generator,
+    ) -> VarBuilder<'a> {
         let backend = Seeded { init: self.clone(), map: map.clone(), generator: Mutex::new(generator) };
         VarBuilder::from_backend(Box::new(backend), dtype, device.clone())
     }

@@ -16,7 +16,13 @@ const MAX_ELEMENTS: usize = 1 << 32;
 
 impl Init {
     /// A new tensor. Given the same seed it holds PyTorch's values, on every device; half types are drawn as f32.
-    pub fn sample(&self, shape: impl Into<Shape>, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Tensor> {
+    pub fn sample(
+        &self,
+        shape: impl Into<Shape>,
+        dtype: DType,
+        device: &Device,
+        generator: &mut Generator,
+    ) -> Result<Tensor> {
         let (name, shape) = (self.name(), shape.into());
         self.check().map_err(|error| error.of(name))?;
         let drawn = match dtype {
@@ -201,11 +207,16 @@ impl<T: Draw> Canvas<'_, T> {
     }
 
     fn orthogonal(&mut self, gain: f64) -> Result<()> {
-        let &[rows, _, ..] = self.dims else { bail!("the shape must have at least 2 dimensions, but is {:?}", self.dims) };
+        let &[rows, _, ..] = self.dims else {
+            bail!("the shape must have at least 2 dimensions, but is {:?}", self.dims)
+        };
         if !self.values.is_empty() {
             self.normal(0.0, 1.0);
             let matrix = Tensor::from_slice(&self.values, (rows, self.values.len() / rows), &Device::Cpu)?;
-            self.values = (orthonormalise(&matrix.to_dtype(DType::F64)?)? * gain)?.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()?;
+            self.values = (orthonormalise(&matrix.to_dtype(DType::F64)?)? * gain)?
+                .to_dtype(T::DTYPE)?
+                .flatten_all()?
+                .to_vec1()?;
         }
         Ok(())
     }

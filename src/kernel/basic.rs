@@ -13,10 +13,11 @@ impl Map<1, 1, 0> for Same {
     }
 }
 
+pub(super) static CAST: Kernel = Kernel::map::<Same, _, _, _>();
+
 /// A contiguous copy in `dtype`.
 pub fn cast(x: &Tensor, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::map::<Same, _, _, _>();
-    let [copy] = Launch::new("cast", &KERNEL, x).read(x)?.write(dtype).run()?;
+    let [copy] = Launch::new("cast", &CAST, x).read(x)?.write(dtype).run()?;
     Ok(copy)
 }
 
@@ -41,7 +42,10 @@ struct RowSum;
 impl RowMap<1, 0> for RowSum {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = row.sums(#[inline(always)] |x| x);
+        let [sum] = row.sums(
+            #[inline(always)]
+            |x| x,
+        );
         row.finish(sum);
     }
 }
@@ -63,7 +67,10 @@ struct ColumnSum;
 impl RowMap<1, 0> for ColumnSum {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        row.write(#[inline(always)] |x| ([], x));
+        row.write(
+            #[inline(always)]
+            |x| ([], x),
+        );
     }
 }
 

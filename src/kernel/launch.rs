@@ -178,7 +178,11 @@ impl<'a> Launch<'a> {
             bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
         }
         if !tensor.device().same_device(device) {
-            bail!("{name}: the tensors are on two devices, {:?} and {:?}", device.location(), tensor.device().location())
+            bail!(
+                "{name}: the tensors are on two devices, {:?} and {:?}",
+                device.location(),
+                tensor.device().location()
+            )
         }
         let strides = if tensor.shape() == self.like.shape() {
             tensor.stride().to_vec()
@@ -210,7 +214,7 @@ impl<'a> Launch<'a> {
     }
 }
 
-fn dispatch(job: &Job, device: &Device, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+pub(super) fn dispatch(job: &Job, device: &Device, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     match device {
         #[cfg(test)]
         Device::Cpu if gpu::emulator::is_active() => gpu::emulator::run(job, read, written),

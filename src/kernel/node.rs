@@ -88,7 +88,9 @@ thread_local!(static CAPTURED: RefCell<Option<Vec<Arc<Node>>>> = const { RefCell
 /// For tests and benchmarks: the output of `forward`, and its last op's backward kernels as a function of the
 /// gradient, without the allocations and sums that candle puts around them.
 #[doc(hidden)]
-pub fn isolate_backward(forward: impl FnOnce() -> Result<Tensor>) -> Result<(Tensor, impl Fn(&Tensor) -> Result<Gradients>)> {
+pub fn isolate_backward(
+    forward: impl FnOnce() -> Result<Tensor>,
+) -> Result<(Tensor, impl Fn(&Tensor) -> Result<Gradients>)> {
     CAPTURED.set(Some(Vec::new()));
     let (output, nodes) = (forward(), CAPTURED.take());
     let output = output?;

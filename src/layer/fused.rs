@@ -46,7 +46,9 @@ pub fn run(x: &Tensor, stages: Vec<Stage>) -> Result<Tensor> {
     for stage in stages {
         let input = output.take().map_or_else(|| x.detach().reshape((rows, width)), |fresh| Ok(fresh.into_tensor()))?;
         let (result, keeps_input) = match &stage {
-            Stage::Linear { weight, bias } => (affine(&input, &weight.detach().t()?, bias.as_ref())?, weight.track_op()),
+            Stage::Linear { weight, bias } => {
+                (affine(&input, &weight.detach().t()?, bias.as_ref())?, weight.track_op())
+            }
             Stage::Unary(call) => (call.value(&input)?, tracked),
         };
         let passes_back = tracked;
@@ -66,7 +68,9 @@ pub fn run(x: &Tensor, stages: Vec<Stage>) -> Result<Tensor> {
 /// Checks a stage against the `width` that reaches it.
 fn output_width(x: &Tensor, width: usize, stage: &Stage) -> Result<usize> {
     let Stage::Linear { weight, bias } = stage else { return Ok(width) };
-    let &[outputs, inputs] = weight.dims() else { bail!("linear: the weight must be a matrix, but has shape {:?}", weight.dims()) };
+    let &[outputs, inputs] = weight.dims() else {
+        bail!("linear: the weight must be a matrix, but has shape {:?}", weight.dims())
+    };
     if inputs != width {
         bail!("linear: in_features is {inputs}, but its input has {width} features (from shape {:?})", x.dims())
     }
@@ -76,7 +80,11 @@ fn output_width(x: &Tensor, width: usize, stage: &Stage) -> Result<usize> {
     for parameter in stage.parameters() {
         check_same_dtype("linear", ("input", x), ("layer", parameter))?;
         if !parameter.device().same_device(x.device()) {
-            bail!("linear: the input is on {:?} but the layer is on {:?}", x.device().location(), parameter.device().location())
+            bail!(
+                "linear: the input is on {:?} but the layer is on {:?}",
+                x.device().location(),
+                parameter.device().location()
+            )
         }
     }
     if !x.dtype().is_float() {
@@ -154,7 +162,9 @@ fn twice_differentiable(x: Tensor, stage: &Stage) -> Result<Tensor> {
         Stage::Linear { weight, bias } => {
             let dtype = if x.device().is_cpu() { compute_dtype(x.dtype()) } else { x.dtype() };
             let product = library_product(&x.to_dtype(dtype)?, &weight.to_dtype(dtype)?.t()?)?;
-            bias.iter().try_fold(product, |product, bias| product.broadcast_add(&bias.to_dtype(dtype)?))?.to_dtype(x.dtype())
+            bias.iter()
+                .try_fold(product, |product, bias| product.broadcast_add(&bias.to_dtype(dtype)?))?
+                .to_dtype(x.dtype())
         }
     }
 }

@@ -32,8 +32,10 @@ impl LinearOptions {
         self.check().map_err(|error| error.of("Linear"))?;
         let Self { in_features, out_features, bias, init, bias_init } = self.clone();
         let (default_weight, default_bias) = (Init::default_weight(), Init::default_bias(in_features));
-        let weight = parameter(init.as_ref().unwrap_or(&default_weight), (out_features, in_features), dtype, device, generator)?;
-        let bias = bias.then(|| parameter(bias_init.as_ref().unwrap_or(&default_bias), out_features, dtype, device, generator));
+        let weight =
+            parameter(init.as_ref().unwrap_or(&default_weight), (out_features, in_features), dtype, device, generator)?;
+        let bias = bias
+            .then(|| parameter(bias_init.as_ref().unwrap_or(&default_bias), out_features, dtype, device, generator));
         Ok(Linear { init, bias_init, ..Linear::new(weight, bias.transpose()?) })
     }
 }

@@ -12,7 +12,9 @@ mod stock;
 pub use config::{LayerConfig, ModelConfig};
 pub use functional::Functional;
 pub use linear::{Linear, LinearOptions};
-pub use norm::{LayerNorm, LayerNormOptions, RMSNorm, RMSNormOptions, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use norm::{
+    LayerNorm, LayerNormOptions, RMSNorm, RMSNormOptions, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
+};
 pub use sequential::Sequential;
 pub use stock::BatchNorm;
 
@@ -22,6 +24,12 @@ use crate::init::Init;
 use crate::random::Generator;
 
 /// A new variable. `Init` checks the shape and the dtype.
-fn parameter(init: &Init, shape: impl Into<Shape>, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Tensor> {
+fn parameter(
+    init: &Init,
+    shape: impl Into<Shape>,
+    dtype: DType,
+    device: &Device,
+    generator: &mut Generator,
+) -> Result<Tensor> {
     Ok(Var::from_tensor(&init.sample(shape, dtype, device, generator)?)?.into_inner())
 }

@@ -59,7 +59,11 @@ struct Weight {
 
 impl Weight {
     fn new(learnt: bool, shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
-        let tensor = if learnt { constant(Init::Ones, shape, dtype, device)? } else { constant(Init::Ones, &[], dtype, device)?.detach() };
+        let tensor = if learnt {
+            constant(Init::Ones, shape, dtype, device)?
+        } else {
+            constant(Init::Ones, &[], dtype, device)?.detach()
+        };
         Ok(Self { tensor, learnt })
     }
 
@@ -83,7 +87,9 @@ impl LayerNormOptions {
     pub fn build(&self, dtype: DType, device: &Device) -> Result<LayerNorm> {
         let options = self.clone().checked("LayerNorm")?;
         let weight = Weight::new(self.elementwise_affine, &self.normalized_shape, dtype, device)?;
-        let bias = (weight.learnt && self.bias).then(|| constant(Init::Zeros, &self.normalized_shape, dtype, device)).transpose()?;
+        let bias = (weight.learnt && self.bias)
+            .then(|| constant(Init::Zeros, &self.normalized_shape, dtype, device))
+            .transpose()?;
         Ok(LayerNorm { options, weight, bias, remove_mean: true, mode: Mode::default() })
     }
 }
@@ -149,7 +155,13 @@ impl From<candle_nn::LayerNorm> for LayerNorm {
     fn from(layer: candle_nn::LayerNorm) -> Self {
         let (weight, bias) = (layer.weight().clone(), layer.bias().cloned());
         let options = LayerNormOptions::new(weight.dims().into()).eps(layer.eps()).bias(bias.is_some());
-        Self { options, weight: Weight { tensor: weight, learnt: true }, bias, remove_mean: layer.remove_mean(), mode: Mode::default() }
+        Self {
+            options,
+            weight: Weight { tensor: weight, learnt: true },
+            bias,
+            remove_mean: layer.remove_mean(),
+            mode: Mode::default(),
+        }
     }
 }
 
@@ -166,7 +178,15 @@ pub fn layer_norm_no_bias(size: usize, eps: f64, builder: VarBuilder) -> Result<
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let (shape, eps) = (&self.options.normalized_shape, self.options.eps);
-        Normalisation { name: "layer_norm", shape, weight: self.weight.learnt(), bias: self.bias(), eps, centred: self.remove_mean }.apply(x)
+        Normalisation {
+            name: "layer_norm",
+            shape,
+            weight: self.weight.learnt(),
+            bias: self.bias(),
+            eps,
+            centred: self.remove_mean,
+        }
+        .apply(x)
     }
 }
 
@@ -205,7 +225,11 @@ pub type RmsNorm = RMSNorm;
 impl RMSNorm {
     /// A layer around this weight, whose shape is the one normalised over.
     pub fn new(weight: Tensor, eps: f64) -> Self {
-        Self { options: RMSNormOptions::new(weight.dims().into()).eps(eps), weight: Weight { tensor: weight, learnt: true }, mode: Mode::default() }
+        Self {
+            options: RMSNormOptions::new(weight.dims().into()).eps(eps),
+            weight: Weight { tensor: weight, learnt: true },
+            mode: Mode::default(),
+        }
     }
 
     /// The options.
@@ -243,7 +267,8 @@ pub fn rms_norm(size: usize, eps: f64, builder: VarBuilder) -> Result<RMSNorm> {
 impl Module for RMSNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let (shape, eps) = (&self.options.normalized_shape, self.eps_for(x.dtype()));
-        Normalisation { name: "rms_norm", shape, weight: self.weight.learnt(), bias: None, eps, centred: false }.apply(x)
+        Normalisation { name: "rms_norm", shape, weight: self.weight.learnt(), bias: None, eps, centred: false }
+            .apply(x)
     }
 }
 

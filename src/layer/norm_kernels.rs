@@ -96,21 +96,28 @@ impl<R: Real, const CENTRED: bool> Moments<R, CENTRED> {
     fn of<const I: usize>(row: &mut impl Row<R, I>, [eps, centre]: [R; 2]) -> Self {
         const SAFE_SIZE: f64 = (1u64 << 30) as f64;
         let share = R::from(1.0) / row.length();
-        let [size, mean] = row.sums(#[inline(always)] |inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)]);
+        let [size, mean] = row.sums(
+            #[inline(always)]
+            |inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)],
+        );
         let shrink = (R::from(SAFE_SIZE) / size).min(1.0);
         let zero = R::from(0.0);
         let mut moments = Self { shrink, rough_mean: mean * shrink * 2.0 * centre, drift: zero, inverse_std: zero };
 
-        let [drift, square] = row.sums(#[inline(always)] |inputs| {
-            let deviation = moments.deviation(inputs[0]);
-            [deviation, deviation.square()]
-        });
+        let [drift, square] = row.sums(
+            #[inline(always)]
+            |inputs| {
+                let deviation = moments.deviation(inputs[0]);
+                [deviation, deviation.square()]
+            },
+        );
         if CENTRED {
             moments.drift = drift / row.length() * centre;
         }
         let variance = (square / row.length() - moments.drift.square()).max(0.0);
         // The floor keeps a constant row finite when eps is zero or has shrunk away.
-        moments.inverse_std = R::from(1.0) / (variance + eps * shrink * shrink).max(if R::WIDE { 1e-300 } else { 1e-37 }).sqrt();
+        moments.inverse_std =
+            R::from(1.0) / (variance + eps * shrink * shrink).max(if R::WIDE { 1e-300 } else { 1e-37 }).sqrt();
         moments
     }
 
@@ -131,7 +138,10 @@ impl RowMap<2, 2> for Forward<false> {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, options: [R; 2]) {
         let moments = Moments::<R, false>::of(row, options);
-        row.write(#[inline(always)] |[x, weight]| ([moments.normalise(x) * weight], []));
+        row.write(
+            #[inline(always)]
+            |[x, weight]| ([moments.normalise(x) * weight], []),
+        );
     }
 }
 
@@ -139,7 +149,10 @@ impl RowMap<3, 2> for Forward<true> {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, options: [R; 2]) {
         let moments = Moments::<R, true>::of(row, options);
-        row.write(#[inline(always)] |[x, weight, bias]| ([moments.normalise(x).mul_add(weight, bias)], []));
+        row.write(
+            #[inline(always)]
+            |[x, weight, bias]| ([moments.normalise(x).mul_add(weight, bias)], []),
+        );
     }
 }
 
@@ -149,19 +162,28 @@ impl<const FULL: bool> RowMap<3, 2> for Backward<FULL> {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, options @ [_, centre]: [R; 2]) {
         let moments = Moments::<R, FULL>::of(row, options);
-        let [along, total] = row.sums(#[inline(always)] |[x, weight, grad]| [grad * weight * moments.normalise(x), grad * weight]);
+        let [along, total] = row.sums(
+            #[inline(always)]
+            |[x, weight, grad]| [grad * weight * moments.normalise(x), grad * weight],
+        );
         let (along, mean) = (along / row.length(), total / row.length() * centre);
         let factor = moments.inverse_std * moments.shrink;
         if FULL {
-            row.write(#[inline(always)] |[x, weight, grad]| {
-                let normal = moments.normalise(x);
-                ([normal.mul_add(-along, grad.mul_add(weight, -mean)) * factor], [grad * normal, grad])
-            });
+            row.write(
+                #[inline(always)]
+                |[x, weight, grad]| {
+                    let normal = moments.normalise(x);
+                    ([normal.mul_add(-along, grad.mul_add(weight, -mean)) * factor], [grad * normal, grad])
+                },
+            );
         } else {
-            row.write(#[inline(always)] |[x, weight, grad]| {
-                let normal = moments.normalise(x);
-                ([normal.mul_add(-along, grad * weight) * factor], [grad * normal])
-            });
+            row.write(
+                #[inline(always)]
+                |[x, weight, grad]| {
+                    let normal = moments.normalise(x);
+                    ([normal.mul_add(-along, grad * weight) * factor], [grad * normal])
+                },
+            );
         }
     }
 }

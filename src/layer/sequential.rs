@@ -104,7 +104,10 @@ impl Layer for Sequential {
     stored_mode!();
 
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.steps.iter().enumerate().for_each(|(index, step)| visitor(&index.to_string(), Member::Child(step.as_layer())));
+        self.steps
+            .iter()
+            .enumerate()
+            .for_each(|(index, step)| visitor(&index.to_string(), Member::Child(step.as_layer())));
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {

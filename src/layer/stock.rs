@@ -101,8 +101,13 @@ impl BatchNorm {
 
     /// Each tensor's name, the tensor, and whether it is learnt.
     fn tensors(&self) -> Vec<(&'static str, Tensor, bool)> {
-        let affine = self.inner.weight_and_bias().into_iter().flat_map(|(weight, bias)| [("weight", weight, true), ("bias", bias, true)]);
-        let statistics = [("running_mean", self.inner.running_mean(), false), ("running_var", self.inner.running_var(), false)];
+        let affine = self
+            .inner
+            .weight_and_bias()
+            .into_iter()
+            .flat_map(|(weight, bias)| [("weight", weight, true), ("bias", bias, true)]);
+        let statistics =
+            [("running_mean", self.inner.running_mean(), false), ("running_var", self.inner.running_var(), false)];
         affine.chain(statistics).map(|(name, tensor, learnt)| (name, tensor.clone(), learnt)).collect()
     }
 }
@@ -117,7 +122,8 @@ impl Layer for BatchNorm {
     stored_mode!();
 
     fn own_settings(&self) -> String {
-        let (features, BatchNormConfig { eps, momentum, affine, .. }) = (self.inner.running_mean().elem_count(), self.config);
+        let (features, BatchNormConfig { eps, momentum, affine, .. }) =
+            (self.inner.running_mean().elem_count(), self.config);
         format!("num_features={features}, eps={eps:e}, momentum={momentum}, affine={affine}")
     }
 

@@ -46,7 +46,10 @@ impl Accumulator {
     /// An empty accumulator for the parameters that are trainable now. `model` may be a `VarMap`.
     pub fn new(model: &dyn Layer) -> Self {
         let trainable = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_variable());
-        Self { entries: trainable.map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(), allow_missing: false }
+        Self {
+            entries: trainable.map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(),
+            allow_missing: false,
+        }
     }
 
     /// Whether [`step`](Self::step) goes on when some parameters have no gradient, as unused experts don't.
@@ -97,7 +100,8 @@ impl Accumulator {
         for sum in self.entries.iter().filter_map(|entry| entry.sum.as_ref()) {
             let dtype = compute_dtype(sum.dtype());
             let [rows] = Launch::new("norm", &SQUARES, sum).read(sum)?.row_results(dtype).run()?;
-            let squares = sum_rows(&rows.into_tensor(), 0, dtype)?.into_tensor().to_device(&candle_core::Device::Cpu)?;
+            let squares =
+                sum_rows(&rows.into_tensor(), 0, dtype)?.into_tensor().to_device(&candle_core::Device::Cpu)?;
             total += squares.to_dtype(candle_core::DType::F64)?.to_vec1::<f64>()?[0];
         }
         Ok(total.sqrt())
@@ -145,7 +149,10 @@ struct SumOfSquares;
 impl RowMap<1, 0> for SumOfSquares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = row.sums(#[inline(always)] |[x]| [x * x]);
+        let [sum] = row.sums(
+            #[inline(always)]
+            |[x]| [x * x],
+        );
         row.finish(sum);
     }
 }

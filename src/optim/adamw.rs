@@ -63,7 +63,8 @@ impl Optimizer for AdamW {
     fn new(variables: Vec<Var>, params: ParamsAdamW) -> Result<Self> {
         check(&params)?;
         let mut seen = HashSet::new();
-        let variables = variables.into_iter().filter(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
+        let variables =
+            variables.into_iter().filter(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
         let states = variables.map(|variable| {
             let zeros = || Tensor::zeros(variable.shape(), compute_dtype(variable.dtype()), variable.device());
             Ok(State { exp_avg: zeros()?, exp_avg_sq: zeros()?, steps: 0, variable })
@@ -81,8 +82,13 @@ impl Optimizer for AdamW {
         for (gradient, State { variable, exp_avg, .. }) in &due {
             let fits = gradient.shape() == variable.shape() && gradient.device().same_device(variable.device());
             if !fits || ![variable.dtype(), exp_avg.dtype()].contains(&gradient.dtype()) {
-                bail!("AdamW: a gradient of {:?} {:?} doesn't fit its variable of {:?} {:?}, or is on another device",
-                    gradient.dtype(), gradient.dims(), variable.dtype(), variable.dims())
+                bail!(
+                    "AdamW: a gradient of {:?} {:?} doesn't fit its variable of {:?} {:?}, or is on another device",
+                    gradient.dtype(),
+                    gradient.dims(),
+                    variable.dtype(),
+                    variable.dims()
+                )
             }
         }
 
@@ -90,7 +96,15 @@ impl Optimizer for AdamW {
         for (gradient, state) in due {
             let steps = state.steps.saturating_add(1);
             let unbias = |beta: f64| 1.0 / (1.0 - libm::pow(beta, steps as f64));
-            let options = [1.0 - lr * weight_decay, 1.0 - beta1, beta2, 1.0 - beta2, lr * unbias(beta1), unbias(beta2).sqrt(), eps];
+            let options = [
+                1.0 - lr * weight_decay,
+                1.0 - beta1,
+                beta2,
+                1.0 - beta2,
+                lr * unbias(beta1),
+                unbias(beta2).sqrt(),
+                eps,
+            ];
             let launch = Launch::new("AdamW", &KERNEL, &state.variable).options(&options).read(gradient)?;
             let [] = launch.update(&state.variable)?.update(&state.exp_avg)?.update(&state.exp_avg_sq)?.run()?;
             state.steps = steps;
@@ -130,7 +144,8 @@ impl AdamW {
         let names = self.names(model)?;
         let ParamsAdamW { lr, beta1, beta2, eps, weight_decay } = self.params;
         let steps = names.iter().cloned().zip(self.states.iter().map(|state| state.steps)).collect();
-        let record = serde_json::to_string(&Record { lr, beta1, beta2, eps, weight_decay, steps }).map_err(Error::wrap)?;
+        let record =
+            serde_json::to_string(&Record { lr, beta1, beta2, eps, weight_decay, steps }).map_err(Error::wrap)?;
         save_with_records(&self.moments(&names), path.as_ref(), &SaveOptions::default(), vec![(RECORD, record)])
     }
 
@@ -168,7 +183,10 @@ impl AdamW {
 
     fn moments(&self, names: &[String]) -> Vec<(String, Tensor)> {
         let both = |(name, state): (&String, &State)| {
-            [(format!("{name}.exp_avg"), state.exp_avg.clone()), (format!("{name}.exp_avg_sq"), state.exp_avg_sq.clone())]
+            [
+                (format!("{name}.exp_avg"), state.exp_avg.clone()),
+                (format!("{name}.exp_avg_sq"), state.exp_avg_sq.clone()),
+            ]
         };
         names.iter().zip(&self.states).flat_map(both).collect()
     }

@@ -90,7 +90,9 @@ impl TryFrom<State> for Generator {
 
     fn try_from(State { version, seed, streams, spare_normal, upcoming }: State) -> Result<Self, String> {
         if version != FORMAT_VERSION {
-            return Err(format!("the generator's format version is {version}, and this release reads {FORMAT_VERSION}"));
+            return Err(format!(
+                "the generator's format version is {version}, and this release reads {FORMAT_VERSION}"
+            ));
         }
         let twister = Mt::recover(upcoming.iter().copied()).ok().filter(|_| upcoming.iter().any(|&word| word != 0));
         let twister = twister.ok_or(format!("upcoming: expected {STATE_WORDS} words, not all zero"))?;

@@ -49,12 +49,14 @@ macro_rules! impl_layer {
 }
 
 /// What a tensor in a field is.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum FieldKind {
     Parameter,
     Buffer,
 }
 
+#[doc(hidden)]
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't be a field of a layer",
     note = "use a `Layer` that is `Clone`, a `Vec` of them, a `Tensor` (`var.into_inner()` for a `Var`) or an `Option`"

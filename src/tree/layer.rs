@@ -316,7 +316,11 @@ impl dyn Layer {
 
     /// Like [`downcast_ref`](#method.downcast_ref), mutably.
     pub fn downcast_mut<L: Layer>(&mut self) -> Option<&mut L> {
-        if (self as &dyn Any).is::<L>() { (self as &mut dyn Any).downcast_mut() } else { self.wrapped_mut()?.downcast_mut() }
+        if (self as &dyn Any).is::<L>() {
+            (self as &mut dyn Any).downcast_mut()
+        } else {
+            self.wrapped_mut()?.downcast_mut()
+        }
     }
 }
 

@@ -16,7 +16,8 @@ const RANDOM_STATE: &str = "random_state";
 pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
     check_serializable(layer)?;
     let modules = walk::modules(layer, Layer::is_serializable);
-    let states: BTreeMap<_, _> = modules.into_iter().filter_map(|(path, layer)| Some((path, layer.stream()?.state()))).collect();
+    let states: BTreeMap<_, _> =
+        modules.into_iter().filter_map(|(path, layer)| Some((path, layer.stream()?.state()))).collect();
 
     let mut records = Vec::from_iter(layer.config_record().map(|config| ("config", config)));
     if !states.is_empty() {
@@ -27,7 +28,8 @@ pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()>
 
 pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
     check_serializable(layer)?;
-    let states: Option<BTreeMap<String, StreamState>> = if options.random_state { source.record(RANDOM_STATE)? } else { None };
+    let states: Option<BTreeMap<String, StreamState>> =
+        if options.random_state { source.record(RANDOM_STATE)? } else { None };
     // With the dot, a layer's path is renamed as the names of its tensors would be.
     let renamed = |(path, state): (String, _)| (options.renamed(&format!("{path}.")), state);
     let states: HashMap<String, StreamState> = states.into_iter().flatten().map(renamed).collect();

@@ -33,7 +33,11 @@ pub fn tree(layer: &dyn Layer) -> String {
 /// A layer with no children prints as in PyTorch, and any other as its [`summary`](Layer::summary).
 impl fmt::Display for dyn Layer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.children().is_empty() { write!(f, "{}({})", self.name(), self.own_settings()) } else { f.write_str(&tree(self)) }
+        if self.children().is_empty() {
+            write!(f, "{}({})", self.name(), self.own_settings())
+        } else {
+            f.write_str(&tree(self))
+        }
     }
 }
 

@@ -55,9 +55,12 @@ pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
 
 pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<()> {
     let path = path.trim_end_matches('.');
-    let is_below = |name: &str| name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'));
+    let is_below = |name: &str| {
+        name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'))
+    };
     let parameters = walk::tensors(layer, Kind::Parameter);
-    let chosen: HashSet<TensorId> = parameters.iter().filter(|(name, _)| is_below(name)).map(|(_, tensor)| tensor.id()).collect();
+    let chosen: HashSet<TensorId> =
+        parameters.iter().filter(|(name, _)| is_below(name)).map(|(_, tensor)| tensor.id()).collect();
     if chosen.is_empty() && !layer.named_modules().iter().any(|(name, _)| name == path) {
         bail!("{} has no layer or parameter at {path:?}", layer.name())
     }

@@ -14,7 +14,8 @@ fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
         Some("running_mean" | "running_var") => FieldKind::Buffer,
         _ => FieldKind::Parameter,
     };
-    let mut members: Vec<_> = variables.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone(), kind(name))).collect();
+    let mut members: Vec<_> =
+        variables.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone(), kind(name))).collect();
     members.sort_by(|a, b| a.0.cmp(&b.0));
     members
 }

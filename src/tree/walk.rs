@@ -63,7 +63,11 @@ pub fn unnamed<T>(named: Vec<(String, T)>) -> Vec<T> {
     named.into_iter().map(|(_, item)| item).collect()
 }
 
-pub fn apply(layer: &mut dyn Layer, path: &str, function: &mut dyn FnMut(&str, &mut dyn Layer) -> Result<()>) -> Result<()> {
+pub fn apply(
+    layer: &mut dyn Layer,
+    path: &str,
+    function: &mut dyn FnMut(&str, &mut dyn Layer) -> Result<()>,
+) -> Result<()> {
     function(path, layer)?;
     layer.visit_mut(&mut |name, member| match member {
         MemberMut::Child(child) => apply(child, &join(path, name), function),

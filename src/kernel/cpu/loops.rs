@@ -120,7 +120,9 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
                 for i in 0..I {
                     inputs[i] = F::load(operands[i], index);
                 }
-                if M::RANDOM && let Some(draw) = options.last_mut() {
+                if M::RANDOM
+                    && let Some(draw) = options.last_mut()
+                {
                     *draw = F::load(operands[I + O], index);
                 }
                 let outputs = M::apply(inputs, options);
@@ -140,7 +142,9 @@ impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
     }
 }
 
-impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised for Bf16<MapLoop<'_, M, f32, I, O, P>> {
+impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
+    for Bf16<MapLoop<'_, M, f32, I, O, P>>
+{
     #[inline(always)]
     fn run<V: SingleVector>(self) {
         self.0.over::<V, Self>();
@@ -235,12 +239,17 @@ impl<V: Vector, const I: usize> CpuRow<V, I> {
         let mut totals = [V::from(0.0); K];
         for start in (0..self.columns).step_by(block) {
             let mut sums = [V::from(0.0); K];
-            self.each(start, self.columns.min(start + block), #[inline(always)] |lanes| {
-                let terms = terms(lanes);
-                for k in 0..K {
-                    sums[k] = sums[k] + padded(terms[k], lanes, 0.0);
-                }
-            });
+            self.each(
+                start,
+                self.columns.min(start + block),
+                #[inline(always)]
+                |lanes| {
+                    let terms = terms(lanes);
+                    for k in 0..K {
+                        sums[k] = sums[k] + padded(terms[k], lanes, 0.0);
+                    }
+                },
+            );
             for k in 0..K {
                 totals[k] = totals[k] + sums[k];
             }
@@ -266,39 +275,55 @@ impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
     #[inline(always)]
     fn max(&mut self, term: impl Fn([V; I]) -> V) -> V {
         let mut max = V::from(f64::NEG_INFINITY);
-        self.each(0, self.columns, #[inline(always)] |lanes| {
-            max = max.max(padded(term(self.inputs(lanes)), lanes, f64::NEG_INFINITY));
-        });
+        self.each(
+            0,
+            self.columns,
+            #[inline(always)]
+            |lanes| {
+                max = max.max(padded(term(self.inputs(lanes)), lanes, f64::NEG_INFINITY));
+            },
+        );
         max.lane_max()
     }
 
     #[inline(always)]
     fn sums<const K: usize>(&mut self, terms: impl Fn([V; I]) -> [V; K]) -> [V; K] {
-        self.sum_with(#[inline(always)] |lanes| terms(self.inputs(lanes)))
+        self.sum_with(
+            #[inline(always)]
+            |lanes| terms(self.inputs(lanes)),
+        )
     }
 
     #[inline(always)]
     fn sum_and_keep(&mut self, term: impl Fn([V; I]) -> V) -> V {
-        let [sum] = self.sum_with(#[inline(always)] |lanes| {
-            let term = term(self.inputs(lanes));
-            self.store(I, lanes, term);
-            [term]
-        });
+        let [sum] = self.sum_with(
+            #[inline(always)]
+            |lanes| {
+                let term = term(self.inputs(lanes));
+                self.store(I, lanes, term);
+                [term]
+            },
+        );
         self.operands[0] = self.operands[I];
         sum
     }
 
     #[inline(always)]
     fn write<const O: usize, const C: usize>(&mut self, values: impl Fn([V; I]) -> ([V; O], [V; C])) {
-        self.each(0, self.columns, #[inline(always)] |lanes| {
-            let (outputs, terms) = values(self.inputs(lanes));
-            for o in 0..O {
-                self.store(I + o, lanes, outputs[o]);
-            }
-            for c in 0..C {
-                self.store(I + O + c, lanes, self.load(I + O + c, lanes) + terms[c]);
-            }
-        });
+        self.each(
+            0,
+            self.columns,
+            #[inline(always)]
+            |lanes| {
+                let (outputs, terms) = values(self.inputs(lanes));
+                for o in 0..O {
+                    self.store(I + o, lanes, outputs[o]);
+                }
+                for c in 0..C {
+                    self.store(I + O + c, lanes, self.load(I + O + c, lanes) + terms[c]);
+                }
+            },
+        );
     }
 
     #[inline(always)]

@@ -36,12 +36,15 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Optio
     let (down, across) = (plane.div_ceil(height), columns.div_ceil(width));
     let tasks = geometry.rows() / plane * down * across;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
-        let mut worker = Worker { job, buffers, body, dtype, span: T::span(job, instructions), scratch: Scratch::new() };
+        let mut worker =
+            Worker { job, buffers, body, dtype, span: T::span(job, instructions), scratch: Scratch::new() };
         for task in tasks {
             let (band, column) = (task / across, task % across * width);
             let row = band % down * height;
             // SAFETY: `Buffers` checked the bounds, and each tile belongs to one task.
-            unsafe { worker.tile(band / down * plane + row, column, height.min(plane - row), width.min(columns - column)) };
+            unsafe {
+                worker.tile(band / down * plane + row, column, height.min(plane - row), width.min(columns - column))
+            };
         }
     })
 }
@@ -110,7 +113,12 @@ impl<T: Compute> Worker<'_, T> {
         let (runs, length) = if columns == row_length { (1, rows * columns) } else { (rows, columns) };
         for run in 0..runs {
             let first = ((row + run) * row_length + column) as u64;
-            self.span.instructions.run(Draws { key: self.job.noise_key, first, length, to: block.wrapping_add(run * length) });
+            self.span.instructions.run(Draws {
+                key: self.job.noise_key,
+                first,
+                length,
+                to: block.wrapping_add(run * length),
+            });
         }
     }
 

@@ -83,11 +83,25 @@ fn product<T: Compute + WithDType>(a: &Tensor, b: &Tensor, bias: Option<&Tensor>
                     (0..rows).for_each(|row| block.add(row * n).copy_from_nonoverlapping(bias.as_ptr(), columns));
                 }
                 gemm::gemm(
-                    rows, columns, k,
-                    block, 1, n as isize, bias.is_some(),
-                    a.values.as_ptr().wrapping_add(row * a.row_stride), a.column_stride as isize, a.row_stride as isize,
-                    b.values.as_ptr().wrapping_add(column * b.column_stride), b.column_stride as isize, b.row_stride as isize,
-                    T::from(1.0), T::from(1.0), false, false, false, gemm::Parallelism::None,
+                    rows,
+                    columns,
+                    k,
+                    block,
+                    1,
+                    n as isize,
+                    bias.is_some(),
+                    a.values.as_ptr().wrapping_add(row * a.row_stride),
+                    a.column_stride as isize,
+                    a.row_stride as isize,
+                    b.values.as_ptr().wrapping_add(column * b.column_stride),
+                    b.column_stride as isize,
+                    b.row_stride as isize,
+                    T::from(1.0),
+                    T::from(1.0),
+                    false,
+                    false,
+                    false,
+                    gemm::Parallelism::None,
                 );
             }
         }

@@ -109,7 +109,9 @@ impl Tile {
                 DType::BF16 if self.suits_slices::<T>() => {
                     self.runs(block.cast(), |half, wide| instructions.run(NarrowBf16(wide, half)));
                 }
-                DType::F16 => self.each(block, |to: *mut f16, from| to.write(f16::from_f32(from.read().to_f64() as f32))),
+                DType::F16 => {
+                    self.each(block, |to: *mut f16, from| to.write(f16::from_f32(from.read().to_f64() as f32)))
+                }
                 DType::BF16 => {
                     self.each(block, |to: *mut bf16, from| to.write(bf16::from_f32(from.read().to_f64() as f32)));
                 }
@@ -125,10 +127,12 @@ impl Tile {
 
     /// Pairs each contiguous run of halves with its place in the block.
     unsafe fn runs(self, block: *mut f32, visit: impl Fn(*mut [u16], *mut [f32])) {
-        let (runs, length) = if self.is_contiguous() { (1, self.rows * self.columns) } else { (self.rows, self.columns) };
+        let (runs, length) =
+            if self.is_contiguous() { (1, self.rows * self.columns) } else { (self.rows, self.columns) };
         for run in 0..runs {
             // SAFETY: passed on to the caller.
-            let (half, wide) = unsafe { (self.start.cast::<u16>().add(run * self.row_stride), block.add(run * length)) };
+            let (half, wide) =
+                unsafe { (self.start.cast::<u16>().add(run * self.row_stride), block.add(run * length)) };
             visit(std::ptr::slice_from_raw_parts_mut(half, length), std::ptr::slice_from_raw_parts_mut(wide, length));
         }
     }
@@ -218,7 +222,11 @@ mod f16c {
             8 * half.len()
         }
         // SAFETY: the CPU has the feature.
-        if is_x86_feature_detected!("f16c") { unsafe { convert(half.as_chunks().0, wide.as_chunks_mut().0) } } else { 0 }
+        if is_x86_feature_detected!("f16c") {
+            unsafe { convert(half.as_chunks().0, wide.as_chunks_mut().0) }
+        } else {
+            0
+        }
     }
 
     pub fn narrow(wide: &[f32], half: &mut [f16]) -> usize {
@@ -230,7 +238,11 @@ mod f16c {
             8 * wide.len()
         }
         // SAFETY: the CPU has the feature.
-        if is_x86_feature_detected!("f16c") { unsafe { convert(wide.as_chunks().0, half.as_chunks_mut().0) } } else { 0 }
+        if is_x86_feature_detected!("f16c") {
+            unsafe { convert(wide.as_chunks().0, half.as_chunks_mut().0) }
+        } else {
+            0
+        }
     }
 }
 

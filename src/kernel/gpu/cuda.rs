@@ -38,11 +38,17 @@ pub fn run(job: &Job, device: &CudaDevice, read: &[&Storage], written: &mut [Sto
         push!(slice);
     }
     for storage in written {
-        let StorageMut::Cuda(CudaStorage { slice, .. }) = storage else { bail!("{}: an output is not on CUDA", job.name) };
+        let StorageMut::Cuda(CudaStorage { slice, .. }) = storage else {
+            bail!("{}: an output is not on CUDA", job.name)
+        };
         push!(slice);
     }
     launch.arg(&arguments);
-    let grid = LaunchConfig { grid_dim: (groups as u32, 1, 1), block_dim: (threads_per_group as u32, 1, 1), shared_mem_bytes: 0 };
+    let grid = LaunchConfig {
+        grid_dim: (groups as u32, 1, 1),
+        block_dim: (threads_per_group as u32, 1, 1),
+        shared_mem_bytes: 0,
+    };
     // SAFETY: the source and the arguments come from one plan, which keeps every access inside the tensors.
     unsafe { launch.launch(grid) }.w()?;
     Ok(())

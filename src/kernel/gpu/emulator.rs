@@ -80,12 +80,19 @@ pub fn run(job: &Job, read: &[&Storage], written: &mut [StorageMut]) -> Result<(
     });
     let (read, mut written): (Vec<&[u8]>, Vec<&mut [u8]>) = (read.collect(), written.collect());
     // A recycled allocation may already hold the right answer.
-    if !job.geometry.operands.iter().any(|operand| operand.role == Role::Input && matches!(operand.slot, Slot::Written(_))) {
+    if !job
+        .geometry
+        .operands
+        .iter()
+        .any(|operand| operand.role == Role::Input && matches!(operand.slot, Slot::Written(_)))
+    {
         written.iter_mut().for_each(|buffer| buffer.fill(0x7b));
     }
 
     let mut request = [plan.groups, plan.threads_per_group, read.len(), written.len()].map(usize::to_ne_bytes).concat();
-    for buffer in read.iter().copied().chain(written.iter().map(|buffer| &**buffer)).chain([bytemuck::bytes_of(&plan.arguments)]) {
+    for buffer in
+        read.iter().copied().chain(written.iter().map(|buffer| &**buffer)).chain([bytemuck::bytes_of(&plan.arguments)])
+    {
         request.extend(buffer.len().to_ne_bytes());
         request.extend(buffer);
     }
@@ -114,8 +121,10 @@ fn build(job: &Job, variant: &Variant) -> Result<PathBuf> {
     std::fs::write(&kernel, source::print(job, variant)?)?;
 
     let buffers = variant.buffers();
-    let pointers = buffers.iter().enumerate().map(|(i, (_, dtype))| format!("({}*)buffers[{i}], ", source::c_type(*dtype)));
-    let call = format!("{}({}*(Arguments*)buffers[{}]{position})", source::ENTRY, pointers.collect::<String>(), buffers.len());
+    let pointers =
+        buffers.iter().enumerate().map(|(i, (_, dtype))| format!("({}*)buffers[{i}], ", source::c_type(*dtype)));
+    let call =
+        format!("{}({}*(Arguments*)buffers[{}]{position})", source::ENTRY, pointers.collect::<String>(), buffers.len());
     compile(
         Command::new("g++")
             .args(["-std=c++14", "-O0", "-ffp-contract=off", "-fno-strict-aliasing", "-I", SUPPORT])

@@ -21,7 +21,11 @@ pub fn print(job: &Job, variant: &Variant) -> Result<String> {
     let mut printer = Printer { variant, trace: &trace, text: String::new(), depth: 0 };
     printer.prelude(job.is_wide());
     printer.signature();
-    if job.kernel.by_rows { printer.rows() } else { printer.elementwise() }
+    if job.kernel.by_rows {
+        printer.rows()
+    } else {
+        printer.elementwise()
+    }
     printer.line("}");
     Ok(printer.text)
 }
@@ -126,7 +130,9 @@ impl Printer<'_> {
         self.line("for (uint row = first_row; row < args.rows && row - first_row < args.rows_per_group; row++) {");
         self.row_starts();
         for step in &self.trace.steps {
-            let along = format!("for (uint column = member * {width}u; column < args.columns; column += members * {width}u) {{");
+            let along = format!(
+                "for (uint column = member * {width}u; column < args.columns; column += members * {width}u) {{"
+            );
             match step {
                 Step::Reduce(reduction, pairs) => {
                     let identity = if *reduction == Reduction::Sum { "0.0f" } else { "from_bits(0xff800000u)" };
@@ -162,7 +168,9 @@ impl Printer<'_> {
         strided.iter().for_each(|(index, _)| emit!(self, "uint start{index} = args.offsets[{index}];"));
         self.line("for (uint axis = args.rank, rest = row; rest > 0u; ) {");
         self.line("axis--;");
-        self.line("const uint outer = axis == 0u ? 0u : rest / args.dims[axis], place = rest - outer * args.dims[axis];");
+        self.line(
+            "const uint outer = axis == 0u ? 0u : rest / args.dims[axis], place = rest - outer * args.dims[axis];",
+        );
         strided.iter().for_each(|(index, _)| emit!(self, "start{index} += place * args.strides[{index}][axis];"));
         self.line("rest = outer;");
         self.line("}");

@@ -132,7 +132,10 @@ impl<const WIDE: bool, const I: usize> Row<Traced<WIDE>, I> for [Traced<WIDE>; I
         reduce(Reduction::Sum, [self[0]])[0]
     }
 
-    fn write<const O: usize, const C: usize>(&mut self, values: impl Fn(Self) -> ([Traced<WIDE>; O], [Traced<WIDE>; C])) {
+    fn write<const O: usize, const C: usize>(
+        &mut self,
+        values: impl Fn(Self) -> ([Traced<WIDE>; O], [Traced<WIDE>; C]),
+    ) {
         let (outputs, terms) = values(*self);
         step(Step::Write(outputs.iter().chain(&terms).map(|value| value.0).collect()));
     }

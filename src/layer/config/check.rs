@@ -27,8 +27,12 @@ impl Tally {
     pub fn add(&mut self, layer: &LayerConfig) -> Checked {
         let size = |dims: &[usize]| dims.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         let parameters = match layer {
-            LayerConfig::Linear(linear) => size(&[linear.in_features.saturating_add(linear.bias.into()), linear.out_features]),
-            LayerConfig::LayerNorm(norm) if norm.elementwise_affine => size(&[size(&norm.normalized_shape), 1 + usize::from(norm.bias)]),
+            LayerConfig::Linear(linear) => {
+                size(&[linear.in_features.saturating_add(linear.bias.into()), linear.out_features])
+            }
+            LayerConfig::LayerNorm(norm) if norm.elementwise_affine => {
+                size(&[size(&norm.normalized_shape), 1 + usize::from(norm.bias)])
+            }
             LayerConfig::RMSNorm(norm) if norm.elementwise_affine => size(&norm.normalized_shape),
             LayerConfig::Activation(Activation::PReLU(prelu)) => prelu.options().num_parameters,
             _ => 0,
@@ -47,7 +51,8 @@ impl Tally {
     fn add_all(&mut self, config: &ModelConfig, depth: usize) -> Checked {
         Self::enter(depth)?;
         config.layers.iter().enumerate().try_for_each(|(index, layer)| {
-            let nested = if let LayerConfig::Sequential(nested) = layer { self.add_all(nested, depth + 1) } else { Ok(()) };
+            let nested =
+                if let LayerConfig::Sequential(nested) = layer { self.add_all(nested, depth + 1) } else { Ok(()) };
             nested.and_then(|()| self.add(layer)).map_err(at_layer(index))
         })
     }
@@ -61,7 +66,11 @@ pub fn parameter_count(config: &ModelConfig) -> Checked<usize> {
 
 /// Follows the size of the last dimension through the layers, wherever it is known.
 pub fn widths(config: &ModelConfig, width: Option<usize>) -> Checked<Option<usize>> {
-    config.layers.iter().enumerate().try_fold(width, |width, (index, layer)| width_after(layer, width).map_err(at_layer(index)))
+    config
+        .layers
+        .iter()
+        .enumerate()
+        .try_fold(width, |width, (index, layer)| width_after(layer, width).map_err(at_layer(index)))
 }
 
 fn width_after(layer: &LayerConfig, width: Option<usize>) -> Checked<Option<usize>> {
@@ -80,7 +89,9 @@ fn width_after(layer: &LayerConfig, width: Option<usize>) -> Checked<Option<usiz
         _ => Ok(None),
     };
     match layer {
-        LayerConfig::Linear(linear) => expect("in_features", Some(linear.in_features)).map(|_| Some(linear.out_features)),
+        LayerConfig::Linear(linear) => {
+            expect("in_features", Some(linear.in_features)).map(|_| Some(linear.out_features))
+        }
         LayerConfig::LayerNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
         LayerConfig::RMSNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
         LayerConfig::Sequential(nested) => widths(nested, width),

@@ -65,7 +65,9 @@ impl ModelConfig {
             let centred = |norm: &&LayerNorm| norm.remove_mean();
             (layer.downcast_ref().map(Linear::options).map(LayerConfig::Linear))
                 .or_else(|| layer.downcast_ref().map(Dropout::options).copied().map(LayerConfig::Dropout))
-                .or_else(|| layer.downcast_ref().filter(centred).map(LayerNorm::options).cloned().map(LayerConfig::LayerNorm))
+                .or_else(|| {
+                    layer.downcast_ref().filter(centred).map(LayerNorm::options).cloned().map(LayerConfig::LayerNorm)
+                })
                 .or_else(|| layer.downcast_ref().map(RMSNorm::options).cloned().map(LayerConfig::RMSNorm))
                 .or_else(|| layer.downcast_ref().and_then(Self::describing).map(LayerConfig::Sequential))
                 .or_else(|| Activation::from_layer(layer).map(LayerConfig::Activation))
@@ -76,7 +78,10 @@ impl ModelConfig {
     /// A new model in training mode. With the same seed it starts as the same `nn.Sequential` does.
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Sequential> {
         if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
-            return Err(Error::msg(format!("build: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())));
+            return Err(Error::msg(format!(
+                "build: dtype {} is not supported; use f32, f64, f16 or bf16",
+                dtype.as_str()
+            )));
         }
         check::parameter_count(self).map_err(Error::msg)?;
         check::widths(self, None).map_err(Error::msg)?;
@@ -87,7 +92,9 @@ impl ModelConfig {
         let mut model = Sequential::new();
         for (index, layer) in self.layers.iter().enumerate() {
             let built = match layer {
-                LayerConfig::Sequential(nested) => nested.build_checked(dtype, device, generator).map(|nested| model.push(nested)),
+                LayerConfig::Sequential(nested) => {
+                    nested.build_checked(dtype, device, generator).map(|nested| model.push(nested))
+                }
                 _ => layer.add_to(&mut model, dtype, device, generator).map_err(Invalid::new),
             };
             built.map_err(at_layer(index))?;
@@ -102,7 +109,12 @@ fn at_layer(index: usize) -> impl Fn(Invalid) -> Invalid {
 
 impl LayerConfig {
     fn add_to(&self, model: &mut Sequential, dtype: DType, device: &Device, generator: &mut Generator) -> Result<()> {
-        fn started<L: Layer + Clone>(template: &L, dtype: DType, device: &Device, generator: &mut Generator) -> Result<L> {
+        fn started<L: Layer + Clone>(
+            template: &L,
+            dtype: DType,
+            device: &Device,
+            generator: &mut Generator,
+        ) -> Result<L> {
             let mut layer = template.deep_clone()?;
             layer.to_dtype(dtype)?;
             layer.to_device(device)?;
@@ -139,7 +151,8 @@ impl Sequential {
             return Err(at(&source.path, format_args!("its config has {wanted} parameters, but it holds only {held}")));
         }
         let dtype = source.entries.values().next().map_or(Ok(DType::F32), |entry| entry.dtype())?;
-        let mut model = config.build(dtype, device, &mut Generator::default()).map_err(|cause| at(&source.path, cause))?;
+        let mut model =
+            config.build(dtype, device, &mut Generator::default()).map_err(|cause| at(&source.path, cause))?;
         load_from(&mut model, &source, &LoadOptions::default())?;
         Ok(model)
     }

@@ -16,7 +16,8 @@ fn read_model(json: Json, tally: &mut Tally, depth: usize) -> Checked<ModelConfi
         Some(other) => return Err(Invalid::new(format!("expected a list, found {}", other.brief())).within("layers")),
         None => return Err(Invalid::new("missing field").within("layers")),
     };
-    let layers = layers.into_iter().enumerate().map(|(index, layer)| read_layer(layer, tally, depth).map_err(at_layer(index)));
+    let layers =
+        layers.into_iter().enumerate().map(|(index, layer)| read_layer(layer, tally, depth).map_err(at_layer(index)));
     Ok(ModelConfig { layers: layers.collect::<Checked<_>>()? })
 }
 
@@ -30,7 +31,9 @@ fn read_layer(json: Json, tally: &mut Tally, depth: usize) -> Checked<LayerConfi
         Some(_) => LayerConfig::Sequential(read_model(fields, tally, depth + 1)?),
         None => match Activation::named(&name, fields) {
             Some(activation) => LayerConfig::Activation(activation?),
-            None => return Err(unknown_name("layer", &name, TYPES.iter().chain(Activation::TYPES).copied()).within("type")),
+            None => {
+                return Err(unknown_name("layer", &name, TYPES.iter().chain(Activation::TYPES).copied()).within("type"));
+            }
         },
     };
     tally.add(&layer).map(|()| layer)

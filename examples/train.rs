@@ -1,0 +1,172 @@
+//! Trains a classifier, saves it, reloads it, and prints its accuracy on held-out data.
+
+mod common;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device, ModuleT};
+use candle_layers::loss::cross_entropy;
+use candle_layers::optim::{AdamW, Optimizer};
+use candle_layers::{Generator, Layer, ModelConfig, SaveOptions, Sequential, checkpoint};
+use clap::Parser;
+use common::data::Dataset;
+use common::plot::{self, Panel};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::{Deserialize, Serialize};
+
+const BATCH_SIZE: usize = 32;
+const WEIGHTS: &str = "model.safetensors";
+const PROGRESS_KEY: &str = "progress";
+
+/// Trains a classifier on the UCI handwritten digits, or on your own data.
+#[derive(Parser)]
+struct Args {
+    /// The model's config [default: models/digits/config.json]
+    #[arg(long)]
+    config: Option<PathBuf>,
+    /// A safetensors file with samples of shape (N, ...) and N class indices [default: the digits]
+    #[arg(long)]
+    data: Option<PathBuf>,
+    /// cpu, cuda or metal
+    #[arg(long, default_value = "cpu", value_parser = common::parse_device)]
+    device: Device,
+    /// The seed of the weights, the shuffling, RReLU and Dropout
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// The number of epochs, counting those before a resume
+    #[arg(long, default_value_t = 40)]
+    epochs: usize,
+    /// The folder for the config, the weights, the optimiser's state and the loss curve
+    #[arg(long, visible_alias = "output", default_value = "out/digits")]
+    out: PathBuf,
+    /// Go on from the run in the output folder, with its config and its random state
+    #[arg(long)]
+    resume: bool,
+}
+
+/// What a run needs to go on, besides the model and the optimiser. It is saved in the model's metadata.
+#[derive(Serialize, Deserialize)]
+struct Progress {
+    generator: Generator,
+    /// The training loss and the held-out loss of each finished epoch.
+    losses: Vec<[f32; 2]>,
+}
+
+struct Run {
+    model: Sequential,
+    optimiser: AdamW,
+    progress: Progress,
+}
+
+fn optimiser_path(folder: &Path, epochs: usize) -> PathBuf {
+    folder.join(format!("optimiser/epoch-{epochs}.safetensors"))
+}
+
+impl Run {
+    fn start(args: &Args) -> Result<Self> {
+        let path = args.config.clone().unwrap_or_else(|| common::digits("config.json"));
+        let mut generator = Generator::new(args.seed);
+        let model = ModelConfig::from_file(&path)?.build(DType::F32, &args.device, &mut generator);
+        let model = model.with_context(|| path.display().to_string())?;
+        let optimiser = AdamW::new_lr(model.trainable_variables(), 0.0)?;
+        Ok(Self { model, optimiser, progress: Progress { generator, losses: Vec::new() } })
+    }
+
+    fn resume(args: &Args) -> Result<Self> {
+        let weights = args.out.join(WEIGHTS);
+        let model = Sequential::open(&weights, &args.device).context("there is no run to resume")?;
+        if let Some(path) = &args.config {
+            let same = ModelConfig::describing(&model) == Some(ModelConfig::from_file(path)?);
+            ensure!(same, "{} is not the config of the run in {}", path.display(), args.out.display());
+        }
+        let metadata = checkpoint::metadata(&weights)?;
+        let progress: Progress =
+            serde_json::from_str(metadata.get(PROGRESS_KEY).context("this example did not save that model")?)?;
+        let mut optimiser = AdamW::new_lr(model.trainable_variables(), 0.0)?;
+        optimiser.load(&model, optimiser_path(&args.out, progress.losses.len()))?;
+        Ok(Self { model, optimiser, progress })
+    }
+
+    /// The old optimiser state goes only once the model has moved on, so a kill at any moment leaves a pair that fits.
+    fn save(&self, folder: &Path) -> Result<()> {
+        let state = optimiser_path(folder, self.progress.losses.len());
+        self.optimiser.save(&self.model, &state)?;
+        let options = SaveOptions::default().metadata(PROGRESS_KEY, serde_json::to_string(&self.progress)?);
+        self.model.save_with(&folder.join(WEIGHTS), &options)?;
+        if let Some(previous) = self.progress.losses.len().checked_sub(1) {
+            fs::remove_file(optimiser_path(folder, previous))?;
+        }
+        Ok(())
+    }
+
+    fn epoch(&mut self, training: &Dataset, held_out: &Dataset) -> Result<[f32; 2]> {
+        // The rate depends on the epoch alone, so a resumed run may be longer than was first planned.
+        self.optimiser.set_learning_rate(3e-3 * 0.93f64.powf(self.progress.losses.len() as f64).max(0.01));
+        let mut total = 0.0;
+        for indices in self.progress.generator.permutation(training.count().try_into()?).chunks(BATCH_SIZE) {
+            let batch = training.select(indices)?;
+            let loss = cross_entropy(&self.model.forward_t(&batch.inputs, true)?, &batch.labels)?;
+            self.optimiser.backward_step(&loss)?;
+            total += loss.to_scalar::<f32>()? * indices.len() as f32;
+        }
+        let losses = [total / training.count() as f32, self.loss(held_out)?];
+        ensure!(
+            losses.iter().all(|loss| loss.is_finite()),
+            "the loss is {} in epoch {}",
+            losses[0],
+            self.progress.losses.len() + 1
+        );
+        self.progress.losses.push(losses);
+        Ok(losses)
+    }
+
+    fn loss(&self, data: &Dataset) -> Result<f32> {
+        Ok(cross_entropy(&self.model.inference_copy()?.forward(&data.inputs)?, &data.labels)?.to_scalar()?)
+    }
+
+    fn plot(&self, path: &Path) -> Result<()> {
+        let line = |(column, name): (usize, &str)| {
+            let points =
+                self.progress.losses.iter().zip(1..).map(|(losses, epoch)| (f64::from(epoch), losses[column].into()));
+            (name.to_owned(), points.collect())
+        };
+        let lines = ["training", "held out"].into_iter().enumerate().map(line).collect();
+        plot::draw(path, &[Panel { title: "Loss".into(), axes: ["epoch", "cross-entropy"], lines }], 1, (720, 420))
+    }
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let data = Dataset::read(&args.data.clone().unwrap_or_else(|| common::digits("data.safetensors")), &args.device)?;
+    let (training, held_out) = data.split()?;
+    let mut run = if args.resume { Run::resume(&args)? } else { Run::start(&args)? };
+    // Before anything in the output folder is replaced.
+    run.loss(&data).context("the model does not fit the data")?;
+    println!("{}\n{} samples to train on, {} held out", run.model, training.count(), held_out.count());
+
+    fs::create_dir_all(args.out.join("optimiser")).with_context(|| args.out.display().to_string())?;
+    fs::write(
+        args.out.join("config.json"),
+        serde_json::to_string_pretty(&ModelConfig::describing(&run.model))? + "\n",
+    )?;
+    if !args.resume {
+        run.save(&args.out)?;
+    }
+    let style = ProgressStyle::with_template("{bar:40} epoch {pos}/{len}  {msg}")?;
+    let bar = ProgressBar::new(args.epochs as u64).with_style(style).with_position(run.progress.losses.len() as u64);
+    while run.progress.losses.len() < args.epochs {
+        let [training_loss, held_out_loss] = run.epoch(&training, &held_out)?;
+        run.save(&args.out)?;
+        bar.set_message(format!("loss {training_loss:.4}, held out {held_out_loss:.4}"));
+        bar.inc(1);
+    }
+    bar.finish();
+    run.plot(&args.out.join("loss.svg"))?;
+    println!("saved config.json, {WEIGHTS} and loss.svg in {}", args.out.display());
+
+    let reloaded = Sequential::open(args.out.join(WEIGHTS), &args.device)?;
+    println!("accuracy {:.1}%", held_out.accuracy(&reloaded.inference_copy()?)?);
+    Ok(())
+}

@@ -1,0 +1,248 @@
+//! The table of ops. Every test that crosses ops with dtypes, layouts or devices runs over it.
+//!
+//! `tests/pytorch/write_answers.py` reads the JSON strings in this file, so run it after adding a row.
+
+use std::f64::consts::{FRAC_1_SQRT_2, PI};
+
+use candle_core::{DType, ModuleT, Result, Tensor};
+use candle_layers::loss::{self, BCEWithLogitsOptions, CrossEntropyOptions, Reduction};
+use candle_layers::*;
+
+/// An elementwise activation, with its value and slope by the textbook, in f64.
+pub struct Elementwise {
+    pub json: &'static str,
+    pub value: fn(f64) -> f64,
+    pub slope: fn(f64) -> f64,
+}
+
+impl Elementwise {
+    pub fn activation(&self) -> Activation {
+        serde_json::from_str(self.json).unwrap()
+    }
+
+    /// Rows that set no number are at the default options, for which the accuracy bounds are stated.
+    pub fn has_defaults(&self) -> bool {
+        !self.json.split(": ").skip(1).any(|value| value.starts_with(|c: char| c == '-' || c.is_ascii_digit()))
+    }
+}
+
+const fn row(json: &'static str, value: fn(f64) -> f64, slope: fn(f64) -> f64) -> Elementwise {
+    Elementwise { json, value, slope }
+}
+
+fn pick(condition: bool, yes: f64, no: f64) -> f64 {
+    if condition { yes } else { no }
+}
+
+pub fn logistic(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn soft(x: f64) -> f64 {
+    if x > 700.0 { x } else { x.exp().ln_1p() }
+}
+
+fn normal_cdf(x: f64) -> f64 {
+    0.5 * libm::erfc(-x * FRAC_1_SQRT_2)
+}
+
+/// Twice the argument of tanh in GELU's approximation, and with `cubic = 3` that times `x` of its slope.
+fn gelu_argument(x: f64, cubic: f64) -> f64 {
+    (8.0 / PI).sqrt() * (x + cubic * 0.044715 * x * x * x)
+}
+
+fn gated_slope(z: f64, w: f64) -> f64 {
+    logistic(z) * (1.0 + w * logistic(-z))
+}
+
+fn tanhshrink(x: f64) -> f64 {
+    if x.abs() < 0.01 { x * x * x * (1.0 / 3.0 - x * x * (2.0 / 15.0 - x * x * 17.0 / 315.0)) } else { x - x.tanh() }
+}
+
+const SELU: (f64, f64) = (1.0507009873554805, 1.6732632423543772);
+
+#[rustfmt::skip]
+pub const ELEMENTWISE: &[Elementwise] = &[
+    row(r#"{"type": "relu"}"#, |x| x.max(0.0), |x| pick(x > 0.0, 1.0, 0.0)),
+    row(r#"{"type": "relu6"}"#, |x| x.clamp(0.0, 6.0), |x| pick(x > 0.0 && x < 6.0, 1.0, 0.0)),
+    row(r#"{"type": "relu2"}"#, |x| x.max(0.0).powi(2), |x| 2.0 * x.max(0.0)),
+    row(r#"{"type": "leaky_relu"}"#, |x| pick(x > 0.0, x, 0.01 * x), |x| pick(x > 0.0, 1.0, 0.01)),
+    row(r#"{"type": "leaky_relu", "negative_slope": -2}"#, |x| pick(x > 0.0, x, -2.0 * x), |x| pick(x > 0.0, 1.0, -2.0)),
+    row(r#"{"type": "leaky_relu", "negative_slope": 0}"#, |x| x.max(0.0), |x| pick(x > 0.0, 1.0, 0.0)),
+    row(r#"{"type": "rrelu"}"#, |x| pick(x > 0.0, x, x * 11.0 / 48.0), |x| pick(x > 0.0, 1.0, 11.0 / 48.0)),
+    row(r#"{"type": "hardtanh"}"#, |x| x.clamp(-1.0, 1.0), |x| pick(x.abs() < 1.0, 1.0, 0.0)),
+    row(r#"{"type": "hardtanh", "min_val": -2.5, "max_val": 0.5}"#, |x| x.clamp(-2.5, 0.5), |x| pick(x > -2.5 && x < 0.5, 1.0, 0.0)),
+    row(r#"{"type": "hardsigmoid"}"#, |x| (x + 3.0).clamp(0.0, 6.0) / 6.0, |x| pick(x.abs() < 3.0, 1.0 / 6.0, 0.0)),
+    row(r#"{"type": "hardswish"}"#, |x| x * (x + 3.0).clamp(0.0, 6.0) / 6.0, |x| pick(x <= -3.0, 0.0, pick(x < 3.0, (x + 1.5) / 3.0, 1.0))),
+    row(r#"{"type": "hardshrink"}"#, |x| pick(x.abs() > 0.5, x, 0.0), |x| pick(x.abs() > 0.5, 1.0, 0.0)),
+    row(r#"{"type": "hardshrink", "lambd": -1}"#, |x| x, |_| 1.0),
+    row(r#"{"type": "softshrink"}"#, |x| x.signum() * (x.abs() - 0.5).max(0.0), |x| pick(x.abs() > 0.5, 1.0, 0.0)),
+    row(r#"{"type": "threshold", "threshold": 1, "value": -7}"#, |x| pick(x > 1.0, x, -7.0), |x| pick(x > 1.0, 1.0, 0.0)),
+    row(r#"{"type": "elu"}"#, |x| pick(x > 0.0, x, x.exp_m1()), |x| pick(x > 0.0, 1.0, x.exp())),
+    row(r#"{"type": "elu", "alpha": -0.5}"#, |x| pick(x > 0.0, x, -0.5 * x.exp_m1()), |x| pick(x > 0.0, 1.0, -0.5 * x.exp())),
+    row(r#"{"type": "selu"}"#, |x| SELU.0 * pick(x > 0.0, x, SELU.1 * x.exp_m1()), |x| SELU.0 * pick(x > 0.0, 1.0, SELU.1 * x.exp())),
+    row(r#"{"type": "celu"}"#, |x| pick(x > 0.0, x, x.exp_m1()), |x| pick(x > 0.0, 1.0, x.exp())),
+    row(r#"{"type": "celu", "alpha": 2}"#, |x| pick(x > 0.0, x, 2.0 * (x / 2.0).exp_m1()), |x| pick(x > 0.0, 1.0, (x / 2.0).exp())),
+    row(r#"{"type": "sigmoid"}"#, logistic, |x| logistic(x) * logistic(-x)),
+    row(r#"{"type": "logsigmoid"}"#, |x| -soft(-x), |x| logistic(-x)),
+    row(r#"{"type": "softplus"}"#, |x| if x > 20.0 { x } else { soft(x) }, |x| pick(x > 20.0, 1.0, logistic(x))),
+    row(r#"{"type": "softplus", "beta": -4, "threshold": 6}"#, |x| pick(x < -1.5, x, soft(-4.0 * x) / -4.0), |x| pick(x < -1.5, 1.0, logistic(-4.0 * x))),
+    row(r#"{"type": "silu"}"#, |x| x * logistic(x), |x| gated_slope(x, x)),
+    row(r#"{"type": "mish"}"#, |x| x * soft(x).tanh(), |x| soft(x).tanh() + x * logistic(x) / soft(x).cosh().powi(2)),
+    row(r#"{"type": "tanh"}"#, f64::tanh, |x| x.cosh().powi(-2)),
+    row(r#"{"type": "tanhshrink"}"#, tanhshrink, |x| x.tanh().powi(2)),
+    row(r#"{"type": "softsign"}"#, |x| x / (1.0 + x.abs()), |x| (1.0 + x.abs()).powi(-2)),
+    row(r#"{"type": "gelu"}"#, |x| x * normal_cdf(x), |x| normal_cdf(x) + x * (-0.5 * x * x).exp() / (2.0 * PI).sqrt()),
+    row(r#"{"type": "gelu", "approximate": "tanh"}"#, |x| x * logistic(gelu_argument(x, 1.0)), |x| gated_slope(gelu_argument(x, 1.0), gelu_argument(x, 3.0))),
+    row(r#"{"type": "quick_gelu"}"#, |x| x * logistic(1.702 * x), |x| gated_slope(1.702 * x, 1.702 * x)),
+];
+
+/// The activations that mix elements. They are given an even size in every dimension that they halve.
+const OVER_A_DIMENSION: &[&str] = &[
+    r#"{"type": "softmax", "dim": -1}"#,
+    r#"{"type": "softmax", "dim": 0}"#,
+    r#"{"type": "softmax"}"#,
+    r#"{"type": "softmin", "dim": -2}"#,
+    r#"{"type": "log_softmax", "dim": 2}"#,
+    r#"{"type": "log_softmax", "dim": 1}"#,
+    r#"{"type": "softmax2d"}"#,
+    r#"{"type": "glu"}"#,
+    r#"{"type": "glu", "dim": 0}"#,
+    r#"{"type": "swiglu"}"#,
+    r#"{"type": "swiglu", "dim": 0, "gate_first": false}"#,
+    r#"{"type": "reglu"}"#,
+    r#"{"type": "geglu"}"#,
+    r#"{"type": "geglu", "approximate": "tanh"}"#,
+];
+
+/// The shape of an input, given that of the first.
+#[derive(Clone, Copy)]
+pub enum Input {
+    Same,
+    /// One value for each element of the last dimension.
+    Features,
+    /// One value for each element of dimension 1.
+    Channels,
+    One,
+    /// A square matrix over the last dimension.
+    Square,
+}
+
+impl Input {
+    pub fn shape(self, first: &[usize]) -> Vec<usize> {
+        match self {
+            Self::Same => first.into(),
+            Self::Features => first[first.len() - 1..].into(),
+            Self::Channels => vec![first[1]],
+            Self::One => vec![1],
+            Self::Square => vec![first[first.len() - 1]; 2],
+        }
+    }
+}
+
+type Function = dyn Fn(&[Tensor]) -> Result<Tensor> + Send + Sync;
+
+/// Any op, as a function of tensors of which the first has rank 3.
+pub struct Op {
+    pub name: &'static str,
+    pub inputs: &'static [Input],
+    pub run: Box<Function>,
+    /// Whether it adds up many terms, in an order that differs between back ends.
+    pub sums: bool,
+}
+
+fn op(
+    name: &'static str,
+    inputs: &'static [Input],
+    sums: bool,
+    run: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Op {
+    Op { name, inputs, run: Box::new(run), sums }
+}
+
+fn activation_op(json: &'static str) -> Op {
+    let activation: Activation = serde_json::from_str(json).unwrap();
+    op(json, &[Input::Same], json.contains("softm"), move |x| activation.forward_t(&x[0], false))
+}
+
+/// Class `i % classes` for the `i`th sample.
+fn targets(logits: &Tensor) -> Result<Tensor> {
+    let (batch, classes, width) = logits.dims3()?;
+    Tensor::from_iter((0..batch * width).map(|index| (index % classes) as u32), logits.device())?
+        .reshape((batch, width))
+}
+
+pub fn elementwise_ops() -> Vec<Op> {
+    ELEMENTWISE.iter().map(|row| activation_op(row.json)).collect()
+}
+
+/// The script that writes PyTorch's answers has a twin of each, under the same name.
+#[rustfmt::skip]
+pub fn other_ops() -> Vec<Op> {
+    use Input::*;
+    let cross_entropy = |options: CrossEntropyOptions| move |x: &[Tensor]| loss::cross_entropy_with(&x[0], &targets(&x[0])?, options);
+    let bce = |reduction| move |x: &[Tensor]| {
+        loss::binary_cross_entropy_with_logits_with(&x[0], &x[1], BCEWithLogitsOptions::default().reduction(reduction))
+    };
+    let plain = CrossEntropyOptions::default();
+    let linear = |x: &[Tensor], at: usize| Linear::new(x[at].clone(), x.get(at + 1).cloned());
+    let mut ops = vec![
+        op("prelu", &[Same, Channels], true, |x| prelu(&x[0], &x[1])),
+        op("prelu, shared", &[Same, One], true, |x| prelu(&x[0], &x[1])),
+        op("glu pair", &[Same, Same], false, |x| glu_pair(&x[0], &x[1])),
+        op("swiglu pair", &[Same, Same], false, |x| swiglu_pair(&x[0], &x[1])),
+        op("reglu pair", &[Same, Same], false, |x| reglu_pair(&x[0], &x[1])),
+        op("geglu pair", &[Same, Same], false, |x| geglu_pair(&x[0], &x[1], GELUOptions::default())),
+        op("layer_norm", &[Same, Features, Features], true, |x| LayerNorm::new(x[1].clone(), x[2].clone(), 1e-5).forward_t(&x[0], false)),
+        op("layer_norm, no bias", &[Same, Features], true, |x| LayerNorm::new_no_bias(x[1].clone(), 0.5).forward_t(&x[0], false)),
+        op("layer_norm, two dimensions", &[Same], true, |x| {
+            let options = LayerNormOptions::new(x[0].dims()[1..].into()).elementwise_affine(false);
+            options.build(DType::F32, x[0].device())?.forward_t(&x[0], false)
+        }),
+        op("rms_norm", &[Same, Features], true, |x| RMSNorm::new(x[1].clone(), 1e-6).forward_t(&x[0], false)),
+        op("cross_entropy", &[Same], true, cross_entropy(plain)),
+        op("cross_entropy, smoothed", &[Same], true, cross_entropy(plain.ignore_index(1).label_smoothing(0.25))),
+        op("cross_entropy, sum", &[Same], true, cross_entropy(plain.reduction(Reduction::Sum))),
+        op("cross_entropy, none", &[Same], true, cross_entropy(plain.ignore_index(0).reduction(Reduction::None))),
+        op("bce", &[Same, Same], true, bce(Reduction::Mean)),
+        op("bce, none", &[Same, Same], false, bce(Reduction::None)),
+        op("linear", &[Same, Square, Features], true, move |x| linear(x, 1).forward_t(&x[0], false)),
+        op("linear, no bias", &[Same, Square], true, move |x| linear(x, 1).forward_t(&x[0], false)),
+        op("linear, silu, linear, tanh", &[Same, Square, Features, Square, Features], true, move |x| {
+            Sequential::new().with(linear(x, 1)).with(SiLU::default()).with(linear(x, 3)).with(Tanh::default()).forward(&x[0])
+        }),
+    ];
+    ops.extend(OVER_A_DIMENSION.iter().map(|json| activation_op(json)));
+    ops
+}
+
+/// Ops whose draws PyTorch doesn't share. Each call starts from the same seed.
+pub fn random_ops() -> Vec<Op> {
+    vec![
+        op("rrelu, training", &[Input::Same], false, |x| {
+            rrelu(&x[0], RReLUFuncOptions::default().training(true).seed(1 << 40))
+        }),
+        op("dropout", &[Input::Same], false, |x| dropout(&x[0], DropoutFuncOptions::default().p(0.3).seed(5))),
+    ]
+}
+
+/// A user's formula that needs every primitive that no built-in one does, and has no backward of its own.
+pub struct Medley;
+
+impl Formula<1> for Medley {
+    const NAME: &str = "Medley";
+    const OPTIONS: [&str; 1] = ["a"];
+
+    #[inline(always)]
+    fn value<R: Real>(x: R, [a]: [R; 1]) -> R {
+        let x = x.clamp(-8.0, 8.0);
+        (a * x).sin() * x.cos() + (x * x + 1.0).sqrt().ln() + x.softplus().ln_1p() / (x.exp() + x.sigmoid() + 1.0)
+            - x.tanh() * x.erfc()
+            + (x * 0.25).exp_m1()
+    }
+}
+
+pub fn all_ops() -> Vec<Op> {
+    let custom = op("custom", &[Input::Same], false, |x| Custom::new(Medley, [1.5])?.forward_t(&x[0], false));
+    [elementwise_ops(), other_ops(), random_ops(), vec![custom]].into_iter().flatten().collect()
+}

@@ -1,0 +1,140 @@
+"""Writes tests/data/pytorch.safetensors: PyTorch's answers for the table of ops, the initialisers and training.
+
+Run it from the repository root. With --check it compares with the stored file instead.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import nn
+from twins import build_layer, build_model, initialise
+
+OUTPUT = Path("tests/data/pytorch.safetensors")
+TABLE = Path("tests/common/table.rs").read_text()
+SHAPE = (4, 5, 22)
+answers = {}
+
+
+def exact_in_every_dtype(x):
+    """So that one f64 answer serves them all."""
+    return x.to(torch.float16).to(torch.bfloat16).double()
+
+
+def elementwise():
+    sizes = torch.tensor([2**-10, 2**-5, 7, 9, 12, 15, 19.875, 20, 20.125, 50, 100, 300])
+    points = exact_in_every_dtype(torch.cat([torch.arange(-26, 27) / 4, torch.randn(24) * 2, sizes, -sizes]))
+    answers["points"] = points
+    for text in re.findall(r'row\(r#"(.*?)"#', TABLE):
+        x = points.clone().requires_grad_()
+        y = build_layer(json.loads(text)).eval()(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        try:
+            (curvature,) = torch.autograd.grad(slope.sum(), x, materialize_grads=True)
+        except RuntimeError:  # The slope is constant, or it is Hardsigmoid's, which PyTorch doesn't differentiate.
+            assert not slope.requires_grad or "hardsigmoid" in text
+            curvature = torch.zeros_like(x)
+        answers[text] = torch.stack([y, slope, curvature])
+
+
+def other_ops():
+    features, square = SHAPE[-1:], SHAPE[-1:] * 2
+    targets = (torch.arange(SHAPE[0] * SHAPE[2]) % SHAPE[1]).reshape(SHAPE[0], SHAPE[2])
+    bce = F.binary_cross_entropy_with_logits
+    ops = {
+        "prelu": (F.prelu, [SHAPE[1:2]]),
+        "prelu, shared": (F.prelu, [(1,)]),
+        "glu pair": (lambda gate, up: gate.sigmoid() * up, [SHAPE]),
+        "swiglu pair": (lambda gate, up: F.silu(gate) * up, [SHAPE]),
+        "reglu pair": (lambda gate, up: gate.relu() * up, [SHAPE]),
+        "geglu pair": (lambda gate, up: F.gelu(gate) * up, [SHAPE]),
+        "layer_norm": (lambda x, w, b: F.layer_norm(x, features, w, b), [features, features]),
+        "layer_norm, no bias": (lambda x, w: F.layer_norm(x, features, w, eps=0.5), [features]),
+        "layer_norm, two dimensions": (lambda x: F.layer_norm(x, SHAPE[1:]), []),
+        "rms_norm": (lambda x, w: F.rms_norm(x, features, w, 1e-6), [features]),
+        "cross_entropy": (lambda x: F.cross_entropy(x, targets), []),
+        "cross_entropy, smoothed": (lambda x: F.cross_entropy(x, targets, ignore_index=1, label_smoothing=0.25), []),
+        "cross_entropy, sum": (lambda x: F.cross_entropy(x, targets, reduction="sum"), []),
+        "cross_entropy, none": (lambda x: F.cross_entropy(x, targets, ignore_index=0, reduction="none"), []),
+        "bce": (bce, [SHAPE]),
+        "bce, none": (lambda x, t: bce(x, t, reduction="none"), [SHAPE]),
+        "linear": (F.linear, [square, features]),
+        "linear, no bias": (F.linear, [square]),
+        "linear, silu, linear, tanh": (
+            lambda x, w, b, v, c: F.linear(F.silu(F.linear(x, w, b)), v, c).tanh(),
+            [square, features] * 2,
+        ),
+    }
+    for text in re.findall(r'^    r#"(.*?)"#,$', TABLE, flags=re.MULTILINE):
+        ops[text] = (build_layer(json.loads(text)), [])
+
+    for name, (function, shapes) in ops.items():
+        inputs = [exact_in_every_dtype(torch.randn(s) * (0.2 if s == square else 2)) for s in [SHAPE, *shapes]]
+        output = function(*[x.requires_grad_() for x in inputs])
+        upstream = exact_in_every_dtype(torch.randn(output.shape))
+        answers[f"{name}/upstream"] = upstream.half()
+        answers.update({f"{name}/input{i}": x.half() for i, x in enumerate(inputs)})
+        answers.update({f"{name}/{i}": y for i, y in enumerate([output, *torch.autograd.grad(output, inputs, upstream)])})
+
+
+def long_rows():
+    """The error of PyTorch's own f32, which ours must not exceed. The tests draw the same inputs from the seed."""
+    for name, function in [("softmax", F.softmax), ("log_softmax", F.log_softmax)]:
+        torch.manual_seed(1)
+        x, upstream = torch.empty(16, 5000).uniform_(-10, 10), torch.empty(16, 5000).uniform_(-1, 1)
+        results = []
+        for dtype in (torch.float32, torch.float64):
+            leaf = x.to(dtype).detach().requires_grad_()
+            y = function(leaf, -1)
+            results.append([y, *torch.autograd.grad(y, leaf, upstream.to(dtype))])
+        answers[f"{name}/f32 error"] = torch.stack([(a - b).norm() / b.norm() for a, b in zip(*results, strict=True)])
+
+
+def initialisers():
+    """Each is drawn in turn from one stream, so that a wrong count of draws shows in the next."""
+    for dtype in (torch.float32, torch.float64):
+        torch.manual_seed(2**32 + 7)
+        for index, (init, shape) in enumerate(json.loads(Path("tests/data/initialisers.json").read_text())):
+            answers[f"init/{dtype}/{index}"] = initialise(torch.empty(shape, dtype=dtype), init)
+    answers["permutation"] = torch.randperm(20)
+
+
+def training():
+    torch.manual_seed(3)
+    model = build_model(json.loads(Path("tests/data/network.json").read_text())).eval()
+    answers.update({f"start/{name}": p.clone() for name, p in model.named_parameters()})
+    x, targets = torch.randn(16, 6), torch.arange(16) % 3
+    optimiser = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.8, 0.9), eps=1e-6, weight_decay=0.1)
+    norms = []
+    for _ in range(10):
+        optimiser.zero_grad()
+        for half in (slice(0, 8), slice(8, 16)):
+            F.cross_entropy(model(x[half]), targets[half]).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        optimiser.step()
+    answers["norms"] = torch.stack(norms)
+    answers.update({f"end/{name}": p for name, p in model.named_parameters()})
+
+
+def gradient_penalty():
+    torch.manual_seed(4)
+    model = nn.Sequential(nn.Linear(3, 5), nn.SiLU(), nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+    x = torch.randn(6, 3, requires_grad=True)
+    torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
+    answers.update({f"penalty/{name}": p.grad for name, p in model.named_parameters()})
+
+
+torch.manual_seed(0)
+for part in (elementwise, other_ops, long_rows, initialisers, training, gradient_penalty):
+    part()
+answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}
+if "--check" in sys.argv:
+    # Another processor rounds differently, which moves the measured errors most.
+    torch.testing.assert_close(load_file(OUTPUT), answers, rtol=1e-4, atol=1e-5)
+    print(f"{OUTPUT} holds PyTorch's {len(answers)} answers")
+else:
+    save_file(answers, OUTPUT, {"torch": torch.__version__})

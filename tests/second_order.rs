@@ -1,0 +1,106 @@
+//! Second derivatives. They have a process of their own, because candle reads an environment variable for them.
+
+mod common;
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, ModuleT, Tensor, Var};
+use candle_layers::*;
+use common::table::{ELEMENTWISE, Medley, other_ops};
+use common::*;
+
+/// The gradient of the sum, as a tensor that can be differentiated again. Each thread reads the variable once.
+fn derivative(y: &Tensor, x: &Tensor) -> Result<Tensor> {
+    y.backward()?.remove(x).context("no gradient")
+}
+
+fn keep_backward_graphs() {
+    static SET: std::sync::Once = std::sync::Once::new();
+    // SAFETY: each test starts here, so no other thread is reading the environment yet.
+    SET.call_once(|| unsafe { std::env::set_var("CANDLE_GRAD_DO_NOT_DETACH", "1") });
+}
+
+#[test]
+fn elementwise_ops_match_pytorch() -> Result<()> {
+    keep_backward_graphs();
+    for (device, dtype) in targets() {
+        let x = Var::from_tensor(&place(&answer("points"), &device, dtype))?;
+        for row in ELEMENTWISE {
+            let curvature = derivative(&derivative(&row.activation().forward_t(&x, false)?, &x)?, &x)?;
+            let absolute = if dtype == DType::F64 { 1e-13 } else { 1e-6 };
+            check_close(&values(&curvature), &values(&answer(row.json).get(2)?), 2.0 * epsilon(dtype), absolute)
+                .with_context(|| format!("{}, {dtype:?}", row.json))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_users_formula_matches_finite_differences() -> Result<()> {
+    keep_backward_graphs();
+    let layer = Custom::new(Medley, [1.5])?;
+    let slope = |x: &Tensor| {
+        let x = if x.is_variable() { x.clone() } else { Var::from_tensor(x)?.into_inner() };
+        // The square makes the gradient that enters the backward pass depend on x too.
+        derivative(&layer.forward_t(&x, false)?.sqr()?, &x).map_err(candle_core::Error::msg)
+    };
+    Ok(check_gradient(&slope, &random(20, 0))?)
+}
+
+#[test]
+fn a_gradient_penalty_matches_pytorch() -> Result<()> {
+    keep_backward_graphs();
+    for device in devices() {
+        let mut generator = Generator::new(4);
+        let mut linear = |inputs, outputs, bias| {
+            LinearOptions::new(inputs, outputs).bias(bias).build(DType::F32, &device, &mut generator)
+        };
+        let model = Sequential::new()
+            .with(linear(3, 5, true)?)
+            .with(SiLU::default())
+            .with(linear(5, 4, true)?)
+            .with(Tanh::default())
+            .with(linear(4, 1, false)?);
+        let x = Var::from_tensor(&Init::Normal(NormalOptions::default()).sample(
+            (6, 3),
+            DType::F32,
+            &device,
+            &mut generator,
+        )?)?;
+        let gradients = derivative(&model.forward(&x)?, &x)?.sqr()?.sum_all()?.backward()?;
+        for (name, parameter) in model.named_parameters() {
+            let actual = gradients.get(&parameter).context("no gradient")?;
+            check_close(&values(actual), &values(&answer(&format!("penalty/{name}"))), 1e-4, 1e-8).context(name)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn what_is_not_supported_is_an_error_and_never_a_zero() -> Result<()> {
+    keep_backward_graphs();
+    let x = Var::new(&[0f32], &Device::Cpu)?;
+    let second = derivative(&derivative(&silu(&x, SiLUOptions::default())?, &x)?, &x)?;
+    assert_eq!(values(&second), [0.5]);
+    assert_refused(derivative(&second, &x), &["silu", "third derivatives"]);
+
+    for op in other_ops().iter().filter(|op| !op.name.contains("linear") && !op.name.starts_with("prelu")) {
+        let inputs =
+            op.inputs.iter().map(|input| Ok(Var::from_tensor(&random(input.shape(&[2, 3, 4]), 0))?.into_inner()));
+        let inputs: Vec<Tensor> = inputs.collect::<Result<_>>()?;
+        let first = derivative(&(op.run)(&inputs)?, &inputs[0])?;
+        assert_refused(derivative(&first, &inputs[0]), &["second derivatives"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn prelu_has_second_derivatives_in_both_inputs() -> Result<()> {
+    keep_backward_graphs();
+    let (x, weight) = (Var::new(&[[-2f32, 3.0]], &Device::Cpu)?, Var::new(&[0.25f32, 0.5], &Device::Cpu)?);
+    // For y = prelu(x)², the slope is 2w²x below zero and 2x above.
+    let slope = derivative(&prelu(&x, &weight)?.sqr()?, &x)?;
+    assert_eq!(values(&slope), [-0.25, 6.0]);
+    assert_eq!(values(&derivative(&slope, &x)?), [0.125, 2.0]);
+    assert_eq!(values(&derivative(&slope, &weight)?), [-2.0, 0.0]);
+    Ok(())
+}

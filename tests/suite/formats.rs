@@ -1,0 +1,44 @@
+//! A stored sample of each format, which every later release must open whole. Never write these files again.
+
+use anyhow::Result;
+use candle_core::DType;
+use candle_layers::optim::AdamW;
+use candle_layers::*;
+
+use crate::common::*;
+use crate::training::take_steps;
+use crate::{CPU, snapshot};
+
+const FOLDER: &str = "tests/data/format-1";
+
+#[test]
+fn a_stored_run_resumes_as_it_went_on() -> Result<()> {
+    let model = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
+    assert_eq!(ModelConfig::describing(&model), Some(ModelConfig::from_file(format!("{FOLDER}/config.json"))?));
+    let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1.0)?;
+    optimiser.load(&model, format!("{FOLDER}/adamw.safetensors"))?;
+
+    // These steps depend on the moments, the step counts, and what RReLU and Dropout draw next.
+    take_steps(&model, &mut optimiser, 2)?;
+    let later = checkpoint::read(format!("{FOLDER}/two-steps-later.safetensors"), CPU)?;
+    snapshot(&model).iter().try_for_each(|(name, actual)| check_close(actual, &values(&later[name]), 0.0, 1e-5))
+}
+
+/// It was stored after one uniform from seed 0, so PyTorch's next two follow.
+#[test]
+fn a_stored_generator_goes_on() -> Result<()> {
+    let mut generator: Generator = serde_json::from_str(&std::fs::read_to_string(format!("{FOLDER}/generator.json"))?)?;
+    let next = Init::Uniform(UniformOptions::default()).sample(2, DType::F32, CPU, &mut generator)?;
+    check_close(&values(&next), &[0.7682218, 0.0884774], 0.0, 5e-8)
+}
+
+#[test]
+fn a_later_format_is_refused_by_its_version() -> Result<()> {
+    let (mut bytes, file) = (std::fs::read(format!("{FOLDER}/model.safetensors"))?, tempfile::NamedTempFile::new()?);
+    let key = br#""candle_layers.version":""#;
+    let at = bytes.windows(key.len()).position(|window| window == key).unwrap();
+    bytes[at + key.len()] = b'9';
+    std::fs::write(file.path(), bytes)?;
+    assert_refused(Sequential::open(file.path(), CPU), &["version is 9"]);
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! No result depends on a tensor's layout, its size or an element's position.
+
+use anyhow::Result;
+use candle_core::{DType, ModuleT, Tensor, Var};
+use candle_layers::*;
+
+use crate::common::table::{ELEMENTWISE, all_ops};
+use crate::common::*;
+use crate::{CPU, activation};
+
+#[test]
+fn every_layout_gives_the_contiguous_result() -> Result<()> {
+    for (device, dtype) in targets() {
+        for op in all_ops() {
+            for layout in LAYOUTS {
+                let trial = Trial::new([4, 5, 22], dtype, layout);
+                let (actual, expected) = (trial.run(&op, &device)?, Trial { compacted: true, ..trial }.run(&op, CPU)?);
+                // A matrix library picks its order of summation by the strides.
+                if device.is_cpu() && !op.name.contains("linear") {
+                    assert_eq!(actual, expected, "{}, {trial:?}", op.name);
+                }
+                trial.check(&op, &actual, &expected)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Seeded shapes, up to several tiles and past the size at which threads are used.
+#[test]
+fn large_tensors_in_any_layout_give_the_contiguous_result() -> Result<()> {
+    let names = ["\"silu\"", "rrelu, t", "\"softmin\"", "\"glu\"", "prelu", "layer_norm", "smoothed", "swiglu pair"];
+    let mut generator = Generator::new(0);
+    for (device, dtype) in targets() {
+        for op in all_ops().iter().filter(|op| names.iter().any(|name| op.name.contains(name))) {
+            let mut pick = |count: usize| generator.permutation(count as u32)[0] as usize;
+            let shape =
+                [[2, 70 + pick(20), 260 + 2 * pick(20)], [2, 3, 8300 + 2 * pick(50)], [40 + 2 * pick(9), 150, 6]]
+                    [pick(3)];
+            let trial = Trial::new(shape, dtype, LAYOUTS[1 + pick(5)]);
+            trial.check(op, &trial.run(op, &device)?, &Trial { compacted: true, ..trial }.run(op, CPU)?)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_element_gives_the_same_result_at_any_position() -> Result<()> {
+    for (device, dtype) in targets() {
+        let x = place(&(random(70_001, 0) * 3.0)?, &device, dtype);
+        for layer in ["mish", "gelu"].map(|name| name.parse::<Activation>()) {
+            let layer = layer?;
+            let whole = values(&layer.forward(&x)?);
+            for (start, length) in [(0, 1), (1, 31), (5, 33), (8190, 5), (69_990, 11), (3, 2100)] {
+                assert_eq!(values(&layer.forward(&x.narrow(0, start, length)?)?), whole[start..start + length]);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The pool's size is fixed for a process, so the test runs itself again.
+#[test]
+fn no_result_depends_on_the_thread_count() -> Result<()> {
+    const NAME: &str = "layouts::no_result_depends_on_the_thread_count";
+    if let Ok(path) = std::env::var("RESULTS_PATH") {
+        let names = ["rrelu, training", "layer_norm", "prelu", "cross_entropy", "bce"];
+        let ops = all_ops().into_iter().filter(|op| names.contains(&op.name));
+        let results: Result<Vec<_>> =
+            ops.map(|op| Trial::new([9, 40, 130], DType::F32, Layout::Contiguous).run(&op, CPU)).collect();
+        return Ok(std::fs::write(path, format!("{:?}", results?))?);
+    }
+    let file = tempfile::NamedTempFile::new()?;
+    let with_threads = |count: &str| -> Result<Vec<u8>> {
+        let mut test = std::process::Command::new(std::env::current_exe()?);
+        assert!(
+            test.args(["--exact", NAME])
+                .env("CANDLE_NUM_THREADS", count)
+                .env("RESULTS_PATH", file.path())
+                .output()?
+                .status
+                .success()
+        );
+        Ok(std::fs::read(file.path())?)
+    };
+    let alone = with_threads("1")?;
+    assert!(!alone.is_empty() && alone == with_threads("3")?);
+    Ok(())
+}
+
+#[test]
+fn scalars_and_empty_tensors_work() -> Result<()> {
+    for (device, dtype) in targets() {
+        for row in ELEMENTWISE {
+            let x = vector(&[-0.75], &device, dtype);
+            let y = row.activation().forward_t(&x.reshape(())?, false)?;
+            assert_eq!((y.rank(), values(&y)), (0, values(&row.activation().forward_t(&x, false)?)));
+        }
+    }
+    for op in all_ops() {
+        for shape in [[0, 3, 4], [2, 3, 0]] {
+            let inputs =
+                op.inputs.iter().map(|input| Ok(Var::ones(input.shape(&shape), DType::F32, CPU)?.into_inner()));
+            let inputs: Vec<Tensor> = inputs.collect::<Result<_>>()?;
+            let output = (op.run)(&inputs)?;
+            let gradients = output.backward()?;
+            assert!(values(&output).iter().all(|&value| value == 0.0), "{}", op.name);
+            for input in &inputs {
+                let gradient = gradients.get(input).expect(op.name);
+                assert_eq!(
+                    (gradient.dims(), values(gradient)),
+                    (input.dims(), vec![0.0; input.elem_count()]),
+                    "{}",
+                    op.name
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_permuted_input_gets_the_gradient_of_its_own_elements() -> Result<()> {
+    for device in devices() {
+        let (x, upstream) = (random((1, 7, 4, 3), 0), random((1, 3, 7, 4), 1));
+        let run = |x: &[Tensor]| relu(&x[0].permute((0, 3, 1, 2))?, ReLUOptions::default());
+        let gradient = &through_autograd(run, &[x.to_device(&device)?], &upstream.to_device(&device)?)?[1];
+        assert_eq!(values(gradient), values(&(x.gt(0.0)?.to_dtype(DType::F32)? * upstream.permute((0, 2, 3, 1))?)?));
+    }
+    Ok(())
+}
+
+#[test]
+fn in_place_overwrites_the_elements_of_a_view_and_no_others() -> Result<()> {
+    let options = LeakyReLUOptions::default().negative_slope(0.5);
+    for (device, dtype) in targets() {
+        for layout in LAYOUTS.into_iter().filter(|&layout| layout != Layout::Broadcast) {
+            let x = layout.store(&place(&random((3, 67, 300), 0), &device, dtype))?;
+            let expected = values(&leaky_relu(&x, options)?);
+            let y = leaky_relu(&x, options.inplace(true))?;
+            assert!(y.id() == x.id() && values(&x) == expected, "{layout:?}, {dtype:?}");
+        }
+        let whole = vector(&[-2.0; 6], &device, dtype).reshape((2, 3))?;
+        leaky_relu(&whole.narrow(1, 1, 1)?, options.inplace(true))?;
+        assert_eq!(values(&whole), [-2.0, -1.0, -2.0, -2.0, -1.0, -2.0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn every_inplace_option_overwrites() -> Result<()> {
+    let names = [
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "rrelu",
+        "hardtanh",
+        "hardsigmoid",
+        "hardswish",
+        "elu",
+        "selu",
+        "celu",
+        "silu",
+        "mish",
+    ];
+    for name in names {
+        let x = vector(&[-2.0, 7.0], CPU, DType::F32);
+        let expected = values(&name.parse::<Activation>()?.forward_t(&x, false)?);
+        assert_eq!(values(&x), [-2.0, 7.0]);
+        activation(&format!(r#"{{"type": "{name}", "inplace": true}}"#)).forward_t(&x, false)?;
+        assert_eq!(values(&x), expected, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn in_place_spares_a_tracked_or_overlapping_tensor() -> Result<()> {
+    let options = LeakyReLUOptions::default().negative_slope(-2.0).inplace(true);
+    for device in devices() {
+        let x = Var::new(&[-1f32, 1.0], &device)?;
+        for input in [x.as_tensor().clone(), (x.as_tensor() * 1.0)?] {
+            let y = leaky_relu(&input, options)?;
+            assert_eq!((values(&input), values(&y)), (vec![-1.0, 1.0], vec![2.0, 1.0]));
+            assert_eq!(values(y.backward()?.get(&x).unwrap()), [-2.0, 1.0]);
+        }
+        let repeated = Tensor::new(-1f32, &device)?.broadcast_as(3)?;
+        assert_eq!((values(&leaky_relu(&repeated, options)?), values(&repeated)), (vec![2.0; 3], vec![-1.0; 3]));
+    }
+    Ok(())
+}
