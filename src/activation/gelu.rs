@@ -1,13 +1,13 @@
 //! The Gaussian error linear unit, and its two approximations.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 use candle_core::{Result, Tensor};
 
 use super::declare::{elementwise, forward_by, module};
 use super::sigmoid::{self_gated, self_gated_slope};
 use crate::config::{choice, options};
-use crate::kernel::{Decay, Formula, Real, Unary};
+use crate::kernel::{Formula, Real, Unary, scaled_normal_density};
 
 choice! {
     /// Which function a [`GELU`] computes.
@@ -53,8 +53,14 @@ pub fn gelu(x: &Tensor, options: GELUOptions) -> Result<Tensor> {
     options.unary().apply(x, false)
 }
 
-/// Through erfc, because `1 + erf` cancels to nothing in the negative tail.
+/// From the tail `Φ(−|x|)`, because `1 + erf` cancels to nothing for negative `x`.
 pub(super) struct ExactGELU;
+
+/// `|x|`, held where the tail has rounded to zero.
+#[inline(always)]
+fn distance<R: Real>(x: R) -> R {
+    (-x.neg_abs()).min((2.0 * R::FAR).sqrt())
+}
 
 impl Formula for ExactGELU {
     const NAME: &'static str = "gelu";
@@ -62,14 +68,16 @@ impl Formula for ExactGELU {
 
     #[inline(always)]
     fn value<R: Real>(x: R, _: [R; 0]) -> R {
-        x.max(-R::FAR) * 0.5 * (x * -FRAC_1_SQRT_2).erfc()
+        let distance = distance(x);
+        (distance * distance.scaled_normal_tail()).mul_add(-R::UNSCALE, x.max(0.0))
     }
 
     #[inline(always)]
     fn backward<R: Real>(x: R, grad: R, _: [R; 0]) -> R {
-        let near = x.clamp(-R::FAR, R::FAR);
-        let z = near * -FRAC_1_SQRT_2;
-        grad * z.erfc().mul_add(0.5, Decay::of(z * z).times(near * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0)))
+        let distance = distance(x);
+        let on_the_left =
+            (-distance).mul_add(scaled_normal_density(distance), distance.scaled_normal_tail()) * R::UNSCALE;
+        grad * R::select(x.less(0.0), on_the_left, R::from(1.0) - on_the_left)
     }
 }
 

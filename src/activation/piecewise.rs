@@ -60,7 +60,10 @@ elementwise! {
         /// The slope at and below zero.
         negative_slope = 0.01,
     } + inplace;
-    value(x) { leak(x, x, negative_slope) }
+    value(x) {
+        // Less than `leak` needs: zero passes through as it is.
+        R::select(x.less(0.0), R::select(negative_slope.equals(0.0), 0.0, x * negative_slope), x)
+    }
     backward(x, grad) { leak(x, grad, negative_slope) }
 }
 

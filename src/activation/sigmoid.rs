@@ -114,7 +114,8 @@ elementwise! {
     Tanhshrink, tanhshrink, TanhshrinkOptions {};
     value(x) {
         // Neither form subtracts two close numbers.
-        let near = x * x * x / polynomial(x * x, &TANHSHRINK[..if R::WIDE { 13 } else { 6 }]);
+        let series = polynomial(x * x, &TANHSHRINK[1..if R::WIDE { 13 } else { 6 }]).mul_add(x * x, TANHSHRINK[0]);
+        let near = x * x * x / series;
         let far = (x.abs() * -2.0).sigmoid().mul_add(2.0, x.abs() - 1.0);
         R::select(x.abs().less(1.0), near, R::select(x.less(0.0), -far, far))
     }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::real::{Decay, Primitive, Real, operators};
+use super::real::{Decay, Primitive, Real, operators, scaled_normal_density};
 
 /// A value and its derivative.
 #[derive(Clone, Copy)]
@@ -90,6 +90,11 @@ impl<R: Real> Primitive for Dual<R> {
     fn scaled_exp(self) -> Self {
         let value = self.value.scaled_exp();
         self.chain(value, value)
+    }
+
+    #[inline(always)]
+    fn scaled_normal_tail(self) -> Self {
+        self.chain(self.value.scaled_normal_tail(), -scaled_normal_density(self.value))
     }
 
     #[inline(always)]

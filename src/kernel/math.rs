@@ -4,7 +4,7 @@
 //! are minimax fits of the relative error, with coefficients that are exact in f32. [`Real`] states each
 //! function's worst error, and `tests/accuracy.rs` repeats it.
 
-use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI};
+use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI, SQRT_2};
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use super::real::{Decay, Real, polynomial};
@@ -54,11 +54,16 @@ fn reduce<F: Single>(x: F, shift: F) -> (F, F) {
     (r, F::from_bits(rounded.to_bits().shift_left(23)))
 }
 
+#[inline(always)]
+fn reduced_exp_m1<F: Single>(r: F) -> F {
+    polynomial(r, &EXP).mul_add(r * r, r)
+}
+
 /// `eˣ · 2^shift`.
 #[inline(always)]
 fn shifted_exp<F: Single>(x: F, shift: F) -> F {
     let (r, power) = reduce(x, shift);
-    polynomial(r, &EXP).mul_add(r, 1.0).mul_add(r, 1.0) * power
+    reduced_exp_m1(r).mul_add(power, power)
 }
 
 #[inline(always)]
@@ -78,7 +83,7 @@ pub fn exp<F: Single>(x: F) -> F {
 #[inline(always)]
 fn shifted_exp_m1<F: Single>(x: F, shift: f64, scale: f64) -> F {
     let (r, power) = reduce(x, F::from(shift));
-    polynomial(r, &EXP).mul_add(r * r, r).mul_add(power, power - scale)
+    reduced_exp_m1(r).mul_add(power, power - scale)
 }
 
 /// Works on half the result, because `2ⁿ` overflows just before `eˣ` does.
@@ -129,14 +134,24 @@ pub fn ln_1p<F: Single>(x: F) -> F {
     logarithm(u, F::from_bits(x.to_bits().wrapping_sub(field)) + quadruple.mul_add(0.25, -1.0), k)
 }
 
-/// `exp(−z²)` times a polynomial in `z / (z + 2)`, reflected for negative `z`.
+/// `exp(z²)·erfc(z)` for `z = x / stretch ≥ 0`.
+#[inline(always)]
+fn erfc_ratio<F: Single>(x: F, stretch: f64) -> F {
+    let u = x / (x + 2.0 * stretch);
+    let ratio = polynomial(u, &ERFC).mul_add(u, 1.0);
+    (-u).mul_add(ratio, ratio)
+}
+
 #[inline(always)]
 pub fn erfc<F: Single>(x: F) -> F {
-    let z = x.abs().min(12.0);
-    let u = z / (z + 2.0);
-    let ratio = polynomial(u, &ERFC).mul_add(u, 1.0);
-    let tail = Decay::of(x * x).times((-u).mul_add(ratio, ratio));
+    let tail = Decay::of(x * x).times(erfc_ratio(x.abs().min(12.0), 1.0));
     F::select(x.less(0.0), F::from(2.0) - tail, tail)
+}
+
+#[inline(always)]
+pub fn scaled_normal_tail<F: Single>(x: F) -> F {
+    // The same exponential as the density has, so a formula with both computes it once.
+    scaled_exp(x * (x * -0.5)) * (erfc_ratio(x, SQRT_2) * 0.5)
 }
 
 /// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.

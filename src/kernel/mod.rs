@@ -15,6 +15,7 @@ mod node;
 mod noise;
 mod program;
 mod real;
+mod shortcut;
 mod storage;
 
 pub(crate) use basic::{add, cast, sum_columns, sum_partials, sum_rows};
@@ -26,7 +27,8 @@ pub use node::isolate_backward;
 pub(crate) use node::{keeps_backward_graph, record};
 pub(crate) use program::{Kernel, Map, Row, RowMap};
 pub use real::Real;
-pub(crate) use real::{Decay, polynomial};
+pub(crate) use real::{Decay, polynomial, scaled_normal_density};
+pub(crate) use shortcut::backward;
 pub(crate) use storage::{Fresh, overwrite};
 
 #[cfg(test)]

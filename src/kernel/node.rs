@@ -9,6 +9,7 @@ use candle_core::{CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layo
 use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
 
 use super::basic::cast;
+use super::shortcut;
 use super::storage::Fresh;
 
 /// One entry for each input. An input that autograd tracks must have a gradient.
@@ -129,28 +130,32 @@ impl Link {
         }
     }
 
-    fn gradients<const N: usize>(&self, first: &Tensor, output: &Tensor, grad: &Tensor) -> Result<[Option<Tensor>; N]> {
+    fn gradients<const N: usize>(
+        &self,
+        parents: [&Tensor; N],
+        output: &Tensor,
+        grad: &Tensor,
+    ) -> Result<[Option<Tensor>; N]> {
         let thread = thread::current().id();
         let mut all = if self.is_last {
             (self.node.backward)(output, grad)?
         } else {
             lock(&self.node.pending).remove(&thread).unwrap_or_default()
         };
-        let mut own = Vec::with_capacity(N);
-        if !self.is_first {
-            own.push(first.detach());
-        }
-        for &index in &self.inputs {
-            match all.get_mut(index).and_then(Option::take) {
-                Some(gradient) => own.push(gradient),
-                None => bail!("{}: input {index} got no gradient", self.node.name),
-            }
+        let mut own = [const { None }; N];
+        let first_input = usize::from(!self.is_first);
+        for (position, &index) in (first_input..).zip(&self.inputs) {
+            let Some(gradient) = all.get_mut(index).and_then(Option::take) else {
+                bail!("{}: input {index} got no gradient", self.node.name)
+            };
+            own[position] = shortcut::deliver(output, parents[position], gradient)?;
         }
         if !self.is_first {
+            // Any gradient will do to make candle visit the previous link.
+            own[0] = Some(parents[0].detach());
             lock(&self.node.pending).insert(thread, all);
         }
-        let mut own = own.into_iter();
-        Ok(std::array::from_fn(|_| own.next()))
+        Ok(own)
     }
 }
 
@@ -179,15 +184,15 @@ impl CustomOp1 for Link {
     hand_over!(_a);
 
     fn bwd(&self, a: &Tensor, output: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        self.gradients(a, output, grad).map(|[gradient]| gradient)
+        self.gradients([a], output, grad).map(|[gradient]| gradient)
     }
 }
 
 impl CustomOp2 for Link {
     hand_over!(_a _b);
 
-    fn bwd(&self, a: &Tensor, _: &Tensor, output: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        self.gradients::<2>(a, output, grad).map(Into::into)
+    fn bwd(&self, a: &Tensor, b: &Tensor, output: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        self.gradients([a, b], output, grad).map(Into::into)
     }
 }
 
@@ -197,11 +202,11 @@ impl CustomOp3 for Link {
     fn bwd(
         &self,
         a: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
+        b: &Tensor,
+        c: &Tensor,
         output: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        self.gradients::<3>(a, output, grad).map(Into::into)
+        self.gradients([a, b, c], output, grad).map(Into::into)
     }
 }

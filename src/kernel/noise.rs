@@ -26,11 +26,18 @@ fn round<B: Bits>([a, b]: [B; 2], rotation: u32) -> [B; 2] {
     [sum, (b.shift_left(rotation) | b.shift_right(32 - rotation)) ^ sum]
 }
 
-/// A multiple of 2⁻²³ in `[0, 1)`. The key and the index are given as their low and high words.
+/// The draw of the element at `index`, which is below 2³². Two neighbours share one counter, and take a word each.
+#[cfg(any(test, feature = "cuda", feature = "metal"))]
+pub fn draw<F: Single>(key: [F::Bits; 2], index: F::Bits) -> F {
+    let [even, odd] = threefry(key, [index.shift_right(1), 0.into()]);
+    let is_odd = F::Bits::from(0).wrapping_sub(index & F::Bits::from(1));
+    uniform(even ^ ((even ^ odd) & is_odd))
+}
+
+/// A multiple of 2⁻²³ in `[0, 1)`, from a random word.
 #[inline(always)]
-pub fn uniform<F: Single>(key: [F::Bits; 2], index: [F::Bits; 2]) -> F {
-    let [_, bits] = threefry(key, index);
-    F::from_bits(bits.shift_right(9) | F::Bits::from(1f32.to_bits())) - 1.0
+pub fn uniform<F: Single>(word: F::Bits) -> F {
+    F::from_bits(word.shift_right(9) | F::Bits::from(1f32.to_bits())) - 1.0
 }
 
 /// The low and the high word.

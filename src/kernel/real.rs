@@ -14,6 +14,9 @@ pub trait Primitive: Copy {
     /// `eˣ / UNSCALE` for `x ≤ 0`. It keeps all its digits where `eˣ` would be subnormal.
     fn scaled_exp(self) -> Self;
 
+    /// `Φ(−x) / UNSCALE`, where Φ is the normal distribution function, for `0 ≤ x ≤ √(2·FAR)`.
+    fn scaled_normal_tail(self) -> Self;
+
     /// `-|x|`, differentiated at zero as it is on the right, like a formula that selects on `x < 0`.
     fn neg_abs(self) -> Self;
 }
@@ -166,14 +169,24 @@ impl<R: Real> Decay<R> {
     }
 }
 
-/// Horner's rule, with the constant coefficient first.
+/// The standard normal density, divided by [`Primitive::UNSCALE`].
+#[inline(always)]
+pub fn scaled_normal_density<R: Real>(x: R) -> R {
+    (x * (x * -0.5)).scaled_exp() * std::f64::consts::TAU.sqrt().recip()
+}
+
+/// A polynomial, with the constant coefficient first. Horner's rule in `x²` over pairs of terms halves the chain of
+/// dependent instructions, which is what limits the long formulas.
 #[inline(always)]
 pub fn polynomial<R: Real>(x: R, coefficients: &[f64]) -> R {
-    let mut degree = coefficients.len() - 1;
-    let mut sum = R::from(coefficients[degree]);
+    let mut degree = (coefficients.len() - 1) / 2 * 2;
+    let mut sum = match coefficients.get(degree + 1) {
+        Some(&odd) => x.mul_add(odd, coefficients[degree]),
+        None => R::from(coefficients[degree]),
+    };
     while degree > 0 {
-        degree -= 1;
-        sum = sum.mul_add(x, coefficients[degree]);
+        degree -= 2;
+        sum = sum.mul_add(x * x, x.mul_add(coefficients[degree + 1], coefficients[degree]));
     }
     sum
 }
@@ -202,6 +215,10 @@ impl Primitive for f64 {
 
     fn scaled_exp(self) -> Self {
         self.exp()
+    }
+
+    fn scaled_normal_tail(self) -> Self {
+        0.5 * libm::erfc(self * std::f64::consts::FRAC_1_SQRT_2)
     }
 
     fn neg_abs(self) -> Self {

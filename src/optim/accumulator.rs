@@ -4,7 +4,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
 
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, cast, compute_dtype, sum_rows};
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, backward, cast, compute_dtype, sum_rows};
 use crate::tree::Layer;
 
 /// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.
@@ -60,7 +60,7 @@ impl Accumulator {
 
     /// Runs the backward pass of `loss`, and adds its gradients.
     pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
-        self.add(&loss.backward()?)
+        self.add(&backward(loss)?)
     }
 
     /// Adds the gradients of one backward pass.

@@ -9,7 +9,7 @@ use candle_nn::{Optimizer, ParamsAdamW};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, at, save_with_records};
-use crate::kernel::{Kernel, Launch, Map, Real, compute_dtype};
+use crate::kernel::{Kernel, Launch, Map, Real, backward, compute_dtype};
 use crate::tree::Layer;
 
 const RECORD: &str = "adamw";
@@ -110,6 +110,10 @@ impl Optimizer for AdamW {
             state.steps = steps;
         }
         Ok(())
+    }
+
+    fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        self.step(&backward(loss)?)
     }
 
     fn learning_rate(&self) -> f64 {

@@ -1,7 +1,7 @@
 //! Whole training steps: the fused layers, the accumulator and AdamW.
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Module, Tensor, Var};
+use candle_core::{CpuStorage, DType, Module, Shape, Tensor, Var};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::{Accumulator, AdamW, Optimizer, ParamsAdamW};
 use candle_layers::*;
@@ -220,5 +220,39 @@ fn a_large_linear_layer_matches_candles() -> Result<()> {
         )?;
         ours.iter().zip(&stock).try_for_each(|(ours, stock)| check_close(&values(ours), &values(stock), 0.0, 1e-4))?;
     }
+    Ok(())
+}
+
+#[test]
+fn the_accumulators_backward_pass_gives_candles_gradients() -> Result<()> {
+    /// Recomputes its layer in the backward pass, as gradient checkpointing does, and records what it finds.
+    struct Recompute(Linear, std::sync::mpsc::Sender<bool>);
+
+    impl candle_core::CustomOp1 for Recompute {
+        fn name(&self) -> &'static str {
+            "recompute"
+        }
+
+        fn cpu_fwd(&self, x: &CpuStorage, layout: &candle_core::Layout) -> candle_core::Result<(CpuStorage, Shape)> {
+            Ok((x.clone(), layout.shape().clone()))
+        }
+
+        fn bwd(&self, x: &Tensor, _: &Tensor, grad: &Tensor) -> candle_core::Result<Option<Tensor>> {
+            self.1.send(self.0.forward(&x.detach())?.backward()?.get(self.0.weight()).is_some()).unwrap();
+            Ok(Some(grad.clone()))
+        }
+    }
+
+    // The weight is used twice by our ops, and once by candle's.
+    let layer = LinearOptions::new(3, 3).build(DType::F64, CPU, &mut Generator::new(0))?;
+    let (sender, found) = std::sync::mpsc::channel();
+    let x = random((2, 3), 0).to_dtype(DType::F64)?.apply(&layer)?.apply_op1(Recompute(layer.clone(), sender))?;
+    let loss = x.apply(&layer)?.matmul(layer.weight())?.sqr()?.sum_all()?;
+    let (mut ours, candles) = (Accumulator::new(&layer), loss.backward()?);
+    ours.backward(&loss)?;
+    for (name, parameter) in layer.named_parameters() {
+        check_close(&values(ours.get(&name).unwrap()), &values(candles.get(&parameter).unwrap()), 1e-13, 0.0)?;
+    }
+    assert_eq!(Vec::from_iter(found.try_iter()), [true, true]);
     Ok(())
 }

@@ -2,14 +2,14 @@
 
 use candle_core::{DType, Result};
 
+use super::draws::{Draws, OVERRUN};
 use super::loops::{Loop, Span};
 use super::memory::Buffers;
-use super::simd::{InstructionSet, MAX_LANES, SingleVector, Vectorised};
-use super::stage::{Compute, Scratch, Tile};
+use super::simd::{InstructionSet, MAX_LANES};
+use super::stage::{CACHE_LINE, Compute, Scratch, Tile};
 use super::threads;
 use crate::kernel::geometry::{Geometry, Role};
 use crate::kernel::launch::Job;
-use crate::kernel::noise;
 use crate::kernel::program::MAX_OPERANDS;
 
 /// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
@@ -17,7 +17,7 @@ const STAGED_TILE: usize = 2048;
 /// The elements in a tile that is used where it lies.
 const DIRECT_TILE: usize = 8192;
 /// The rows and columns of a tile of a transposed operand.
-const TRANSPOSED_TILE: (usize, usize) = (64, 64);
+const TRANSPOSED_TILE: (usize, usize) = (128, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
 const PARALLEL_FROM: usize = 32768;
 
@@ -33,17 +33,24 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Optio
     let (height, width) = tile_shape(geometry, long_rows, lies_as(dtype) && !job.kernel.random);
 
     let (plane, columns) = (geometry.rows_per_plane(), geometry.columns());
+    // One long row is cut where the output's cache lines start, so that no store straddles two.
+    let last = geometry.operands.len() - 1;
+    let output = buffers.address(last, geometry.operands[last].dtype, geometry.operands[last].offset);
+    let is_long = geometry.rows() == 1 && columns >= PARALLEL_FROM;
+    let shift = if is_long { output.addr() % CACHE_LINE / geometry.operands[last].dtype.size_in_bytes() } else { 0 };
+
     let (down, across) = (plane.div_ceil(height), columns.div_ceil(width));
     let tasks = geometry.rows() / plane * down * across;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
         let mut worker =
             Worker { job, buffers, body, dtype, span: T::span(job, instructions), scratch: Scratch::new() };
+        let edge = |tile: usize| if tile == across { columns } else { (tile * width).saturating_sub(shift) };
         for task in tasks {
-            let (band, column) = (task / across, task % across * width);
+            let (band, tile) = (task / across, task % across);
             let row = band % down * height;
             // SAFETY: `Buffers` checked the bounds, and each tile belongs to one task.
             unsafe {
-                worker.tile(band / down * plane + row, column, height.min(plane - row), width.min(columns - column))
+                worker.tile(band / down * plane + row, edge(tile), height.min(plane - row), edge(tile + 1) - edge(tile))
             };
         }
     })
@@ -76,13 +83,17 @@ impl<T: Compute> Worker<'_, T> {
     unsafe fn tile(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
         let (geometry, instructions) = (&self.job.geometry, self.span.instructions);
         let length = rows * columns;
+        // Short rows are run as one. Long ones stay rows, so that an operand with gaps between them needn't be staged.
+        let (runs, run_length) = if columns >= 2 * MAX_LANES { (rows, columns) } else { (1, length) };
+        (self.span.rows, self.span.columns) = (runs, run_length - run_length % MAX_LANES);
+        self.span.row_strides = [columns; MAX_OPERANDS];
         let mut staged_outputs = [None; MAX_OPERANDS];
         for (index, operand) in geometry.operands.iter().enumerate() {
             let (dtype, row_stride, column_stride) = (operand.dtype, operand.row_stride(), operand.column_stride());
             let start = self.buffers.address(index, dtype, geometry.row_offset(operand, row) + column * column_stride);
             let tile = Tile { start, dtype, rows, columns, row_stride, column_stride };
-            if dtype == self.dtype && tile.is_contiguous() {
-                self.span.operands[index] = start.cast();
+            if dtype == self.dtype && if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() } {
+                (self.span.operands[index], self.span.row_strides[index]) = (start.cast(), row_stride);
                 continue;
             }
             self.span.operands[index] = self.scratch.block(index, length);
@@ -96,9 +107,12 @@ impl<T: Compute> Worker<'_, T> {
         if self.job.kernel.random {
             self.draw(row, column, rows, columns);
         }
-        // SAFETY: every operand now points to `length` contiguous elements of `self.dtype`.
+        // SAFETY: every operand now points to `runs` contiguous runs of `self.dtype`.
         unsafe {
-            self.run_body(length);
+            (self.body)(&self.span);
+            if run_length > self.span.columns {
+                (0..runs).for_each(|run| self.finish_run(run, run_length - self.span.columns));
+            }
             for (tile, block) in staged_outputs.iter().zip(self.span.operands) {
                 tile.inspect(|tile| tile.scatter(block, instructions));
             }
@@ -108,7 +122,7 @@ impl<T: Compute> Worker<'_, T> {
     /// Fills the operand after the last with each element's draw.
     fn draw(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
         let (operand, row_length) = (self.span.operand_count, self.job.geometry.columns());
-        let block = self.scratch.block(operand, rows * columns + MAX_LANES);
+        let block = self.scratch.block(operand, rows * columns + OVERRUN);
         self.span.operands[operand] = block;
         let (runs, length) = if columns == row_length { (1, rows * columns) } else { (rows, columns) };
         for run in 0..runs {
@@ -122,60 +136,26 @@ impl<T: Compute> Worker<'_, T> {
         }
     }
 
-    /// The tail goes through the same vector code, padded, so no result depends on its position.
-    unsafe fn run_body(&self, length: usize) {
-        let whole = length - length % MAX_LANES;
-        // SAFETY: the caller vouches for `length` elements, and the padded copies hold `MAX_LANES`.
+    /// Sends the last `count` elements of a run through the same vector code, padded, so that no result depends on
+    /// its position.
+    unsafe fn finish_run(&self, run: usize, count: usize) {
+        let (span, size, operands) = (&self.span, self.dtype.size_in_bytes(), &self.job.geometry.operands);
+        let tail = |index: usize| {
+            span.operands[index].wrapping_byte_add((run * span.row_strides[index] + span.columns) * size).cast::<u8>()
+        };
+        let is_output = |index: &usize| operands.get(*index).is_some_and(|operand| operand.role == Role::Output);
+        let all = 0..operands.len() + usize::from(self.job.kernel.random);
+        let mut padded = [[T::default(); MAX_LANES]; MAX_OPERANDS];
+        let copies = padded.each_mut().map(|copy| copy.as_mut_ptr());
+        // SAFETY: the caller vouches for the tails, and the padded copies hold `MAX_LANES`.
         unsafe {
-            (self.body)(&Span { columns: whole, ..self.span });
-            if whole == length {
-                return;
+            for index in all.clone().filter(|index| !is_output(index)) {
+                tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size);
             }
-            let size = self.dtype.size_in_bytes();
-            let (skip, bytes) = (whole * size, (length - whole) * size);
-            let mut padded = [[T::default(); MAX_LANES]; MAX_OPERANDS];
-            let copies = padded.each_mut().map(|copy| copy.as_mut_ptr());
-            let operands = &self.job.geometry.operands;
-            let is_output = |index: usize| operands.get(index).is_some_and(|operand| operand.role == Role::Output);
-            let tail = |index: usize| self.span.operands[index].cast::<u8>().add(skip);
-            let count = operands.len() + usize::from(self.job.kernel.random);
-            for index in (0..count).filter(|&index| !is_output(index)) {
-                tail(index).copy_to_nonoverlapping(copies[index].cast(), bytes);
+            (self.body)(&Span { rows: 1, columns: MAX_LANES, operands: copies, ..*span });
+            for index in all.filter(is_output) {
+                tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size);
             }
-            (self.body)(&Span { columns: MAX_LANES, operands: copies, ..self.span });
-            for index in (0..count).filter(|&index| is_output(index)) {
-                tail(index).copy_from_nonoverlapping(copies[index].cast(), bytes);
-            }
-        }
-    }
-}
-
-/// Writes the draws for `length` elements from `first` on, and up to a vector more, which `to` has room for.
-struct Draws<T> {
-    key: u64,
-    first: u64,
-    length: usize,
-    to: *mut T,
-}
-
-impl<T: Compute> Vectorised for Draws<T> {
-    #[inline(always)]
-    fn run<V: SingleVector>(self) {
-        let [low, high] = noise::words(self.key);
-        let key = [V::Bits::from(low), V::Bits::from(high)];
-        let mut done = 0;
-        while done < self.length {
-            let [low, high] = noise::words(self.first + done as u64);
-            let mut draws = [0f32; MAX_LANES];
-            // SAFETY: `draws` holds any vector, and `to` has room for one past `length`.
-            unsafe {
-                noise::uniform::<V>(key, [V::counting_from(low), V::Bits::from(high)]).store(draws.as_mut_ptr());
-                for lane in 0..V::LANES {
-                    self.to.add(done + lane).write(draws[lane].into());
-                }
-            }
-            // Lanes past a carry into the high word are drawn again.
-            done += (V::LANES as u64).min((1 << 32) - u64::from(low)) as usize;
         }
     }
 }

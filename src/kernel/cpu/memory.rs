@@ -52,6 +52,16 @@ fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
     }
 }
 
+/// Asks for the cache line at any address, valid or not. Stable Rust has this only for x86.
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
+    // SAFETY: every x86-64 has SSE, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
 /// The first element of each operand's buffer.
 pub struct Buffers<'a> {
     starts: [*mut u8; MAX_OPERANDS],

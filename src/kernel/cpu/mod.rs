@@ -1,13 +1,17 @@
 //! The CPU back end.
 
+mod draws;
+mod halves;
 mod loops;
 mod map;
 mod matmul;
 mod memory;
+mod passes;
 mod rows;
 mod simd;
 mod stage;
 mod threads;
+mod transpose;
 
 use candle_core::{Result, Storage};
 

@@ -309,7 +309,7 @@ macro_rules! comparisons {
 impl<S: Simd> Primitive for Floats<S> {
     const WIDE: bool = false;
 
-    from_math!(scaled_exp);
+    from_math!(scaled_exp scaled_normal_tail);
 
     #[inline(always)]
     fn neg_abs(self) -> Self {

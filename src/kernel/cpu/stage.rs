@@ -1,16 +1,17 @@
 //! Moves strided or half-precision data to and from small dense blocks that the loops can run over.
 
-use std::slice;
-
 use bytemuck::Pod;
 use candle_core::DType;
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::halves::{NarrowBf16, WidenBf16, narrow_f16, widen_f16};
 use super::loops::Span;
-use super::simd::{InstructionSet, SingleVector, Vectorised};
+use super::simd::InstructionSet;
+use super::transpose;
 use crate::kernel::launch::Job;
 use crate::kernel::program::MAX_OPERANDS;
+
+pub const CACHE_LINE: usize = 64;
 
 /// A rectangle of one operand.
 #[derive(Clone, Copy)]
@@ -91,6 +92,9 @@ impl Tile {
                 }
                 DType::F16 => self.each(block, |from: *mut f16, to| to.write(from.read().to_f32().into())),
                 DType::BF16 => self.each(block, |from: *mut bf16, to| to.write(from.read().to_f32().into())),
+                DType::F32 if T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1 => {
+                    transpose::gather(self.start.cast(), self.column_stride, block.cast(), self.rows, self.columns);
+                }
                 DType::F32 => self.each(block, |from: *mut f32, to| to.write(from.read().into())),
                 _ => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),
             }
@@ -162,101 +166,6 @@ impl Tile {
     }
 }
 
-// The conversions below take two live, disjoint runs of one length. Plain loops are enough for the compiler to
-// vectorise them.
-
-struct WidenBf16(*const [u16], *mut [f32]);
-
-impl Vectorised for WidenBf16 {
-    #[inline(always)]
-    fn run<V: SingleVector>(self) {
-        // SAFETY: see above.
-        for (half, wide) in unsafe { (*self.0).iter().zip(&mut *self.1) } {
-            *wide = f32::from_bits(u32::from(*half) << 16);
-        }
-    }
-}
-
-struct NarrowBf16(*const [f32], *mut [u16]);
-
-impl Vectorised for NarrowBf16 {
-    #[inline(always)]
-    fn run<V: SingleVector>(self) {
-        // SAFETY: see above.
-        for (wide, half) in unsafe { (*self.0).iter().zip(&mut *self.1) } {
-            let bits = wide.to_bits();
-            let rounded = if wide.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
-            *half = (rounded >> 16) as u16;
-        }
-    }
-}
-
-unsafe fn widen_f16(half: *const [u16], wide: *mut [f32]) {
-    // SAFETY: see above.
-    let (half, wide) = unsafe { (slice::from_raw_parts(half.cast::<f16>(), half.len()), &mut *wide) };
-    let done = f16c::widen(half, wide);
-    half[done..].convert_to_f32_slice(&mut wide[done..]);
-}
-
-unsafe fn narrow_f16(wide: *const [f32], half: *mut [u16]) {
-    // SAFETY: see above.
-    let (half, wide) = unsafe { (slice::from_raw_parts_mut(half.cast::<f16>(), half.len()), &*wide) };
-    let done = f16c::narrow(wide, half);
-    half[done..].convert_from_f32_slice(&wide[done..]);
-}
-
-/// On x86 `half` makes a call for every eight values. These convert what they can, and return how many.
-#[cfg(target_arch = "x86_64")]
-mod f16c {
-    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
-
-    use bytemuck::cast;
-    use half::f16;
-
-    pub fn widen(half: &[f16], wide: &mut [f32]) -> usize {
-        #[target_feature(enable = "avx,f16c")]
-        fn convert(half: &[[f16; 8]], wide: &mut [[f32; 8]]) -> usize {
-            for (half, wide) in half.iter().zip(wide) {
-                *wide = cast(_mm256_cvtph_ps(cast(*half)));
-            }
-            8 * half.len()
-        }
-        // SAFETY: the CPU has the feature.
-        if is_x86_feature_detected!("f16c") {
-            unsafe { convert(half.as_chunks().0, wide.as_chunks_mut().0) }
-        } else {
-            0
-        }
-    }
-
-    pub fn narrow(wide: &[f32], half: &mut [f16]) -> usize {
-        #[target_feature(enable = "avx,f16c")]
-        fn convert(wide: &[[f32; 8]], half: &mut [[f16; 8]]) -> usize {
-            for (wide, half) in wide.iter().zip(half) {
-                *half = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*wide)));
-            }
-            8 * wide.len()
-        }
-        // SAFETY: the CPU has the feature.
-        if is_x86_feature_detected!("f16c") {
-            unsafe { convert(wide.as_chunks().0, half.as_chunks_mut().0) }
-        } else {
-            0
-        }
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-mod f16c {
-    pub fn widen(_: &[half::f16], _: &mut [f32]) -> usize {
-        0
-    }
-
-    pub fn narrow(_: &[f32], _: &mut [half::f16]) -> usize {
-        0
-    }
-}
-
 /// One block for each operand of a worker, allocated when first needed.
 pub struct Scratch<T> {
     blocks: [Vec<T>; MAX_OPERANDS],
@@ -269,7 +178,6 @@ impl<T: Compute> Scratch<T> {
 
     /// Room for `length` values, starting on a cache line.
     pub fn block(&mut self, operand: usize, length: usize) -> *mut T {
-        const CACHE_LINE: usize = 64;
         let block = &mut self.blocks[operand];
         block.reserve(length + CACHE_LINE);
         block.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE))

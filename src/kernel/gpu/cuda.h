@@ -24,3 +24,4 @@ FUNCTION ushort store_f16(float value) {
 
 FUNCTION double load_f64(double value) { return value; }
 FUNCTION double store_f64(double value) { return value; }
+FUNCTION double normal_tail(double x) { return 0.5 * erfc(x * 0.7071067811865476); }

@@ -102,7 +102,7 @@ fn map<M: Map<I, O, P>, const WIDE: bool, const I: usize, const O: usize, const 
     let mut options = options::<WIDE, P>();
     if let Some(draw) = options.last_mut().filter(|_| M::RANDOM) {
         let [low, high, index] = ["args.key[0]", "args.key[1]", "index + lane"].map(|name| Word::of(name, &[]));
-        *draw = Traced(noise::uniform::<Traced<false>>([low, high], [index, Word::from(0)]).0);
+        *draw = Traced(noise::draw::<Traced<false>>([low, high], index).0);
     }
     step(Step::Write(M::apply(inputs(), options).map(|output| output.0).into()));
 }
@@ -259,7 +259,7 @@ macro_rules! elementary {
 impl<const WIDE: bool> Primitive for Traced<WIDE> {
     const WIDE: bool = WIDE;
 
-    elementary!(scaled_exp => "exp");
+    elementary!(scaled_exp => "exp", scaled_normal_tail => "normal_tail");
 
     fn neg_abs(self) -> Self {
         -self.abs()
