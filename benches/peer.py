@@ -80,7 +80,9 @@ def backward_call(op: str, x: Tensor) -> Call:
 
 def kernel(request: dict[str, Any]) -> list[float]:
     op, mode = request["op"], request["mode"]
-    x = torch.randn(request["shape"]).to({"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}[request["dtype"]])
+    x = torch.randn(request["shape"]).to(
+        {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}[request["dtype"]]
+    )
     if mode == "Backward":
         call = backward_call(op, x)
     elif mode == "Autograd":

@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use crate::activation::{below_max, check_same_dtype, times};
 use crate::config::{Options, choice, options, require};
-use crate::kernel::{Fresh, Kernel, Launch, Map, Real, Row, RowMap, compute_dtype, record, sum_rows};
+use crate::kernel::{Fresh, Kernel, Launch, Map, Real, Row, RowMap, compute_dtype, record, sum_rows, transfer};
 
 choice! {
     /// How the losses of the samples are combined.
@@ -78,7 +78,8 @@ pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntro
     let (wanted, counted) = read_targets(targets, class_count, ignore_index)?;
 
     // The kernels take only floats, so classes travel as numbers.
-    let upload = |values: Vec<f32>, shape: &[usize]| Tensor::from_vec(values, shape, logits.device());
+    let upload =
+        |values: Vec<f32>, shape: &[usize]| transfer(&Tensor::from_vec(values, shape, &Device::Cpu)?, logits.device());
     let wanted = upload(wanted, targets.dims())?.unsqueeze(dim)?;
     let spread = Vec::from_iter((dim..logits.rank()).map(|axis| if axis == dim { class_count } else { 1 }));
     let classes = upload((0..class_count).map(|class| class as f32).collect(), &spread)?;
@@ -104,7 +105,7 @@ fn read_targets(targets: &Tensor, class_count: usize, ignore_index: i64) -> Resu
     if class_count > MAX_CLASSES {
         bail!("cross_entropy: {class_count} classes are more than the limit of {MAX_CLASSES}")
     }
-    let indices = targets.to_device(&Device::Cpu)?.to_dtype(DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
+    let indices = transfer(targets, &Device::Cpu)?.to_dtype(DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
     let is_wrong = |&index: &i64| index != ignore_index && !(0..class_count as i64).contains(&index);
     if let Some(position) = indices.iter().position(is_wrong) {
         bail!(

@@ -123,7 +123,7 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     }
     check_same_dtype("prelu", ("input", x), ("weight", weight))?;
     let spread = Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 }));
-    if keeps_backward_graph() && x.dtype().is_float() {
+    if keeps_backward_graph() && x.dtype().is_float() && x.elem_count() > 0 {
         // Plain ops, whose backward passes are in the graph too.
         let factor =
             x.detach().gt(0.0)?.where_cond(&x.ones_like()?, &weight.reshape(spread)?.broadcast_as(x.shape())?)?;

@@ -20,6 +20,8 @@ pub use save::SaveOptions;
 pub(crate) use save::save_with_records;
 pub(crate) use source::Source;
 
+use crate::kernel::transfer;
+
 /// Metadata keys that start with this are the crate's own records.
 const RESERVED: &str = "candle_layers.";
 const VERSION_KEY: &str = "candle_layers.version";
@@ -34,7 +36,7 @@ pub fn save(tensors: &[(String, Tensor)], path: impl AsRef<Path>, options: &Save
 /// Reads every tensor of a file, a shard index, or a folder that holds either.
 pub fn read(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, Tensor>> {
     let source = Source::open(path.as_ref())?;
-    source.entries.iter().map(|(name, entry)| Ok((name.clone(), entry.read()?.to_device(device)?))).collect()
+    source.entries.iter().map(|(name, entry)| Ok((name.clone(), transfer(&entry.read()?, device)?))).collect()
 }
 
 /// Reads a checkpoint's metadata, less the crate's own records, and none of its tensors.

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::file::MAX_HEADER_BYTES;
 use super::{FORMAT_VERSION, RESERVED, VERSION_KEY, at, bytes};
+use crate::kernel::transfer;
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -48,7 +49,7 @@ pub fn save_with_records(
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
             for (_, tensor) in tensors.iter().filter(|(_, tensor)| tensor.elem_count() > 0) {
-                let tensor = tensor.detach().contiguous()?.to_device(&Device::Cpu)?;
+                let tensor = transfer(&tensor.detach(), &Device::Cpu)?.contiguous()?;
                 bytes::with_bytes(&tensor, |bytes| Ok(file.write_all(bytes)?))?;
             }
             Ok(file.flush()?)

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::orthogonal::orthonormalise;
 use super::*;
 use crate::config::Setting;
-use crate::kernel::overwrite;
+use crate::kernel::{check_float, overwrite, transfer};
 use crate::random::{Draw, Generator};
 
 /// Past this, a shape is surely a mistake.
@@ -25,12 +25,10 @@ impl Init {
     ) -> Result<Tensor> {
         let (name, shape) = (self.name(), shape.into());
         self.check().map_err(|error| error.of(name))?;
-        let drawn = match dtype {
-            DType::F64 => Canvas::<f64>::paint(self, shape, dtype, generator),
-            DType::F32 | DType::F16 | DType::BF16 => Canvas::<f32>::paint(self, shape, dtype, generator),
-            _ => bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str()),
-        };
-        drawn.map_err(|cause| Error::msg(format!("{name}: {cause}")))?.to_dtype(dtype)?.to_device(device)
+        check_float(name, dtype)?;
+        let paint = if dtype == DType::F64 { Canvas::<f64>::paint } else { Canvas::<f32>::paint };
+        let drawn = paint(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
+        transfer(&drawn.to_dtype(dtype)?, device)
     }
 
     /// Overwrites a `Var`, or any contiguous tensor, in place: whatever holds it sees the new values.

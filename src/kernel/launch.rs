@@ -14,6 +14,14 @@ pub fn compute_dtype(dtype: DType) -> DType {
     if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
+/// Refuses, on behalf of the op called `name`, a dtype that the kernels can't serve.
+pub fn check_float(name: &str, dtype: DType) -> Result<()> {
+    if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
+        bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
+    }
+    Ok(())
+}
+
 /// What a driver needs to know, apart from the buffers.
 pub struct Job {
     pub name: &'static str,
@@ -174,9 +182,7 @@ impl<'a> Launch<'a> {
 
     fn view(&mut self, role: Role, slot: Slot, tensor: &Tensor) -> Result<()> {
         let (name, dtype, device) = (self.name, tensor.dtype(), self.like.device());
-        if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
-            bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
-        }
+        check_float(name, dtype)?;
         if !tensor.device().same_device(device) {
             bail!(
                 "{name}: the tensors are on two devices, {:?} and {:?}",

@@ -5,7 +5,9 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use crate::activation::check_same_dtype;
-use crate::kernel::{Fresh, Unary, add, cast, compute_dtype, keeps_backward_graph, matmul, record, sum_columns};
+use crate::kernel::{
+    Fresh, Unary, add, cast, check_float, compute_dtype, keeps_backward_graph, matmul, record, sum_columns,
+};
 
 pub enum Stage {
     Linear { weight: Tensor, bias: Option<Tensor> },
@@ -87,9 +89,7 @@ fn output_width(x: &Tensor, width: usize, stage: &Stage) -> Result<usize> {
             )
         }
     }
-    if !x.dtype().is_float() {
-        bail!("linear: dtype {} is not supported; use f32, f64, f16 or bf16", x.dtype().as_str())
-    }
+    check_float("linear", x.dtype())?;
     Ok(outputs)
 }
 

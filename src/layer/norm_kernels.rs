@@ -1,6 +1,6 @@
 //! The forward and backward passes of LayerNorm and RMSNorm.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::activation::check_same_dtype;
 use crate::kernel::{Kernel, Launch, Real, Row, RowMap, record, sum_partials};
@@ -20,6 +20,11 @@ pub struct Normalisation<'a> {
 static PLAIN: [Kernel; 2] = [Kernel::rows::<Forward<false>, 2, 2>(), Kernel::rows::<Backward<false>, 3, 2>()];
 static FULL: [Kernel; 2] = [Kernel::rows::<Forward<true>, 3, 2>(), Kernel::rows::<Backward<true>, 3, 2>()];
 
+/// On Metal, candle's `ones` panics for a length of zero, and `affine` doesn't.
+fn ones(length: usize, dtype: DType, device: &Device) -> Result<Tensor> {
+    Tensor::zeros(length, dtype, device)?.affine(1.0, 1.0)
+}
+
 impl Normalisation<'_> {
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         self.check(x)?;
@@ -31,7 +36,7 @@ impl Normalisation<'_> {
         let flat = |tensor: Option<&Tensor>, otherwise: fn(_, _, _) -> Result<Tensor>| {
             tensor.map_or_else(|| otherwise(length, x.dtype(), x.device()), |tensor| tensor.detach().reshape(length))
         };
-        let (scale, is_full) = (flat(weight, Tensor::ones)?, centred || bias.is_some());
+        let (scale, is_full) = (flat(weight, ones)?, centred || bias.is_some());
         let shift = is_full.then(|| flat(bias, Tensor::zeros)).transpose()?;
 
         let [forward, backward] = if is_full { &FULL } else { &PLAIN };

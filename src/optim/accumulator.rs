@@ -4,7 +4,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
 
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, backward, cast, compute_dtype, sum_rows};
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, backward, cast, compute_dtype, convert, sum_rows};
 use crate::tree::Layer;
 
 /// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.
@@ -120,7 +120,7 @@ impl Accumulator {
         let factor = max_norm / (norm + 1e-6);
         if factor < 1.0 {
             for sum in self.entries.iter_mut().filter_map(|entry| entry.sum.as_mut()) {
-                *sum = sum.to_dtype(compute_dtype(sum.dtype()))?.affine(factor, 0.0)?;
+                *sum = convert(sum, compute_dtype(sum.dtype()))?.affine(factor, 0.0)?;
             }
         }
         Ok(norm)

@@ -6,6 +6,7 @@ use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 
 use super::walk::{self, Kind};
 use super::{Layer, MemberMut};
+use crate::kernel::{check_float, convert, transfer};
 
 /// Replaces each tensor for which `change` gives another. It is asked once for a tied tensor, and if anything
 /// fails the tree is left as it was.
@@ -38,18 +39,16 @@ fn in_place_of(old: &Tensor, new: Tensor) -> Result<Tensor> {
 }
 
 pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
-    if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
-        bail!("to_dtype: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
-    }
+    check_float("to_dtype", dtype)?;
     rebind(layer, |old| {
         let changes = old.dtype().is_float() && old.dtype() != dtype;
-        changes.then(|| in_place_of(old, old.detach().to_dtype(dtype)?)).transpose()
+        changes.then(|| in_place_of(old, convert(&old.detach(), dtype)?)).transpose()
     })
 }
 
 pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
     rebind(layer, |old| {
-        (!old.device().same_device(device)).then(|| in_place_of(old, old.detach().to_device(device)?)).transpose()
+        (!old.device().same_device(device)).then(|| in_place_of(old, transfer(&old.detach(), device)?)).transpose()
     })
 }
 

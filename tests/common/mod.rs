@@ -39,6 +39,9 @@ pub fn epsilon(dtype: DType) -> f64 {
 }
 
 pub fn values(tensor: &Tensor) -> Vec<f64> {
+    if tensor.elem_count() == 0 {
+        return Vec::new();
+    }
     let on_host = tensor.detach().to_device(&Device::Cpu).unwrap();
     on_host.to_dtype(DType::F64).unwrap().flatten_all().unwrap().to_vec1().unwrap()
 }

@@ -62,7 +62,9 @@ def compare(folder, scratch, *frozen):
     worst = max(((ours[name] - grad).norm() / grad.norm()).item() for name, grad in theirs.items())
     tuned_loss = loss_of(load(f"{scratch}/tuned", []), tokens).item()
     assert loss_error <= 1e-3 and worst <= 1e-3 and tuned_loss < loss
-    print(f"loss within {loss_error:.0e}, {len(ours)} gradients within {worst:.0e}; tuned, {loss:.3f} falls to {tuned_loss:.3f}")
+    print(
+        f"loss within {loss_error:.0e}, {len(ours)} gradients within {worst:.0e}; tuned, {loss:.3f} falls to {tuned_loss:.3f}"
+    )
 
 
 def download():

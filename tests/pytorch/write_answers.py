@@ -78,7 +78,9 @@ def other_ops():
         upstream = exact_in_every_dtype(torch.randn(output.shape))
         answers[f"{name}/upstream"] = upstream.half()
         answers.update({f"{name}/input{i}": x.half() for i, x in enumerate(inputs)})
-        answers.update({f"{name}/{i}": y for i, y in enumerate([output, *torch.autograd.grad(output, inputs, upstream)])})
+        answers.update(
+            {f"{name}/{i}": y for i, y in enumerate([output, *torch.autograd.grad(output, inputs, upstream)])}
+        )
 
 
 def long_rows():

@@ -65,8 +65,8 @@ mod f16c {
             }
             8 * half.len()
         }
-        // SAFETY: the CPU has the feature.
         if is_x86_feature_detected!("f16c") {
+            // SAFETY: the CPU has the feature.
             unsafe { convert(half.as_chunks().0, wide.as_chunks_mut().0) }
         } else {
             0
@@ -81,8 +81,8 @@ mod f16c {
             }
             8 * wide.len()
         }
-        // SAFETY: the CPU has the feature.
         if is_x86_feature_detected!("f16c") {
+            // SAFETY: the CPU has the feature.
             unsafe { convert(wide.as_chunks().0, half.as_chunks_mut().0) }
         } else {
             0

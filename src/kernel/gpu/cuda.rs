@@ -2,7 +2,7 @@
 
 use candle_core::cuda::cudarc::driver::{CudaFunction, DeviceRepr, LaunchConfig, PushKernelArg};
 use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
-use candle_core::cuda::{CudaStorageSlice, DeviceId, WrapErr};
+use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, Error, Result, Storage, bail};
 
 use super::plan::{Arguments, Dialect, Plan, Variant};
@@ -13,13 +13,15 @@ use crate::kernel::storage::StorageMut;
 // SAFETY: plain numbers, laid out as the kernel declares them.
 unsafe impl DeviceRepr for Arguments {}
 
-static KERNELS: Cache<(DeviceId, Variant), CudaFunction> = Cache::new();
+/// By the GPU's ordinal: all of candle's devices for one GPU share its primary context.
+static KERNELS: Cache<(usize, Variant), CudaFunction> = Cache::new();
 
 pub fn run(job: &Job, device: &CudaDevice, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let Plan { variant, arguments, groups, threads_per_group } = Plan::new(job, Dialect::Cuda)?;
-    let function = KERNELS.get_or_build((device.id(), variant.clone()), || compile(job, &variant, device))?;
-
     let stream = device.cuda_stream();
+    let function =
+        KERNELS.get_or_build((stream.context().ordinal(), variant.clone()), || compile(job, &variant, device))?;
+
     let mut launch = stream.launch_builder(&function);
     // Whole slices, not addresses, so that cudarc orders the launch against other streams.
     macro_rules! push {

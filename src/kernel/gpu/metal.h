@@ -2,6 +2,11 @@
 #include <metal_stdlib>
 using namespace metal;
 
+// The formulas say where to fuse. Further fusing would round differently from the CPU.
+#ifdef __METAL_VERSION__
+#pragma METAL fp contract(off)
+#endif
+
 #define FUNCTION inline
 #define GLOBAL device
 #define SHARED threadgroup

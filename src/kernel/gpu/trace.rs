@@ -102,7 +102,7 @@ fn map<M: Map<I, O, P>, const WIDE: bool, const I: usize, const O: usize, const 
     let mut options = options::<WIDE, P>();
     if let Some(draw) = options.last_mut().filter(|_| M::RANDOM) {
         let [low, high, index] = ["args.key[0]", "args.key[1]", "index + lane"].map(|name| Word::of(name, &[]));
-        *draw = Traced(noise::draw::<Traced<false>>([low, high], index).0);
+        *draw = Traced::of("#", &[noise::draw::<Traced<false>>([low, high], index).0]);
     }
     step(Step::Write(M::apply(inputs(), options).map(|output| output.0).into()));
 }

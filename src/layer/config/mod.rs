@@ -11,6 +11,7 @@ use super::{LayerNorm, LayerNormOptions, Linear, LinearOptions, RMSNorm, RMSNorm
 use crate::activation::{Activation, Dropout, DropoutOptions};
 use crate::checkpoint::{LoadOptions, Source, at, read_text};
 use crate::config::{Checked, Invalid};
+use crate::kernel::check_float;
 use crate::random::Generator;
 use crate::tree::{Layer, load_from};
 
@@ -29,7 +30,6 @@ pub struct ModelConfig {
 /// One layer of a [`ModelConfig`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-#[expect(clippy::large_enum_variant, reason = "configs are small, and a box would get in the way of matching")]
 pub enum LayerConfig {
     /// `"linear"`
     Linear(LinearOptions),
@@ -77,12 +77,7 @@ impl ModelConfig {
 
     /// A new model in training mode. With the same seed it starts as the same `nn.Sequential` does.
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Sequential> {
-        if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
-            return Err(Error::msg(format!(
-                "build: dtype {} is not supported; use f32, f64, f16 or bf16",
-                dtype.as_str()
-            )));
-        }
+        check_float("build", dtype)?;
         check::parameter_count(self).map_err(Error::msg)?;
         check::widths(self, None).map_err(Error::msg)?;
         self.build_checked(dtype, device, generator).map_err(Error::msg)
