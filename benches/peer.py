@@ -87,7 +87,11 @@ def kernel(request: dict[str, Any]) -> list[float]:
         call = backward_call(op, x)
     elif mode == "Autograd":
         forward: Any = forward_call(op, x.requires_grad_())
-        call = lambda: torch.autograd.grad(y := forward(), x, torch.ones_like(y))  # noqa: E731
+
+        def call() -> object:
+            y = forward()
+            return torch.autograd.grad(y, x, torch.ones_like(y))
+
     else:
         call = forward_call(op + "_" if mode == "InPlace" else op, x.t() if mode == "Transposed" else x)
     return [median_seconds(request["budget"], call)]

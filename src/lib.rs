@@ -25,4 +25,6 @@ pub use kernel::isolate_backward as __isolate_backward;
 pub use kernel::{Formula, Real};
 pub use layer::*;
 pub use random::Generator;
-pub use tree::*;
+#[doc(hidden)]
+pub use tree::{__Field, __FieldKind};
+pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};

@@ -2,9 +2,11 @@
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
-use crate::activation::{below_max, check_same_dtype, times};
+use crate::activation::below_max;
 use crate::config::{Options, choice, options, require};
-use crate::kernel::{Fresh, Kernel, Launch, Map, Real, Row, RowMap, compute_dtype, record, sum_rows, transfer};
+use crate::kernel::{
+    Fresh, Kernel, Launch, Map, Real, Row, RowMap, check_same_dtype, compute_dtype, record, sum_rows, times, transfer,
+};
 
 choice! {
     /// How the losses of the samples are combined.
@@ -44,7 +46,6 @@ impl Reduction {
 
 options! {
     /// The options of [`cross_entropy_with`].
-    #[derive(Copy)]
     CrossEntropyOptions {
         /// A target that adds nothing to the loss, its gradient or the count of samples.
         ignore_index: i64 = -100,
@@ -166,7 +167,6 @@ impl RowMap<4, 2> for CrossEntropy {
 
 options! {
     /// The options of [`binary_cross_entropy_with_logits_with`].
-    #[derive(Copy)]
     BCEWithLogitsOptions {
         /// How the elements' losses are combined.
         reduction: Reduction = Reduction::Mean,

@@ -47,6 +47,26 @@ fn a_users_formula_matches_finite_differences() -> Result<()> {
 }
 
 #[test]
+fn a_users_formula_bends_where_its_slope_is_zero() -> Result<()> {
+    struct Bell;
+
+    impl Formula for Bell {
+        const NAME: &str = "Bell";
+        const OPTIONS: [&str; 0] = [];
+
+        #[inline(always)]
+        fn value<R: Real>(x: R, _: [R; 0]) -> R {
+            (-x * x).exp()
+        }
+    }
+
+    keep_backward_graphs();
+    let x = Var::new(&[0f32], &Device::Cpu)?;
+    assert_eq!(values(&derivative(&derivative(&Custom::new(Bell, [])?.forward_t(&x, false)?, &x)?, &x)?), [-2.0]);
+    Ok(())
+}
+
+#[test]
 fn a_gradient_penalty_matches_pytorch() -> Result<()> {
     keep_backward_graphs();
     for device in devices() {

@@ -1,5 +1,8 @@
 //! Macros that turn a formula into options, a module and a function.
 
+/// The formula of the module `M`. It is private, so that a module can gain an option.
+pub(super) struct FormulaOf<M>(std::marker::PhantomData<M>);
+
 /// Declares a module that holds options and a mode. Further fields start from their defaults.
 macro_rules! module {
     ($(#[$attribute:meta])* $name:ident($options:ident $(, $field:ident: $type:ty)*) { $($layer_methods:tt)* }) => {
@@ -117,12 +120,12 @@ macro_rules! elementwise {
 
             impl $options {
                 pub(super) fn unary(self) -> $crate::kernel::Unary {
-                    $crate::kernel::Unary::new::<$name, COUNT>([$($(self.$required,)+)? $(self.$field),*])
+                    $crate::kernel::Unary::new::<$crate::activation::declare::FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
                 }
             }
 
             #[allow(unused_variables, reason = "a formula need not use every option")]
-            impl $crate::kernel::Formula<COUNT> for $name {
+            impl $crate::kernel::Formula<COUNT> for $crate::activation::declare::FormulaOf<$name> {
                 const NAME: &'static str = stringify!($function);
                 const OPTIONS: [&'static str; COUNT] = [$($(stringify!($required),)+)? $(stringify!($field)),*];
 

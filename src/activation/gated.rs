@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::declare::{forward_by, module};
+use super::declare::{FormulaOf, forward_by, module};
 use super::gelu::{ExactGELU, TanhGELU};
-use super::{GELUApproximation, GELUOptions, ReLU, SiLU, Sigmoid, check_same_dtype, resolve_dim, times};
+use super::{GELUApproximation, GELUOptions, ReLU, SiLU, Sigmoid, resolve_dim};
 use crate::config::options;
-use crate::kernel::{Formula, Fresh, Kernel, Launch, Map, Real, record};
+use crate::kernel::{Formula, Fresh, Kernel, Launch, Map, Real, check_same_dtype, record, times};
 
 options! {
     /// The options of [`GLU`] and [`glu`].
@@ -93,9 +93,9 @@ pub fn glu_pair(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     SIGMOID.over_pair(gate, up)
 }
 
-static SIGMOID: Gate = Gate::of::<Sigmoid>("glu");
-static SILU: Gate = Gate::of::<SiLU>("swiglu");
-static RELU: Gate = Gate::of::<ReLU>("reglu");
+static SIGMOID: Gate = Gate::of::<FormulaOf<Sigmoid>>("glu");
+static SILU: Gate = Gate::of::<FormulaOf<SiLU>>("swiglu");
+static RELU: Gate = Gate::of::<FormulaOf<ReLU>>("reglu");
 static EXACT_GELU: Gate = Gate::of::<ExactGELU>("geglu");
 static TANH_GELU: Gate = Gate::of::<TanhGELU>("geglu");
 

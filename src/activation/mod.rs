@@ -27,15 +27,6 @@ pub use random::*;
 pub use sigmoid::*;
 pub use softmax::*;
 
-use crate::kernel::Real;
-
-/// `a · b`, and zero if either is zero, even when the other is infinite.
-#[inline(always)]
-pub(crate) fn times<R: Real>(a: R, b: R) -> R {
-    let product = a * b;
-    R::select(product.is_nan() & !a.is_nan() & !b.is_nan(), 0.0, product)
-}
-
 /// Counts a negative `dim` from the end. As in PyTorch, a scalar has the dimensions 0 and -1.
 fn resolve_dim(name: &str, x: &Tensor, dim: isize) -> Result<usize> {
     let rank = x.rank().max(1) as isize;
@@ -43,12 +34,4 @@ fn resolve_dim(name: &str, x: &Tensor, dim: isize) -> Result<usize> {
         bail!("{name}: dim {dim} is out of range for shape {:?}", x.dims())
     }
     Ok(dim.rem_euclid(rank) as usize)
-}
-
-/// Refuses two tensors that one kernel should read as the same dtype.
-pub(crate) fn check_same_dtype(name: &str, (first, a): (&str, &Tensor), (second, b): (&str, &Tensor)) -> Result<()> {
-    if a.dtype() != b.dtype() {
-        bail!("{name}: the {first} has dtype {} but the {second} has {}", a.dtype().as_str(), b.dtype().as_str())
-    }
-    Ok(())
 }

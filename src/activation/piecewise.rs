@@ -3,9 +3,8 @@
 use candle_core::{Module, Result, Tensor};
 
 use super::declare::{elementwise, module};
-use super::times;
 use crate::config::{options, require};
-use crate::kernel::Real;
+use crate::kernel::{Real, times};
 
 options! {
     /// The options of [`Identity`]. There are none.

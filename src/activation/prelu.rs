@@ -3,10 +3,10 @@
 use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
 
 use super::piecewise::leak;
-use super::{check_same_dtype, times};
 use crate::config::{Options, options, require};
 use crate::kernel::{
-    Kernel, Launch, Map, Real, compute_dtype, keeps_backward_graph, overwrite, record, sum_columns, sum_rows,
+    Kernel, Launch, Map, Real, check_same_dtype, compute_dtype, keeps_backward_graph, overwrite, record, sum_columns,
+    sum_rows, times,
 };
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};

@@ -2,7 +2,7 @@
 
 use super::declare::elementwise;
 use crate::config::require;
-use crate::kernel::{Decay, Real, polynomial};
+use crate::kernel::{Decay, Real, polynomial, times};
 
 elementwise! {
     /// `σ(x) = 1 / (1 + e⁻ˣ)`.
@@ -28,7 +28,7 @@ elementwise! {
     };
     check { require!(beta != 0.0, beta, "other than 0"); }
     value(x) {
-        let z = super::times(x, beta);
+        let z = times(x, beta);
         R::select(z.greater(threshold), x, R::select(z.greater(0.0), x, 0.0) + Decay::of(z).value().ln_1p() / beta)
     }
     backward(x, grad) {

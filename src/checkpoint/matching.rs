@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor, TensorId};
 
 use super::file::Entry;
 use super::{LoadOptions, LoadReport, Source, at};
+use crate::kernel::storage_address;
 
 /// PyTorch's BatchNorm counts its batches, and candle's doesn't.
 const TOLERATED: &str = "num_batches_tracked";
@@ -43,7 +44,14 @@ pub fn pair_up<'a>(source: &'a Source, targets: &'a [(String, Tensor)], options:
         }
         entry.dtype()?;
         if !target.is_contiguous() {
-            return refuse(format!("{name} can't be loaded, because the model holds it as a strided view"));
+            // A view of another tensor, such as a tied transpose, is filled through that one.
+            let is_base =
+                |(_, base): &(String, Tensor)| base.is_contiguous() && storage_address(base) == storage_address(target);
+            if !targets.iter().any(is_base) {
+                return refuse(format!("{name} can't be loaded, because the model holds it as a strided view"));
+            }
+            report.loaded.push(name.clone());
+            continue;
         }
         match filled.insert(target.id(), (name, entry)) {
             None => pairs.push((entry, target)),

@@ -102,7 +102,10 @@ fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     let (path, permissions) = match path.metadata() {
         Ok(old) if old.is_file() => (path.canonicalize()?, Some(old.permissions())),
         Ok(_) => bail!("not a regular file; give the name of a file to write"),
-        Err(error) if error.kind() == ErrorKind::NotFound => (std::path::absolute(path)?, None),
+        Err(error) if error.kind() == ErrorKind::NotFound => match path.read_link() {
+            Ok(target) => return replace(&path.with_file_name(target), write),
+            Err(_) => (std::path::absolute(path)?, None),
+        },
         Err(error) => return Err(error.into()),
     };
     let Some(folder) = path.parent().filter(|folder| folder.is_dir()) else { bail!("its folder does not exist") };

@@ -125,6 +125,9 @@ impl Setting for Gain {
             Self::Activation(activation) if activation.as_formula().is_none() => {
                 Err(Invalid::new(format!("{activation} is not elementwise, so it has no gain")))
             }
+            Self::Activation(Activation::PReLU(prelu)) if prelu.options().num_parameters > 1 => {
+                Err(Invalid::new("a PReLU's gain depends only on its init; leave num_parameters out"))
+            }
             _ => Ok(()),
         }
     }

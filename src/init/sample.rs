@@ -156,6 +156,8 @@ impl<T: Draw> Canvas<'_, T> {
     /// bounds hold over 30% of it and otherwise from a uniform between them.
     fn truncated_normal(&mut self, TruncNormalOptions { mean, std, a, b }: TruncNormalOptions) -> Result<()> {
         const MIN_ACCEPTANCE: f64 = 1e-3;
+        // At that rate, only rounding can keep an element pending so long.
+        const MAX_ROUNDS: usize = 100_000;
         let score = |x: f64| (x - mean) / std;
         let above = |x: f64| 0.5 * libm::erfc(score(x) * FRAC_1_SQRT_2);
         let from_normal = above(a) - above(b) > 0.3;
@@ -166,9 +168,16 @@ impl<T: Draw> Canvas<'_, T> {
             bail!("N({mean}, {std}²) puts too little weight between a = {a} and b = {b}; narrow the bounds")
         }
 
+        if !T::from_f64(mean.abs() + std).to_f64().is_finite() {
+            bail!("a mean of {mean} and a std of {std} are too large for {}", self.dtype.as_str())
+        }
+
         let (mut drawn, mut chances) = (zeros::<T>(self.values.len())?, Vec::new());
         let mut pending: Vec<usize> = (0..drawn.len()).collect();
-        while !pending.is_empty() {
+        for _ in 0..MAX_ROUNDS {
+            if pending.is_empty() {
+                return Ok(());
+            }
             if from_normal {
                 self.generator.fill_normal(&mut drawn, mean, std);
             } else {
@@ -186,7 +195,7 @@ impl<T: Draw> Canvas<'_, T> {
                 libm::log(chances[index].to_f64()) > 0.5 * (peak - z) * (peak + z)
             });
         }
-        Ok(())
+        bail!("in {}, no draw falls between a = {a} and b = {b}", self.dtype.as_str())
     }
 
     fn dirac(&mut self, groups: usize) -> Result<()> {

@@ -2,13 +2,13 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::real::{Decay, Primitive, Real, operators, scaled_normal_density};
+use super::real::{Decay, Primitive, Real, operators, scaled_normal_density, times};
 
 /// A value and its derivative.
 #[derive(Clone, Copy)]
 pub struct Dual<R> {
     value: R,
-    /// `None` for a constant: it folds away when inlined, and never makes `∞ · 0`.
+    /// `None` for a constant: it folds away when inlined.
     slope: Option<R>,
 }
 
@@ -45,7 +45,7 @@ impl<R: Real> Dual<R> {
 
     #[inline(always)]
     fn slope_times(self, factor: R) -> Option<R> {
-        Some(self.slope? * factor)
+        Some(times(self.slope?, factor))
     }
 }
 

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use super::dual::Dual;
 use super::node::{keeps_backward_graph, record_differentiable, record_final};
 use super::program::MAX_OPTIONS;
-use super::{Fresh, Kernel, Launch, Map, Real};
+use super::{Fresh, Kernel, Launch, Map, Real, times};
 
 /// An elementwise function with `N` options (at most 8), written once for every device and dtype.
 ///
@@ -25,8 +25,7 @@ pub trait Formula<const N: usize = 0>: 'static {
     /// `grad` times the slope at `x`. By default it differentiates [`value`](Formula::value) with dual numbers.
     #[inline(always)]
     fn backward<R: Real>(x: R, grad: R, options: [R; N]) -> R {
-        let slope = Self::value(Dual::variable(x), Dual::constants(options)).slope();
-        R::select(slope.equals(0.0), 0.0, grad * slope)
+        times(grad, Self::value(Dual::variable(x), Dual::constants(options)).slope())
     }
 }
 
@@ -57,7 +56,7 @@ impl<F: Formula<N>, const N: usize, const RANDOM: bool> Map<3, 1, N> for Derivat
     #[inline(always)]
     fn apply<R: Real>([x, grad, outer]: [R; 3], options: [R; N]) -> [R; 1] {
         let curvature = F::backward(Dual::variable(x), Dual::from(1.0), Dual::constants(options)).slope();
-        [R::select(x.is_nan(), x, R::select(curvature.equals(0.0), 0.0, curvature * grad * outer))]
+        [R::select(x.is_nan(), x, times(times(curvature, grad), outer))]
     }
 }
 

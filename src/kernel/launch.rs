@@ -22,6 +22,14 @@ pub fn check_float(name: &str, dtype: DType) -> Result<()> {
     Ok(())
 }
 
+/// Refuses two tensors, each given with its role, that an op needs in one dtype.
+pub fn check_same_dtype(name: &str, (first, a): (&str, &Tensor), (second, b): (&str, &Tensor)) -> Result<()> {
+    if a.dtype() != b.dtype() {
+        bail!("{name}: the {first} has dtype {} but the {second} has {}", a.dtype().as_str(), b.dtype().as_str())
+    }
+    Ok(())
+}
+
 /// What a driver needs to know, apart from the buffers.
 pub struct Job {
     pub name: &'static str,

@@ -22,14 +22,14 @@ pub(crate) use basic::{add, cast, sum_columns, sum_partials, sum_rows};
 pub(crate) use cpu::matmul;
 pub use formula::Formula;
 pub(crate) use formula::{Unary, UnaryKernels};
-pub(crate) use launch::{Launch, check_float, compute_dtype};
+pub(crate) use launch::{Launch, check_float, check_same_dtype, compute_dtype};
 pub use node::isolate_backward;
 pub(crate) use node::{keeps_backward_graph, record};
 pub(crate) use program::{Kernel, Map, Row, RowMap};
 pub use real::Real;
-pub(crate) use real::{Decay, polynomial, scaled_normal_density};
+pub(crate) use real::{Decay, polynomial, scaled_normal_density, times};
 pub(crate) use shortcut::backward;
-pub(crate) use storage::{Fresh, convert, overwrite, transfer};
+pub(crate) use storage::{Fresh, convert, overwrite, storage_address, transfer};
 
 #[cfg(test)]
 mod tests;

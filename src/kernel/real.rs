@@ -3,6 +3,8 @@
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
 /// What the built-in formulas need beyond [`Real`]. It can't be named outside the crate, which seals `Real`.
+/// Its items are no part of the public API.
+#[doc(hidden)]
 pub trait Primitive: Copy {
     /// Whether this is double precision.
     const WIDE: bool;
@@ -167,6 +169,13 @@ impl<R: Real> Decay<R> {
     pub fn sigmoid_slope(self) -> R {
         self.value() / self.one_plus().square()
     }
+}
+
+/// `a · b`, and zero if either is zero, even when the other is infinite.
+#[inline(always)]
+pub fn times<R: Real>(a: R, b: R) -> R {
+    let product = a * b;
+    R::select(product.is_nan() & !a.is_nan() & !b.is_nan(), 0.0, product)
 }
 
 /// The standard normal density, divided by [`Primitive::UNSCALE`].

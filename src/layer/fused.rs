@@ -4,9 +4,9 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::activation::check_same_dtype;
 use crate::kernel::{
-    Fresh, Unary, add, cast, check_float, compute_dtype, keeps_backward_graph, matmul, record, sum_columns,
+    Fresh, Unary, add, cast, check_float, check_same_dtype, compute_dtype, keeps_backward_graph, matmul, record,
+    sum_columns,
 };
 
 pub enum Stage {

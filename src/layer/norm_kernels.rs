@@ -2,8 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::activation::check_same_dtype;
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, record, sum_partials};
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, check_same_dtype, record, sum_partials};
 
 /// One normalisation, over the trailing dimensions `shape`.
 pub struct Normalisation<'a> {

@@ -6,7 +6,7 @@ use candle_core::{ModuleT, Result, Tensor};
 
 use super::fused::{self, Stage};
 use super::{Linear, ModelConfig};
-use crate::tree::{Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
+use crate::tree::{Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, stored_mode, stored_mode_of};
 
 trait Step: Layer + ModuleT {
     fn cloned(&self) -> Box<dyn Step>;
@@ -77,7 +77,7 @@ impl Sequential {
         let flush = |x: Tensor, stages: Vec<Stage>| if stages.is_empty() { Ok(x) } else { fused::run(&x, stages) };
         for step in &self.steps {
             let layer = step.as_layer();
-            let training = mode.or(layer.own_mode()).unwrap_or(self.mode.is_training());
+            let training = mode.or_else(|| stored_mode_of(layer)).unwrap_or(self.mode.is_training());
             if let Some(linear) = layer.downcast_ref::<Linear>() {
                 stages.push(linear.stage());
             } else if let Some(call) = (!stages.is_empty()).then(|| layer.next_call(training)).flatten() {

@@ -130,7 +130,10 @@ impl Accumulator {
     pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
         let missing = self.missing();
         if !missing.is_empty() && !self.allow_missing {
-            bail!("no gradient reached {}; freeze them, or use `allow_missing(true)`", missing.join(", "))
+            bail!(
+                "no gradient reached {}; freeze them before making the accumulator, or use `allow_missing(true)`",
+                missing.join(", ")
+            )
         }
         let mut gradients = GradStore::default();
         for Entry { parameter, sum, .. } in &self.entries {

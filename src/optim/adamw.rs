@@ -9,7 +9,7 @@ use candle_nn::{Optimizer, ParamsAdamW};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, at, save_with_records};
-use crate::kernel::{Kernel, Launch, Map, Real, backward, compute_dtype};
+use crate::kernel::{Kernel, Launch, Map, Real, backward, compute_dtype, storage_address};
 use crate::tree::Layer;
 
 const RECORD: &str = "adamw";
@@ -172,12 +172,14 @@ impl AdamW {
     }
 
     fn names(&self, model: &dyn Layer) -> Result<Vec<String>> {
+        // By storage, which freezing keeps. Views of a variable are tracked, and are not it.
         let tensors = model.named_parameters().into_iter().chain(model.named_buffers());
-        let mut names: HashMap<_, _> = tensors.map(|(name, tensor)| (tensor.id(), name)).collect();
-        let name = |State { variable, .. }: &State| match names.remove(&variable.id()) {
+        let tensors = tensors.filter(|(_, tensor)| tensor.is_variable() || !tensor.track_op()).rev();
+        let mut names: HashMap<_, _> = tensors.map(|(name, tensor)| (storage_address(&tensor), name)).collect();
+        let name = |State { variable, .. }: &State| match names.remove(&storage_address(variable)) {
             Some(name) => Ok(name),
             None => bail!(
-                "AdamW: its variable of shape {:?} is not in this {}; was the model cast, moved or frozen afterwards?",
+                "AdamW: its variable of shape {:?} is not in this {}; was the model cast, moved or unfrozen since?",
                 variable.dims(),
                 model.name()
             ),

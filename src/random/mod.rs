@@ -6,7 +6,7 @@ mod stream;
 
 pub(crate) use distributions::Draw;
 pub use generator::Generator;
-pub(crate) use stream::{Stream, StreamState};
+pub(crate) use stream::Stream;
 
 /// A well-mixed word for each `index` under `seed`: SplitMix64's output, from a scrambled starting point.
 fn derive(seed: u64, index: u64) -> u64 {

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use serde::{Deserialize, Serialize};
-
 use super::{derive, fresh_seed};
 
 /// A seed and a count of calls. Clones share the count, so they never draw the same numbers.
@@ -14,18 +12,10 @@ pub struct Stream {
     calls: Arc<AtomicU64>,
 }
 
-/// The stored form.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct StreamState {
-    seed: u64,
-    calls: u64,
-}
-
 impl Stream {
     /// With no seed, takes a fresh one from the system.
     pub(crate) fn new(seed: Option<u64>) -> Self {
-        StreamState { seed: seed.unwrap_or_else(fresh_seed), calls: 0 }.into()
+        Self::at((seed.unwrap_or_else(fresh_seed), 0))
     }
 
     /// The key from which one call's elements draw.
@@ -33,8 +23,14 @@ impl Stream {
         derive(self.seed, self.calls.fetch_add(1, Ordering::Relaxed))
     }
 
-    pub(crate) fn state(&self) -> StreamState {
-        StreamState { seed: self.seed, calls: self.calls.load(Ordering::Relaxed) }
+    /// The seed, and the number of calls so far.
+    pub(crate) fn position(&self) -> (u64, u64) {
+        (self.seed, self.calls.load(Ordering::Relaxed))
+    }
+
+    /// A stream that goes on from a [`position`](Self::position), with a count of its own.
+    pub(crate) fn at((seed, calls): (u64, u64)) -> Self {
+        Self { seed, calls: Arc::new(calls.into()) }
     }
 
     /// Equal for clones.
@@ -46,11 +42,5 @@ impl Stream {
 impl Default for Stream {
     fn default() -> Self {
         Self::new(None)
-    }
-}
-
-impl From<StreamState> for Stream {
-    fn from(StreamState { seed, calls }: StreamState) -> Self {
-        Self { seed, calls: Arc::new(calls.into()) }
     }
 }

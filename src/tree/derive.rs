@@ -38,11 +38,11 @@ macro_rules! impl_layer {
     };
     (@members $($field:ident: $kind:ident,)*) => {
         fn visit<'a>(&'a self, _visitor: $crate::Visitor<'_, 'a>) {
-            $($crate::Field::show(&self.$field, stringify!($field).trim_start_matches("r#"), $crate::FieldKind::$kind, _visitor);)*
+            $($crate::__Field::show(&self.$field, stringify!($field).trim_start_matches("r#"), $crate::__FieldKind::$kind, _visitor);)*
         }
 
         fn visit_mut(&mut self, _visitor: $crate::VisitorMut) -> $crate::__Result<()> {
-            $($crate::Field::lend(&mut self.$field, stringify!($field).trim_start_matches("r#"), $crate::FieldKind::$kind, _visitor)?;)*
+            $($crate::__Field::lend(&mut self.$field, stringify!($field).trim_start_matches("r#"), $crate::__FieldKind::$kind, _visitor)?;)*
             ::std::result::Result::Ok(())
         }
     };
@@ -54,6 +54,15 @@ macro_rules! impl_layer {
 pub enum FieldKind {
     Parameter,
     Buffer,
+}
+
+impl FieldKind {
+    pub(crate) fn member<'a>(self, tensor: Tensor) -> Member<'a> {
+        match self {
+            Self::Parameter => Member::Parameter(tensor),
+            Self::Buffer => Member::Buffer(tensor),
+        }
+    }
 }
 
 #[doc(hidden)]
@@ -68,10 +77,7 @@ pub trait Field {
 
 impl Field for Tensor {
     fn show<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
-        match kind {
-            FieldKind::Parameter => visitor(name, Member::Parameter(self.clone())),
-            FieldKind::Buffer => visitor(name, Member::Buffer(self.clone())),
-        }
+        visitor(name, kind.member(self.clone()));
     }
 
     fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {

@@ -223,7 +223,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// The mode of this layer, or of the first below it that stores one. True if none does.
     fn is_training(&self) -> bool {
-        self.own_mode().or_else(|| self.modules().into_iter().find_map(Layer::own_mode)).unwrap_or(true)
+        walk::stored_mode_of(self.as_layer()).unwrap_or(true)
     }
 
     /// Draws again whatever the tree draws: parameters, in place, and the seeds of RReLU and Dropout.

@@ -11,10 +11,12 @@ mod walk;
 
 pub use container::Container;
 #[doc(hidden)]
-pub use derive::{Field, FieldKind};
+pub use derive::{Field as __Field, FieldKind as __FieldKind};
+pub(crate) use derive::{Field, FieldKind};
 pub use layer::{AsLayer, Layer, Member, MemberMut, Visitor, VisitorMut};
 pub(crate) use persist::load_from;
 pub(crate) use print::display_as_layer;
+pub(crate) use walk::{has_ties, stored_mode_of};
 
 /// The mode of a layer that stores one. A new layer is in training mode.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,20 +4,34 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use candle_core::{Error, Result, bail};
+use serde::{Deserialize, Serialize};
 
 use super::walk::{self, Kind};
 use super::{Layer, rebind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source, save_with_records};
-use crate::random::{Stream, StreamState};
+use crate::random::Stream;
 
 /// It is a record and not a tensor, so that PyTorch's strict loading doesn't meet it.
 const RANDOM_STATE: &str = "random_state";
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StreamState {
+    seed: u64,
+    calls: u64,
+    /// Layers that are clones of one another count their calls together, and have the same number here.
+    counter: usize,
+}
+
 pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
     check_serializable(layer)?;
     let modules = walk::modules(layer, Layer::is_serializable);
-    let states: BTreeMap<_, _> =
-        modules.into_iter().filter_map(|(path, layer)| Some((path, layer.stream()?.state()))).collect();
+    let (mut states, mut counters) = (BTreeMap::new(), HashMap::new());
+    for (path, stream) in modules.iter().filter_map(|(path, layer)| Some((path, layer.stream()?))) {
+        let next = counters.len();
+        let (counter, (seed, calls)) = (*counters.entry(stream.identity()).or_insert(next), stream.position());
+        states.insert(path, StreamState { seed, calls, counter });
+    }
 
     let mut records = Vec::from_iter(layer.config_record().map(|config| ("config", config)));
     if !states.is_empty() {
@@ -37,11 +51,10 @@ pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) 
     rebind::make_contiguous(layer)?;
     let report = source.load_into(&walk::tensors(layer, Kind::Saved), options)?;
 
-    // Layers that were clones of one another must go on sharing their count of calls.
-    let mut restored: HashMap<StreamState, Stream> = HashMap::new();
+    let mut restored: HashMap<usize, Stream> = HashMap::new();
     layer.apply(&mut |path, layer| {
         if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(&format!("{path}."))) {
-            *stream = restored.entry(state).or_insert_with(|| state.into()).clone();
+            *stream = restored.entry(state.counter).or_insert_with(|| Stream::at((state.seed, state.calls))).clone();
         }
         Ok(())
     })?;

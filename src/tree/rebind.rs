@@ -6,17 +6,32 @@ use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 
 use super::walk::{self, Kind};
 use super::{Layer, MemberMut};
-use crate::kernel::{check_float, convert, transfer};
+use crate::kernel::{check_float, convert, storage_address, transfer};
+use crate::random::Stream;
+
+fn all_tensors(layer: &dyn Layer) -> Vec<(String, Tensor)> {
+    walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat())
+}
 
 /// Replaces each tensor for which `change` gives another. It is asked once for a tied tensor, and if anything
 /// fails the tree is left as it was.
 fn rebind(layer: &mut dyn Layer, change: impl Fn(&Tensor) -> Result<Option<Tensor>>) -> Result<()> {
+    let tensors = all_tensors(layer);
     let mut replacements: HashMap<TensorId, Tensor> = HashMap::new();
-    for (_, old) in walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat()) {
-        replacements.extend(change(&old)?.map(|new| (old.id(), new)));
+    for (_, old) in &tensors {
+        replacements.extend(change(old)?.map(|new| (old.id(), new)));
     }
     if replacements.is_empty() {
         return Ok(());
+    }
+    // A view of a variable, such as its transpose, can be frozen with it. Nothing else can be done to it.
+    for (name, view) in tensors.iter().filter(|(_, tensor)| tensor.track_op() && !tensor.is_variable()) {
+        let shares = |tensor: &Tensor| storage_address(tensor) == storage_address(view);
+        let is_base_replaced =
+            || tensors.iter().any(|(_, other)| shares(other) && replacements.contains_key(&other.id()));
+        if replacements.get(&view.id()).map_or_else(is_base_replaced, |new| !shares(new)) {
+            bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
+        }
     }
     let mut replace = |_: &str, layer: &mut dyn Layer| {
         layer.visit_mut(&mut |_, member| {
@@ -80,14 +95,24 @@ pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
     layer.apply(&mut |_, layer| {
         if let Some(stream) = layer.stream_mut() {
             // The original is kept so that no other stream can take its address.
-            let (_, copy) = copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), stream.state().into()));
-            *stream = Clone::clone(copy);
+            let (_, copy) =
+                copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), Stream::at(stream.position())));
+            *stream = copy.clone();
         }
         Ok(())
     })
 }
 
 /// Gives each untracked strided or broadcast tensor storage of its own, so that it can be filled in place.
+/// A view of another of the tree's tensors stays one.
 pub fn make_contiguous(layer: &mut dyn Layer) -> Result<()> {
-    rebind(layer, |old| (!old.is_contiguous() && !old.track_op()).then(|| old.contiguous()).transpose())
+    let tensors = all_tensors(layer);
+    let bases: HashSet<usize> = tensors
+        .iter()
+        .filter(|(_, tensor)| tensor.is_contiguous())
+        .map(|(_, tensor)| storage_address(tensor))
+        .collect();
+    rebind(layer, |old| {
+        (!old.track_op() && !bases.contains(&storage_address(old))).then(|| old.contiguous()).transpose()
+    })
 }

@@ -5,7 +5,7 @@ use std::sync::PoisonError;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarMap;
 
-use super::{Field, FieldKind, Layer, Member, Visitor, VisitorMut};
+use super::{Field, FieldKind, Layer, Visitor, VisitorMut};
 
 /// Sorted by name, because the map keeps no order.
 fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
@@ -24,12 +24,7 @@ fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
 /// buffers. `VarMap` has a `save` and a `load` of its own, so write `Layer::save(&map, path)`.
 impl Layer for VarMap {
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        for (name, tensor, kind) in members(self) {
-            match kind {
-                FieldKind::Parameter => visitor(&name, Member::Parameter(tensor)),
-                FieldKind::Buffer => visitor(&name, Member::Buffer(tensor)),
-            }
-        }
+        members(self).into_iter().for_each(|(name, tensor, kind)| visitor(&name, kind.member(tensor)));
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {

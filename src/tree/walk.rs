@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use candle_core::{Result, Tensor};
 
 use super::{Layer, Member, MemberMut};
+use crate::kernel::storage_address;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -38,6 +39,17 @@ pub fn modules(root: &dyn Layer, include: impl Fn(&dyn Layer) -> bool) -> Vec<(S
         }
     }
     found
+}
+
+/// The mode of `layer`, or of the first below it that stores one.
+pub fn stored_mode_of(layer: &dyn Layer) -> Option<bool> {
+    layer.own_mode().or_else(|| layer.modules().into_iter().find_map(Layer::own_mode))
+}
+
+/// Whether any two parameters share their storage.
+pub fn has_ties(layer: &dyn Layer) -> bool {
+    let mut seen = HashSet::new();
+    !tensors(layer, Kind::Parameter).iter().all(|(_, tensor)| seen.insert(storage_address(tensor)))
 }
 
 /// A tied tensor appears under each of its names.

@@ -180,11 +180,11 @@ pub fn elementwise_ops() -> Vec<Op> {
 #[rustfmt::skip]
 pub fn other_ops() -> Vec<Op> {
     use Input::*;
-    let cross_entropy = |options: CrossEntropyOptions| move |x: &[Tensor]| loss::cross_entropy_with(&x[0], &targets(&x[0])?, options);
+    let cross_entropy = |options: CrossEntropyOptions| move |x: &[Tensor]| loss::cross_entropy_with(&x[0], &targets(&x[0])?, options.clone());
     let bce = |reduction| move |x: &[Tensor]| {
         loss::binary_cross_entropy_with_logits_with(&x[0], &x[1], BCEWithLogitsOptions::default().reduction(reduction))
     };
-    let plain = CrossEntropyOptions::default();
+    let plain = CrossEntropyOptions::default;
     let linear = |x: &[Tensor], at: usize| Linear::new(x[at].clone(), x.get(at + 1).cloned());
     let mut ops = vec![
         op("prelu", &[Same, Channels], true, |x| prelu(&x[0], &x[1])),
@@ -200,10 +200,10 @@ pub fn other_ops() -> Vec<Op> {
             options.build(DType::F32, x[0].device())?.forward_t(&x[0], false)
         }),
         op("rms_norm", &[Same, Features], true, |x| RMSNorm::new(x[1].clone(), 1e-6).forward_t(&x[0], false)),
-        op("cross_entropy", &[Same], true, cross_entropy(plain)),
-        op("cross_entropy, smoothed", &[Same], true, cross_entropy(plain.ignore_index(1).label_smoothing(0.25))),
-        op("cross_entropy, sum", &[Same], true, cross_entropy(plain.reduction(Reduction::Sum))),
-        op("cross_entropy, none", &[Same], true, cross_entropy(plain.ignore_index(0).reduction(Reduction::None))),
+        op("cross_entropy", &[Same], true, cross_entropy(plain())),
+        op("cross_entropy, smoothed", &[Same], true, cross_entropy(plain().ignore_index(1).label_smoothing(0.25))),
+        op("cross_entropy, sum", &[Same], true, cross_entropy(plain().reduction(Reduction::Sum))),
+        op("cross_entropy, none", &[Same], true, cross_entropy(plain().ignore_index(0).reduction(Reduction::None))),
         op("bce", &[Same, Same], true, bce(Reduction::Mean)),
         op("bce, none", &[Same, Same], false, bce(Reduction::None)),
         op("linear", &[Same, Square, Features], true, move |x| linear(x, 1).forward_t(&x[0], false)),

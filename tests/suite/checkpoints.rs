@@ -285,9 +285,41 @@ fn saving_follows_the_umask_and_keeps_permissions_and_links() -> Result<()> {
     model.save(&path)?;
     assert_eq!(mode(&path)?, mode(&plain)?);
 
+    symlink("later", folder.path().join("dangling"))?;
+    model.save(folder.path().join("dangling"))?;
+    assert!(folder.path().join("later").is_file());
+
     fs::set_permissions(&path, fs::Permissions::from_mode(0o640))?;
     symlink(&path, &link)?;
     pair("x", "y")?.save(&link)?;
     assert!(link.is_symlink() && mode(&path)? == 0o640 && checkpoint::read(&path, CPU)?.contains_key("x"));
+    Ok(())
+}
+
+#[test]
+fn a_tied_transpose_loads_and_is_never_cut_loose() -> Result<()> {
+    let autoencoder = |seed| -> Result<Sequential> {
+        let encoder = LinearOptions::new(3, 2).build(DType::F32, CPU, &mut Generator::new(seed))?;
+        Ok(Sequential::new().with(encoder.clone()).with(Linear::new(encoder.weight().t()?, None)))
+    };
+    let (file, saved, mut model) = (tempfile::NamedTempFile::new()?, autoencoder(0)?, autoencoder(1)?);
+    saved.save(file.path())?;
+    model.load(file.path())?;
+    assert_eq!(snapshot(&model.inference_copy()?), snapshot(&saved));
+    for refused in [model.deep_clone().map(drop), model.to_dtype(DType::F16), model.freeze("0")] {
+        assert_refused(refused, &["1.weight", "lose its link"]);
+    }
+    assert_refused(Sequential::open(file.path(), CPU), &["no model config"]);
+    Ok(())
+}
+
+#[test]
+fn layers_share_a_stream_after_loading_only_if_they_did_before() -> Result<()> {
+    let layer = RReLU::default().with_seed(1);
+    let saved = Sequential::new().with(layer.deep_clone()?).with(layer.deep_clone()?).with(layer.clone()).with(layer);
+    let (file, x) = (tempfile::NamedTempFile::new()?, random(50, 0));
+    saved.forward(&x)?;
+    saved.save(file.path())?;
+    assert_eq!(values(&Sequential::open(file.path(), CPU)?.forward(&x)?), values(&saved.forward(&x)?));
     Ok(())
 }

@@ -108,6 +108,10 @@ fn absurd_configs_are_refused_at_a_stated_limit() {
         &["layers[0]", "2147483648 parameters"],
     );
     assert_refused(build(&r#""relu","#.repeat(10_001)), &["10000 layers"]);
+    assert_refused(
+        build(&r#"{"type": "prelu", "num_parameters": 1048576},"#.repeat(2000)),
+        &["layers[16]", "PReLU slopes"],
+    );
     let nested = |depth| format!("{}{}", r#"{"type": "sequential", "layers": ["#.repeat(depth), "]}".repeat(depth));
     assert!(build(&nested(32)).is_ok());
     assert_refused(build(&nested(33)), &["32 levels"]);

@@ -51,6 +51,7 @@ fn duals_keep_the_tails_and_the_kinks() -> Result<()> {
     formula!(OwnSigmoid, |x| x.sigmoid());
     formula!(OwnSoftplus, |x| x.softplus());
     formula!(OwnTanh, |x| x.tanh());
+    formula!(Root, |x| x.max(0.0).sqrt());
     formula!(OwnAbs, |x| x.abs() * 2.0);
     let slopes = |layer: Custom, x: &[f64]| -> Result<Vec<f64>> {
         let one = vector(&[1.0], CPU, DType::F32);
@@ -59,6 +60,7 @@ fn duals_keep_the_tails_and_the_kinks() -> Result<()> {
     check_close(&slopes(Custom::new(OwnSigmoid, [])?, &[0.0, 30.0, -200.0])?, &[0.25, (-30f64).exp(), 0.0], 1e-6, 0.0)?;
     check_close(&slopes(Custom::new(OwnSoftplus, [])?, &[0.0, 200.0, -30.0])?, &[0.5, 1.0, (-30f64).exp()], 1e-6, 0.0)?;
     check_close(&slopes(Custom::new(OwnTanh, [])?, &[0.0, 20.0])?, &[1.0, 20f64.cosh().powi(-2)], 1e-6, 0.0)?;
+    assert_eq!(slopes(Custom::new(Root, [])?, &[-1.0, 4.0])?, [0.0, 0.25]);
     assert_eq!(slopes(Custom::new(OwnAbs, [])?, &[0.0, f64::NEG_INFINITY])?, [0.0, -2.0]);
     Ok(())
 }
@@ -87,7 +89,7 @@ fn a_panic_in_a_formula_is_an_error_and_breaks_nothing() -> Result<()> {
 
 #[test]
 fn a_custom_module_is_a_layer_like_any_other() -> Result<()> {
-    formula!(Doubled, |x| SiLU::value(x, []) * 2.0);
+    formula!(Doubled, |x| x * x.sigmoid() * 2.0);
     let layer = Custom::new(Doubled, [])?.inplace(true);
     assert_eq!(layer.to_string(), "Doubled(inplace=true)");
     check_close(&[layer.gain()?], &[1.6765 / 2.0], 1e-4, 0.0)?;

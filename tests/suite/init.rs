@@ -142,6 +142,7 @@ fn bad_requests_name_the_cause() {
         (r#""eye""#, &[2, 2, 2], &["2 dimensions"]),
         (r#""dirac""#, &[2, 2], &["3, 4 or 5"]),
         (r#"{"type": "dirac", "groups": 2}"#, &[3, 2, 2], &["groups (2)", "3"]),
+        (r#"{"type": "trunc_normal", "std": 5e38, "a": -3e38, "b": 3e38}"#, &[4, 4], &["too large for f32"]),
         (r#""zeros""#, &[1 << 40, 1 << 40], &["limit"]),
         (r#"{"type": "uniform", "b": 1e300}"#, &[2], &["too wide"]),
         (r#"{"type": "trunc_normal", "a": 50, "b": 1e9}"#, &[2], &["too little weight"]),

@@ -68,7 +68,14 @@ fn no_result_depends_on_the_thread_count() -> Result<()> {
         let ops = all_ops().into_iter().filter(|op| names.contains(&op.name));
         let results: Result<Vec<_>> =
             ops.map(|op| Trial::new([9, 40, 130], DType::F32, Layout::Contiguous).run(&op, CPU)).collect();
-        return Ok(std::fs::write(path, format!("{:?}", results?))?);
+        let mut results = results?;
+        for (rows, inputs, outputs) in [(128, 784, 64), (33, 1300, 10), (1, 900, 1031), (1500, 700, 1), (1030, 50, 49)]
+        {
+            let tensors = [random((rows, inputs), 0), random((outputs, inputs), 1), random(outputs, 2)];
+            let linear = |x: &[Tensor]| Linear::new(x[1].clone(), Some(x[2].clone())).forward_t(&x[0], false);
+            results.push(through_autograd(linear, &tensors, &random((rows, outputs), 3))?.iter().map(values).collect());
+        }
+        return Ok(std::fs::write(path, format!("{results:?}"))?);
     }
     let file = tempfile::NamedTempFile::new()?;
     let with_threads = |count: &str| -> Result<Vec<u8>> {

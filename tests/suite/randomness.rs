@@ -104,6 +104,26 @@ fn a_train_flag_is_never_ignored() -> Result<()> {
 }
 
 #[test]
+fn a_block_that_stores_no_mode_follows_its_children() -> Result<()> {
+    #[derive(Clone, Default)]
+    struct Block {
+        drop: Dropout,
+    }
+    impl_layer!(Block { drop });
+    impl ModuleT for Block {
+        fn forward_t(&self, x: &Tensor, train: bool) -> candle_core::Result<Tensor> {
+            self.drop.forward_t(x, train)
+        }
+    }
+
+    let (mut model, x) = (Sequential::new().with(Block::default()), random(50, 0));
+    assert_ne!(values(&model.forward(&x)?), values(&x));
+    model.get_mut(0).unwrap().eval();
+    assert_eq!(values(&model.forward(&x)?), values(&x));
+    Ok(())
+}
+
+#[test]
 fn fusing_changes_no_draw() -> Result<()> {
     let x = random((5, 6), 0);
     let (fused, apart) = (network(0, DType::F32, CPU), network(0, DType::F32, CPU));

@@ -98,6 +98,8 @@ fn adamw_refuses_bad_settings_and_state() -> Result<()> {
     optimiser.set_learning_rate(f64::NAN);
     assert_refused(take_steps(&model, &mut optimiser, 1), &["lr", "NaN"]);
     optimiser.set_learning_rate(0.1);
+    model.freeze("0")?;
+    optimiser.save(&model, file.path())?;
     model.to_dtype(DType::F64)?;
     assert_refused(optimiser.save(&model, file.path()), &["not in this Sequential"]);
     Ok(())

@@ -13,6 +13,15 @@ use crate::kernel::storage::Fresh;
 /// Below this many multiplications, one thread is faster.
 const PARALLEL_FROM: usize = 1 << 18;
 
+// gemm chooses its order of summation by the shape that it is given. These keep that order the same however the
+// output is cut, so that no result depends on the number of threads.
+/// gemm never splits this many terms.
+const DEPTH: usize = 512;
+/// gemm has another kernel for an output of fewer elements.
+const SMALLEST_BLOCK: usize = 257;
+/// Cuts fall on whole vectors.
+const ALIGNMENT: usize = 16;
+
 /// `a · b + bias`, for matrices of any layout and a contiguous bias, all f32 or all f64, on the CPU.
 pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
     if a.dtype() == DType::F64 { product::<f64>(a, b, bias) } else { product::<f32>(a, b, bias) }
@@ -41,6 +50,10 @@ impl<'a, T: WithDType> Matrix<'a, T> {
             None => bail!("matmul: a tensor's shape reaches past its stored elements"),
         }
     }
+
+    fn at(&self, row: usize, column: usize) -> *const T {
+        self.values.as_ptr().wrapping_add(row * self.row_stride + column * self.column_stride)
+    }
 }
 
 struct Output<T>(*mut T);
@@ -68,41 +81,33 @@ fn product<T: Compute + WithDType>(a: &Tensor, b: &Tensor, bias: Option<&Tensor>
 
     // Cut the longer side: each thread packs all of the other matrix again.
     let threads = if (m * n).saturating_mul(k) < PARALLEL_FROM { 1 } else { threads::count() };
-    let piece = |length: usize| length.div_ceil(threads).next_multiple_of(16);
-    let (height, width) = if m >= n { (piece(m), n) } else { (m, piece(n)) };
-    let tasks = if m * n == 0 { 0 } else { m.div_ceil(height) * n.div_ceil(width) };
+    let (long, short) = (m.max(n), m.min(n));
+    let units = long / SMALLEST_BLOCK.div_ceil(short.max(1)).next_multiple_of(ALIGNMENT);
+    let tasks = if short == 0 { 0 } else { units.clamp(1, threads) };
+    let edge = |task: usize| if task == tasks { long } else { long / ALIGNMENT * task / tasks * ALIGNMENT };
     threads::spread("matmul", tasks, true, &|tasks| {
         for task in tasks {
-            let (row, column) = if m >= n { (task * height, 0) } else { (0, task * width) };
-            let (rows, columns) = (height.min(m - row), width.min(n - column));
-            let block = output.at(row * n + column);
+            let (rows, columns) =
+                if m >= n { (edge(task)..edge(task + 1), 0..n) } else { (0..m, edge(task)..edge(task + 1)) };
+            let block = output.at(rows.start * n + columns.start);
             // SAFETY: the block lies within the output and is this task's alone, and `Matrix` checked the inputs.
             unsafe {
                 if let Some(bias) = &bias {
-                    let bias = &bias[column..column + columns];
-                    (0..rows).for_each(|row| block.add(row * n).copy_from_nonoverlapping(bias.as_ptr(), columns));
+                    let bias = &bias[columns.clone()];
+                    (0..rows.len())
+                        .for_each(|row| block.add(row * n).copy_from_nonoverlapping(bias.as_ptr(), bias.len()));
                 }
-                gemm::gemm(
-                    rows,
-                    columns,
-                    k,
-                    block,
-                    1,
-                    n as isize,
-                    bias.is_some(),
-                    a.values.as_ptr().wrapping_add(row * a.row_stride),
-                    a.column_stride as isize,
-                    a.row_stride as isize,
-                    b.values.as_ptr().wrapping_add(column * b.column_stride),
-                    b.column_stride as isize,
-                    b.row_stride as isize,
-                    T::from(1.0),
-                    T::from(1.0),
-                    false,
-                    false,
-                    false,
-                    gemm::Parallelism::None,
-                );
+                for start in (0..k.max(1)).step_by(DEPTH) {
+                    let (one, adds) = (T::from(1.0), bias.is_some() || start > 0);
+                    #[rustfmt::skip]
+                    gemm::gemm(
+                        rows.len(), columns.len(), DEPTH.min(k - start),
+                        block, 1, n as isize, adds,
+                        a.at(rows.start, start), a.column_stride as isize, a.row_stride as isize,
+                        b.at(start, columns.start), b.column_stride as isize, b.row_stride as isize,
+                        one, one, false, false, false, gemm::Parallelism::None,
+                    );
+                }
             }
         }
     })?;

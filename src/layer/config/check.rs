@@ -6,6 +6,8 @@ use crate::config::{Checked, Invalid};
 
 const MAX_LAYERS: usize = 10_000;
 const MAX_PARAMETERS: usize = 1 << 31;
+/// Unlike the other parameters, these take their memory when a config is read.
+const MAX_SLOPES: usize = 1 << 24;
 const MAX_NESTING: usize = 32;
 
 /// A running count, held against the limits.
@@ -13,6 +15,7 @@ const MAX_NESTING: usize = 32;
 pub struct Tally {
     layers: usize,
     parameters: usize,
+    slopes: usize,
 }
 
 impl Tally {
@@ -34,18 +37,25 @@ impl Tally {
                 size(&[size(&norm.normalized_shape), 1 + usize::from(norm.bias)])
             }
             LayerConfig::RMSNorm(norm) if norm.elementwise_affine => size(&norm.normalized_shape),
-            LayerConfig::Activation(Activation::PReLU(prelu)) => prelu.options().num_parameters,
+            LayerConfig::Activation(Activation::PReLU(prelu)) => {
+                self.slopes += prelu.options().num_parameters;
+                prelu.options().num_parameters
+            }
             _ => 0,
         };
         self.layers += 1;
         self.parameters = self.parameters.saturating_add(parameters);
-        if self.layers > MAX_LAYERS {
-            return Err(Invalid::new(format!("the model has more than the limit of {MAX_LAYERS} layers")));
+        let counts = [
+            (self.layers, MAX_LAYERS, "layers"),
+            (self.parameters, MAX_PARAMETERS, "parameters"),
+            (self.slopes, MAX_SLOPES, "PReLU slopes"),
+        ];
+        match counts.into_iter().find(|(count, limit, _)| count > limit) {
+            Some((_, limit, things)) => {
+                Err(Invalid::new(format!("the model has more than the limit of {limit} {things}")))
+            }
+            None => Ok(()),
         }
-        if self.parameters > MAX_PARAMETERS {
-            return Err(Invalid::new(format!("the model has more than the limit of {MAX_PARAMETERS} parameters")));
-        }
-        Ok(())
     }
 
     fn add_all(&mut self, config: &ModelConfig, depth: usize) -> Checked {

@@ -13,13 +13,13 @@ use crate::checkpoint::{LoadOptions, Source, at, read_text};
 use crate::config::{Checked, Invalid};
 use crate::kernel::check_float;
 use crate::random::Generator;
-use crate::tree::{Layer, load_from};
+use crate::tree::{Layer, has_ties, load_from};
 
 const MAX_FILE_MIB: u64 = 16;
 
 /// The layers of a [`Sequential`]. In JSON: `{"layers": [{"type": "linear", "in_features": 4, ...}, "silu"]}`.
 ///
-/// It may hold 10,000 layers, 2³¹ parameters and 32 levels of nesting.
+/// It may hold 10,000 layers, 2³¹ parameters (2²⁴ of them in PReLUs) and 32 levels of nesting.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -59,8 +59,11 @@ impl ModelConfig {
         crate::config::Setting::read(json).map_err(|cause| at(path, cause))
     }
 
-    /// The config that builds a model like this one. `None` if it has a layer that no config describes.
+    /// The config that builds a model like this one. `None` if it has tied weights, or a layer of another kind.
     pub fn describing(model: &Sequential) -> Option<Self> {
+        if has_ties(model) {
+            return None;
+        }
         let describe = |layer: &dyn Layer| {
             let centred = |norm: &&LayerNorm| norm.remove_mean();
             (layer.downcast_ref().map(Linear::options).map(LayerConfig::Linear))
@@ -86,13 +89,7 @@ impl ModelConfig {
     fn build_checked(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Checked<Sequential> {
         let mut model = Sequential::new();
         for (index, layer) in self.layers.iter().enumerate() {
-            let built = match layer {
-                LayerConfig::Sequential(nested) => {
-                    nested.build_checked(dtype, device, generator).map(|nested| model.push(nested))
-                }
-                _ => layer.add_to(&mut model, dtype, device, generator).map_err(Invalid::new),
-            };
-            built.map_err(at_layer(index))?;
+            layer.add_to(&mut model, dtype, device, generator).map_err(at_layer(index))?;
         }
         Ok(model)
     }
@@ -103,7 +100,7 @@ fn at_layer(index: usize) -> impl Fn(Invalid) -> Invalid {
 }
 
 impl LayerConfig {
-    fn add_to(&self, model: &mut Sequential, dtype: DType, device: &Device, generator: &mut Generator) -> Result<()> {
+    fn add_to(&self, model: &mut Sequential, dtype: DType, device: &Device, generator: &mut Generator) -> Checked {
         fn started<L: Layer + Clone>(
             template: &L,
             dtype: DType,
@@ -118,15 +115,21 @@ impl LayerConfig {
             layer.reset(generator).map(|()| layer)
         }
 
-        match self {
-            Self::Linear(options) => model.push(options.build(dtype, device, generator)?),
-            Self::Activation(activation) => model.push(started(activation, dtype, device, generator)?),
-            Self::Dropout(options) => model.push(started(&Dropout::new(*options)?, dtype, device, generator)?),
-            Self::LayerNorm(options) => model.push(options.build(dtype, device)?),
-            Self::RMSNorm(options) => model.push(options.build(dtype, device)?),
-            Self::Sequential(config) => model.push(config.build(dtype, device, generator)?),
-        }
-        Ok(())
+        let added = match self {
+            Self::Linear(options) => options.build(dtype, device, generator).map(|layer| model.push(layer)),
+            Self::Activation(activation) => {
+                started(activation, dtype, device, generator).map(|layer| model.push(layer))
+            }
+            Self::Dropout(options) => Dropout::new(*options)
+                .and_then(|layer| started(&layer, dtype, device, generator))
+                .map(|layer| model.push(layer)),
+            Self::LayerNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
+            Self::RMSNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
+            Self::Sequential(config) => {
+                return config.build_checked(dtype, device, generator).map(|layer| model.push(layer));
+            }
+        };
+        added.map_err(Invalid::new)
     }
 }
 
