@@ -28,3 +28,15 @@ pub use random::Generator;
 #[doc(hidden)]
 pub use tree::{__Field, __FieldKind};
 pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident),*) => {$(
+            #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+            mod $page {}
+        )*};
+    }
+    pages!(activations, initialisation, tree, checkpoints, configs, training, pytorch, architecture);
+}

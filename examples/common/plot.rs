@@ -25,12 +25,12 @@ pub struct Panel {
     pub lines: Vec<(String, Vec<(f64, f64)>)>,
 }
 
-/// Draws `panels`, each of `size` pixels, in rows of `columns`.
+/// Draws `panels`, each of `size` pixels, in rows of `columns`. They share the first one's legend.
 pub fn draw(path: impl AsRef<Path>, panels: &[Panel], columns: usize, size: (u32, u32)) -> Result<()> {
     let rows = panels.len().div_ceil(columns);
     let canvas = SVGBackend::new(path.as_ref(), (size.0 * columns as u32, size.1 * rows as u32)).into_drawing_area();
     canvas.fill(&WHITE)?;
-    for (area, Panel { title, axes, lines }) in canvas.split_evenly((rows, columns)).iter().zip(panels) {
+    for (index, (area, Panel { title, axes, lines })) in canvas.split_evenly((rows, columns)).iter().zip(panels).enumerate() {
         let finite =
             |points: &[(f64, f64)]| Vec::from_iter(points.iter().copied().filter(|(x, y)| (x + y).is_finite()));
         let (xs, mut ys): (Vec<f64>, Vec<f64>) = lines.iter().flat_map(|(_, points)| finite(points)).unzip();
@@ -50,11 +50,11 @@ pub fn draw(path: impl AsRef<Path>, panels: &[Panel], columns: usize, size: (u32
             let series = chart.draw_series(LineSeries::new(finite(points), style))?;
             series.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], style));
         }
-        if lines.len() > 1 {
+        if index == 0 {
             chart
                 .configure_series_labels()
-                .position(SeriesLabelPosition::UpperLeft)
-                .background_style(WHITE.mix(0.7))
+                .position(SeriesLabelPosition::UpperMiddle)
+                
                 .draw()?;
         }
     }

@@ -91,7 +91,8 @@ macro_rules! elementwise {
             $options $(($($(#[$required_doc])* $required: f64,)+))? {
                 $($(#[$field_doc])* $field: f64 = $default,)*
                 $(
-                    /// Whether to overwrite the input, unless autograd tracks it or its elements overlap.
+                    /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements overlap.
+                    /// Don't give it a tensor that a tracked op has already read.
                     $inplace: bool = false,
                 )?
             }

@@ -50,21 +50,31 @@ def time_pytorch(folder, *frozen):
 
 
 def compare(folder, scratch, *frozen):
+    """PyTorch's f32 cross-entropy over 49,152 classes moves its smallest gradients by 1e-3 from its own f64 ones.
+    So f32 judges the gradient as a whole, and f64 each tensor of it."""
+    import torch
     from safetensors.torch import load_file
 
-    model, ours = load(folder, frozen), load_file(f"{scratch}/first")
+    ours = load_file(f"{scratch}/first")
     tokens, our_loss = ours.pop("tokens"), ours.pop("loss")
-    loss = loss_of(model, tokens)
-    loss.backward()
-    theirs = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-    assert ours.keys() == theirs.keys(), "exactly the parameters that aren't frozen have gradients"
-    loss_error = abs(our_loss / loss - 1).item()
-    worst = max(((ours[name] - grad).norm() / grad.norm()).item() for name, grad in theirs.items())
+
+    def errors(dtype):
+        model = load(folder, frozen).to(dtype)
+        loss = loss_of(model, tokens)
+        loss.backward()
+        theirs = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        assert ours.keys() == theirs.keys(), "exactly the parameters that aren't frozen have gradients"
+        gaps, sizes = torch.tensor([[(ours[name] - grad).norm(), grad.norm()] for name, grad in theirs.items()]).T
+        return abs(our_loss / loss - 1).item(), (gaps.norm() / sizes.norm()).item(), (gaps / sizes).max().item()
+
+    (loss_error, whole, worst_f32), (_, _, worst) = errors(torch.float32), errors(torch.float64)
     tuned_loss = loss_of(load(f"{scratch}/tuned", []), tokens).item()
-    assert loss_error <= 1e-3 and worst <= 1e-3 and tuned_loss < loss
-    print(
-        f"loss within {loss_error:.0e}, {len(ours)} gradients within {worst:.0e}; tuned, {loss:.3f} falls to {tuned_loss:.3f}"
+    summary = (
+        f"loss within {loss_error:.1e} and gradient within {whole:.1e} of f32; each of {len(ours)} tensors within "
+        f"{worst:.1e} of f64 ({worst_f32:.1e} of f32); tuned, the loss falls from {our_loss:.3f} to {tuned_loss:.3f}"
     )
+    assert max(loss_error, whole, worst) <= 1e-3 and tuned_loss < our_loss, summary
+    print(summary)
 
 
 def download():
