@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use candle_core::{DType, Device};
-use candle_layers::{Layer, SaveOptions, Sequential, SoftmaxOptions, checkpoint, softmax};
+use candle_layers::{Generator, Layer, ModelConfig, SaveOptions, Sequential, SoftmaxOptions, checkpoint, softmax};
 use clap::Parser;
 use common::data::Dataset;
 
@@ -16,6 +16,9 @@ struct Args {
     /// The model's file or folder [default: models/digits]
     #[arg(long)]
     model: Option<PathBuf>,
+    /// The model's config, for weights that don't carry one, such as PyTorch's
+    #[arg(long)]
+    config: Option<PathBuf>,
     /// A data file, as for `train` [default: the digits]
     #[arg(long)]
     data: Option<PathBuf>,
@@ -40,7 +43,14 @@ fn draw(pixels: &[f32]) {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let mut model = Sequential::open(args.model.unwrap_or_else(|| common::digits("model.safetensors")), &args.device)?;
+    let weights = args.model.unwrap_or_else(|| common::digits("model.safetensors"));
+    let mut model = match args.config {
+        None => Sequential::open(weights, &args.device)?,
+        Some(config) => {
+            let mut model = ModelConfig::from_file(config)?.build(DType::F32, &args.device, &mut Generator::new(0))?;
+            model.load(weights).map(|()| model)?
+        }
+    };
     model.to_dtype(DType::F32)?;
     let model = model.inference_copy()?;
     let is_digits = args.data.is_none();

@@ -3,6 +3,7 @@
 mod common;
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +17,6 @@ use common::plot::{self, Panel};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-const BATCH_SIZE: usize = 32;
 const WEIGHTS: &str = "model.safetensors";
 const PROGRESS_KEY: &str = "progress";
 
@@ -35,13 +35,20 @@ struct Args {
     /// The seed of the weights, the shuffling, RReLU and Dropout
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// The first epoch's learning rate. It falls by 7% each epoch, to a hundredth
+    #[arg(long, default_value_t = 3e-3)]
+    lr: f64,
+    /// Samples in a step
+    #[arg(long, default_value = "32")]
+    batch_size: NonZeroUsize,
     /// The number of epochs, counting those before a resume
     #[arg(long, default_value_t = 40)]
     epochs: usize,
-    /// The folder for the config, the weights, the optimiser's state and the loss curve
+    /// The folder for the config, the weights, the optimiser's state and the loss curve. A new run moves the one
+    /// that is there to its subfolder `previous`
     #[arg(long, visible_alias = "output", default_value = "out/digits")]
     out: PathBuf,
-    /// Go on from the run in the output folder, with its config and its random state
+    /// Go on from the run in the output folder. Give the same data, seed, learning rate and batch size
     #[arg(long)]
     resume: bool,
 }
@@ -49,6 +56,8 @@ struct Args {
 /// What a run needs to go on, besides the model and the optimiser. It is saved in the model's metadata.
 #[derive(Serialize, Deserialize)]
 struct Progress {
+    /// The flags and the data that the run began with.
+    setup: String,
     generator: Generator,
     /// The training loss and the held-out loss of each finished epoch.
     losses: Vec<[f32; 2]>,
@@ -65,16 +74,16 @@ fn optimiser_path(folder: &Path, epochs: usize) -> PathBuf {
 }
 
 impl Run {
-    fn start(args: &Args) -> Result<Self> {
+    fn start(args: &Args, setup: String) -> Result<Self> {
         let path = args.config.clone().unwrap_or_else(|| common::digits("config.json"));
         let mut generator = Generator::new(args.seed);
         let model = ModelConfig::from_file(&path)?.build(DType::F32, &args.device, &mut generator);
         let model = model.with_context(|| path.display().to_string())?;
-        let optimiser = AdamW::new_lr(model.trainable_variables(), 0.0)?;
-        Ok(Self { model, optimiser, progress: Progress { generator, losses: Vec::new() } })
+        let optimiser = AdamW::new_lr(model.trainable_variables(), args.lr)?;
+        Ok(Self { model, optimiser, progress: Progress { setup, generator, losses: Vec::new() } })
     }
 
-    fn resume(args: &Args) -> Result<Self> {
+    fn resume(args: &Args, setup: String) -> Result<Self> {
         let weights = args.out.join(WEIGHTS);
         let model = Sequential::open(&weights, &args.device).context("there is no run to resume")?;
         if let Some(path) = &args.config {
@@ -84,6 +93,7 @@ impl Run {
         let metadata = checkpoint::metadata(&weights)?;
         let progress: Progress =
             serde_json::from_str(metadata.get(PROGRESS_KEY).context("this example did not save that model")?)?;
+        ensure!(progress.setup == setup, "the run began with {}, but this command gives {setup}", progress.setup);
         let mut optimiser = AdamW::new_lr(model.trainable_variables(), 0.0)?;
         optimiser.load(&model, optimiser_path(&args.out, progress.losses.len()))?;
         Ok(Self { model, optimiser, progress })
@@ -101,11 +111,11 @@ impl Run {
         Ok(())
     }
 
-    fn epoch(&mut self, training: &Dataset, held_out: &Dataset) -> Result<[f32; 2]> {
+    fn epoch(&mut self, args: &Args, training: &Dataset, held_out: &Dataset) -> Result<[f32; 2]> {
         // The rate depends on the epoch alone, so a resumed run may be longer than was first planned.
-        self.optimiser.set_learning_rate(3e-3 * 0.93f64.powf(self.progress.losses.len() as f64).max(0.01));
+        self.optimiser.set_learning_rate(args.lr * 0.93f64.powf(self.progress.losses.len() as f64).max(0.01));
         let mut total = 0.0;
-        for indices in self.progress.generator.permutation(training.count().try_into()?).chunks(BATCH_SIZE) {
+        for indices in self.progress.generator.permutation(training.count().try_into()?).chunks(args.batch_size.get()) {
             let batch = training.select(indices)?;
             let loss = cross_entropy(&self.model.forward_t(&batch.inputs, true)?, &batch.labels)?;
             self.optimiser.backward_step(&loss)?;
@@ -137,27 +147,43 @@ impl Run {
     }
 }
 
+/// Makes room for a new run, so that forgetting `--resume` loses nothing.
+fn set_aside(folder: &Path) -> std::io::Result<()> {
+    let previous = folder.join("previous");
+    for name in [WEIGHTS, "config.json", "loss.svg", "optimiser"].into_iter().filter(|name| folder.join(name).exists())
+    {
+        fs::create_dir_all(&previous)?;
+        if previous.join(name).is_dir() {
+            fs::remove_dir_all(previous.join(name))?;
+        }
+        fs::rename(folder.join(name), previous.join(name))?;
+    }
+    fs::create_dir_all(folder.join("optimiser"))
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
     let data = Dataset::read(&args.data.clone().unwrap_or_else(|| common::digits("data.safetensors")), &args.device)?;
     let (training, held_out) = data.split()?;
-    let mut run = if args.resume { Run::resume(&args)? } else { Run::start(&args)? };
+    let Args { seed, lr, batch_size, .. } = args;
+    let setup = format!("--seed {seed} --lr {lr} --batch-size {batch_size} on {}", data.fingerprint()?);
+    let mut run = if args.resume { Run::resume(&args, setup)? } else { Run::start(&args, setup)? };
     // Before anything in the output folder is replaced.
     run.loss(&data).context("the model does not fit the data")?;
     println!("{}\n{} samples to train on, {} held out", run.model, training.count(), held_out.count());
 
-    fs::create_dir_all(args.out.join("optimiser")).with_context(|| args.out.display().to_string())?;
-    fs::write(
-        args.out.join("config.json"),
-        serde_json::to_string_pretty(&ModelConfig::describing(&run.model))? + "\n",
-    )?;
     if !args.resume {
+        set_aside(&args.out).with_context(|| args.out.display().to_string())?;
+        fs::write(
+            args.out.join("config.json"),
+            serde_json::to_string_pretty(&ModelConfig::describing(&run.model))? + "\n",
+        )?;
         run.save(&args.out)?;
     }
     let style = ProgressStyle::with_template("{bar:40} epoch {pos}/{len}  {msg}")?;
     let bar = ProgressBar::new(args.epochs as u64).with_style(style).with_position(run.progress.losses.len() as u64);
     while run.progress.losses.len() < args.epochs {
-        let [training_loss, held_out_loss] = run.epoch(&training, &held_out)?;
+        let [training_loss, held_out_loss] = run.epoch(&args, &training, &held_out)?;
         run.save(&args.out)?;
         bar.set_message(format!("loss {training_loss:.4}, held out {held_out_loss:.4}"));
         bar.inc(1);

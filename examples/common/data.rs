@@ -53,6 +53,14 @@ impl Dataset {
         self.labels.elem_count()
     }
 
+    /// Enough to notice that a run is being resumed on other data.
+    pub fn fingerprint(&self) -> Result<String> {
+        let (inputs, labels) = (self.inputs.flatten_all()?.to_vec1::<f32>()?, self.labels.to_vec1::<u32>()?);
+        let words = inputs.into_iter().map(f32::to_bits).chain(labels);
+        let checksum = words.fold(0u32, |sum, word| sum.rotate_left(5).wrapping_mul(31).wrapping_add(word));
+        Ok(format!("{} samples with checksum {checksum:08x}", self.count()))
+    }
+
     pub fn select(&self, indices: &[u32]) -> Result<Self> {
         let indices = Tensor::new(indices, self.inputs.device())?;
         Ok(Self { inputs: self.inputs.index_select(&indices, 0)?, labels: self.labels.index_select(&indices, 0)? })
@@ -67,7 +75,10 @@ impl Dataset {
 
     /// The share of the samples that `model` gets right, in percent.
     pub fn accuracy(&self, model: &impl ModuleT) -> Result<f32> {
-        let right = model.forward_t(&self.inputs, false)?.argmax(D::Minus1)?.eq(&self.labels)?;
+        let logits = model.forward_t(&self.inputs, false)?;
+        let (classes, highest) = (logits.dim(D::Minus1)?, self.labels.max(0)?.to_scalar::<u32>()?);
+        ensure!((highest as usize) < classes, "the label {highest} is out of range for the model's {classes} classes");
+        let right = logits.argmax(D::Minus1)?.eq(&self.labels)?;
         Ok(100.0 * right.to_dtype(DType::F32)?.mean_all()?.to_scalar::<f32>()?)
     }
 }

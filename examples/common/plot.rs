@@ -30,7 +30,9 @@ pub fn draw(path: impl AsRef<Path>, panels: &[Panel], columns: usize, size: (u32
     let rows = panels.len().div_ceil(columns);
     let canvas = SVGBackend::new(path.as_ref(), (size.0 * columns as u32, size.1 * rows as u32)).into_drawing_area();
     canvas.fill(&WHITE)?;
-    for (index, (area, Panel { title, axes, lines })) in canvas.split_evenly((rows, columns)).iter().zip(panels).enumerate() {
+    for (index, (area, Panel { title, axes, lines })) in
+        canvas.split_evenly((rows, columns)).iter().zip(panels).enumerate()
+    {
         let finite =
             |points: &[(f64, f64)]| Vec::from_iter(points.iter().copied().filter(|(x, y)| (x + y).is_finite()));
         let (xs, mut ys): (Vec<f64>, Vec<f64>) = lines.iter().flat_map(|(_, points)| finite(points)).unzip();
@@ -51,11 +53,7 @@ pub fn draw(path: impl AsRef<Path>, panels: &[Panel], columns: usize, size: (u32
             series.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], style));
         }
         if index == 0 {
-            chart
-                .configure_series_labels()
-                .position(SeriesLabelPosition::UpperMiddle)
-                
-                .draw()?;
+            chart.configure_series_labels().position(SeriesLabelPosition::UpperMiddle).draw()?;
         }
     }
     Ok(canvas.present()?)

@@ -26,6 +26,10 @@ pub fn is_supported(dtype: DType) -> bool {
     matches!(dtype, U8 | U32 | I16 | I32 | I64 | BF16 | F16 | F32 | F64)
 }
 
+pub fn unsupported(name: &str, dtype: impl std::fmt::Display) -> String {
+    format!("{name:?} has dtype {dtype}; the supported ones are f32, f64, f16, bf16, u8, u32, i16, i32 and i64")
+}
+
 fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
     let Some((start, end)) = layout.contiguous_offsets() else { bail!("the tensor is not contiguous") };
     Ok(start * dtype.size_in_bytes()..end * dtype.size_in_bytes())

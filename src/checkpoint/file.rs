@@ -108,9 +108,7 @@ impl Entry {
 
     pub fn dtype(&self) -> Result<DType> {
         let dtype = DType::try_from(self.info.dtype).ok().filter(|&dtype| bytes::is_supported(dtype));
-        dtype.ok_or_else(|| {
-            at(&self.shard.path, format!("{:?} has dtype {}, which is not supported", self.name, self.info.dtype))
-        })
+        dtype.ok_or_else(|| at(&self.shard.path, bytes::unsupported(&self.name, self.info.dtype)))
     }
 
     /// A new CPU tensor, in the file's dtype.

@@ -78,7 +78,7 @@ fn header(tensors: &[&(String, Tensor)], metadata: BTreeMap<String, String>) -> 
     let mut offset = 0;
     for (name, tensor) in tensors {
         if !bytes::is_supported(tensor.dtype()) {
-            bail!("{name:?} has dtype {}, which is not supported", tensor.dtype().as_str())
+            return Err(Error::msg(bytes::unsupported(name, tensor.dtype().as_str())));
         }
         let end = offset + tensor.elem_count() * tensor.dtype().size_in_bytes();
         let info =

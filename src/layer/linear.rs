@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::fused::{self, Stage};
 use super::parameter;
-use crate::config::{Setting, options};
+use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
@@ -24,6 +24,7 @@ options! {
         /// How the bias starts. With none it is that same uniform.
         bias_init: Option<Init> as Init = None,
     }
+    check { require!(bias || bias_init.is_none(), bias, "true when there is a bias_init"); }
 }
 
 impl LinearOptions {

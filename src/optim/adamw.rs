@@ -112,8 +112,15 @@ impl Optimizer for AdamW {
         Ok(())
     }
 
+    /// A loss that depends on none of the variables is an error, since nothing would be learnt.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&backward(loss)?)
+        let gradients = backward(loss)?;
+        if !self.states.iter().any(|state| gradients.get(&state.variable).is_some()) {
+            bail!(
+                "AdamW: no gradient reached any of its variables; was the model frozen, unfrozen, cast or moved since?"
+            )
+        }
+        self.step(&gradients)
     }
 
     fn learning_rate(&self) -> f64 {

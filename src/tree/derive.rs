@@ -6,8 +6,9 @@ use super::{Layer, Member, MemberMut, Visitor, VisitorMut};
 
 /// Makes a struct, which must be `Clone`, a [`Layer`].
 ///
-/// List the fields that belong to the tree. Each is a layer, a `Vec` of layers, a `Tensor` (a parameter), or an
-/// `Option` of one of these. Tensors that are saved but not learnt follow `buffers:`, and `training:` names a
+/// List the fields that belong to the tree. Each is a layer, a `Vec` of layers, a `Tensor` (a parameter, which
+/// is trainable if it is a variable), or an `Option` of one of these.
+/// Tensors that are saved but not learnt follow `buffers:`, and `training:` names a
 /// `bool` field for [`train`](Layer::train) and [`eval`](Layer::eval) to set.
 ///
 /// ```

@@ -83,7 +83,7 @@ fn an_error_gives_the_path() {
         (r#""conv2d""#, &["layers[0].type", "conv2d", "layer_norm", "silu"]),
         (r#"{"type": "elu", "alpha": NaN}"#, &["layers[0].alpha", "NaN"]),
         (r#""relu" "relu""#, &["line 1"]),
-        (&format!(r#"{linear}, "relu", {linear}"#), &["layers[2].in_features", "is 4", "6 features"]),
+        (&format!(r#"{linear}, "relu", {linear}"#), &["layers[2].in_features", "calls for 4", "6 features"]),
         (&format!(r#"{linear}, "glu", "glu""#), &["layers[2]", "even", "3 features"]),
         (
             &format!(

@@ -86,7 +86,8 @@ pub fn widths(config: &ModelConfig, width: Option<usize>) -> Checked<Option<usiz
 fn width_after(layer: &LayerConfig, width: Option<usize>) -> Checked<Option<usize>> {
     let expect = |field: &str, wanted: Option<usize>| match width.zip(wanted) {
         Some((given, wanted)) if given != wanted => {
-            Err(Invalid::new(format!("is {wanted}, but the layers before it give {given} features")).within(field))
+            Err(Invalid::new(format!("calls for {wanted}, but the layers before it give {given} features"))
+                .within(field))
         }
         _ => Ok(wanted),
     };
