@@ -34,7 +34,7 @@ def problems(library: str, path: Path) -> list[str]:
             found.append("no cubin came out")
         else:
             ptx = fetch(program, "PTX")
-            if b"_pack*)" in source and b".v4." not in ptx and b".v2." not in ptx:
+            if b"uint4*)" in source and b".v4." not in ptx and b".v2." not in ptx:
                 found.append("its packs do not move 16 bytes at a time")
             if b"typedef float real" in source and b".local" in ptx:
                 found.append("it spills to local memory")

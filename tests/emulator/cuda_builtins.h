@@ -6,6 +6,10 @@
 #define __forceinline__ inline
 #define __shared__ static
 
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
 extern "C" void wait_for_group();
 inline void __syncthreads() { wait_for_group(); }
 

@@ -75,8 +75,15 @@ impl Printer<'_> {
         emit!(self, "#define MAX_OPERANDS {MAX_OPERANDS}\n#define MAX_RANK {MAX_RANK}\n{}", include_str!("common.h"));
         let width = self.variant.width;
         let packed = self.variant.operands.iter().filter(|access| access.packed);
-        for element in packed.map(|access| c_type(access.dtype)).collect::<BTreeSet<_>>() {
-            emit!(self, "struct alignas({PACK_BYTES}) {element}_pack {{ {element} lanes[{width}]; }};");
+        // Packs move as built-in vectors, which every dialect copies between address spaces in one instruction.
+        for (element, size) in
+            packed.map(|access| (c_type(access.dtype), access.dtype.size_in_bytes())).collect::<BTreeSet<_>>()
+        {
+            emit!(
+                self,
+                "union {element}_pack {{ uint4 words[{}]; {element} lanes[{width}]; }};",
+                width * size / PACK_BYTES
+            );
         }
     }
 
@@ -202,18 +209,20 @@ impl Printer<'_> {
             _ => Vec::new(),
         };
 
-        for &id in &needed {
-            if let Value::Input(index) = self.trace.values[id]
-                && let Some((pack, place)) = self.pack(index, width)
-            {
-                emit!(self, "const {pack} pack{index} = {place};");
+        let inputs = needed.iter().filter_map(|&id| match self.trace.values[id] {
+            Value::Input(index) => Some(index),
+            _ => None,
+        });
+        for index in inputs.chain(outputs.iter().map(|((index, _), _)| *index)).collect::<Vec<_>>() {
+            let Access { role, dtype, packed, .. } = self.variant.operands[index];
+            if packed && width > 1 {
+                emit!(self, "{}_pack pack{index} = {{}};", c_type(dtype));
             }
-        }
-        for &((index, access), _) in &outputs {
-            if let Some((pack, place)) = self.pack(index, width) {
-                emit!(self, "{pack} pack{index} = {{}};");
-                if access.role == Role::ColumnSums {
-                    emit!(self, "if (row != first_row) pack{index} = {place};");
+            for (word, place) in self.words(index, width) {
+                match role {
+                    Role::Input => emit!(self, "{word} = {place};"),
+                    Role::ColumnSums => emit!(self, "if (row != first_row) {word} = {place};"),
+                    _ => {}
                 }
             }
         }
@@ -234,19 +243,17 @@ impl Printer<'_> {
         }
         self.line("}");
         for &((index, _), _) in &outputs {
-            if let Some((_, place)) = self.pack(index, width) {
-                emit!(self, "{place} = pack{index};");
-            }
+            self.words(index, width).into_iter().for_each(|(word, place)| emit!(self, "{place} = {word};"));
         }
     }
 
-    /// The type and the place in memory of an operand's pack, if it moves as one.
-    fn pack(&self, index: usize, width: usize) -> Option<(String, String)> {
+    /// Each 16 bytes of an operand's pack, and their place in memory. There are none if it isn't packed.
+    fn words(&self, index: usize, width: usize) -> Vec<(String, String)> {
         let Access { slot, dtype, packed, .. } = self.variant.operands[index];
-        let pack = format!("{}_pack", c_type(dtype));
         let constness = if matches!(slot, Slot::Read(_)) { "const " } else { "" };
-        let place = format!("*(GLOBAL {constness}{pack}*)({} + start{index} + column)", buffer_name(slot));
-        (packed && width > 1).then_some((pack, place))
+        let address = format!("(GLOBAL {constness}uint4*)({} + start{index} + column)", buffer_name(slot));
+        let count = if packed { width * dtype.size_in_bytes() / PACK_BYTES } else { 0 };
+        (0..count).map(|word| (format!("pack{index}.words[{word}]"), format!("({address})[{word}]"))).collect()
     }
 
     /// The current lane's element of an operand.
