@@ -107,7 +107,7 @@ def training(request: dict[str, Any]) -> list[float]:
 
     def step() -> None:
         optimiser.zero_grad()
-        F.cross_entropy(model(x), targets).backward()
+        torch.autograd.backward(F.cross_entropy(model(x), targets))
         optimiser.step()
 
     return [median_seconds(request["budget"], step), memory_mib("VmHWM") - before]

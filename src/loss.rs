@@ -5,7 +5,8 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use crate::activation::below_max;
 use crate::config::{Options, choice, options, require};
 use crate::kernel::{
-    Fresh, Kernel, Launch, Map, Real, Row, RowMap, check_same_dtype, compute_dtype, record, sum_rows, times, transfer,
+    Fresh, Kernel, Launch, Map, Real, Row, RowMap, check_same_dtype, compute_dtype, pass, record, sum_rows, times,
+    transfer,
 };
 
 choice! {
@@ -123,20 +124,14 @@ struct CrossEntropy;
 impl RowMap<3, 2> for CrossEntropy {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, [smoothing, scale]: [R; 2]) {
-        let max = row.max(
-            #[inline(always)]
-            |[x, ..]| x,
-        );
+        let max = pass!(row.max(|[x, ..]| x));
         let (on_target, on_each) = (R::from(1.0) - smoothing, smoothing / row.length());
         // Gaps are halved, because that between two finite logits can overflow.
-        let [total, half_gap, targets] = row.sums(
-            #[inline(always)]
-            |[x, class, target]| {
-                let share = R::select(class.equals(target), on_target + on_each, on_each);
-                let half_gap = R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share);
-                [below_max(x, max).scaled_exp(), half_gap, target]
-            },
-        );
+        let [total, half_gap, targets] = pass!(row.sums(|[x, class, target]| {
+            let share = R::select(class.equals(target), on_target + on_each, on_each);
+            let half_gap = R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share);
+            [below_max(x, max).scaled_exp(), half_gap, target]
+        }));
         let half_loss = (total * R::UNSCALE).ln().mul_add(0.5, half_gap);
         row.finish(R::select(targets.less(0.0), 0.0, half_loss * (scale * 2.0)));
     }
@@ -145,23 +140,13 @@ impl RowMap<3, 2> for CrossEntropy {
 impl RowMap<4, 2> for CrossEntropy {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 4>, [smoothing, scale]: [R; 2]) {
-        let max = row.max(
-            #[inline(always)]
-            |[x, ..]| x,
-        );
-        let inverse = R::from(1.0)
-            / row.sum_and_keep(
-                #[inline(always)]
-                |[x, ..]| below_max(x, max).scaled_exp(),
-            );
+        let max = pass!(row.max(|[x, ..]| x));
+        let inverse = R::from(1.0) / pass!(row.sum_and_keep(|[x, ..]| below_max(x, max).scaled_exp()));
         let (on_target, on_each) = (R::from(1.0) - smoothing, smoothing / row.length());
-        row.write(
-            #[inline(always)]
-            |[weight, class, target, grad]| {
-                let share = R::select(class.equals(target), on_target + on_each, on_each);
-                ([R::select(target.less(0.0), 0.0, (weight * inverse - share) * (grad * scale))], [])
-            },
-        );
+        pass!(row.write(|[weight, class, target, grad]| {
+            let share = R::select(class.equals(target), on_target + on_each, on_each);
+            ([R::select(target.less(0.0), 0.0, (weight * inverse - share) * (grad * scale))], [])
+        }));
     }
 }
 

@@ -33,7 +33,8 @@ macro_rules! activations {
             /// `None` if no activation has that name.
             pub(super) fn from_fields(name: &str, fields: Json) -> Option<Checked<Self>> {
                 $(if same_name(name, $tag) || same_name(name, stringify!($name)) {
-                    return Some(Setting::read(fields).and_then(|options| $name::new(options).map_err(Invalid::new)).map(Self::$name));
+                    let module = Setting::read(fields).and_then(|options| $name::new(options).map_err(Invalid::new));
+                    return Some(module.map(Self::$name));
                 })*
                 None
             }

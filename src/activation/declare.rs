@@ -91,8 +91,8 @@ macro_rules! elementwise {
             $options $(($($(#[$required_doc])* $required: f64,)+))? {
                 $($(#[$field_doc])* $field: f64 = $default,)*
                 $(
-                    /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements overlap.
-                    /// Don't give it a tensor that a tracked op has already read.
+                    /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
+                    /// overlap. Don't give it a tensor that a tracked op has already read.
                     $inplace: bool = false,
                 )?
             }
@@ -117,16 +117,18 @@ macro_rules! elementwise {
         }
 
         const _: () = {
+            use $crate::activation::declare::FormulaOf;
+
             const COUNT: usize = <[&str]>::len(&[$($(stringify!($required),)+)? $(stringify!($field)),*]);
 
             impl $options {
                 pub(super) fn unary(self) -> $crate::kernel::Unary {
-                    $crate::kernel::Unary::new::<$crate::activation::declare::FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
+                    $crate::kernel::Unary::new::<FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
                 }
             }
 
             #[allow(unused_variables, reason = "a formula need not use every option")]
-            impl $crate::kernel::Formula<COUNT> for $crate::activation::declare::FormulaOf<$name> {
+            impl $crate::kernel::Formula<COUNT> for FormulaOf<$name> {
                 const NAME: &'static str = stringify!($function);
                 const OPTIONS: [&'static str; COUNT] = [$($(stringify!($required),)+)? $(stringify!($field)),*];
 

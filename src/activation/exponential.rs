@@ -28,7 +28,9 @@ elementwise! {
     /// `1.0507 · elu(x)` with `alpha = 1.6733`, which keeps a unit variance from layer to layer.
     SELU, selu, SELUOptions {} + inplace;
     value(x) { R::select(x.greater(0.0), x * SELU_SCALE, x.exp_m1() * (SELU_SCALE * SELU_ALPHA)) }
-    backward(x, grad) { grad * R::select(x.greater(0.0), SELU_SCALE, negative_part(x).exp() * (SELU_SCALE * SELU_ALPHA)) }
+    backward(x, grad) {
+        grad * R::select(x.greater(0.0), SELU_SCALE, negative_part(x).exp() * (SELU_SCALE * SELU_ALPHA))
+    }
 }
 
 elementwise! {

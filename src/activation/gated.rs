@@ -32,7 +32,10 @@ pub fn glu(x: &Tensor, options: GLUOptions) -> Result<Tensor> {
 }
 
 macro_rules! gated_unit {
-    ($formula:literal, $name:ident, $function:ident, $options:ident { $($extra:tt)* }, |$bound:pat_param| $gate:expr) => {
+    (
+        $formula:literal, $name:ident, $function:ident, $options:ident { $($extra:tt)* },
+        |$bound:pat_param| $gate:expr
+    ) => {
         options! {
             #[doc = concat!("The options of [`", stringify!($name), "`] and [`", stringify!($function), "`].")]
             #[derive(Copy)]

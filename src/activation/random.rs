@@ -68,8 +68,8 @@ options! {
         lower: f64 = 1.0 / 8.0,
         /// The largest slope.
         upper: f64 = 1.0 / 3.0,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements overlap.
-        /// Don't give it a tensor that a tracked op has already read.
+        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
+        /// overlap. Don't give it a tensor that a tracked op has already read.
         inplace: bool = false,
     }
     check {
@@ -89,8 +89,8 @@ options! {
         upper: f64 = 1.0 / 3.0,
         /// Whether to draw the slopes, or to use their mean.
         training: bool = false,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements overlap.
-        /// Don't give it a tensor that a tracked op has already read.
+        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
+        /// overlap. Don't give it a tensor that a tracked op has already read.
         inplace: bool = false,
         /// The seed of the slopes. With none, each call takes a fresh one from the system.
         seed: Option<u64> as u64 = None,
@@ -144,8 +144,8 @@ options! {
     DropoutOptions {
         /// The chance that an element is zeroed.
         p: f64 = 0.5,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements overlap.
-        /// Don't give it a tensor that a tracked op has already read.
+        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
+        /// overlap. Don't give it a tensor that a tracked op has already read.
         inplace: bool = false,
     }
     check { require!((0.0..=1.0).contains(&p), p, "from 0 to 1"); }
@@ -159,8 +159,8 @@ options! {
         p: f64 = 0.5,
         /// Whether to drop anything.
         training: bool = true,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements overlap.
-        /// Don't give it a tensor that a tracked op has already read.
+        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
+        /// overlap. Don't give it a tensor that a tracked op has already read.
         inplace: bool = false,
         /// The seed of the mask. With none, each call takes a fresh one from the system.
         seed: Option<u64> as u64 = None,

@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor, bail};
 use super::declare::{forward_by, module};
 use super::resolve_dim;
 use crate::config::options;
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, record};
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, pass, record};
 
 macro_rules! over_a_dimension {
     ($(#[$doc:meta])* $name:ident, $function:ident, $options:ident, $kernels:ident, sign: $sign:literal) => {
@@ -101,35 +101,20 @@ struct Shares;
 impl RowMap<1, 1> for Shares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, [sign]: [R; 1]) {
-        let max = row.max(
-            #[inline(always)]
-            |[x]| x * sign,
-        );
+        let max = pass!(row.max(|[x]| x * sign));
         // The exponential's scale cancels in the quotient.
-        let total = row.sum_and_keep(
-            #[inline(always)]
-            |[x]| below_max(x * sign, max).scaled_exp(),
-        );
+        let total = pass!(row.sum_and_keep(|[x]| below_max(x * sign, max).scaled_exp()));
         let share = R::from(1.0) / total;
-        row.write(
-            #[inline(always)]
-            |[weight]| ([weight * share], []),
-        );
+        pass!(row.write(|[weight]| ([weight * share], [])));
     }
 }
 
 impl RowMap<2, 1> for Shares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, [sign]: [R; 1]) {
+        let [mean] = pass!(row.sums(|[y, grad]| [y * grad]));
         // In halves, so that a difference of two finite gradients can't overflow.
-        let [mean] = row.sums(
-            #[inline(always)]
-            |[y, grad]| [y * grad],
-        );
-        row.write(
-            #[inline(always)]
-            |[y, grad]| ([y * grad.mul_add(0.5, mean * -0.5) * (sign * 2.0)], []),
-        );
+        pass!(row.write(|[y, grad]| ([y * grad.mul_add(0.5, mean * -0.5) * (sign * 2.0)], [])));
     }
 }
 
@@ -138,32 +123,17 @@ struct LogShares;
 impl RowMap<1, 1> for LogShares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 1]) {
-        let max = row.max(
-            #[inline(always)]
-            |[x]| x,
-        );
-        let [total] = row.sums(
-            #[inline(always)]
-            |[x]| [below_max(x, max).scaled_exp()],
-        );
+        let max = pass!(row.max(|[x]| x));
+        let [total] = pass!(row.sums(|[x]| [below_max(x, max).scaled_exp()]));
         let log_total = (total * R::UNSCALE).ln();
-        row.write(
-            #[inline(always)]
-            |[x]| ([below_max(x, max) - log_total], []),
-        );
+        pass!(row.write(|[x]| ([below_max(x, max) - log_total], [])));
     }
 }
 
 impl RowMap<2, 1> for LogShares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 1]) {
-        let [total] = row.sums(
-            #[inline(always)]
-            |[_, grad]| [grad],
-        );
-        row.write(
-            #[inline(always)]
-            |[y, grad]| ([(y.scaled_exp() * R::UNSCALE).mul_add(-total, grad)], []),
-        );
+        let [total] = pass!(row.sums(|[_, grad]| [grad]));
+        pass!(row.write(|[y, grad]| ([(y.scaled_exp() * R::UNSCALE).mul_add(-total, grad)], [])));
     }
 }

@@ -50,7 +50,8 @@ macro_rules! require {
     ($condition:expr, $field:ident, $($rule:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            let reason = format!("must be {}, but is {}", format_args!($($rule)+), $crate::config::Setting::write(&$field));
+            let value = $crate::config::Setting::write(&$field);
+            let reason = format!("must be {}, but is {value}", format_args!($($rule)+));
             return Err($crate::config::Invalid::new(reason).within(stringify!($field)));
         }
     };

@@ -64,7 +64,8 @@ macro_rules! options {
         #[allow(unused_mut, unused_variables, clippy::clone_on_copy, reason = "it depends on the fields")]
         impl $crate::config::Setting for $name {
             fn read(json: $crate::config::Json) -> $crate::config::Checked<Self> {
-                let mut fields = $crate::config::Fields::new(json, &[$($(stringify!($required),)+)? $(stringify!($field)),*])?;
+                let known: &[&str] = &[$($(stringify!($required),)+)? $(stringify!($field)),*];
+                let mut fields = $crate::config::Fields::new(json, known)?;
                 let options = Self {
                     $($($required: fields.required(stringify!($required))?,)+)?
                     $($field: fields.optional(stringify!($field))?.unwrap_or($default),)*
@@ -83,8 +84,8 @@ macro_rules! options {
 
             fn check(&self) -> $crate::config::Checked {
                 let Self { $($($required,)+)? $($field),* } = self.clone();
-                $($($crate::config::Setting::check(&$required).map_err(|error| error.within(stringify!($required)))?;)+)?
-                $($crate::config::Setting::check(&$field).map_err(|error| error.within(stringify!($field)))?;)*
+                $($($crate::config::Setting::check(&$required).map_err(|e| e.within(stringify!($required)))?;)+)?
+                $($crate::config::Setting::check(&$field).map_err(|e| e.within(stringify!($field)))?;)*
                 $($check)?
                 Ok(())
             }

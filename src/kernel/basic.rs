@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Fresh, Kernel, Launch, Map, Real, Row, RowMap};
+use super::{Fresh, Kernel, Launch, Map, Real, Row, RowMap, pass};
 
 struct Same;
 
@@ -42,10 +42,7 @@ struct RowSum;
 impl RowMap<1, 0> for RowSum {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = row.sums(
-            #[inline(always)]
-            |x| x,
-        );
+        let [sum] = pass!(row.sums(|x| x));
         row.finish(sum);
     }
 }
@@ -67,10 +64,7 @@ struct ColumnSum;
 impl RowMap<1, 0> for ColumnSum {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        row.write(
-            #[inline(always)]
-            |x| ([], x),
-        );
+        pass!(row.write(|x| ([], x)));
     }
 }
 

@@ -25,7 +25,7 @@ pub(crate) use formula::{Unary, UnaryKernels};
 pub(crate) use launch::{Launch, check_float, check_same_dtype, compute_dtype};
 pub use node::isolate_backward;
 pub(crate) use node::{keeps_backward_graph, record};
-pub(crate) use program::{Kernel, Map, Row, RowMap};
+pub(crate) use program::{Kernel, Map, Row, RowMap, pass};
 pub use real::Real;
 pub(crate) use real::{Decay, polynomial, scaled_normal_density, times};
 pub(crate) use shortcut::backward;

@@ -25,7 +25,7 @@ pub trait RowMap<const I: usize, const P: usize>: 'static {
 
 /// One row of a [`RowMap`]'s inputs. A method that takes a closure is one pass over the row.
 ///
-/// Mark the closures `#[inline(always)]`, or they run without SIMD.
+/// Call them through [`pass!`], or the closures run without SIMD.
 pub trait Row<R: Real, const I: usize> {
     /// The number of elements.
     fn length(&self) -> R;
@@ -44,6 +44,17 @@ pub trait Row<R: Real, const I: usize> {
     /// Writes the launch's one result per row.
     fn finish(&mut self, result: R);
 }
+
+/// `pass!(row.max(|[x]| x))` makes that call with the closure inlined.
+macro_rules! pass {
+    ($row:ident.$method:ident(|$inputs:pat_param| $term:expr)) => {
+        $row.$method(
+            #[inline(always)]
+            |$inputs| $term,
+        )
+    };
+}
+pub(crate) use pass;
 
 /// A formula, compiled for every back end.
 pub struct Kernel {

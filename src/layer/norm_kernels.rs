@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, check_same_dtype, record, sum_partials};
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, check_same_dtype, pass, record, sum_partials};
 
 /// One normalisation, over the trailing dimensions `shape`.
 pub struct Normalisation<'a> {
@@ -100,21 +100,15 @@ impl<R: Real, const CENTRED: bool> Moments<R, CENTRED> {
     fn of<const I: usize>(row: &mut impl Row<R, I>, [eps, centre]: [R; 2]) -> Self {
         const SAFE_SIZE: f64 = (1u64 << 30) as f64;
         let share = R::from(1.0) / row.length();
-        let [size, mean] = row.sums(
-            #[inline(always)]
-            |inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)],
-        );
+        let [size, mean] = pass!(row.sums(|inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)]));
         let shrink = (R::from(SAFE_SIZE) / size).min(1.0);
         let zero = R::from(0.0);
         let mut moments = Self { shrink, rough_mean: mean * shrink * 2.0 * centre, drift: zero, inverse_std: zero };
 
-        let [drift, square] = row.sums(
-            #[inline(always)]
-            |inputs| {
-                let deviation = moments.deviation(inputs[0]);
-                [deviation, deviation.square()]
-            },
-        );
+        let [drift, square] = pass!(row.sums(|inputs| {
+            let deviation = moments.deviation(inputs[0]);
+            [deviation, deviation.square()]
+        }));
         if CENTRED {
             moments.drift = drift / row.length() * centre;
         }
@@ -142,10 +136,7 @@ impl RowMap<2, 2> for Forward<false> {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, options: [R; 2]) {
         let moments = Moments::<R, false>::of(row, options);
-        row.write(
-            #[inline(always)]
-            |[x, weight]| ([moments.normalise(x) * weight], []),
-        );
+        pass!(row.write(|[x, weight]| ([moments.normalise(x) * weight], [])));
     }
 }
 
@@ -153,10 +144,7 @@ impl RowMap<3, 2> for Forward<true> {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, options: [R; 2]) {
         let moments = Moments::<R, true>::of(row, options);
-        row.write(
-            #[inline(always)]
-            |[x, weight, bias]| ([moments.normalise(x).mul_add(weight, bias)], []),
-        );
+        pass!(row.write(|[x, weight, bias]| ([moments.normalise(x).mul_add(weight, bias)], [])));
     }
 }
 
@@ -166,28 +154,19 @@ impl<const FULL: bool> RowMap<3, 2> for Backward<FULL> {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, options @ [_, centre]: [R; 2]) {
         let moments = Moments::<R, FULL>::of(row, options);
-        let [along, total] = row.sums(
-            #[inline(always)]
-            |[x, weight, grad]| [grad * weight * moments.normalise(x), grad * weight],
-        );
+        let [along, total] = pass!(row.sums(|[x, weight, grad]| [grad * weight * moments.normalise(x), grad * weight]));
         let (along, mean) = (along / row.length(), total / row.length() * centre);
         let factor = moments.inverse_std * moments.shrink;
         if FULL {
-            row.write(
-                #[inline(always)]
-                |[x, weight, grad]| {
-                    let normal = moments.normalise(x);
-                    ([normal.mul_add(-along, grad.mul_add(weight, -mean)) * factor], [grad * normal, grad])
-                },
-            );
+            pass!(row.write(|[x, weight, grad]| {
+                let normal = moments.normalise(x);
+                ([normal.mul_add(-along, grad.mul_add(weight, -mean)) * factor], [grad * normal, grad])
+            }));
         } else {
-            row.write(
-                #[inline(always)]
-                |[x, weight, grad]| {
-                    let normal = moments.normalise(x);
-                    ([normal.mul_add(-along, grad * weight) * factor], [grad * normal])
-                },
-            );
+            pass!(row.write(|[x, weight, grad]| {
+                let normal = moments.normalise(x);
+                ([normal.mul_add(-along, grad * weight) * factor], [grad * normal])
+            }));
         }
     }
 }

@@ -46,7 +46,8 @@ macro_rules! convolutions {
     ($($type:ty),*) => {$(
         weight_and_bias!($type, |layer| {
             let (shape, config) = (layer.weight().dims(), layer.config());
-            format!("weight={shape:?}, stride={}, padding={}, dilation={}", config.stride, config.padding, config.dilation)
+            let (stride, padding, dilation) = (config.stride, config.padding, config.dilation);
+            format!("weight={shape:?}, stride={stride}, padding={padding}, dilation={dilation}")
         }, config);
     )*};
 }

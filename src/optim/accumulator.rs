@@ -4,12 +4,12 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
 
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, backward, cast, compute_dtype, convert, sum_rows};
+use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, backward, cast, compute_dtype, convert, pass, sum_rows};
 use crate::tree::Layer;
 
 /// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.
 ///
-/// candle's optimisers skip a parameter that has no gradient without a word. [`step`](Self::step) refuses, and names it.
+/// candle's optimisers silently skip a parameter that has no gradient. [`step`](Self::step) refuses, and names it.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -152,10 +152,7 @@ struct SumOfSquares;
 impl RowMap<1, 0> for SumOfSquares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = row.sums(
-            #[inline(always)]
-            |[x]| [x * x],
-        );
+        let [sum] = pass!(row.sums(|[x]| [x * x]));
         row.finish(sum);
     }
 }

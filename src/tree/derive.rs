@@ -22,7 +22,10 @@ use super::{Layer, Member, MemberMut, Visitor, VisitorMut};
 /// ```
 #[macro_export]
 macro_rules! impl_layer {
-    ($type:ty { $($field:ident),* $(,)? } $(, buffers: { $($buffer:ident),* $(,)? })? $(, training: $training:ident)? $(,)?) => {
+    (
+        $type:ty { $($field:ident),* $(,)? }
+        $(, buffers: { $($buffer:ident),* $(,)? })? $(, training: $training:ident)? $(,)?
+    ) => {
         impl $crate::Layer for $type {
             $crate::impl_layer!(@members $($field: Parameter,)* $($($buffer: Buffer,)*)?);
 
@@ -39,11 +42,17 @@ macro_rules! impl_layer {
     };
     (@members $($field:ident: $kind:ident,)*) => {
         fn visit<'a>(&'a self, _visitor: $crate::Visitor<'_, 'a>) {
-            $($crate::__Field::show(&self.$field, stringify!($field).trim_start_matches("r#"), $crate::__FieldKind::$kind, _visitor);)*
+            $(
+                let name = stringify!($field).trim_start_matches("r#");
+                $crate::__Field::show(&self.$field, name, $crate::__FieldKind::$kind, _visitor);
+            )*
         }
 
         fn visit_mut(&mut self, _visitor: $crate::VisitorMut) -> $crate::__Result<()> {
-            $($crate::__Field::lend(&mut self.$field, stringify!($field).trim_start_matches("r#"), $crate::__FieldKind::$kind, _visitor)?;)*
+            $(
+                let name = stringify!($field).trim_start_matches("r#");
+                $crate::__Field::lend(&mut self.$field, name, $crate::__FieldKind::$kind, _visitor)?;
+            )*
             ::std::result::Result::Ok(())
         }
     };

@@ -251,7 +251,10 @@ impl Single for Traced<false> {
 macro_rules! elementary {
     ($($function:ident => $library:literal),*) => {$(
         fn $function(self) -> Self {
-            if WIDE { Self::of(concat!($library, "(#)"), &[self.0]) } else { Self(math::$function(Traced::<false>(self.0)).0) }
+            if WIDE {
+                return Self::of(concat!($library, "(#)"), &[self.0]);
+            }
+            Self(math::$function(Traced::<false>(self.0)).0)
         }
     )*};
 }
