@@ -13,17 +13,17 @@ pub struct Dual<R> {
 }
 
 impl<R: Real> Dual<R> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub fn variable(value: R) -> Self {
         Self { value, slope: Some(R::from(1.0)) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub fn constant(value: R) -> Self {
         Self { value, slope: None }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub fn constants<const N: usize>(values: [R; N]) -> [Self; N] {
         let mut duals = [Self::from(0.0); N];
         for i in 0..N {
@@ -32,24 +32,24 @@ impl<R: Real> Dual<R> {
         duals
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub fn slope(self) -> R {
         self.slope.unwrap_or(R::from(0.0))
     }
 
     /// The chain rule: `f(self)`, given `f` and `f′` at this value.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn chain(self, value: R, derivative: R) -> Self {
         Self { value, slope: self.slope_times(derivative) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn slope_times(self, factor: R) -> Option<R> {
         Some(times(self.slope?, factor))
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn sum<R: Real>(a: Option<R>, b: Option<R>) -> Option<R> {
     match (a, b) {
         (Some(a), Some(b)) => Some(a + b),
@@ -58,7 +58,7 @@ fn sum<R: Real>(a: Option<R>, b: Option<R>) -> Option<R> {
 }
 
 impl<R: Real> From<f64> for Dual<R> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn from(value: f64) -> Self {
         Self::constant(R::from(value))
     }
@@ -67,7 +67,7 @@ impl<R: Real> From<f64> for Dual<R> {
 impl<R: Real> std::ops::Neg for Dual<R> {
     type Output = Self;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn neg(self) -> Self {
         self.chain(-self.value, R::from(-1.0))
     }
@@ -86,18 +86,18 @@ operators!([R: Real,] for Dual<R>: |a, b|
 impl<R: Real> Primitive for Dual<R> {
     const WIDE: bool = R::WIDE;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn scaled_exp(self) -> Self {
         let value = self.value.scaled_exp();
         self.chain(value, value)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn scaled_normal_tail(self) -> Self {
         self.chain(self.value.scaled_normal_tail(), -scaled_normal_density(self.value))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn neg_abs(self) -> Self {
         self.chain(self.value.neg_abs(), R::select(self.value.less(0.0), 1.0, -1.0))
     }
@@ -105,7 +105,7 @@ impl<R: Real> Primitive for Dual<R> {
 
 macro_rules! derivatives {
     (|$x:ident| $($function:ident => $derivative:expr,)*) => {$(
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         fn $function(self) -> Self {
             let $x = self.value;
             self.chain($x.$function(), $derivative)
@@ -131,22 +131,22 @@ impl<R: Real> Real for Dual<R> {
         softplus => x.sigmoid(),
     );
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn less(self, other: impl Into<Self>) -> R::Mask {
         self.value.less(other.into().value)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn less_eq(self, other: impl Into<Self>) -> R::Mask {
         self.value.less_eq(other.into().value)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn equals(self, other: impl Into<Self>) -> R::Mask {
         self.value.equals(other.into().value)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn select(mask: R::Mask, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
         let (yes, no) = (yes.into(), no.into());
         let varies = yes.slope.is_some() || no.slope.is_some();
@@ -154,7 +154,7 @@ impl<R: Real> Real for Dual<R> {
         Self { value: R::select(mask, yes.value, no.value), slope: varies.then_some(slope) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn mul_add(self, factor: impl Into<Self>, addend: impl Into<Self>) -> Self {
         let (factor, addend) = (factor.into(), addend.into());
         Self { value: self.value.mul_add(factor.value, addend.value), slope: (self * factor + addend).slope }

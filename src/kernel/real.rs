@@ -209,7 +209,7 @@ macro_rules! operators {
         impl<$($generics)* Rhs: Into<$type>> std::ops::$trait<Rhs> for $type {
             type Output = Self;
 
-            #[inline(always)]
+            #[cfg_attr(optimised, inline(always))]
             fn $method(self, other: Rhs) -> Self {
                 let ($a, $b): (Self, Self) = (self, other.into());
                 $body

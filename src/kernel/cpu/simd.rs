@@ -1,7 +1,7 @@
 //! [`Real`] for SIMD registers, and the choice of instruction set. The only file that names `pulp`.
 //!
 //! Everything between [`InstructionSet::run`] and an intrinsic must be `#[inline(always)]`: a function left
-//! out of line is compiled without the instruction set.
+//! out of line is compiled without the instruction set. `build.rs` says why an unoptimised build is spared.
 
 use std::sync::LazyLock;
 
@@ -30,7 +30,7 @@ pub trait Vector: Real {
 
     /// # Safety
     /// `LANES` elements must be readable.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn load(from: *const Self::Element) -> Self {
         // SAFETY: a vector is `LANES` elements and nothing else.
         unsafe { from.cast::<Self>().read_unaligned() }
@@ -38,7 +38,7 @@ pub trait Vector: Real {
 
     /// # Safety
     /// `LANES` elements must be writable.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn store(self, to: *mut Self::Element) {
         // SAFETY: as for `load`.
         unsafe { to.cast::<Self>().write_unaligned(self) }
@@ -138,14 +138,14 @@ impl InstructionSet {
         CHOSEN.clone().map_err(candle_core::Error::Msg)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub fn run(self, code: impl Vectorised) {
         struct Call<C>(C);
 
         impl<C: Vectorised> pulp::WithSimd for Call<C> {
             type Output = ();
 
-            #[inline(always)]
+            #[cfg_attr(optimised, inline(always))]
             fn with_simd<S: Simd>(self, _: S) {
                 self.0.run::<Floats<S>>();
             }
@@ -176,7 +176,7 @@ impl InstructionSet {
 thread_local!(static FORCED: std::cell::Cell<Option<InstructionSet>> = const { std::cell::Cell::new(None) });
 
 /// pulp's proof that the CPU has `S`. Carrying it in each vector would leave no way to make a constant.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn simd<S: Simd>() -> S {
     const { assert!(size_of::<S>() == 0) };
     // SAFETY: the token has no bytes, and the types below are made only by `InstructionSet::run`, which had one.
@@ -219,7 +219,7 @@ operators!([S: Simd,] for Mask<S>: |a, b|
 impl<S: Simd> std::ops::Not for Mask<S> {
     type Output = Self;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn not(self) -> Self {
         both!(Mask, not_m32s, self)
     }
@@ -228,21 +228,21 @@ impl<S: Simd> std::ops::Not for Mask<S> {
 impl<S: Simd> std::ops::Neg for Floats<S> {
     type Output = Self;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn neg(self) -> Self {
         both!(Floats, neg_f32s, self)
     }
 }
 
 impl<S: Simd> From<f64> for Floats<S> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn from(value: f64) -> Self {
         Self::splat(value as f32)
     }
 }
 
 impl<S: Simd> From<u32> for Words<S> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn from(value: u32) -> Self {
         let register = simd::<S>().splat_u32s(value);
         Self(register, register)
@@ -250,24 +250,24 @@ impl<S: Simd> From<u32> for Words<S> {
 }
 
 impl<S: Simd> Bits for Words<S> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn wrapping_add(self, other: impl Into<Self>) -> Self {
         let other = other.into();
         both!(Words, add_u32s, self, other)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn wrapping_sub(self, other: impl Into<Self>) -> Self {
         let other = other.into();
         both!(Words, sub_u32s, self, other)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn shift_left(self, count: u32) -> Self {
         both!(Words, wrapping_dyn_shl_u32s, self, Self::from(count))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn shift_right(self, count: u32) -> Self {
         both!(Words, wrapping_dyn_shr_u32s, self, Self::from(count))
     }
@@ -276,12 +276,12 @@ impl<S: Simd> Bits for Words<S> {
 impl<S: Simd> Single for Floats<S> {
     type Bits = Words<S>;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn to_bits(self) -> Words<S> {
         both!(Words, transmute_u32s_f32s, self)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn from_bits(bits: Words<S>) -> Self {
         both!(Floats, transmute_f32s_u32s, bits)
     }
@@ -289,7 +289,7 @@ impl<S: Simd> Single for Floats<S> {
 
 macro_rules! from_math {
     ($($function:ident)*) => {$(
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         fn $function(self) -> Self {
             math::$function(self)
         }
@@ -298,7 +298,7 @@ macro_rules! from_math {
 
 macro_rules! comparisons {
     ($($name:ident => $operation:ident),*) => {$(
-        #[inline(always)]
+        #[cfg_attr(optimised, inline(always))]
         fn $name(self, other: impl Into<Self>) -> Mask<S> {
             let other = other.into();
             both!(Mask, $operation, self, other)
@@ -311,7 +311,7 @@ impl<S: Simd> Primitive for Floats<S> {
 
     from_math!(scaled_exp scaled_normal_tail);
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn neg_abs(self) -> Self {
         Self::from_bits(self.to_bits() | Words::from(1 << 31))
     }
@@ -328,35 +328,35 @@ impl<S: Simd> Real for Floats<S> {
     from_math!(exp exp_m1 ln ln_1p tanh erfc sin cos);
     comparisons!(less => less_than_f32s, less_eq => less_than_or_equal_f32s, equals => equal_f32s);
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn select(mask: Mask<S>, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
         let (yes, no) = (yes.into(), no.into());
         both!(Floats, select_f32s, mask, yes, no)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn mul_add(self, factor: impl Into<Self>, addend: impl Into<Self>) -> Self {
         let (factor, addend) = (factor.into(), addend.into());
         both!(Floats, mul_add_f32s, self, factor, addend)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn abs(self) -> Self {
         both!(Floats, abs_f32s, self)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn sqrt(self) -> Self {
         both!(Floats, sqrt_f32s, self)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn max(self, other: impl Into<Self>) -> Self {
         let other = other.into();
         if Self::X86 { both!(Floats, max_f32s, other, self) } else { Self::select(self.less(other), other, self) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn min(self, other: impl Into<Self>) -> Self {
         let other = other.into();
         if Self::X86 { both!(Floats, min_f32s, other, self) } else { Self::select(other.less(self), other, self) }
@@ -380,28 +380,28 @@ impl<S: Simd> Vector for Floats<S> {
     type Element = f32;
     const LANES: usize = 2 * S::F32_LANES;
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn splat(value: f32) -> Self {
         let register = simd::<S>().splat_f32s(value);
         Self(register, register)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn first(self) -> f32 {
         bytemuck::cast_slice(&[self.0])[0]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn lane_sum(self) -> Self {
         Self::splat(simd::<S>().reduce_sum_f32s(simd::<S>().add_f32s(self.0, self.1)))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn lane_max(self) -> Self {
         Self::splat(simd::<S>().reduce_max_f32s(simd::<S>().max_f32s(self.0, self.1)))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn keep_first(self, count: usize, rest: f64) -> Self {
         // SAFETY: there are `MAX_LANES` numbers.
         let lanes = unsafe { Self::load(lane_numbers!(f32).as_ptr()) };
@@ -410,14 +410,14 @@ impl<S: Simd> Vector for Floats<S> {
 }
 
 impl<S: Simd> SingleVector for Floats<S> {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn counting_from(first: u32) -> Words<S> {
         // SAFETY: there are `MAX_LANES` numbers.
         unsafe { lane_numbers!(u32).as_ptr().cast::<Words<S>>().read_unaligned() }.wrapping_add(first)
     }
 
     // One register takes the even elements and the other the odd ones, which needs no shuffle.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn load_bf16(from: *const u16) -> Self {
         // SAFETY: one register of words is `LANES` halves.
         let pairs = unsafe { from.cast::<S::u32s>().read_unaligned() };
@@ -425,7 +425,7 @@ impl<S: Simd> SingleVector for Floats<S> {
         Self::from_bits(Words(pairs.shift_left(16).0, (pairs & 0xffff_0000).1))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn store_bf16(self, to: *mut u16) {
         let bits = self.to_bits();
         let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits.shift_right(16) & 1);
