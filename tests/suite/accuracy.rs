@@ -119,7 +119,7 @@ fn a_sweep_of_f32_is_within_the_bounds() -> Result<()> {
 
 /// Prints the table in the docs. Values are checked at every f32, and slopes at every seventh.
 #[test]
-#[ignore = "takes about 15 minutes, with --release"]
+#[ignore = "takes about 45 minutes of CPU time, with --release"]
 fn every_f32_is_within_the_bounds() -> Result<()> {
     const CHUNK: u32 = 1 << 14;
     let measure = |row: &Elementwise| {
