@@ -8,7 +8,7 @@ use super::declare::{FormulaOf, forward_by, module};
 use super::gelu::{ExactGELU, TanhGELU};
 use super::{GELUApproximation, GELUOptions, ReLU, SiLU, Sigmoid, resolve_dim};
 use crate::config::options;
-use crate::kernel::{Formula, Fresh, Kernel, Launch, Map, Real, check_same_dtype, record, times};
+use crate::kernel::{Formula, Fresh, Kernel, Launch, Map, Real, check_same_dtype, record};
 
 options! {
     /// The options of [`GLU`] and [`glu`].
@@ -168,6 +168,8 @@ impl<F: Formula> Map<2, 1, 0> for Gated<F> {
 impl<F: Formula> Map<3, 2, 0> for Gated<F> {
     #[inline(always)]
     fn apply<R: Real>([gate, up, grad]: [R; 3], _: [R; 0]) -> [R; 2] {
-        [R::select(gate.is_nan(), gate, times(F::backward(gate, grad, []), up)), times(F::value(gate, []), grad)]
+        // A closed gate, or a zero beside it, stops even an infinite gradient.
+        let (value, by_gate) = (F::value(gate, []), R::select(up.equals(0.0), 0.0, F::backward(gate, grad, []) * up));
+        [R::select(gate.is_nan(), gate, by_gate), R::select(value.equals(0.0), 0.0, value * grad)]
     }
 }

@@ -53,16 +53,19 @@ pub(super) fn leak<R: Real>(x: R, value: R, slope: R) -> R {
     R::select(x.less_eq(0.0), R::select(dead, 0.0, value * slope), value)
 }
 
+/// `leak(x, x, slope)` in fewer instructions: zero passes through as it is.
+#[inline(always)]
+pub(super) fn leaky<R: Real>(x: R, slope: R) -> R {
+    R::select(x.less(0.0), R::select(slope.equals(0.0), 0.0, x * slope), x)
+}
+
 elementwise! {
     /// `x` if `x > 0`, and otherwise `negative_slope · x`.
     LeakyReLU, leaky_relu, LeakyReLUOptions {
         /// The slope at and below zero.
         negative_slope = 0.01,
     } + inplace;
-    value(x) {
-        // Less than `leak` needs: zero passes through as it is.
-        R::select(x.less(0.0), R::select(negative_slope.equals(0.0), 0.0, x * negative_slope), x)
-    }
+    value(x) { leaky(x, negative_slope) }
     backward(x, grad) { leak(x, grad, negative_slope) }
 }
 

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
 
-use super::piecewise::leak;
+use super::piecewise::{leak, leaky};
 use crate::config::{Options, options, require};
 use crate::kernel::{
     Kernel, Launch, Map, Real, check_same_dtype, compute_dtype, keeps_backward_graph, overwrite, record, sum_columns,
@@ -155,7 +155,7 @@ struct Forward;
 impl Map<2, 1, 0> for Forward {
     #[inline(always)]
     fn apply<R: Real>([x, slope]: [R; 2], _: [R; 0]) -> [R; 1] {
-        [leak(x, x, slope)]
+        [leaky(x, slope)]
     }
 }
 

@@ -7,7 +7,7 @@ use candle_core::{ModuleT, Result, Tensor};
 
 use super::LeakyReLUOptions;
 use super::declare::module;
-use super::piecewise::leak;
+use super::piecewise::{leak, leaky};
 use crate::config::{options, require};
 use crate::kernel::{Formula, Real, Unary, UnaryKernels};
 use crate::random::Stream;
@@ -128,8 +128,8 @@ impl Formula<3> for RandomSlope {
     const OPTIONS: [&'static str; 3] = ["lower", "range", "draw"];
 
     #[inline(always)]
-    fn value<R: Real>(x: R, options: [R; 3]) -> R {
-        Self::backward(x, x, options)
+    fn value<R: Real>(x: R, [lower, range, draw]: [R; 3]) -> R {
+        leaky(x, draw.mul_add(range, lower))
     }
 
     #[inline(always)]
