@@ -5,29 +5,100 @@
 extern crate self as candle_layers;
 
 mod activation;
-pub mod checkpoint;
+mod autograd;
+mod backend;
 mod config;
+mod formula;
 mod init;
-mod kernel;
 mod layer;
-pub mod loss;
-pub mod optim;
+mod model;
+mod ops;
 mod random;
+mod tensor;
 mod tree;
 
-pub use activation::*;
+pub use activation::{
+    Activation, CELU, CELUOptions, Custom, Dropout, DropoutFuncOptions, DropoutOptions, ELU, ELUOptions, GELU,
+    GELUApproximation, GELUOptions, GLU, GLUOptions, GeGLU, GeGLUOptions, Hardshrink, HardshrinkOptions, Hardsigmoid,
+    HardsigmoidOptions, Hardswish, HardswishOptions, Hardtanh, HardtanhOptions, Identity, IdentityOptions, LeakyReLU,
+    LeakyReLUOptions, LogSigmoid, LogSigmoidOptions, LogSoftmax, LogSoftmaxOptions, Mish, MishOptions, PReLU,
+    PReLUOptions, QuickGELU, QuickGELUOptions, RReLU, RReLUFuncOptions, RReLUOptions, ReGLU, ReGLUOptions, ReLU, ReLU6,
+    ReLU6Options, ReLUOptions, SELU, SELUOptions, SiLU, SiLUOptions, Sigmoid, SigmoidOptions, Softmax, Softmax2d,
+    Softmax2dOptions, SoftmaxOptions, Softmin, SoftminOptions, Softplus, SoftplusOptions, Softshrink,
+    SoftshrinkOptions, Softsign, SoftsignOptions, SquaredReLU, SquaredReLUOptions, SwiGLU, SwiGLUOptions, Tanh,
+    TanhOptions, Tanhshrink, TanhshrinkOptions, Threshold, ThresholdOptions, celu, check_gradient, dropout, elu, geglu,
+    geglu_pair, gelu, glu, glu_pair, hardshrink, hardsigmoid, hardswish, hardtanh, leaky_relu, log_softmax, logsigmoid,
+    mish, quick_gelu, reglu, reglu_pair, relu, relu6, rrelu, selu, sigmoid, silu, softmax, softmax2d, softmin,
+    softplus, softshrink, softsign, squared_relu, swiglu, swiglu_pair, tanh, tanhshrink, threshold,
+};
+pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
+pub use formula::{Formula, Real};
+pub use init::{
+    ConstantOptions, DiracOptions, FanMode, Gain, Init, KaimingOptions, Nonlinearity, NormalOptions, OrthogonalOptions,
+    SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions, calculate_gain, fan_in_and_fan_out,
+};
+pub use layer::{
+    BatchNorm, Functional, LayerNorm, LayerNormOptions, Linear, LinearOptions, RMSNorm, RMSNormOptions, RmsNorm,
+    layer_norm, layer_norm_no_bias, rms_norm,
+};
+pub use model::{LayerConfig, ModelConfig, Sequential};
+pub use ops::prelu;
+pub use random::Generator;
+pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
+
+/// Safetensors files in and out.
+///
+/// Models use [`Layer::save`] and [`Layer::load`]. This module has their options, and the same guarantees for plain
+/// named tensors.
+pub mod checkpoint {
+    mod error;
+    mod file;
+    mod load;
+    mod load_options;
+    mod matching;
+    mod read;
+    mod records;
+    mod save;
+    mod source;
+    mod text;
+
+    pub use load_options::{LoadOptions, LoadReport};
+    pub use read::{metadata, read};
+    pub use save::{SaveOptions, save};
+
+    pub(crate) use {error::at, save::save_with_records, source::Source, text::read_text};
+}
+
+/// Losses with fused backward passes. Nothing overflows on the way, so a loss is finite whenever its dtype can hold it.
+pub mod loss {
+    mod binary_cross_entropy;
+    mod cross_entropy;
+    mod reduction;
+
+    pub use binary_cross_entropy::{
+        BCEWithLogitsOptions, binary_cross_entropy_with_logits, binary_cross_entropy_with_logits_with,
+    };
+    pub use cross_entropy::{CrossEntropyOptions, cross_entropy, cross_entropy_with};
+    pub use reduction::Reduction;
+}
+
+/// A fused AdamW, and a gradient accumulator for any optimiser.
+pub mod optim {
+    mod accumulator;
+    mod adamw;
+
+    pub use accumulator::Accumulator;
+    pub use adamw::AdamW;
+    pub use candle_nn::{Optimizer, ParamsAdamW};
+}
+
+// For `impl_layer!`, tests and benchmarks.
+#[doc(hidden)]
+pub use autograd::isolate_backward as __isolate_backward;
 #[doc(hidden)]
 pub use candle_core::Result as __Result;
-pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
-pub use init::*;
 #[doc(hidden)]
-pub use kernel::isolate_backward as __isolate_backward;
-pub use kernel::{Formula, Real};
-pub use layer::*;
-pub use random::Generator;
-#[doc(hidden)]
-pub use tree::{__Field, __FieldKind};
-pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
+pub use tree::{Field as __Field, FieldKind as __FieldKind};
 
 /// Compiles the code in the manual.
 #[cfg(doctest)]

@@ -4,9 +4,19 @@ use std::fmt::Display;
 
 use candle_core::{Device, ModuleT, Result, Tensor, bail};
 
-use super::*;
+use super::exponential::{CELU, ELU, SELU};
+use super::gated::{GLU, GeGLU, ReGLU, SwiGLU, geglu_pair, glu_pair, reglu_pair, swiglu_pair};
+use super::gelu::{GELU, QuickGELU};
+use super::piecewise::{
+    Hardshrink, Hardsigmoid, Hardswish, Hardtanh, Identity, LeakyReLU, LeakyReLUOptions, ReLU, ReLU6, Softshrink,
+    SquaredReLU, Threshold,
+};
+use super::prelu::PReLU;
+use super::random::RReLU;
+use super::sigmoid::{LogSigmoid, Mish, SiLU, Sigmoid, Softplus, Softsign, Tanh, Tanhshrink};
+use super::softmax::{LogSoftmax, Softmax, Softmax2d, Softmin};
 use crate::config::{Checked, Invalid, Json, Setting, same_name, with_type};
-use crate::kernel::Unary;
+use crate::ops::Unary;
 use crate::tree::{Layer, display_as_layer};
 
 macro_rules! activations {

@@ -4,7 +4,8 @@ use candle_core::{Module, Result, Tensor};
 
 use super::any::gain_of;
 use crate::config::{Json, Setting};
-use crate::kernel::{Formula, Unary};
+use crate::formula::Formula;
+use crate::ops::Unary;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 /// The module of a [`Formula`], with fused forward and backward kernels for every device.

@@ -102,7 +102,7 @@ macro_rules! elementwise {
         $crate::activation::declare::module! {
             $(#[doc = $doc])*
             $name($options) {
-                fn next_call(&self, _: bool) -> Option<$crate::kernel::Unary> {
+                fn next_call(&self, _: bool) -> Option<$crate::ops::Unary> {
                     $crate::config::Setting::check(&self.options).ok().map(|()| self.options.unary())
                 }
             }
@@ -122,13 +122,13 @@ macro_rules! elementwise {
             const COUNT: usize = <[&str]>::len(&[$($(stringify!($required),)+)? $(stringify!($field)),*]);
 
             impl $options {
-                pub(super) fn unary(self) -> $crate::kernel::Unary {
-                    $crate::kernel::Unary::new::<FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
+                pub(super) fn unary(self) -> $crate::ops::Unary {
+                    $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
                 }
             }
 
             #[allow(unused_variables, reason = "a formula need not use every option")]
-            impl $crate::kernel::Formula<COUNT> for FormulaOf<$name> {
+            impl $crate::formula::Formula<COUNT> for FormulaOf<$name> {
                 const NAME: &'static str = stringify!($function);
                 const OPTIONS: [&'static str; COUNT] = [$($(stringify!($required),)+)? $(stringify!($field)),*];
 

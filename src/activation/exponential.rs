@@ -1,9 +1,8 @@
 //! The exponential linear units.
 
 use super::declare::elementwise;
-use super::piecewise::leak;
 use crate::config::require;
-use crate::kernel::Real;
+use crate::formula::{Real, leak};
 
 const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 const SELU_SCALE: f64 = 1.050_700_987_355_480_5;

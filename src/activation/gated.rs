@@ -1,14 +1,13 @@
 //! Gated linear units: `f(gate) · up` in one kernel, with no tensor in between.
 
-use std::marker::PhantomData;
-
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
 use super::declare::{FormulaOf, forward_by, module};
-use super::gelu::{ExactGELU, TanhGELU};
-use super::{GELUApproximation, GELUOptions, ReLU, SiLU, Sigmoid, resolve_dim};
+use super::gelu::{ExactGELU, GELUApproximation, GELUOptions, TanhGELU};
+use super::piecewise::ReLU;
+use super::sigmoid::{SiLU, Sigmoid};
 use crate::config::options;
-use crate::kernel::{Formula, Fresh, Kernel, Launch, Map, Real, check_same_dtype, record};
+use crate::ops::Gate;
 
 options! {
     /// The options of [`GLU`] and [`glu`].
@@ -73,7 +72,7 @@ gated_unit!(
         /// The exact GELU, or its tanh approximation.
         approximate: GELUApproximation = GELUApproximation::None,
     },
-    |options| Gate::gelu(options.approximate)
+    |options| gelu_gate(options.approximate)
 );
 
 /// `silu(gate) · up`, over two tensors of one shape.
@@ -88,7 +87,7 @@ pub fn reglu_pair(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
 
 /// `gelu(gate) · up`, over two tensors of one shape.
 pub fn geglu_pair(gate: &Tensor, up: &Tensor, options: GELUOptions) -> Result<Tensor> {
-    Gate::gelu(options.approximate).over_pair(gate, up)
+    gelu_gate(options.approximate).over_pair(gate, up)
 }
 
 /// `σ(gate) · up`, over two tensors of one shape.
@@ -102,74 +101,9 @@ static RELU: Gate = Gate::of::<FormulaOf<ReLU>>("reglu");
 static EXACT_GELU: Gate = Gate::of::<ExactGELU>("geglu");
 static TANH_GELU: Gate = Gate::of::<TanhGELU>("geglu");
 
-struct Gate {
-    name: &'static str,
-    forward: Kernel,
-    backward: Kernel,
-}
-
-impl Gate {
-    const fn of<F: Formula>(name: &'static str) -> Self {
-        Self { name, forward: Kernel::hot_map::<Gated<F>, 2, 1, 0>(), backward: Kernel::hot_map::<Gated<F>, 3, 2, 0>() }
-    }
-
-    fn gelu(approximate: GELUApproximation) -> &'static Self {
-        match approximate {
-            GELUApproximation::None => &EXACT_GELU,
-            GELUApproximation::Tanh => &TANH_GELU,
-        }
-    }
-
-    fn value(&'static self, gate: &Tensor, up: &Tensor) -> Result<Fresh> {
-        let [y] = Launch::new(self.name, &self.forward, gate).read(gate)?.read(up)?.write(gate.dtype()).run()?;
-        Ok(y)
-    }
-
-    fn gradients<'a>(&'static self, gate: &'a Tensor, up: &'a Tensor, grad: &'a Tensor) -> Result<Launch<'a>> {
-        Launch::new(self.name, &self.backward, gate).read(gate)?.read(up)?.read(grad)
-    }
-
-    fn over_pair(&'static self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        if gate.shape() != up.shape() {
-            bail!("{}: the gate has shape {:?} but the other input has {:?}", self.name, gate.dims(), up.dims())
-        }
-        check_same_dtype(self.name, ("gate", gate), ("other input", up))?;
-        let inputs = (gate.detach(), up.detach());
-        record(self.name, &[gate, up], self.value(gate, up)?, move |_, grad| {
-            let gradients: [Fresh; 2] =
-                self.gradients(&inputs.0, &inputs.1, grad)?.write(grad.dtype()).write(grad.dtype()).run()?;
-            Ok(gradients.map(|gradient| Some(gradient.into_tensor())).into())
-        })
-    }
-
-    fn over_halves(&'static self, x: &Tensor, dim: isize, gate_first: bool) -> Result<Tensor> {
-        let axis = resolve_dim(self.name, x, dim)?;
-        let Some(half) = x.dims().get(axis).filter(|size| size.is_multiple_of(2)).map(|size| size / 2) else {
-            bail!("{}: dim {dim} of shape {:?} must have an even size", self.name, x.dims())
-        };
-        let (first, second) = (x.detach().narrow(axis, 0, half)?, x.detach().narrow(axis, half, half)?);
-        let (gate, up) = if gate_first { (first, second) } else { (second, first) };
-        record(self.name, &[x], self.value(&gate, &up)?, move |_, grad| {
-            let [gradient] = self.gradients(&gate, &up, grad)?.write_halves(grad.dtype(), axis, !gate_first).run()?;
-            Ok(vec![Some(gradient.into_tensor())])
-        })
-    }
-}
-
-struct Gated<F>(PhantomData<F>);
-
-impl<F: Formula> Map<2, 1, 0> for Gated<F> {
-    #[inline(always)]
-    fn apply<R: Real>([gate, up]: [R; 2], _: [R; 0]) -> [R; 1] {
-        [F::value(gate, []) * up]
-    }
-}
-
-impl<F: Formula> Map<3, 2, 0> for Gated<F> {
-    #[inline(always)]
-    fn apply<R: Real>([gate, up, grad]: [R; 3], _: [R; 0]) -> [R; 2] {
-        // A closed gate, or a zero beside it, stops even an infinite gradient.
-        let (value, by_gate) = (F::value(gate, []), R::select(up.equals(0.0), 0.0, F::backward(gate, grad, []) * up));
-        [R::select(gate.is_nan(), gate, by_gate), R::select(value.equals(0.0), 0.0, value * grad)]
+fn gelu_gate(approximate: GELUApproximation) -> &'static Gate {
+    match approximate {
+        GELUApproximation::None => &EXACT_GELU,
+        GELUApproximation::Tanh => &TANH_GELU,
     }
 }

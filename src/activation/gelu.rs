@@ -7,7 +7,8 @@ use candle_core::{Result, Tensor};
 use super::declare::{elementwise, forward_by, module};
 use super::sigmoid::{self_gated, self_gated_slope};
 use crate::config::{choice, options};
-use crate::kernel::{Formula, Real, Unary, scaled_normal_density};
+use crate::formula::{Formula, Real, scaled_normal_density};
+use crate::ops::Unary;
 
 choice! {
     /// Which function a [`GELU`] computes.

@@ -15,23 +15,28 @@ mod sigmoid;
 mod softmax;
 
 pub use any::Activation;
-use candle_core::{Result, Tensor, bail};
 pub use custom::Custom;
-pub use exponential::*;
-pub use gated::*;
-pub use gelu::*;
+pub use exponential::{CELU, CELUOptions, ELU, ELUOptions, SELU, SELUOptions, celu, elu, selu};
+pub use gated::{
+    GLU, GLUOptions, GeGLU, GeGLUOptions, ReGLU, ReGLUOptions, SwiGLU, SwiGLUOptions, geglu, geglu_pair, glu, glu_pair,
+    reglu, reglu_pair, swiglu, swiglu_pair,
+};
+pub use gelu::{GELU, GELUApproximation, GELUOptions, QuickGELU, QuickGELUOptions, gelu, quick_gelu};
 pub use gradient_check::check_gradient;
-pub use piecewise::*;
-pub use prelu::*;
-pub use random::*;
-pub use sigmoid::*;
-pub use softmax::*;
-
-/// Counts a negative `dim` from the end. As in PyTorch, a scalar has the dimensions 0 and -1.
-fn resolve_dim(name: &str, x: &Tensor, dim: isize) -> Result<usize> {
-    let rank = x.rank().max(1) as isize;
-    if !(-rank..rank).contains(&dim) {
-        bail!("{name}: dim {dim} is out of range for shape {:?}", x.dims())
-    }
-    Ok(dim.rem_euclid(rank) as usize)
-}
+pub use piecewise::{
+    Hardshrink, HardshrinkOptions, Hardsigmoid, HardsigmoidOptions, Hardswish, HardswishOptions, Hardtanh,
+    HardtanhOptions, Identity, IdentityOptions, LeakyReLU, LeakyReLUOptions, ReLU, ReLU6, ReLU6Options, ReLUOptions,
+    Softshrink, SoftshrinkOptions, SquaredReLU, SquaredReLUOptions, Threshold, ThresholdOptions, hardshrink,
+    hardsigmoid, hardswish, hardtanh, leaky_relu, relu, relu6, softshrink, squared_relu, threshold,
+};
+pub use prelu::{PReLU, PReLUOptions};
+pub use random::{Dropout, DropoutFuncOptions, DropoutOptions, RReLU, RReLUFuncOptions, RReLUOptions, dropout, rrelu};
+pub use sigmoid::{
+    LogSigmoid, LogSigmoidOptions, Mish, MishOptions, SiLU, SiLUOptions, Sigmoid, SigmoidOptions, Softplus,
+    SoftplusOptions, Softsign, SoftsignOptions, Tanh, TanhOptions, Tanhshrink, TanhshrinkOptions, logsigmoid, mish,
+    sigmoid, silu, softplus, softsign, tanh, tanhshrink,
+};
+pub use softmax::{
+    LogSoftmax, LogSoftmaxOptions, Softmax, Softmax2d, Softmax2dOptions, SoftmaxOptions, Softmin, SoftminOptions,
+    log_softmax, softmax, softmax2d, softmin,
+};

@@ -2,9 +2,14 @@
 
 use std::str::FromStr;
 
-use candle_core::Error;
+use candle_core::{Error, Result};
 
-use super::*;
+use super::any::Activation;
+use super::exponential::{ELU, ELUOptions};
+use super::gated::SwiGLU;
+use super::gelu::{GELU, GELUApproximation, GELUOptions};
+use super::piecewise::{Hardsigmoid, Hardswish, LeakyReLU, LeakyReLUOptions, ReLU, ReLU6, SquaredReLU};
+use super::sigmoid::{Mish, SiLU, Sigmoid};
 use crate::config::{Checked, Invalid, Json, Setting, same_name, serde_by_setting, split_type, unknown_name};
 
 /// Other names for an activation: the name, the type, and whether it is GELU's tanh approximation.

@@ -4,7 +4,7 @@ use candle_core::{Module, Result, Tensor};
 
 use super::declare::{elementwise, module};
 use crate::config::{options, require};
-use crate::kernel::{Real, times};
+use crate::formula::{Real, leak, leaky, times};
 
 options! {
     /// The options of [`Identity`]. There are none.
@@ -43,20 +43,6 @@ elementwise! {
     SquaredReLU, squared_relu, SquaredReLUOptions {};
     value(x) { x.max(0.0).square() }
     backward(x, grad) { R::select(x.greater(0.0), times(x, grad) * 2.0, 0.0) }
-}
-
-/// `value` where `x > 0`, and `slope · value` elsewhere.
-#[inline(always)]
-pub(super) fn leak<R: Real>(x: R, value: R, slope: R) -> R {
-    // The product is NaN without a NaN factor only for 0 · ∞, whose limit here is zero.
-    let dead = value.equals(0.0) | slope.equals(0.0);
-    R::select(x.less_eq(0.0), R::select(dead, 0.0, value * slope), value)
-}
-
-/// `leak(x, x, slope)` in fewer instructions: zero passes through as it is.
-#[inline(always)]
-pub(super) fn leaky<R: Real>(x: R, slope: R) -> R {
-    R::select(x.less(0.0), R::select(slope.equals(0.0), 0.0, x * slope), x)
 }
 
 elementwise! {

@@ -5,11 +5,11 @@
 
 use candle_core::{ModuleT, Result, Tensor};
 
-use super::LeakyReLUOptions;
 use super::declare::module;
-use super::piecewise::{leak, leaky};
+use super::piecewise::LeakyReLUOptions;
 use crate::config::{options, require};
-use crate::kernel::{Formula, Real, Unary, UnaryKernels};
+use crate::formula::{Formula, Real, leak, leaky};
+use crate::ops::{Unary, UnaryKernels};
 use crate::random::Stream;
 
 /// Declares a module with a stream. Its options have a method `call` that gives one call's formula.

@@ -2,7 +2,7 @@
 
 use super::declare::elementwise;
 use crate::config::require;
-use crate::kernel::{Decay, Real, polynomial, times};
+use crate::formula::{Decay, Real, polynomial, times};
 
 elementwise! {
     /// `σ(x) = 1 / (1 + e⁻ˣ)`.

@@ -9,8 +9,8 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Result, Tensor};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{at, bytes};
-use crate::kernel::overwrite;
+use super::error::at;
+use crate::tensor::{bytes, overwrite};
 
 /// The safetensors library's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use candle_core::{Result, Tensor, TensorId};
 
+use super::error::at;
 use super::file::Entry;
-use super::{LoadOptions, LoadReport, Source, at};
-use crate::kernel::storage_address;
+use super::load_options::{LoadOptions, LoadReport};
+use super::source::Source;
+use crate::tensor::storage_address;
 
 /// PyTorch's BatchNorm counts its batches, and candle's doesn't.
 const TOLERATED: &str = "num_batches_tracked";

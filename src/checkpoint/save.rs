@@ -9,9 +9,10 @@ use candle_core::{Device, Error, Result, Tensor, bail};
 use safetensors::tensor::TensorInfo;
 use serde_json::json;
 
+use super::error::at;
 use super::file::MAX_HEADER_BYTES;
-use super::{FORMAT_VERSION, RESERVED, VERSION_KEY, at, bytes};
-use crate::kernel::transfer;
+use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
+use crate::tensor::{bytes, transfer};
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -134,4 +135,9 @@ fn sync(file: &File) -> std::io::Result<()> {
         Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::InvalidInput) => Ok(()),
         result => result,
     }
+}
+
+/// Writes named tensors to `path`. The old file stays whole until the new one is on disk.
+pub fn save(tensors: &[(String, Tensor)], path: impl AsRef<Path>, options: &SaveOptions) -> Result<()> {
+    save_with_records(tensors, path.as_ref(), options, Vec::new())
 }

@@ -7,8 +7,10 @@ use candle_core::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::error::at;
 use super::file::{self, Entry, PICKLE};
-use super::{FORMAT_VERSION, RESERVED, VERSION_KEY, at, read_text};
+use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
+use super::text::read_text;
 
 const MAX_INDEX_MIB: u64 = 100;
 const WEIGHTS: &str = "model.safetensors";

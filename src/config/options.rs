@@ -1,6 +1,7 @@
 //! Macros that declare an options struct, or an enum of names.
 
-use super::{Json, Setting};
+use super::json::Json;
+use super::setting::Setting;
 
 pub(crate) trait Options: Setting {
     /// Checks the options of the op or layer called `owner`.

@@ -1,6 +1,7 @@
 //! Conversions between [`Json`] and the types that options are made of.
 
-use super::{Checked, Invalid, Json};
+use super::invalid::{Checked, Invalid};
+use super::json::Json;
 
 pub(crate) trait Setting: Sized {
     /// Reads a value that passes [`Setting::check`].

@@ -7,7 +7,7 @@ use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init as Hint, VarBuilder, VarMap};
 
-use super::{ConstantOptions, Init, NormalOptions, UniformOptions};
+use super::scheme::{ConstantOptions, Init, NormalOptions, UniformOptions};
 use crate::random::Generator;
 
 impl Init {

@@ -8,4 +8,7 @@ mod scheme;
 
 pub use gain::{FanMode, Gain, Nonlinearity, calculate_gain, fan_in_and_fan_out};
 pub(crate) use sample::fill_like_linear;
-pub use scheme::*;
+pub use scheme::{
+    ConstantOptions, DiracOptions, Init, KaimingOptions, NormalOptions, OrthogonalOptions, SparseOptions,
+    TruncNormalOptions, UniformOptions, XavierOptions,
+};

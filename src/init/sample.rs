@@ -5,11 +5,12 @@ use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 use half::{bf16, f16};
 
+use super::gain::{FanMode, fan_in_and_fan_out};
 use super::orthogonal::orthonormalise;
-use super::*;
+use super::scheme::{Init, KaimingOptions, SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions};
 use crate::config::Setting;
-use crate::kernel::{check_float, overwrite, transfer};
 use crate::random::{Draw, Generator};
+use crate::tensor::{check_float, overwrite, transfer};
 
 /// Past this, a shape is surely a mistake.
 const MAX_ELEMENTS: usize = 1 << 32;

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use super::{FanMode, Gain, Nonlinearity};
-use crate::config::{Checked, Fields, Json, Options, Setting};
-use crate::config::{options, require, same_name, serde_by_setting, split_type, unknown_name, with_type};
+use super::gain::{FanMode, Gain, Nonlinearity};
+use crate::config::{
+    Checked, Fields, Json, Options, Setting, options, require, same_name, serde_by_setting, split_type, unknown_name,
+    with_type,
+};
 
 options! {
     /// The options of [`Init::Uniform`].

@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 
-use super::fused::{self, Stage};
-use super::parameter;
+use super::parameter::parameter;
 use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
+use crate::ops::{Stage, fused};
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
@@ -76,7 +76,7 @@ impl Linear {
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
     }
 
-    pub(super) fn stage(&self) -> Stage {
+    pub(crate) fn stage(&self) -> Stage {
         Stage::Linear { weight: self.weight.clone(), bias: self.bias.clone() }
     }
 }

@@ -3,10 +3,10 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{LayerNormConfig, VarBuilder};
 
-use super::norm_kernels::Normalisation;
-use super::parameter;
+use super::parameter::parameter;
 use crate::config::{Options, options, require};
 use crate::init::Init;
+use crate::ops::Normalisation;
 use crate::random::Generator;
 use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
 

@@ -4,7 +4,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
 
-use crate::kernel::{Kernel, Launch, Real, Row, RowMap, add, backward, cast, compute_dtype, convert, pass, sum_rows};
+use crate::autograd::backward;
+use crate::backend::{Kernel, Launch, add, cast, sum_rows};
+use crate::formula::{Real, Row, RowMap, pass};
+use crate::tensor::{compute_dtype, convert};
 use crate::tree::Layer;
 
 /// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.

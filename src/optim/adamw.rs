@@ -8,8 +8,11 @@ use candle_core::{Error, Result, Tensor, Var, bail};
 use candle_nn::{Optimizer, ParamsAdamW};
 use serde::{Deserialize, Serialize};
 
+use crate::autograd::backward;
+use crate::backend::{Kernel, Launch};
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, at, save_with_records};
-use crate::kernel::{Kernel, Launch, Map, Real, backward, compute_dtype, storage_address};
+use crate::formula::{Map, Real};
+use crate::tensor::{compute_dtype, storage_address};
 use crate::tree::Layer;
 
 const RECORD: &str = "adamw";

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use candle_core::WithDType;
 
-use super::Generator;
+use super::generator::Generator;
 
 /// PyTorch fills tensors of at least this many normals in blocks of this size.
 const BLOCK: usize = 16;

@@ -6,7 +6,8 @@ use std::fmt;
 use rand_mt::Mt;
 use serde::{Deserialize, Serialize};
 
-use super::{Stream, derive, fresh_seed};
+use super::seed::{derive, fresh_seed};
+use super::stream::Stream;
 
 /// The words of MT19937's state.
 const STATE_WORDS: usize = 624;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{derive, fresh_seed};
+use super::seed::{derive, fresh_seed};
 
 /// A seed and a count of calls. Clones share the count, so they never draw the same numbers.
 #[derive(Clone, Debug)]

@@ -2,7 +2,10 @@
 
 use candle_core::{Result, Tensor, Var, bail};
 
-use super::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
+use super::derive::{Field, FieldKind};
+use super::layer::{Layer, Visitor, VisitorMut};
+use super::mode::{Mode, stored_mode};
+use super::print::display_as_layer;
 
 /// Named layers, parameters and buffers, registered at run time. It has no forward pass of its own.
 #[derive(Clone, Debug, Default)]

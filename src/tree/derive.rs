@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::{Layer, Member, MemberMut, Visitor, VisitorMut};
+use super::layer::{Layer, Member, MemberMut, Visitor, VisitorMut};
 
 /// Makes a struct, which must be `Clone`, a [`Layer`].
 ///

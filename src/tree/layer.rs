@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use super::walk::{self, Kind};
 use super::{persist, print, rebind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source};
-use crate::kernel::Unary;
+use crate::ops::Unary;
 use crate::random::{Generator, Stream};
 
 /// Something that a layer holds directly.

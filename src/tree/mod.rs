@@ -3,6 +3,7 @@
 mod container;
 mod derive;
 mod layer;
+mod mode;
 mod persist;
 mod print;
 mod rebind;
@@ -10,40 +11,9 @@ mod var_map;
 mod walk;
 
 pub use container::Container;
-#[doc(hidden)]
-pub use derive::{Field as __Field, FieldKind as __FieldKind};
-pub(crate) use derive::{Field, FieldKind};
+pub use derive::{Field, FieldKind};
 pub use layer::{AsLayer, Layer, Member, MemberMut, Visitor, VisitorMut};
+pub(crate) use mode::{Mode, stored_mode};
 pub(crate) use persist::load_from;
 pub(crate) use print::display_as_layer;
 pub(crate) use walk::{has_ties, stored_mode_of};
-
-/// The mode of a layer that stores one. A new layer is in training mode.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Mode {
-    evaluating: bool,
-}
-
-impl Mode {
-    pub(crate) fn is_training(self) -> bool {
-        !self.evaluating
-    }
-
-    pub(crate) fn set(&mut self, training: bool) {
-        self.evaluating = !training;
-    }
-}
-
-/// The two [`Layer`] methods of a type whose `mode` field is a [`Mode`].
-macro_rules! stored_mode {
-    () => {
-        fn own_mode(&self) -> Option<bool> {
-            Some(self.mode.is_training())
-        }
-
-        fn set_own_mode(&mut self, training: bool) {
-            self.mode.set(training);
-        }
-    };
-}
-pub(crate) use stored_mode;

@@ -6,8 +6,9 @@ use std::path::Path;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
 
+use super::layer::Layer;
+use super::rebind;
 use super::walk::{self, Kind};
-use super::{Layer, rebind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source, save_with_records};
 use crate::random::Stream;
 

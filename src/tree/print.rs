@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Layer;
+use super::layer::Layer;
 
 /// `Block` for `my_crate::model::Block<f32>`.
 pub fn short_name(type_name: &str) -> String {

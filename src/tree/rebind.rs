@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 
+use super::layer::{Layer, MemberMut};
 use super::walk::{self, Kind};
-use super::{Layer, MemberMut};
-use crate::kernel::{check_float, convert, storage_address, transfer};
 use crate::random::Stream;
+use crate::tensor::{check_float, convert, storage_address, transfer};
 
 fn all_tensors(layer: &dyn Layer) -> Vec<(String, Tensor)> {
     walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat())

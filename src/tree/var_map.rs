@@ -5,7 +5,8 @@ use std::sync::PoisonError;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarMap;
 
-use super::{Field, FieldKind, Layer, Visitor, VisitorMut};
+use super::derive::{Field, FieldKind};
+use super::layer::{Layer, Visitor, VisitorMut};
 
 /// Sorted by name, because the map keeps no order.
 fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use candle_core::{Result, Tensor};
 
-use super::{Layer, Member, MemberMut};
-use crate::kernel::storage_address;
+use super::layer::{Layer, Member, MemberMut};
+use crate::tensor::storage_address;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {

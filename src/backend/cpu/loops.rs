@@ -1,0 +1,192 @@
+//! The innermost loops: the only CPU code that is compiled again for each formula.
+
+use std::marker::PhantomData;
+
+use super::passes::CpuRow;
+use super::simd::{InstructionSet, SingleVector, Vector, Vectorised};
+use crate::backend::job::{MAX_OPERANDS, MAX_OPTIONS};
+use crate::formula::{Map, RowMap};
+
+/// Rows of contiguous operands, which a loop can run over as they are.
+///
+/// For an elementwise loop, their length is a multiple of `MAX_LANES`, and the draws follow the outputs.
+#[derive(Clone, Copy)]
+pub struct Span<T> {
+    pub instructions: InstructionSet,
+    pub options: [T; MAX_OPTIONS],
+    pub operands: [*mut T; MAX_OPERANDS],
+    pub operand_count: usize,
+    pub columns: usize,
+    pub rows: usize,
+    pub row_strides: [usize; MAX_OPERANDS],
+}
+
+/// # Safety
+/// The span must hold the formula's operands, with all their elements in bounds, and no other thread may be
+/// writing them.
+pub type Loop<T> = unsafe fn(&Span<T>);
+
+#[derive(Clone, Copy)]
+pub struct Loops {
+    pub single: Loop<f32>,
+    pub double: Loop<f64>,
+    /// Takes a span whose operands all point to bf16 values.
+    pub bf16: Option<Loop<f32>>,
+}
+
+impl Loops {
+    pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
+        Self {
+            single: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
+            double: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, Plain>(),
+            bf16: None,
+        }
+    }
+
+    pub const fn with_bf16<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>(mut self) -> Self {
+        if !M::RANDOM {
+            self.bf16 = Some(|span| span.instructions.run(Bf16(MapLoop::<M, _, I, O, P>(span, PhantomData))));
+        }
+        self
+    }
+
+    pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
+        Self {
+            single: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
+            double: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
+            bf16: None,
+        }
+    }
+}
+
+#[inline(always)]
+fn splat_options<V: Vector, const P: usize>(span: &Span<V::Element>) -> [V; P] {
+    let mut options = [V::from(0.0); P];
+    for i in 0..P {
+        options[i] = V::splat(span.options[i]);
+    }
+    options
+}
+
+/// How elements are stored. The methods are as safe as [`Vector::load`] and [`Vector::store`].
+trait Format<V: Vector> {
+    const BYTES: usize;
+
+    unsafe fn load(start: *const V::Element, index: usize) -> V;
+    unsafe fn store(start: *mut V::Element, index: usize, value: V);
+}
+
+struct Plain;
+
+impl<V: Vector> Format<V> for Plain {
+    const BYTES: usize = size_of::<V::Element>();
+
+    #[inline(always)]
+    unsafe fn load(start: *const V::Element, index: usize) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::load(start.add(index)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(start: *mut V::Element, index: usize, value: V) {
+        // SAFETY: passed on to the caller.
+        unsafe { value.store(start.add(index)) }
+    }
+}
+
+struct Bf16<L>(L);
+
+impl<V: SingleVector, L> Format<V> for Bf16<L> {
+    const BYTES: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load(start: *const f32, index: usize) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::load_bf16(start.cast::<u16>().add(index)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(start: *mut f32, index: usize, value: V) {
+        // SAFETY: passed on to the caller.
+        unsafe { value.store_bf16(start.cast::<u16>().add(index)) }
+    }
+}
+
+/// Made only from the span of a [`Loop`], whose caller vouches for it.
+struct MapLoop<'a, M, T, const I: usize, const O: usize, const P: usize>(&'a Span<T>, PhantomData<M>);
+
+impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> MapLoop<'_, M, T, I, O, P> {
+    #[inline(always)]
+    fn over<V: Vector<Element = T>, F: Format<V>>(self) {
+        let Span { mut operands, columns, rows, row_strides, .. } = *self.0;
+        let mut options = splat_options::<V, P>(self.0);
+        for _ in 0..rows {
+            let mut index = 0;
+            while index < columns {
+                // SAFETY: `LANES` divides `columns`, and the span is in bounds.
+                unsafe {
+                    let mut inputs = [V::from(0.0); I];
+                    for i in 0..I {
+                        inputs[i] = F::load(operands[i], index);
+                    }
+                    if M::RANDOM
+                        && let Some(draw) = options.last_mut()
+                    {
+                        *draw = F::load(operands[I + O], index);
+                    }
+                    let outputs = M::apply(inputs, options);
+                    for o in 0..O {
+                        F::store(operands[I + o], index, outputs[o]);
+                    }
+                }
+                index += V::LANES;
+            }
+            for i in 0..=I + O {
+                operands[i] = operands[i].wrapping_byte_add(row_strides[i] * F::BYTES);
+            }
+        }
+    }
+}
+
+impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised for MapLoop<'_, M, f32, I, O, P> {
+    #[inline(always)]
+    fn run<V: SingleVector>(self) {
+        self.over::<V, Plain>();
+    }
+}
+
+impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
+    for Bf16<MapLoop<'_, M, f32, I, O, P>>
+{
+    #[inline(always)]
+    fn run<V: SingleVector>(self) {
+        self.0.over::<V, Self>();
+    }
+}
+
+/// Made only from the span of a [`Loop`], whose caller vouches for it.
+struct RowLoop<'a, M, T, const I: usize, const P: usize>(&'a Span<T>, PhantomData<M>);
+
+impl<M: RowMap<I, P>, T: Copy, const I: usize, const P: usize> RowLoop<'_, M, T, I, P> {
+    #[inline(always)]
+    fn over<V: Vector<Element = T>>(self) {
+        let span = self.0;
+        let options = splat_options::<V, P>(span);
+        for row in 0..span.rows {
+            let (mut operands, mut next) = (span.operands, span.operands);
+            for i in 0..MAX_OPERANDS {
+                operands[i] = operands[i].wrapping_add(row * span.row_strides[i]);
+                next[i] = operands[i].wrapping_add(span.row_strides[i]);
+            }
+            let result = operands[span.operand_count - 1];
+            M::apply(&mut CpuRow::<V, I> { operands, next, result, columns: span.columns }, options);
+        }
+    }
+}
+
+impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for RowLoop<'_, M, f32, I, P> {
+    #[inline(always)]
+    fn run<V: SingleVector>(self) {
+        self.over::<V>();
+    }
+}

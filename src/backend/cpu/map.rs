@@ -1,0 +1,160 @@
+//! Runs an elementwise kernel, tile by tile.
+
+use candle_core::{DType, Result};
+
+use super::draws::{Draws, OVERRUN};
+use super::loops::{Loop, Span};
+use super::memory::Buffers;
+use super::simd::{InstructionSet, MAX_LANES};
+use super::stage::{CACHE_LINE, Compute, Scratch, Tile};
+use super::threads;
+use crate::backend::geometry::{Geometry, Role};
+use crate::backend::job::{Job, MAX_OPERANDS};
+
+/// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
+const STAGED_TILE: usize = 2048;
+/// The elements in a tile that is used where it lies.
+const DIRECT_TILE: usize = 8192;
+/// The rows and columns of a tile of a transposed operand.
+const TRANSPOSED_TILE: (usize, usize) = (128, 128);
+/// Below this many elements, waking the other threads costs more than it saves.
+const PARALLEL_FROM: usize = 32768;
+
+pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Option<Loop<T>>) -> Result<()> {
+    let geometry = &job.geometry;
+    let instructions = InstructionSet::current()?;
+    let lies_as = |dtype| geometry.operands.iter().all(|o| o.dtype == dtype && o.column_stride() == 1);
+    let long_rows = geometry.columns() >= 8 * MAX_LANES || geometry.rows() == 1;
+    let (body, dtype) = match bf16 {
+        Some(body) if long_rows && lies_as(DType::BF16) => (body, DType::BF16),
+        _ => (plain, T::DTYPE),
+    };
+    let (height, width) = tile_shape(geometry, long_rows, lies_as(dtype) && !job.random);
+
+    let (plane, columns) = (geometry.rows_per_plane(), geometry.columns());
+    // One long row is cut where the output's cache lines start, so that no store straddles two.
+    let last = geometry.operands.len() - 1;
+    let output = buffers.address(last, geometry.operands[last].dtype, geometry.operands[last].offset);
+    let is_long = geometry.rows() == 1 && columns >= PARALLEL_FROM;
+    let shift = if is_long { output.addr() % CACHE_LINE / geometry.operands[last].dtype.size_in_bytes() } else { 0 };
+
+    let (down, across) = (plane.div_ceil(height), columns.div_ceil(width));
+    let tasks = geometry.rows() / plane * down * across;
+    threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
+        let mut worker =
+            Worker { job, buffers, body, dtype, span: T::span(job, instructions), scratch: Scratch::new() };
+        let edge = |tile: usize| if tile == across { columns } else { (tile * width).saturating_sub(shift) };
+        for task in tasks {
+            let (band, tile) = (task / across, task % across);
+            let row = band % down * height;
+            // SAFETY: `Buffers` checked the bounds, and each tile belongs to one task.
+            unsafe {
+                worker.tile(band / down * plane + row, edge(tile), height.min(plane - row), edge(tile + 1) - edge(tile))
+            };
+        }
+    })
+}
+
+fn tile_shape(geometry: &Geometry, long_rows: bool, direct: bool) -> (usize, usize) {
+    let transposed = geometry.operands.iter().any(|o| (1..o.column_stride()).contains(&o.row_stride()));
+    if transposed {
+        TRANSPOSED_TILE
+    } else if long_rows {
+        (1, if direct { DIRECT_TILE } else { STAGED_TILE })
+    } else {
+        (STAGED_TILE / geometry.columns(), geometry.columns())
+    }
+}
+
+struct Worker<'a, T> {
+    job: &'a Job,
+    buffers: &'a Buffers<'a>,
+    body: Loop<T>,
+    /// What `body` reads and writes.
+    dtype: DType,
+    span: Span<T>,
+    scratch: Scratch<T>,
+}
+
+impl<T: Compute> Worker<'_, T> {
+    /// # Safety
+    /// The tile must lie within one plane of the geometry, and no other thread may have it.
+    unsafe fn tile(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
+        let (geometry, instructions) = (&self.job.geometry, self.span.instructions);
+        let length = rows * columns;
+        // Short rows are run as one. Long ones stay rows, so that an operand with gaps between them needn't be staged.
+        let (runs, run_length) = if columns >= 2 * MAX_LANES { (rows, columns) } else { (1, length) };
+        (self.span.rows, self.span.columns) = (runs, run_length - run_length % MAX_LANES);
+        self.span.row_strides = [columns; MAX_OPERANDS];
+        let mut staged_outputs = [None; MAX_OPERANDS];
+        for (index, operand) in geometry.operands.iter().enumerate() {
+            let (dtype, row_stride, column_stride) = (operand.dtype, operand.row_stride(), operand.column_stride());
+            let start = self.buffers.address(index, dtype, geometry.row_offset(operand, row) + column * column_stride);
+            let tile = Tile { start, dtype, rows, columns, row_stride, column_stride };
+            if dtype == self.dtype && if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() } {
+                (self.span.operands[index], self.span.row_strides[index]) = (start.cast(), row_stride);
+                continue;
+            }
+            self.span.operands[index] = self.scratch.block(index, length);
+            if operand.role == Role::Input {
+                // SAFETY: the tile is in bounds and the block is its size.
+                unsafe { tile.gather(self.span.operands[index], instructions) };
+            } else {
+                staged_outputs[index] = Some(tile);
+            }
+        }
+        if self.job.random {
+            self.draw(row, column, rows, columns);
+        }
+        // SAFETY: every operand now points to `runs` contiguous runs of `self.dtype`.
+        unsafe {
+            (self.body)(&self.span);
+            if run_length > self.span.columns {
+                (0..runs).for_each(|run| self.finish_run(run, run_length - self.span.columns));
+            }
+            for (tile, block) in staged_outputs.iter().zip(self.span.operands) {
+                tile.inspect(|tile| tile.scatter(block, instructions));
+            }
+        }
+    }
+
+    /// Fills the operand after the last with each element's draw.
+    fn draw(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
+        let (operand, row_length) = (self.span.operand_count, self.job.geometry.columns());
+        let block = self.scratch.block(operand, rows * columns + OVERRUN);
+        self.span.operands[operand] = block;
+        let (runs, length) = if columns == row_length { (1, rows * columns) } else { (rows, columns) };
+        for run in 0..runs {
+            let first = ((row + run) * row_length + column) as u64;
+            self.span.instructions.run(Draws {
+                key: self.job.noise_key,
+                first,
+                length,
+                to: block.wrapping_add(run * length),
+            });
+        }
+    }
+
+    /// Sends the last `count` elements of a run through the same vector code, padded, so that no result depends on
+    /// its position.
+    unsafe fn finish_run(&self, run: usize, count: usize) {
+        let (span, size, operands) = (&self.span, self.dtype.size_in_bytes(), &self.job.geometry.operands);
+        let tail = |index: usize| {
+            span.operands[index].wrapping_byte_add((run * span.row_strides[index] + span.columns) * size).cast::<u8>()
+        };
+        let is_output = |index: &usize| operands.get(*index).is_some_and(|operand| operand.role == Role::Output);
+        let all = 0..operands.len() + usize::from(self.job.random);
+        let mut padded = [[T::default(); MAX_LANES]; MAX_OPERANDS];
+        let copies = padded.each_mut().map(|copy| copy.as_mut_ptr());
+        // SAFETY: the caller vouches for the tails, and the padded copies hold `MAX_LANES`.
+        unsafe {
+            for index in all.clone().filter(|index| !is_output(index)) {
+                tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size);
+            }
+            (self.body)(&Span { rows: 1, columns: MAX_LANES, operands: copies, ..*span });
+            for index in all.filter(is_output) {
+                tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size);
+            }
+        }
+    }
+}

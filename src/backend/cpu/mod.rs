@@ -1,0 +1,33 @@
+//! The CPU back end.
+
+mod draws;
+mod halves;
+mod loops;
+mod map;
+mod matmul;
+mod memory;
+mod passes;
+mod rows;
+mod simd;
+mod stage;
+mod threads;
+mod transpose;
+
+use candle_core::{Result, Storage};
+
+use crate::backend::job::Job;
+use crate::tensor::StorageMut;
+pub use loops::Loops;
+pub use matmul::matmul;
+#[cfg(test)]
+pub use simd::InstructionSet;
+
+pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let buffers = memory::Buffers::new(job, read, written)?;
+    match (job.by_rows, job.is_wide()) {
+        (false, false) => map::run(job, &buffers, loops.single, loops.bf16),
+        (false, true) => map::run(job, &buffers, loops.double, None),
+        (true, false) => rows::run(job, &buffers, loops.single),
+        (true, true) => rows::run(job, &buffers, loops.double),
+    }
+}

@@ -1,0 +1,169 @@
+//! The passes that a row formula makes over one row.
+
+use super::memory::prefetch;
+use super::simd::{MAX_LANES, Vector};
+use crate::backend::job::MAX_OPERANDS;
+use crate::formula::Row;
+
+/// Made only by a row loop, from a span whose caller vouches for it.
+pub struct CpuRow<V: Vector, const I: usize> {
+    pub operands: [*mut V::Element; MAX_OPERANDS],
+    /// The operands of the row after this one.
+    pub next: [*mut V::Element; MAX_OPERANDS],
+    pub result: *mut V::Element,
+    pub columns: usize,
+}
+
+/// A vector's worth of a row: `count` elements from `start` on.
+#[derive(Clone, Copy)]
+struct Lanes {
+    start: usize,
+    count: usize,
+}
+
+impl<V: Vector, const I: usize> CpuRow<V, I> {
+    #[inline(always)]
+    fn load(&self, operand: usize, Lanes { start, count }: Lanes) -> V {
+        // SAFETY: the lanes lie within the row, and the buffer holds any vector.
+        unsafe {
+            let from = self.operands[operand].add(start);
+            if count == V::LANES {
+                return V::load(from);
+            }
+            let mut padded = [V::Element::default(); MAX_LANES];
+            from.copy_to_nonoverlapping(padded.as_mut_ptr(), count);
+            V::load(padded.as_ptr())
+        }
+    }
+
+    #[inline(always)]
+    fn store(&self, operand: usize, Lanes { start, count }: Lanes, value: V) {
+        // SAFETY: the lanes lie within the row, and `count` is at most the vector's length.
+        unsafe { self.operands[operand].add(start).copy_from_nonoverlapping((&raw const value).cast(), count) }
+    }
+
+    #[inline(always)]
+    fn inputs(&self, lanes: Lanes) -> [V; I] {
+        let mut inputs = [V::from(0.0); I];
+        for i in 0..I {
+            inputs[i] = self.load(i, lanes);
+        }
+        inputs
+    }
+
+    /// Visits `start..end`. The visitor is inlined twice, so whole vectors pay nothing for the last, partial one.
+    #[inline(always)]
+    fn each(&self, mut start: usize, end: usize, mut visit: impl FnMut(Lanes)) {
+        while start + V::LANES <= end {
+            visit(Lanes { start, count: V::LANES });
+            start += V::LANES;
+        }
+        if start < end {
+            visit(Lanes { start, count: (end - start).min(V::LANES - 1) });
+        }
+    }
+
+    /// Sums in blocks, which keeps the rounding error of a long row small.
+    #[inline(always)]
+    fn sum_with<const K: usize>(&self, terms: impl Fn(Lanes) -> [V; K]) -> [V; K] {
+        let block = 32 * V::LANES;
+        let mut totals = [V::from(0.0); K];
+        for start in (0..self.columns).step_by(block) {
+            let mut sums = [V::from(0.0); K];
+            self.each(
+                start,
+                self.columns.min(start + block),
+                #[inline(always)]
+                |lanes| {
+                    let terms = terms(lanes);
+                    for k in 0..K {
+                        sums[k] = sums[k] + padded(terms[k], lanes, 0.0);
+                    }
+                },
+            );
+            for k in 0..K {
+                totals[k] = totals[k] + sums[k];
+            }
+        }
+        for total in &mut totals {
+            *total = total.lane_sum();
+        }
+        totals
+    }
+}
+
+#[inline(always)]
+fn padded<V: Vector>(value: V, lanes: Lanes, padding: f64) -> V {
+    if lanes.count == V::LANES { value } else { value.keep_first(lanes.count, padding) }
+}
+
+impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
+    #[inline(always)]
+    fn length(&self) -> V {
+        V::from(self.columns as f64)
+    }
+
+    #[inline(always)]
+    fn max(&mut self, term: impl Fn([V; I]) -> V) -> V {
+        let mut max = V::from(f64::NEG_INFINITY);
+        self.each(
+            0,
+            self.columns,
+            #[inline(always)]
+            |lanes| {
+                max = max.max(padded(term(self.inputs(lanes)), lanes, f64::NEG_INFINITY));
+            },
+        );
+        max.lane_max()
+    }
+
+    #[inline(always)]
+    fn sums<const K: usize>(&mut self, terms: impl Fn([V; I]) -> [V; K]) -> [V; K] {
+        self.sum_with(
+            #[inline(always)]
+            |lanes| terms(self.inputs(lanes)),
+        )
+    }
+
+    #[inline(always)]
+    fn sum_and_keep(&mut self, term: impl Fn([V; I]) -> V) -> V {
+        let [sum] = self.sum_with(
+            #[inline(always)]
+            |lanes| {
+                let term = term(self.inputs(lanes));
+                self.store(I, lanes, term);
+                [term]
+            },
+        );
+        self.operands[0] = self.operands[I];
+        sum
+    }
+
+    #[inline(always)]
+    fn write<const O: usize, const C: usize>(&mut self, values: impl Fn([V; I]) -> ([V; O], [V; C])) {
+        self.each(
+            0,
+            self.columns,
+            #[inline(always)]
+            |lanes| {
+                // The next row's first pass would otherwise wait for memory with nothing to compute.
+                for operand in 0..I + O {
+                    prefetch(self.next[operand].wrapping_add(lanes.start));
+                }
+                let (outputs, terms) = values(self.inputs(lanes));
+                for o in 0..O {
+                    self.store(I + o, lanes, outputs[o]);
+                }
+                for c in 0..C {
+                    self.store(I + O + c, lanes, self.load(I + O + c, lanes) + terms[c]);
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, result: V) {
+        // SAFETY: a formula that calls this is launched with row results as its last operand.
+        unsafe { self.result.write(result.first()) }
+    }
+}

@@ -1,0 +1,98 @@
+//! Runs a row kernel, a band of rows at a time.
+
+use std::ops::Range;
+
+use candle_core::Result;
+
+use super::loops::Loop;
+use super::memory::Buffers;
+use super::simd::InstructionSet;
+use super::stage::{Compute, Scratch, Tile};
+use super::threads;
+use crate::backend::geometry::Role;
+use crate::backend::job::{Job, MAX_OPERANDS};
+
+/// The elements in a band, unless one row is longer.
+const BAND: usize = 4096;
+/// The same where rows are strided, so that neighbouring rows share the cache lines that they fetch.
+const STRIDED_BAND: usize = 65536;
+const PARALLEL_FROM: usize = 16384;
+
+pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()> {
+    let geometry = &job.geometry;
+    let (rows, columns, plane) = (geometry.rows(), geometry.columns(), geometry.rows_per_plane());
+    let instructions = InstructionSet::current()?;
+    let strided = geometry.operands.iter().any(|operand| operand.column_stride() > 1);
+    let height = (BAND / columns).max(if strided { (STRIDED_BAND / columns).min(16) } else { 0 }).max(1);
+    let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
+    let per_task = if has_sums { job.rows_per_group } else { height };
+
+    threads::spread(job.name, rows.div_ceil(per_task), rows * columns >= PARALLEL_FROM, &|tasks| {
+        let mut scratch = Scratch::new();
+        for task in tasks {
+            let (mut row, end) = (task * per_task, rows.min((task + 1) * per_task));
+            while row < end {
+                let count = height.min(end - row).min(plane - row % plane);
+                // SAFETY: `Buffers` checked the bounds, and each row and group belongs to one task.
+                unsafe { band(job, buffers, body, instructions, &mut scratch, row..row + count) };
+                row += count;
+            }
+        }
+    })
+}
+
+/// # Safety
+/// The rows must lie within one plane and one group, and no other thread may have that group.
+unsafe fn band<T: Compute>(
+    job: &Job,
+    buffers: &Buffers,
+    body: Loop<T>,
+    instructions: InstructionSet,
+    scratch: &mut Scratch<T>,
+    rows: Range<usize>,
+) {
+    let (geometry, columns) = (&job.geometry, job.geometry.columns());
+    let mut span = T::span(job, instructions);
+    (span.rows, span.columns) = (rows.len(), columns);
+    let mut staged_outputs = [None; MAX_OPERANDS];
+    for (index, operand) in geometry.operands.iter().enumerate() {
+        let (dtype, row_stride) = (operand.dtype, operand.row_stride());
+        if operand.role == Role::ColumnSums {
+            assert_eq!(dtype, T::DTYPE);
+            span.operands[index] = buffers.address(index, dtype, rows.start / job.rows_per_group * columns).cast();
+            if rows.start.is_multiple_of(job.rows_per_group) {
+                // SAFETY: the launch allocated one row of sums for each group.
+                unsafe { span.operands[index].write_bytes(0, columns) };
+            }
+            continue;
+        }
+        let tile = Tile {
+            start: buffers.address(index, dtype, geometry.row_offset(operand, rows.start)),
+            dtype,
+            // A weight is the same for every row.
+            rows: if row_stride == 0 { 1 } else { rows.len() },
+            columns: if operand.role == Role::RowResult { 1 } else { columns },
+            row_stride,
+            column_stride: operand.column_stride(),
+        };
+        if dtype == T::DTYPE && tile.has_contiguous_rows() {
+            (span.operands[index], span.row_strides[index]) = (tile.start.cast(), row_stride);
+            continue;
+        }
+        span.operands[index] = scratch.block(index, tile.rows * tile.columns);
+        span.row_strides[index] = if row_stride == 0 { 0 } else { tile.columns };
+        if operand.role == Role::Input {
+            // SAFETY: the tile is in bounds and the block is its size.
+            unsafe { tile.gather(span.operands[index], instructions) };
+        } else {
+            staged_outputs[index] = Some(tile);
+        }
+    }
+    // SAFETY: every operand now has contiguous rows of `T`.
+    unsafe {
+        body(&span);
+        for (tile, block) in staged_outputs.iter().zip(span.operands) {
+            tile.inspect(|tile| tile.scatter(block, instructions));
+        }
+    }
+}

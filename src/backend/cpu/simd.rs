@@ -1,0 +1,435 @@
+//! [`Real`] for SIMD registers, and the choice of instruction set. The only file that names `pulp`.
+//!
+//! Everything between [`InstructionSet::run`] and an intrinsic must be `#[inline(always)]`: a function left
+//! out of line is compiled without the instruction set. `build.rs` says why an unoptimised build is spared.
+
+use std::sync::LazyLock;
+
+use pulp::Simd;
+
+use crate::formula::{Bits, Primitive, Real, Single, math, operators};
+
+/// Every vector's lane count divides this.
+pub const MAX_LANES: usize = 32;
+
+/// A [`Real`] that the CPU loops can load, store and reduce.
+pub trait Vector: Real {
+    type Element: Copy + Default;
+    const LANES: usize;
+
+    fn splat(value: Self::Element) -> Self;
+    fn first(self) -> Self::Element;
+    /// The sum of the lanes, in every lane.
+    fn lane_sum(self) -> Self;
+    /// The largest lane, in every lane. None may be NaN.
+    fn lane_max(self) -> Self;
+
+    /// The lanes of `self` below `count`, and `rest` in the others.
+    fn keep_first(self, count: usize, rest: f64) -> Self;
+
+    /// # Safety
+    /// `LANES` elements must be readable.
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn load(from: *const Self::Element) -> Self {
+        // SAFETY: a vector is `LANES` elements and nothing else.
+        unsafe { from.cast::<Self>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `LANES` elements must be writable.
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn store(self, to: *mut Self::Element) {
+        // SAFETY: as for `load`.
+        unsafe { to.cast::<Self>().write_unaligned(self) }
+    }
+}
+
+impl Vector for f64 {
+    type Element = f64;
+    const LANES: usize = 1;
+
+    fn splat(value: f64) -> Self {
+        value
+    }
+
+    fn first(self) -> f64 {
+        self
+    }
+
+    fn lane_sum(self) -> Self {
+        self
+    }
+
+    fn lane_max(self) -> Self {
+        self
+    }
+
+    fn keep_first(self, count: usize, rest: f64) -> Self {
+        if count > 0 { self } else { rest }
+    }
+}
+
+/// A vector of f32 lanes.
+pub trait SingleVector: Vector<Element = f32> + Single {
+    /// `first`, `first + 1` and so on.
+    fn counting_from(first: u32) -> Self::Bits;
+
+    /// Loads `LANES` bf16 values, in an order of lanes that only `store_bf16` undoes.
+    ///
+    /// # Safety
+    /// That many must be readable.
+    unsafe fn load_bf16(from: *const u16) -> Self;
+
+    /// Rounds to nearest, ties to even. A NaN's low 16 bits must be zero, as they are if all inputs were bf16.
+    ///
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store_bf16(self, to: *mut u16);
+}
+
+/// Code that is compiled once for each instruction set.
+pub trait Vectorised {
+    /// Must be `#[inline(always)]`.
+    fn run<V: SingleVector>(self);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum InstructionSet {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+    Portable,
+}
+
+impl InstructionSet {
+    /// Those that this machine has, by name, the best first.
+    pub fn available() -> Vec<(&'static str, Self)> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            ("avx512", pulp::x86::V4::try_new().map(Self::Avx512)),
+            #[cfg(target_arch = "x86_64")]
+            ("avx2", pulp::x86::V3::try_new().map(Self::Avx2)),
+            #[cfg(target_arch = "aarch64")]
+            ("neon", pulp::aarch64::Neon::try_new().map(Self::Neon)),
+            ("portable", Some(Self::Portable)),
+        ];
+        sets.into_iter().filter_map(|(name, set)| Some((name, set?))).collect()
+    }
+
+    /// The best one, or the one that `CANDLE_LAYERS_SIMD` names.
+    pub fn current() -> candle_core::Result<Self> {
+        static CHOSEN: LazyLock<Result<InstructionSet, String>> = LazyLock::new(|| {
+            let sets = InstructionSet::available();
+            let wanted = std::env::var("CANDLE_LAYERS_SIMD").unwrap_or_default();
+            let found = sets.iter().find(|(name, _)| wanted.is_empty() || wanted.eq_ignore_ascii_case(name));
+            found.map(|(_, set)| *set).ok_or_else(|| {
+                let names: Vec<_> = sets.iter().map(|(name, _)| *name).collect();
+                format!("CANDLE_LAYERS_SIMD is {wanted:?}, but this machine has only {}", names.join(", "))
+            })
+        });
+        #[cfg(test)]
+        if let Some(set) = FORCED.get() {
+            return Ok(set);
+        }
+        CHOSEN.clone().map_err(candle_core::Error::Msg)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    pub fn run(self, code: impl Vectorised) {
+        struct Call<C>(C);
+
+        impl<C: Vectorised> pulp::WithSimd for Call<C> {
+            type Output = ();
+
+            #[cfg_attr(optimised, inline(always))]
+            fn with_simd<S: Simd>(self, _: S) {
+                self.0.run::<Floats<S>>();
+            }
+        }
+
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(set) => Simd::vectorize(set, Call(code)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(set) => Simd::vectorize(set, Call(code)),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(set) => Simd::vectorize(set, Call(code)),
+            Self::Portable => pulp::Scalar.vectorize(Call(code)),
+        }
+    }
+
+    /// Runs `test` with this set for the launches that this thread makes.
+    #[cfg(test)]
+    pub fn force<T>(self, test: impl FnOnce() -> T) -> T {
+        FORCED.set(Some(self));
+        let result = test();
+        FORCED.set(None);
+        result
+    }
+}
+
+#[cfg(test)]
+thread_local!(static FORCED: std::cell::Cell<Option<InstructionSet>> = const { std::cell::Cell::new(None) });
+
+/// pulp's proof that the CPU has `S`. Carrying it in each vector would leave no way to make a constant.
+#[cfg_attr(optimised, inline(always))]
+fn simd<S: Simd>() -> S {
+    const { assert!(size_of::<S>() == 0) };
+    // SAFETY: the token has no bytes, and the types below are made only by `InstructionSet::run`, which had one.
+    unsafe { std::mem::zeroed() }
+}
+
+// Each type is two registers: their interleaved instructions hide the latency of a long formula.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Floats<S: Simd>(S::f32s, S::f32s);
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Words<S: Simd>(S::u32s, S::u32s);
+#[derive(Clone, Copy)]
+struct Mask<S: Simd>(S::m32s, S::m32s);
+
+/// Applies one of pulp's operations to both registers.
+macro_rules! both {
+    ($type:ident, $operation:ident, $($argument:expr),+) => {
+        $type(simd::<S>().$operation($($argument.0),+), simd::<S>().$operation($($argument.1),+))
+    };
+}
+
+operators!([S: Simd,] for Floats<S>: |a, b|
+    Add::add => both!(Floats, add_f32s, a, b),
+    Sub::sub => both!(Floats, sub_f32s, a, b),
+    Mul::mul => both!(Floats, mul_f32s, a, b),
+    Div::div => both!(Floats, div_f32s, a, b),
+);
+operators!([S: Simd,] for Words<S>: |a, b|
+    BitAnd::bitand => both!(Words, and_u32s, a, b),
+    BitOr::bitor => both!(Words, or_u32s, a, b),
+    BitXor::bitxor => both!(Words, xor_u32s, a, b),
+);
+operators!([S: Simd,] for Mask<S>: |a, b|
+    BitAnd::bitand => both!(Mask, and_m32s, a, b),
+    BitOr::bitor => both!(Mask, or_m32s, a, b),
+);
+
+impl<S: Simd> std::ops::Not for Mask<S> {
+    type Output = Self;
+
+    #[cfg_attr(optimised, inline(always))]
+    fn not(self) -> Self {
+        both!(Mask, not_m32s, self)
+    }
+}
+
+impl<S: Simd> std::ops::Neg for Floats<S> {
+    type Output = Self;
+
+    #[cfg_attr(optimised, inline(always))]
+    fn neg(self) -> Self {
+        both!(Floats, neg_f32s, self)
+    }
+}
+
+impl<S: Simd> From<f64> for Floats<S> {
+    #[cfg_attr(optimised, inline(always))]
+    fn from(value: f64) -> Self {
+        Self::splat(value as f32)
+    }
+}
+
+impl<S: Simd> From<u32> for Words<S> {
+    #[cfg_attr(optimised, inline(always))]
+    fn from(value: u32) -> Self {
+        let register = simd::<S>().splat_u32s(value);
+        Self(register, register)
+    }
+}
+
+impl<S: Simd> Bits for Words<S> {
+    #[cfg_attr(optimised, inline(always))]
+    fn wrapping_add(self, other: impl Into<Self>) -> Self {
+        let other = other.into();
+        both!(Words, add_u32s, self, other)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn wrapping_sub(self, other: impl Into<Self>) -> Self {
+        let other = other.into();
+        both!(Words, sub_u32s, self, other)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn shift_left(self, count: u32) -> Self {
+        both!(Words, wrapping_dyn_shl_u32s, self, Self::from(count))
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn shift_right(self, count: u32) -> Self {
+        both!(Words, wrapping_dyn_shr_u32s, self, Self::from(count))
+    }
+}
+
+impl<S: Simd> Single for Floats<S> {
+    type Bits = Words<S>;
+
+    #[cfg_attr(optimised, inline(always))]
+    fn to_bits(self) -> Words<S> {
+        both!(Words, transmute_u32s_f32s, self)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn from_bits(bits: Words<S>) -> Self {
+        both!(Floats, transmute_f32s_u32s, bits)
+    }
+}
+
+macro_rules! from_math {
+    ($($function:ident)*) => {$(
+        #[cfg_attr(optimised, inline(always))]
+        fn $function(self) -> Self {
+            math::$function(self)
+        }
+    )*};
+}
+
+macro_rules! comparisons {
+    ($($name:ident => $operation:ident),*) => {$(
+        #[cfg_attr(optimised, inline(always))]
+        fn $name(self, other: impl Into<Self>) -> Mask<S> {
+            let other = other.into();
+            both!(Mask, $operation, self, other)
+        }
+    )*};
+}
+
+impl<S: Simd> Primitive for Floats<S> {
+    const WIDE: bool = false;
+
+    from_math!(scaled_exp scaled_normal_tail);
+
+    #[cfg_attr(optimised, inline(always))]
+    fn neg_abs(self) -> Self {
+        Self::from_bits(self.to_bits() | Words::from(1 << 31))
+    }
+}
+
+impl<S: Simd> Floats<S> {
+    /// x86's max and min are exactly a compare and a select. Other machines' differ about NaN.
+    const X86: bool = cfg!(target_arch = "x86_64") && !S::IS_SCALAR;
+}
+
+impl<S: Simd> Real for Floats<S> {
+    type Mask = Mask<S>;
+
+    from_math!(exp exp_m1 ln ln_1p tanh erfc sin cos);
+    comparisons!(less => less_than_f32s, less_eq => less_than_or_equal_f32s, equals => equal_f32s);
+
+    #[cfg_attr(optimised, inline(always))]
+    fn select(mask: Mask<S>, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
+        let (yes, no) = (yes.into(), no.into());
+        both!(Floats, select_f32s, mask, yes, no)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn mul_add(self, factor: impl Into<Self>, addend: impl Into<Self>) -> Self {
+        let (factor, addend) = (factor.into(), addend.into());
+        both!(Floats, mul_add_f32s, self, factor, addend)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn abs(self) -> Self {
+        both!(Floats, abs_f32s, self)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn sqrt(self) -> Self {
+        both!(Floats, sqrt_f32s, self)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn max(self, other: impl Into<Self>) -> Self {
+        let other = other.into();
+        if Self::X86 { both!(Floats, max_f32s, other, self) } else { Self::select(self.less(other), other, self) }
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn min(self, other: impl Into<Self>) -> Self {
+        let other = other.into();
+        if Self::X86 { both!(Floats, min_f32s, other, self) } else { Self::select(other.less(self), other, self) }
+    }
+}
+
+macro_rules! lane_numbers {
+    ($type:ty) => {
+        const {
+            let (mut numbers, mut lane) = ([0 as $type; MAX_LANES], 0);
+            while lane < MAX_LANES {
+                numbers[lane] = lane as $type;
+                lane += 1;
+            }
+            numbers
+        }
+    };
+}
+
+impl<S: Simd> Vector for Floats<S> {
+    type Element = f32;
+    const LANES: usize = 2 * S::F32_LANES;
+
+    #[cfg_attr(optimised, inline(always))]
+    fn splat(value: f32) -> Self {
+        let register = simd::<S>().splat_f32s(value);
+        Self(register, register)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn first(self) -> f32 {
+        bytemuck::cast_slice(&[self.0])[0]
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn lane_sum(self) -> Self {
+        Self::splat(simd::<S>().reduce_sum_f32s(simd::<S>().add_f32s(self.0, self.1)))
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn lane_max(self) -> Self {
+        Self::splat(simd::<S>().reduce_max_f32s(simd::<S>().max_f32s(self.0, self.1)))
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn keep_first(self, count: usize, rest: f64) -> Self {
+        // SAFETY: there are `MAX_LANES` numbers.
+        let lanes = unsafe { Self::load(lane_numbers!(f32).as_ptr()) };
+        Self::select(lanes.less(Self::splat(count as f32)), self, rest)
+    }
+}
+
+impl<S: Simd> SingleVector for Floats<S> {
+    #[cfg_attr(optimised, inline(always))]
+    fn counting_from(first: u32) -> Words<S> {
+        // SAFETY: there are `MAX_LANES` numbers.
+        unsafe { lane_numbers!(u32).as_ptr().cast::<Words<S>>().read_unaligned() }.wrapping_add(first)
+    }
+
+    // One register takes the even elements and the other the odd ones, which needs no shuffle.
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn load_bf16(from: *const u16) -> Self {
+        // SAFETY: one register of words is `LANES` halves.
+        let pairs = unsafe { from.cast::<S::u32s>().read_unaligned() };
+        let pairs = Words::<S>(pairs, pairs);
+        Self::from_bits(Words(pairs.shift_left(16).0, (pairs & 0xffff_0000).1))
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn store_bf16(self, to: *mut u16) {
+        let bits = self.to_bits();
+        let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits.shift_right(16) & 1);
+        let pairs = simd::<S>().or_u32s(rounded.shift_right(16).0, (rounded & 0xffff_0000).1);
+        // SAFETY: as for `load_bf16`.
+        unsafe { to.cast::<S::u32s>().write_unaligned(pairs) }
+    }
+}

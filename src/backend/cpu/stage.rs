@@ -1,0 +1,184 @@
+//! Moves strided or half-precision data to and from small dense blocks that the loops can run over.
+
+use bytemuck::Pod;
+use candle_core::DType;
+use half::{bf16, f16};
+
+use super::halves::{NarrowBf16, WidenBf16, narrow_f16, widen_f16};
+use super::loops::Span;
+use super::simd::InstructionSet;
+use super::transpose;
+use crate::backend::job::{Job, MAX_OPERANDS};
+
+pub const CACHE_LINE: usize = 64;
+
+/// A rectangle of one operand.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    pub start: *mut u8,
+    pub dtype: DType,
+    pub rows: usize,
+    pub columns: usize,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+/// A type that the loops compute in.
+pub trait Compute: Pod + Default + From<f32> + Send + Sync {
+    const DTYPE: DType;
+
+    fn from_f64(value: f64) -> Self;
+    fn to_f64(self) -> f64;
+
+    /// A span with the job's options and no operands yet.
+    fn span(job: &Job, instructions: InstructionSet) -> Span<Self> {
+        Span {
+            instructions,
+            options: job.options.map(Self::from_f64),
+            operands: [std::ptr::null_mut(); MAX_OPERANDS],
+            operand_count: job.geometry.operands.len(),
+            columns: 0,
+            rows: 1,
+            row_strides: [0; MAX_OPERANDS],
+        }
+    }
+}
+
+impl Compute for f32 {
+    const DTYPE: DType = DType::F32;
+
+    fn from_f64(value: f64) -> Self {
+        value as f32
+    }
+
+    fn to_f64(self) -> f64 {
+        self.into()
+    }
+}
+
+impl Compute for f64 {
+    const DTYPE: DType = DType::F64;
+
+    fn from_f64(value: f64) -> Self {
+        value
+    }
+
+    fn to_f64(self) -> f64 {
+        self
+    }
+}
+
+impl Tile {
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.column_stride == 1 || self.columns == 1
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.has_contiguous_rows() && (self.row_stride == self.columns || self.rows == 1)
+    }
+
+    /// Copies the tile to `block`, row after row.
+    ///
+    /// # Safety
+    /// The tile must be readable, and `block` must have room for it.
+    pub unsafe fn gather<T: Compute>(self, block: *mut T, instructions: InstructionSet) {
+        // SAFETY: passed on to the caller. Each arm names the tile's own element type.
+        unsafe {
+            match self.dtype {
+                DType::F16 if self.suits_slices::<T>() => self.runs(block.cast(), |half, wide| widen_f16(half, wide)),
+                DType::BF16 if self.suits_slices::<T>() => {
+                    self.runs(block.cast(), |half, wide| instructions.run(WidenBf16(half, wide)));
+                }
+                DType::F16 => self.each(block, |from: *mut f16, to| to.write(from.read().to_f32().into())),
+                DType::BF16 => self.each(block, |from: *mut bf16, to| to.write(from.read().to_f32().into())),
+                DType::F32 if T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1 => {
+                    transpose::gather(self.start.cast(), self.column_stride, block.cast(), self.rows, self.columns);
+                }
+                DType::F32 => self.each(block, |from: *mut f32, to| to.write(from.read().into())),
+                _ => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),
+            }
+        }
+    }
+
+    /// The reverse of [`Tile::gather`], rounding to nearest.
+    ///
+    /// # Safety
+    /// The tile must be writable, and `block` must hold its elements.
+    pub unsafe fn scatter<T: Compute>(self, block: *mut T, instructions: InstructionSet) {
+        // SAFETY: as for `gather`.
+        unsafe {
+            match self.dtype {
+                DType::F16 if self.suits_slices::<T>() => self.runs(block.cast(), |half, wide| narrow_f16(wide, half)),
+                DType::BF16 if self.suits_slices::<T>() => {
+                    self.runs(block.cast(), |half, wide| instructions.run(NarrowBf16(wide, half)));
+                }
+                DType::F16 => {
+                    self.each(block, |to: *mut f16, from| to.write(f16::from_f32(from.read().to_f64() as f32)))
+                }
+                DType::BF16 => {
+                    self.each(block, |to: *mut bf16, from| to.write(bf16::from_f32(from.read().to_f64() as f32)));
+                }
+                DType::F32 => self.each(block, |to: *mut f32, from| to.write(from.read().to_f64() as f32)),
+                _ => self.each(block, |to: *mut f64, from| to.write(from.read().to_f64())),
+            }
+        }
+    }
+
+    fn suits_slices<T: Compute>(&self) -> bool {
+        T::DTYPE == DType::F32 && self.has_contiguous_rows()
+    }
+
+    /// Pairs each contiguous run of halves with its place in the block.
+    unsafe fn runs(self, block: *mut f32, visit: impl Fn(*mut [u16], *mut [f32])) {
+        let (runs, length) =
+            if self.is_contiguous() { (1, self.rows * self.columns) } else { (self.rows, self.columns) };
+        for run in 0..runs {
+            // SAFETY: passed on to the caller.
+            let (half, wide) =
+                unsafe { (self.start.cast::<u16>().add(run * self.row_stride), block.add(run * length)) };
+            visit(std::ptr::slice_from_raw_parts_mut(half, length), std::ptr::slice_from_raw_parts_mut(wide, length));
+        }
+    }
+
+    /// Pairs each element with its place in the block, walking the tile in the order that it is stored.
+    #[inline(always)]
+    unsafe fn each<E, T>(self, block: *mut T, visit: impl Fn(*mut E, *mut T)) {
+        let Self { rows, columns, row_stride, column_stride, .. } = self;
+        let start = self.start.cast::<E>();
+        // SAFETY: passed on to the caller.
+        let visit = |row: usize, column: usize, offset: usize| unsafe {
+            visit(start.add(offset), block.add(row * columns + column));
+        };
+        if column_stride == 1 {
+            (0..rows).for_each(|row| (0..columns).for_each(|column| visit(row, column, row * row_stride + column)));
+        } else if column_stride == 0 {
+            (0..rows).for_each(|row| (0..columns).for_each(|column| visit(row, column, row * row_stride)));
+        } else if rows > 1 && row_stride < column_stride {
+            for column in 0..columns {
+                (0..rows).for_each(|row| visit(row, column, row * row_stride + column * column_stride));
+            }
+        } else {
+            for row in 0..rows {
+                (0..columns).for_each(|column| visit(row, column, row * row_stride + column * column_stride));
+            }
+        }
+    }
+}
+
+/// One block for each operand of a worker, allocated when first needed.
+pub struct Scratch<T> {
+    blocks: [Vec<T>; MAX_OPERANDS],
+}
+
+impl<T: Compute> Scratch<T> {
+    pub fn new() -> Self {
+        Self { blocks: Default::default() }
+    }
+
+    /// Room for `length` values, starting on a cache line.
+    pub fn block(&mut self, operand: usize, length: usize) -> *mut T {
+        let block = &mut self.blocks[operand];
+        block.reserve(length + CACHE_LINE);
+        block.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE))
+    }
+}

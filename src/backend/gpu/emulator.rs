@@ -1,0 +1,153 @@
+//! A stand-in GPU for tests. It compiles each unmodified kernel as C++ and runs it over the planned grid, with
+//! the planned arguments, on CPU tensors. The headers and the harness are in `tests/emulator`.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+use candle_core::{CpuStorage, Result, Storage, bail};
+
+use super::cache::Cache;
+pub use super::plan::Dialect;
+use super::plan::{Plan, Variant};
+use super::source;
+use super::trace::Tracer;
+use crate::backend::geometry::{Role, Slot};
+use crate::backend::job::Job;
+use crate::tensor::StorageMut;
+
+const SUPPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
+
+thread_local! {
+    static DIALECT: Cell<Option<Dialect>> = const { Cell::new(None) };
+    static COMPILED: Cell<usize> = const { Cell::new(0) };
+    static LAUNCHED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Where the kernels' sources are left, for real compilers to read.
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = std::env::var_os("EMULATOR_FOLDER").map_or_else(|| tempfile::tempdir().unwrap().keep(), PathBuf::from);
+    std::fs::create_dir_all(&folder).unwrap();
+    let harness = Path::new(SUPPORT).join("harness.cpp");
+    compile(Command::new("g++").args(["-O1", "-c", "-o"]).arg(folder.join("harness.o")).arg(harness)).unwrap();
+    folder
+});
+
+static PROGRAMS: Cache<Variant, PathBuf> = Cache::new();
+
+/// Runs `test` with this thread's launches sent to the emulator.
+pub fn emulate<T>(dialect: Dialect, test: impl FnOnce() -> T) -> T {
+    DIALECT.set(Some(dialect));
+    let result = test();
+    DIALECT.set(None);
+    result
+}
+
+pub fn is_active() -> bool {
+    DIALECT.get().is_some()
+}
+
+/// How many kernels this thread has compiled, and how many it has launched.
+pub fn counts() -> (usize, usize) {
+    (COMPILED.get(), LAUNCHED.get())
+}
+
+macro_rules! bytes {
+    ($storage:expr, $cast:ident) => {
+        match $storage {
+            CpuStorage::F32(values) => bytemuck::$cast::<_, u8>(values),
+            CpuStorage::F64(values) => bytemuck::$cast(values),
+            CpuStorage::F16(values) => bytemuck::$cast(values),
+            CpuStorage::BF16(values) => bytemuck::$cast(values),
+            _ => unreachable!("launches take only floats"),
+        }
+    };
+}
+
+pub fn run(job: &Job, tracer: &Tracer, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let plan = Plan::new(job, tracer, DIALECT.get().expect("the emulator is active"))?;
+    let program = PROGRAMS.get_or_build(plan.variant.clone(), || build(job, tracer, &plan.variant))?;
+    LAUNCHED.set(LAUNCHED.get() + 1);
+
+    let read = read.iter().map(|storage| match storage {
+        Storage::Cpu(storage) => bytes!(storage, cast_slice),
+        _ => unreachable!("only CPU launches are emulated"),
+    });
+    let written = written.iter_mut().map(|storage| match storage {
+        StorageMut::Cpu(storage) => bytes!(&mut **storage, cast_slice_mut),
+        _ => unreachable!("only CPU launches are emulated"),
+    });
+    let (read, mut written): (Vec<&[u8]>, Vec<&mut [u8]>) = (read.collect(), written.collect());
+    // A recycled allocation may already hold the right answer.
+    if !job
+        .geometry
+        .operands
+        .iter()
+        .any(|operand| operand.role == Role::Input && matches!(operand.slot, Slot::Written(_)))
+    {
+        written.iter_mut().for_each(|buffer| buffer.fill(0x7b));
+    }
+
+    let mut request = [plan.groups, plan.threads_per_group, read.len(), written.len()].map(usize::to_ne_bytes).concat();
+    for buffer in
+        read.iter().copied().chain(written.iter().map(|buffer| &**buffer)).chain([bytemuck::bytes_of(&plan.arguments)])
+    {
+        request.extend(buffer.len().to_ne_bytes());
+        request.extend(buffer);
+    }
+    let mut child = Command::new(&program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    child.stdin.take().expect("it is piped").write_all(&request)?;
+    let reply = child.wait_with_output()?;
+    if !reply.status.success() {
+        bail!("{}: {} ended with {}", job.name, program.display(), reply.status)
+    }
+    let mut rest = &reply.stdout[..];
+    for buffer in written {
+        buffer.copy_from_slice(rest.split_off(..buffer.len()).expect("every written buffer comes back"));
+    }
+    Ok(())
+}
+
+fn build(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<PathBuf> {
+    COMPILED.set(COMPILED.get() + 1);
+    let name: String = job.name.chars().filter(char::is_ascii_alphanumeric).collect();
+    let program = FOLDER.join(format!("{name}-{:016x}", RandomState::new().hash_one(())));
+    let (extension, header, position) = match variant.dialect {
+        Dialect::Cuda => ("cu", "cuda_builtins.h", ""),
+        Dialect::Metal => ("metal", "metal_stdlib", ", group, member, members"),
+    };
+    let kernel = program.with_extension(extension);
+    std::fs::write(&kernel, source::print(job, tracer, variant)?)?;
+
+    let buffers = variant.buffers();
+    let pointers =
+        buffers.iter().enumerate().map(|(i, (_, dtype))| format!("({}*)buffers[{i}], ", source::c_type(*dtype)));
+    let call =
+        format!("{}({}*(Arguments*)buffers[{}]{position})", source::ENTRY, pointers.collect::<String>(), buffers.len());
+    compile(
+        Command::new("g++")
+            .args(["-std=c++14", "-O0", "-ffp-contract=off", "-fno-strict-aliasing", "-I", SUPPORT])
+            .args(["-Wall", "-Werror", "-Wno-attributes", "-Wno-unknown-pragmas", "-Wno-unused"])
+            .args(["-fsanitize=alignment,bounds,shift", "-fsanitize-undefined-trap-on-error"])
+            .args((variant.dialect == Dialect::Metal).then_some("-Wdouble-promotion"))
+            .args(["-include", header, "-include"])
+            .arg(&kernel)
+            .arg(format!("-DCALL={call}"))
+            .arg(Path::new(SUPPORT).join("entry.cpp"))
+            .arg(FOLDER.join("harness.o"))
+            .arg("-o")
+            .arg(&program),
+    )?;
+    Ok(program)
+}
+
+fn compile(command: &mut Command) -> Result<()> {
+    let output = command.output()?;
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr))
+    }
+    Ok(())
+}

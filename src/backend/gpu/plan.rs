@@ -1,0 +1,172 @@
+//! Everything about a GPU launch that can be decided without a GPU.
+
+use std::any::TypeId;
+
+use bytemuck::Zeroable;
+use candle_core::{DType, Result, bail};
+
+use super::trace::Tracer;
+use crate::backend::geometry::{Operand, Role, Slot};
+use crate::backend::job::{Job, MAX_OPERANDS, MAX_OPTIONS};
+use crate::formula::noise;
+
+/// The most dimensions that can remain after merging.
+pub const MAX_RANK: usize = 12;
+/// The most threads in a group.
+pub const MAX_THREADS: usize = 256;
+/// Kernels index in 32 bits, with room for a last group to overshoot.
+pub const MAX_ELEMENTS: usize = (1 << 32) - (1 << 16);
+/// The size of the widest load and store.
+pub const PACK_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dialect {
+    #[cfg(any(test, feature = "cuda"))]
+    Cuda,
+    #[cfg(any(test, feature = "metal"))]
+    Metal,
+}
+
+/// How a kernel reaches an operand.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Access {
+    pub role: Role,
+    pub slot: Slot,
+    pub dtype: DType,
+    /// Whether a thread's elements are adjacent and aligned, so that they move together.
+    pub packed: bool,
+}
+
+/// All that a kernel's source depends on. Options and sizes are arguments, so they are not here.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub dialect: Dialect,
+    pub formula: TypeId,
+    /// How many neighbouring elements a thread takes at a time.
+    pub width: usize,
+    pub operands: Vec<Access>,
+}
+
+impl Variant {
+    /// The buffers, in the order in which the kernel takes them. The [`Arguments`] follow.
+    pub fn buffers(&self) -> Vec<(Slot, DType)> {
+        let mut buffers: Vec<_> = self.operands.iter().map(|access| (access.slot, access.dtype)).collect();
+        buffers.sort_by_key(|(slot, _)| *slot);
+        buffers.dedup();
+        buffers
+    }
+}
+
+/// The kernel's last parameter, laid out as `Arguments` in `common.h`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Arguments {
+    /// Floats or doubles, from the start.
+    options: [f64; MAX_OPTIONS],
+    key: [u32; 2],
+    rows: u32,
+    columns: u32,
+    rows_per_group: u32,
+    rank: u32,
+    dims: [u32; MAX_RANK],
+    offsets: [u32; MAX_OPERANDS],
+    column_strides: [u32; MAX_OPERANDS],
+    strides: [[u32; MAX_RANK]; MAX_OPERANDS],
+}
+
+// SAFETY: only numbers, with an even count of words after the doubles, so there is no padding.
+unsafe impl Zeroable for Arguments {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Arguments {}
+
+pub struct Plan {
+    pub variant: Variant,
+    pub arguments: Arguments,
+    pub groups: usize,
+    pub threads_per_group: usize,
+}
+
+impl Plan {
+    pub fn new(job: &Job, tracer: &Tracer, dialect: Dialect) -> Result<Self> {
+        check_limits(job, dialect)?;
+        let geometry = &job.geometry;
+        let (rows, columns) = (geometry.rows(), geometry.columns());
+
+        let smallest = geometry.operands.iter().map(|operand| operand.dtype.size_in_bytes()).min();
+        let full_width = PACK_BYTES / smallest.unwrap_or(PACK_BYTES);
+        // A thread's elements must share a row. Only an elementwise kernel has code for a tail.
+        let fits = columns.is_multiple_of(full_width) || (rows == 1 && !job.by_rows);
+        let packs = |operand: &Operand| fits && can_pack(operand, full_width);
+        let width = if geometry.operands.iter().any(packs) { full_width } else { 1 };
+        let operands = geometry.operands.iter().map(|operand| Access {
+            role: operand.role,
+            slot: operand.slot,
+            dtype: operand.dtype,
+            packed: packs(operand),
+        });
+        let variant = Variant { dialect, formula: (tracer.formula)(), width, operands: operands.collect() };
+
+        let (groups, threads_per_group) = if job.by_rows {
+            (rows.div_ceil(job.rows_per_group), (columns / width).next_power_of_two().clamp(32, MAX_THREADS))
+        } else {
+            ((rows * columns).div_ceil(width * MAX_THREADS), MAX_THREADS)
+        };
+        if groups > i32::MAX as usize {
+            bail!("{}: {rows} rows are more than a GPU launch can cover", job.name)
+        }
+        Ok(Self { variant, arguments: arguments(job), groups, threads_per_group })
+    }
+}
+
+/// Buffers start on a multiple of 16 bytes, so alignment follows from the offsets.
+fn can_pack(operand: &Operand, width: usize) -> bool {
+    let outer = &operand.strides[..operand.strides.len() - 1];
+    operand.role == Role::ColumnSums
+        || operand.column_stride() == 1 && outer.iter().chain([&operand.offset]).all(|n| n.is_multiple_of(width))
+}
+
+fn check_limits(job: &Job, dialect: Dialect) -> Result<()> {
+    let (name, geometry) = (job.name, &job.geometry);
+    match dialect {
+        #[cfg(any(test, feature = "metal"))]
+        Dialect::Metal if job.is_wide() => bail!("{name}: Metal has no f64; use f32, f16 or bf16"),
+        _ => {}
+    }
+    let reaches = geometry.operands.iter().map(|operand| geometry.last_offset(operand) + 1);
+    let extent = reaches.fold(geometry.rows() * geometry.columns(), usize::max);
+    if extent > MAX_ELEMENTS {
+        bail!("{name}: the tensor spans {extent} elements, and a GPU kernel takes at most {MAX_ELEMENTS}; split it")
+    }
+    if geometry.dims.len() > MAX_RANK {
+        bail!("{name}: a GPU kernel takes at most {MAX_RANK} strided dimensions; make the tensor contiguous")
+    }
+    Ok(())
+}
+
+fn arguments(job: &Job) -> Arguments {
+    fn fill(words: &mut [u32], values: &[usize]) {
+        words.iter_mut().zip(values).for_each(|(word, &value)| *word = value as u32);
+    }
+
+    let geometry = &job.geometry;
+    let rank = geometry.dims.len() - 1;
+    let mut arguments = Arguments {
+        options: job.options,
+        key: noise::words(job.noise_key),
+        rows: geometry.rows() as u32,
+        columns: geometry.columns() as u32,
+        rows_per_group: job.rows_per_group as u32,
+        rank: rank as u32,
+        ..Arguments::zeroed()
+    };
+    if !job.is_wide() {
+        bytemuck::cast_slice_mut(&mut arguments.options)[..MAX_OPTIONS].copy_from_slice(&job.options.map(|x| x as f32));
+    }
+    fill(&mut arguments.dims, &geometry.dims[..rank]);
+    for (index, operand) in geometry.operands.iter().enumerate() {
+        arguments.offsets[index] = operand.offset as u32;
+        arguments.column_strides[index] = operand.column_stride() as u32;
+        fill(&mut arguments.strides[index], &operand.strides[..rank]);
+    }
+    arguments
+}

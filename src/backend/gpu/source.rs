@@ -1,0 +1,302 @@
+//! Prints a whole kernel from a formula's trace.
+//!
+//! In an elementwise kernel each thread takes one run of `width` elements. In a row kernel each group of threads
+//! takes a group of rows, and strides along each row once for every step of the trace.
+
+use std::collections::BTreeSet;
+
+use candle_core::{DType, Error, Result};
+
+use super::plan::{Access, Dialect, MAX_RANK, MAX_THREADS, PACK_BYTES, Variant};
+use super::trace::{Id, Reduction, Step, Trace, Tracer, Value};
+use crate::backend::geometry::{Role, Slot};
+use crate::backend::job::{Job, MAX_OPERANDS};
+
+/// The name of every kernel's function.
+pub const ENTRY: &str = "run";
+
+pub fn print(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<String> {
+    let trace = tracer.trace(job.is_wide()).map_err(|cause| Error::msg(format!("{}: {cause}", job.name)))?;
+    let mut printer = Printer { variant, trace: &trace, text: String::new(), depth: 0 };
+    printer.prelude(job.is_wide());
+    printer.signature();
+    if job.by_rows {
+        printer.rows()
+    } else {
+        printer.elementwise()
+    }
+    printer.line("}");
+    Ok(printer.text)
+}
+
+pub fn c_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::F64 => "double",
+        _ => "ushort",
+    }
+}
+
+fn buffer_name(slot: Slot) -> String {
+    match slot {
+        Slot::Read(index) => format!("read{index}"),
+        Slot::Written(index) => format!("written{index}"),
+    }
+}
+
+struct Printer<'a> {
+    variant: &'a Variant,
+    trace: &'a Trace,
+    text: String,
+    depth: usize,
+}
+
+macro_rules! emit {
+    ($printer:expr, $($format:tt)*) => { $printer.line(&format!($($format)*)) };
+}
+
+impl Printer<'_> {
+    /// Adds a line, indented by the braces around it.
+    fn line(&mut self, line: &str) {
+        self.depth -= usize::from(line.starts_with('}'));
+        self.text.extend([&"    ".repeat(self.depth), line, "\n"]);
+        self.depth += usize::from(line.ends_with('{'));
+    }
+
+    fn prelude(&mut self, wide: bool) {
+        self.text += match self.variant.dialect {
+            #[cfg(any(test, feature = "cuda"))]
+            Dialect::Cuda => include_str!("cuda.h"),
+            #[cfg(any(test, feature = "metal"))]
+            Dialect::Metal => include_str!("metal.h"),
+        };
+        emit!(self, "typedef {} real;", if wide { "double" } else { "float" });
+        emit!(self, "#define MAX_OPERANDS {MAX_OPERANDS}\n#define MAX_RANK {MAX_RANK}\n{}", include_str!("common.h"));
+        let width = self.variant.width;
+        let packed = self.variant.operands.iter().filter(|access| access.packed);
+        // Packs move as built-in vectors, which every dialect copies between address spaces in one instruction.
+        for (element, size) in
+            packed.map(|access| (c_type(access.dtype), access.dtype.size_in_bytes())).collect::<BTreeSet<_>>()
+        {
+            emit!(
+                self,
+                "union {element}_pack {{ uint4 words[{}]; {element} lanes[{width}]; }};",
+                width * size / PACK_BYTES
+            );
+        }
+    }
+
+    fn signature(&mut self) {
+        let buffers = self.variant.buffers();
+        let parameters = buffers.iter().map(|&(slot, dtype)| {
+            let constness = if matches!(slot, Slot::Read(_)) { "const " } else { "" };
+            format!("GLOBAL {constness}{}* {}", c_type(dtype), buffer_name(slot))
+        });
+        match self.variant.dialect {
+            #[cfg(any(test, feature = "cuda"))]
+            Dialect::Cuda => {
+                let parameters = parameters.collect::<Vec<_>>().join(", ");
+                emit!(self, "extern \"C\" __global__ void {ENTRY}({parameters}, const Arguments args) {{");
+                self.line("const uint group = blockIdx.x, member = threadIdx.x, members = blockDim.x;");
+            }
+            #[cfg(any(test, feature = "metal"))]
+            Dialect::Metal => {
+                emit!(self, "kernel void {ENTRY}(");
+                for (index, parameter) in parameters.enumerate() {
+                    emit!(self, "    {parameter} [[buffer({index})]],");
+                }
+                emit!(self, "    constant Arguments& args [[buffer({})]],", buffers.len());
+                self.line("    uint group [[threadgroup_position_in_grid]],");
+                self.line("    uint member [[thread_position_in_threadgroup]],");
+                self.line("    uint members [[threads_per_threadgroup]]) {");
+            }
+        }
+    }
+
+    fn elementwise(&mut self) {
+        let width = self.variant.width;
+        emit!(self, "uint index = (group * members + member) * {width}u;");
+        self.line("if (index >= args.rows * args.columns) return;");
+        self.line("const uint row = args.rows == 1u ? 0u : index / args.columns;");
+        self.line("uint column = index - row * args.columns;");
+        self.row_starts();
+        for step in &self.trace.steps {
+            emit!(self, "if (column + {width}u <= args.columns) {{");
+            self.visit(step, width);
+            self.line("} else for (; column < args.columns; column++, index++) {");
+            self.visit(step, 1);
+            self.line("}");
+        }
+    }
+
+    fn rows(&mut self) {
+        let width = self.variant.width;
+        emit!(self, "SHARED real partial[{MAX_THREADS}];");
+        self.line("const uint first_row = group * args.rows_per_group;");
+        self.line("for (uint row = first_row; row < args.rows && row - first_row < args.rows_per_group; row++) {");
+        self.row_starts();
+        for step in &self.trace.steps {
+            let along = format!(
+                "for (uint column = member * {width}u; column < args.columns; column += members * {width}u) {{"
+            );
+            match step {
+                Step::Reduce(reduction, pairs) => {
+                    let identity = if *reduction == Reduction::Sum { "0.0f" } else { "from_bits(0xff800000u)" };
+                    pairs.iter().for_each(|(_, total)| emit!(self, "real v{total} = {identity};"));
+                    self.line(&along);
+                    self.visit(step, width);
+                    self.line("}");
+                    pairs.iter().for_each(|&(_, total)| self.combine(*reduction, total));
+                }
+                Step::Write(_) => {
+                    self.line(&along);
+                    self.visit(step, width);
+                    self.line("}");
+                }
+                Step::Finish(result) => {
+                    let index = self.variant.operands.len() - 1;
+                    let Access { slot, dtype, .. } = self.variant.operands[index];
+                    self.line("if (member == 0u) {");
+                    self.define(&self.needed(&[*result]), 1);
+                    emit!(self, "{}[start{index}] = store_{}(v{result});", buffer_name(slot), dtype.as_str());
+                    self.line("}");
+                }
+            }
+        }
+        self.line("}");
+    }
+
+    /// Finds where `row` starts in each operand.
+    fn row_starts(&mut self) {
+        let operands = self.variant.operands.iter().enumerate();
+        let (sums, strided): (Vec<_>, Vec<_>) = operands.partition(|(_, access)| access.role == Role::ColumnSums);
+        sums.iter().for_each(|(index, _)| emit!(self, "const uint start{index} = group * args.columns;"));
+        strided.iter().for_each(|(index, _)| emit!(self, "uint start{index} = args.offsets[{index}];"));
+        self.line("for (uint axis = args.rank, rest = row; rest > 0u; ) {");
+        self.line("axis--;");
+        self.line(
+            "const uint outer = axis == 0u ? 0u : rest / args.dims[axis], place = rest - outer * args.dims[axis];",
+        );
+        strided.iter().for_each(|(index, _)| emit!(self, "start{index} += place * args.strides[{index}][axis];"));
+        self.line("rest = outer;");
+        self.line("}");
+    }
+
+    /// Reduces each thread's `total` over the group, in a fixed order, and gives all of them the result.
+    fn combine(&mut self, reduction: Reduction, total: Id) {
+        emit!(self, "partial[member] = v{total};");
+        self.line("BARRIER();");
+        self.line("for (uint reach = members / 2u; reach > 0u; reach /= 2u) {");
+        emit!(self, "if (member < reach) {}", accumulate(reduction, "partial[member]", "partial[member + reach]"));
+        self.line("BARRIER();");
+        self.line("}");
+        emit!(self, "v{total} = partial[0];");
+        self.line("BARRIER();");
+    }
+
+    /// Takes one step for the `width` elements from `column` on.
+    fn visit(&mut self, step: &Step, width: usize) {
+        let results: Vec<Id> = match step {
+            Step::Reduce(_, pairs) => pairs.iter().map(|(term, _)| *term).collect(),
+            Step::Write(values) => values.clone(),
+            Step::Finish(result) => vec![*result],
+        };
+        let needed = self.needed(&results);
+        let operands = self.variant.operands.iter().copied().enumerate();
+        let outputs: Vec<_> = match step {
+            Step::Write(_) => operands.filter(|(_, access)| access.role != Role::Input).zip(&results).collect(),
+            _ => Vec::new(),
+        };
+
+        let inputs = needed.iter().filter_map(|&id| match self.trace.values[id] {
+            Value::Input(index) => Some(index),
+            _ => None,
+        });
+        for index in inputs.chain(outputs.iter().map(|((index, _), _)| *index)).collect::<Vec<_>>() {
+            let Access { role, dtype, packed, .. } = self.variant.operands[index];
+            if packed && width > 1 {
+                emit!(self, "{}_pack pack{index} = {{}};", c_type(dtype));
+            }
+            for (word, place) in self.words(index, width) {
+                match role {
+                    Role::Input => emit!(self, "{word} = {place};"),
+                    Role::ColumnSums => emit!(self, "if (row != first_row) {word} = {place};"),
+                    _ => {}
+                }
+            }
+        }
+        self.line("#pragma unroll");
+        emit!(self, "for (uint lane = 0u; lane < {width}u; lane++) {{");
+        self.define(&needed, width);
+        if let Step::Reduce(reduction, pairs) = step {
+            for (term, total) in pairs {
+                self.line(&accumulate(*reduction, &format!("v{total}"), &format!("v{term}")));
+            }
+        }
+        for &((index, access), value) in &outputs {
+            let element = self.element(index, width);
+            match access.role {
+                Role::ColumnSums => emit!(self, "{element} = (row == first_row ? 0.0f : {element}) + v{value};"),
+                _ => emit!(self, "{element} = store_{}(v{value});", access.dtype.as_str()),
+            }
+        }
+        self.line("}");
+        for &((index, _), _) in &outputs {
+            self.words(index, width).into_iter().for_each(|(word, place)| emit!(self, "{place} = {word};"));
+        }
+    }
+
+    /// Each 16 bytes of an operand's pack, and their place in memory. There are none if it isn't packed.
+    fn words(&self, index: usize, width: usize) -> Vec<(String, String)> {
+        let Access { slot, dtype, packed, .. } = self.variant.operands[index];
+        let constness = if matches!(slot, Slot::Read(_)) { "const " } else { "" };
+        let address = format!("(GLOBAL {constness}uint4*)({} + start{index} + column)", buffer_name(slot));
+        let count = if packed { width * dtype.size_in_bytes() / PACK_BYTES } else { 0 };
+        (0..count).map(|word| (format!("pack{index}.words[{word}]"), format!("({address})[{word}]"))).collect()
+    }
+
+    /// The current lane's element of an operand.
+    fn element(&self, index: usize, width: usize) -> String {
+        let Access { slot, role, packed, .. } = self.variant.operands[index];
+        match role {
+            _ if packed && width > 1 => format!("pack{index}.lanes[lane]"),
+            Role::ColumnSums => format!("{}[start{index} + column + lane]", buffer_name(slot)),
+            _ => format!("{}[start{index} + (column + lane) * args.column_strides[{index}]]", buffer_name(slot)),
+        }
+    }
+
+    /// The values that `results` depend on, themselves included.
+    fn needed(&self, results: &[Id]) -> BTreeSet<Id> {
+        let (mut needed, mut open) = (BTreeSet::new(), results.to_vec());
+        while let Some(id) = open.pop() {
+            if let (true, Value::Code { arguments, .. }) = (needed.insert(id), &self.trace.values[id]) {
+                open.extend(arguments);
+            }
+        }
+        needed
+    }
+
+    /// One statement for each operation, so that no compiler fuses two. It hoists those that don't vary.
+    fn define(&mut self, values: &BTreeSet<Id>, width: usize) {
+        for &id in values {
+            match &self.trace.values[id] {
+                &Value::Input(index) => {
+                    let dtype = self.variant.operands[index].dtype.as_str();
+                    emit!(self, "const real v{id} = load_{dtype}({});", self.element(index, width));
+                }
+                Value::Code { c_type, code, arguments } => {
+                    let code = arguments.iter().fold(code.clone(), |code, id| code.replacen('#', &format!("v{id}"), 1));
+                    emit!(self, "const {c_type} v{id} = {code};");
+                }
+                Value::Reduced(_) => {}
+            }
+        }
+    }
+}
+
+fn accumulate(reduction: Reduction, total: &str, term: &str) -> String {
+    match reduction {
+        Reduction::Sum => format!("{total} += {term};"),
+        Reduction::Max => format!("{total} = {total} < {term} ? {term} : {total};"),
+    }
+}

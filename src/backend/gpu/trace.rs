@@ -1,0 +1,308 @@
+//! A [`Real`] that computes nothing and records each operation as a C expression.
+
+use std::any::TypeId;
+use std::cell::RefCell;
+use std::panic::catch_unwind;
+
+use crate::backend::panic::panic_message;
+use crate::formula::{Bits, Map, Primitive, Real, Row, RowMap, Single, math, noise, operators};
+
+/// An index into [`Trace::values`]. A value comes after those that it uses.
+pub type Id = usize;
+
+#[derive(PartialEq)]
+pub enum Value {
+    /// The current element of an input.
+    Input(usize),
+    /// The result of the reduction that a [`Step`] names it in.
+    Reduced(Id),
+    /// C code of a C type, with a `#` for each argument.
+    Code { c_type: &'static str, code: String, arguments: Vec<Id> },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reduction {
+    Sum,
+    Max,
+}
+
+pub enum Step {
+    /// Each pair is a term and the name of its total.
+    Reduce(Reduction, Vec<(Id, Id)>),
+    /// One value for each output, and then one for each column sum.
+    Write(Vec<Id>),
+    Finish(Id),
+}
+
+#[derive(Default)]
+pub struct Trace {
+    pub values: Vec<Value>,
+    pub steps: Vec<Step>,
+}
+
+thread_local!(static TRACE: RefCell<Trace> = RefCell::default());
+
+/// Records a value, or finds the same one recorded earlier.
+fn intern(value: Value) -> Id {
+    TRACE.with_borrow_mut(|Trace { values, .. }| {
+        values.iter().position(|known| *known == value).unwrap_or_else(|| {
+            values.push(value);
+            values.len() - 1
+        })
+    })
+}
+
+fn code(c_type: &'static str, code: impl Into<String>, arguments: &[Id]) -> Id {
+    intern(Value::Code { c_type, code: code.into(), arguments: arguments.to_vec() })
+}
+
+fn step(step: Step) {
+    TRACE.with_borrow_mut(|trace| trace.steps.push(step));
+}
+
+/// Traces one formula, in either precision.
+pub struct Tracer {
+    pub formula: fn() -> TypeId,
+    single: fn(),
+    double: fn(),
+}
+
+impl Tracer {
+    pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
+        Self { formula: TypeId::of::<M>, single: map::<M, false, I, O, P>, double: map::<M, true, I, O, P> }
+    }
+
+    pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
+        Self {
+            formula: TypeId::of::<M>,
+            single: || M::apply(&mut inputs::<false, I>(), options()),
+            double: || M::apply(&mut inputs::<true, I>(), options()),
+        }
+    }
+
+    pub fn trace(&self, wide: bool) -> Result<Trace, String> {
+        let outcome = catch_unwind(if wide { self.double } else { self.single });
+        let trace = TRACE.take();
+        outcome.map(|()| trace).map_err(panic_message)
+    }
+}
+
+fn inputs<const WIDE: bool, const I: usize>() -> [Traced<WIDE>; I] {
+    std::array::from_fn(|index| Traced(intern(Value::Input(index))))
+}
+
+fn options<const WIDE: bool, const P: usize>() -> [Traced<WIDE>; P] {
+    std::array::from_fn(|index| Traced::of(format!("args.options[{index}]"), &[]))
+}
+
+fn map<M: Map<I, O, P>, const WIDE: bool, const I: usize, const O: usize, const P: usize>() {
+    let mut options = options::<WIDE, P>();
+    if let Some(draw) = options.last_mut().filter(|_| M::RANDOM) {
+        let [low, high, index] = ["args.key[0]", "args.key[1]", "index + lane"].map(|name| Word::of(name, &[]));
+        *draw = Traced::of("#", &[noise::draw::<Traced<false>>([low, high], index).0]);
+    }
+    step(Step::Write(M::apply(inputs(), options).map(|output| output.0).into()));
+}
+
+fn reduce<const WIDE: bool, const K: usize>(reduction: Reduction, terms: [Traced<WIDE>; K]) -> [Traced<WIDE>; K] {
+    let pairs = terms.map(|term| (term.0, intern(Value::Reduced(TRACE.with_borrow(|trace| trace.values.len())))));
+    step(Step::Reduce(reduction, pairs.into()));
+    pairs.map(|(_, total)| Traced(total))
+}
+
+impl<const WIDE: bool, const I: usize> Row<Traced<WIDE>, I> for [Traced<WIDE>; I] {
+    fn length(&self) -> Traced<WIDE> {
+        Traced::of("(real)args.columns", &[])
+    }
+
+    fn max(&mut self, term: impl Fn(Self) -> Traced<WIDE>) -> Traced<WIDE> {
+        reduce(Reduction::Max, [term(*self)])[0]
+    }
+
+    fn sums<const K: usize>(&mut self, terms: impl Fn(Self) -> [Traced<WIDE>; K]) -> [Traced<WIDE>; K] {
+        reduce(Reduction::Sum, terms(*self))
+    }
+
+    /// A GPU computes the terms again sooner than it stores them.
+    fn sum_and_keep(&mut self, term: impl Fn(Self) -> Traced<WIDE>) -> Traced<WIDE> {
+        self[0] = term(*self);
+        reduce(Reduction::Sum, [self[0]])[0]
+    }
+
+    fn write<const O: usize, const C: usize>(
+        &mut self,
+        values: impl Fn(Self) -> ([Traced<WIDE>; O], [Traced<WIDE>; C]),
+    ) {
+        let (outputs, terms) = values(*self);
+        step(Step::Write(outputs.iter().chain(&terms).map(|value| value.0).collect()));
+    }
+
+    fn finish(&mut self, result: Traced<WIDE>) {
+        step(Step::Finish(result.0));
+    }
+}
+
+macro_rules! handle {
+    ([$($generics:tt)*] $type:ty, $c_type:expr) => {
+        impl<$($generics)*> $type {
+            fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
+                Self(code($c_type, text, arguments))
+            }
+        }
+    };
+}
+
+#[derive(Clone, Copy)]
+struct Traced<const WIDE: bool>(Id);
+#[derive(Clone, Copy)]
+struct Word(Id);
+#[derive(Clone, Copy)]
+struct Flag(Id);
+
+handle!([const WIDE: bool] Traced<WIDE>, if WIDE { "double" } else { "float" });
+handle!([] Word, "uint");
+handle!([] Flag, "bool");
+
+operators!([const WIDE: bool,] for Traced<WIDE>: |a, b|
+    Add::add => Self::of("# + #", &[a.0, b.0]),
+    Sub::sub => Self::of("# - #", &[a.0, b.0]),
+    Mul::mul => Self::of("# * #", &[a.0, b.0]),
+    Div::div => Self::of("# / #", &[a.0, b.0]),
+);
+operators!([] for Word: |a, b|
+    BitAnd::bitand => Self::of("# & #", &[a.0, b.0]),
+    BitOr::bitor => Self::of("# | #", &[a.0, b.0]),
+    BitXor::bitxor => Self::of("# ^ #", &[a.0, b.0]),
+);
+operators!([] for Flag: |a, b|
+    BitAnd::bitand => Self::of("# && #", &[a.0, b.0]),
+    BitOr::bitor => Self::of("# || #", &[a.0, b.0]),
+);
+
+impl std::ops::Not for Flag {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self::of("!#", &[self.0])
+    }
+}
+
+impl<const WIDE: bool> std::ops::Neg for Traced<WIDE> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        Self::of("-#", &[self.0])
+    }
+}
+
+impl<const WIDE: bool> From<f64> for Traced<WIDE> {
+    fn from(value: f64) -> Self {
+        let single = value as f32;
+        let literal = match WIDE {
+            true if value.is_finite() => format!("{value:?}"),
+            false if single.is_finite() => format!("{single:?}f"),
+            // NVRTC has no name for infinity or NaN.
+            _ => format!("from_bits({:#x}u)", single.to_bits()),
+        };
+        Self::of(literal, &[])
+    }
+}
+
+impl From<u32> for Word {
+    fn from(value: u32) -> Self {
+        Self::of(format!("{value:#x}u"), &[])
+    }
+}
+
+impl Bits for Word {
+    fn wrapping_add(self, other: impl Into<Self>) -> Self {
+        Self::of("# + #", &[self.0, other.into().0])
+    }
+
+    fn wrapping_sub(self, other: impl Into<Self>) -> Self {
+        Self::of("# - #", &[self.0, other.into().0])
+    }
+
+    fn shift_left(self, count: u32) -> Self {
+        Self::of(format!("# << {count}"), &[self.0])
+    }
+
+    fn shift_right(self, count: u32) -> Self {
+        Self::of(format!("# >> {count}"), &[self.0])
+    }
+}
+
+impl Single for Traced<false> {
+    type Bits = Word;
+
+    fn to_bits(self) -> Word {
+        Word::of("to_bits(#)", &[self.0])
+    }
+
+    fn from_bits(bits: Word) -> Self {
+        Self::of("from_bits(#)", &[bits.0])
+    }
+}
+
+/// Doubles call CUDA's library. Floats spell out the CPU's approximations, which also fills the gaps in Metal's.
+macro_rules! elementary {
+    ($($function:ident => $library:literal),*) => {$(
+        fn $function(self) -> Self {
+            if WIDE {
+                return Self::of(concat!($library, "(#)"), &[self.0]);
+            }
+            Self(math::$function(Traced::<false>(self.0)).0)
+        }
+    )*};
+}
+
+impl<const WIDE: bool> Primitive for Traced<WIDE> {
+    const WIDE: bool = WIDE;
+
+    elementary!(scaled_exp => "exp", scaled_normal_tail => "normal_tail");
+
+    fn neg_abs(self) -> Self {
+        -self.abs()
+    }
+}
+
+impl<const WIDE: bool> Real for Traced<WIDE> {
+    type Mask = Flag;
+
+    elementary!(
+        exp => "exp", exp_m1 => "expm1", ln => "log", ln_1p => "log1p",
+        tanh => "tanh", erfc => "erfc", sin => "sin", cos => "cos"
+    );
+
+    fn less(self, other: impl Into<Self>) -> Flag {
+        Flag::of("# < #", &[self.0, other.into().0])
+    }
+
+    fn less_eq(self, other: impl Into<Self>) -> Flag {
+        Flag::of("# <= #", &[self.0, other.into().0])
+    }
+
+    fn equals(self, other: impl Into<Self>) -> Flag {
+        Flag::of("# == #", &[self.0, other.into().0])
+    }
+
+    fn is_nan(self) -> Flag {
+        Flag::of("isnan(#)", &[self.0])
+    }
+
+    fn select(mask: Flag, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
+        Self::of("# ? # : #", &[mask.0, yes.into().0, no.into().0])
+    }
+
+    fn mul_add(self, factor: impl Into<Self>, addend: impl Into<Self>) -> Self {
+        Self::of("fma(#, #, #)", &[self.0, factor.into().0, addend.into().0])
+    }
+
+    fn abs(self) -> Self {
+        Self::of("fabs(#)", &[self.0])
+    }
+
+    fn sqrt(self) -> Self {
+        Self::of("sqrt(#)", &[self.0])
+    }
+}

@@ -1,0 +1,46 @@
+//! The compiled forms of a formula, which a launch chooses from.
+
+use super::cpu;
+#[cfg(any(test, feature = "cuda", feature = "metal"))]
+use super::gpu;
+use super::job::{MAX_OPERANDS, MAX_OPTIONS};
+use crate::formula::{Map, RowMap};
+
+/// A formula, compiled for every back end.
+pub struct Kernel {
+    pub(super) by_rows: bool,
+    pub(super) random: bool,
+    pub(super) cpu: cpu::Loops,
+    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    pub(super) gpu: gpu::Tracer,
+}
+
+impl Kernel {
+    pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
+        assert!(I + O < MAX_OPERANDS && P <= MAX_OPTIONS, "a formula takes at most 8 options");
+        Self {
+            by_rows: false,
+            random: M::RANDOM,
+            cpu: cpu::Loops::map::<M, I, O, P>(),
+            #[cfg(any(test, feature = "cuda", feature = "metal"))]
+            gpu: gpu::Tracer::map::<M, I, O, P>(),
+        }
+    }
+
+    /// Like [`Kernel::map`], with one more loop that spares bf16 data its staging as f32.
+    pub const fn hot_map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
+        let mut kernel = Self::map::<M, I, O, P>();
+        kernel.cpu = kernel.cpu.with_bf16::<M, I, O, P>();
+        kernel
+    }
+
+    pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
+        Self {
+            by_rows: true,
+            random: false,
+            cpu: cpu::Loops::rows::<M, I, P>(),
+            #[cfg(any(test, feature = "cuda", feature = "metal"))]
+            gpu: gpu::Tracer::rows::<M, I, P>(),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! What is wrong with a config, and where.
+
+use std::fmt::{self, Display};
+
+/// What is wrong with a config, and where.
+#[derive(Debug)]
+pub(crate) struct Invalid {
+    path: String,
+    reason: String,
+}
+
+pub(crate) type Checked<T = ()> = Result<T, Invalid>;
+
+impl Invalid {
+    pub(crate) fn new(reason: impl Display) -> Self {
+        Self { path: String::new(), reason: reason.to_string() }
+    }
+
+    /// Puts a field's name, or an `[index]`, in front of the path.
+    pub(crate) fn within(mut self, step: impl Display) -> Self {
+        let dot = if self.path.is_empty() || self.path.starts_with('[') { "" } else { "." };
+        self.path = format!("{step}{dot}{}", self.path);
+        self
+    }
+
+    /// The error of the op or layer called `owner`.
+    pub(crate) fn of(self, owner: impl Display) -> candle_core::Error {
+        candle_core::Error::msg(format!("{owner}: {self}"))
+    }
+}
+
+impl Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.path.is_empty() { f.write_str(&self.reason) } else { write!(f, "{}: {}", self.path, self.reason) }
+    }
+}
+
+/// Returns an error that names the field and its value, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $field:ident, $($rule:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            let value = $crate::config::Setting::write(&$field);
+            let reason = format!("must be {}, but is {value}", format_args!($($rule)+));
+            return Err($crate::config::Invalid::new(reason).within(stringify!($field)));
+        }
+    };
+}
+pub(crate) use require;

@@ -1,0 +1,49 @@
+//! The two shapes of formula: over elements, and over rows.
+
+use super::real::Real;
+
+/// An elementwise formula with `I` inputs, `O` outputs and `P` options.
+pub trait Map<const I: usize, const O: usize, const P: usize>: 'static {
+    /// Whether the last option is replaced, for each element, by a uniform draw from `[0, 1)`.
+    const RANDOM: bool = false;
+
+    fn apply<R: Real>(inputs: [R; I], options: [R; P]) -> [R; O];
+}
+
+/// A formula over whole rows of `I` inputs, with `P` options.
+pub trait RowMap<const I: usize, const P: usize>: 'static {
+    fn apply<R: Real>(row: &mut impl Row<R, I>, options: [R; P]);
+}
+
+/// One row of a [`RowMap`]'s inputs. A method that takes a closure is one pass over the row.
+///
+/// Call them through [`pass!`], or the closures run without SIMD.
+pub trait Row<R: Real, const I: usize> {
+    /// The number of elements.
+    fn length(&self) -> R;
+
+    /// The largest term. NaN terms are passed over.
+    fn max(&mut self, term: impl Fn([R; I]) -> R) -> R;
+
+    fn sums<const K: usize>(&mut self, terms: impl Fn([R; I]) -> [R; K]) -> [R; K];
+
+    /// Sums the terms, which then stand in for the first input. They may be parked in the first output.
+    fn sum_and_keep(&mut self, term: impl Fn([R; I]) -> R) -> R;
+
+    /// Writes `O` outputs, and adds `C` terms to the sums that run down each column.
+    fn write<const O: usize, const C: usize>(&mut self, values: impl Fn([R; I]) -> ([R; O], [R; C]));
+
+    /// Writes the launch's one result per row.
+    fn finish(&mut self, result: R);
+}
+
+/// `pass!(row.max(|[x]| x))` makes that call with the closure inlined.
+macro_rules! pass {
+    ($row:ident.$method:ident(|$inputs:pat_param| $term:expr)) => {
+        $row.$method(
+            #[inline(always)]
+            |$inputs| $term,
+        )
+    };
+}
+pub(crate) use pass;

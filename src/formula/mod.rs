@@ -1,0 +1,18 @@
+//! The numbers that kernels are written against, and the shapes of formula. It knows no device and no tensor.
+
+mod derivative;
+mod dual;
+mod leak;
+mod map;
+pub(crate) mod math;
+pub(crate) mod noise;
+mod real;
+
+pub(crate) use derivative::Derivative;
+pub use derivative::Formula;
+pub(crate) use leak::{leak, leaky};
+pub(crate) use map::{Map, Row, RowMap, pass};
+pub(crate) use math::{Bits, Single};
+pub(crate) use noise::{threefry, uniform, words};
+pub use real::Real;
+pub(crate) use real::{Decay, Primitive, operators, polynomial, scaled_normal_density, times};

@@ -1,0 +1,71 @@
+//! The loss of independent yes-or-no answers.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::reduction::Reduction;
+use crate::autograd::record;
+use crate::backend::{Kernel, Launch};
+use crate::config::options;
+use crate::formula::{Map, Real, times};
+use crate::tensor::{Fresh, check_same_dtype};
+
+options! {
+    /// The options of [`binary_cross_entropy_with_logits_with`].
+    BCEWithLogitsOptions {
+        /// How the elements' losses are combined.
+        reduction: Reduction = Reduction::Mean,
+    }
+}
+
+/// The mean of `−t·ln σ(x) − (1 − t)·ln σ(−x)`, for logits `x` and targets `t` of the same shape and dtype.
+pub fn binary_cross_entropy_with_logits(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    binary_cross_entropy_with_logits_with(logits, targets, BCEWithLogitsOptions::default())
+}
+
+/// [`binary_cross_entropy_with_logits`], with options.
+pub fn binary_cross_entropy_with_logits_with(
+    logits: &Tensor,
+    targets: &Tensor,
+    options: BCEWithLogitsOptions,
+) -> Result<Tensor> {
+    const NAME: &str = "binary_cross_entropy_with_logits";
+    const FORWARD: Kernel = Kernel::map::<BinaryCrossEntropy, 2, 1, 1>();
+    const BACKWARD: Kernel = Kernel::map::<BinaryCrossEntropy, 3, 2, 1>();
+
+    if logits.shape() != targets.shape() {
+        bail!("{NAME}: targets of shape {:?} don't fit logits of shape {:?}", targets.dims(), logits.dims())
+    }
+    check_same_dtype(NAME, ("input", logits), ("target", targets))?;
+    let (x, t, dtype) = (logits.detach(), targets.detach(), logits.dtype());
+    let (reduction, options) = (options.reduction, [options.reduction.scale(x.elem_count())]);
+    let [losses] = Launch::new(NAME, &FORWARD, &x)
+        .options(&options)
+        .read(&x)?
+        .read(&t)?
+        .write(reduction.term_dtype(dtype))
+        .run()?;
+    record(NAME, &[logits, targets], reduction.combine(losses, x.shape(), dtype)?, move |_, grad| {
+        let launch = Launch::new(NAME, &BACKWARD, &x).options(&options).read(&x)?.read(&t)?.read(grad)?;
+        let gradients: [Fresh; 2] = launch.write(dtype).write(dtype).run()?;
+        Ok(gradients.map(|gradient| Some(gradient.into_tensor())).into())
+    })
+}
+
+struct BinaryCrossEntropy;
+
+impl Map<2, 1, 1> for BinaryCrossEntropy {
+    #[inline(always)]
+    fn apply<R: Real>([x, target]: [R; 2], [scale]: [R; 1]) -> [R; 1] {
+        let wrong_side = R::select(x.less(0.0), target, R::from(1.0) - target);
+        [(times(x.abs(), wrong_side) + x.neg_abs().softplus()) * scale]
+    }
+}
+
+impl Map<3, 2, 1> for BinaryCrossEntropy {
+    #[inline(always)]
+    fn apply<R: Real>([x, target, grad]: [R; 3], [scale]: [R; 1]) -> [R; 2] {
+        // σ(x) − t, from the tail of the sigmoid, so that a confident and right answer keeps its small gradient.
+        let tail = x.neg_abs().sigmoid();
+        [R::select(x.less(0.0), tail - target, R::from(1.0) - target - tail) * (grad * scale), times(-x, grad * scale)]
+    }
+}

@@ -1,0 +1,43 @@
+//! From the losses of the samples to one.
+
+use candle_core::{DType, Result, Shape};
+
+use crate::backend::sum_rows;
+use crate::config::choice;
+use crate::tensor::{Fresh, compute_dtype};
+
+choice! {
+    /// How the losses of the samples are combined.
+    Reduction, "reduction" {
+        /// Their mean, and 0 if there are none.
+        Mean = "mean",
+        /// Their sum.
+        Sum = "sum",
+        /// Not at all.
+        None = "none",
+    }
+}
+
+impl Reduction {
+    /// What each of `count` losses is multiplied by. Scaling before adding can't overflow.
+    pub(super) fn scale(self, count: usize) -> f64 {
+        if self == Self::Mean { 1.0 / count.max(1) as f64 } else { 1.0 }
+    }
+
+    /// The dtype of the losses before they are combined.
+    pub(super) fn term_dtype(self, dtype: DType) -> DType {
+        if self == Self::None { dtype } else { compute_dtype(dtype) }
+    }
+
+    pub(super) fn combine(self, terms: Fresh, shape: &Shape, dtype: DType) -> Result<Fresh> {
+        if self == Self::None {
+            return Ok(terms.with_shape(shape));
+        }
+        // Rows first, so that a large tensor is summed in parallel.
+        let mut terms = terms.into_tensor();
+        if terms.rank() > 1 {
+            terms = sum_rows(&terms, terms.rank() - 1, terms.dtype())?.into_tensor();
+        }
+        Ok(sum_rows(&terms, 0, dtype)?.with_shape(()))
+    }
+}

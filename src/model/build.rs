@@ -1,0 +1,90 @@
+//! From a config, or a checkpoint that carries one, to a model.
+
+use std::path::Path;
+
+use candle_core::{DType, Device, Error, Result};
+
+use super::check;
+use super::config::{LayerConfig, ModelConfig, at_layer};
+use super::sequential::Sequential;
+use crate::activation::Dropout;
+use crate::checkpoint::{LoadOptions, Source, at};
+use crate::config::{Checked, Invalid};
+use crate::random::Generator;
+use crate::tensor::check_float;
+use crate::tree::{AsLayer, Layer, load_from};
+
+impl ModelConfig {
+    /// A new model in training mode. With the same seed it starts as the same `nn.Sequential` does.
+    pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Sequential> {
+        check_float("build", dtype)?;
+        check::parameter_count(self).map_err(Error::msg)?;
+        check::widths(self, None).map_err(Error::msg)?;
+        self.build_checked(dtype, device, generator).map_err(Error::msg)
+    }
+
+    fn build_checked(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Checked<Sequential> {
+        let mut model = Sequential::new();
+        for (index, layer) in self.layers.iter().enumerate() {
+            layer.add_to(&mut model, dtype, device, generator).map_err(at_layer(index))?;
+        }
+        Ok(model)
+    }
+}
+
+impl LayerConfig {
+    fn add_to(&self, model: &mut Sequential, dtype: DType, device: &Device, generator: &mut Generator) -> Checked {
+        fn started<L: Layer + Clone>(
+            template: &L,
+            dtype: DType,
+            device: &Device,
+            generator: &mut Generator,
+        ) -> Result<L> {
+            let mut layer = template.deep_clone()?;
+            layer.to_dtype(dtype)?;
+            layer.to_device(device)?;
+            layer.unfreeze("")?;
+            layer.train();
+            layer.reset(generator).map(|()| layer)
+        }
+
+        let added = match self {
+            Self::Linear(options) => options.build(dtype, device, generator).map(|layer| model.push(layer)),
+            Self::Activation(activation) => {
+                started(activation, dtype, device, generator).map(|layer| model.push(layer))
+            }
+            Self::Dropout(options) => Dropout::new(*options)
+                .and_then(|layer| started(&layer, dtype, device, generator))
+                .map(|layer| model.push(layer)),
+            Self::LayerNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
+            Self::RMSNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
+            Self::Sequential(config) => {
+                return config.build_checked(dtype, device, generator).map(|layer| model.push(layer));
+            }
+        };
+        added.map_err(Invalid::new)
+    }
+}
+
+impl Sequential {
+    /// Opens a model from its checkpoint alone, in the file's dtype and in training mode.
+    ///
+    /// [`save`](Layer::save) puts the config in the file whenever [`ModelConfig::describing`] finds one.
+    pub fn open(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        let source = Source::open(path.as_ref())?;
+        let Some(config) = source.record::<ModelConfig>("config")? else {
+            return Err(at(&source.path, "the file carries no model config; build the model, then call `load`"));
+        };
+        // A small file must not be able to ask for a huge model.
+        let wanted = check::parameter_count(&config).map_err(|cause| at(&source.path, cause))?;
+        let held: usize = source.entries.values().map(|entry| entry.dims().iter().product::<usize>()).sum();
+        if wanted > held {
+            return Err(at(&source.path, format_args!("its config has {wanted} parameters, but it holds only {held}")));
+        }
+        let dtype = source.entries.values().next().map_or(Ok(DType::F32), |entry| entry.dtype())?;
+        let mut model =
+            config.build(dtype, device, &mut Generator::default()).map_err(|cause| at(&source.path, cause))?;
+        load_from(&mut model, &source, &LoadOptions::default())?;
+        Ok(model)
+    }
+}

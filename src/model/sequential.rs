@@ -1,0 +1,161 @@
+//! Layers applied one after another.
+
+use std::fmt;
+
+use candle_core::{ModuleT, Result, Tensor};
+
+use super::config::{LayerConfig, ModelConfig};
+use crate::activation::{Activation, Dropout};
+use crate::layer::{LayerNorm, Linear, RMSNorm};
+use crate::ops::{Stage, fused};
+use crate::tree::{
+    AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
+    stored_mode_of,
+};
+
+trait Step: Layer + ModuleT {
+    fn cloned(&self) -> Box<dyn Step>;
+}
+
+impl<L: Layer + ModuleT + Clone> Step for L {
+    fn cloned(&self) -> Box<dyn Step> {
+        Box::new(self.clone())
+    }
+}
+
+/// Layers applied in order, and named by their positions, as in PyTorch.
+///
+/// Each run of [`Linear`] layers, with the elementwise activations and dropouts that follow them, becomes one node
+/// of the graph. [`ModelConfig`] builds one from a description.
+#[derive(Default)]
+pub struct Sequential {
+    steps: Vec<Box<dyn Step>>,
+    mode: Mode,
+}
+
+impl Sequential {
+    /// An empty one, which returns its input.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a layer at the end.
+    pub fn push(&mut self, layer: impl Layer + ModuleT + Clone) {
+        self.steps.push(Box::new(layer));
+    }
+
+    /// [`push`](Self::push), for chaining.
+    #[must_use]
+    pub fn with(mut self, layer: impl Layer + ModuleT + Clone) -> Self {
+        self.push(layer);
+        self
+    }
+
+    /// The number of layers.
+    pub fn len(&self) -> usize {
+        self.steps.len()
+    }
+
+    /// Whether there are no layers.
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// The layer at `index`.
+    pub fn get(&self, index: usize) -> Option<&dyn Layer> {
+        Some(self.steps.get(index)?.as_layer())
+    }
+
+    /// The layer at `index`, mutably.
+    pub fn get_mut(&mut self, index: usize) -> Option<&mut dyn Layer> {
+        Some(self.steps.get_mut(index)?.as_layer_mut())
+    }
+
+    /// The forward pass, with each layer in the mode that [`train`](Layer::train) or [`eval`](Layer::eval) stored.
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.run(x, None)
+    }
+
+    /// With no `mode`, each layer has its own.
+    fn run(&self, x: &Tensor, mode: Option<bool>) -> Result<Tensor> {
+        let (mut x, mut stages) = (x.clone(), Vec::new());
+        let flush = |x: Tensor, stages: Vec<Stage>| if stages.is_empty() { Ok(x) } else { fused::run(&x, stages) };
+        for step in &self.steps {
+            let layer = step.as_layer();
+            let training = mode.or_else(|| stored_mode_of(layer)).unwrap_or(self.mode.is_training());
+            if let Some(linear) = layer.downcast_ref::<Linear>() {
+                stages.push(linear.stage());
+            } else if let Some(call) = (!stages.is_empty()).then(|| layer.next_call(training)).flatten() {
+                stages.push(Stage::Unary(call));
+            } else {
+                x = flush(x, std::mem::take(&mut stages))?;
+                x = match layer.downcast_ref::<Self>() {
+                    Some(nested) => nested.run(&x, mode)?,
+                    None => step.forward_t(&x, training)?,
+                };
+            }
+        }
+        flush(x, stages)
+    }
+}
+
+impl ModuleT for Sequential {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.run(x, Some(train))
+    }
+}
+
+impl Layer for Sequential {
+    stored_mode!();
+
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        self.steps
+            .iter()
+            .enumerate()
+            .for_each(|(index, step)| visitor(&index.to_string(), Member::Child(step.as_layer())));
+    }
+
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        let mut steps = self.steps.iter_mut().enumerate();
+        steps.try_for_each(|(index, step)| visitor(&index.to_string(), MemberMut::Child(step.as_layer_mut())))
+    }
+
+    fn config_record(&self) -> Option<String> {
+        serde_json::to_string(&ModelConfig::describing(self)?).ok()
+    }
+}
+
+impl Clone for Sequential {
+    fn clone(&self) -> Self {
+        Self { steps: self.steps.iter().map(|step| step.cloned()).collect(), mode: self.mode }
+    }
+}
+
+display_as_layer!(Sequential);
+
+impl fmt::Debug for Sequential {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl ModelConfig {
+    /// The config that builds a model like this one. `None` if it has tied weights, or a layer of another kind.
+    pub fn describing(model: &Sequential) -> Option<Self> {
+        if has_ties(model) {
+            return None;
+        }
+        let describe = |layer: &dyn Layer| {
+            let centred = |norm: &&LayerNorm| norm.remove_mean();
+            (layer.downcast_ref().map(Linear::options).map(LayerConfig::Linear))
+                .or_else(|| layer.downcast_ref().map(Dropout::options).copied().map(LayerConfig::Dropout))
+                .or_else(|| {
+                    layer.downcast_ref().filter(centred).map(LayerNorm::options).cloned().map(LayerConfig::LayerNorm)
+                })
+                .or_else(|| layer.downcast_ref().map(RMSNorm::options).cloned().map(LayerConfig::RMSNorm))
+                .or_else(|| layer.downcast_ref().and_then(Self::describing).map(LayerConfig::Sequential))
+                .or_else(|| Activation::from_layer(layer).map(LayerConfig::Activation))
+        };
+        Some(Self { layers: model.children().into_iter().map(describe).collect::<Option<_>>()? })
+    }
+}

@@ -1,0 +1,24 @@
+//! The dtypes that kernels serve.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+/// The dtype in which tensors of `dtype` are computed.
+pub fn compute_dtype(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
+/// Refuses, on behalf of the op called `name`, a dtype that the kernels can't serve.
+pub fn check_float(name: &str, dtype: DType) -> Result<()> {
+    if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
+        bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
+    }
+    Ok(())
+}
+
+/// Refuses two tensors, each given with its role, that an op needs in one dtype.
+pub fn check_same_dtype(name: &str, (first, a): (&str, &Tensor), (second, b): (&str, &Tensor)) -> Result<()> {
+    if a.dtype() != b.dtype() {
+        bail!("{name}: the {first} has dtype {} but the {second} has {}", a.dtype().as_str(), b.dtype().as_str())
+    }
+    Ok(())
+}

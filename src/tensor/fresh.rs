@@ -1,0 +1,56 @@
+//! New buffers, on any device.
+
+use candle_core::backend::BackendDevice;
+use candle_core::cpu_backend::CpuDevice;
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
+
+use super::allocate::allocate;
+
+/// A kernel's contiguous output, not yet a tensor, so that it can still become a node of the graph.
+pub struct Fresh {
+    pub(crate) storage: Storage,
+    pub(crate) shape: Shape,
+}
+
+impl Fresh {
+    /// # Safety
+    /// Every element must be written before it is read.
+    pub(crate) unsafe fn uninitialised(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
+        let Some(count) = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)) else {
+            bail!("a tensor of shape {shape:?} is too large to allocate")
+        };
+        // GPU allocators refuse a size of zero.
+        let padded = || Shape::from(count.max(1));
+        // SAFETY: the caller writes before reading.
+        let storage = unsafe {
+            match device {
+                Device::Cpu => Storage::Cpu(allocate(count, dtype)?),
+                Device::Cuda(device) => Storage::Cuda(device.alloc_uninit(&padded(), dtype)?),
+                Device::Metal(device) => Storage::Metal(device.alloc_uninit(&padded(), dtype)?),
+            }
+        };
+        Ok(Self { storage, shape })
+    }
+
+    pub(crate) fn zeros(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&shape, dtype)?),
+            Device::Metal(device) => Storage::Metal(device.zeros_impl(&shape, dtype)?),
+        };
+        Ok(Self { storage, shape })
+    }
+
+    /// The same elements in another shape of the same size.
+    pub fn with_shape(self, shape: impl Into<Shape>) -> Self {
+        let shape = shape.into();
+        assert_eq!(shape.elem_count(), self.shape.elem_count());
+        Self { shape, ..self }
+    }
+
+    /// A tensor that autograd does not track.
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+    }
+}
