@@ -84,7 +84,7 @@ impl Sequential {
         let dtype = source.entries.values().next().map_or(Ok(DType::F32), |entry| entry.dtype())?;
         let mut model =
             config.build(dtype, device, &mut Generator::default()).map_err(|cause| at(&source.path, cause))?;
-        load_from(&mut model, &source, &LoadOptions::default())?;
+        load_from(model.as_layer_mut(), &source, &LoadOptions::default())?;
         Ok(model)
     }
 }

@@ -142,7 +142,7 @@ impl fmt::Debug for Sequential {
 impl ModelConfig {
     /// The config that builds a model like this one. `None` if it has tied weights, or a layer of another kind.
     pub fn describing(model: &Sequential) -> Option<Self> {
-        if has_ties(model) {
+        if has_ties(model.as_layer()) {
             return None;
         }
         let describe = |layer: &dyn Layer| {

@@ -2,10 +2,11 @@
 
 use candle_core::{Result, Tensor, Var, bail};
 
-use super::derive::{Field, FieldKind};
+use super::derive::Field;
+use super::display::display_as_layer;
 use super::layer::{Layer, Visitor, VisitorMut};
 use super::mode::{Mode, stored_mode};
-use super::print::display_as_layer;
+use super::node::FieldKind;
 
 /// Named layers, parameters and buffers, registered at run time. It has no forward pass of its own.
 #[derive(Clone, Debug, Default)]

@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::layer::{Layer, Member, MemberMut, Visitor, VisitorMut};
+use super::node::FieldKind;
 
 /// Makes a struct, which must be `Clone`, a [`Layer`].
 ///
@@ -56,14 +57,6 @@ macro_rules! impl_layer {
             ::std::result::Result::Ok(())
         }
     };
-}
-
-/// What a tensor in a field is.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug)]
-pub enum FieldKind {
-    Parameter,
-    Buffer,
 }
 
 impl FieldKind {

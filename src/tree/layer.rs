@@ -5,8 +5,9 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 
+use super::node::{ChildVisitor, FieldKind};
 use super::walk::{self, Kind};
-use super::{persist, print, rebind};
+use super::{node, persist, print, rebind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source};
 use crate::ops::Unary;
 use crate::random::{Generator, Stream};
@@ -179,7 +180,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// The direct children, with their names.
     fn named_children(&self) -> Vec<(String, &dyn Layer)> {
-        walk::children(self.as_layer())
+        node::Node::own_children(self.as_layer())
     }
 
     /// The direct children.
@@ -262,7 +263,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         Self: Sized + Clone,
     {
         let mut copy = self.clone();
-        rebind::unshare(&mut copy).map(|()| copy)
+        rebind::unshare(copy.as_layer_mut()).map(|()| copy)
     }
 
     /// A frozen view in evaluation mode, which builds no graph. It shares the weights, so it follows training.
@@ -324,36 +325,72 @@ impl dyn Layer {
     }
 }
 
-impl Clone for Box<dyn Layer> {
-    fn clone(&self) -> Self {
-        (**self).boxed()
-    }
-}
-
-impl<L: Layer + ?Sized> Layer for Box<L>
-where
-    Self: Clone,
-{
-    fn wrapped(&self) -> Option<&dyn Layer> {
-        Some((**self).as_layer())
-    }
-
-    fn wrapped_mut(&mut self) -> Option<&mut dyn Layer> {
-        Some((**self).as_layer_mut())
-    }
-}
-
-/// A `ModuleList`: the children are named by their positions.
-impl<L: Layer + Clone> Layer for Vec<L> {
+impl node::Node for dyn Layer {
     fn name(&self) -> String {
-        "ModuleList".into()
+        Layer::name(self)
     }
 
-    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.iter().enumerate().for_each(|(index, layer)| visitor(&index.to_string(), Member::Child(layer)));
+    fn own_settings(&self) -> String {
+        Layer::own_settings(self)
     }
 
-    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        self.iter_mut().enumerate().try_for_each(|(index, layer)| visitor(&index.to_string(), MemberMut::Child(layer)))
+    fn own_mode(&self) -> Option<bool> {
+        Layer::own_mode(self)
+    }
+
+    fn is_serializable(&self) -> bool {
+        Layer::is_serializable(self)
+    }
+
+    fn config_record(&self) -> Option<String> {
+        Layer::config_record(self)
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        Layer::stream(self)
+    }
+
+    fn stream_mut(&mut self) -> Option<&mut Stream> {
+        Layer::stream_mut(self)
+    }
+
+    fn boxed(&self) -> Box<Self> {
+        AsLayer::boxed(self)
+    }
+
+    fn own_children(&self) -> Vec<(String, &Self)> {
+        let mut children = Vec::new();
+        self.visit(&mut |name, member| {
+            if let Member::Child(child) = member {
+                children.push((name.to_owned(), child));
+            }
+        });
+        children
+    }
+
+    fn own_tensors(&self) -> Vec<(String, Tensor, FieldKind)> {
+        let mut tensors = Vec::new();
+        self.visit(&mut |name, member| match member {
+            Member::Parameter(tensor) => tensors.push((name.to_owned(), tensor, FieldKind::Parameter)),
+            Member::Buffer(tensor) => tensors.push((name.to_owned(), tensor, FieldKind::Buffer)),
+            Member::Child(_) => {}
+        });
+        tensors
+    }
+
+    fn visit_children_mut(&mut self, visitor: ChildVisitor<Self>) -> Result<()> {
+        self.visit_mut(&mut |name, member| match member {
+            MemberMut::Child(child) => visitor(name, child),
+            _ => Ok(()),
+        })
+    }
+
+    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) -> Result<()> {
+        self.visit_mut(&mut |_, member| {
+            if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member {
+                visitor(tensor);
+            }
+            Ok(())
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::layer::Layer;
+use super::node::Node;
 use super::rebind;
 use super::walk::{self, Kind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source, save_with_records};
@@ -24,9 +24,9 @@ struct StreamState {
     counter: usize,
 }
 
-pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
+pub fn save<N: Node + ?Sized>(layer: &N, path: &Path, options: &SaveOptions) -> Result<()> {
     check_serializable(layer)?;
-    let modules = walk::modules(layer, Layer::is_serializable);
+    let modules = walk::modules(layer, N::is_serializable);
     let (mut states, mut counters) = (BTreeMap::new(), HashMap::new());
     for (path, stream) in modules.iter().filter_map(|(path, layer)| Some((path, layer.stream()?))) {
         let next = counters.len();
@@ -41,7 +41,7 @@ pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()>
     save_with_records(&walk::tensors(layer, Kind::Saved), path, options, records)
 }
 
-pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
+pub fn load_from<N: Node + ?Sized>(layer: &mut N, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
     check_serializable(layer)?;
     let states: Option<BTreeMap<String, StreamState>> =
         if options.random_state { source.record(RANDOM_STATE)? } else { None };
@@ -53,7 +53,7 @@ pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) 
     let report = source.load_into(&walk::tensors(layer, Kind::Saved), options)?;
 
     let mut restored: HashMap<usize, Stream> = HashMap::new();
-    layer.apply(&mut |path, layer| {
+    walk::apply(layer, "", &mut |path, layer| {
         if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(&format!("{path}."))) {
             *stream = restored.entry(state.counter).or_insert_with(|| Stream::at((state.seed, state.calls))).clone();
         }
@@ -62,7 +62,7 @@ pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) 
     Ok(report)
 }
 
-fn check_serializable(layer: &dyn Layer) -> Result<()> {
+fn check_serializable<N: Node + ?Sized>(layer: &N) -> Result<()> {
     if !layer.is_serializable() {
         bail!("{} is not serializable", layer.name())
     }

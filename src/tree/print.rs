@@ -1,8 +1,10 @@
 //! The nested printout.
 
-use std::fmt;
+use candle_core::Tensor;
 
-use super::layer::Layer;
+use super::node::Node;
+use super::walk;
+use super::walk::Kind;
 
 /// `Block` for `my_crate::model::Block<f32>`.
 pub fn short_name(type_name: &str) -> String {
@@ -11,16 +13,17 @@ pub fn short_name(type_name: &str) -> String {
 }
 
 /// One line for each layer, with its parameter count if it has any.
-pub fn tree(layer: &dyn Layer) -> String {
+pub fn tree<N: Node + ?Sized>(layer: &N) -> String {
     let mut text = format!("{}({}", layer.name(), layer.own_settings());
-    let children = layer.named_children();
+    let children = layer.own_children();
     for (name, child) in &children {
         text += &format!("\n({name}): {}", tree(*child)).replace('\n', "\n  ");
     }
     text += if children.is_empty() { ")" } else { "\n)" };
 
-    let (count, trainable) = (layer.parameter_count(), layer.trainable_variables());
-    let frozen = count - trainable.iter().map(|variable| variable.elem_count()).sum::<usize>();
+    let parameters = walk::unnamed(walk::distinct(walk::tensors(layer, Kind::Parameter)));
+    let count: usize = parameters.iter().map(Tensor::elem_count).sum();
+    let frozen: usize = parameters.iter().filter(|tensor| !tensor.is_variable()).map(Tensor::elem_count).sum();
     if count > 0 {
         text += &format!("  # {count} parameter{}", if count == 1 { "" } else { "s" });
     }
@@ -29,31 +32,3 @@ pub fn tree(layer: &dyn Layer) -> String {
     }
     text
 }
-
-/// A layer with no children prints as in PyTorch, and any other as its [`summary`](Layer::summary).
-impl fmt::Display for dyn Layer {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.children().is_empty() {
-            write!(f, "{}({})", self.name(), self.own_settings())
-        } else {
-            f.write_str(&tree(self))
-        }
-    }
-}
-
-impl fmt::Debug for dyn Layer {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-macro_rules! display_as_layer {
-    ($type:ty) => {
-        impl std::fmt::Display for $type {
-            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                std::fmt::Display::fmt(self as &dyn $crate::tree::Layer, f)
-            }
-        }
-    };
-}
-pub(crate) use display_as_layer;

@@ -4,18 +4,18 @@ use std::collections::{HashMap, HashSet};
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 
-use super::layer::{Layer, MemberMut};
+use super::node::Node;
 use super::walk::{self, Kind};
 use crate::random::Stream;
 use crate::tensor::{check_float, convert, storage_address, transfer};
 
-fn all_tensors(layer: &dyn Layer) -> Vec<(String, Tensor)> {
+fn all_tensors<N: Node + ?Sized>(layer: &N) -> Vec<(String, Tensor)> {
     walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat())
 }
 
 /// Replaces each tensor for which `change` gives another. It is asked once for a tied tensor, and if anything
 /// fails the tree is left as it was.
-fn rebind(layer: &mut dyn Layer, change: impl Fn(&Tensor) -> Result<Option<Tensor>>) -> Result<()> {
+fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tensor) -> Result<Option<Tensor>>) -> Result<()> {
     let tensors = all_tensors(layer);
     let mut replacements: HashMap<TensorId, Tensor> = HashMap::new();
     for (_, old) in &tensors {
@@ -33,19 +33,16 @@ fn rebind(layer: &mut dyn Layer, change: impl Fn(&Tensor) -> Result<Option<Tenso
             bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
         }
     }
-    let mut replace = |_: &str, layer: &mut dyn Layer| {
-        layer.visit_mut(&mut |_, member| {
-            if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member
-                && let Some(new) = replacements.get(&tensor.id())
-            {
+    let mut replace = |_: &str, layer: &mut N| {
+        layer.visit_tensors_mut(&mut |tensor| {
+            if let Some(new) = replacements.get(&tensor.id()) {
                 *tensor = new.clone();
             }
-            Ok(())
         })
     };
     // A layer may refuse a replacement, so a clone goes first.
-    layer.boxed().apply(&mut replace)?;
-    layer.apply(&mut replace)
+    walk::apply(&mut *layer.boxed(), "", &mut replace)?;
+    walk::apply(layer, "", &mut replace)
 }
 
 /// `new`, as a variable if `old` is one.
@@ -53,7 +50,7 @@ fn in_place_of(old: &Tensor, new: Tensor) -> Result<Tensor> {
     if old.is_variable() { Ok(Var::from_tensor(&new)?.into_inner()) } else { Ok(new) }
 }
 
-pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
+pub fn to_dtype<N: Node + ?Sized>(layer: &mut N, dtype: DType) -> Result<()> {
     check_float("to_dtype", dtype)?;
     rebind(layer, |old| {
         let changes = old.dtype().is_float() && old.dtype() != dtype;
@@ -61,13 +58,13 @@ pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
     })
 }
 
-pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
+pub fn to_device<N: Node + ?Sized>(layer: &mut N, device: &Device) -> Result<()> {
     rebind(layer, |old| {
         (!old.device().same_device(device)).then(|| in_place_of(old, transfer(&old.detach(), device)?)).transpose()
     })
 }
 
-pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<()> {
+pub fn set_trainable<N: Node + ?Sized>(layer: &mut N, path: &str, trainable: bool) -> Result<()> {
     let path = path.trim_end_matches('.');
     let is_below = |name: &str| {
         name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'))
@@ -75,7 +72,7 @@ pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Resu
     let parameters = walk::tensors(layer, Kind::Parameter);
     let chosen: HashSet<TensorId> =
         parameters.iter().filter(|(name, _)| is_below(name)).map(|(_, tensor)| tensor.id()).collect();
-    if chosen.is_empty() && !layer.named_modules().iter().any(|(name, _)| name == path) {
+    if chosen.is_empty() && !walk::modules(layer, |_| true).iter().any(|(name, _)| name == path) {
         bail!("{} has no layer or parameter at {path:?}", layer.name())
     }
     rebind(layer, |old| match (chosen.contains(&old.id()) && old.track_op() != trainable, trainable) {
@@ -85,14 +82,14 @@ pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Resu
     })
 }
 
-pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
+pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
     // Making a variable copies, with no link to the original.
     rebind(layer, |old| {
         let copy = Var::from_tensor(&old.detach())?;
         Ok(Some(if old.is_variable() { copy.into_inner() } else { copy.as_detached_tensor() }))
     })?;
     let mut copies = HashMap::new();
-    layer.apply(&mut |_, layer| {
+    walk::apply(layer, "", &mut |_, layer| {
         if let Some(stream) = layer.stream_mut() {
             // The original is kept so that no other stream can take its address.
             let (_, copy) =
@@ -105,7 +102,7 @@ pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
 
 /// Gives each untracked strided or broadcast tensor storage of its own, so that it can be filled in place.
 /// A view of another of the tree's tensors stays one.
-pub fn make_contiguous(layer: &mut dyn Layer) -> Result<()> {
+pub fn make_contiguous<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
     let tensors = all_tensors(layer);
     let bases: HashSet<usize> = tensors
         .iter()

@@ -5,8 +5,9 @@ use std::sync::PoisonError;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarMap;
 
-use super::derive::{Field, FieldKind};
+use super::derive::Field;
 use super::layer::{Layer, Visitor, VisitorMut};
+use super::node::FieldKind;
 
 /// Sorted by name, because the map keeps no order.
 fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use candle_core::{Result, Tensor};
 
-use super::layer::{Layer, Member, MemberMut};
+use super::node::{ChildVisitor, FieldKind, Node};
 use crate::tensor::storage_address;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,22 +19,12 @@ fn join(path: &str, name: &str) -> String {
     if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") }
 }
 
-pub fn children(layer: &dyn Layer) -> Vec<(String, &dyn Layer)> {
-    let mut children = Vec::new();
-    layer.visit(&mut |name, member| {
-        if let Member::Child(child) = member {
-            children.push((name.to_owned(), child));
-        }
-    });
-    children
-}
-
 /// Parents first, leaving out each subtree whose root `include` refuses.
-pub fn modules(root: &dyn Layer, include: impl Fn(&dyn Layer) -> bool) -> Vec<(String, &dyn Layer)> {
+pub fn modules<N: Node + ?Sized>(root: &N, include: impl Fn(&N) -> bool) -> Vec<(String, &N)> {
     let (mut found, mut open) = (Vec::new(), vec![(String::new(), root)]);
     while let Some((path, layer)) = open.pop() {
         if include(layer) {
-            open.extend(children(layer).into_iter().rev().map(|(name, child)| (join(&path, &name), child)));
+            open.extend(layer.own_children().into_iter().rev().map(|(name, child)| (join(&path, &name), child)));
             found.push((path, layer));
         }
     }
@@ -42,25 +32,27 @@ pub fn modules(root: &dyn Layer, include: impl Fn(&dyn Layer) -> bool) -> Vec<(S
 }
 
 /// The mode of `layer`, or of the first below it that stores one.
-pub fn stored_mode_of(layer: &dyn Layer) -> Option<bool> {
-    layer.own_mode().or_else(|| layer.modules().into_iter().find_map(Layer::own_mode))
+pub fn stored_mode_of<N: Node + ?Sized>(layer: &N) -> Option<bool> {
+    layer.own_mode().or_else(|| modules(layer, |_| true).into_iter().find_map(|(_, layer)| layer.own_mode()))
 }
 
 /// Whether any two parameters share their storage.
-pub fn has_ties(layer: &dyn Layer) -> bool {
+pub fn has_ties<N: Node + ?Sized>(layer: &N) -> bool {
     let mut seen = HashSet::new();
     !tensors(layer, Kind::Parameter).iter().all(|(_, tensor)| seen.insert(storage_address(tensor)))
 }
 
 /// A tied tensor appears under each of its names.
-pub fn tensors(root: &dyn Layer, kind: Kind) -> Vec<(String, Tensor)> {
+pub fn tensors<N: Node + ?Sized>(root: &N, kind: Kind) -> Vec<(String, Tensor)> {
     let mut found = Vec::new();
     for (path, layer) in modules(root, |layer| kind != Kind::Saved || layer.is_serializable()) {
-        layer.visit(&mut |name, member| match (member, kind) {
-            (Member::Parameter(tensor), Kind::Parameter | Kind::Saved)
-            | (Member::Buffer(tensor), Kind::Buffer | Kind::Saved) => found.push((join(&path, name), tensor)),
-            _ => {}
-        });
+        for (name, tensor, role) in layer.own_tensors() {
+            if let (_, Kind::Saved) | (FieldKind::Parameter, Kind::Parameter) | (FieldKind::Buffer, Kind::Buffer) =
+                (role, kind)
+            {
+                found.push((join(&path, &name), tensor));
+            }
+        }
     }
     found
 }
@@ -75,14 +67,7 @@ pub fn unnamed<T>(named: Vec<(String, T)>) -> Vec<T> {
     named.into_iter().map(|(_, item)| item).collect()
 }
 
-pub fn apply(
-    layer: &mut dyn Layer,
-    path: &str,
-    function: &mut dyn FnMut(&str, &mut dyn Layer) -> Result<()>,
-) -> Result<()> {
+pub fn apply<N: Node + ?Sized>(layer: &mut N, path: &str, function: ChildVisitor<N>) -> Result<()> {
     function(path, layer)?;
-    layer.visit_mut(&mut |name, member| match member {
-        MemberMut::Child(child) => apply(child, &join(path, name), function),
-        _ => Ok(()),
-    })
+    layer.visit_children_mut(&mut |name, child| apply(child, &join(path, name), function))
 }
