@@ -66,7 +66,7 @@ pub mod checkpoint {
     pub use read::{metadata, read};
     pub use save::{SaveOptions, save};
 
-    pub(crate) use {error::at, save::save_with_records, source::Source, text::read_text};
+    pub(crate) use {error::file_error, save::save_with_records, source::Source, text::read_text};
 }
 
 /// Losses with fused backward passes. Nothing overflows on the way, so a loss is finite whenever its dtype can hold it.

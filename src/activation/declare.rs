@@ -83,7 +83,7 @@ macro_rules! elementwise {
         } $(+ $inplace:ident)?;
         $(check $check:block)?
         value($x:ident) $value:block
-        backward($at:ident, $grad:ident) $backward:block
+        backward($input:ident, $grad:ident) $backward:block
     ) => {
         $crate::config::options! {
             #[doc = concat!("The options of [`", stringify!($name), "`] and [`", stringify!($function), "`].")]
@@ -136,7 +136,7 @@ macro_rules! elementwise {
                 fn value<R: Real>($x: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $value
 
                 #[inline(always)]
-                fn backward<R: Real>($at: R, $grad: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $backward
+                fn backward<R: Real>($input: R, $grad: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $backward
             }
         };
     };

@@ -26,7 +26,8 @@ pub fn check_gradient(function: &impl Module, x: &Tensor) -> Result<()> {
 
     let point = x.flatten_all()?.to_vec1::<f64>()?;
     for (index, by_backward) in gradient.flatten_all()?.to_vec1::<f64>()?.into_iter().enumerate() {
-        let (at, step) = (point[index], STEP * point[index].abs().max(1.0));
+        let at = point[index];
+        let step = STEP * at.abs().max(1.0);
         let shifted = |by: f64| {
             let mut moved = point.clone();
             moved[index] += by;

@@ -4,7 +4,7 @@ use candle_core::{Module, Result, Tensor};
 
 use super::declare::{elementwise, module};
 use crate::config::{options, require};
-use crate::formula::{Real, leak, leaky, times};
+use crate::formula::{Real, leak, leaky, mul_or_zero};
 
 options! {
     /// The options of [`Identity`]. There are none.
@@ -42,7 +42,7 @@ elementwise! {
     /// `max(x, 0)²`, which Hugging Face configs call `relu2`.
     SquaredReLU, squared_relu, SquaredReLUOptions {};
     value(x) { x.max(0.0).square() }
-    backward(x, grad) { R::select(x.greater(0.0), times(x, grad) * 2.0, 0.0) }
+    backward(x, grad) { R::select(x.greater(0.0), mul_or_zero(x, grad) * 2.0, 0.0) }
 }
 
 elementwise! {

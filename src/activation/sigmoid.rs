@@ -2,7 +2,7 @@
 
 use super::declare::elementwise;
 use crate::config::require;
-use crate::formula::{Decay, Real, polynomial, times};
+use crate::formula::{Decay, Real, mul_or_zero, polynomial};
 
 elementwise! {
     /// `σ(x) = 1 / (1 + e⁻ˣ)`.
@@ -28,7 +28,7 @@ elementwise! {
     };
     check { require!(beta != 0.0, beta, "other than 0"); }
     value(x) {
-        let z = times(x, beta);
+        let z = mul_or_zero(x, beta);
         R::select(z.greater(threshold), x, R::select(z.greater(0.0), x, 0.0) + Decay::of(z).value().ln_1p() / beta)
     }
     backward(x, grad) {
@@ -42,7 +42,7 @@ elementwise! {
 #[inline(always)]
 pub(super) fn self_gated<R: Real>(x: R, z: R) -> R {
     let decay = Decay::of(z);
-    R::select(z.less(0.0), decay.times(x.max(-R::FAR)), x) / decay.one_plus()
+    R::select(z.less(0.0), decay.multiply(x.max(-R::FAR)), x) / decay.one_plus()
 }
 
 /// The slope of [`self_gated`], `σ(z) + w · σ′(z)`, given `w = x · dz/dx`.
@@ -50,7 +50,7 @@ pub(super) fn self_gated<R: Real>(x: R, z: R) -> R {
 pub(super) fn self_gated_slope<R: Real>(z: R, w: R) -> R {
     let (decay, w) = (Decay::of(z), w.clamp(-4.0 * R::FAR, 4.0 * R::FAR));
     let (e, one_plus) = (decay.value(), decay.one_plus());
-    R::select(z.less(0.0), decay.times(w + 1.0 + e), w.mul_add(e, one_plus)) / one_plus.square()
+    R::select(z.less(0.0), decay.multiply(w + 1.0 + e), w.mul_add(e, one_plus)) / one_plus.square()
 }
 
 elementwise! {
@@ -76,7 +76,7 @@ elementwise! {
         let (decay, near, negative) = (Decay::of(x), x.clamp(-R::FAR, R::FAR), x.less(0.0));
         let (e, bend) = (decay.value(), near * decay.one_plus() * 4.0);
         let denominator = R::select(negative, e.mul_add(e + 2.0, 2.0), (e * 2.0).mul_add(decay.one_plus(), 1.0));
-        let below = decay.times((e + 2.0).mul_add(denominator, bend));
+        let below = decay.multiply((e + 2.0).mul_add(denominator, bend));
         let above = e.mul_add(2.0, 1.0).mul_add(denominator, bend * e * e);
         grad * (R::select(negative, below, above) / denominator.square())
     }
@@ -88,7 +88,7 @@ elementwise! {
     value(x) { x.tanh() }
     backward(x, grad) {
         let decay = Decay::of(x * 2.0);
-        grad * (decay.times(R::from(4.0)) / decay.one_plus().square())
+        grad * (decay.multiply(R::from(4.0)) / decay.one_plus().square())
     }
 }
 
@@ -114,7 +114,7 @@ elementwise! {
     Tanhshrink, tanhshrink, TanhshrinkOptions {};
     value(x) {
         // Neither form subtracts two close numbers.
-        let series = polynomial(x * x, &TANHSHRINK[1..if R::WIDE { 13 } else { 6 }]).mul_add(x * x, TANHSHRINK[0]);
+        let series = polynomial(x * x, &TANHSHRINK[1..if R::IS_F64 { 13 } else { 6 }]).mul_add(x * x, TANHSHRINK[0]);
         let near = x * x * x / series;
         let far = (x.abs() * -2.0).sigmoid().mul_add(2.0, x.abs() - 1.0);
         R::select(x.abs().less(1.0), near, R::select(x.less(0.0), -far, far))

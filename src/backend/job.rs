@@ -23,7 +23,7 @@ pub struct Job {
 
 impl Job {
     /// Whether to compute in f64.
-    pub fn is_wide(&self) -> bool {
+    pub fn computes_in_f64(&self) -> bool {
         self.geometry.operands.iter().any(|operand| operand.dtype == DType::F64)
     }
 }

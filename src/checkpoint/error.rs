@@ -6,6 +6,6 @@ use std::path::Path;
 use candle_core::Error;
 
 /// An error about a file.
-pub(crate) fn at(path: &Path, cause: impl Display) -> Error {
+pub(crate) fn file_error(path: &Path, cause: impl Display) -> Error {
     Error::msg(format!("{}: {cause}", path.display()))
 }

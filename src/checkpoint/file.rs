@@ -9,7 +9,7 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Result, Tensor};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::error::at;
+use super::error::file_error;
 use crate::tensor::{bytes, overwrite};
 
 /// The safetensors library's own limit.
@@ -33,7 +33,7 @@ pub struct Entry {
 
 /// Reads the header, and checks it against the file's length.
 pub fn open(path: &Path) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
-    let (shard, header) = read_header(path).map_err(|cause| at(path, cause))?;
+    let (shard, header) = read_header(path).map_err(|cause| file_error(path, cause))?;
     let shard = Rc::new(shard);
     let entry =
         |(name, info): (String, &TensorInfo)| (name.clone(), Entry { shard: shard.clone(), name, info: info.clone() });
@@ -108,7 +108,7 @@ impl Entry {
 
     pub fn dtype(&self) -> Result<DType> {
         let dtype = DType::try_from(self.info.dtype).ok().filter(|&dtype| bytes::is_supported(dtype));
-        dtype.ok_or_else(|| at(&self.shard.path, bytes::unsupported(&self.name, self.info.dtype)))
+        dtype.ok_or_else(|| file_error(&self.shard.path, bytes::unsupported(&self.name, self.info.dtype)))
     }
 
     /// A new CPU tensor, in the file's dtype.
@@ -126,7 +126,7 @@ impl Entry {
         let Shard { path, file, data_start } = &*self.shard;
         bytes::with_bytes_mut(target, |bytes| {
             let (mut file, start) = (file, SeekFrom::Start(data_start + self.info.data_offsets.0 as u64));
-            file.seek(start).and_then(|_| file.read_exact(bytes)).map_err(|cause| at(path, cause))
+            file.seek(start).and_then(|_| file.read_exact(bytes)).map_err(|cause| file_error(path, cause))
         })
     }
 

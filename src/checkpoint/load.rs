@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::error::at;
+use super::error::file_error;
 use super::load_options::{LoadOptions, LoadReport};
 use super::matching::{self, Matched};
 use super::source::Source;
@@ -13,7 +13,7 @@ impl Source {
     pub fn load_into(&self, targets: &[(String, Tensor)], options: &LoadOptions) -> Result<LoadReport> {
         let Matched { pairs, mut report, complaint } = matching::pair_up(self, targets, options)?;
         if let Some(complaint) = complaint.filter(|_| options.strict) {
-            return Err(at(&self.path, complaint));
+            return Err(file_error(&self.path, complaint));
         }
         for (entry, target) in pairs {
             entry.read_into(target)?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use candle_core::{Result, Tensor, TensorId};
 
-use super::error::at;
+use super::error::file_error;
 use super::file::Entry;
 use super::load_options::{LoadOptions, LoadReport};
 use super::source::Source;
@@ -22,7 +22,7 @@ pub struct Matched<'a> {
 }
 
 pub fn pair_up<'a>(source: &'a Source, targets: &'a [(String, Tensor)], options: &LoadOptions) -> Result<Matched<'a>> {
-    let refuse = |cause: String| Err(at(&source.path, cause));
+    let refuse = |cause: String| Err(file_error(&source.path, cause));
     let mut entries = BTreeMap::new();
     for (name, entry) in &source.entries {
         if let Some((other, _)) = entries.insert(options.renamed(name), (name, entry)) {

@@ -9,7 +9,7 @@ use candle_core::{Device, Error, Result, Tensor, bail};
 use safetensors::tensor::TensorInfo;
 use serde_json::json;
 
-use super::error::at;
+use super::error::file_error;
 use super::file::MAX_HEADER_BYTES;
 use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
 use crate::tensor::{bytes, transfer};
@@ -56,7 +56,7 @@ pub fn save_with_records(
             Ok(file.flush()?)
         })
     };
-    write().map_err(|cause| at(path, cause))
+    write().map_err(|cause| file_error(path, cause))
 }
 
 fn metadata(options: &SaveOptions, records: Vec<(&str, String)>) -> Result<BTreeMap<String, String>> {

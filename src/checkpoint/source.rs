@@ -7,7 +7,7 @@ use candle_core::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::error::at;
+use super::error::file_error;
 use super::file::{self, Entry, PICKLE};
 use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
 use super::text::read_text;
@@ -40,12 +40,12 @@ impl Source {
 
     fn open_index(path: PathBuf) -> Result<Self> {
         let Index { weight_map } = serde_json::from_str(&read_text(&path, MAX_INDEX_MIB)?)
-            .map_err(|cause| at(&path, format_args!("not a shard index: {cause}")))?;
+            .map_err(|cause| file_error(&path, format_args!("not a shard index: {cause}")))?;
         let (mut entries, mut metadata) = (BTreeMap::new(), BTreeMap::new());
         for shard in weight_map.values().collect::<BTreeSet<_>>() {
             // Links are followed: Hugging Face's cache is made of them.
             if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-                return Err(at(&path, format_args!("the shard {shard:?} is outside the index's folder")));
+                return Err(file_error(&path, format_args!("the shard {shard:?} is outside the index's folder")));
             }
             let (tensors, notes) = file::open(&path.with_file_name(shard))?;
             entries
@@ -53,7 +53,9 @@ impl Source {
             metadata.extend(notes);
         }
         match weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
-            Some((name, shard)) => Err(at(&path, format_args!("the index puts {name:?} in {shard:?}, which lacks it"))),
+            Some((name, shard)) => {
+                Err(file_error(&path, format_args!("the index puts {name:?} in {shard:?}, which lacks it")))
+            }
             None => Ok(Self { path, entries, metadata }),
         }
     }
@@ -69,16 +71,16 @@ impl Source {
         if version != FORMAT_VERSION {
             let cause =
                 format!("its format version is {version}, and this release of candle-layers reads {FORMAT_VERSION}");
-            return Err(at(&self.path, cause));
+            return Err(file_error(&self.path, cause));
         }
         serde_json::from_str(text)
-            .map_err(|cause| at(&self.path, format_args!("its {name} record is not valid: {cause}")))
+            .map_err(|cause| file_error(&self.path, format_args!("its {name} record is not valid: {cause}")))
     }
 }
 
 /// The name of the one checkpoint in a folder.
 fn choose_in(folder: &Path) -> Result<String> {
-    let listing = folder.read_dir().map_err(|cause| at(folder, cause))?;
+    let listing = folder.read_dir().map_err(|cause| file_error(folder, cause))?;
     let names = listing.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     // macOS leaves a hidden `._name` beside each file on some drives.
     let names: BTreeSet<String> = names.filter(|name| !name.starts_with('.')).collect();
@@ -95,5 +97,5 @@ fn choose_in(folder: &Path) -> Result<String> {
             (None, Some(pickle)) => format!("the folder holds only {pickle}, which is {PICKLE}"),
             (None, None) => "the folder holds no safetensors file and no shard index".into(),
         };
-    Err(at(folder, cause))
+    Err(file_error(folder, cause))
 }

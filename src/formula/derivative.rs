@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::dual::Dual;
 use super::map::Map;
-use super::real::{Real, times};
+use super::real::{Real, mul_or_zero};
 
 /// An elementwise function with `N` options (at most 8), written once for every device and dtype.
 ///
@@ -22,7 +22,7 @@ pub trait Formula<const N: usize = 0>: 'static {
     /// `grad` times the slope at `x`. By default it differentiates [`value`](Formula::value) with dual numbers.
     #[inline(always)]
     fn backward<R: Real>(x: R, grad: R, options: [R; N]) -> R {
-        times(grad, Self::value(Dual::variable(x), Dual::constants(options)).slope())
+        mul_or_zero(grad, Self::value(Dual::variable(x), Dual::constants(options)).slope())
     }
 }
 
@@ -53,6 +53,6 @@ impl<F: Formula<N>, const N: usize, const RANDOM: bool> Map<3, 1, N> for Derivat
     #[inline(always)]
     fn apply<R: Real>([x, grad, outer]: [R; 3], options: [R; N]) -> [R; 1] {
         let curvature = F::backward(Dual::variable(x), Dual::from(1.0), Dual::constants(options)).slope();
-        [R::select(x.is_nan(), x, times(times(curvature, grad), outer))]
+        [R::select(x.is_nan(), x, mul_or_zero(mul_or_zero(curvature, grad), outer))]
     }
 }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::real::{Decay, Primitive, Real, operators, scaled_normal_density, times};
+use super::real::{Decay, Primitive, Real, mul_or_zero, operators, scaled_normal_density};
 
 /// A value and its derivative.
 #[derive(Clone, Copy)]
@@ -40,12 +40,12 @@ impl<R: Real> Dual<R> {
     /// The chain rule: `f(self)`, given `f` and `f′` at this value.
     #[cfg_attr(optimised, inline(always))]
     fn chain(self, value: R, derivative: R) -> Self {
-        Self { value, slope: self.slope_times(derivative) }
+        Self { value, slope: self.scaled_slope(derivative) }
     }
 
     #[cfg_attr(optimised, inline(always))]
-    fn slope_times(self, factor: R) -> Option<R> {
-        Some(times(self.slope?, factor))
+    fn scaled_slope(self, factor: R) -> Option<R> {
+        Some(mul_or_zero(self.slope?, factor))
     }
 }
 
@@ -76,15 +76,15 @@ impl<R: Real> std::ops::Neg for Dual<R> {
 operators!([R: Real,] for Dual<R>: |a, b|
     Add::add => Self { value: a.value + b.value, slope: sum(a.slope, b.slope) },
     Sub::sub => Self { value: a.value - b.value, slope: sum(a.slope, (-b).slope) },
-    Mul::mul => Self { value: a.value * b.value, slope: sum(a.slope_times(b.value), b.slope_times(a.value)) },
+    Mul::mul => Self { value: a.value * b.value, slope: sum(a.scaled_slope(b.value), b.scaled_slope(a.value)) },
     Div::div => {
         let value = a.value / b.value;
-        Self { value, slope: sum(a.slope, b.slope_times(-value)) }.chain(value, R::from(1.0) / b.value)
+        Self { value, slope: sum(a.slope, b.scaled_slope(-value)) }.chain(value, R::from(1.0) / b.value)
     },
 );
 
 impl<R: Real> Primitive for Dual<R> {
-    const WIDE: bool = R::WIDE;
+    const IS_F64: bool = R::IS_F64;
 
     #[cfg_attr(optimised, inline(always))]
     fn scaled_exp(self) -> Self {
@@ -124,7 +124,7 @@ impl<R: Real> Real for Dual<R> {
         ln => R::from(1.0) / x,
         ln_1p => R::from(1.0) / (x + 1.0),
         tanh => Decay::of(x * 2.0).sigmoid_slope() * 4.0,
-        erfc => Decay::of(x * x).times(R::from(-FRAC_2_SQRT_PI)),
+        erfc => Decay::of(x * x).multiply(R::from(-FRAC_2_SQRT_PI)),
         sin => x.cos(),
         cos => -x.sin(),
         sigmoid => Decay::of(x).sigmoid_slope(),

@@ -18,7 +18,7 @@ pub trait Bits: Copy + From<u32> + BitAnd<Output = Self> + BitOr<Output = Self> 
 }
 
 /// A [`Real`] made of f32 lanes, whose bits can be reached.
-pub trait Single: Real {
+pub trait F32Lanes: Real {
     type Bits: Bits;
 
     fn to_bits(self) -> Self::Bits;
@@ -46,7 +46,7 @@ const SIN: [f64; 5] = [-0.166666672, 0.00833335053, -0.000198430935, 2.76270612e
 
 /// Splits `x` into `n·ln 2 + r`, and returns `r` and `2^(n + shift)`, which must be a normal number.
 #[inline(always)]
-fn reduce<F: Single>(x: F, shift: F) -> (F, F) {
+fn reduce<F: F32Lanes>(x: F, shift: F) -> (F, F) {
     let offset = shift + (ROUND + EXPONENT_BIAS);
     let rounded = x.mul_add(LOG2_E, offset);
     let n = rounded - offset;
@@ -55,25 +55,25 @@ fn reduce<F: Single>(x: F, shift: F) -> (F, F) {
 }
 
 #[inline(always)]
-fn reduced_exp_m1<F: Single>(r: F) -> F {
+fn reduced_exp_m1<F: F32Lanes>(r: F) -> F {
     polynomial(r, &EXP).mul_add(r * r, r)
 }
 
 /// `eˣ · 2^shift`.
 #[inline(always)]
-fn shifted_exp<F: Single>(x: F, shift: F) -> F {
+fn shifted_exp<F: F32Lanes>(x: F, shift: F) -> F {
     let (r, power) = reduce(x, shift);
     reduced_exp_m1(r).mul_add(power, power)
 }
 
 #[inline(always)]
-pub fn scaled_exp<F: Single>(x: F) -> F {
+pub fn scaled_exp<F: F32Lanes>(x: F) -> F {
     shifted_exp(x.max(-F::FAR), F::from(64.0))
 }
 
 /// Scales in two steps, so that the result overflows or turns subnormal with one rounding.
 #[inline(always)]
-pub fn exp<F: Single>(x: F) -> F {
+pub fn exp<F: F32Lanes>(x: F) -> F {
     let negative = x.less(0.0);
     shifted_exp(x.clamp(-F::FAR, 89.0), F::select(negative, 64.0, -64.0))
         * F::select(negative, 1.0 / TWO_TO_64, TWO_TO_64)
@@ -81,27 +81,27 @@ pub fn exp<F: Single>(x: F) -> F {
 
 /// `(eˣ − 1) · scale` as `2ⁿ·(eʳ − 1) + (2ⁿ − 1)`, where `scale` is `2^shift`.
 #[inline(always)]
-fn shifted_exp_m1<F: Single>(x: F, shift: f64, scale: f64) -> F {
+fn shifted_exp_m1<F: F32Lanes>(x: F, shift: f64, scale: f64) -> F {
     let (r, power) = reduce(x, F::from(shift));
     reduced_exp_m1(r).mul_add(power, power - scale)
 }
 
 /// Works on half the result, because `2ⁿ` overflows just before `eˣ` does.
 #[inline(always)]
-pub fn exp_m1<F: Single>(x: F) -> F {
+pub fn exp_m1<F: F32Lanes>(x: F) -> F {
     shifted_exp_m1(x.clamp(-20.0, 89.0), -1.0, 0.5) * 2.0
 }
 
 /// `m / (m + 2)` with `m = e^(2|x|) − 1`.
 #[inline(always)]
-pub fn tanh<F: Single>(x: F) -> F {
+pub fn tanh<F: F32Lanes>(x: F) -> F {
     let m = shifted_exp_m1((x.abs() * 2.0).min(20.0), 0.0, 1.0);
     F::from_bits((m / (m + 2.0)).to_bits() | (x.to_bits() & F::Bits::from(1 << 31)))
 }
 
 /// The `k` that brings a normal `u > 0` into `[¾, 1½)·2ᵏ`: placed in an exponent field, and as a number.
 #[inline(always)]
-fn exponent<F: Single>(u: F) -> (F::Bits, F) {
+fn exponent<F: F32Lanes>(u: F) -> (F::Bits, F) {
     const TWO_TO_23: f32 = (1 << 23) as f32;
     let field = u.to_bits().wrapping_sub(0.75f32.to_bits()) & F::Bits::from(0xff80_0000);
     let biased = field.wrapping_add(1f32.to_bits()).shift_right(23);
@@ -110,14 +110,14 @@ fn exponent<F: Single>(u: F) -> (F::Bits, F) {
 
 /// `ln u`, given `u = (1 + f)·2ᵏ`.
 #[inline(always)]
-fn logarithm<F: Single>(u: F, f: F, k: F) -> F {
+fn logarithm<F: F32Lanes>(u: F, f: F, k: F) -> F {
     let regular = k.mul_add(LN_2_HIGH, polynomial(f, &LN).mul_add(f * f, k * (LN_2 - LN_2_HIGH)) + f);
     let special = F::select(u.equals(0.0), f64::NEG_INFINITY, F::select(u.less(0.0), f64::NAN, u));
     F::select(u.greater(0.0) & u.less(f64::INFINITY), regular, special)
 }
 
 #[inline(always)]
-pub fn ln<F: Single>(x: F) -> F {
+pub fn ln<F: F32Lanes>(x: F) -> F {
     let tiny = x.less(1.0 / TWO_TO_64);
     let normal = x * F::select(tiny, TWO_TO_64, 1.0);
     let (field, k) = exponent(normal);
@@ -126,7 +126,7 @@ pub fn ln<F: Single>(x: F) -> F {
 
 /// Forms `f = x·2⁻ᵏ + (2⁻ᵏ − 1)` from `x` itself, so the digits that `1 + x` drops are kept.
 #[inline(always)]
-pub fn ln_1p<F: Single>(x: F) -> F {
+pub fn ln_1p<F: F32Lanes>(x: F) -> F {
     let u = x + 1.0;
     let (field, k) = exponent(u);
     // 2⁻ᵏ itself may be subnormal.
@@ -136,27 +136,27 @@ pub fn ln_1p<F: Single>(x: F) -> F {
 
 /// `exp(z²)·erfc(z)` for `z = x / stretch ≥ 0`.
 #[inline(always)]
-fn erfc_ratio<F: Single>(x: F, stretch: f64) -> F {
+fn erfc_ratio<F: F32Lanes>(x: F, stretch: f64) -> F {
     let u = x / (x + 2.0 * stretch);
     let ratio = polynomial(u, &ERFC).mul_add(u, 1.0);
     (-u).mul_add(ratio, ratio)
 }
 
 #[inline(always)]
-pub fn erfc<F: Single>(x: F) -> F {
-    let tail = Decay::of(x * x).times(erfc_ratio(x.abs().min(12.0), 1.0));
+pub fn erfc<F: F32Lanes>(x: F) -> F {
+    let tail = Decay::of(x * x).multiply(erfc_ratio(x.abs().min(12.0), 1.0));
     F::select(x.less(0.0), F::from(2.0) - tail, tail)
 }
 
 #[inline(always)]
-pub fn scaled_normal_tail<F: Single>(x: F) -> F {
+pub fn scaled_normal_tail<F: F32Lanes>(x: F) -> F {
     // The same exponential as the density has, so a formula with both computes it once.
     scaled_exp(x * (x * -0.5)) * (erfc_ratio(x, SQRT_2) * 0.5)
 }
 
 /// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.
 #[inline(always)]
-fn shifted_sin<F: Single>(x: F, turn: f64) -> F {
+fn shifted_sin<F: F32Lanes>(x: F, turn: f64) -> F {
     let rounded = x.mul_add(FRAC_1_PI, turn) + ROUND;
     let n = rounded - ROUND - turn;
     let r = n.mul_add(PI_HIGH + PI_MIDDLE - PI, n.mul_add(-PI_MIDDLE, n.mul_add(-PI_HIGH, x))).clamp(-2.0, 2.0);
@@ -165,11 +165,11 @@ fn shifted_sin<F: Single>(x: F, turn: f64) -> F {
 }
 
 #[inline(always)]
-pub fn sin<F: Single>(x: F) -> F {
+pub fn sin<F: F32Lanes>(x: F) -> F {
     shifted_sin(x, 0.0)
 }
 
 #[inline(always)]
-pub fn cos<F: Single>(x: F) -> F {
+pub fn cos<F: F32Lanes>(x: F) -> F {
     shifted_sin(x, 0.5)
 }

@@ -1,6 +1,6 @@
 //! Counter-based random numbers: an element's draw depends only on a key and its index.
 
-use super::math::{Bits, Single};
+use super::math::{Bits, F32Lanes};
 
 /// Threefry-2x32 with 13 rounds (Salmon, Moraes, Dror and Shaw, 2011). It needs no multiplication.
 #[inline(always)]
@@ -28,7 +28,7 @@ fn round<B: Bits>([a, b]: [B; 2], rotation: u32) -> [B; 2] {
 
 /// The draw of the element at `index`, which is below 2³². Two neighbours share one counter, and take a word each.
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
-pub fn draw<F: Single>(key: [F::Bits; 2], index: F::Bits) -> F {
+pub fn draw<F: F32Lanes>(key: [F::Bits; 2], index: F::Bits) -> F {
     let [even, odd] = threefry(key, [index.shift_right(1), 0.into()]);
     let is_odd = F::Bits::from(0).wrapping_sub(index & F::Bits::from(1));
     uniform(even ^ ((even ^ odd) & is_odd))
@@ -36,7 +36,7 @@ pub fn draw<F: Single>(key: [F::Bits; 2], index: F::Bits) -> F {
 
 /// A multiple of 2⁻²³ in `[0, 1)`, from a random word.
 #[inline(always)]
-pub fn uniform<F: Single>(word: F::Bits) -> F {
+pub fn uniform<F: F32Lanes>(word: F::Bits) -> F {
     F::from_bits(word.shift_right(9) | F::Bits::from(1f32.to_bits())) - 1.0
 }
 

@@ -7,11 +7,13 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 #[doc(hidden)]
 pub trait Primitive: Copy {
     /// Whether this is double precision.
-    const WIDE: bool;
+    const IS_F64: bool;
+    /// The released name of [`Primitive::IS_F64`].
+    const WIDE: bool = Self::IS_F64;
     /// A magnitude past which `x·e⁻ˣ` rounds to zero.
-    const FAR: f64 = if Self::WIDE { 800.0 } else { 130.0 };
+    const FAR: f64 = if Self::IS_F64 { 800.0 } else { 130.0 };
     /// The power of two that turns [`Primitive::scaled_exp`] into the exponential.
-    const UNSCALE: f64 = if Self::WIDE { 1.0 } else { 1.0 / (1u128 << 64) as f64 };
+    const UNSCALE: f64 = if Self::IS_F64 { 1.0 } else { 1.0 / (1u128 << 64) as f64 };
 
     /// `eˣ / UNSCALE` for `x ≤ 0`. It keeps all its digits where `eˣ` would be subnormal.
     fn scaled_exp(self) -> Self;
@@ -160,7 +162,7 @@ impl<R: Real> Decay<R> {
 
     /// `factor · e^-|x|`, accurate even where the exponential alone is subnormal.
     #[inline(always)]
-    pub fn times(self, factor: R) -> R {
+    pub fn multiply(self, factor: R) -> R {
         (self.scaled * factor) * R::UNSCALE
     }
 
@@ -173,7 +175,7 @@ impl<R: Real> Decay<R> {
 
 /// `a · b`, and zero if either is zero, even when the other is infinite.
 #[inline(always)]
-pub fn times<R: Real>(a: R, b: R) -> R {
+pub fn mul_or_zero<R: Real>(a: R, b: R) -> R {
     let product = a * b;
     R::select(product.is_nan() & !a.is_nan() & !b.is_nan(), 0.0, product)
 }
@@ -220,7 +222,7 @@ macro_rules! operators {
 pub(crate) use operators;
 
 impl Primitive for f64 {
-    const WIDE: bool = true;
+    const IS_F64: bool = true;
 
     fn scaled_exp(self) -> Self {
         self.exp()

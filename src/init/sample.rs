@@ -27,8 +27,8 @@ impl Init {
         let (name, shape) = (self.name(), shape.into());
         self.check().map_err(|error| error.of(name))?;
         check_float(name, dtype)?;
-        let paint = if dtype == DType::F64 { Canvas::<f64>::paint } else { Canvas::<f32>::paint };
-        let drawn = paint(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
+        let sample = if dtype == DType::F64 { Sampler::<f64>::sample } else { Sampler::<f32>::sample };
+        let drawn = sample(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
         transfer(&drawn.to_dtype(dtype)?, device)
     }
 
@@ -61,7 +61,7 @@ pub(crate) fn fill_like_linear(
 }
 
 /// The values of one tensor while they are drawn. They start as zeros.
-struct Canvas<'a, T> {
+struct Sampler<'a, T> {
     values: Vec<T>,
     dims: &'a [usize],
     dtype: DType,
@@ -77,15 +77,15 @@ fn zeros<T: Draw>(count: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-impl<T: Draw> Canvas<'_, T> {
-    fn paint(init: &Init, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
+impl<T: Draw> Sampler<'_, T> {
+    fn sample(init: &Init, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
         let extent = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
         if extent.is_none_or(|extent| extent > MAX_ELEMENTS) {
             bail!("the shape {:?} has more than the limit of {MAX_ELEMENTS} elements", shape.dims())
         }
-        let mut canvas = Canvas { values: zeros::<T>(shape.elem_count())?, dims: shape.dims(), dtype, generator };
-        canvas.apply(init)?;
-        Tensor::from_vec(canvas.values, &shape, &Device::Cpu)
+        let mut sampler = Sampler { values: zeros::<T>(shape.elem_count())?, dims: shape.dims(), dtype, generator };
+        sampler.apply(init)?;
+        Tensor::from_vec(sampler.values, &shape, &Device::Cpu)
     }
 
     fn apply(&mut self, init: &Init) -> Result<()> {

@@ -6,7 +6,7 @@ use super::reduction::Reduction;
 use crate::autograd::record;
 use crate::backend::{Kernel, Launch};
 use crate::config::options;
-use crate::formula::{Map, Real, times};
+use crate::formula::{Map, Real, mul_or_zero};
 use crate::tensor::{Fresh, check_same_dtype};
 
 options! {
@@ -57,7 +57,7 @@ impl Map<2, 1, 1> for BinaryCrossEntropy {
     #[inline(always)]
     fn apply<R: Real>([x, target]: [R; 2], [scale]: [R; 1]) -> [R; 1] {
         let wrong_side = R::select(x.less(0.0), target, R::from(1.0) - target);
-        [(times(x.abs(), wrong_side) + x.neg_abs().softplus()) * scale]
+        [(mul_or_zero(x.abs(), wrong_side) + x.neg_abs().softplus()) * scale]
     }
 }
 
@@ -66,6 +66,9 @@ impl Map<3, 2, 1> for BinaryCrossEntropy {
     fn apply<R: Real>([x, target, grad]: [R; 3], [scale]: [R; 1]) -> [R; 2] {
         // σ(x) − t, from the tail of the sigmoid, so that a confident and right answer keeps its small gradient.
         let tail = x.neg_abs().sigmoid();
-        [R::select(x.less(0.0), tail - target, R::from(1.0) - target - tail) * (grad * scale), times(-x, grad * scale)]
+        [
+            R::select(x.less(0.0), tail - target, R::from(1.0) - target - tail) * (grad * scale),
+            mul_or_zero(-x, grad * scale),
+        ]
     }
 }

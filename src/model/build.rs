@@ -8,7 +8,7 @@ use super::check;
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use super::sequential::Sequential;
 use crate::activation::Dropout;
-use crate::checkpoint::{LoadOptions, Source, at};
+use crate::checkpoint::{LoadOptions, Source, file_error};
 use crate::config::{Checked, Invalid};
 use crate::random::Generator;
 use crate::tensor::check_float;
@@ -73,17 +73,23 @@ impl Sequential {
     pub fn open(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let source = Source::open(path.as_ref())?;
         let Some(config) = source.record::<ModelConfig>("config")? else {
-            return Err(at(&source.path, "the file carries no model config; build the model, then call `load`"));
+            return Err(file_error(
+                &source.path,
+                "the file carries no model config; build the model, then call `load`",
+            ));
         };
         // A small file must not be able to ask for a huge model.
-        let wanted = check::parameter_count(&config).map_err(|cause| at(&source.path, cause))?;
+        let wanted = check::parameter_count(&config).map_err(|cause| file_error(&source.path, cause))?;
         let held: usize = source.entries.values().map(|entry| entry.dims().iter().product::<usize>()).sum();
         if wanted > held {
-            return Err(at(&source.path, format_args!("its config has {wanted} parameters, but it holds only {held}")));
+            return Err(file_error(
+                &source.path,
+                format_args!("its config has {wanted} parameters, but it holds only {held}"),
+            ));
         }
         let dtype = source.entries.values().next().map_or(Ok(DType::F32), |entry| entry.dtype())?;
         let mut model =
-            config.build(dtype, device, &mut Generator::default()).map_err(|cause| at(&source.path, cause))?;
+            config.build(dtype, device, &mut Generator::default()).map_err(|cause| file_error(&source.path, cause))?;
         load_from(model.as_layer_mut(), &source, &LoadOptions::default())?;
         Ok(model)
     }

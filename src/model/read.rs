@@ -7,7 +7,7 @@ use candle_core::Result;
 use super::check::Tally;
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
-use crate::checkpoint::{at, read_text};
+use crate::checkpoint::{file_error, read_text};
 use crate::config::{
     Checked, Fields, Invalid, Json, Setting, same_name, serde_by_setting, split_type, unknown_name, with_type,
 };
@@ -51,8 +51,8 @@ impl ModelConfig {
     /// comments or trailing commas, or with Python's `Infinity`.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let json = json5::from_str(&read_text(path, MAX_FILE_MIB)?).map_err(|cause| at(path, cause))?;
-        Setting::read(json).map_err(|cause| at(path, cause))
+        let json = json5::from_str(&read_text(path, MAX_FILE_MIB)?).map_err(|cause| file_error(path, cause))?;
+        Setting::read(json).map_err(|cause| file_error(path, cause))
     }
 }
 

@@ -17,7 +17,11 @@ pub struct Gate {
 
 impl Gate {
     pub const fn of<F: Formula>(name: &'static str) -> Self {
-        Self { name, forward: Kernel::hot_map::<Gated<F>, 2, 1, 0>(), backward: Kernel::hot_map::<Gated<F>, 3, 2, 0>() }
+        Self {
+            name,
+            forward: Kernel::map_with_bf16::<Gated<F>, 2, 1, 0>(),
+            backward: Kernel::map_with_bf16::<Gated<F>, 3, 2, 0>(),
+        }
     }
 
     fn value(&'static self, gate: &Tensor, up: &Tensor) -> Result<Fresh> {

@@ -118,7 +118,7 @@ impl<R: Real, const CENTRED: bool> Moments<R, CENTRED> {
         let variance = (square / row.length() - moments.drift.square()).max(0.0);
         // The floor keeps a constant row finite when eps is zero or has shrunk away.
         moments.inverse_std =
-            R::from(1.0) / (variance + eps * shrink * shrink).max(if R::WIDE { 1e-300 } else { 1e-37 }).sqrt();
+            R::from(1.0) / (variance + eps * shrink * shrink).max(if R::IS_F64 { 1e-300 } else { 1e-37 }).sqrt();
         moments
     }
 

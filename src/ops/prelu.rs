@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use crate::autograd::{keeps_backward_graph, record};
 use crate::backend::{Kernel, Launch, sum_columns, sum_rows};
-use crate::formula::{Map, Real, leak, leaky, times};
+use crate::formula::{Map, Real, leak, leaky, mul_or_zero};
 use crate::tensor::{check_same_dtype, compute_dtype};
 
 /// `x` if `x > 0`, and otherwise `weight · x`. The weight has one element, or one for each channel (dimension 1).
@@ -65,6 +65,6 @@ struct Backward;
 impl Map<3, 2, 0> for Backward {
     #[inline(always)]
     fn apply<R: Real>([x, slope, grad]: [R; 3], _: [R; 0]) -> [R; 2] {
-        [R::select(x.is_nan(), x, leak(x, grad, slope)), R::select(x.greater(0.0), 0.0, times(x, grad))]
+        [R::select(x.is_nan(), x, leak(x, grad, slope)), R::select(x.greater(0.0), 0.0, mul_or_zero(x, grad))]
     }
 }

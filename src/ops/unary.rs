@@ -17,8 +17,8 @@ impl UnaryKernels {
     /// With `RANDOM`, the formula's last option is each element's uniform draw.
     pub const fn of<F: Formula<N>, const N: usize, const RANDOM: bool>() -> Self {
         let derivatives = [
-            Kernel::hot_map::<Derivative<F, 0, RANDOM>, 1, 1, N>(),
-            Kernel::hot_map::<Derivative<F, 1, RANDOM>, 2, 1, N>(),
+            Kernel::map_with_bf16::<Derivative<F, 0, RANDOM>, 1, 1, N>(),
+            Kernel::map_with_bf16::<Derivative<F, 1, RANDOM>, 2, 1, N>(),
             Kernel::map::<Derivative<F, 2, RANDOM>, 3, 1, N>(),
         ];
         Self { name: F::NAME, derivatives }

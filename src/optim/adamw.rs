@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::autograd::backward;
 use crate::backend::{Kernel, Launch};
-use crate::checkpoint::{LoadOptions, SaveOptions, Source, at, save_with_records};
+use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
 use crate::formula::{Map, Real};
 use crate::tensor::{compute_dtype, storage_address};
 use crate::tree::Layer;
@@ -167,13 +167,13 @@ impl AdamW {
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
         let (names, source) = (self.names(model)?, Source::open(path.as_ref())?);
         let Some(Record { lr, beta1, beta2, eps, weight_decay, steps }) = source.record(RECORD)? else {
-            return Err(at(&source.path, "the file holds no AdamW state"));
+            return Err(file_error(&source.path, "the file holds no AdamW state"));
         };
         let params = ParamsAdamW { lr, beta1, beta2, eps, weight_decay };
-        check(&params).map_err(|cause| at(&source.path, cause))?;
+        check(&params).map_err(|cause| file_error(&source.path, cause))?;
         let uncounted: Vec<&str> = names.iter().filter(|name| !steps.contains_key(*name)).map(String::as_str).collect();
         if !uncounted.is_empty() {
-            return Err(at(&source.path, format_args!("the file has no state for {}", uncounted.join(", "))));
+            return Err(file_error(&source.path, format_args!("the file has no state for {}", uncounted.join(", "))));
         }
         source.load_into(&self.moments(&names), &LoadOptions::default())?;
         self.states.iter_mut().zip(&names).for_each(|(state, name)| state.steps = steps[name]);

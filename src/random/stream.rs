@@ -15,7 +15,7 @@ pub struct Stream {
 impl Stream {
     /// With no seed, takes a fresh one from the system.
     pub(crate) fn new(seed: Option<u64>) -> Self {
-        Self::at((seed.unwrap_or_else(fresh_seed), 0))
+        Self::resumed((seed.unwrap_or_else(fresh_seed), 0))
     }
 
     /// The key from which one call's elements draw.
@@ -29,7 +29,7 @@ impl Stream {
     }
 
     /// A stream that goes on from a [`position`](Self::position), with a count of its own.
-    pub(crate) fn at((seed, calls): (u64, u64)) -> Self {
+    pub(crate) fn resumed((seed, calls): (u64, u64)) -> Self {
         Self { seed, calls: Arc::new(calls.into()) }
     }
 

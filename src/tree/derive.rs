@@ -74,7 +74,9 @@ impl FieldKind {
     note = "use a `Layer` that is `Clone`, a `Vec` of them, a `Tensor` (`var.into_inner()` for a `Var`) or an `Option`"
 )]
 pub trait Field {
+    /// Gives the field to a [`Layer::visit`].
     fn show<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>);
+    /// Gives the field to a [`Layer::visit_mut`], which may replace it.
     fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()>;
 }
 

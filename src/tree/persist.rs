@@ -55,7 +55,8 @@ pub fn load_from<N: Node + ?Sized>(layer: &mut N, source: &Source, options: &Loa
     let mut restored: HashMap<usize, Stream> = HashMap::new();
     walk::apply(layer, "", &mut |path, layer| {
         if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(&format!("{path}."))) {
-            *stream = restored.entry(state.counter).or_insert_with(|| Stream::at((state.seed, state.calls))).clone();
+            *stream =
+                restored.entry(state.counter).or_insert_with(|| Stream::resumed((state.seed, state.calls))).clone();
         }
         Ok(())
     })?;

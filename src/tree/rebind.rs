@@ -93,7 +93,7 @@ pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
         if let Some(stream) = layer.stream_mut() {
             // The original is kept so that no other stream can take its address.
             let (_, copy) =
-                copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), Stream::at(stream.position())));
+                copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), Stream::resumed(stream.position())));
             *stream = copy.clone();
         }
         Ok(())

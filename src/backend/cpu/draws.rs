@@ -1,6 +1,6 @@
 //! Fills a block with the uniform draws of consecutive elements.
 
-use super::simd::{MAX_LANES, SingleVector, Vectorised};
+use super::simd::{F32Vector, MAX_LANES, Vectorised};
 use super::stage::Compute;
 use crate::formula::{threefry, uniform, words};
 
@@ -17,7 +17,7 @@ pub struct Draws<T> {
 
 impl<T: Compute> Vectorised for Draws<T> {
     #[inline(always)]
-    fn run<V: SingleVector>(self) {
+    fn run<V: F32Vector>(self) {
         let [low, high] = words(self.key);
         let key = [V::Bits::from(low), V::Bits::from(high)];
         let mut done = 0;

@@ -7,13 +7,13 @@ use std::slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::simd::{SingleVector, Vectorised};
+use super::simd::{F32Vector, Vectorised};
 
 pub struct WidenBf16(pub *const [u16], pub *mut [f32]);
 
 impl Vectorised for WidenBf16 {
     #[inline(always)]
-    fn run<V: SingleVector>(self) {
+    fn run<V: F32Vector>(self) {
         // SAFETY: the caller gives two live, disjoint runs.
         for (half, wide) in unsafe { (*self.0).iter().zip(&mut *self.1) } {
             *wide = f32::from_bits(u32::from(*half) << 16);
@@ -25,7 +25,7 @@ pub struct NarrowBf16(pub *const [f32], pub *mut [u16]);
 
 impl Vectorised for NarrowBf16 {
     #[inline(always)]
-    fn run<V: SingleVector>(self) {
+    fn run<V: F32Vector>(self) {
         // SAFETY: the caller gives two live, disjoint runs.
         for (wide, half) in unsafe { (*self.0).iter().zip(&mut *self.1) } {
             let bits = wide.to_bits();

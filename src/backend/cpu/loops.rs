@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::passes::CpuRow;
-use super::simd::{InstructionSet, SingleVector, Vector, Vectorised};
+use super::simd::{F32Vector, InstructionSet, Vector, Vectorised};
 use crate::backend::job::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::{Map, RowMap};
 
@@ -28,8 +28,8 @@ pub type Loop<T> = unsafe fn(&Span<T>);
 
 #[derive(Clone, Copy)]
 pub struct Loops {
-    pub single: Loop<f32>,
-    pub double: Loop<f64>,
+    pub in_f32: Loop<f32>,
+    pub in_f64: Loop<f64>,
     /// Takes a span whose operands all point to bf16 values.
     pub bf16: Option<Loop<f32>>,
 }
@@ -37,8 +37,8 @@ pub struct Loops {
 impl Loops {
     pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         Self {
-            single: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
-            double: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, Plain>(),
+            in_f32: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
+            in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, Plain>(),
             bf16: None,
         }
     }
@@ -52,8 +52,8 @@ impl Loops {
 
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
         Self {
-            single: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
-            double: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
+            in_f32: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
+            in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
             bf16: None,
         }
     }
@@ -96,7 +96,7 @@ impl<V: Vector> Format<V> for Plain {
 
 struct Bf16<L>(L);
 
-impl<V: SingleVector, L> Format<V> for Bf16<L> {
+impl<V: F32Vector, L> Format<V> for Bf16<L> {
     const BYTES: usize = 2;
 
     #[inline(always)]
@@ -150,7 +150,7 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
 
 impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised for MapLoop<'_, M, f32, I, O, P> {
     #[inline(always)]
-    fn run<V: SingleVector>(self) {
+    fn run<V: F32Vector>(self) {
         self.over::<V, Plain>();
     }
 }
@@ -159,7 +159,7 @@ impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
     for Bf16<MapLoop<'_, M, f32, I, O, P>>
 {
     #[inline(always)]
-    fn run<V: SingleVector>(self) {
+    fn run<V: F32Vector>(self) {
         self.0.over::<V, Self>();
     }
 }
@@ -186,7 +186,7 @@ impl<M: RowMap<I, P>, T: Copy, const I: usize, const P: usize> RowLoop<'_, M, T,
 
 impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for RowLoop<'_, M, f32, I, P> {
     #[inline(always)]
-    fn run<V: SingleVector>(self) {
+    fn run<V: F32Vector>(self) {
         self.over::<V>();
     }
 }

@@ -24,10 +24,10 @@ pub use simd::InstructionSet;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;
-    match (job.by_rows, job.is_wide()) {
-        (false, false) => map::run(job, &buffers, loops.single, loops.bf16),
-        (false, true) => map::run(job, &buffers, loops.double, None),
-        (true, false) => rows::run(job, &buffers, loops.single),
-        (true, true) => rows::run(job, &buffers, loops.double),
+    match (job.by_rows, job.computes_in_f64()) {
+        (false, false) => map::run(job, &buffers, loops.in_f32, loops.bf16),
+        (false, true) => map::run(job, &buffers, loops.in_f64, None),
+        (true, false) => rows::run(job, &buffers, loops.in_f32),
+        (true, true) => rows::run(job, &buffers, loops.in_f64),
     }
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use pulp::Simd;
 
-use crate::formula::{Bits, Primitive, Real, Single, math, operators};
+use crate::formula::{Bits, F32Lanes, Primitive, Real, math, operators};
 
 /// Every vector's lane count divides this.
 pub const MAX_LANES: usize = 32;
@@ -70,7 +70,7 @@ impl Vector for f64 {
 }
 
 /// A vector of f32 lanes.
-pub trait SingleVector: Vector<Element = f32> + Single {
+pub trait F32Vector: Vector<Element = f32> + F32Lanes {
     /// `first`, `first + 1` and so on.
     fn counting_from(first: u32) -> Self::Bits;
 
@@ -90,7 +90,7 @@ pub trait SingleVector: Vector<Element = f32> + Single {
 /// Code that is compiled once for each instruction set.
 pub trait Vectorised {
     /// Must be `#[inline(always)]`.
-    fn run<V: SingleVector>(self);
+    fn run<V: F32Vector>(self);
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -272,7 +272,7 @@ impl<S: Simd> Bits for Words<S> {
     }
 }
 
-impl<S: Simd> Single for Floats<S> {
+impl<S: Simd> F32Lanes for Floats<S> {
     type Bits = Words<S>;
 
     #[cfg_attr(optimised, inline(always))]
@@ -306,7 +306,7 @@ macro_rules! comparisons {
 }
 
 impl<S: Simd> Primitive for Floats<S> {
-    const WIDE: bool = false;
+    const IS_F64: bool = false;
 
     from_math!(scaled_exp scaled_normal_tail);
 
@@ -408,7 +408,7 @@ impl<S: Simd> Vector for Floats<S> {
     }
 }
 
-impl<S: Simd> SingleVector for Floats<S> {
+impl<S: Simd> F32Vector for Floats<S> {
     #[cfg_attr(optimised, inline(always))]
     fn counting_from(first: u32) -> Words<S> {
         // SAFETY: there are `MAX_LANES` numbers.

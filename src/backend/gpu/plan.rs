@@ -129,7 +129,7 @@ fn check_limits(job: &Job, dialect: Dialect) -> Result<()> {
     let (name, geometry) = (job.name, &job.geometry);
     match dialect {
         #[cfg(any(test, feature = "metal"))]
-        Dialect::Metal if job.is_wide() => bail!("{name}: Metal has no f64; use f32, f16 or bf16"),
+        Dialect::Metal if job.computes_in_f64() => bail!("{name}: Metal has no f64; use f32, f16 or bf16"),
         _ => {}
     }
     let reaches = geometry.operands.iter().map(|operand| geometry.last_offset(operand) + 1);
@@ -159,7 +159,7 @@ fn arguments(job: &Job) -> Arguments {
         rank: rank as u32,
         ..Arguments::zeroed()
     };
-    if !job.is_wide() {
+    if !job.computes_in_f64() {
         bytemuck::cast_slice_mut(&mut arguments.options)[..MAX_OPTIONS].copy_from_slice(&job.options.map(|x| x as f32));
     }
     fill(&mut arguments.dims, &geometry.dims[..rank]);

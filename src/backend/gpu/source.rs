@@ -16,9 +16,9 @@ use crate::backend::job::{Job, MAX_OPERANDS};
 pub const ENTRY: &str = "run";
 
 pub fn print(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<String> {
-    let trace = tracer.trace(job.is_wide()).map_err(|cause| Error::msg(format!("{}: {cause}", job.name)))?;
+    let trace = tracer.trace(job.computes_in_f64()).map_err(|cause| Error::msg(format!("{}: {cause}", job.name)))?;
     let mut printer = Printer { variant, trace: &trace, text: String::new(), depth: 0 };
-    printer.prelude(job.is_wide());
+    printer.prelude(job.computes_in_f64());
     printer.signature();
     if job.by_rows {
         printer.rows()
@@ -63,14 +63,14 @@ impl Printer<'_> {
         self.depth += usize::from(line.ends_with('{'));
     }
 
-    fn prelude(&mut self, wide: bool) {
+    fn prelude(&mut self, in_f64: bool) {
         self.text += match self.variant.dialect {
             #[cfg(any(test, feature = "cuda"))]
             Dialect::Cuda => include_str!("cuda.h"),
             #[cfg(any(test, feature = "metal"))]
             Dialect::Metal => include_str!("metal.h"),
         };
-        emit!(self, "typedef {} real;", if wide { "double" } else { "float" });
+        emit!(self, "typedef {} real;", if in_f64 { "double" } else { "float" });
         emit!(self, "#define MAX_OPERANDS {MAX_OPERANDS}\n#define MAX_RANK {MAX_RANK}\n{}", include_str!("common.h"));
         let width = self.variant.width;
         let packed = self.variant.operands.iter().filter(|access| access.packed);

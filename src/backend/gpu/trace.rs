@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::panic::catch_unwind;
 
 use crate::backend::panic::panic_message;
-use crate::formula::{Bits, Map, Primitive, Real, Row, RowMap, Single, math, noise, operators};
+use crate::formula::{Bits, F32Lanes, Map, Primitive, Real, Row, RowMap, math, noise, operators};
 
 /// An index into [`Trace::values`]. A value comes after those that it uses.
 pub type Id = usize;
@@ -63,40 +63,40 @@ fn step(step: Step) {
 /// Traces one formula, in either precision.
 pub struct Tracer {
     pub formula: fn() -> TypeId,
-    single: fn(),
-    double: fn(),
+    in_f32: fn(),
+    in_f64: fn(),
 }
 
 impl Tracer {
     pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
-        Self { formula: TypeId::of::<M>, single: map::<M, false, I, O, P>, double: map::<M, true, I, O, P> }
+        Self { formula: TypeId::of::<M>, in_f32: map::<M, false, I, O, P>, in_f64: map::<M, true, I, O, P> }
     }
 
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
         Self {
             formula: TypeId::of::<M>,
-            single: || M::apply(&mut inputs::<false, I>(), options()),
-            double: || M::apply(&mut inputs::<true, I>(), options()),
+            in_f32: || M::apply(&mut inputs::<false, I>(), options()),
+            in_f64: || M::apply(&mut inputs::<true, I>(), options()),
         }
     }
 
-    pub fn trace(&self, wide: bool) -> Result<Trace, String> {
-        let outcome = catch_unwind(if wide { self.double } else { self.single });
+    pub fn trace(&self, in_f64: bool) -> Result<Trace, String> {
+        let outcome = catch_unwind(if in_f64 { self.in_f64 } else { self.in_f32 });
         let trace = TRACE.take();
         outcome.map(|()| trace).map_err(panic_message)
     }
 }
 
-fn inputs<const WIDE: bool, const I: usize>() -> [Traced<WIDE>; I] {
+fn inputs<const IS_F64: bool, const I: usize>() -> [Traced<IS_F64>; I] {
     std::array::from_fn(|index| Traced(intern(Value::Input(index))))
 }
 
-fn options<const WIDE: bool, const P: usize>() -> [Traced<WIDE>; P] {
+fn options<const IS_F64: bool, const P: usize>() -> [Traced<IS_F64>; P] {
     std::array::from_fn(|index| Traced::of(format!("args.options[{index}]"), &[]))
 }
 
-fn map<M: Map<I, O, P>, const WIDE: bool, const I: usize, const O: usize, const P: usize>() {
-    let mut options = options::<WIDE, P>();
+fn map<M: Map<I, O, P>, const IS_F64: bool, const I: usize, const O: usize, const P: usize>() {
+    let mut options = options::<IS_F64, P>();
     if let Some(draw) = options.last_mut().filter(|_| M::RANDOM) {
         let [low, high, index] = ["args.key[0]", "args.key[1]", "index + lane"].map(|name| Word::of(name, &[]));
         *draw = Traced::of("#", &[noise::draw::<Traced<false>>([low, high], index).0]);
@@ -104,40 +104,40 @@ fn map<M: Map<I, O, P>, const WIDE: bool, const I: usize, const O: usize, const 
     step(Step::Write(M::apply(inputs(), options).map(|output| output.0).into()));
 }
 
-fn reduce<const WIDE: bool, const K: usize>(reduction: Reduction, terms: [Traced<WIDE>; K]) -> [Traced<WIDE>; K] {
+fn reduce<const IS_F64: bool, const K: usize>(reduction: Reduction, terms: [Traced<IS_F64>; K]) -> [Traced<IS_F64>; K] {
     let pairs = terms.map(|term| (term.0, intern(Value::Reduced(TRACE.with_borrow(|trace| trace.values.len())))));
     step(Step::Reduce(reduction, pairs.into()));
     pairs.map(|(_, total)| Traced(total))
 }
 
-impl<const WIDE: bool, const I: usize> Row<Traced<WIDE>, I> for [Traced<WIDE>; I] {
-    fn length(&self) -> Traced<WIDE> {
+impl<const IS_F64: bool, const I: usize> Row<Traced<IS_F64>, I> for [Traced<IS_F64>; I] {
+    fn length(&self) -> Traced<IS_F64> {
         Traced::of("(real)args.columns", &[])
     }
 
-    fn max(&mut self, term: impl Fn(Self) -> Traced<WIDE>) -> Traced<WIDE> {
+    fn max(&mut self, term: impl Fn(Self) -> Traced<IS_F64>) -> Traced<IS_F64> {
         reduce(Reduction::Max, [term(*self)])[0]
     }
 
-    fn sums<const K: usize>(&mut self, terms: impl Fn(Self) -> [Traced<WIDE>; K]) -> [Traced<WIDE>; K] {
+    fn sums<const K: usize>(&mut self, terms: impl Fn(Self) -> [Traced<IS_F64>; K]) -> [Traced<IS_F64>; K] {
         reduce(Reduction::Sum, terms(*self))
     }
 
     /// A GPU computes the terms again sooner than it stores them.
-    fn sum_and_keep(&mut self, term: impl Fn(Self) -> Traced<WIDE>) -> Traced<WIDE> {
+    fn sum_and_keep(&mut self, term: impl Fn(Self) -> Traced<IS_F64>) -> Traced<IS_F64> {
         self[0] = term(*self);
         reduce(Reduction::Sum, [self[0]])[0]
     }
 
     fn write<const O: usize, const C: usize>(
         &mut self,
-        values: impl Fn(Self) -> ([Traced<WIDE>; O], [Traced<WIDE>; C]),
+        values: impl Fn(Self) -> ([Traced<IS_F64>; O], [Traced<IS_F64>; C]),
     ) {
         let (outputs, terms) = values(*self);
         step(Step::Write(outputs.iter().chain(&terms).map(|value| value.0).collect()));
     }
 
-    fn finish(&mut self, result: Traced<WIDE>) {
+    fn finish(&mut self, result: Traced<IS_F64>) {
         step(Step::Finish(result.0));
     }
 }
@@ -153,17 +153,17 @@ macro_rules! handle {
 }
 
 #[derive(Clone, Copy)]
-struct Traced<const WIDE: bool>(Id);
+struct Traced<const IS_F64: bool>(Id);
 #[derive(Clone, Copy)]
 struct Word(Id);
 #[derive(Clone, Copy)]
 struct Flag(Id);
 
-handle!([const WIDE: bool] Traced<WIDE>, if WIDE { "double" } else { "float" });
+handle!([const IS_F64: bool] Traced<IS_F64>, if IS_F64 { "double" } else { "float" });
 handle!([] Word, "uint");
 handle!([] Flag, "bool");
 
-operators!([const WIDE: bool,] for Traced<WIDE>: |a, b|
+operators!([const IS_F64: bool,] for Traced<IS_F64>: |a, b|
     Add::add => Self::of("# + #", &[a.0, b.0]),
     Sub::sub => Self::of("# - #", &[a.0, b.0]),
     Mul::mul => Self::of("# * #", &[a.0, b.0]),
@@ -187,7 +187,7 @@ impl std::ops::Not for Flag {
     }
 }
 
-impl<const WIDE: bool> std::ops::Neg for Traced<WIDE> {
+impl<const IS_F64: bool> std::ops::Neg for Traced<IS_F64> {
     type Output = Self;
 
     fn neg(self) -> Self {
@@ -195,10 +195,10 @@ impl<const WIDE: bool> std::ops::Neg for Traced<WIDE> {
     }
 }
 
-impl<const WIDE: bool> From<f64> for Traced<WIDE> {
+impl<const IS_F64: bool> From<f64> for Traced<IS_F64> {
     fn from(value: f64) -> Self {
         let single = value as f32;
-        let literal = match WIDE {
+        let literal = match IS_F64 {
             true if value.is_finite() => format!("{value:?}"),
             false if single.is_finite() => format!("{single:?}f"),
             // NVRTC has no name for infinity or NaN.
@@ -232,7 +232,7 @@ impl Bits for Word {
     }
 }
 
-impl Single for Traced<false> {
+impl F32Lanes for Traced<false> {
     type Bits = Word;
 
     fn to_bits(self) -> Word {
@@ -248,7 +248,7 @@ impl Single for Traced<false> {
 macro_rules! elementary {
     ($($function:ident => $library:literal),*) => {$(
         fn $function(self) -> Self {
-            if WIDE {
+            if IS_F64 {
                 return Self::of(concat!($library, "(#)"), &[self.0]);
             }
             Self(math::$function(Traced::<false>(self.0)).0)
@@ -256,8 +256,8 @@ macro_rules! elementary {
     )*};
 }
 
-impl<const WIDE: bool> Primitive for Traced<WIDE> {
-    const WIDE: bool = WIDE;
+impl<const IS_F64: bool> Primitive for Traced<IS_F64> {
+    const IS_F64: bool = IS_F64;
 
     elementary!(scaled_exp => "exp", scaled_normal_tail => "normal_tail");
 
@@ -266,7 +266,7 @@ impl<const WIDE: bool> Primitive for Traced<WIDE> {
     }
 }
 
-impl<const WIDE: bool> Real for Traced<WIDE> {
+impl<const IS_F64: bool> Real for Traced<IS_F64> {
     type Mask = Flag;
 
     elementary!(
