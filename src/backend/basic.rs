@@ -1,11 +1,11 @@
-//! Small kernels that several ops share.
+//! Copies and arithmetic that several ops share.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::kernel::Kernel;
 use super::launch::Launch;
-use crate::formula::{Map, Real, Row, RowMap, pass};
-use crate::tensor::Fresh;
+use crate::formula::{Map, Real};
+use crate::tensor::{Fresh, Unwritten, check_same_device, check_same_dtype, contiguous_strides};
 
 struct Same;
 
@@ -24,6 +24,34 @@ pub fn cast(x: &Tensor, dtype: DType) -> Result<Fresh> {
     Ok(copy)
 }
 
+/// The `parts`, which must agree in all but their sizes along `dim`, one after another.
+pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
+    let Some(first) = parts.first() else { bail!("cat: there must be at least one tensor") };
+    let mut dims = first.dims().to_vec();
+    let mut starts = Vec::with_capacity(parts.len());
+    let mut length = 0usize;
+    for part in parts {
+        let mut sizes = part.dims().iter().zip(&dims).enumerate();
+        if dim >= dims.len() || part.rank() != dims.len() || sizes.any(|(axis, (a, b))| axis != dim && a != b) {
+            bail!("cat: shapes {dims:?} and {:?} can't be joined along dim {dim}", part.dims())
+        }
+        check_same_dtype("cat", ("first tensor", first), ("other", part))?;
+        check_same_device("cat", ("first tensor", first), ("other", part))?;
+        starts.push(length);
+        length = length.saturating_add(part.dims()[dim]);
+    }
+    dims[dim] = length;
+
+    let mut whole = Unwritten::new(dims[..].into(), first.dtype(), first.device())?;
+    let strides = contiguous_strides(&dims);
+    for (part, start) in parts.iter().zip(starts) {
+        let launch = Launch::new("cat", &CAST, part).read(part)?;
+        launch.run_into(&mut whole, part.dtype(), start * strides[dim], strides.clone())?;
+    }
+    // SAFETY: the parts lie end to end along `dim`, and each spans all other dimensions.
+    Ok(unsafe { whole.assume_written() })
+}
+
 struct Plus;
 
 impl Map<2, 1, 0> for Plus {
@@ -33,47 +61,32 @@ impl Map<2, 1, 0> for Plus {
     }
 }
 
+static PLUS: Kernel = Kernel::map::<Plus, _, _, _>();
+
 /// `a + b` in `dtype`, with `b` broadcast.
 pub fn add(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::map::<Plus, _, _, _>();
-    let [sum] = Launch::new("add", &KERNEL, a).read(a)?.read(b)?.write(dtype).run()?;
+    let [sum] = Launch::new("add", &PLUS, a).read(a)?.read(b)?.write(dtype).run()?;
     Ok(sum)
 }
 
-struct RowSum;
+/// Adds `term`, broadcast, to `target` in place.
+pub fn add_into(target: &Tensor, term: &Tensor) -> Result<()> {
+    let [] = Launch::new("add", &PLUS, target).update(target)?.read(term)?.run()?;
+    Ok(())
+}
 
-impl RowMap<1, 0> for RowSum {
+struct Times;
+
+impl Map<2, 1, 0> for Times {
     #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = pass!(row.sums(|x| x));
-        row.finish(sum);
+    fn apply<R: Real>([a, b]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [a * b]
     }
 }
 
-/// The sums along `dim`, as a vector in `dtype`.
-pub fn sum_rows(x: &Tensor, dim: usize, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::rows::<RowSum, _, _>();
-    let [sums] = Launch::new("sum", &KERNEL, x).along(dim).read(x)?.row_results(dtype).run()?;
-    Ok(sums)
-}
-
-/// Adds up the groups of a [`Launch::column_sums`], into the shape and dtype of `like`.
-pub fn sum_partials(partials: Fresh, like: &Tensor) -> Result<Tensor> {
-    Ok(sum_rows(&partials.into_tensor(), 0, like.dtype())?.with_shape(like.shape()).into_tensor())
-}
-
-struct ColumnSum;
-
-impl RowMap<1, 0> for ColumnSum {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        pass!(row.write(|x| ([], x)));
-    }
-}
-
-/// The sums over all dimensions but the last, as a vector in `dtype`.
-pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Tensor> {
-    const KERNEL: Kernel = Kernel::rows::<ColumnSum, _, _>();
-    let [partials] = Launch::new("sum", &KERNEL, x).read(x)?.column_sums().run()?;
-    Ok(sum_rows(&partials.into_tensor(), 0, dtype)?.into_tensor())
+/// `a · b` in `dtype`, with `b` broadcast.
+pub fn mul(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
+    const KERNEL: Kernel = Kernel::map::<Times, _, _, _>();
+    let [product] = Launch::new("mul", &KERNEL, a).read(a)?.read(b)?.write(dtype).run()?;
+    Ok(product)
 }

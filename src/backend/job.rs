@@ -3,11 +3,7 @@
 use candle_core::DType;
 
 use super::geometry::Geometry;
-
-/// The most inputs and outputs of one kernel, together.
-pub const MAX_OPERANDS: usize = 8;
-/// The most options of one kernel.
-pub const MAX_OPTIONS: usize = 8;
+use super::signature::MAX_OPTIONS;
 
 /// What a driver needs to know, apart from the buffers.
 pub struct Job {

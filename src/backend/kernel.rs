@@ -3,13 +3,12 @@
 use super::cpu;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 use super::gpu;
-use super::job::{MAX_OPERANDS, MAX_OPTIONS};
+use super::signature::{MAX_OPERANDS, MAX_OPTIONS, Signature};
 use crate::formula::{Map, RowMap};
 
 /// A formula, compiled for every back end.
 pub struct Kernel {
-    pub(super) by_rows: bool,
-    pub(super) random: bool,
+    pub(super) signature: fn() -> Signature,
     pub(super) cpu: cpu::Loops,
     #[cfg(any(test, feature = "cuda", feature = "metal"))]
     pub(super) gpu: gpu::Tracer,
@@ -17,10 +16,10 @@ pub struct Kernel {
 
 impl Kernel {
     pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
-        assert!(I + O < MAX_OPERANDS && P <= MAX_OPTIONS, "a formula takes at most 8 options");
+        assert!(I + O + M::RANDOM as usize <= MAX_OPERANDS, "a formula takes at most 16 operands");
+        assert!(P <= MAX_OPTIONS, "a formula takes at most 8 options");
         Self {
-            by_rows: false,
-            random: M::RANDOM,
+            signature: Signature::of_map::<M, I, O, P>,
             cpu: cpu::Loops::map::<M, I, O, P>(),
             #[cfg(any(test, feature = "cuda", feature = "metal"))]
             gpu: gpu::Tracer::map::<M, I, O, P>(),
@@ -35,9 +34,9 @@ impl Kernel {
     }
 
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
+        assert!(P <= MAX_OPTIONS, "a formula takes at most 8 options");
         Self {
-            by_rows: true,
-            random: false,
+            signature: Signature::of_rows::<M, I, P>,
             cpu: cpu::Loops::rows::<M, I, P>(),
             #[cfg(any(test, feature = "cuda", feature = "metal"))]
             gpu: gpu::Tracer::rows::<M, I, P>(),

@@ -1,25 +1,25 @@
 //! One run of a kernel: checks the operands, allocates the outputs and hands over to a device's driver.
 
-use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
+use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
 
-use super::cpu;
+use super::dispatch::dispatch;
 use super::geometry::{Geometry, Operand, Role, Slot};
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
-use super::gpu;
-use super::job::{Job, MAX_OPTIONS};
+use super::job::Job;
 use super::kernel::Kernel;
-use crate::tensor::{
-    Fresh, StorageMut, check_float, compute_dtype, contiguous_strides, storage_address, with_storages_mut,
-};
+use super::signature::{MAX_OPTIONS, Signature};
+use crate::tensor::{Fresh, Unwritten, compute_dtype, contiguous_strides, storage_address, with_storages_mut};
 
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
-/// Autograd sees none of it.
+///
+/// A launch that doesn't fit the kernel's signature, or in which two threads could meet, is an error.
 pub struct Launch<'a> {
     name: &'static str,
     kernel: &'static Kernel,
+    signature: Signature,
     like: &'a Tensor,
+    /// The dimension that a row kernel runs along, unless `like` is a scalar.
     along: Option<usize>,
-    options: [f64; MAX_OPTIONS],
+    options: &'a [f64],
     noise_key: u64,
     rows_per_group: usize,
     operands: Vec<Operand>,
@@ -31,12 +31,14 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// A launch over the shape of `like`, on its device. A row kernel runs along the last dimension.
     pub fn new(name: &'static str, kernel: &'static Kernel, like: &'a Tensor) -> Self {
+        let signature = (kernel.signature)();
         Self {
             name,
             kernel,
+            signature,
             like,
-            along: like.rank().checked_sub(1).filter(|_| kernel.by_rows),
-            options: [0.0; MAX_OPTIONS],
+            along: if signature.by_rows { like.rank().checked_sub(1) } else { None },
+            options: &[],
             noise_key: 0,
             rows_per_group: 1,
             operands: Vec::new(),
@@ -47,19 +49,20 @@ impl<'a> Launch<'a> {
     }
 
     /// Runs a row kernel along `dim` instead. A scalar is one row of one element.
-    pub fn along(mut self, dim: usize) -> Self {
+    pub fn along(mut self, dim: usize) -> Result<Self> {
+        if !self.signature.by_rows || !self.operands.is_empty() || dim >= self.like.rank().max(1) {
+            bail!("{}: the launch can't run along dim {dim} of shape {:?}", self.name, self.like.dims())
+        }
         self.along = (self.like.rank() > 0).then_some(dim);
-        self
+        Ok(self)
     }
 
-    pub fn options(mut self, options: &[f64]) -> Self {
-        self.options[..options.len()].copy_from_slice(options);
-        self
+    pub fn options(self, options: &'a [f64]) -> Self {
+        Self { options, ..self }
     }
 
-    pub fn noise_key(mut self, key: u64) -> Self {
-        self.noise_key = key;
-        self
+    pub fn noise_key(self, noise_key: u64) -> Self {
+        Self { noise_key, ..self }
     }
 
     /// An input, broadcast to the launch's shape.
@@ -71,7 +74,16 @@ impl<'a> Launch<'a> {
 
     /// An input that is also an output.
     pub fn update(mut self, tensor: &'a Tensor) -> Result<Self> {
-        assert!(self.created.is_empty() && tensor.shape() == self.like.shape());
+        let name = self.name;
+        if tensor.shape() != self.like.shape() {
+            bail!("{name}: a tensor of shape {:?} can't be updated in place as {:?}", tensor.dims(), self.like.dims())
+        }
+        if tensor.elem_count() > 0 && tensor.layout().has_internal_overlap() {
+            bail!("{name}: a tensor whose elements overlap can't be updated in place")
+        }
+        if !self.created.is_empty() || self.signature.parks_in_output {
+            bail!("{name}: the kernel can't update this operand in place")
+        }
         let slot = Slot::Written(self.updated.len());
         self.view(Role::Input, slot, tensor)?;
         self.view(Role::Output, slot, tensor)?;
@@ -91,7 +103,8 @@ impl<'a> Launch<'a> {
         let half: usize = dims[dim..].iter().product();
         dims[dim] *= 2;
         let strides = contiguous_strides(&dims);
-        self.create(Role::Output, dims.into(), dtype, strides, &if swapped { [half, 0] } else { [0, half] })
+        let offsets = if swapped { [half, 0] } else { [0, half] };
+        self.create(Role::Output, dims.into(), dtype, strides, &offsets)
     }
 
     /// A new `(groups, columns)` matrix of partial column sums. The groups depend on the shape alone, so the
@@ -102,49 +115,78 @@ impl<'a> Launch<'a> {
         let groups = if self.like.device().is_cpu() { 32 } else { 1024 };
         self.rows_per_group = rows.div_ceil(groups).max(8);
         let shape = (rows.div_ceil(self.rows_per_group), columns).into();
-        let (dtype, strides) = (compute_dtype(self.like.dtype()), vec![0; self.like.rank()]);
+        let dtype = compute_dtype(self.like.dtype());
+        let strides = vec![0; self.like.rank()];
         self.create(Role::ColumnSums, shape, dtype, strides, &[0])
     }
 
     /// A new vector with one result for each row.
     pub fn row_results(self, dtype: DType) -> Self {
-        let mut dims = self.like.dims().to_vec();
-        self.along.inspect(|&dim| dims[dim] = 1);
-        let mut strides = contiguous_strides(&dims);
-        self.along.inspect(|&dim| strides[dim] = 0);
-        let rows = self.rows_and_columns().0;
+        let mut strides = Vec::new();
+        if let Some(dim) = self.along {
+            let mut dims = self.like.dims().to_vec();
+            dims[dim] = 1;
+            strides = contiguous_strides(&dims);
+            strides[dim] = 0;
+        }
+        let (rows, _) = self.rows_and_columns();
         self.create(Role::RowResult, rows.into(), dtype, strides, &[0])
     }
 
-    /// Runs the kernel and returns the new tensors. A sum of nothing is zero.
+    /// Runs the kernel and returns the `N` new tensors.
     pub fn run<const N: usize>(self) -> Result<[Fresh; N]> {
-        let (name, device) = (self.name, self.like.device());
-        self.check_aliasing()?;
-        let mut created = Vec::with_capacity(N);
-        for (shape, dtype) in self.created {
-            created.push(if self.like.elem_count() == 0 && shape.elem_count() > 0 {
-                Fresh::zeros(shape, dtype, device)?
-            } else {
-                // SAFETY: a kernel writes all of each output, and a failed launch drops them unread.
-                unsafe { Fresh::uninitialised(shape, dtype, device)? }
-            });
+        let name = self.name;
+        match self.run_for_all()?.try_into() {
+            Ok(created) => Ok(created),
+            Err(_) => bail!("{name}: the launch does not make {N} new tensors"),
         }
-        if self.like.elem_count() > 0 {
-            let job = Job {
-                name,
-                by_rows: self.kernel.by_rows,
-                random: self.kernel.random,
-                geometry: Geometry::new(self.like.dims(), self.along, self.operands),
-                options: self.options,
-                noise_key: self.noise_key,
-                rows_per_group: self.rows_per_group,
-            };
-            let guards: Vec<_> = self.read.iter().map(|tensor| tensor.storage_and_layout().0).collect();
-            let read: Vec<&Storage> = guards.iter().map(|guard| &**guard).collect();
-            let written = created.iter_mut().map(StorageMut::from).collect();
-            with_storages_mut(&self.updated, written, &|written| dispatch(&job, self.kernel, device, &read, written))?;
+    }
+
+    /// Runs the kernel and returns the new tensors. A sum of nothing is zero.
+    pub fn run_for_all(mut self) -> Result<Vec<Fresh>> {
+        self.check()?;
+        let device = self.like.device();
+        let created = std::mem::take(&mut self.created).into_iter();
+        if self.like.elem_count() == 0 {
+            return created.map(|(shape, dtype)| Fresh::zeros(shape, dtype, device)).collect();
         }
-        Ok(created.try_into().unwrap_or_else(|_| unreachable!("{name} takes each tensor that it creates")))
+        let mut buffers: Vec<_> =
+            created.map(|(shape, dtype)| Unwritten::new(shape, dtype, device)).collect::<Result<_>>()?;
+        self.execute(&mut buffers)?;
+        // SAFETY: the operands fit the signature, so the kernel wrote each, and they cover the buffers.
+        Ok(buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() }).collect())
+    }
+
+    /// Runs the kernel with one output, in `dtype`, that lies at `offset` and `strides` within `whole`.
+    pub(super) fn run_into(
+        mut self,
+        whole: &mut Unwritten,
+        dtype: DType,
+        offset: usize,
+        strides: Vec<usize>,
+    ) -> Result<()> {
+        self.operands.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
+        self.check()?;
+        if self.like.elem_count() == 0 { Ok(()) } else { self.execute(std::slice::from_mut(whole)) }
+    }
+
+    fn execute(self, created: &mut [Unwritten]) -> Result<()> {
+        let mut options = [0.0; MAX_OPTIONS];
+        options[..self.options.len()].copy_from_slice(self.options);
+        let job = Job {
+            name: self.name,
+            by_rows: self.signature.by_rows,
+            random: self.signature.random,
+            geometry: Geometry::new(self.like.dims(), self.along, self.operands),
+            options,
+            noise_key: self.noise_key,
+            rows_per_group: self.rows_per_group,
+        };
+        let guards: Vec<_> = self.read.iter().map(|tensor| tensor.storage_and_layout().0).collect();
+        let read: Vec<&Storage> = guards.iter().map(|guard| &**guard).collect();
+        let created = created.iter_mut().map(Unwritten::storage_mut).collect();
+        let device = self.like.device();
+        with_storages_mut(&self.updated, created, &|written| dispatch(&job, self.kernel, device, &read, written))
     }
 
     fn rows_and_columns(&self) -> (usize, usize) {
@@ -154,35 +196,32 @@ impl<'a> Launch<'a> {
     }
 
     fn view(&mut self, role: Role, slot: Slot, tensor: &Tensor) -> Result<()> {
-        let (name, dtype, device) = (self.name, tensor.dtype(), self.like.device());
-        check_float(name, dtype)?;
-        if !tensor.device().same_device(device) {
-            bail!(
-                "{name}: the tensors are on two devices, {:?} and {:?}",
-                device.location(),
-                tensor.device().location()
-            )
+        if !tensor.device().same_device(self.like.device()) {
+            let [first, second] = [self.like, tensor].map(|tensor| tensor.device().location());
+            bail!("{}: the tensors are on two devices, {first:?} and {second:?}", self.name)
         }
         let strides = if tensor.shape() == self.like.shape() {
             tensor.stride().to_vec()
         } else {
             tensor.layout().broadcast_as(self.like.shape())?.stride().to_vec()
         };
-        self.operands.push(Operand { role, slot, dtype, offset: tensor.layout().start_offset(), strides });
+        let offset = tensor.layout().start_offset();
+        self.operands.push(Operand { role, slot, dtype: tensor.dtype(), offset, strides });
         Ok(())
     }
 
+    /// A new buffer, with an operand at each of `offsets`.
     fn create(mut self, role: Role, shape: Shape, dtype: DType, strides: Vec<usize>, offsets: &[usize]) -> Self {
-        assert!(self.updated.is_empty());
-        let slot = Slot::Written(self.created.len());
+        let slot = Slot::Written(self.updated.len() + self.created.len());
         let views = std::iter::repeat_n(strides, offsets.len()).zip(offsets);
         self.operands.extend(views.map(|(strides, &offset)| Operand { role, slot, dtype, offset, strides }));
         self.created.push((shape, dtype));
         self
     }
 
-    /// Locking one storage twice would deadlock.
-    fn check_aliasing(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
+        self.signature.check(self.name, &self.operands, self.options.len())?;
+        // Locking one storage twice would deadlock.
         for (index, updated) in self.updated.iter().enumerate() {
             let mut others = self.read.iter().chain(&self.updated[..index]);
             if others.any(|other| storage_address(other) == storage_address(updated)) {
@@ -191,32 +230,4 @@ impl<'a> Launch<'a> {
         }
         Ok(())
     }
-}
-
-pub(super) fn dispatch(
-    job: &Job,
-    kernel: &Kernel,
-    device: &Device,
-    read: &[&Storage],
-    written: &mut [StorageMut],
-) -> Result<()> {
-    match device {
-        #[cfg(test)]
-        Device::Cpu if gpu::emulator::is_active() => gpu::emulator::run(job, &kernel.gpu, read, written),
-        Device::Cpu => cpu::run(job, &kernel.cpu, read, written),
-        #[cfg(feature = "cuda")]
-        Device::Cuda(device) => gpu::cuda::run(job, &kernel.gpu, device, read, written),
-        #[cfg(feature = "metal")]
-        Device::Metal(device) => gpu::metal::run(job, &kernel.gpu, device, read, written),
-        #[cfg(not(feature = "cuda"))]
-        Device::Cuda(_) => Err(missing_feature(job.name, "cuda")),
-        #[cfg(not(feature = "metal"))]
-        Device::Metal(_) => Err(missing_feature(job.name, "metal")),
-    }
-}
-
-/// A program can turn on a GPU feature for candle and not for this crate.
-#[cfg(not(all(feature = "cuda", feature = "metal")))]
-fn missing_feature(name: &str, feature: &str) -> candle_core::Error {
-    candle_core::Error::msg(format!("{name}: to run on this GPU, turn on the `{feature}` feature of candle-layers"))
 }

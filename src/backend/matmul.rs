@@ -1,39 +1,82 @@
-//! Matrix products, on any device.
+//! Matrix products, on any device. On the CPU, half types are multiplied in f32 and rounded once.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor, bail};
 
-use super::basic::{add, cast};
-use super::cpu::matmul;
-use crate::tensor::{Fresh, compute_dtype};
+use super::basic::{add, add_into, cast};
+use super::cpu::{self, Addend};
+use crate::tensor::{Fresh, StorageMut, Unwritten, compute_dtype, storage_address, with_storages_mut};
 
-/// `a · b + bias`. On the CPU, half types are multiplied in f32 and rounded once.
-pub fn affine(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
+/// `a · b + bias`, for matrices of any layout.
+pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
     let dtype = a.dtype();
     if !a.device().is_cpu() {
-        let product = library_product(a, b)?;
-        return bias.map_or_else(|| cast(&product, dtype), |bias| add(&product, bias, dtype));
+        let product = stock_product(a, b)?;
+        return match bias {
+            Some(bias) => add(&product, bias, dtype),
+            None => cast(&product, dtype),
+        };
     }
-    if dtype == compute_dtype(dtype) {
-        return matmul(a, b, bias);
+    if dtype != compute_dtype(dtype) {
+        let bias = bias.map(widen).transpose()?;
+        return cast(&matmul(&widen(a)?, &widen(b)?, bias.as_ref())?.into_tensor(), dtype);
     }
-    let widen = |matrix: &Tensor| -> Result<Tensor> {
-        // Casting a transposed view as it lies would transpose it.
-        let flip = |matrix: Tensor, flips: bool| if flips { matrix.t() } else { Ok(matrix) };
-        let flips = matrix.rank() == 2 && !matrix.is_contiguous();
-        flip(cast(&flip(matrix.clone(), flips)?, DType::F32)?.into_tensor(), flips)
-    };
-    cast(&matmul(&widen(a)?, &widen(b)?, bias.map(widen).transpose()?.as_ref())?.into_tensor(), dtype)
+    let mut output = Unwritten::new((a.dim(0)?, b.dim(1)?).into(), dtype, a.device())?;
+    cpu::matmul(a, b, bias.map_or(Addend::Nothing, Addend::Bias), &mut output.storage_mut())?;
+    // SAFETY: the product has checked the output's size, and filled it.
+    Ok(unsafe { output.assume_written() })
 }
 
+/// `a · b` in storage of its own. Where it need not be [`Fresh`], a GPU is spared a copy.
 pub fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    if a.device().is_cpu() { Ok(affine(a, b, None)?.into_tensor()) } else { library_product(a, b) }
+    if a.device().is_cpu() { Ok(matmul(a, b, None)?.into_tensor()) } else { stock_product(a, b) }
 }
 
-/// candle's own matmul, which takes only dense or transposed matrices, and not empty ones.
-pub fn library_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+/// Adds `a · b` to the matrix `target`, in place.
+pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
+    if target.dims() != [a.dim(0)?, b.dim(1)?] {
+        bail!("matmul: the product of {:?} and {:?} can't be added to {:?}", a.dims(), b.dims(), target.dims())
+    }
+    let is_operand = [a, b].iter().any(|operand| storage_address(operand) == storage_address(target));
+    let has_product_dtype = target.dtype() == a.dtype() && a.dtype() == compute_dtype(a.dtype());
+    match target.layout().contiguous_offsets() {
+        Some((start, end)) if target.device().is_cpu() && has_product_dtype && !is_operand => {
+            let size = target.dtype().size_in_bytes();
+            with_storages_mut(&[target], Vec::new(), &|storages| {
+                let [StorageMut::Cpu(bytes)] = storages else { bail!("matmul: a tensor is not on the CPU") };
+                let Some(bytes) = bytes.get_mut(start * size..end * size) else {
+                    bail!("matmul: a tensor's shape reaches past its stored elements")
+                };
+                cpu::matmul(a, b, Addend::Output, &mut StorageMut::Cpu(bytes))
+            })
+        }
+        _ => add_into(target, &product(a, b)?),
+    }
+}
+
+/// `a · b + bias` from candle's own ops, whose backward passes can be differentiated again.
+pub fn stock_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let dtype = if a.device().is_cpu() { compute_dtype(a.dtype()) } else { a.dtype() };
+    let mut result = stock_product(&a.to_dtype(dtype)?, &b.to_dtype(dtype)?)?;
+    if let Some(bias) = bias {
+        result = result.broadcast_add(&bias.to_dtype(dtype)?)?;
+    }
+    result.to_dtype(a.dtype())
+}
+
+/// candle's matmul takes only dense or transposed matrices, and not empty ones.
+fn stock_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.elem_count() == 0 || b.elem_count() == 0 {
         return Tensor::zeros((a.dim(0)?, b.dim(1)?), a.dtype(), a.device());
     }
     let dense = |matrix: &Tensor| if matrix.is_fortran_contiguous() { Ok(matrix.clone()) } else { matrix.contiguous() };
     dense(a)?.matmul(&dense(b)?)
+}
+
+/// A copy in f32. A transposed matrix stays one, which spares it the transposition.
+fn widen(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.rank() == 2 && !tensor.is_contiguous() {
+        cast(&tensor.t()?, DType::F32)?.into_tensor().t()
+    } else {
+        Ok(cast(tensor, DType::F32)?.into_tensor())
+    }
 }

@@ -2,6 +2,7 @@
 
 mod basic;
 mod cpu;
+mod dispatch;
 mod geometry;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 mod gpu;
@@ -10,11 +11,14 @@ mod kernel;
 mod launch;
 mod matmul;
 mod panic;
+mod signature;
+mod sums;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use basic::{add, cast, sum_columns, sum_partials, sum_rows};
-pub(crate) use job::MAX_OPTIONS;
+pub(crate) use basic::{add, cast};
 pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
-pub(crate) use matmul::{affine, library_product, product};
+pub(crate) use matmul::{matmul, product, stock_matmul};
+pub(crate) use signature::MAX_OPTIONS;
+pub(crate) use sums::{sum_columns, sum_partials, sum_rows};

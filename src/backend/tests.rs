@@ -217,7 +217,7 @@ fn a_gpu_tensor_names_the_missing_feature() {
     };
     let device = Device::Cuda(candle_core::CudaDevice);
     assert_refused(
-        super::launch::dispatch(&job, &super::basic::CAST, &device, &[], &mut []),
+        super::dispatch::dispatch(&job, &super::basic::CAST, &device, &[], &mut []),
         &["silu", "`cuda` feature"],
     );
 }

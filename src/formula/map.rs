@@ -1,17 +1,39 @@
 //! The two shapes of formula: over elements, and over rows.
 
+use std::marker::PhantomData;
+
 use super::real::Real;
 
 /// An elementwise formula with `I` inputs, `O` outputs and `P` options.
 pub trait Map<const I: usize, const O: usize, const P: usize>: 'static {
     /// Whether the last option is replaced, for each element, by a uniform draw from `[0, 1)`.
     const RANDOM: bool = false;
+    /// The inputs that hold integers. The formula sees them as reals, which are exact up to 2²⁴ in f32.
+    const INTEGER_INPUTS: &[usize] = &[];
 
     fn apply<R: Real>(inputs: [R; I], options: [R; P]) -> [R; O];
 }
 
+/// The output at `INDEX` of a [`Map`] with `O` outputs. The compiler drops the work that only the others need.
+pub struct OneOutput<M, const O: usize, const INDEX: usize>(PhantomData<M>);
+
+impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize, const INDEX: usize> Map<I, 1, P>
+    for OneOutput<M, O, INDEX>
+{
+    const RANDOM: bool = M::RANDOM;
+    const INTEGER_INPUTS: &[usize] = M::INTEGER_INPUTS;
+
+    #[inline(always)]
+    fn apply<R: Real>(inputs: [R; I], options: [R; P]) -> [R; 1] {
+        [M::apply(inputs, options)[INDEX]]
+    }
+}
+
 /// A formula over whole rows of `I` inputs, with `P` options.
 pub trait RowMap<const I: usize, const P: usize>: 'static {
+    /// The inputs that hold integers. The formula sees them as reals, which are exact up to 2²⁴ in f32.
+    const INTEGER_INPUTS: &[usize] = &[];
+
     fn apply<R: Real>(row: &mut impl Row<R, I>, options: [R; P]);
 }
 
@@ -30,7 +52,7 @@ pub trait Row<R: Real, const I: usize> {
     /// Sums the terms, which then stand in for the first input. They may be parked in the first output.
     fn sum_and_keep(&mut self, term: impl Fn([R; I]) -> R) -> R;
 
-    /// Writes `O` outputs, and adds `C` terms to the sums that run down each column.
+    /// Writes `O` outputs, and adds `C` terms to the sums that run down each column. Call it at most once.
     fn write<const O: usize, const C: usize>(&mut self, values: impl Fn([R; I]) -> ([R; O], [R; C]));
 
     /// Writes the launch's one result per row.

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::backend::affine;
+use crate::backend::matmul;
 
 /// Rows per block. Between blocks the work is matrix products.
 const BLOCK: usize = 64;
@@ -20,8 +20,8 @@ fn orthonormalise_rows(matrix: &Tensor) -> Result<Tensor> {
         let (done, mut block) = (result.narrow(0, 0, start)?, matrix.narrow(0, start, BLOCK.min(rows - start))?);
         // A second round removes what rounding left of the first.
         for _ in 0..2 {
-            let overlaps = affine(&block, &done.t()?, None)?.into_tensor();
-            let mut values = (&block - affine(&overlaps, &done, None)?.into_tensor())?.flatten_all()?.to_vec1()?;
+            let overlaps = matmul(&block, &done.t()?, None)?.into_tensor();
+            let mut values = (&block - matmul(&overlaps, &done, None)?.into_tensor())?.flatten_all()?.to_vec1()?;
             gram_schmidt(&mut values, length);
             block = Tensor::from_vec(values, block.shape(), block.device())?;
         }

@@ -53,11 +53,11 @@ pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntro
     let (x, options) = (logits.detach(), [label_smoothing, reduction.scale(counted)]);
 
     let launch =
-        Launch::new(NAME, &FORWARD, &x).along(dim).options(&options).read(&x)?.read(&classes)?.read(&wanted)?;
+        Launch::new(NAME, &FORWARD, &x).along(dim)?.options(&options).read(&x)?.read(&classes)?.read(&wanted)?;
     let [losses] = launch.row_results(reduction.term_dtype(dtype)).run()?;
     record(NAME, &[logits], reduction.combine(losses, targets.shape(), dtype)?, move |_, grad| {
         let grad = if grad.rank() == 0 { grad.clone() } else { grad.unsqueeze(dim)? };
-        let launch = Launch::new(NAME, &BACKWARD, &x).along(dim).options(&options).read(&x)?.read(&classes)?;
+        let launch = Launch::new(NAME, &BACKWARD, &x).along(dim)?.options(&options).read(&x)?.read(&classes)?;
         let [gradient] = launch.read(&wanted)?.read(&grad)?.write(dtype).run()?;
         Ok(vec![Some(gradient.into_tensor())])
     })

@@ -6,8 +6,8 @@ use candle_core::{Result, Tensor, bail};
 
 use super::unary::Unary;
 use crate::autograd::{keeps_backward_graph, record};
-use crate::backend::{affine, library_product, product, sum_columns};
-use crate::tensor::{Fresh, check_float, check_same_dtype, compute_dtype};
+use crate::backend::{matmul, product, stock_matmul, sum_columns};
+use crate::tensor::{Fresh, check_float, check_same_dtype};
 
 pub enum Stage {
     Linear { weight: Tensor, bias: Option<Tensor> },
@@ -49,7 +49,7 @@ pub fn run(x: &Tensor, stages: Vec<Stage>) -> Result<Tensor> {
         let input = output.take().map_or_else(|| x.detach().reshape((rows, width)), |fresh| Ok(fresh.into_tensor()))?;
         let (result, keeps_input) = match &stage {
             Stage::Linear { weight, bias } => {
-                (affine(&input, &weight.detach().t()?, bias.as_ref())?, weight.track_op())
+                (matmul(&input, &weight.detach().t()?, bias.as_ref())?, weight.track_op())
             }
             Stage::Unary(call) => (call.value(&input)?, tracked),
         };
@@ -127,12 +127,6 @@ fn backward(visited: &[Visited], grad: Tensor) -> Result<(Option<Tensor>, Vec<Op
 fn twice_differentiable(x: Tensor, stage: &Stage) -> Result<Tensor> {
     match stage {
         Stage::Unary(call) => call.apply(&x, false),
-        Stage::Linear { weight, bias } => {
-            let dtype = if x.device().is_cpu() { compute_dtype(x.dtype()) } else { x.dtype() };
-            let product = library_product(&x.to_dtype(dtype)?, &weight.to_dtype(dtype)?.t()?)?;
-            bias.iter()
-                .try_fold(product, |product, bias| product.broadcast_add(&bias.to_dtype(dtype)?))?
-                .to_dtype(x.dtype())
-        }
+        Stage::Linear { weight, bias } => stock_matmul(&x, &weight.t()?, bias.as_ref()),
     }
 }

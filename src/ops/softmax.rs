@@ -19,9 +19,10 @@ pub fn normalise(
     sign: f64,
 ) -> Result<Tensor> {
     let dim = resolve_dim(name, x, dim)?;
-    let [y] = Launch::new(name, forward, x).along(dim).options(&[sign]).read(x)?.write(x.dtype()).run()?;
+    let [y] = Launch::new(name, forward, x).along(dim)?.options(&[sign]).read(x)?.write(x.dtype()).run()?;
     record(name, &[x], y, move |y, grad| {
-        let launch = Launch::new(name, backward, y).along(dim).options(&[sign]);
+        let options = [sign];
+        let launch = Launch::new(name, backward, y).along(dim)?.options(&options);
         let [gradient] = launch.read(y)?.read(grad)?.write(y.dtype()).run()?;
         Ok(vec![Some(gradient.into_tensor())])
     })

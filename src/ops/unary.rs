@@ -30,6 +30,7 @@ impl UnaryKernels {
 pub struct Unary {
     kernels: &'static UnaryKernels,
     options: [f64; MAX_OPTIONS],
+    option_count: usize,
     noise_key: u64,
 }
 
@@ -41,7 +42,7 @@ impl Unary {
     pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], noise_key: u64) -> Self {
         let mut options = [0.0; MAX_OPTIONS];
         options[..given.len()].copy_from_slice(given);
-        Self { kernels, options, noise_key }
+        Self { kernels, options, option_count: given.len(), noise_key }
     }
 
     /// The op as autograd sees it. `inplace` is ignored where overwriting `x` would be wrong.
@@ -72,9 +73,9 @@ impl Unary {
         self.launch(1, x).read(x)?.update(grad)?.run().map(|[]| ())
     }
 
-    fn launch(self, order: usize, x: &Tensor) -> Launch<'_> {
+    fn launch<'a>(&'a self, order: usize, x: &'a Tensor) -> Launch<'a> {
         let launch = Launch::new(self.kernels.name, &self.kernels.derivatives[order], x);
-        launch.options(&self.options).noise_key(self.noise_key)
+        launch.options(&self.options[..self.option_count]).noise_key(self.noise_key)
     }
 
     /// The derivative whose order is the number of `grads`, times all of them.

@@ -21,6 +21,14 @@ macro_rules! as_bytes {
     };
 }
 
+pub fn bytes_of(storage: &CpuStorage) -> Result<&[u8]> {
+    Ok(as_bytes!(storage, cast_slice))
+}
+
+pub fn bytes_of_mut(storage: &mut CpuStorage) -> Result<&mut [u8]> {
+    Ok(as_bytes!(storage, cast_slice_mut))
+}
+
 pub fn is_supported(dtype: DType) -> bool {
     use DType::*;
     matches!(dtype, U8 | U32 | I16 | I32 | I64 | BF16 | F16 | F32 | F64)
@@ -39,7 +47,7 @@ fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
 pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { bail!("the tensor is not on the CPU") };
-    match as_bytes!(storage, cast_slice).get(byte_range(layout, tensor.dtype())?) {
+    match bytes_of(storage)?.get(byte_range(layout, tensor.dtype())?) {
         Some(bytes) => visit(bytes),
         None => bail!("the tensor's shape reaches past its stored elements"),
     }
@@ -55,7 +63,7 @@ pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-            match as_bytes!(storage, cast_slice_mut).get_mut(byte_range(layout, self.1)?) {
+            match bytes_of_mut(storage)?.get_mut(byte_range(layout, self.1)?) {
                 Some(bytes) => self.0(bytes),
                 None => bail!("the tensor's shape reaches past its stored elements"),
             }

@@ -1,4 +1,4 @@
-//! The dtypes that kernels serve.
+//! The dtypes that kernels serve, and checks that two tensors go together.
 
 use candle_core::{DType, Result, Tensor, bail};
 
@@ -19,6 +19,18 @@ pub fn check_float(name: &str, dtype: DType) -> Result<()> {
 pub fn check_same_dtype(name: &str, (first, a): (&str, &Tensor), (second, b): (&str, &Tensor)) -> Result<()> {
     if a.dtype() != b.dtype() {
         bail!("{name}: the {first} has dtype {} but the {second} has {}", a.dtype().as_str(), b.dtype().as_str())
+    }
+    Ok(())
+}
+
+/// Refuses two tensors, each given with its role, that an op needs on one device.
+pub fn check_same_device(name: &str, (first, a): (&str, &Tensor), (second, b): (&str, &Tensor)) -> Result<()> {
+    if !a.device().same_device(b.device()) {
+        bail!(
+            "{name}: the {first} is on {:?} but the {second} is on {:?}",
+            a.device().location(),
+            b.device().location()
+        )
     }
     Ok(())
 }

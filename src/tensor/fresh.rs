@@ -3,9 +3,7 @@
 use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Result, Shape, Storage, Tensor, bail};
-
-use super::allocate::allocate;
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
 /// A kernel's contiguous output, not yet a tensor, so that it can still become a node of the graph.
 pub struct Fresh {
@@ -14,25 +12,6 @@ pub struct Fresh {
 }
 
 impl Fresh {
-    /// # Safety
-    /// Every element must be written before it is read.
-    pub(crate) unsafe fn uninitialised(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
-        let Some(count) = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)) else {
-            bail!("a tensor of shape {shape:?} is too large to allocate")
-        };
-        // GPU allocators refuse a size of zero.
-        let padded = || Shape::from(count.max(1));
-        // SAFETY: the caller writes before reading.
-        let storage = unsafe {
-            match device {
-                Device::Cpu => Storage::Cpu(allocate(count, dtype)?),
-                Device::Cuda(device) => Storage::Cuda(device.alloc_uninit(&padded(), dtype)?),
-                Device::Metal(device) => Storage::Metal(device.alloc_uninit(&padded(), dtype)?),
-            }
-        };
-        Ok(Self { storage, shape })
-    }
-
     pub(crate) fn zeros(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
         let storage = match device {
             Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),

@@ -1,67 +1,74 @@
 //! Converts runs of f16 and bf16 to and from f32.
 //!
-//! Each conversion takes two live, disjoint runs of one length. Plain loops are enough for the compiler to vectorise.
+//! Each conversion takes two runs of one length, and fills the second. Plain loops are enough for the compiler to
+//! vectorise.
 
-use std::slice;
+use std::mem::MaybeUninit;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::simd::{F32Vector, Vectorised};
 
-pub struct WidenBf16(pub *const [u16], pub *mut [f32]);
+/// `half` converts only into initialised memory, so it fills this many values on the stack at a time.
+const CHUNK: usize = 64;
 
-impl Vectorised for WidenBf16 {
+pub struct WidenBf16<'a>(pub &'a [u16], pub &'a mut [MaybeUninit<f32>]);
+
+impl Vectorised for WidenBf16<'_> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        // SAFETY: the caller gives two live, disjoint runs.
-        for (half, wide) in unsafe { (*self.0).iter().zip(&mut *self.1) } {
-            *wide = f32::from_bits(u32::from(*half) << 16);
+        for (half, wide) in self.0.iter().zip(self.1) {
+            wide.write(f32::from_bits(u32::from(*half) << 16));
         }
     }
 }
 
-pub struct NarrowBf16(pub *const [f32], pub *mut [u16]);
+pub struct NarrowBf16<'a>(pub &'a [f32], pub &'a mut [MaybeUninit<u16>]);
 
-impl Vectorised for NarrowBf16 {
+impl Vectorised for NarrowBf16<'_> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        // SAFETY: the caller gives two live, disjoint runs.
-        for (wide, half) in unsafe { (*self.0).iter().zip(&mut *self.1) } {
+        for (wide, half) in self.0.iter().zip(self.1) {
             let bits = wide.to_bits();
             let rounded = if wide.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
-            *half = (rounded >> 16) as u16;
+            half.write((rounded >> 16) as u16);
         }
     }
 }
 
-pub unsafe fn widen_f16(half: *const [u16], wide: *mut [f32]) {
-    // SAFETY: the caller gives two live, disjoint runs.
-    let (half, wide) = unsafe { (slice::from_raw_parts(half.cast::<f16>(), half.len()), &mut *wide) };
+pub fn widen_f16(half: &[f16], wide: &mut [MaybeUninit<f32>]) {
     let done = f16c::widen(half, wide);
-    half[done..].convert_to_f32_slice(&mut wide[done..]);
+    for (half, wide) in half[done..].chunks(CHUNK).zip(wide[done..].chunks_mut(CHUNK)) {
+        let converted = &mut [0.0; CHUNK][..half.len()];
+        half.convert_to_f32_slice(converted);
+        wide.write_copy_of_slice(converted);
+    }
 }
 
-pub unsafe fn narrow_f16(wide: *const [f32], half: *mut [u16]) {
-    // SAFETY: the caller gives two live, disjoint runs.
-    let (half, wide) = unsafe { (slice::from_raw_parts_mut(half.cast::<f16>(), half.len()), &*wide) };
+pub fn narrow_f16(wide: &[f32], half: &mut [MaybeUninit<f16>]) {
     let done = f16c::narrow(wide, half);
-    half[done..].convert_from_f32_slice(&wide[done..]);
+    for (wide, half) in wide[done..].chunks(CHUNK).zip(half[done..].chunks_mut(CHUNK)) {
+        let converted = &mut [f16::ZERO; CHUNK][..wide.len()];
+        converted.convert_from_f32_slice(wide);
+        half.write_copy_of_slice(converted);
+    }
 }
 
 /// On x86 `half` makes a call for every eight values. These convert what they can, and return how many.
 #[cfg(target_arch = "x86_64")]
 mod f16c {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+    use std::mem::MaybeUninit;
 
     use bytemuck::cast;
     use half::f16;
 
-    pub fn widen(half: &[f16], wide: &mut [f32]) -> usize {
+    pub fn widen(half: &[f16], wide: &mut [MaybeUninit<f32>]) -> usize {
         #[target_feature(enable = "avx,f16c")]
-        fn convert(half: &[[f16; 8]], wide: &mut [[f32; 8]]) -> usize {
+        fn convert(half: &[[f16; 8]], wide: &mut [[MaybeUninit<f32>; 8]]) -> usize {
             for (half, wide) in half.iter().zip(wide) {
-                *wide = cast(_mm256_cvtph_ps(cast(*half)));
+                *wide = cast::<_, [f32; 8]>(_mm256_cvtph_ps(cast(*half))).map(MaybeUninit::new);
             }
             8 * half.len()
         }
@@ -73,11 +80,12 @@ mod f16c {
         }
     }
 
-    pub fn narrow(wide: &[f32], half: &mut [f16]) -> usize {
+    pub fn narrow(wide: &[f32], half: &mut [MaybeUninit<f16>]) -> usize {
         #[target_feature(enable = "avx,f16c")]
-        fn convert(wide: &[[f32; 8]], half: &mut [[f16; 8]]) -> usize {
+        fn convert(wide: &[[f32; 8]], half: &mut [[MaybeUninit<f16>; 8]]) -> usize {
             for (wide, half) in wide.iter().zip(half) {
-                *half = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*wide)));
+                let narrowed: [f16; 8] = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*wide)));
+                *half = narrowed.map(MaybeUninit::new);
             }
             8 * wide.len()
         }
@@ -92,11 +100,13 @@ mod f16c {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod f16c {
-    pub fn widen(_: &[half::f16], _: &mut [f32]) -> usize {
+    use std::mem::MaybeUninit;
+
+    pub fn widen(_: &[half::f16], _: &mut [MaybeUninit<f32>]) -> usize {
         0
     }
 
-    pub fn narrow(_: &[f32], _: &mut [half::f16]) -> usize {
+    pub fn narrow(_: &[f32], _: &mut [MaybeUninit<half::f16>]) -> usize {
         0
     }
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::passes::CpuRow;
 use super::simd::{F32Vector, InstructionSet, Vector, Vectorised};
-use crate::backend::job::{MAX_OPERANDS, MAX_OPTIONS};
+use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::{Map, RowMap};
 
 /// Rows of contiguous operands, which a loop can run over as they are.
@@ -141,7 +141,7 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
                 }
                 index += V::LANES;
             }
-            for i in 0..=I + O {
+            for i in 0..I + O + usize::from(M::RANDOM) {
                 operands[i] = operands[i].wrapping_byte_add(row_strides[i] * F::BYTES);
             }
         }
@@ -173,12 +173,15 @@ impl<M: RowMap<I, P>, T: Copy, const I: usize, const P: usize> RowLoop<'_, M, T,
         let span = self.0;
         let options = splat_options::<V, P>(span);
         for row in 0..span.rows {
-            let (mut operands, mut next) = (span.operands, span.operands);
+            // Every index is a constant, so the compiler drops the operands that the formula doesn't have.
+            let mut operands = span.operands;
+            let mut next = span.operands;
             for i in 0..MAX_OPERANDS {
                 operands[i] = operands[i].wrapping_add(row * span.row_strides[i]);
                 next[i] = operands[i].wrapping_add(span.row_strides[i]);
             }
-            let result = operands[span.operand_count - 1];
+            let last = span.operand_count - 1;
+            let result = span.operands[last].wrapping_add(row * span.row_strides[last]);
             M::apply(&mut CpuRow::<V, I> { operands, next, result, columns: span.columns }, options);
         }
     }

@@ -9,7 +9,8 @@ use super::simd::{InstructionSet, MAX_LANES};
 use super::stage::{CACHE_LINE, Compute, Scratch, Tile};
 use super::threads;
 use crate::backend::geometry::{Geometry, Role};
-use crate::backend::job::{Job, MAX_OPERANDS};
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
 
 /// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
 const STAGED_TILE: usize = 2048;
@@ -84,7 +85,8 @@ impl<T: Compute> Worker<'_, T> {
         let length = rows * columns;
         // Short rows are run as one. Long ones stay rows, so that an operand with gaps between them needn't be staged.
         let (runs, run_length) = if columns >= 2 * MAX_LANES { (rows, columns) } else { (1, length) };
-        (self.span.rows, self.span.columns) = (runs, run_length - run_length % MAX_LANES);
+        self.span.rows = runs;
+        self.span.columns = run_length - run_length % MAX_LANES;
         self.span.row_strides = [columns; MAX_OPERANDS];
         let mut staged_outputs = [None; MAX_OPERANDS];
         for (index, operand) in geometry.operands.iter().enumerate() {
@@ -113,7 +115,9 @@ impl<T: Compute> Worker<'_, T> {
                 (0..runs).for_each(|run| self.finish_run(run, run_length - self.span.columns));
             }
             for (tile, block) in staged_outputs.iter().zip(self.span.operands) {
-                tile.inspect(|tile| tile.scatter(block, instructions));
+                if let Some(tile) = tile {
+                    tile.scatter(block, instructions);
+                }
             }
         }
     }

@@ -7,7 +7,7 @@ use candle_core::{DType, Result, Storage, Tensor, WithDType, bail};
 
 use super::stage::Compute;
 use super::threads;
-use crate::tensor::{Fresh, uninitialised};
+use crate::tensor::StorageMut;
 
 /// Below this many multiplications, one thread is faster.
 const PARALLEL_FROM: usize = 1 << 18;
@@ -21,9 +21,19 @@ const SMALLEST_BLOCK: usize = 257;
 /// Cuts fall on whole vectors.
 const ALIGNMENT: usize = 16;
 
-/// `a · b + bias`, for matrices of any layout and a contiguous bias, all f32 or all f64, on the CPU.
-pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
-    if a.dtype() == DType::F64 { product::<f64>(a, b, bias) } else { product::<f32>(a, b, bias) }
+/// What the product is added to.
+#[derive(Clone, Copy)]
+pub enum Addend<'a> {
+    Nothing,
+    /// One value for each column.
+    Bias(&'a Tensor),
+    /// What the output holds.
+    Output,
+}
+
+/// Writes `a · b + addend` to `output`, row after row. The matrices have any layout, and are all f32 or all f64.
+pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut) -> Result<()> {
+    if a.dtype() == DType::F64 { product::<f64>(a, b, addend, output) } else { product::<f32>(a, b, addend, output) }
 }
 
 fn values<T: WithDType>(storage: &Storage) -> Result<&[T]> {
@@ -50,7 +60,7 @@ impl<'a, T: WithDType> Matrix<'a, T> {
         }
     }
 
-    fn at(&self, row: usize, column: usize) -> *const T {
+    fn address(&self, row: usize, column: usize) -> *const T {
         self.values.as_ptr().wrapping_add(row * self.row_stride + column * self.column_stride)
     }
 }
@@ -61,22 +71,29 @@ struct Output<T>(*mut T);
 unsafe impl<T> Sync for Output<T> {}
 
 impl<T> Output<T> {
-    fn at(&self, offset: usize) -> *mut T {
+    fn address(&self, offset: usize) -> *mut T {
         self.0.wrapping_add(offset)
     }
 }
 
-fn product<T: Compute + WithDType>(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
-    let ((m, k), (depth, n)) = (a.dims2()?, b.dims2()?);
-    if k != depth || m.checked_mul(n).is_none() {
-        bail!("matmul: can't multiply {:?} by {:?}", a.shape(), b.shape())
-    }
+fn product<T: Compute + WithDType>(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut) -> Result<()> {
+    let (m, k) = a.dims2()?;
+    let n = b.dim(1)?;
+    let bias = match addend {
+        Addend::Bias(bias) => Some(bias.to_vec1::<T>()?),
+        _ => None,
+    };
+    let reads_output = matches!(addend, Addend::Output);
+    let is_unwritten = matches!(output, StorageMut::UnwrittenCpu(_));
+    let output = output.host_bytes().filter(|&(_, bytes)| Some(bytes / size_of::<T>()) == m.checked_mul(n));
+    let fits = k == b.dim(0)? && bias.as_ref().is_none_or(|bias| bias.len() == n) && !(reads_output && is_unwritten);
+    let Some((output, _)) = output.filter(|_| fits) else {
+        bail!("matmul: the product of {:?} and {:?} doesn't fit its other operands", a.shape(), b.shape())
+    };
+    let output = Output(output.cast::<T>());
     let (a_storage, b_storage) = (a.storage_and_layout().0, b.storage_and_layout().0);
-    let (a, b) = (Matrix::<T>::new(a, &a_storage)?, Matrix::<T>::new(b, &b_storage)?);
-    let bias = bias.map(Tensor::to_vec1::<T>).transpose()?;
-    // SAFETY: the blocks below cover it.
-    let mut result = unsafe { uninitialised::<T>(m * n)? };
-    let output = Output(result.as_mut_ptr());
+    let a = Matrix::<T>::new(a, &a_storage)?;
+    let b = Matrix::<T>::new(b, &b_storage)?;
 
     // Cut the longer side: each thread packs all of the other matrix again.
     let threads = if (m * n).saturating_mul(k) < PARALLEL_FROM { 1 } else { threads::count() };
@@ -88,7 +105,7 @@ fn product<T: Compute + WithDType>(a: &Tensor, b: &Tensor, bias: Option<&Tensor>
         for task in tasks {
             let (rows, columns) =
                 if m >= n { (edge(task)..edge(task + 1), 0..n) } else { (0..m, edge(task)..edge(task + 1)) };
-            let block = output.at(rows.start * n + columns.start);
+            let block = output.address(rows.start * n + columns.start);
             // SAFETY: the block lies within the output and is this task's alone, and `Matrix` checked the inputs.
             unsafe {
                 if let Some(bias) = &bias {
@@ -97,18 +114,17 @@ fn product<T: Compute + WithDType>(a: &Tensor, b: &Tensor, bias: Option<&Tensor>
                         .for_each(|row| block.add(row * n).copy_from_nonoverlapping(bias.as_ptr(), bias.len()));
                 }
                 for start in (0..k.max(1)).step_by(DEPTH) {
-                    let (one, adds) = (T::from(1.0), bias.is_some() || start > 0);
+                    let (one, adds) = (T::from(1.0), reads_output || bias.is_some() || start > 0);
                     #[rustfmt::skip]
                     gemm::gemm(
                         rows.len(), columns.len(), DEPTH.min(k - start),
                         block, 1, n as isize, adds,
-                        a.at(rows.start, start), a.column_stride as isize, a.row_stride as isize,
-                        b.at(start, columns.start), b.column_stride as isize, b.row_stride as isize,
+                        a.address(rows.start, start), a.column_stride as isize, a.row_stride as isize,
+                        b.address(start, columns.start), b.column_stride as isize, b.row_stride as isize,
                         one, one, false, false, false, gemm::Parallelism::None,
                     );
                 }
             }
         }
-    })?;
-    Ok(Fresh { storage: Storage::Cpu(T::to_cpu_storage_owned(result)), shape: (m, n).into() })
+    })
 }

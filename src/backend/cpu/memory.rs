@@ -2,11 +2,12 @@
 
 use std::marker::PhantomData;
 
-use candle_core::{CpuStorage, DType, Result, Storage, bail};
+use candle_core::{DType, Result, Storage, bail};
 
 use crate::backend::geometry::Slot;
-use crate::backend::job::{Job, MAX_OPERANDS};
-use crate::tensor::StorageMut;
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
+use crate::tensor::{StorageMut, bytes_of};
 
 /// Asks for the cache line at any address, valid or not. Stable Rust has this only for x86.
 #[inline(always)]
@@ -21,43 +22,34 @@ pub fn prefetch<T>(_address: *const T) {
 /// The first element of each operand's buffer.
 pub struct Buffers<'a> {
     starts: [*mut u8; MAX_OPERANDS],
-    borrow: PhantomData<&'a mut CpuStorage>,
+    borrow: PhantomData<&'a mut [u8]>,
 }
 
 // SAFETY: the storages stay locked for `'a`, and the drivers give each output element to one thread.
 unsafe impl Sync for Buffers<'_> {}
 
-macro_rules! start_and_length {
-    ($storage:expr, $pointer:ident) => {
-        match $storage {
-            CpuStorage::F32(values) => (values.$pointer() as *mut u8, values.len()),
-            CpuStorage::F64(values) => (values.$pointer() as *mut u8, values.len()),
-            CpuStorage::F16(values) => (values.$pointer() as *mut u8, values.len()),
-            CpuStorage::BF16(values) => (values.$pointer() as *mut u8, values.len()),
-            _ => (std::ptr::null_mut(), 0),
-        }
-    };
-}
-
 impl<'a> Buffers<'a> {
     /// Checks that each operand lies inside its buffer, which the drivers then rely on.
     pub fn new(job: &Job, read: &'a [&Storage], written: &'a mut [StorageMut]) -> Result<Self> {
         let mut starts = [std::ptr::null_mut(); MAX_OPERANDS];
+        // One pointer for each buffer: taking a second would invalidate the first.
+        let written: Vec<_> = written.iter_mut().map(StorageMut::host_bytes).collect();
         for (operand, start) in job.geometry.operands.iter().zip(&mut starts) {
-            let length;
-            (*start, length) = match operand.slot {
+            let buffer = match operand.slot {
                 Slot::Read(index) => match read[index] {
-                    Storage::Cpu(storage) => start_and_length!(storage, as_ptr),
-                    _ => bail!("{}: an input is not on the CPU", job.name),
+                    Storage::Cpu(storage) => {
+                        bytes_of(storage).map(|bytes| Some((bytes.as_ptr().cast_mut(), bytes.len())))?
+                    }
+                    _ => None,
                 },
-                Slot::Written(index) => match &mut written[index] {
-                    StorageMut::Cpu(storage) => start_and_length!(&mut **storage, as_mut_ptr),
-                    _ => bail!("{}: an output is not on the CPU", job.name),
-                },
+                Slot::Written(index) => written[index],
             };
+            let Some((first_byte, bytes)) = buffer else { bail!("{}: a tensor is not on the CPU", job.name) };
+            let length = bytes / operand.dtype.size_in_bytes();
             if job.geometry.last_offset(operand) >= length {
                 bail!("{}: a tensor's shape reaches past its {length} stored elements", job.name)
             }
+            *start = first_byte;
         }
         Ok(Self { starts, borrow: PhantomData })
     }

@@ -18,7 +18,7 @@ use candle_core::{Result, Storage};
 use crate::backend::job::Job;
 use crate::tensor::StorageMut;
 pub use loops::Loops;
-pub use matmul::matmul;
+pub use matmul::{Addend, matmul};
 #[cfg(test)]
 pub use simd::InstructionSet;
 

@@ -2,7 +2,7 @@
 
 use super::memory::prefetch;
 use super::simd::{MAX_LANES, Vector};
-use crate::backend::job::MAX_OPERANDS;
+use crate::backend::signature::MAX_OPERANDS;
 use crate::formula::Row;
 
 /// Made only by a row loop, from a span whose caller vouches for it.

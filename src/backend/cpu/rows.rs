@@ -10,7 +10,8 @@ use super::simd::InstructionSet;
 use super::stage::{Compute, Scratch, Tile};
 use super::threads;
 use crate::backend::geometry::Role;
-use crate::backend::job::{Job, MAX_OPERANDS};
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
 
 /// The elements in a band, unless one row is longer.
 const BAND: usize = 4096;
@@ -58,7 +59,6 @@ unsafe fn band<T: Compute>(
     for (index, operand) in geometry.operands.iter().enumerate() {
         let (dtype, row_stride) = (operand.dtype, operand.row_stride());
         if operand.role == Role::ColumnSums {
-            assert_eq!(dtype, T::DTYPE);
             span.operands[index] = buffers.address(index, dtype, rows.start / job.rows_per_group * columns).cast();
             if rows.start.is_multiple_of(job.rows_per_group) {
                 // SAFETY: the launch allocated one row of sums for each group.
@@ -92,7 +92,9 @@ unsafe fn band<T: Compute>(
     unsafe {
         body(&span);
         for (tile, block) in staged_outputs.iter().zip(span.operands) {
-            tile.inspect(|tile| tile.scatter(block, instructions));
+            if let Some(tile) = tile {
+                tile.scatter(block, instructions);
+            }
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Moves strided or half-precision data to and from small dense blocks that the loops can run over.
 
+use std::mem::MaybeUninit;
+use std::slice;
+
 use bytemuck::Pod;
 use candle_core::DType;
 use half::{bf16, f16};
@@ -8,7 +11,8 @@ use super::halves::{NarrowBf16, WidenBf16, narrow_f16, widen_f16};
 use super::loops::Span;
 use super::simd::InstructionSet;
 use super::transpose;
-use crate::backend::job::{Job, MAX_OPERANDS};
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
 
 pub const CACHE_LINE: usize = 64;
 
@@ -28,6 +32,7 @@ pub trait Compute: Pod + Default + From<f32> + Send + Sync {
     const DTYPE: DType;
 
     fn from_f64(value: f64) -> Self;
+    fn from_i64(value: i64) -> Self;
     fn to_f64(self) -> f64;
 
     /// A span with the job's options and no operands yet.
@@ -51,6 +56,10 @@ impl Compute for f32 {
         value as f32
     }
 
+    fn from_i64(value: i64) -> Self {
+        value as f32
+    }
+
     fn to_f64(self) -> f64 {
         self.into()
     }
@@ -61,6 +70,10 @@ impl Compute for f64 {
 
     fn from_f64(value: f64) -> Self {
         value
+    }
+
+    fn from_i64(value: i64) -> Self {
+        value as f64
     }
 
     fn to_f64(self) -> f64 {
@@ -85,9 +98,9 @@ impl Tile {
         // SAFETY: passed on to the caller. Each arm names the tile's own element type.
         unsafe {
             match self.dtype {
-                DType::F16 if self.suits_slices::<T>() => self.runs(block.cast(), |half, wide| widen_f16(half, wide)),
+                DType::F16 if self.suits_slices::<T>() => self.gather_runs(block.cast(), widen_f16),
                 DType::BF16 if self.suits_slices::<T>() => {
-                    self.runs(block.cast(), |half, wide| instructions.run(WidenBf16(half, wide)));
+                    self.gather_runs(block.cast(), |half, wide| instructions.run(WidenBf16(half, wide)));
                 }
                 DType::F16 => self.each(block, |from: *mut f16, to| to.write(from.read().to_f32().into())),
                 DType::BF16 => self.each(block, |from: *mut bf16, to| to.write(from.read().to_f32().into())),
@@ -95,7 +108,13 @@ impl Tile {
                     transpose::gather(self.start.cast(), self.column_stride, block.cast(), self.rows, self.columns);
                 }
                 DType::F32 => self.each(block, |from: *mut f32, to| to.write(from.read().into())),
-                _ => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),
+                DType::F64 => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),
+                DType::U8 => self.each(block, |from: *mut u8, to| to.write(T::from_i64(from.read().into()))),
+                DType::I16 => self.each(block, |from: *mut i16, to| to.write(T::from_i64(from.read().into()))),
+                DType::U32 => self.each(block, |from: *mut u32, to| to.write(T::from_i64(from.read().into()))),
+                DType::I32 => self.each(block, |from: *mut i32, to| to.write(T::from_i64(from.read().into()))),
+                DType::I64 => self.each(block, |from: *mut i64, to| to.write(T::from_i64(from.read()))),
+                other => unreachable!("a launch refuses {other:?}"),
             }
         }
     }
@@ -108,9 +127,9 @@ impl Tile {
         // SAFETY: as for `gather`.
         unsafe {
             match self.dtype {
-                DType::F16 if self.suits_slices::<T>() => self.runs(block.cast(), |half, wide| narrow_f16(wide, half)),
+                DType::F16 if self.suits_slices::<T>() => self.scatter_runs(block.cast(), narrow_f16),
                 DType::BF16 if self.suits_slices::<T>() => {
-                    self.runs(block.cast(), |half, wide| instructions.run(NarrowBf16(wide, half)));
+                    self.scatter_runs(block.cast(), |wide, half| instructions.run(NarrowBf16(wide, half)));
                 }
                 DType::F16 => {
                     self.each(block, |to: *mut f16, from| to.write(f16::from_f32(from.read().to_f64() as f32)))
@@ -128,15 +147,30 @@ impl Tile {
         T::DTYPE == DType::F32 && self.has_contiguous_rows()
     }
 
-    /// Pairs each contiguous run of halves with its place in the block.
-    unsafe fn runs(self, block: *mut f32, visit: impl Fn(*mut [u16], *mut [f32])) {
-        let (runs, length) =
-            if self.is_contiguous() { (1, self.rows * self.columns) } else { (self.rows, self.columns) };
-        for run in 0..runs {
+    /// Each contiguous run's offset in the tile, its offset in the block, and its length.
+    fn runs(self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let count = if self.is_contiguous() { 1 } else { self.rows };
+        let length = self.rows * self.columns / count;
+        (0..count).map(move |run| (run * self.row_stride, run * length, length))
+    }
+
+    unsafe fn gather_runs<H>(self, block: *mut f32, widen: impl Fn(&[H], &mut [MaybeUninit<f32>])) {
+        for (in_tile, in_block, length) in self.runs() {
             // SAFETY: passed on to the caller.
-            let (half, wide) =
-                unsafe { (self.start.cast::<u16>().add(run * self.row_stride), block.add(run * length)) };
-            visit(std::ptr::slice_from_raw_parts_mut(half, length), std::ptr::slice_from_raw_parts_mut(wide, length));
+            unsafe {
+                let halves = slice::from_raw_parts(self.start.cast::<H>().add(in_tile), length);
+                widen(halves, slice::from_raw_parts_mut(block.add(in_block).cast(), length));
+            }
+        }
+    }
+
+    unsafe fn scatter_runs<H>(self, block: *mut f32, narrow: impl Fn(&[f32], &mut [MaybeUninit<H>])) {
+        for (in_tile, in_block, length) in self.runs() {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                let halves = slice::from_raw_parts_mut(self.start.cast::<H>().add(in_tile).cast(), length);
+                narrow(slice::from_raw_parts(block.add(in_block), length), halves);
+            }
         }
     }
 

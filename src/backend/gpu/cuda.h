@@ -1,6 +1,8 @@
 // What the kernels need from CUDA. NVRTC finds no headers, so halves travel as plain 16-bit words.
 typedef unsigned int uint;
 typedef unsigned short ushort;
+typedef unsigned char uchar;
+typedef long long int64;
 
 #define FUNCTION __device__ __forceinline__
 #define GLOBAL

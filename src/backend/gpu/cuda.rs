@@ -39,7 +39,12 @@ pub fn run(
                 CudaStorageSlice::F64(slice) => launch.arg(slice),
                 CudaStorageSlice::F16(slice) => launch.arg(slice),
                 CudaStorageSlice::BF16(slice) => launch.arg(slice),
-                _ => bail!("{}: a tensor does not hold floats", job.name),
+                CudaStorageSlice::U8(slice) => launch.arg(slice),
+                CudaStorageSlice::I16(slice) => launch.arg(slice),
+                CudaStorageSlice::U32(slice) => launch.arg(slice),
+                CudaStorageSlice::I32(slice) => launch.arg(slice),
+                CudaStorageSlice::I64(slice) => launch.arg(slice),
+                _ => bail!("{}: a tensor's dtype is not supported", job.name),
             }
         };
     }

@@ -8,16 +8,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use candle_core::{CpuStorage, Result, Storage, bail};
+use candle_core::{Result, Storage, bail};
 
 use super::cache::Cache;
 pub use super::plan::Dialect;
 use super::plan::{Plan, Variant};
 use super::source;
 use super::trace::Tracer;
-use crate::backend::geometry::{Role, Slot};
 use crate::backend::job::Job;
-use crate::tensor::StorageMut;
+use crate::tensor::{StorageMut, bytes_of};
 
 const SUPPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
 
@@ -55,41 +54,23 @@ pub fn counts() -> (usize, usize) {
     (COMPILED.get(), LAUNCHED.get())
 }
 
-macro_rules! bytes {
-    ($storage:expr, $cast:ident) => {
-        match $storage {
-            CpuStorage::F32(values) => bytemuck::$cast::<_, u8>(values),
-            CpuStorage::F64(values) => bytemuck::$cast(values),
-            CpuStorage::F16(values) => bytemuck::$cast(values),
-            CpuStorage::BF16(values) => bytemuck::$cast(values),
-            _ => unreachable!("launches take only floats"),
-        }
-    };
-}
-
 pub fn run(job: &Job, tracer: &Tracer, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let plan = Plan::new(job, tracer, DIALECT.get().expect("the emulator is active"))?;
     let program = PROGRAMS.get_or_build(plan.variant.clone(), || build(job, tracer, &plan.variant))?;
     LAUNCHED.set(LAUNCHED.get() + 1);
 
     let read = read.iter().map(|storage| match storage {
-        Storage::Cpu(storage) => bytes!(storage, cast_slice),
+        Storage::Cpu(storage) => bytes_of(storage),
         _ => unreachable!("only CPU launches are emulated"),
     });
+    let read: Vec<&[u8]> = read.collect::<Result<_>>()?;
     let written = written.iter_mut().map(|storage| match storage {
-        StorageMut::Cpu(storage) => bytes!(&mut **storage, cast_slice_mut),
+        StorageMut::Cpu(bytes) => &mut **bytes,
+        // A recycled allocation may already hold the right answer.
+        StorageMut::UnwrittenCpu(bytes) => bytes.write_copy_of_slice(&vec![0x7b; bytes.len()]),
         _ => unreachable!("only CPU launches are emulated"),
     });
-    let (read, mut written): (Vec<&[u8]>, Vec<&mut [u8]>) = (read.collect(), written.collect());
-    // A recycled allocation may already hold the right answer.
-    if !job
-        .geometry
-        .operands
-        .iter()
-        .any(|operand| operand.role == Role::Input && matches!(operand.slot, Slot::Written(_)))
-    {
-        written.iter_mut().for_each(|buffer| buffer.fill(0x7b));
-    }
+    let written: Vec<&mut [u8]> = written.collect();
 
     let mut request = [plan.groups, plan.threads_per_group, read.len(), written.len()].map(usize::to_ne_bytes).concat();
     for buffer in

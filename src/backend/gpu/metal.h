@@ -2,6 +2,8 @@
 #include <metal_stdlib>
 using namespace metal;
 
+typedef long int64;
+
 // The formulas say where to fuse. Further fusing would round differently from the CPU.
 #ifdef __METAL_VERSION__
 #pragma METAL fp contract(off)

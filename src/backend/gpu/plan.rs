@@ -7,7 +7,8 @@ use candle_core::{DType, Result, bail};
 
 use super::trace::Tracer;
 use crate::backend::geometry::{Operand, Role, Slot};
-use crate::backend::job::{Job, MAX_OPERANDS, MAX_OPTIONS};
+use crate::backend::job::Job;
+use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::noise;
 
 /// The most dimensions that can remain after merging.
@@ -92,11 +93,12 @@ impl Plan {
         let geometry = &job.geometry;
         let (rows, columns) = (geometry.rows(), geometry.columns());
 
-        let smallest = geometry.operands.iter().map(|operand| operand.dtype.size_in_bytes()).min();
+        let floats = geometry.operands.iter().filter(|operand| operand.dtype.is_float());
+        let smallest = floats.map(|operand| operand.dtype.size_in_bytes()).min();
         let full_width = PACK_BYTES / smallest.unwrap_or(PACK_BYTES);
         // A thread's elements must share a row. Only an elementwise kernel has code for a tail.
         let fits = columns.is_multiple_of(full_width) || (rows == 1 && !job.by_rows);
-        let packs = |operand: &Operand| fits && can_pack(operand, full_width);
+        let packs = |operand: &Operand| fits && operand.dtype.is_float() && can_pack(operand, full_width);
         let width = if geometry.operands.iter().any(packs) { full_width } else { 1 };
         let operands = geometry.operands.iter().map(|operand| Access {
             role: operand.role,

@@ -10,7 +10,8 @@ use candle_core::{DType, Error, Result};
 use super::plan::{Access, Dialect, MAX_RANK, MAX_THREADS, PACK_BYTES, Variant};
 use super::trace::{Id, Reduction, Step, Trace, Tracer, Value};
 use crate::backend::geometry::{Role, Slot};
-use crate::backend::job::{Job, MAX_OPERANDS};
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
 
 /// The name of every kernel's function.
 pub const ENTRY: &str = "run";
@@ -33,6 +34,11 @@ pub fn c_type(dtype: DType) -> &'static str {
     match dtype {
         DType::F32 => "float",
         DType::F64 => "double",
+        DType::U8 => "uchar",
+        DType::I16 => "short",
+        DType::U32 => "uint",
+        DType::I32 => "int",
+        DType::I64 => "int64",
         _ => "ushort",
     }
 }
@@ -281,8 +287,9 @@ impl Printer<'_> {
         for &id in values {
             match &self.trace.values[id] {
                 &Value::Input(index) => {
-                    let dtype = self.variant.operands[index].dtype.as_str();
-                    emit!(self, "const real v{id} = load_{dtype}({});", self.element(index, width));
+                    let dtype = self.variant.operands[index].dtype;
+                    let convert = if dtype.is_int() { "(real)".into() } else { format!("load_{}", dtype.as_str()) };
+                    emit!(self, "const real v{id} = {convert}({});", self.element(index, width));
                 }
                 Value::Code { c_type, code, arguments } => {
                     let code = arguments.iter().fold(code.clone(), |code, id| code.replacen('#', &format!("v{id}"), 1));

@@ -1,0 +1,70 @@
+//! Sums over dimensions, in an order that depends on the shape alone.
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::basic::cast;
+use super::kernel::Kernel;
+use super::launch::Launch;
+use crate::formula::{Real, Row, RowMap, pass};
+use crate::tensor::{Fresh, compute_dtype};
+
+struct RowSum;
+
+impl RowMap<1, 0> for RowSum {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
+        let [sum] = pass!(row.sums(|x| x));
+        row.finish(sum);
+    }
+}
+
+/// The sums along `dim`, as a vector in `dtype`.
+pub fn sum_rows(x: &Tensor, dim: usize, dtype: DType) -> Result<Fresh> {
+    const KERNEL: Kernel = Kernel::rows::<RowSum, _, _>();
+    let [sums] = Launch::new("sum", &KERNEL, x).along(dim)?.read(x)?.row_results(dtype).run()?;
+    Ok(sums)
+}
+
+/// Adds up the groups of a [`Launch::column_sums`], into the shape and dtype of `like`.
+pub fn sum_partials(partials: Fresh, like: &Tensor) -> Result<Tensor> {
+    Ok(sum_rows(&partials.into_tensor(), 0, like.dtype())?.with_shape(like.shape()).into_tensor())
+}
+
+struct ColumnSum;
+
+impl RowMap<1, 0> for ColumnSum {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
+        pass!(row.write(|x| ([], x)));
+    }
+}
+
+/// The sums over all dimensions but the last, as a vector in `dtype`.
+pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    const KERNEL: Kernel = Kernel::rows::<ColumnSum, _, _>();
+    let [partials] = Launch::new("sum", &KERNEL, x).read(x)?.column_sums().run()?;
+    Ok(sum_rows(&partials.into_tensor(), 0, dtype)?.into_tensor())
+}
+
+/// Undoes a broadcast from `shape`, which must fit: sums over each dimension that `shape` lacks or has as 1.
+pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    let mut wanted = vec![1; x.rank() - shape.rank()];
+    wanted.extend(shape.dims());
+    let leading = wanted.iter().take_while(|&&size| size == 1).count();
+
+    let mut sums = x.clone();
+    let mut dims = x.dims().to_vec();
+    let rows: usize = dims[..leading].iter().product();
+    if rows != 1 && leading < x.rank() {
+        let columns: usize = dims[leading..].iter().product();
+        dims[..leading].fill(1);
+        sums = sum_columns(&x.reshape((rows, columns))?, compute_dtype(dtype))?.reshape(&dims[..])?;
+    }
+    for dim in (0..x.rank()).rev() {
+        if dims[dim] != wanted[dim] {
+            dims[dim] = 1;
+            sums = sum_rows(&sums, dim, compute_dtype(dtype))?.with_shape(&dims[..]).into_tensor();
+        }
+    }
+    Ok(cast(&sums, dtype)?.with_shape(shape).into_tensor())
+}

@@ -1,0 +1,115 @@
+//! A buffer that a kernel has yet to fill.
+
+use std::mem::MaybeUninit;
+
+use bytemuck::Pod;
+use candle_core::backend::BackendDevice;
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, bail};
+
+use super::borrow::StorageMut;
+use super::fresh::Fresh;
+
+/// Room for a contiguous tensor of floats. Nothing can read it before [`assume_written`](Self::assume_written).
+pub struct Unwritten {
+    /// On the CPU, an empty vector with the capacity.
+    storage: Storage,
+    shape: Shape,
+}
+
+impl Unwritten {
+    pub fn new(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
+        let Some(count) = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)) else {
+            bail!("a tensor of shape {shape:?} is too large to allocate")
+        };
+        // GPU allocators refuse a size of zero.
+        let padded = || Shape::from(count.max(1));
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(match dtype {
+                DType::F32 => CpuStorage::F32(reserve(count)?),
+                DType::F64 => CpuStorage::F64(reserve(count)?),
+                DType::F16 => CpuStorage::F16(reserve(count)?),
+                DType::BF16 => CpuStorage::BF16(reserve(count)?),
+                _ => bail!("a kernel can't write {}", dtype.as_str()),
+            }),
+            // SAFETY: this type keeps the buffer from being read.
+            Device::Cuda(device) => Storage::Cuda(unsafe { device.alloc_uninit(&padded(), dtype)? }),
+            // SAFETY: as above.
+            Device::Metal(device) => Storage::Metal(unsafe { device.alloc_uninit(&padded(), dtype)? }),
+        };
+        Ok(Self { storage, shape })
+    }
+
+    pub fn storage_mut(&mut self) -> StorageMut<'_> {
+        match &mut self.storage {
+            Storage::Cpu(storage) => StorageMut::UnwrittenCpu(vector(storage).room(self.shape.elem_count())),
+            Storage::Cuda(storage) => StorageMut::Cuda(storage),
+            Storage::Metal(storage) => StorageMut::Metal(storage),
+        }
+    }
+
+    /// # Safety
+    /// Every element must have been written.
+    pub unsafe fn assume_written(mut self) -> Fresh {
+        if let Storage::Cpu(storage) = &mut self.storage {
+            // SAFETY: `new` reserved that many, and the caller wrote them.
+            unsafe { vector(storage).set_length(self.shape.elem_count()) };
+        }
+        Fresh { storage: self.storage, shape: self.shape }
+    }
+}
+
+/// A vector of any element type.
+trait Vector {
+    /// The bytes of the next `count` elements of the capacity.
+    fn room(&mut self, count: usize) -> &mut [MaybeUninit<u8>];
+
+    /// As safe as [`Vec::set_len`].
+    unsafe fn set_length(&mut self, count: usize);
+}
+
+impl<T: Pod> Vector for Vec<T> {
+    fn room(&mut self, count: usize) -> &mut [MaybeUninit<u8>] {
+        let room = &mut self.spare_capacity_mut()[..count];
+        // SAFETY: it is the same memory, and any bytes make a `Pod`.
+        unsafe { std::slice::from_raw_parts_mut(room.as_mut_ptr().cast(), size_of_val(room)) }
+    }
+
+    unsafe fn set_length(&mut self, count: usize) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.set_len(count) }
+    }
+}
+
+fn vector(storage: &mut CpuStorage) -> &mut dyn Vector {
+    match storage {
+        CpuStorage::F32(values) => values,
+        CpuStorage::F64(values) => values,
+        CpuStorage::F16(values) => values,
+        CpuStorage::BF16(values) => values,
+        _ => unreachable!("only floats are reserved"),
+    }
+}
+
+fn reserve<T>(count: usize) -> Result<Vec<T>> {
+    let mut values = Vec::<T>::new();
+    if values.try_reserve_exact(count).is_err() {
+        bail!("not enough memory for a tensor of {count} elements")
+    }
+    #[cfg(target_os = "linux")]
+    ask_for_huge_pages(values.as_mut_ptr().cast(), count * size_of::<T>());
+    Ok(values)
+}
+
+/// Faulting in a fresh buffer 4 KiB at a time takes longer than most kernels.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    if bytes >= HUGE_PAGE {
+        // SAFETY: the advice changes no contents, and covers only pages that the allocation touches.
+        // If it is refused, the pages stay small.
+        unsafe {
+            let lead = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            libc::madvise(start.wrapping_sub(lead).cast(), bytes + lead, libc::MADV_HUGEPAGE);
+        }
+    }
+}
