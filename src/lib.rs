@@ -5,7 +5,6 @@
 extern crate self as candle_layers;
 
 mod activation;
-mod autograd;
 mod backend;
 mod config;
 mod formula;
@@ -45,6 +44,44 @@ pub use model::{LayerConfig, ModelConfig, Sequential};
 pub use ops::prelu;
 pub use random::Generator;
 pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
+
+/// Backward passes, and what the graph keeps for them.
+///
+/// This crate's ops hand their gradients straight to each other, under candle's `loss.backward()` too.
+pub mod autograd {
+    mod backward;
+    mod custom_op;
+    mod gradient;
+    mod guest;
+    pub(crate) mod isolate;
+    mod node;
+    mod op;
+    mod outputs;
+    mod pass;
+    mod recompute;
+    mod replay;
+    mod scope;
+    mod sharing;
+    mod token;
+
+    pub use backward::backward;
+    pub use recompute::recompute;
+    pub use replay::is_recomputing;
+    pub use scope::no_grad;
+
+    pub(crate) use backward::backward_keeping_graph;
+    pub(crate) use gradient::{Gradient, Term, Terms};
+    pub(crate) use op::Op;
+    pub(crate) use replay::replayable_key;
+    pub(crate) use scope::{keeps_backward_graph, prefers_stock_ops, wants_gradient};
+}
+
+/// Functions of tensors whose gradients go straight to this crate's other ops.
+///
+/// They give the values of candle's own. Going back, each of those would cost a tensor of zeros and a sum.
+pub mod functional {
+    pub use crate::ops::{add, cat, mul, narrow, reshape, transpose};
+}
 
 /// Safetensors files in and out.
 ///
@@ -94,7 +131,7 @@ pub mod optim {
 
 // For `impl_layer!`, tests and benchmarks.
 #[doc(hidden)]
-pub use autograd::isolate_backward as __isolate_backward;
+pub use autograd::isolate::isolate_backward as __isolate_backward;
 #[doc(hidden)]
 pub use candle_core::Result as __Result;
 #[doc(hidden)]

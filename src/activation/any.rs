@@ -16,7 +16,7 @@ use super::random::RReLU;
 use super::sigmoid::{LogSigmoid, Mish, SiLU, Sigmoid, Softplus, Softsign, Tanh, Tanhshrink};
 use super::softmax::{LogSoftmax, Softmax, Softmax2d, Softmin};
 use crate::config::{Checked, Invalid, Json, Setting, same_name, with_type};
-use crate::ops::Unary;
+use crate::ops::{Unary, mul};
 use crate::tree::{Layer, display_as_layer};
 
 macro_rules! activations {
@@ -130,14 +130,24 @@ impl Activation {
         self.forward_t(x, self.is_training())
     }
 
-    /// `self(gate) · up`, as in a Llama block. It is one kernel for SiLU, GELU, ReLU and Sigmoid.
+    /// `self(gate) · up`, as in a Llama block. It is one kernel for SiLU, GELU, ReLU and Sigmoid. It never
+    /// works in place, since `up` may be `gate` itself.
     pub fn gated(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         match self {
             Self::SiLU(_) => swiglu_pair(gate, up),
             Self::GELU(module) => geglu_pair(gate, up, *module.options()),
             Self::ReLU(_) => reglu_pair(gate, up),
             Self::Sigmoid(_) => glu_pair(gate, up),
-            _ => self.forward(gate)?.mul(up),
+            _ => {
+                let opened = match self.next_call(self.is_training()) {
+                    Some(call) => call.apply(gate, false)?,
+                    None => self.forward(gate)?,
+                };
+                if opened.shape() != up.shape() {
+                    bail!("{self}: the gate has shape {:?} but the other input has {:?}", opened.dims(), up.dims())
+                }
+                mul(&opened, up)
+            }
         }
     }
 

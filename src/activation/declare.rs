@@ -74,7 +74,8 @@ pub(super) use forward_by;
 /// Declares an elementwise activation.
 ///
 /// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
-/// the two formulas see each option as a variable, and the formulas' number type is `R`.
+/// the two formulas see each option as a variable, and the formulas' number type is `R`. Options for which the
+/// `function_also_takes` block is true are refused by the module alone.
 macro_rules! elementwise {
     (
         $(#[doc = $doc:literal])*
@@ -82,6 +83,7 @@ macro_rules! elementwise {
             $($(#[$field_doc:meta])* $field:ident = $default:expr,)*
         } $(+ $inplace:ident)?;
         $(check $check:block)?
+        $(function_also_takes($given:ident) $also_takes:block)?
         value($x:ident) $value:block
         backward($input:ident, $grad:ident) $backward:block
     ) => {
@@ -112,7 +114,10 @@ macro_rules! elementwise {
 
         $(#[doc = $doc])*
         pub fn $function(x: &candle_core::Tensor, options: $options) -> candle_core::Result<candle_core::Tensor> {
-            let options = $crate::config::Options::checked(options, stringify!($name))?;
+            let is_exempt = false $(|| { let $given = options; $also_takes })?;
+            if !is_exempt {
+                $crate::config::Options::checked(options, stringify!($name))?;
+            }
             options.unary().apply(x, false $(|| options.$inplace)?)
         }
 

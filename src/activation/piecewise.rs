@@ -56,7 +56,7 @@ elementwise! {
 }
 
 elementwise! {
-    /// `min(max(x, min_val), max_val)`.
+    /// `min(max(x, min_val), max_val)`. As in PyTorch, the function takes equal bounds and the module doesn't.
     Hardtanh, hardtanh, HardtanhOptions {
         /// The lowest output. It may be infinite.
         min_val = -1.0,
@@ -64,6 +64,7 @@ elementwise! {
         max_val = 1.0,
     } + inplace;
     check { require!(min_val < max_val, min_val, "less than max_val ({max_val})"); }
+    function_also_takes(options) { options.min_val == options.max_val }
     value(x) { x.clamp(min_val, max_val) }
     backward(x, grad) { R::select(x.greater(min_val) & x.less(max_val), grad, 0.0) }
 }

@@ -7,6 +7,7 @@ use candle_core::{ModuleT, Result, Tensor};
 
 use super::declare::module;
 use super::piecewise::LeakyReLUOptions;
+use crate::autograd::replayable_key;
 use crate::config::{options, require};
 use crate::formula::{Formula, Real, leak, leaky};
 use crate::ops::{Unary, UnaryKernels};
@@ -51,7 +52,9 @@ macro_rules! random_module {
 
         impl ModuleT for $name {
             fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-                match self.options.call(train, &self.stream) {
+                // A call that will be refused leaves the layer's stream alone.
+                let stream = if x.dtype().is_float() { &self.stream } else { &Stream::new(Some(0)) };
+                match self.options.call(train, stream) {
                     Some(call) => call.apply(x, self.options.inplace),
                     None => Ok(x.clone()),
                 }
@@ -102,7 +105,7 @@ impl RReLUOptions {
     fn call(self, training: bool, stream: &Stream) -> Option<Unary> {
         const KERNELS: UnaryKernels = UnaryKernels::of::<RandomSlope, 3, true>();
         Some(if training {
-            Unary::with_kernels(&KERNELS, &[self.lower, self.upper - self.lower], stream.next_key())
+            Unary::with_kernels(&KERNELS, &[self.lower, self.upper - self.lower], replayable_key(|| stream.next_key()))
         } else {
             LeakyReLUOptions::default().negative_slope(self.lower.midpoint(self.upper)).unary()
         })
@@ -171,8 +174,10 @@ options! {
 impl DropoutOptions {
     fn call(self, training: bool, stream: &Stream) -> Option<Unary> {
         const KERNELS: UnaryKernels = UnaryKernels::of::<RandomMask, 3, true>();
-        (training && self.p > 0.0)
-            .then(|| Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], stream.next_key()))
+        if !training || self.p == 0.0 {
+            return None;
+        }
+        Some(Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], replayable_key(|| stream.next_key())))
     }
 }
 

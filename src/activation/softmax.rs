@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::declare::{forward_by, module};
 use crate::config::options;
-use crate::ops::{LOG_SOFTMAX, SOFTMAX, normalise};
+use crate::ops::{LOG_SOFTMAX, SOFTMAX};
 
 macro_rules! over_a_dimension {
     ($(#[$doc:meta])* $name:ident, $function:ident, $options:ident, $kernels:ident, sign: $sign:literal) => {
@@ -28,7 +28,7 @@ macro_rules! over_a_dimension {
         $(#[$doc])*
         pub fn $function(x: &Tensor, options: $options) -> Result<Tensor> {
             let dim = options.dim.unwrap_or(if matches!(x.rank(), 0 | 1 | 3) { 0 } else { 1 });
-            normalise(stringify!($function), &$kernels, x, dim, $sign)
+            $kernels.apply(stringify!($function), x, dim, $sign)
         }
     };
 }
@@ -66,5 +66,5 @@ pub fn softmax2d(x: &Tensor, _: Softmax2dOptions) -> Result<Tensor> {
     if !matches!(x.rank(), 3 | 4) {
         bail!("softmax2d: the input must have rank 3 or 4, but has shape {:?}", x.dims())
     }
-    normalise("softmax2d", &SOFTMAX, x, -3, 1.0)
+    SOFTMAX.apply("softmax2d", x, -3, 1.0)
 }

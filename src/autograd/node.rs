@@ -1,205 +1,142 @@
-//! Joins a kernel's output to candle's autograd, as a custom op with any number of inputs.
+//! The graph of this crate's own ops. It holds what each op keeps, and none of their outputs.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
-use candle_core::{CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, MetalStorage};
-use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
-use super::second_order::keeps_backward_graph;
-use super::shortcut;
-use crate::backend::cast;
-use crate::tensor::Fresh;
+use super::gradient::{Gradient, Terms};
+use super::sharing::{drop_without_recursion, lock};
 
-/// One entry for each input. An input that autograd tracks must have a gradient.
-pub type Gradients = Vec<Option<Tensor>>;
+/// From the gradient of each output that has one to the terms of the inputs' gradients.
+pub type Backward = dyn Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync;
 
-/// Takes the output and its gradient.
-type Backward = dyn Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync;
+/// Nodes are numbered as they are made, so each comes after its ancestors.
+pub type Serial = u64;
 
-/// Makes `output` a node that depends on `inputs`. Differentiating the gradients that `backward` gives is an error.
-pub fn record(
-    name: &'static str,
-    inputs: &[&Tensor],
-    output: Fresh,
-    backward: impl Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let sources: Vec<Tensor> = inputs.iter().filter(|input| input.track_op()).map(|&input| input.clone()).collect();
-    record_differentiable(name, inputs, output, move |output, grad| {
-        let gradients = backward(&output.detach(), &grad.detach())?;
-        if !keeps_backward_graph() {
-            return Ok(gradients);
+static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+
+/// No node made so far has this number or a later one.
+pub fn next_serial() -> Serial {
+    NEXT_SERIAL.load(Ordering::Relaxed)
+}
+
+/// One call of an op.
+pub struct Node {
+    pub name: &'static str,
+    pub serial: Serial,
+    pub inputs: Vec<Edge>,
+    pub output_count: usize,
+    /// Whether a gradient from here has to pass through one of candle's ops.
+    pub follows_stock_op: bool,
+    /// The length of the longest chain of nodes before this one.
+    depth: usize,
+    /// An ancestor on that chain. Following these links reaches any depth in a logarithmic number of steps.
+    skip: Option<Producer>,
+    /// With all that it keeps. `None` once a pass has freed it.
+    backward: Mutex<Option<Arc<Backward>>>,
+}
+
+/// A node, and the one-element tensor that stands for it in candle's graph.
+#[derive(Clone)]
+pub struct Producer {
+    pub node: Arc<Node>,
+    pub token: Tensor,
+}
+
+/// Where the gradient of an input goes.
+#[derive(Clone)]
+pub enum Edge {
+    Nowhere,
+    Output {
+        producer: Producer,
+        index: usize,
+    },
+    /// A variable, or the output of one of candle's ops.
+    Foreign(Tensor),
+}
+
+impl Edge {
+    pub fn producer(&self) -> Option<&Producer> {
+        match self {
+            Self::Output { producer, .. } => Some(producer),
+            _ => None,
         }
-        let sources: Vec<&Tensor> = sources.iter().chain([grad]).collect();
-        let guard = |gradient: Tensor| record_final(name, "second", &sources, cast(&gradient, gradient.dtype())?);
-        gradients.into_iter().map(|gradient| gradient.map(guard).transpose()).collect()
-    })
-}
-
-/// A node that refuses to be differentiated, where an untracked tensor would give a silent zero.
-pub fn record_final(name: &'static str, order: &'static str, inputs: &[&Tensor], output: Fresh) -> Result<Tensor> {
-    record_differentiable(name, inputs, output, move |_, _| bail!("{name}: {order} derivatives are not supported"))
-}
-
-/// Like [`record`], for a `backward` that records nodes of its own under [`keeps_backward_graph`].
-pub fn record_differentiable(
-    name: &'static str,
-    inputs: &[&Tensor],
-    output: Fresh,
-    backward: impl Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let tracked: Vec<usize> = (0..inputs.len()).filter(|&index| inputs[index].track_op()).collect();
-    if tracked.is_empty() {
-        return Ok(output.into_tensor());
     }
-    let node = Arc::new(Node { name, backward: Box::new(backward), pending: Mutex::default() });
-    CAPTURED.with_borrow_mut(|captured| captured.as_mut().map(|nodes| nodes.push(node.clone())));
 
-    // A custom op has at most three inputs. Further ones hang from a chain of one-element tensors.
-    let (mut previous, mut rest) = (None::<Tensor>, &tracked[..]);
-    loop {
-        let (own, later) = rest.split_at(rest.len().min(if previous.is_some() { 2 } else { 3 }));
-        let parents: Vec<&Tensor> = previous.iter().chain(own.iter().map(|&index| inputs[index])).collect();
-        let link = |output, is_last| Link {
-            node: node.clone(),
-            output: Mutex::new(Some(output)),
-            inputs: own.to_vec(),
-            is_first: previous.is_none(),
-            is_last,
+    pub fn follows_stock_op(&self) -> bool {
+        match self {
+            Self::Nowhere => false,
+            Self::Output { producer, .. } => producer.node.follows_stock_op,
+            Self::Foreign(tensor) => !tensor.is_variable(),
+        }
+    }
+}
+
+impl Node {
+    pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Arc<Backward>) -> Self {
+        let deepest = inputs.iter().filter_map(Edge::producer).max_by_key(|producer| producer.node.depth);
+        Self {
+            name,
+            serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
+            output_count,
+            follows_stock_op: inputs.iter().any(Edge::follows_stock_op),
+            depth: deepest.map_or(0, |parent| parent.node.depth + 1),
+            skip: deepest.map(skip_from).cloned(),
+            backward: Mutex::new(Some(backward)),
+            inputs,
+        }
+    }
+
+    /// The token of a far ancestor, if this node should hang from one.
+    ///
+    /// candle sorts a graph by recursion, but never enters a tensor twice. Sent to a far ancestor first, it finds the
+    /// rest of a chain mostly done, so its stack grows with the logarithm of the depth.
+    pub fn far_ancestor(&self) -> Option<&Tensor> {
+        const FAR: usize = 16;
+        self.skip.as_ref().filter(|ancestor| self.depth - ancestor.node.depth >= FAR).map(|ancestor| &ancestor.token)
+    }
+
+    /// Runs the op's backward pass. With `frees`, what it kept goes once the terms have been used.
+    pub fn terms(&self, gradients: Vec<Option<Gradient>>, frees: bool) -> Result<Terms> {
+        let backward = if frees { lock(&self.backward).take() } else { lock(&self.backward).clone() };
+        let Some(backward) = backward else {
+            bail!(
+                "{}: an earlier `autograd::backward` freed what this op kept; to go through a graph twice, \
+                 use `loss.backward()` or `Accumulator::backward` for all passes but the last",
+                self.name
+            )
         };
-        if later.is_empty() {
-            return link(output, true).attach(&parents);
-        }
-        let token = Fresh::zeros(().into(), DType::F32, parents[0].device())?;
-        (previous, rest) = (Some(link(token, false).attach(&parents)?), later);
+        backward(gradients)
     }
 }
 
-thread_local!(static CAPTURED: RefCell<Option<Vec<Arc<Node>>>> = const { RefCell::new(None) });
-
-/// For tests and benchmarks: the output of `forward`, and its last op's backward kernels as a function of the
-/// gradient, without the allocations and sums that candle puts around them.
-#[doc(hidden)]
-pub fn isolate_backward(
-    forward: impl FnOnce() -> Result<Tensor>,
-) -> Result<(Tensor, impl Fn(&Tensor) -> Result<Gradients>)> {
-    CAPTURED.set(Some(Vec::new()));
-    let (output, nodes) = (forward(), CAPTURED.take());
-    let output = output?;
-    let Some(node) = nodes.and_then(|mut nodes| nodes.pop()) else { bail!("no op of this crate was recorded") };
-    Ok((output.clone(), move |grad: &Tensor| (node.backward)(&output, grad)))
-}
-
-struct Node {
-    name: &'static str,
-    backward: Box<Backward>,
-    /// Gradients on their way down the chain. Each thread may be running its own backward pass.
-    pending: Mutex<HashMap<ThreadId, Gradients>>,
-}
-
-/// The custom op. Its forward pass has already run, and it only hands the output over.
-struct Link {
-    node: Arc<Node>,
-    output: Mutex<Option<Fresh>>,
-    /// Which of the node's inputs are this op's, after the previous link if there is one.
-    inputs: Vec<usize>,
-    is_first: bool,
-    is_last: bool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Link {
-    fn attach(self, parents: &[&Tensor]) -> Result<Tensor> {
-        match parents {
-            [a] => a.apply_op1(self),
-            [a, b] => a.apply_op2(b, self),
-            [a, b, c] => a.apply_op3(b, c, self),
-            _ => unreachable!("a link has one to three parents"),
-        }
+/// Myers' rule: two skips of equal length merge into one, so the lengths count in skew binary.
+fn skip_from(parent: &Producer) -> &Producer {
+    if let Some(first) = &parent.node.skip
+        && let Some(second) = &first.node.skip
+        && parent.node.depth - first.node.depth == first.node.depth - second.node.depth
+    {
+        return second;
     }
+    parent
+}
 
-    fn gradients<const N: usize>(
-        &self,
-        parents: [&Tensor; N],
-        output: &Tensor,
-        grad: &Tensor,
-    ) -> Result<[Option<Tensor>; N]> {
-        let thread = thread::current().id();
-        let mut all = if self.is_last {
-            (self.node.backward)(output, grad)?
-        } else {
-            lock(&self.node.pending).remove(&thread).unwrap_or_default()
-        };
-        let mut own = [const { None }; N];
-        let first_input = usize::from(!self.is_first);
-        for (position, &index) in (first_input..).zip(&self.inputs) {
-            let Some(gradient) = all.get_mut(index).and_then(Option::take) else {
-                bail!("{}: input {index} got no gradient", self.node.name)
-            };
-            own[position] = shortcut::deliver(output, parents[position], gradient)?;
-        }
-        if !self.is_first {
-            // Any gradient will do to make candle visit the previous link.
-            own[0] = Some(parents[0].detach());
-            lock(&self.node.pending).insert(thread, all);
-        }
-        Ok(own)
+impl Drop for Node {
+    fn drop(&mut self) {
+        drop_without_recursion((std::mem::take(&mut self.inputs), self.skip.take(), lock(&self.backward).take()));
     }
 }
 
-/// The forward methods of a custom op with one pair of arguments for each `$input`.
-macro_rules! hand_over {
-    ($($input:ident)+) => {
-        fn name(&self) -> &'static str {
-            self.node.name
+/// The nodes from `first` on that `ends` depend on, with `ends` themselves, in the order in which they were made.
+pub fn ancestors_since(first: Serial, ends: impl IntoIterator<Item = Arc<Node>>) -> Vec<Arc<Node>> {
+    let mut found = BTreeMap::new();
+    let mut open = Vec::from_iter(ends);
+    while let Some(node) = open.pop() {
+        if node.serial >= first && found.insert(node.serial, node.clone()).is_none() {
+            open.extend(node.inputs.iter().filter_map(Edge::producer).map(|producer| producer.node.clone()));
         }
-
-        hand_over!(@device cpu_fwd Cpu CpuStorage $($input)+);
-        hand_over!(@device cuda_fwd Cuda CudaStorage $($input)+);
-        hand_over!(@device metal_fwd Metal MetalStorage $($input)+);
-    };
-    (@device $method:ident $variant:ident $storage:ident $($input:ident)+) => {
-        fn $method(&self, $($input: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
-            match lock(&self.output).take() {
-                Some(Fresh { storage: Storage::$variant(storage), shape }) => Ok((storage, shape)),
-                _ => bail!("{}: the output is not on its inputs' device", self.node.name),
-            }
-        }
-    };
-}
-
-impl CustomOp1 for Link {
-    hand_over!(_a);
-
-    fn bwd(&self, a: &Tensor, output: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
-        self.gradients([a], output, grad).map(|[gradient]| gradient)
     }
-}
-
-impl CustomOp2 for Link {
-    hand_over!(_a _b);
-
-    fn bwd(&self, a: &Tensor, b: &Tensor, output: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        self.gradients([a, b], output, grad).map(Into::into)
-    }
-}
-
-impl CustomOp3 for Link {
-    hand_over!(_a _b _c);
-
-    fn bwd(
-        &self,
-        a: &Tensor,
-        b: &Tensor,
-        c: &Tensor,
-        output: &Tensor,
-        grad: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        self.gradients([a, b, c], output, grad).map(Into::into)
-    }
+    found.into_values().collect()
 }

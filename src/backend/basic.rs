@@ -1,6 +1,6 @@
 //! Copies and arithmetic that several ops share.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Shape, Tensor, bail};
 
 use super::kernel::Kernel;
 use super::launch::Launch;
@@ -22,6 +22,11 @@ pub(super) static CAST: Kernel = Kernel::map::<Same, _, _, _>();
 pub fn cast(x: &Tensor, dtype: DType) -> Result<Fresh> {
     let [copy] = Launch::new("cast", &CAST, x).read(x)?.write(dtype).run()?;
     Ok(copy)
+}
+
+/// An untracked `x` in a shape of the same size: a view if it is contiguous, and otherwise a copy.
+pub fn reshaped(x: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
+    if x.is_contiguous() { x.reshape(shape.into()) } else { cast(x, x.dtype())?.into_tensor().reshape(shape.into()) }
 }
 
 /// The `parts`, which must agree in all but their sizes along `dim`, one after another.

@@ -16,9 +16,9 @@ mod sums;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use basic::{add, cast};
+pub(crate) use basic::{add, add_into, cast, concatenate, mul, reshaped};
 pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
-pub(crate) use matmul::{matmul, product, stock_matmul};
+pub(crate) use matmul::{add_product_into, matmul, product, stock_matmul};
 pub(crate) use signature::MAX_OPTIONS;
-pub(crate) use sums::{sum_columns, sum_partials, sum_rows};
+pub(crate) use sums::{sum_columns, sum_partials, sum_rows, sum_to_shape};

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use super::basic::cast;
+use super::basic::{cast, reshaped};
 use super::kernel::Kernel;
 use super::launch::Launch;
 use crate::formula::{Real, Row, RowMap, pass};
@@ -25,9 +25,9 @@ pub fn sum_rows(x: &Tensor, dim: usize, dtype: DType) -> Result<Fresh> {
     Ok(sums)
 }
 
-/// Adds up the groups of a [`Launch::column_sums`], into the shape and dtype of `like`.
-pub fn sum_partials(partials: Fresh, like: &Tensor) -> Result<Tensor> {
-    Ok(sum_rows(&partials.into_tensor(), 0, like.dtype())?.with_shape(like.shape()).into_tensor())
+/// Adds up the groups of a [`Launch::column_sums`].
+pub fn sum_partials(partials: Fresh, dtype: DType) -> Result<Fresh> {
+    sum_rows(&partials.into_tensor(), 0, dtype)
 }
 
 struct ColumnSum;
@@ -40,14 +40,14 @@ impl RowMap<1, 0> for ColumnSum {
 }
 
 /// The sums over all dimensions but the last, as a vector in `dtype`.
-pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Tensor> {
+pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Fresh> {
     const KERNEL: Kernel = Kernel::rows::<ColumnSum, _, _>();
     let [partials] = Launch::new("sum", &KERNEL, x).read(x)?.column_sums().run()?;
-    Ok(sum_rows(&partials.into_tensor(), 0, dtype)?.into_tensor())
+    sum_partials(partials, dtype)
 }
 
 /// Undoes a broadcast from `shape`, which must fit: sums over each dimension that `shape` lacks or has as 1.
-pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Fresh> {
     let mut wanted = vec![1; x.rank() - shape.rank()];
     wanted.extend(shape.dims());
     let leading = wanted.iter().take_while(|&&size| size == 1).count();
@@ -58,7 +58,7 @@ pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
     if rows != 1 && leading < x.rank() {
         let columns: usize = dims[leading..].iter().product();
         dims[..leading].fill(1);
-        sums = sum_columns(&x.reshape((rows, columns))?, compute_dtype(dtype))?.reshape(&dims[..])?;
+        sums = sum_columns(&reshaped(x, (rows, columns))?, compute_dtype(dtype))?.with_shape(&dims[..]).into_tensor();
     }
     for dim in (0..x.rank()).rev() {
         if dims[dim] != wanted[dim] {
@@ -66,5 +66,5 @@ pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
             sums = sum_rows(&sums, dim, compute_dtype(dtype))?.with_shape(&dims[..]).into_tensor();
         }
     }
-    Ok(cast(&sums, dtype)?.with_shape(shape).into_tensor())
+    Ok(cast(&sums, dtype)?.with_shape(shape))
 }

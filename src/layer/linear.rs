@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 use super::parameter::parameter;
 use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
-use crate::ops::{Stage, fused};
+use crate::ops::linear;
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
@@ -41,7 +41,7 @@ impl LinearOptions {
     }
 }
 
-/// `x · weightᵀ + bias` over the last dimension, as one node of the graph.
+/// `x · weightᵀ + bias` over the last dimension.
 ///
 /// No gradient is computed for a frozen weight or an untracked input. [`LinearOptions::build`] makes a new one.
 #[derive(Clone, Debug)]
@@ -75,10 +75,6 @@ impl Linear {
         let (init, bias_init) = (self.init.clone(), self.bias_init.clone());
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
     }
-
-    pub(crate) fn stage(&self) -> Stage {
-        Stage::Linear { weight: self.weight.clone(), bias: self.bias.clone() }
-    }
 }
 
 /// Shares the tensors, so `candle_nn::linear(inputs, outputs, builder)?.into()` gives the fused layer.
@@ -90,7 +86,7 @@ impl From<candle_nn::Linear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        fused::run(x, vec![self.stage()])
+        linear(x, &self.weight, self.bias.as_ref())
     }
 }
 

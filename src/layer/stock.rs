@@ -1,9 +1,12 @@
 //! candle-nn's own layers, in the tree.
 
+use std::collections::HashMap;
+
 use candle_core::{ModuleT, Result, Tensor};
 use candle_nn::{BatchNormConfig, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, VarBuilder};
 
 use super::norm::reset_affine;
+use crate::autograd::is_recomputing;
 use crate::init::{Init, NormalOptions, fill_like_linear};
 use crate::random::Generator;
 use crate::tree::{Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
@@ -111,10 +114,28 @@ impl BatchNorm {
             [("running_mean", self.inner.running_mean(), false), ("running_var", self.inner.running_var(), false)];
         affine.chain(statistics).map(|(name, tensor, learnt)| (name, tensor.clone(), learnt)).collect()
     }
+
+    /// A layer with the same parameters, whose training leaves this one's running statistics alone.
+    fn with_copied_statistics(&self) -> Result<candle_nn::BatchNorm> {
+        let mut tensors = HashMap::new();
+        for (name, tensor, learnt) in self.tensors() {
+            tensors.insert(name.to_owned(), if learnt { tensor } else { tensor.detach().copy()? });
+        }
+        self.rebuilt_from(tensors)
+    }
+
+    fn rebuilt_from(&self, tensors: HashMap<String, Tensor>) -> Result<candle_nn::BatchNorm> {
+        let mean = tensors["running_mean"].clone();
+        let builder = VarBuilder::from_tensors(tensors, mean.dtype(), mean.device());
+        candle_nn::batch_norm(mean.elem_count(), self.config, builder)
+    }
 }
 
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        if train && is_recomputing() {
+            return self.with_copied_statistics()?.forward_t(x, train);
+        }
         self.inner.forward_t(x, train)
     }
 }
@@ -135,14 +156,12 @@ impl Layer for BatchNorm {
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        let mut tensors = std::collections::HashMap::new();
+        let mut tensors = HashMap::new();
         for (name, mut tensor, learnt) in self.tensors() {
             visitor(name, if learnt { MemberMut::Parameter(&mut tensor) } else { MemberMut::Buffer(&mut tensor) })?;
             tensors.insert(name.to_owned(), tensor);
         }
-        let mean = tensors["running_mean"].clone();
-        let builder = VarBuilder::from_tensors(tensors, mean.dtype(), mean.device());
-        self.inner = candle_nn::batch_norm(mean.elem_count(), self.config, builder)?;
+        self.inner = self.rebuilt_from(tensors)?;
         Ok(())
     }
 

@@ -3,11 +3,12 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::reduction::Reduction;
-use crate::autograd::record;
+use crate::autograd::{Op, Term};
 use crate::backend::{Kernel, Launch};
 use crate::config::options;
 use crate::formula::{Map, Real, mul_or_zero};
-use crate::tensor::{Fresh, check_same_dtype};
+use crate::ops::PairGradients;
+use crate::tensor::check_same_dtype;
 
 options! {
     /// The options of [`binary_cross_entropy_with_logits_with`].
@@ -29,31 +30,32 @@ pub fn binary_cross_entropy_with_logits_with(
     options: BCEWithLogitsOptions,
 ) -> Result<Tensor> {
     const NAME: &str = "binary_cross_entropy_with_logits";
-    const FORWARD: Kernel = Kernel::map::<BinaryCrossEntropy, 2, 1, 1>();
-    const BACKWARD: Kernel = Kernel::map::<BinaryCrossEntropy, 3, 2, 1>();
+    const FORWARD: Kernel = Kernel::map::<Forward, _, _, _>();
+    static BACKWARD: PairGradients = PairGradients::of::<Backward, 1>();
 
     if logits.shape() != targets.shape() {
         bail!("{NAME}: targets of shape {:?} don't fit logits of shape {:?}", targets.dims(), logits.dims())
     }
     check_same_dtype(NAME, ("input", logits), ("target", targets))?;
-    let (x, t, dtype) = (logits.detach(), targets.detach(), logits.dtype());
-    let (reduction, options) = (options.reduction, [options.reduction.scale(x.elem_count())]);
-    let [losses] = Launch::new(NAME, &FORWARD, &x)
-        .options(&options)
-        .read(&x)?
-        .read(&t)?
-        .write(reduction.term_dtype(dtype))
-        .run()?;
-    record(NAME, &[logits, targets], reduction.combine(losses, x.shape(), dtype)?, move |_, grad| {
-        let launch = Launch::new(NAME, &BACKWARD, &x).options(&options).read(&x)?.read(&t)?.read(grad)?;
-        let gradients: [Fresh; 2] = launch.write(dtype).write(dtype).run()?;
-        Ok(gradients.map(|gradient| Some(gradient.into_tensor())).into())
+    let op = Op::new(NAME, &[logits, targets]);
+    let logits = op.keep(logits);
+    let targets = op.keep(targets);
+    let dtype = logits.dtype();
+    let reduction = options.reduction;
+    let options = [reduction.scale(logits.elem_count())];
+    let launch = Launch::new(NAME, &FORWARD, &logits).options(&options).read(&logits)?.read(&targets)?;
+    let [losses] = launch.write(reduction.term_dtype(dtype)).run()?;
+
+    let wanted = [0, 1].map(|input| op.wants(input).then_some(dtype));
+    op.record(reduction.combine(losses, logits.shape(), dtype)?, move |grad| {
+        let gradients = BACKWARD.run(NAME, [&logits, &targets, &grad], &options, wanted)?;
+        Ok(gradients.map(|gradient| gradient.map(Term::from)).into())
     })
 }
 
-struct BinaryCrossEntropy;
+struct Forward;
 
-impl Map<2, 1, 1> for BinaryCrossEntropy {
+impl Map<2, 1, 1> for Forward {
     #[inline(always)]
     fn apply<R: Real>([x, target]: [R; 2], [scale]: [R; 1]) -> [R; 1] {
         let wrong_side = R::select(x.less(0.0), target, R::from(1.0) - target);
@@ -61,7 +63,9 @@ impl Map<2, 1, 1> for BinaryCrossEntropy {
     }
 }
 
-impl Map<3, 2, 1> for BinaryCrossEntropy {
+struct Backward;
+
+impl Map<3, 2, 1> for Backward {
     #[inline(always)]
     fn apply<R: Real>([x, target, grad]: [R; 3], [scale]: [R; 1]) -> [R; 2] {
         // σ(x) − t, from the tail of the sigmoid, so that a confident and right answer keeps its small gradient.

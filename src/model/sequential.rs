@@ -7,7 +7,6 @@ use candle_core::{ModuleT, Result, Tensor};
 use super::config::{LayerConfig, ModelConfig};
 use crate::activation::{Activation, Dropout};
 use crate::layer::{LayerNorm, Linear, RMSNorm};
-use crate::ops::{Stage, fused};
 use crate::tree::{
     AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
     stored_mode_of,
@@ -25,8 +24,7 @@ impl<L: Layer + ModuleT + Clone> Step for L {
 
 /// Layers applied in order, and named by their positions, as in PyTorch.
 ///
-/// Each run of [`Linear`] layers, with the elementwise activations and dropouts that follow them, becomes one node
-/// of the graph. [`ModelConfig`] builds one from a description.
+/// [`ModelConfig`] builds one from a description.
 #[derive(Default)]
 pub struct Sequential {
     steps: Vec<Box<dyn Step>>,
@@ -78,24 +76,17 @@ impl Sequential {
 
     /// With no `mode`, each layer has its own.
     fn run(&self, x: &Tensor, mode: Option<bool>) -> Result<Tensor> {
-        let (mut x, mut stages) = (x.clone(), Vec::new());
-        let flush = |x: Tensor, stages: Vec<Stage>| if stages.is_empty() { Ok(x) } else { fused::run(&x, stages) };
+        let mut x = x.clone();
         for step in &self.steps {
             let layer = step.as_layer();
             let training = mode.or_else(|| stored_mode_of(layer)).unwrap_or(self.mode.is_training());
-            if let Some(linear) = layer.downcast_ref::<Linear>() {
-                stages.push(linear.stage());
-            } else if let Some(call) = (!stages.is_empty()).then(|| layer.next_call(training)).flatten() {
-                stages.push(Stage::Unary(call));
-            } else {
-                x = flush(x, std::mem::take(&mut stages))?;
-                x = match layer.downcast_ref::<Self>() {
-                    Some(nested) => nested.run(&x, mode)?,
-                    None => step.forward_t(&x, training)?,
-                };
-            }
+            x = match layer.downcast_ref::<Self>() {
+                // `forward_t` would give all its layers one mode.
+                Some(nested) => nested.run(&x, mode)?,
+                None => step.forward_t(&x, training)?,
+            };
         }
-        flush(x, stages)
+        Ok(x)
     }
 }
 

@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::autograd::record;
+use super::pair::PairGradients;
+use crate::autograd::{Op, Term};
 use crate::backend::{Kernel, Launch};
 use crate::formula::{Formula, Map, Real};
 use crate::tensor::{Fresh, check_same_dtype, resolve_dim};
@@ -12,7 +13,7 @@ use crate::tensor::{Fresh, check_same_dtype, resolve_dim};
 pub struct Gate {
     name: &'static str,
     forward: Kernel,
-    backward: Kernel,
+    backward: PairGradients,
 }
 
 impl Gate {
@@ -20,7 +21,7 @@ impl Gate {
         Self {
             name,
             forward: Kernel::map_with_bf16::<Gated<F>, 2, 1, 0>(),
-            backward: Kernel::map_with_bf16::<Gated<F>, 3, 2, 0>(),
+            backward: PairGradients::of::<GatedBackward<F>, 0>(),
         }
     }
 
@@ -29,20 +30,18 @@ impl Gate {
         Ok(y)
     }
 
-    fn gradients<'a>(&'static self, gate: &'a Tensor, up: &'a Tensor, grad: &'a Tensor) -> Result<Launch<'a>> {
-        Launch::new(self.name, &self.backward, gate).read(gate)?.read(up)?.read(grad)
-    }
-
     pub fn over_pair(&'static self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         if gate.shape() != up.shape() {
             bail!("{}: the gate has shape {:?} but the other input has {:?}", self.name, gate.dims(), up.dims())
         }
         check_same_dtype(self.name, ("gate", gate), ("other input", up))?;
-        let inputs = (gate.detach(), up.detach());
-        record(self.name, &[gate, up], self.value(gate, up)?, move |_, grad| {
-            let gradients: [Fresh; 2] =
-                self.gradients(&inputs.0, &inputs.1, grad)?.write(grad.dtype()).write(grad.dtype()).run()?;
-            Ok(gradients.map(|gradient| Some(gradient.into_tensor())).into())
+        let op = Op::new(self.name, &[gate, up]);
+        let wanted = [0, 1].map(|input| op.wants(input).then_some(gate.dtype()));
+        let gate = op.keep(gate);
+        let up = op.keep(up);
+        op.record(self.value(&gate, &up)?, move |grad| {
+            let gradients = self.backward.run(self.name, [&gate, &up, &grad], &[], wanted)?;
+            Ok(gradients.map(|gradient| gradient.map(Term::from)).into())
         })
     }
 
@@ -51,11 +50,14 @@ impl Gate {
         let Some(half) = x.dims().get(axis).filter(|size| size.is_multiple_of(2)).map(|size| size / 2) else {
             bail!("{}: dim {dim} of shape {:?} must have an even size", self.name, x.dims())
         };
-        let (first, second) = (x.detach().narrow(axis, 0, half)?, x.detach().narrow(axis, half, half)?);
-        let (gate, up) = if gate_first { (first, second) } else { (second, first) };
-        record(self.name, &[x], self.value(&gate, &up)?, move |_, grad| {
-            let [gradient] = self.gradients(&gate, &up, grad)?.write_halves(grad.dtype(), axis, !gate_first).run()?;
-            Ok(vec![Some(gradient.into_tensor())])
+        let op = Op::new(self.name, &[x]);
+        let x = op.keep(x);
+        let gate = x.narrow(axis, if gate_first { 0 } else { half }, half)?;
+        let up = x.narrow(axis, if gate_first { half } else { 0 }, half)?;
+        op.record(self.value(&gate, &up)?, move |grad| {
+            let launch = Launch::new(self.name, &self.backward.both, &gate).read(&gate)?.read(&up)?.read(&grad)?;
+            let [gradient] = launch.write_halves(grad.dtype(), axis, !gate_first).run()?;
+            Ok(vec![Some(gradient.into())])
         })
     }
 }
@@ -69,11 +71,14 @@ impl<F: Formula> Map<2, 1, 0> for Gated<F> {
     }
 }
 
-impl<F: Formula> Map<3, 2, 0> for Gated<F> {
+struct GatedBackward<F>(PhantomData<F>);
+
+impl<F: Formula> Map<3, 2, 0> for GatedBackward<F> {
     #[inline(always)]
     fn apply<R: Real>([gate, up, grad]: [R; 3], _: [R; 0]) -> [R; 2] {
         // A closed gate, or a zero beside it, stops even an infinite gradient.
-        let (value, by_gate) = (F::value(gate, []), R::select(up.equals(0.0), 0.0, F::backward(gate, grad, []) * up));
+        let value = F::value(gate, []);
+        let by_gate = R::select(up.equals(0.0), 0.0, F::backward(gate, grad, []) * up);
         [R::select(gate.is_nan(), gate, by_gate), R::select(value.equals(0.0), 0.0, value * grad)]
     }
 }

@@ -1,15 +1,24 @@
 //! Differentiable functions of tensors.
 
-pub(crate) mod fused;
+mod arithmetic;
+mod cat;
 mod gated;
+mod linear;
 mod norm;
+mod norm_formulas;
+mod pair;
 mod prelu;
 mod softmax;
 mod unary;
+mod views;
 
-pub(crate) use fused::Stage;
+pub use arithmetic::{add, mul};
+pub use cat::cat;
 pub(crate) use gated::Gate;
+pub(crate) use linear::linear;
 pub(crate) use norm::Normalisation;
+pub(crate) use pair::PairGradients;
 pub use prelu::prelu;
-pub(crate) use softmax::{LOG_SOFTMAX, SOFTMAX, below_max, normalise};
+pub(crate) use softmax::{LOG_SOFTMAX, SOFTMAX, below_max};
 pub(crate) use unary::{Unary, UnaryKernels};
+pub use views::{narrow, reshape, transpose};

@@ -1,10 +1,10 @@
 //! The forward and backward passes of LayerNorm and RMSNorm.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
-use crate::autograd::record;
-use crate::backend::{Kernel, Launch, sum_partials};
-use crate::formula::{Real, Row, RowMap, pass};
+use super::norm_formulas::{Backward, Scale, ScaleAndShift};
+use crate::autograd::{Gradient, Op, Terms};
+use crate::backend::{Kernel, Launch, reshaped, sum_partials};
 use crate::tensor::check_same_dtype;
 
 /// One normalisation, over the trailing dimensions `shape`.
@@ -18,9 +18,28 @@ pub struct Normalisation<'a> {
     pub centred: bool,
 }
 
-/// Forward and backward, without and then with a mean and a bias.
-static PLAIN: [Kernel; 2] = [Kernel::rows::<Forward<false>, 2, 2>(), Kernel::rows::<Backward<false>, 3, 2>()];
-static FULL: [Kernel; 2] = [Kernel::rows::<Forward<true>, 3, 2>(), Kernel::rows::<Backward<true>, 3, 2>()];
+struct Kernels {
+    forward: Kernel,
+    by_all: Kernel,
+    by_input: Kernel,
+    by_parameters: Kernel,
+}
+
+impl Kernels {
+    const fn with<const FULL: bool>(forward: Kernel) -> Self {
+        Self {
+            forward,
+            by_all: Kernel::rows::<Backward<FULL, true, true>, _, _>(),
+            by_input: Kernel::rows::<Backward<FULL, true, false>, _, _>(),
+            by_parameters: Kernel::rows::<Backward<FULL, false, true>, _, _>(),
+        }
+    }
+}
+
+/// Without a mean and a bias.
+static PLAIN: Kernels = Kernels::with::<false>(Kernel::rows::<Scale, _, _>());
+/// With either.
+static FULL: Kernels = Kernels::with::<true>(Kernel::rows::<ScaleAndShift, _, _>());
 
 /// On Metal, candle's `ones` panics for a length of zero, and `affine` doesn't.
 fn ones(length: usize, dtype: DType, device: &Device) -> Result<Tensor> {
@@ -31,40 +50,42 @@ impl Normalisation<'_> {
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         self.check(x)?;
         let Self { name, shape, weight, bias, eps, centred } = self;
-        let batch = &x.dims()[..x.rank() - shape.len()];
-        let (count, length) = (batch.iter().product::<usize>(), shape.iter().product::<usize>());
+        let op = Op::new(name, &Vec::from_iter([Some(x), weight, bias].into_iter().flatten()));
+        let length: usize = shape.iter().product();
+        let mut rows = op.keep(x);
         // Keeping the batch's dimensions spares a strided input its copy.
-        let rows = if shape.len() == 1 { x.detach() } else { x.detach().reshape((count, length))? };
-        let flat = |tensor: Option<&Tensor>, otherwise: fn(_, _, _) -> Result<Tensor>| {
-            tensor.map_or_else(|| otherwise(length, x.dtype(), x.device()), |tensor| tensor.detach().reshape(length))
+        if shape.len() > 1 {
+            let count: usize = x.dims()[..x.rank() - shape.len()].iter().product();
+            rows = reshaped(&rows, (count, length))?;
+        }
+        let scale = match weight {
+            Some(weight) => op.keep(weight).reshape(length)?,
+            None => ones(length, x.dtype(), x.device())?,
         };
-        let (scale, is_full) = (flat(weight, ones)?, centred || bias.is_some());
-        let shift = is_full.then(|| flat(bias, Tensor::zeros)).transpose()?;
+        let shift = match bias {
+            Some(bias) => Some(bias.detach().reshape(length)?),
+            None if centred => Some(Tensor::zeros(length, x.dtype(), x.device())?),
+            None => None,
+        };
 
-        let [forward, backward] = if is_full { &FULL } else { &PLAIN };
+        let kernels = if shift.is_some() { &FULL } else { &PLAIN };
         let options = [eps, f64::from(u8::from(centred))];
-        let launch = Launch::new(name, forward, &rows).options(&options).read(&rows)?.read(&scale)?;
+        let launch = Launch::new(name, &kernels.forward, &rows).options(&options).read(&rows)?.read(&scale)?;
         let [y] = shift.iter().try_fold(launch, Launch::read)?.write(x.dtype()).run()?;
 
-        let inputs: Vec<&Tensor> = [Some(x), weight, bias].into_iter().flatten().collect();
-        let (dims, parameters) = (x.shape().clone(), [weight.cloned(), bias.cloned()]);
-        record(name, &inputs, y.with_shape(x.shape()), move |_, grad| {
-            let grad = if grad.shape() == rows.shape() { grad.clone() } else { grad.reshape(rows.shape())? };
-            let launch = Launch::new(name, backward, &rows).options(&options).read(&rows)?.read(&scale)?.read(&grad)?;
-            let launch = launch.write(grad.dtype()).column_sums();
-            let (by_x, partials) = if is_full {
-                launch.column_sums().run().map(|[by_x, by_weight, by_bias]| (by_x, vec![by_weight, by_bias]))?
-            } else {
-                launch.run().map(|[by_x, by_weight]| (by_x, vec![by_weight]))?
-            };
-            let mut gradients = vec![Some(by_x.with_shape(&dims).into_tensor())];
-            for (partials, parameter) in partials.into_iter().zip(&parameters) {
-                if let Some(parameter) = parameter {
-                    gradients.push(parameter.track_op().then(|| sum_partials(partials, parameter)).transpose()?);
-                }
-            }
-            Ok(gradients)
-        })
+        let parameters = [weight.map(|_| op.wants(1)), bias.map(|_| op.wants(1 + usize::from(weight.is_some())))];
+        let kept = Kept {
+            name,
+            kernels,
+            options,
+            rows,
+            scale,
+            column_sums: if shift.is_some() { 2 } else { 1 },
+            input_shape: op.wants(0).then(|| x.shape().clone()),
+            parameter_shape: shape.into(),
+            parameters,
+        };
+        op.record(y.with_shape(x.shape()), move |grad| kept.terms(grad))
     }
 
     fn check(&self, x: &Tensor) -> Result<()> {
@@ -86,90 +107,61 @@ impl Normalisation<'_> {
     }
 }
 
-/// What turns a row's elements into ones of mean 0 and variance 1.
-#[derive(Clone, Copy)]
-struct Moments<R, const CENTRED: bool> {
-    /// 1, or less if the row's squares could overflow. The other fields describe the row times this.
-    shrink: R,
-    rough_mean: R,
-    /// What rounding left out of the rough mean.
-    drift: R,
-    inverse_std: R,
+/// What the backward pass needs.
+struct Kept {
+    name: &'static str,
+    kernels: &'static Kernels,
+    options: [f64; 2],
+    rows: Tensor,
+    scale: Tensor,
+    column_sums: usize,
+    /// `None` if the input wants no gradient.
+    input_shape: Option<Shape>,
+    parameter_shape: Shape,
+    /// For the weight and the bias, if there is one: whether it wants a gradient.
+    parameters: [Option<bool>; 2],
 }
 
-impl<R: Real, const CENTRED: bool> Moments<R, CENTRED> {
-    /// `centre` is 1 to subtract the mean, and otherwise 0.
-    #[inline(always)]
-    fn of<const I: usize>(row: &mut impl Row<R, I>, [eps, centre]: [R; 2]) -> Self {
-        const SAFE_SIZE: f64 = (1u64 << 30) as f64;
-        let share = R::from(1.0) / row.length();
-        let [size, mean] = pass!(row.sums(|inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)]));
-        let shrink = (R::from(SAFE_SIZE) / size).min(1.0);
-        let zero = R::from(0.0);
-        let mut moments = Self { shrink, rough_mean: mean * shrink * 2.0 * centre, drift: zero, inverse_std: zero };
-
-        let [drift, square] = pass!(row.sums(|inputs| {
-            let deviation = moments.deviation(inputs[0]);
-            [deviation, deviation.square()]
-        }));
-        if CENTRED {
-            moments.drift = drift / row.length() * centre;
+impl Kept {
+    fn terms(&self, mut grad: Gradient) -> Result<Terms> {
+        let Self { rows, kernels, .. } = self;
+        if grad.shape() != rows.shape() {
+            grad = grad.rearranged(|grad| reshaped(grad, rows.shape()))?;
         }
-        let variance = (square / row.length() - moments.drift.square()).max(0.0);
-        // The floor keeps a constant row finite when eps is zero or has shrunk away.
-        moments.inverse_std =
-            R::from(1.0) / (variance + eps * shrink * shrink).max(if R::IS_F64 { 1e-300 } else { 1e-37 }).sqrt();
-        moments
-    }
-
-    #[inline(always)]
-    fn deviation(self, x: R) -> R {
-        if CENTRED { x.mul_add(self.shrink, -self.rough_mean) } else { x * self.shrink }
-    }
-
-    #[inline(always)]
-    fn normalise(self, x: R) -> R {
-        (if CENTRED { self.deviation(x) - self.drift } else { self.deviation(x) }) * self.inverse_std
-    }
-}
-
-struct Forward<const FULL: bool>;
-
-impl RowMap<2, 2> for Forward<false> {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 2>, options: [R; 2]) {
-        let moments = Moments::<R, false>::of(row, options);
-        pass!(row.write(|[x, weight]| ([moments.normalise(x) * weight], [])));
-    }
-}
-
-impl RowMap<3, 2> for Forward<true> {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 3>, options: [R; 2]) {
-        let moments = Moments::<R, true>::of(row, options);
-        pass!(row.write(|[x, weight, bias]| ([moments.normalise(x).mul_add(weight, bias)], [])));
-    }
-}
-
-struct Backward<const FULL: bool>;
-
-impl<const FULL: bool> RowMap<3, 2> for Backward<FULL> {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 3>, options @ [_, centre]: [R; 2]) {
-        let moments = Moments::<R, FULL>::of(row, options);
-        let [along, total] = pass!(row.sums(|[x, weight, grad]| [grad * weight * moments.normalise(x), grad * weight]));
-        let (along, mean) = (along / row.length(), total / row.length() * centre);
-        let factor = moments.inverse_std * moments.shrink;
-        if FULL {
-            pass!(row.write(|[x, weight, grad]| {
-                let normal = moments.normalise(x);
-                ([normal.mul_add(-along, grad.mul_add(weight, -mean)) * factor], [grad * normal, grad])
-            }));
-        } else {
-            pass!(row.write(|[x, weight, grad]| {
-                let normal = moments.normalise(x);
-                ([normal.mul_add(-along, grad * weight) * factor], [grad * normal])
-            }));
+        let wants_input = self.input_shape.is_some();
+        let wants_parameters = self.parameters.contains(&Some(true));
+        let kernel = match (wants_input, wants_parameters) {
+            (true, true) => &kernels.by_all,
+            (true, false) => &kernels.by_input,
+            (false, _) => &kernels.by_parameters,
+        };
+        let in_place = grad.is_exclusive() && grad.is_contiguous();
+        let launch = Launch::new(self.name, kernel, rows).options(&self.options).read(rows)?.read(&self.scale)?;
+        let mut launch = match (wants_input, in_place) {
+            (true, true) => launch.update(&grad)?,
+            (true, false) => launch.read(&grad)?.write(rows.dtype()),
+            (false, _) => launch.read(&grad)?,
+        };
+        if wants_parameters {
+            launch = (0..self.column_sums).fold(launch, |launch, _| launch.column_sums());
         }
+        let mut created = launch.run_for_all()?.into_iter();
+
+        let by_input = match &self.input_shape {
+            Some(shape) if in_place => Some(grad.rearranged(|grad| grad.reshape(shape))?.into()),
+            Some(shape) => created.next().map(|by_input| by_input.with_shape(shape).into()),
+            None => None,
+        };
+        let mut terms = vec![by_input];
+        for wanted in self.parameters {
+            match (wanted, created.next()) {
+                (Some(true), Some(partials)) => {
+                    terms.push(Some(sum_partials(partials, rows.dtype())?.with_shape(&self.parameter_shape).into()));
+                }
+                (Some(_), _) => terms.push(None),
+                (None, _) => {}
+            }
+        }
+        Ok(terms)
     }
 }

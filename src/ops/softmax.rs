@@ -2,30 +2,50 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::record;
+use crate::autograd::{Gradient, Op};
 use crate::backend::{Kernel, Launch};
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::resolve_dim;
+use crate::tensor::{compute_dtype, resolve_dim};
 
-/// The forward kernel, and the backward one, which reads the output.
-pub static SOFTMAX: [Kernel; 2] = [Kernel::rows::<Shares, 1, 1>(), Kernel::rows::<Shares, 2, 1>()];
-pub static LOG_SOFTMAX: [Kernel; 2] = [Kernel::rows::<LogShares, 1, 1>(), Kernel::rows::<LogShares, 2, 1>()];
+/// A function of whole rows. Its one option is the sign of the input.
+pub struct RowFunction {
+    forward: Kernel,
+    from_output: Kernel,
+    /// The backward pass for half types, whose outputs have lost too many digits.
+    from_input: Kernel,
+}
 
-pub fn normalise(
-    name: &'static str,
-    [forward, backward]: &'static [Kernel; 2],
-    x: &Tensor,
-    dim: isize,
-    sign: f64,
-) -> Result<Tensor> {
-    let dim = resolve_dim(name, x, dim)?;
-    let [y] = Launch::new(name, forward, x).along(dim)?.options(&[sign]).read(x)?.write(x.dtype()).run()?;
-    record(name, &[x], y, move |y, grad| {
-        let options = [sign];
-        let launch = Launch::new(name, backward, y).along(dim)?.options(&options);
-        let [gradient] = launch.read(y)?.read(grad)?.write(y.dtype()).run()?;
-        Ok(vec![Some(gradient.into_tensor())])
-    })
+pub static SOFTMAX: RowFunction = RowFunction {
+    forward: Kernel::rows::<Shares, _, _>(),
+    from_output: Kernel::rows::<SharesFromOutput, _, _>(),
+    from_input: Kernel::rows::<SharesFromInput, _, _>(),
+};
+
+pub static LOG_SOFTMAX: RowFunction = RowFunction {
+    forward: Kernel::rows::<LogShares, _, _>(),
+    from_output: Kernel::rows::<LogSharesFromOutput, _, _>(),
+    from_input: Kernel::rows::<LogSharesFromInput, _, _>(),
+};
+
+impl RowFunction {
+    pub fn apply(&'static self, name: &'static str, x: &Tensor, dim: isize, sign: f64) -> Result<Tensor> {
+        let dim = resolve_dim(name, x, dim)?;
+        let [y] = Launch::new(name, &self.forward, x).along(dim)?.options(&[sign]).read(x)?.write(x.dtype()).run()?;
+
+        let backward = move |kernel, kept: &Tensor, grad: Gradient| {
+            let options = [sign];
+            let launch = Launch::new(name, kernel, kept).along(dim)?.options(&options);
+            let [gradient] = launch.read(kept)?.read(&grad)?.write(kept.dtype()).run()?;
+            Ok(vec![Some(gradient.into())])
+        };
+        let op = Op::new(name, &[x]);
+        if x.dtype() == compute_dtype(x.dtype()) {
+            op.record_keeping_output(y, move |y, grad| backward(&self.from_output, y, grad))
+        } else {
+            let x = op.keep(x);
+            op.record(y, move |grad| backward(&self.from_input, &x, grad))
+        }
+    }
 }
 
 /// `x − max`. In the limit an infinite element takes the whole row, so for it this is 0.
@@ -47,12 +67,34 @@ impl RowMap<1, 1> for Shares {
     }
 }
 
-impl RowMap<2, 1> for Shares {
+struct SharesFromOutput;
+
+impl RowMap<2, 1> for SharesFromOutput {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, [sign]: [R; 1]) {
         let [mean] = pass!(row.sums(|[y, grad]| [y * grad]));
         // In halves, so that a difference of two finite gradients can't overflow.
         pass!(row.write(|[y, grad]| ([y * grad.mul_add(0.5, mean * -0.5) * (sign * 2.0)], [])));
+    }
+}
+
+struct SharesFromInput;
+
+impl RowMap<2, 1> for SharesFromInput {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 2>, [sign]: [R; 1]) {
+        let max = pass!(row.max(|[x, _]| x * sign));
+        // Gradients are measured from the largest element's, which is nearly their mean if that element dominates.
+        // They are halved, so that a difference of two finite ones can't overflow.
+        let pivot = pass!(row.max(|[x, grad]| R::select((x * sign).equals(max), grad * 0.5, f64::NEG_INFINITY)));
+        let [total] = pass!(row.sums(|[x, _]| [below_max(x * sign, max).scaled_exp()]));
+        let share = R::from(1.0) / total;
+        let [mean] =
+            pass!(row.sums(|[x, grad]| [below_max(x * sign, max).scaled_exp() * share * grad.mul_add(0.5, -pivot)]));
+        pass!(row.write(|[x, grad]| {
+            let y = below_max(x * sign, max).scaled_exp() * share;
+            ([y * (grad.mul_add(0.5, -pivot) - mean) * (sign * 2.0)], [])
+        }));
     }
 }
 
@@ -68,10 +110,41 @@ impl RowMap<1, 1> for LogShares {
     }
 }
 
-impl RowMap<2, 1> for LogShares {
+struct LogSharesFromOutput;
+
+impl RowMap<2, 1> for LogSharesFromOutput {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 1]) {
         let [total] = pass!(row.sums(|[_, grad]| [grad]));
         pass!(row.write(|[y, grad]| ([(y.scaled_exp() * R::UNSCALE).mul_add(-total, grad)], [])));
+    }
+}
+
+struct LogSharesFromInput;
+
+impl RowMap<2, 1> for LogSharesFromInput {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 1]) {
+        let max = pass!(row.max(|[x, _]| x));
+        // The largest elements are summed apart, or a dominant one would round the rest away.
+        let [peaks, peaks_grad, rest, rest_grad] = pass!(row.sums(|[x, grad]| {
+            let is_peak = x.equals(max);
+            let weight = below_max(x, max).scaled_exp() * R::UNSCALE;
+            [
+                R::select(is_peak, 1.0, 0.0),
+                R::select(is_peak, grad, 0.0),
+                R::select(is_peak, 0.0, weight),
+                R::select(is_peak, 0.0, grad),
+            ]
+        }));
+        let total = peaks + rest;
+        let mean = (peaks_grad + rest_grad) / total;
+        pass!(row.write(|[x, grad]| {
+            let weight = below_max(x, max).scaled_exp() * R::UNSCALE;
+            let at_peak = grad.mul_add(rest, grad.mul_add(peaks, -peaks_grad) - rest_grad) / total;
+            let gradient = R::select(x.equals(max), at_peak, weight.mul_add(-mean, grad));
+            // A wholly masked row has no softmax.
+            ([R::select(weight.is_nan(), weight, gradient)], [])
+        }));
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::{keeps_backward_graph, record_differentiable, record_final};
+use crate::autograd::{Gradient, Op, Term, keeps_backward_graph, wants_gradient};
 use crate::backend::{Kernel, Launch, MAX_OPTIONS};
 use crate::formula::{Derivative, Formula};
 use crate::tensor::Fresh;
@@ -47,30 +47,32 @@ impl Unary {
 
     /// The op as autograd sees it. `inplace` is ignored where overwriting `x` would be wrong.
     pub fn apply(self, x: &Tensor, inplace: bool) -> Result<Tensor> {
-        if x.track_op() {
-            let input = x.clone();
-            return record_differentiable(self.kernels.name, &[x], self.value(x)?, move |_, grad| {
-                Ok(vec![Some(self.backward(&input, grad)?)])
-            });
+        if wants_gradient(x) {
+            let op = Op::new(self.kernels.name, &[x]).twice_differentiable();
+            let input = op.keep(x);
+            return op.record(self.value(x)?, move |grad| Ok(vec![Some(self.backward(&input, grad)?)]));
         }
-        if inplace && !x.layout().has_internal_overlap() {
+        if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
             let [] = self.launch(0, x).update(x)?.run()?;
             return Ok(x.clone());
         }
         Ok(self.value(x)?.into_tensor())
     }
 
+    /// The values, untracked.
     pub fn value(self, x: &Tensor) -> Result<Fresh> {
         self.derivative(x, &[])
     }
 
+    /// `grad` times the slope at `x`, untracked.
     pub fn gradient(self, x: &Tensor, grad: &Tensor) -> Result<Fresh> {
         self.derivative(x, &[grad])
     }
 
     /// Turns `grad`, which nothing else may hold, into the gradient.
     pub fn gradient_in_place(self, x: &Tensor, grad: &Tensor) -> Result<()> {
-        self.launch(1, x).read(x)?.update(grad)?.run().map(|[]| ())
+        let [] = self.launch(1, x).read(x)?.update(grad)?.run()?;
+        Ok(())
     }
 
     fn launch<'a>(&'a self, order: usize, x: &'a Tensor) -> Launch<'a> {
@@ -85,18 +87,31 @@ impl Unary {
         Ok(output)
     }
 
-    fn backward(self, x: &Tensor, grad: &Tensor) -> Result<Tensor> {
-        let gradient = self.gradient(x, grad)?;
-        if !keeps_backward_graph() {
-            return Ok(gradient.into_tensor());
+    fn backward(self, x: &Tensor, grad: Gradient) -> Result<Term> {
+        if keeps_backward_graph() {
+            return Ok(Gradient::shared(self.tracked_gradient(x, &grad)?).into());
         }
-        let (name, inputs) = (self.kernels.name, [x.clone(), grad.clone()]);
-        record_differentiable(name, &[x, grad], gradient, move |_, outer| {
-            let [x, grad] = &inputs;
-            let by_x = record_final(name, "third", &[x, grad, outer], self.derivative(x, &[grad, outer])?)?;
+        if grad.is_exclusive() && grad.is_contiguous() {
+            self.gradient_in_place(x, &grad)?;
+            return Ok(grad.into());
+        }
+        Ok(self.gradient(x, &grad)?.into())
+    }
+
+    /// The gradient as an op of its own, whose backward pass gives the second derivative.
+    fn tracked_gradient(self, x: &Tensor, grad: &Tensor) -> Result<Tensor> {
+        let name = self.kernels.name;
+        let op = Op::new(name, &[x, grad]).twice_differentiable();
+        let wants_grad = op.wants(1);
+        let values = self.gradient(x, grad)?;
+        let x = op.keep(x);
+        let grad = op.keep(grad);
+        op.record(values, move |outer| {
+            let curvature = self.derivative(&x, &[&grad, &outer])?;
+            let by_x = Op::new(name, &[&x, &grad, &outer]).record_final("third", curvature)?;
             // The gradient is linear in `grad`.
-            let by_grad = grad.track_op().then(|| self.backward(x, outer)).transpose()?;
-            Ok(vec![Some(by_x), by_grad])
+            let by_grad = if wants_grad { Some(self.backward(&x, outer)?) } else { None };
+            Ok(vec![Some(Gradient::shared(by_x).into()), by_grad])
         })
     }
 }

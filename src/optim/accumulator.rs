@@ -4,7 +4,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
 
-use crate::autograd::backward;
+use crate::autograd::backward_keeping_graph;
 use crate::backend::{Kernel, Launch, add, cast, sum_rows};
 use crate::formula::{Real, Row, RowMap, pass};
 use crate::tensor::{compute_dtype, convert};
@@ -61,9 +61,10 @@ impl Accumulator {
         Self { allow_missing, ..self }
     }
 
-    /// Runs the backward pass of `loss`, and adds its gradients.
+    /// Runs the backward pass of `loss`, and adds its gradients. The graph stays whole: to free it on the way, give
+    /// [`add`](Self::add) the result of [`autograd::backward`](crate::autograd::backward()).
     pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
-        self.add(&backward(loss)?)
+        self.add(&backward_keeping_graph(loss)?)
     }
 
     /// Adds the gradients of one backward pass.

@@ -8,7 +8,7 @@ use candle_core::{Error, Result, Tensor, Var, bail};
 use candle_nn::{Optimizer, ParamsAdamW};
 use serde::{Deserialize, Serialize};
 
-use crate::autograd::backward;
+use crate::autograd::backward_keeping_graph;
 use crate::backend::{Kernel, Launch};
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
 use crate::formula::{Map, Real};
@@ -117,7 +117,7 @@ impl Optimizer for AdamW {
 
     /// A loss that depends on none of the variables is an error, since nothing would be learnt.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        let gradients = backward(loss)?;
+        let gradients = backward_keeping_graph(loss)?;
         if !self.states.iter().any(|state| gradients.get(&state.variable).is_some()) {
             bail!(
                 "AdamW: no gradient reached any of its variables; was the model frozen, unfrozen, cast or moved since?"

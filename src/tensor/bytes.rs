@@ -53,6 +53,19 @@ pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) ->
     }
 }
 
+/// A number that almost any change to the elements changes. `None` on a GPU, which it would make the host wait for.
+pub fn checksum(tensor: &Tensor) -> Result<Option<u64>> {
+    if !tensor.device().is_cpu() || tensor.elem_count() == 0 {
+        return Ok(None);
+    }
+    let mix = |sum: u64, word: u64| sum.rotate_left(5).wrapping_add(word);
+    with_bytes(&tensor.detach().contiguous()?, |bytes| {
+        let (words, rest) = bytes.as_chunks();
+        let words = words.iter().map(|&word| u64::from_le_bytes(word));
+        Ok(Some(words.chain(rest.iter().map(|&byte| byte.into())).fold(0, mix)))
+    })
+}
+
 /// Lends the bytes of a contiguous CPU tensor, to be overwritten.
 pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -> Result<()> {
     struct Fill<F>(F, DType);

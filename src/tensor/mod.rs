@@ -10,7 +10,7 @@ mod transfer;
 mod unwritten;
 
 pub(crate) use borrow::{StorageMut, with_storages_mut};
-pub(crate) use bytes::bytes_of;
+pub(crate) use bytes::{bytes_of, checksum};
 pub(crate) use dims::{contiguous_strides, resolve_dim};
 pub(crate) use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype};
 pub(crate) use fresh::Fresh;

@@ -136,7 +136,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.wrapped_mut()?.stream_mut()
     }
 
-    /// The next call as a formula that can be fused, if the layer is one. It counts as that call.
+    /// The next call as an elementwise formula, if the layer is one. It counts as that call.
     #[doc(hidden)]
     fn next_call(&self, training: bool) -> Option<Unary> {
         self.wrapped()?.next_call(training)

@@ -1,0 +1,83 @@
+//! Backward passes that this crate begins.
+
+use std::collections::HashMap;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, TensorId, bail};
+
+use super::gradient::Gradient;
+use super::guest::Guest;
+use super::node::Edge;
+use super::outputs::edge_of;
+use super::pass::Pass;
+use super::scope::keeps_backward_graph;
+use super::token::root;
+
+/// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
+///
+/// Each of this crate's ops frees what it kept as soon as it has run, so a second pass through it is an error.
+/// As in candle, a loss with several elements counts as their sum.
+///
+/// ```
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// # use candle_layers::optim::{AdamW, Optimizer};
+/// # use candle_layers::{Generator, Layer, LinearOptions, autograd, loss::cross_entropy};
+/// # let model = LinearOptions::new(4, 2).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+/// # let (x, classes) = (Tensor::ones((1, 4), DType::F32, &Device::Cpu)?, Tensor::new(&[1u32], &Device::Cpu)?);
+/// let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1e-3)?;
+/// let loss = cross_entropy(&model.forward(&x)?, &classes)?;
+/// optimiser.step(&autograd::backward(&loss)?)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn backward(loss: &Tensor) -> Result<GradStore> {
+    // A second derivative goes through the first one's graph again.
+    let gradients = gradients_of(loss, !keeps_backward_graph())?;
+    if gradients.get_ids().next().is_none() {
+        bail!("backward: the loss depends on no variable; is the model frozen, or did it run under `no_grad`?")
+    }
+    Ok(gradients)
+}
+
+/// Like [`backward`], but the graph stays whole, and a loss that depends on no variable has no gradients.
+pub fn backward_keeping_graph(loss: &Tensor) -> Result<GradStore> {
+    gradients_of(loss, false)
+}
+
+fn gradients_of(loss: &Tensor, frees: bool) -> Result<GradStore> {
+    let mut store = GradStore::default();
+    for (id, gradient) in propagate(vec![(loss, Gradient::exclusive(loss.ones_like()?))], frees)? {
+        store.insert_id(id, gradient.contiguous()?);
+    }
+    Ok(store)
+}
+
+/// From some tensors' gradients to those of the variables that they depend on.
+pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, frees: bool) -> Result<HashMap<TensorId, Gradient>> {
+    let mut pass = Pass::new(frees);
+    let edges: Vec<Edge> = seeds.iter().map(|(tensor, _)| edge_of(tensor)).collect();
+    for (edge, (_, gradient)) in edges.iter().zip(seeds) {
+        pass.deposit(edge, gradient.into())?;
+    }
+    if edges.iter().any(Edge::follows_stock_op) {
+        pass = run_inside_candle(pass, &edges)?;
+    } else {
+        pass.run_all()?;
+    }
+    pass.into_gradients()
+}
+
+/// Only candle can run its own ops, so it leads, and its tokens run ours.
+fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
+    let guest = Guest::keeping_variables(pass);
+    let root = root(edges, guest.clone())?;
+    let mut by_stock_ops = root.backward()?;
+    let mut pass = std::mem::take(&mut *guest.pass());
+    for variable in root.sorted_nodes().into_iter().filter(|tensor| tensor.is_variable()) {
+        if let Some(gradient) = by_stock_ops.remove(variable) {
+            // candle's sum may be tracked, and would hold on to the graph.
+            let gradient = if keeps_backward_graph() { gradient } else { gradient.detach() };
+            pass.deposit(&Edge::Foreign(variable.clone()), Gradient::shared(gradient).into())?;
+        }
+    }
+    Ok(pass)
+}

@@ -1,0 +1,175 @@
+//! Gradients on their way from op to op, and their sums.
+
+use std::ops::Deref;
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::scope::keeps_backward_graph;
+use crate::backend::{add, add_into, add_product_into, cast, product};
+use crate::tensor::{Fresh, compute_dtype};
+
+/// The gradient of a tensor, in its shape and dtype and in any layout.
+pub struct Gradient {
+    tensor: Tensor,
+    is_exclusive: bool,
+}
+
+impl Gradient {
+    /// One whose storage nothing else holds.
+    pub fn exclusive(tensor: Tensor) -> Self {
+        Self { tensor, is_exclusive: true }
+    }
+
+    pub fn shared(tensor: Tensor) -> Self {
+        Self { tensor, is_exclusive: false }
+    }
+
+    /// Whether its receiver may overwrite it.
+    pub fn is_exclusive(&self) -> bool {
+        self.is_exclusive
+    }
+
+    /// All the same elements, in the arrangement that `view` gives them.
+    pub fn rearranged(self, view: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        Ok(Self { tensor: view(&self.tensor)?, ..self })
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        self.tensor
+    }
+
+    fn is_writable_as(&self, dtype: DType) -> bool {
+        self.is_exclusive && self.dtype() == dtype
+    }
+
+    /// The sum in `dtype`, in the storage of either term if it can be.
+    fn plus(self, other: Self, dtype: DType) -> Result<Self> {
+        let (target, term) = match (self.is_writable_as(dtype), other.is_writable_as(dtype)) {
+            (true, _) => (self, other),
+            (_, true) => (other, self),
+            _ => return Ok(add(&self, &other, dtype)?.into()),
+        };
+        add_into(&target, &term)?;
+        Ok(target)
+    }
+}
+
+impl Deref for Gradient {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.tensor
+    }
+}
+
+impl From<Fresh> for Gradient {
+    fn from(fresh: Fresh) -> Self {
+        Self::exclusive(fresh.into_tensor())
+    }
+}
+
+/// What one op adds to the gradient of one of its inputs.
+pub enum Term {
+    Whole(Gradient),
+    /// `left · right`, seen in `shape`. Where there is a sum already, the product goes straight into it.
+    Product {
+        left: Tensor,
+        right: Tensor,
+        shape: Shape,
+    },
+    /// Zeros of `shape`, but for `values` from `start` on along `dim`.
+    Part {
+        values: Tensor,
+        dim: usize,
+        start: usize,
+        shape: Shape,
+    },
+}
+
+/// One entry for each input of an op, and `None` where it has no gradient to give.
+pub type Terms = Vec<Option<Term>>;
+
+impl From<Gradient> for Term {
+    fn from(gradient: Gradient) -> Self {
+        Self::Whole(gradient)
+    }
+}
+
+impl From<Fresh> for Term {
+    fn from(fresh: Fresh) -> Self {
+        Self::Whole(fresh.into())
+    }
+}
+
+impl Term {
+    pub fn evaluate(self) -> Result<Gradient> {
+        match self {
+            Self::Whole(gradient) => Ok(gradient),
+            Self::Product { left, right, shape } => Ok(Gradient::exclusive(product(&left, &right)?.reshape(shape)?)),
+            Self::Part { values, dim, start, shape } => {
+                let whole = Gradient::from(Fresh::zeros(shape, values.dtype(), values.device())?);
+                add_part(&whole, &values, dim, start)?;
+                Ok(whole)
+            }
+        }
+    }
+}
+
+fn add_part(whole: &Tensor, values: &Tensor, dim: usize, start: usize) -> Result<()> {
+    add_into(&whole.narrow(dim, start, values.dim(dim)?)?, values)
+}
+
+/// The terms of one tensor's gradient so far. The first is moved in. Half types are summed in f32 and rounded once.
+pub struct Sum {
+    dtype: DType,
+    total: Gradient,
+    /// In a half type the latest term waits here, so that a sum of two needs no f32 buffer.
+    latest: Option<Gradient>,
+}
+
+impl Sum {
+    /// `earlier`, if there is one, with `term` added.
+    pub fn with(earlier: Option<Self>, term: Term) -> Result<Self> {
+        match earlier {
+            Some(sum) => sum.add(term),
+            None => {
+                let total = term.evaluate()?;
+                Ok(Self { dtype: total.dtype(), total, latest: None })
+            }
+        }
+    }
+
+    fn add(mut self, term: Term) -> Result<Self> {
+        if keeps_backward_graph() {
+            self.total = Gradient::shared(self.total.add(&term.evaluate()?.tensor)?);
+            return Ok(self);
+        }
+        let wide = compute_dtype(self.dtype);
+        match term {
+            Term::Part { values, dim, start, .. } => {
+                if !self.total.is_writable_as(wide) {
+                    self.total = cast(&self.total, wide)?.into();
+                }
+                add_part(&self.total, &values, dim, start)?;
+            }
+            Term::Product { left, right, .. } if self.total.is_writable_as(wide) && self.total.is_contiguous() => {
+                add_product_into(&self.total.reshape((left.dim(0)?, right.dim(1)?))?, &left, &right)?;
+            }
+            term if self.dtype == wide => self.total = self.total.plus(term.evaluate()?, wide)?,
+            term => {
+                if let Some(previous) = self.latest.replace(term.evaluate()?) {
+                    self.total = self.total.plus(previous, wide)?;
+                }
+            }
+        }
+        Ok(self)
+    }
+
+    pub fn finish(self) -> Result<Gradient> {
+        match self.latest {
+            Some(latest) => self.total.plus(latest, self.dtype),
+            None if self.total.dtype() == self.dtype => Ok(self.total),
+            None => Ok(cast(&self.total, self.dtype)?.into()),
+        }
+    }
+}

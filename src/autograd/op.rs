@@ -1,0 +1,149 @@
+//! How an op joins the graph.
+
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{Result, Tensor, bail};
+
+use super::gradient::{Gradient, Term, Terms};
+use super::node::{Edge, Node, Producer};
+use super::outputs::{edge_of, output, register_view, takes_views};
+use super::scope::{keeps_backward_graph, wants_gradient};
+use super::token::producer;
+use crate::backend::cast;
+use crate::tensor::Fresh;
+
+/// One call of an op, whose forward kernels run apart from it.
+///
+/// The graph holds neither inputs nor outputs. An op's backward closure captures what [`keep`](Self::keep) gives it,
+/// and computes a term for each input that [`wants`](Self::wants) one.
+pub struct Op {
+    name: &'static str,
+    inputs: Vec<Edge>,
+    /// While second derivatives are on: the tracked inputs, on which the op's gradients depend.
+    sources: Vec<Tensor>,
+    records_its_backward: bool,
+}
+
+impl Op {
+    pub fn new(name: &'static str, inputs: &[&Tensor]) -> Self {
+        let edge = |input: &&Tensor| if wants_gradient(input) { edge_of(input) } else { Edge::Nowhere };
+        let mut sources = Vec::new();
+        if keeps_backward_graph() {
+            sources.extend(inputs.iter().filter(|input| wants_gradient(input)).map(|&input| input.clone()));
+        }
+        Self { name, inputs: inputs.iter().map(edge).collect(), sources, records_its_backward: false }
+    }
+
+    /// For an op whose backward closure records ops of its own while second derivatives are on. For any other,
+    /// differentiating its gradients is an error.
+    pub fn twice_differentiable(self) -> Self {
+        Self { records_its_backward: true, ..self }
+    }
+
+    /// Whether the input at `index` needs a gradient. False if there is no such input.
+    pub fn wants(&self, index: usize) -> bool {
+        !matches!(self.inputs.get(index), None | Some(Edge::Nowhere))
+    }
+
+    fn wants_any(&self) -> bool {
+        (0..self.inputs.len()).any(|index| self.wants(index))
+    }
+
+    /// The values of `tensor`, for the backward closure.
+    pub fn keep(&self, tensor: &Tensor) -> Tensor {
+        if self.records_its_backward && keeps_backward_graph() { tensor.clone() } else { tensor.detach() }
+    }
+
+    /// The op's one output.
+    pub fn record(
+        self,
+        values: Fresh,
+        backward: impl Fn(Gradient) -> Result<Terms> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if !self.wants_any() {
+            return Ok(values.into_tensor());
+        }
+        output(&self.into_producer(1, of_one_output(backward))?, 0, values)
+    }
+
+    /// [`record`](Self::record), for a backward closure that reads the output too.
+    pub fn record_keeping_output(
+        self,
+        values: Fresh,
+        backward: impl Fn(&Tensor, Gradient) -> Result<Terms> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let slot = Arc::new(OnceLock::new());
+        let kept = slot.clone();
+        let output = self.record(values, move |grad| backward(kept.wait(), grad))?;
+        slot.get_or_init(|| output.detach());
+        Ok(output)
+    }
+
+    /// The op's outputs. `backward` gets `None` for each that no gradient reached.
+    pub fn record_many(
+        self,
+        values: Vec<Fresh>,
+        backward: impl Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync + 'static,
+    ) -> Result<Vec<Tensor>> {
+        if !self.wants_any() {
+            return Ok(values.into_iter().map(Fresh::into_tensor).collect());
+        }
+        let producer = self.into_producer(values.len(), backward)?;
+        values.into_iter().enumerate().map(|(index, values)| output(&producer, index, values)).collect()
+    }
+
+    /// The output of an op whose one input is `source`, given a stock `view` of that. It is the view itself where our
+    /// ops can recognise it, and otherwise a copy.
+    pub fn record_view(
+        self,
+        source: &Tensor,
+        view: Tensor,
+        backward: impl Fn(Gradient) -> Result<Terms> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        if !self.wants_any() {
+            return Ok(view.detach());
+        }
+        if view.id() == source.id() {
+            return Ok(view);
+        }
+        if !takes_views(source) {
+            return self.record(cast(&view, view.dtype())?, backward);
+        }
+        register_view(source, &view, self.into_producer(1, of_one_output(backward))?);
+        Ok(view)
+    }
+
+    /// An output that refuses to be differentiated, where an untracked tensor would give a silent zero.
+    pub fn record_final(self, order: &'static str, values: Fresh) -> Result<Tensor> {
+        let name = self.name;
+        self.twice_differentiable().record(values, move |_| bail!("{name}: {order} derivatives are not supported"))
+    }
+
+    fn into_producer(
+        self,
+        output_count: usize,
+        backward: impl Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync + 'static,
+    ) -> Result<Producer> {
+        let Self { name, inputs, sources, records_its_backward } = self;
+        if records_its_backward || sources.is_empty() {
+            return producer(Node::new(name, inputs, output_count, Arc::new(backward)));
+        }
+        let guarded = move |gradients: Vec<Option<Gradient>>| {
+            let incoming: Vec<Tensor> = gradients.iter().flatten().map(|gradient| Tensor::clone(gradient)).collect();
+            let sources: Vec<&Tensor> = sources.iter().chain(&incoming).collect();
+            let guard = |term: Option<Term>| term.map(|term| refusing_derivative(name, &sources, term)).transpose();
+            backward(gradients)?.into_iter().map(guard).collect()
+        };
+        producer(Node::new(name, inputs, output_count, Arc::new(guarded)))
+    }
+}
+
+fn of_one_output(backward: impl Fn(Gradient) -> Result<Terms>) -> impl Fn(Vec<Option<Gradient>>) -> Result<Terms> {
+    move |mut gradients| gradients.pop().flatten().map_or(Ok(Vec::new()), &backward)
+}
+
+fn refusing_derivative(name: &'static str, sources: &[&Tensor], term: Term) -> Result<Term> {
+    let gradient = term.evaluate()?;
+    let guarded = Op::new(name, sources).record_final("second", cast(&gradient, gradient.dtype())?)?;
+    Ok(Gradient::shared(guarded).into())
+}

@@ -1,0 +1,89 @@
+//! One backward pass: the gradients that are waiting for their ops.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor, TensorId};
+
+use super::gradient::{Gradient, Sum, Term};
+use super::node::{Edge, Node, Serial};
+
+#[derive(Default)]
+pub struct Pass {
+    /// Whether each op forgets what it kept once it has run.
+    frees: bool,
+    inboxes: BTreeMap<Serial, Inbox>,
+    /// The gradients of variables and of the outputs of candle's ops.
+    foreign: HashMap<TensorId, Sum>,
+}
+
+struct Inbox {
+    node: Arc<Node>,
+    /// One for each output.
+    sums: Vec<Option<Sum>>,
+}
+
+impl Pass {
+    pub fn new(frees: bool) -> Self {
+        Self { frees, ..Self::default() }
+    }
+
+    pub fn deposit(&mut self, edge: &Edge, term: Term) -> Result<()> {
+        match edge {
+            Edge::Nowhere => Ok(()),
+            Edge::Output { producer, index } => self.deposit_for_output(&producer.node, *index, term),
+            Edge::Foreign(tensor) => {
+                let sum = Sum::with(self.foreign.remove(&tensor.id()), term)?;
+                self.foreign.insert(tensor.id(), sum);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn deposit_for_output(&mut self, node: &Arc<Node>, index: usize, term: Term) -> Result<()> {
+        let empty = || Inbox { node: node.clone(), sums: (0..node.output_count).map(|_| None).collect() };
+        let sum = &mut self.inboxes.entry(node.serial).or_insert_with(empty).sums[index];
+        *sum = Some(Sum::with(sum.take(), term)?);
+        Ok(())
+    }
+
+    /// Runs `node`, whose consumers must all have run, and gives each term with the edge that it belongs to.
+    /// A node that no gradient has reached gives none.
+    pub fn terms<'a>(&mut self, node: &'a Node) -> Result<impl Iterator<Item = (&'a Edge, Option<Term>)> + use<'a>> {
+        let mut terms = Vec::new();
+        if let Some(Inbox { sums, .. }) = self.inboxes.remove(&node.serial) {
+            let gradients = sums.into_iter().map(|sum| sum.map(Sum::finish).transpose());
+            terms = node.terms(gradients.collect::<Result<_>>()?, self.frees)?;
+        }
+        Ok(node.inputs.iter().zip(terms))
+    }
+
+    /// Runs `node`, whose consumers must all have run.
+    pub fn run(&mut self, node: &Node) -> Result<()> {
+        for (edge, term) in self.terms(node)? {
+            if let Some(term) = term {
+                self.deposit(edge, term)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs every node that gradients reach, the latest first. There must be no stock op between them.
+    pub fn run_all(&mut self) -> Result<()> {
+        while let Some((_, inbox)) = self.inboxes.last_key_value() {
+            let node = inbox.node.clone();
+            self.run(&node)?;
+        }
+        Ok(())
+    }
+
+    /// What has reached a foreign tensor so far.
+    pub fn take(&mut self, tensor: &Tensor) -> Result<Option<Gradient>> {
+        self.foreign.remove(&tensor.id()).map(Sum::finish).transpose()
+    }
+
+    /// What has reached each foreign tensor, and has not been taken.
+    pub fn into_gradients(self) -> Result<HashMap<TensorId, Gradient>> {
+        self.foreign.into_iter().map(|(id, sum)| Ok((id, sum.finish()?))).collect()
+    }
+}

@@ -1,0 +1,138 @@
+//! Trades time for memory: a closure runs again in the backward pass, instead of keeping its insides.
+
+use std::collections::HashSet;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::backward::propagate;
+use super::gradient::Term;
+use super::node::{Edge, Serial, ancestors_since, next_serial};
+use super::op::Op;
+use super::outputs::edge_of;
+use super::replay::{run_again, run_first};
+use super::scope::{is_recording, keeps_backward_graph, wants_gradient, with_recording};
+use crate::backend::cast;
+use crate::tensor::{check_float, checksum};
+
+/// What a recomputed closure returns: a `Tensor`, or an array of them. It can't be named outside the crate.
+pub trait Outputs: Sized {
+    fn into_tensors(self) -> Vec<Tensor>;
+    /// `None` if their number is wrong.
+    fn from_tensors(tensors: Vec<Tensor>) -> Option<Self>;
+}
+
+impl Outputs for Tensor {
+    fn into_tensors(self) -> Vec<Tensor> {
+        vec![self]
+    }
+
+    fn from_tensors(mut tensors: Vec<Tensor>) -> Option<Self> {
+        tensors.pop()
+    }
+}
+
+impl<const N: usize> Outputs for [Tensor; N] {
+    fn into_tensors(self) -> Vec<Tensor> {
+        self.into()
+    }
+
+    fn from_tensors(tensors: Vec<Tensor>) -> Option<Self> {
+        tensors.try_into().ok()
+    }
+}
+
+/// `function(inputs)`, keeping only the inputs. The backward pass runs `function` again, as
+/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them.
+///
+/// The closure may capture layers and variables, which get their gradients. Any other tracked tensor must be one of
+/// the `inputs`. In the second run Dropout and RReLU draw the same numbers, and [`BatchNorm`](crate::BatchNorm) leaves
+/// its running statistics alone. candle's own random ops don't: on the CPU, a second run that gives other values is an
+/// error.
+///
+/// ```
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// # use candle_layers::{Generator, LinearOptions, autograd, functional, silu};
+/// # let layer = LinearOptions::new(4, 4).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+/// # let x = Tensor::ones((1, 4), DType::F32, &Device::Cpu)?;
+/// let block = layer.clone(); // shares the weights
+/// let y = autograd::recompute([&x], move |[x]| functional::add(x, &silu(&block.forward(x)?, Default::default())?))?;
+/// assert!(autograd::backward(&y)?.get(layer.weight()).is_some());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn recompute<const N: usize, O: Outputs>(
+    inputs: [&Tensor; N],
+    function: impl Fn([&Tensor; N]) -> Result<O> + Send + Sync + 'static,
+) -> Result<O> {
+    // Second derivatives need the insides.
+    if !is_recording() || keeps_backward_graph() {
+        return function(inputs);
+    }
+    let tracked = inputs.map(wants_gradient);
+    let run = move |inputs: [&Tensor; N]| -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+        let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| leaf(input, tracked));
+        let leaves: Vec<Tensor> = leaves.collect::<Result<_>>()?;
+        let outputs = function(std::array::from_fn(|index| &leaves[index]))?;
+        Ok((leaves, outputs.into_tensors()))
+    };
+
+    let first = next_serial();
+    let ((leaves, outputs), keys) = run_first(|| run(inputs))?;
+    outputs.iter().try_for_each(|output| check_float("recompute", output.dtype()))?;
+    let variables = captured_variables(&outputs, &leaves, first)?;
+    let checksums = checksums_of(&outputs)?;
+    let values = outputs.iter().map(|output| cast(output, output.dtype())).collect::<Result<_>>()?;
+
+    let op = Op::new("recompute", &Vec::from_iter(inputs.into_iter().chain(&variables)));
+    let kept = inputs.map(|input| op.keep(input));
+    let outputs = op.record_many(values, move |gradients| {
+        let (leaves, outputs) = with_recording(true, || run_again(keys.clone(), || run(kept.each_ref())))?;
+        if checksums_of(&outputs)? != checksums {
+            bail!(
+                "recompute: the closure gave other values when it ran again; it must not use candle's random ops, \
+                 and its weights and inputs must not change before the backward pass"
+            )
+        }
+        let seeds = outputs.iter().zip(gradients).filter_map(|(output, gradient)| Some((output, gradient?)));
+        let mut found = propagate(seeds.collect(), true)?;
+        Ok(leaves.iter().chain(&variables).map(|tensor| found.remove(&tensor.id()).map(Term::Whole)).collect())
+    })?;
+    match O::from_tensors(outputs) {
+        Some(outputs) => Ok(outputs),
+        None => bail!("recompute: the number of outputs changed"),
+    }
+}
+
+/// A copy of `input` at which the closure's graph ends. Untracked floats are copied too, in case an in-place op
+/// overwrites one.
+fn leaf(input: &Tensor, tracked: bool) -> Result<Tensor> {
+    if !input.dtype().is_float() {
+        return Ok(input.detach());
+    }
+    let copy = cast(input, input.dtype())?;
+    Ok(if tracked { copy.into_variable() } else { copy.into_tensor() })
+}
+
+fn checksums_of(outputs: &[Tensor]) -> Result<Vec<Option<u64>>> {
+    outputs.iter().map(checksum).collect()
+}
+
+/// The variables that `outputs` depend on, besides `leaves`. Our ops among them must all be from `first` on.
+fn captured_variables(outputs: &[Tensor], leaves: &[Tensor], first: Serial) -> Result<Vec<Tensor>> {
+    let mut seen: HashSet<_> = leaves.iter().map(Tensor::id).collect();
+    let mut variables = Vec::new();
+    let mut ends = Vec::new();
+    for tensor in outputs.iter().flat_map(Tensor::sorted_nodes).filter(|tensor| seen.insert(tensor.id())) {
+        match edge_of(tensor) {
+            Edge::Output { producer, .. } => ends.push(producer.node),
+            _ if tensor.is_variable() => variables.push(tensor.clone()),
+            _ => {}
+        }
+    }
+
+    let inside = ancestors_since(first, ends.clone());
+    let producers = inside.iter().flat_map(|node| &node.inputs).filter_map(Edge::producer);
+    if let Some(older) = producers.map(|producer| &producer.node).chain(&ends).find(|node| node.serial < first) {
+        bail!("recompute: the closure captured a tracked tensor that comes from {}; pass it as an input", older.name)
+    }
+    Ok(variables)
+}

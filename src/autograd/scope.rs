@@ -1,0 +1,62 @@
+//! Whether this thread's ops join the graph.
+
+use std::cell::Cell;
+
+use candle_core::Tensor;
+
+thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
+
+/// Runs `function` with this crate's ops building no graph on this thread: they keep nothing, and their outputs are
+/// untracked.
+///
+/// candle has no such switch, so a stock op that reads a variable still tracks its own output.
+///
+/// ```
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// # use candle_layers::{Generator, LinearOptions, autograd::no_grad};
+/// # let model = LinearOptions::new(4, 2).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+/// # let x = Tensor::ones((1, 4), DType::F32, &Device::Cpu)?;
+/// let logits = no_grad(|| model.forward(&x))?;
+/// assert!(!logits.track_op());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn no_grad<T>(function: impl FnOnce() -> T) -> T {
+    with_recording(false, function)
+}
+
+pub fn with_recording<T>(recording: bool, function: impl FnOnce() -> T) -> T {
+    /// Restores the setting after a panic too.
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            RECORDING.set(self.0);
+        }
+    }
+
+    let _restore = Restore(RECORDING.replace(recording));
+    function()
+}
+
+pub fn is_recording() -> bool {
+    RECORDING.get()
+}
+
+/// Whether an op that reads `tensor` now owes it a gradient.
+pub fn wants_gradient(tensor: &Tensor) -> bool {
+    tensor.track_op() && tensor.dtype().is_float() && is_recording()
+}
+
+/// Whether candle keeps the graph of the backward pass, for higher derivatives. It too asks once per thread.
+pub fn keeps_backward_graph() -> bool {
+    thread_local! {
+        static KEEPS: bool =
+            std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|text| !text.is_empty() && text != "0");
+    }
+    KEEPS.with(|keeps| *keeps)
+}
+
+/// Whether an op that can be made of candle's own should be, so that it has second derivatives.
+pub fn prefers_stock_ops() -> bool {
+    keeps_backward_graph() && is_recording()
+}

@@ -1,0 +1,31 @@
+//! Concatenation.
+
+use candle_core::shape::Dim;
+use candle_core::{Result, Tensor, bail};
+
+use crate::autograd::{Gradient, Op, prefers_stock_ops};
+use crate::backend::concatenate;
+
+/// The `tensors` one after another along `dim`. They must agree in their dtype and in all other dimensions.
+pub fn cat(tensors: &[impl AsRef<Tensor>], dim: impl Dim) -> Result<Tensor> {
+    let parts: Vec<&Tensor> = tensors.iter().map(AsRef::as_ref).collect();
+    let Some(first) = parts.first() else { bail!("cat: there must be at least one tensor") };
+    let dim = dim.to_index(first.shape(), "cat")?;
+    if prefers_stock_ops() || !first.dtype().is_float() {
+        return Tensor::cat(&parts, dim);
+    }
+    let whole = concatenate(&parts, dim)?;
+
+    let op = Op::new("cat", &parts);
+    let mut wanted_ranges = Vec::with_capacity(parts.len());
+    let mut start = 0;
+    for (index, part) in parts.iter().enumerate() {
+        let length = part.dim(dim)?;
+        wanted_ranges.push(op.wants(index).then_some((start, length)));
+        start += length;
+    }
+    op.record(whole, move |grad| {
+        let part = |(start, length)| Ok(Gradient::shared(grad.narrow(dim, start, length)?).into());
+        wanted_ranges.iter().map(|range| range.map(part).transpose()).collect()
+    })
+}

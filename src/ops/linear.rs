@@ -1,0 +1,63 @@
+//! `x · weightᵀ + bias`.
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::autograd::{Op, Term, prefers_stock_ops};
+use crate::backend::{matmul, reshaped, stock_matmul, sum_columns};
+use crate::tensor::{check_float, check_same_device, check_same_dtype};
+
+/// Applies a `weight` of shape `(out_features, in_features)` to the last dimension of `x`.
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let Some((&in_features, batch)) = x.dims().split_last() else { bail!("linear: the input must not be a scalar") };
+    let out_features = check(x, in_features, weight, bias)?;
+    let rows: usize = batch.iter().product();
+    let out_shape = [batch, &[out_features]].concat();
+    if prefers_stock_ops() {
+        return stock_matmul(&x.reshape((rows, in_features))?, &weight.t()?, bias)?.reshape(out_shape);
+    }
+
+    let op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias)));
+    let x_rows = reshaped(&op.keep(x), (rows, in_features))?;
+    let weight = op.keep(weight);
+    let y = matmul(&x_rows, &weight.t()?, bias)?.with_shape(out_shape);
+
+    // Each of the two gradients reads only the other tensor.
+    let x_shape = x.shape().clone();
+    let weight_shape = weight.shape().clone();
+    let for_x = op.wants(0).then_some(weight);
+    let for_weight = op.wants(1).then_some(x_rows);
+    let wants_bias = bias.map(|_| op.wants(2));
+    op.record(y, move |grad| {
+        let grad = reshaped(&grad, (rows, out_features))?;
+        let transposed = grad.t()?;
+        let mut terms = vec![
+            for_x.clone().map(|right| Term::Product { left: grad.clone(), right, shape: x_shape.clone() }),
+            for_weight.clone().map(|right| Term::Product { left: transposed, right, shape: weight_shape.clone() }),
+        ];
+        match wants_bias {
+            Some(true) => terms.push(Some(sum_columns(&grad, grad.dtype())?.into())),
+            Some(false) => terms.push(None),
+            None => {}
+        }
+        Ok(terms)
+    })
+}
+
+/// Gives `out_features`.
+fn check(x: &Tensor, width: usize, weight: &Tensor, bias: Option<&Tensor>) -> Result<usize> {
+    let &[out_features, in_features] = weight.dims() else {
+        bail!("linear: the weight must be a matrix, but has shape {:?}", weight.dims())
+    };
+    if in_features != width {
+        bail!("linear: in_features is {in_features}, but its input has {width} features (from shape {:?})", x.dims())
+    }
+    if let Some(bias) = bias.filter(|bias| bias.dims() != [out_features]) {
+        bail!("linear: out_features is {out_features}, but the bias has shape {:?}", bias.dims())
+    }
+    for parameter in std::iter::once(weight).chain(bias) {
+        check_same_dtype("linear", ("input", x), ("layer", parameter))?;
+        check_same_device("linear", ("input", x), ("layer", parameter))?;
+    }
+    check_float("linear", x.dtype())?;
+    Ok(out_features)
+}

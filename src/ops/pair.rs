@@ -1,0 +1,42 @@
+//! The backward kernel of an elementwise op with two inputs.
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::backend::{Kernel, Launch};
+use crate::formula::{Map, OneOutput};
+use crate::tensor::Fresh;
+
+/// A formula from two inputs and the output's gradient to both their gradients, and each half of it alone.
+pub struct PairGradients {
+    pub both: Kernel,
+    first: Kernel,
+    second: Kernel,
+}
+
+impl PairGradients {
+    pub const fn of<M: Map<3, 2, P>, const P: usize>() -> Self {
+        Self {
+            both: Kernel::map_with_bf16::<M, 3, 2, P>(),
+            first: Kernel::map::<OneOutput<M, 2, 0>, 3, 1, P>(),
+            second: Kernel::map::<OneOutput<M, 2, 1>, 3, 1, P>(),
+        }
+    }
+
+    /// Computes each gradient for which `wanted` has a dtype. The other operands are broadcast to the first.
+    pub fn run(
+        &'static self,
+        name: &'static str,
+        operands: [&Tensor; 3],
+        options: &[f64],
+        wanted: [Option<DType>; 2],
+    ) -> Result<[Option<Fresh>; 2]> {
+        let [first, second, grad] = operands;
+        let launch = |kernel| Launch::new(name, kernel, first).options(options).read(first)?.read(second)?.read(grad);
+        match wanted {
+            [Some(first), Some(second)] => Ok(launch(&self.both)?.write(first).write(second).run()?.map(Some)),
+            [Some(dtype), None] => launch(&self.first)?.write(dtype).run().map(|[by_first]| [Some(by_first), None]),
+            [None, Some(dtype)] => launch(&self.second)?.write(dtype).run().map(|[by_second]| [None, Some(by_second)]),
+            [None, None] => Ok([None, None]),
+        }
+    }
+}

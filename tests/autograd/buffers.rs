@@ -1,0 +1,57 @@
+//! Counts each thread's buffers of one odd size, which no bookkeeping ever has.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+/// The shape of an f32 tensor that is counted.
+pub const COUNTED: (usize, usize) = (211, 37);
+
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub made: isize,
+    pub alive: isize,
+    /// The most that were alive at once.
+    pub peak: isize,
+}
+
+thread_local!(static COUNTS: Cell<Counts> = const { Cell::new(Counts { made: 0, alive: 0, peak: 0 }) });
+
+/// The result of `function`, and the buffers that it made. `alive` is negative if it freed more.
+pub fn count<T>(function: impl FnOnce() -> T) -> (T, Counts) {
+    let outer = COUNTS.take();
+    let result = function();
+    let inner = COUNTS.get();
+    COUNTS.set(Counts {
+        made: outer.made + inner.made,
+        alive: outer.alive + inner.alive,
+        peak: outer.peak.max(outer.alive + inner.peak),
+    });
+    (result, inner)
+}
+
+fn note(layout: Layout, change: isize) {
+    if layout.size() == COUNTED.0 * COUNTED.1 * size_of::<f32>() {
+        let Counts { made, alive, peak } = COUNTS.get();
+        COUNTS.set(Counts { made: made + change.max(0), alive: alive + change, peak: peak.max(alive + change) });
+    }
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does the work, and `note` allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        note(layout, 1);
+        // SAFETY: passed on to the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        note(layout, -1);
+        // SAFETY: passed on to the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
