@@ -11,7 +11,7 @@ use anyhow::Result;
 use candle_core::{D, DType, Module, ModuleT, Tensor, Var};
 use candle_layers::{Activation, LayerNorm, RMSNorm, swiglu_pair};
 use clap::Parser;
-use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, memory_mib, random};
+use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, peak_memory_growth, random};
 use serde_json::json;
 
 const OPS: [&str; 6] = ["leaky_relu", "hardtanh", "silu", "gelu", "mish", "tanh"];
@@ -171,12 +171,8 @@ fn copy(bytes: usize) -> Call {
 /// In MiB, or NaN where the peak can't be reset.
 fn extra_memory() -> Result<f64> {
     let x = Tensor::ones(10 << 24, DType::F32, &candle_core::Device::Cpu)?;
-    if std::fs::write("/proc/self/clear_refs", "5").is_err() {
-        return Ok(f64::NAN);
-    }
-    let before = memory_mib("VmRSS");
-    let y = candle_layers::silu(&x, Default::default())?;
-    Ok(memory_mib("VmHWM") - before - (y.elem_count() * 4 / (1 << 20)) as f64)
+    let (y, mib) = peak_memory_growth(|| Ok(candle_layers::silu(&x, Default::default())?))?;
+    Ok(mib - (y.elem_count() * 4 / (1 << 20)) as f64)
 }
 
 fn grid(mode: Mode) -> Vec<Cell> {

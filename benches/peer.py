@@ -97,11 +97,13 @@ def kernel(request: dict[str, Any]) -> list[float]:
     return [median_seconds(request["budget"], call)]
 
 
-def training(request: dict[str, Any]) -> list[float]:
-    before = memory_mib("VmRSS")
+def network_step(request: dict[str, Any]) -> Call:
     batch, widths = request["batch"], request["widths"]
-    layers = [layer for a, b in pairwise(widths) for layer in (torch.nn.Linear(a, b), torch.nn.SiLU())]
-    model = torch.nn.Sequential(*layers[:-1])
+    model = torch.nn.Sequential()
+    for inputs, outputs in pairwise(widths[:-1]):
+        model.append(torch.nn.Linear(inputs, outputs))
+        model.extend([torch.nn.LayerNorm(outputs), torch.nn.GELU()] if request["normalised"] else [torch.nn.SiLU()])
+    model.append(torch.nn.Linear(*widths[-2:]))
     optimiser = torch.optim.AdamW(model.parameters(), lr=request["lr"], fused=True)
     x, targets = torch.randn(batch, widths[0]), torch.arange(batch) % widths[-1]
 
@@ -110,6 +112,30 @@ def training(request: dict[str, Any]) -> list[float]:
         torch.autograd.backward(F.cross_entropy(model(x), targets))
         optimiser.step()
 
+    return step
+
+
+def chain_step(request: dict[str, Any]) -> Call:
+    activation = getattr(F, request["activation"])
+    x = torch.randn(request["elements"], requires_grad=True)
+
+    def step() -> None:
+        x.grad = None
+        y = x
+        for _ in range(request["depth"]):
+            y = activation(y)
+        torch.autograd.backward(y.sum())
+
+    return step
+
+
+def training(request: dict[str, Any]) -> list[float]:
+    """The seconds of a step, and the MiB that the peak has grown by since model and data were made."""
+    step = network_step(request) if "widths" in request else chain_step(request)
+    clear_refs = Path("/proc/self/clear_refs")
+    if clear_refs.exists():
+        clear_refs.write_text("5")
+    before = memory_mib("VmRSS")
     return [median_seconds(request["budget"], step), memory_mib("VmHWM") - before]
 
 
@@ -119,7 +145,7 @@ def main() -> None:
     torch.optim.AdamW([torch.zeros(1)])
     for line in sys.stdin:
         request = json.loads(line)
-        print(*(training if "widths" in request else kernel)(request), flush=True)
+        print(*(training if "contender" in request else kernel)(request), flush=True)
 
 
 if __name__ == "__main__":

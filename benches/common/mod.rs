@@ -119,6 +119,14 @@ pub fn memory_mib(key: &str) -> f64 {
     kib.map_or(f64::NAN, |kib| kib / 1024.0)
 }
 
+/// The result of `work`, and the MiB by which it raised the peak resident size. NaN where the peak can't be reset.
+pub fn peak_memory_growth<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let was_reset = std::fs::write("/proc/self/clear_refs", "5").is_ok();
+    let before = memory_mib("VmRSS");
+    let result = work()?;
+    Ok((result, if was_reset { memory_mib("VmHWM") - before } else { f64::NAN }))
+}
+
 pub fn geometric_mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let logs: Vec<f64> = values.into_iter().map(f64::ln).collect();
     (logs.iter().sum::<f64>() / logs.len() as f64).exp()
