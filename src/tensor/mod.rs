@@ -6,6 +6,7 @@ mod dims;
 mod dtype;
 mod fresh;
 mod identity;
+mod pages;
 mod transfer;
 mod unwritten;
 

@@ -8,6 +8,7 @@ use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, bail};
 
 use super::borrow::StorageMut;
 use super::fresh::Fresh;
+use super::pages::reserve;
 
 /// Room for a contiguous tensor of floats. Nothing can read it before [`assume_written`](Self::assume_written).
 pub struct Unwritten {
@@ -87,29 +88,5 @@ fn vector(storage: &mut CpuStorage) -> &mut dyn Vector {
         CpuStorage::F16(values) => values,
         CpuStorage::BF16(values) => values,
         _ => unreachable!("only floats are reserved"),
-    }
-}
-
-fn reserve<T>(count: usize) -> Result<Vec<T>> {
-    let mut values = Vec::<T>::new();
-    if values.try_reserve_exact(count).is_err() {
-        bail!("not enough memory for a tensor of {count} elements")
-    }
-    #[cfg(target_os = "linux")]
-    ask_for_huge_pages(values.as_mut_ptr().cast(), count * size_of::<T>());
-    Ok(values)
-}
-
-/// Faulting in a fresh buffer 4 KiB at a time takes longer than most kernels.
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    if bytes >= HUGE_PAGE {
-        // SAFETY: the advice changes no contents, and covers only pages that the allocation touches.
-        // If it is refused, the pages stay small.
-        unsafe {
-            let lead = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            libc::madvise(start.wrapping_sub(lead).cast(), bytes + lead, libc::MADV_HUGEPAGE);
-        }
     }
 }

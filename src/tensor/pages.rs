@@ -1,0 +1,42 @@
+//! Host memory for outputs. Faulting in a fresh buffer 4 KiB at a time takes longer than most kernels.
+
+use candle_core::{Result, bail};
+
+/// An empty vector with room for `count` elements.
+pub fn reserve<T>(count: usize) -> Result<Vec<T>> {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    let_glibc_keep_freed_pages();
+    let mut values = Vec::<T>::new();
+    if values.try_reserve_exact(count).is_err() {
+        bail!("not enough memory for a tensor of {count} elements")
+    }
+    #[cfg(target_os = "linux")]
+    ask_for_huge_pages(values.as_mut_ptr().cast(), count * size_of::<T>());
+    Ok(values)
+}
+
+/// glibc gives the end of its heap back to the system once twice the largest block that it has seen freed is idle
+/// there. A step frees many tensors of one size, so the next would fault them all in again.
+///
+/// Freeing one untouched block of the largest size that counts lets 64 MiB stay. It changes no setting, and does
+/// nothing if the program has chosen thresholds of its own.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn let_glibc_keep_freed_pages() {
+    const JUST_UNDER_32_MIB: usize = (32 << 20) - (256 << 10);
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the block is never used, and `free` takes a null pointer too.
+    ONCE.call_once(|| unsafe { libc::free(std::hint::black_box(libc::malloc(JUST_UNDER_32_MIB))) });
+}
+
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    if bytes >= HUGE_PAGE {
+        // SAFETY: the advice changes no contents, and covers only pages that the allocation touches.
+        // If it is refused, the pages stay small.
+        unsafe {
+            let lead = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            libc::madvise(start.wrapping_sub(lead).cast(), bytes + lead, libc::MADV_HUGEPAGE);
+        }
+    }
+}
