@@ -1,7 +1,7 @@
 //! Fills a block with the uniform draws of consecutive elements.
 
-use super::simd::{F32Vector, MAX_LANES, Vectorised};
 use super::stage::Compute;
+use super::vector::{F32Vector, MAX_LANES, Vectorised};
 use crate::formula::{threefry, uniform, words};
 
 /// How far past its end a block may be written.
@@ -25,7 +25,8 @@ impl<T: Compute> Vectorised for Draws<T> {
             let index = self.first + done as u64;
             let [low, high] = words(index / 2);
             let [even_words, odd_words] = threefry(key, [V::counting_from(low), V::Bits::from(high)]);
-            let (mut even, mut odd) = ([0f32; MAX_LANES], [0f32; MAX_LANES]);
+            let mut even = [0f32; MAX_LANES];
+            let mut odd = [0f32; MAX_LANES];
             // SAFETY: the arrays hold any vector, and `to` has room for two past `length`.
             unsafe {
                 uniform::<V>(even_words).store(even.as_mut_ptr());

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::simd::{F32Vector, Vectorised};
+use super::vector::{F32Vector, Vectorised};
 
 /// `half` converts only into initialised memory, so it fills this many values on the stack at a time.
 const CHUNK: usize = 64;

@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 
 use super::passes::CpuRow;
-use super::simd::{F32Vector, InstructionSet, Vector, Vectorised};
+use super::simd::InstructionSet;
+use super::vector::{F32Vector, Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::{Map, RowMap};
 

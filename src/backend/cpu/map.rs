@@ -5,9 +5,10 @@ use candle_core::{DType, Result};
 use super::draws::{Draws, OVERRUN};
 use super::loops::{Loop, Span};
 use super::memory::Buffers;
-use super::simd::{InstructionSet, MAX_LANES};
+use super::simd::InstructionSet;
 use super::stage::{CACHE_LINE, Compute, Scratch, Tile};
 use super::threads;
+use super::vector::MAX_LANES;
 use crate::backend::geometry::{Geometry, Role};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
@@ -32,28 +33,37 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Optio
     };
     let (height, width) = tile_shape(geometry, long_rows, lies_as(dtype) && !job.random);
 
-    let (plane, columns) = (geometry.rows_per_plane(), geometry.columns());
-    // One long row is cut where the output's cache lines start, so that no store straddles two.
-    let last = geometry.operands.len() - 1;
-    let output = buffers.address(last, geometry.operands[last].dtype, geometry.operands[last].offset);
-    let is_long = geometry.rows() == 1 && columns >= PARALLEL_FROM;
-    let shift = if is_long { output.addr() % CACHE_LINE / geometry.operands[last].dtype.size_in_bytes() } else { 0 };
+    let plane = geometry.rows_per_plane();
+    let columns = geometry.columns();
+    let shift = misalignment(geometry, buffers);
+    let bands_per_plane = plane.div_ceil(height);
+    let tiles_per_band = columns.div_ceil(width);
+    let edge = |tile: usize| if tile == tiles_per_band { columns } else { (tile * width).saturating_sub(shift) };
 
-    let (down, across) = (plane.div_ceil(height), columns.div_ceil(width));
-    let tasks = geometry.rows() / plane * down * across;
+    let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
-        let mut worker =
-            Worker { job, buffers, body, dtype, span: T::span(job, instructions), scratch: Scratch::new() };
-        let edge = |tile: usize| if tile == across { columns } else { (tile * width).saturating_sub(shift) };
+        let span = T::span(job, instructions);
+        let mut worker = Worker { job, buffers, body, dtype, span, scratch: Scratch::new() };
         for task in tasks {
-            let (band, tile) = (task / across, task % across);
-            let row = band % down * height;
+            let band = task / tiles_per_band;
+            let tile = task % tiles_per_band;
+            let row_in_plane = band % bands_per_plane * height;
+            let row = band / bands_per_plane * plane + row_in_plane;
             // SAFETY: `Buffers` checked the bounds, and each tile belongs to one task.
-            unsafe {
-                worker.tile(band / down * plane + row, edge(tile), height.min(plane - row), edge(tile + 1) - edge(tile))
-            };
+            unsafe { worker.tile(row, edge(tile), height.min(plane - row_in_plane), edge(tile + 1) - edge(tile)) };
         }
     })
+}
+
+/// One long row is cut where the output's cache lines start, so that no store straddles two. This is the number of
+/// elements by which the cuts move.
+fn misalignment(geometry: &Geometry, buffers: &Buffers) -> usize {
+    if geometry.rows() > 1 || geometry.columns() < PARALLEL_FROM {
+        return 0;
+    }
+    let last = geometry.operands.len() - 1;
+    let output = &geometry.operands[last];
+    buffers.address(last, output.dtype, output.offset).addr() % CACHE_LINE / output.dtype.size_in_bytes()
 }
 
 fn tile_shape(geometry: &Geometry, long_rows: bool, direct: bool) -> (usize, usize) {
@@ -81,7 +91,8 @@ impl<T: Compute> Worker<'_, T> {
     /// # Safety
     /// The tile must lie within one plane of the geometry, and no other thread may have it.
     unsafe fn tile(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
-        let (geometry, instructions) = (&self.job.geometry, self.span.instructions);
+        let geometry = &self.job.geometry;
+        let instructions = self.span.instructions;
         let length = rows * columns;
         // Short rows are run as one. Long ones stay rows, so that an operand with gaps between them needn't be staged.
         let (runs, run_length) = if columns >= 2 * MAX_LANES { (rows, columns) } else { (1, length) };
@@ -90,11 +101,15 @@ impl<T: Compute> Worker<'_, T> {
         self.span.row_strides = [columns; MAX_OPERANDS];
         let mut staged_outputs = [None; MAX_OPERANDS];
         for (index, operand) in geometry.operands.iter().enumerate() {
-            let (dtype, row_stride, column_stride) = (operand.dtype, operand.row_stride(), operand.column_stride());
+            let dtype = operand.dtype;
+            let row_stride = operand.row_stride();
+            let column_stride = operand.column_stride();
             let start = self.buffers.address(index, dtype, geometry.row_offset(operand, row) + column * column_stride);
             let tile = Tile { start, dtype, rows, columns, row_stride, column_stride };
-            if dtype == self.dtype && if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() } {
-                (self.span.operands[index], self.span.row_strides[index]) = (start.cast(), row_stride);
+            let runs_are_contiguous = if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() };
+            if dtype == self.dtype && runs_are_contiguous {
+                self.span.operands[index] = start.cast();
+                self.span.row_strides[index] = row_stride;
                 continue;
             }
             self.span.operands[index] = self.scratch.block(index, length);
@@ -124,7 +139,8 @@ impl<T: Compute> Worker<'_, T> {
 
     /// Fills the operand after the last with each element's draw.
     fn draw(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
-        let (operand, row_length) = (self.span.operand_count, self.job.geometry.columns());
+        let operand = self.span.operand_count;
+        let row_length = self.job.geometry.columns();
         let block = self.scratch.block(operand, rows * columns + OVERRUN);
         self.span.operands[operand] = block;
         let (runs, length) = if columns == row_length { (1, rows * columns) } else { (rows, columns) };
@@ -142,7 +158,9 @@ impl<T: Compute> Worker<'_, T> {
     /// Sends the last `count` elements of a run through the same vector code, padded, so that no result depends on
     /// its position.
     unsafe fn finish_run(&self, run: usize, count: usize) {
-        let (span, size, operands) = (&self.span, self.dtype.size_in_bytes(), &self.job.geometry.operands);
+        let span = &self.span;
+        let size = self.dtype.size_in_bytes();
+        let operands = &self.job.geometry.operands;
         let tail = |index: usize| {
             span.operands[index].wrapping_byte_add((run * span.row_strides[index] + span.columns) * size).cast::<u8>()
         };

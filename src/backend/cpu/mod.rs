@@ -12,6 +12,7 @@ mod simd;
 mod stage;
 mod threads;
 mod transpose;
+mod vector;
 
 use candle_core::{Result, Storage};
 

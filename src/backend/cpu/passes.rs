@@ -1,7 +1,7 @@
 //! The passes that a row formula makes over one row.
 
 use super::memory::prefetch;
-use super::simd::{MAX_LANES, Vector};
+use super::vector::Vector;
 use crate::backend::signature::MAX_OPERANDS;
 use crate::formula::Row;
 
@@ -24,22 +24,14 @@ struct Lanes {
 impl<V: Vector, const I: usize> CpuRow<V, I> {
     #[inline(always)]
     fn load(&self, operand: usize, Lanes { start, count }: Lanes) -> V {
-        // SAFETY: the lanes lie within the row, and the buffer holds any vector.
-        unsafe {
-            let from = self.operands[operand].add(start);
-            if count == V::LANES {
-                return V::load(from);
-            }
-            let mut padded = [V::Element::default(); MAX_LANES];
-            from.copy_to_nonoverlapping(padded.as_mut_ptr(), count);
-            V::load(padded.as_ptr())
-        }
+        // SAFETY: the lanes lie within the row.
+        unsafe { V::load_first(self.operands[operand].add(start), count) }
     }
 
     #[inline(always)]
     fn store(&self, operand: usize, Lanes { start, count }: Lanes, value: V) {
         // SAFETY: the lanes lie within the row, and `count` is at most the vector's length.
-        unsafe { self.operands[operand].add(start).copy_from_nonoverlapping((&raw const value).cast(), count) }
+        unsafe { value.store_first(self.operands[operand].add(start), count) }
     }
 
     #[inline(always)]

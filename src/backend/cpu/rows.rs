@@ -21,17 +21,21 @@ const PARALLEL_FROM: usize = 16384;
 
 pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()> {
     let geometry = &job.geometry;
-    let (rows, columns, plane) = (geometry.rows(), geometry.columns(), geometry.rows_per_plane());
+    let rows = geometry.rows();
+    let columns = geometry.columns();
+    let plane = geometry.rows_per_plane();
     let instructions = InstructionSet::current()?;
     let strided = geometry.operands.iter().any(|operand| operand.column_stride() > 1);
-    let height = (BAND / columns).max(if strided { (STRIDED_BAND / columns).min(16) } else { 0 }).max(1);
+    let fewest_rows = if strided { (STRIDED_BAND / columns).clamp(1, 16) } else { 1 };
+    let height = (BAND / columns).max(fewest_rows);
     let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
     let per_task = if has_sums { job.rows_per_group } else { height };
 
     threads::spread(job.name, rows.div_ceil(per_task), rows * columns >= PARALLEL_FROM, &|tasks| {
         let mut scratch = Scratch::new();
         for task in tasks {
-            let (mut row, end) = (task * per_task, rows.min((task + 1) * per_task));
+            let mut row = task * per_task;
+            let end = rows.min(row + per_task);
             while row < end {
                 let count = height.min(end - row).min(plane - row % plane);
                 // SAFETY: `Buffers` checked the bounds, and each row and group belongs to one task.
@@ -52,12 +56,15 @@ unsafe fn band<T: Compute>(
     scratch: &mut Scratch<T>,
     rows: Range<usize>,
 ) {
-    let (geometry, columns) = (&job.geometry, job.geometry.columns());
+    let geometry = &job.geometry;
+    let columns = geometry.columns();
     let mut span = T::span(job, instructions);
-    (span.rows, span.columns) = (rows.len(), columns);
+    span.rows = rows.len();
+    span.columns = columns;
     let mut staged_outputs = [None; MAX_OPERANDS];
     for (index, operand) in geometry.operands.iter().enumerate() {
-        let (dtype, row_stride) = (operand.dtype, operand.row_stride());
+        let dtype = operand.dtype;
+        let row_stride = operand.row_stride();
         if operand.role == Role::ColumnSums {
             span.operands[index] = buffers.address(index, dtype, rows.start / job.rows_per_group * columns).cast();
             if rows.start.is_multiple_of(job.rows_per_group) {
@@ -76,7 +83,8 @@ unsafe fn band<T: Compute>(
             column_stride: operand.column_stride(),
         };
         if dtype == T::DTYPE && tile.has_contiguous_rows() {
-            (span.operands[index], span.row_strides[index]) = (tile.start.cast(), row_stride);
+            span.operands[index] = tile.start.cast();
+            span.row_strides[index] = row_stride;
             continue;
         }
         span.operands[index] = scratch.block(index, tile.rows * tile.columns);

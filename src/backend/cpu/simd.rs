@@ -7,91 +7,8 @@ use std::sync::LazyLock;
 
 use pulp::Simd;
 
+use super::vector::{F32Vector, MAX_LANES, Vector, Vectorised};
 use crate::formula::{Bits, F32Lanes, Primitive, Real, math, operators};
-
-/// Every vector's lane count divides this.
-pub const MAX_LANES: usize = 32;
-
-/// A [`Real`] that the CPU loops can load, store and reduce.
-pub trait Vector: Real {
-    type Element: Copy + Default;
-    const LANES: usize;
-
-    fn splat(value: Self::Element) -> Self;
-    fn first(self) -> Self::Element;
-    /// The sum of the lanes, in every lane.
-    fn lane_sum(self) -> Self;
-    /// The largest lane, in every lane. None may be NaN.
-    fn lane_max(self) -> Self;
-
-    /// The lanes of `self` below `count`, and `rest` in the others.
-    fn keep_first(self, count: usize, rest: f64) -> Self;
-
-    /// # Safety
-    /// `LANES` elements must be readable.
-    #[cfg_attr(optimised, inline(always))]
-    unsafe fn load(from: *const Self::Element) -> Self {
-        // SAFETY: a vector is `LANES` elements and nothing else.
-        unsafe { from.cast::<Self>().read_unaligned() }
-    }
-
-    /// # Safety
-    /// `LANES` elements must be writable.
-    #[cfg_attr(optimised, inline(always))]
-    unsafe fn store(self, to: *mut Self::Element) {
-        // SAFETY: as for `load`.
-        unsafe { to.cast::<Self>().write_unaligned(self) }
-    }
-}
-
-impl Vector for f64 {
-    type Element = f64;
-    const LANES: usize = 1;
-
-    fn splat(value: f64) -> Self {
-        value
-    }
-
-    fn first(self) -> f64 {
-        self
-    }
-
-    fn lane_sum(self) -> Self {
-        self
-    }
-
-    fn lane_max(self) -> Self {
-        self
-    }
-
-    fn keep_first(self, count: usize, rest: f64) -> Self {
-        if count > 0 { self } else { rest }
-    }
-}
-
-/// A vector of f32 lanes.
-pub trait F32Vector: Vector<Element = f32> + F32Lanes {
-    /// `first`, `first + 1` and so on.
-    fn counting_from(first: u32) -> Self::Bits;
-
-    /// Loads `LANES` bf16 values, in an order of lanes that only `store_bf16` undoes.
-    ///
-    /// # Safety
-    /// That many must be readable.
-    unsafe fn load_bf16(from: *const u16) -> Self;
-
-    /// Rounds to nearest, ties to even. A NaN's low 16 bits must be zero, as they are if all inputs were bf16.
-    ///
-    /// # Safety
-    /// `LANES` values must be writable.
-    unsafe fn store_bf16(self, to: *mut u16);
-}
-
-/// Code that is compiled once for each instruction set.
-pub trait Vectorised {
-    /// Must be `#[inline(always)]`.
-    fn run<V: F32Vector>(self);
-}
 
 #[derive(Clone, Copy, Debug)]
 pub enum InstructionSet {
@@ -365,7 +282,8 @@ impl<S: Simd> Real for Floats<S> {
 macro_rules! lane_numbers {
     ($type:ty) => {
         const {
-            let (mut numbers, mut lane) = ([0 as $type; MAX_LANES], 0);
+            let mut numbers = [0 as $type; MAX_LANES];
+            let mut lane = 0;
             while lane < MAX_LANES {
                 numbers[lane] = lane as $type;
                 lane += 1;
@@ -405,6 +323,32 @@ impl<S: Simd> Vector for Floats<S> {
         // SAFETY: there are `MAX_LANES` numbers.
         let lanes = unsafe { Self::load(lane_numbers!(f32).as_ptr()) };
         Self::select(lanes.less(Self::splat(count as f32)), self, rest)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            if count == Self::LANES {
+                return Self::load(from);
+            }
+            let (low, high) = std::slice::from_raw_parts(from, count).split_at(count.min(S::F32_LANES));
+            Self(simd::<S>().partial_load_f32s(low), simd::<S>().partial_load_f32s(high))
+        }
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        // SAFETY: passed on to the caller. Masked-out lanes are not touched.
+        unsafe {
+            if count == Self::LANES {
+                return self.store(to);
+            }
+            let low = count.min(S::F32_LANES);
+            simd::<S>().mask_store_ptr_f32s(simd::<S>().mask_between_m32s(0, low as u32), to, self.0);
+            let high = simd::<S>().mask_between_m32s(0, (count - low) as u32);
+            simd::<S>().mask_store_ptr_f32s(high, to.add(low), self.1);
+        }
     }
 }
 

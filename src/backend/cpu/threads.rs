@@ -1,6 +1,5 @@
 //! Spreads tasks over candle's thread pool.
 
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,21 +13,24 @@ pub fn count() -> usize {
     barrier_pool().n_workers() + 1
 }
 
-/// Calls `work` on ranges that cover `0..tasks` once. It must run no tensor op: the pool can't be re-entered.
+/// The tasks that fall to one thread.
+pub type Tasks<'a> = &'a mut dyn Iterator<Item = usize>;
+
+/// Calls `work` once on each thread, with tasks that together cover `0..tasks` once. It must run no tensor op: the
+/// pool can't be re-entered.
+///
 /// A panic becomes an error, because one that crossed the pool would poison it for the whole process.
-pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Range<usize>) + Sync)) -> Result<()> {
+pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + Sync)) -> Result<()> {
     let failure = OnceLock::new();
-    let guarded = |range| {
-        if failure.get().is_none()
-            && let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(range)))
-        {
+    let guarded = |tasks: Tasks| {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(tasks))) {
             failure.get_or_init(|| panic_message(panic));
         }
     };
     if parallel && tasks > 1 {
         share_out(tasks, guarded);
     } else {
-        guarded(0..tasks);
+        guarded(&mut (0..tasks));
     }
     match failure.get() {
         Some(message) => bail!("{name}: {message}"),
@@ -42,21 +44,24 @@ struct Cursor(AtomicUsize);
 
 /// Each thread starts on the same share at every call, which is then still in its cache, and afterwards helps
 /// with the others'.
-fn share_out(tasks: usize, work: impl Fn(Range<usize>) + Sync) {
+fn share_out(tasks: usize, work: impl Fn(Tasks) + Sync) {
     const STEPS_PER_SHARE: usize = 8;
     let threads = count();
     let share = tasks.div_ceil(threads);
     let step = share.div_ceil(STEPS_PER_SHARE);
     let cursors: Vec<_> = (0..threads).map(|owner| Cursor((owner * share).into())).collect();
-    barrier_pool().execute(|thread| {
-        for owner in (thread..threads).chain(0..thread) {
-            let (cursor, end) = (&cursors[owner].0, tasks.min((owner + 1) * share));
-            while cursor.load(Relaxed) < end
-                && let start = cursor.fetch_add(step, Relaxed)
-                && start < end
-            {
-                work(start..end.min(start + step));
-            }
+    let claim = |owner: usize| {
+        let cursor = &cursors[owner].0;
+        let end = tasks.min((owner + 1) * share);
+        // Reading first spares a finished share's cache line a write.
+        if cursor.load(Relaxed) >= end {
+            return None;
         }
+        let start = cursor.fetch_add(step, Relaxed);
+        Some(start..end.min(start + step))
+    };
+    barrier_pool().execute(|thread| {
+        let owners = (thread..threads).chain(0..thread);
+        work(&mut owners.flat_map(|owner| std::iter::from_fn(move || claim(owner))).flatten());
     });
 }

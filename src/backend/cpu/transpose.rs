@@ -6,7 +6,8 @@ const RUNS: usize = 8;
 /// # Safety
 /// `from` must hold `columns` runs of `rows` values, `stride` apart, and `to` must have room for them all.
 pub unsafe fn gather(from: *const f32, stride: usize, to: *mut f32, rows: usize, columns: usize) {
-    let (whole_rows, whole_columns) = (rows - rows % 4, columns - columns % RUNS);
+    let whole_rows = rows - rows % 4;
+    let whole_columns = columns - columns % RUNS;
     // SAFETY: every row and column below is within the tile.
     unsafe {
         for left in (0..whole_columns).step_by(RUNS) {

@@ -1,0 +1,86 @@
+//! A matrix product as addresses and strides, and its parts.
+
+use std::ops::Range;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Matrix<T> {
+    pub first: *const T,
+    pub rows: usize,
+    pub columns: usize,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+impl<T> Matrix<T> {
+    fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let first = self.first.wrapping_add(rows.start * self.row_stride + columns.start * self.column_stride);
+        Self { first, rows: rows.len(), columns: columns.len(), ..self }
+    }
+}
+
+/// What the sums start from.
+#[derive(Clone, Copy)]
+pub enum Start<T> {
+    Zero,
+    /// One value for each column.
+    Bias(*const T),
+    Output,
+}
+
+/// `output = a · b + start`, where the output's rows are contiguous.
+#[derive(Clone, Copy)]
+pub struct Product<T> {
+    pub a: Matrix<T>,
+    pub b: Matrix<T>,
+    pub output: *mut T,
+    pub output_stride: usize,
+    pub start: Start<T>,
+}
+
+// SAFETY: it is only addresses. Whoever follows them answers for that.
+unsafe impl<T> Sync for Product<T> {}
+
+impl<T: Copy> Product<T> {
+    pub fn rows(&self) -> usize {
+        self.a.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.b.columns
+    }
+
+    /// The number of terms in each sum.
+    pub fn depth(&self) -> usize {
+        self.a.columns
+    }
+
+    /// Some of the terms of some of the sums. They still start from where the whole sums do.
+    pub fn part(self, rows: Range<usize>, columns: Range<usize>, depths: Range<usize>) -> Self {
+        Self {
+            output: self.output.wrapping_add(rows.start * self.output_stride + columns.start),
+            output_stride: self.output_stride,
+            start: match self.start {
+                Start::Bias(bias) => Start::Bias(bias.wrapping_add(columns.start)),
+                start => start,
+            },
+            a: self.a.part(rows, depths.clone()),
+            b: self.b.part(depths, columns),
+        }
+    }
+
+    pub fn with_rows(self, rows: Range<usize>) -> Self {
+        self.part(rows, 0..self.columns(), 0..self.depth())
+    }
+
+    pub fn with_columns(self, columns: Range<usize>) -> Self {
+        self.part(0..self.rows(), columns, 0..self.depth())
+    }
+
+    /// The same product in steps of at most `most_terms`, each of which adds to the one before. There is at least one.
+    pub fn steps(self, most_terms: usize) -> impl Iterator<Item = Self> {
+        (0..self.depth().max(1)).step_by(most_terms).map(move |first| {
+            let step = self.part(0..self.rows(), 0..self.columns(), first..self.depth().min(first + most_terms));
+            if first == 0 { step } else { Self { start: Start::Output, ..step } }
+        })
+    }
+}
