@@ -124,3 +124,19 @@ fn prelu_has_second_derivatives_in_both_inputs() -> Result<()> {
     assert_eq!(values(&derivative(&slope, &weight)?), [-2.0, 0.0]);
     Ok(())
 }
+
+#[test]
+fn sums_views_and_recomputation_have_second_derivatives() -> Result<()> {
+    use functional::{add, cat, mul, narrow, reshape, transpose};
+
+    keep_backward_graphs();
+    let x = Var::new(&[1f32, 2.0, 3.0, 4.0], &Device::Cpu)?;
+    let cubes = autograd::recompute([&x], |[x]| mul(&mul(x, x)?, x))?;
+    // The first column of [[a³, b³], [c³, d³]], and then all four again with x added.
+    let column = narrow(&transpose(&reshape(&cubes, (2, 2))?, 0, 1)?, 0, 0, 1)?;
+    let y = cat(&[reshape(&column, 2)?, add(&cubes, &x)?], 0)?;
+    let slope = autograd::backward(&y)?.remove(&x).context("no gradient")?;
+    assert_eq!(values(&slope), [7.0, 13.0, 55.0, 49.0]);
+    assert_eq!(values(&derivative(&slope, &x)?), [12.0, 12.0, 36.0, 24.0]);
+    Ok(())
+}

@@ -1,13 +1,15 @@
 //! Holds every back end against the default CPU one, which the integration tests hold against PyTorch.
 
-#[path = "../../tests/common/mod.rs"]
+#[path = "../../../tests/common/mod.rs"]
 mod common;
+mod launches;
+mod products;
 
 use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, ModuleT, Tensor, Var};
 use candle_nn::Optimizer;
-use common::table::{ELEMENTWISE, Medley, Op, all_ops};
+use common::table::{ELEMENTWISE, Input, Medley, Op, all_ops};
 use common::{FLOATS, LAYOUTS, Layout, Trial, assert_refused, check_close, place, random, values, vector};
 
 use super::cpu::InstructionSet;
@@ -85,6 +87,38 @@ fn meets_every_layout(op: &Op) -> bool {
     op.name == "layer_norm" || names.iter().any(|name| op.name.contains(name))
 }
 
+fn functional_ops() -> Vec<Op> {
+    use Input::{Features, One, Same};
+    let op = |name, inputs, sums, run: fn(&[Tensor]) -> _| Op { name, inputs, run: Box::new(run), sums };
+    vec![
+        op("add", &[Same, Same], false, |x| functional::add(&x[0], &x[1])),
+        op("add, broadcast", &[Same, Features], true, |x| functional::add(&x[0], &x[1])),
+        op("mul", &[Same, Same], false, |x| functional::mul(&x[0], &x[1])),
+        op("mul, broadcast", &[Same, One], true, |x| functional::mul(&x[0], &x[1])),
+        op("cat", &[Same, Same], false, |x| functional::cat(x, 2)),
+        op("views, summed", &[Same], false, |x| {
+            let y = silu(&x[0], SiLUOptions::default())?;
+            let part = functional::transpose(&functional::narrow(&y, 0, 1, 1)?, 0, 1)?;
+            let flat =
+                functional::add(&functional::reshape(&y, (y.dim(0)?, ()))?, &functional::reshape(&part, ((),))?)?;
+            functional::mul(&flat, &flat)
+        }),
+    ]
+}
+
+/// The gradient of each input while only that one is tracked, for which most ops have another kernel.
+fn gradients_alone(op: &Op, dtype: DType) -> Result<Vec<Vec<f64>>> {
+    let input = |(seed, input): (u64, &Input)| place(&random(input.shape(&[2, 5, 48]), seed), CPU, dtype);
+    let gradient = |tracked: usize| {
+        let mut inputs = Vec::from_iter((0..).zip(op.inputs).map(input));
+        inputs[tracked] = Var::from_tensor(&inputs[tracked])?.into_inner();
+        let (output, backward) = __isolate_backward(|| (op.run)(&inputs))?;
+        let gradients = backward(&place(&random(output.shape(), 99), CPU, dtype))?;
+        Ok(gradients.iter().flatten().flat_map(values).collect())
+    };
+    (0..op.inputs.len()).map(gradient).collect()
+}
+
 fn compare_with_default(backend: Backend, dtype: DType) -> Result<()> {
     let tolerance = if dtype == DType::F64 { 1e-13 } else { 0.0 };
     for (name, call) in elementwise_calls() {
@@ -95,7 +129,7 @@ fn compare_with_default(backend: Backend, dtype: DType) -> Result<()> {
     let steps = on(backend, || optimiser_steps(dtype))?;
     check_close(&steps, &optimiser_steps(dtype)?, 2.0 * common::epsilon(dtype), common::epsilon(dtype))?;
 
-    for op in all_ops() {
+    for op in all_ops().into_iter().chain(functional_ops()) {
         // Rows that fill whole packs and take a group several strides, and rows that leave a tail.
         let mut trials =
             vec![Trial::new([2, 5, 48], dtype, Layout::Contiguous), Trial::new([6, 3, 14], dtype, Layout::Contiguous)];
@@ -105,6 +139,10 @@ fn compare_with_default(backend: Backend, dtype: DType) -> Result<()> {
         }
         for trial in trials {
             trial.check(&op, &on(backend, || trial.run(&op, CPU))?, &trial.run(&op, CPU)?)?;
+        }
+        if op.inputs.len() > 1 {
+            let alone = on(backend, || gradients_alone(&op, dtype))?;
+            Trial::new([2, 5, 48], dtype, Layout::Contiguous).check(&op, &alone, &gradients_alone(&op, dtype)?)?;
         }
     }
     Ok(())
@@ -143,6 +181,7 @@ fn every_instruction_set_agrees_on_every_half() -> Result<()> {
 fn check_emulated(dialect: Dialect, dtypes: &[DType]) -> Result<()> {
     compare_in_parallel(&|run| emulate(dialect, run), dtypes)?;
 
+    emulate(dialect, launches::check_integer_and_many_operands)?;
     emulate(dialect, || {
         // Options are arguments: a second slope compiles nothing, and gives another result.
         let x = vector(&[-1.0; 8], CPU, DType::F32);
