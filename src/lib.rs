@@ -146,5 +146,5 @@ mod manual {
             mod $page {}
         )*};
     }
-    pages!(activations, initialisation, tree, checkpoints, configs, training, pytorch, architecture);
+    pages!(activations, initialisation, tree, checkpoints, configs, training, autograd, pytorch, architecture);
 }
