@@ -55,7 +55,8 @@ impl PReLU {
 
     /// Replaces the options. The weight keeps its size, and takes a new `init` at the next [`reset`](Layer::reset).
     pub fn set_options(&mut self, options: PReLUOptions) -> Result<()> {
-        let (old, new) = (self.options.num_parameters, options.num_parameters);
+        let old = self.options.num_parameters;
+        let new = options.num_parameters;
         if new != old {
             bail!("PReLU: num_parameters can't change from {old} to {new}; make a new module")
         }

@@ -48,8 +48,10 @@ pub(super) fn self_gated<R: Real>(x: R, z: R) -> R {
 /// The slope of [`self_gated`], `σ(z) + w · σ′(z)`, given `w = x · dz/dx`.
 #[inline(always)]
 pub(super) fn self_gated_slope<R: Real>(z: R, w: R) -> R {
-    let (decay, w) = (Decay::of(z), w.clamp(-4.0 * R::FAR, 4.0 * R::FAR));
-    let (e, one_plus) = (decay.value(), decay.one_plus());
+    let decay = Decay::of(z);
+    let w = w.clamp(-4.0 * R::FAR, 4.0 * R::FAR);
+    let e = decay.value();
+    let one_plus = decay.one_plus();
     R::select(z.less(0.0), decay.multiply(w + 1.0 + e), w.mul_add(e, one_plus)) / one_plus.square()
 }
 
@@ -65,7 +67,9 @@ elementwise! {
     Mish, mish, MishOptions {} + inplace;
     value(x) {
         // The factor is e·(1 − q) below zero and 1 − q above, where q is rational in e and at most 0.4.
-        let (decay, near, negative) = (Decay::of(x), x.clamp(-R::FAR, R::FAR), x.less(0.0));
+        let decay = Decay::of(x);
+        let near = x.clamp(-R::FAR, R::FAR);
+        let negative = x.less(0.0);
         let e = decay.value();
         let p = e.mul_add(e, e);
         let q = R::select(negative, p, e * e) / R::select(negative, p + e + 2.0, p + 0.5);
@@ -73,8 +77,11 @@ elementwise! {
         R::select(negative, (-q).mul_add(scaled, scaled) * R::UNSCALE, (-q).mul_add(near, x))
     }
     backward(x, grad) {
-        let (decay, near, negative) = (Decay::of(x), x.clamp(-R::FAR, R::FAR), x.less(0.0));
-        let (e, bend) = (decay.value(), near * decay.one_plus() * 4.0);
+        let decay = Decay::of(x);
+        let near = x.clamp(-R::FAR, R::FAR);
+        let negative = x.less(0.0);
+        let e = decay.value();
+        let bend = near * decay.one_plus() * 4.0;
         let denominator = R::select(negative, e.mul_add(e + 2.0, 2.0), (e * 2.0).mul_add(decay.one_plus(), 1.0));
         let below = decay.multiply((e + 2.0).mul_add(denominator, bend));
         let above = e.mul_add(2.0, 1.0).mul_add(denominator, bend * e * e);

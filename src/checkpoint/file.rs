@@ -120,12 +120,13 @@ impl Entry {
 
     /// Overwrites a contiguous tensor of the same shape.
     pub fn read_into(&self, target: &Tensor) -> Result<()> {
-        if !target.device().is_cpu() || target.dtype() != self.dtype()? {
+        if !bytes::is_on_host(target) || target.dtype() != self.dtype()? {
             return overwrite(target, &self.read()?);
         }
         let Shard { path, file, data_start } = &*self.shard;
         bytes::with_bytes_mut(target, |bytes| {
-            let (mut file, start) = (file, SeekFrom::Start(data_start + self.info.data_offsets.0 as u64));
+            let mut file = file;
+            let start = SeekFrom::Start(data_start + self.info.data_offsets.0 as u64);
             file.seek(start).and_then(|_| file.read_exact(bytes)).map_err(|cause| file_error(path, cause))
         })
     }

@@ -30,9 +30,12 @@ pub fn pair_up<'a>(source: &'a Source, targets: &'a [(String, Tensor)], options:
         }
     }
 
-    let (mut pairs, mut report, mut shapes) = (Vec::new(), LoadReport::default(), Vec::new());
+    let mut pairs = Vec::new();
+    let mut report = LoadReport::default();
+    let mut shapes = Vec::new();
     let mut filled: HashMap<TensorId, (&str, &Entry)> = HashMap::new();
-    let (mut absent, mut misshapen) = (Vec::new(), HashSet::new());
+    let mut absent = Vec::new();
+    let mut misshapen = HashSet::new();
     for (name, target) in targets {
         let Some((_, entry)) = entries.remove(name) else {
             absent.push((name, target.id()));

@@ -41,7 +41,8 @@ impl Source {
     fn open_index(path: PathBuf) -> Result<Self> {
         let Index { weight_map } = serde_json::from_str(&read_text(&path, MAX_INDEX_MIB)?)
             .map_err(|cause| file_error(&path, format_args!("not a shard index: {cause}")))?;
-        let (mut entries, mut metadata) = (BTreeMap::new(), BTreeMap::new());
+        let mut entries = BTreeMap::new();
+        let mut metadata = BTreeMap::new();
         for shard in weight_map.values().collect::<BTreeSet<_>>() {
             // Links are followed: Hugging Face's cache is made of them.
             if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {

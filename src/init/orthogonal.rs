@@ -17,7 +17,8 @@ fn orthonormalise_rows(matrix: &Tensor) -> Result<Tensor> {
     let (rows, length) = matrix.dims2()?;
     let result = Tensor::zeros((rows, length), matrix.dtype(), matrix.device())?;
     for start in (0..rows).step_by(BLOCK) {
-        let (done, mut block) = (result.narrow(0, 0, start)?, matrix.narrow(0, start, BLOCK.min(rows - start))?);
+        let done = result.narrow(0, 0, start)?;
+        let mut block = matrix.narrow(0, start, BLOCK.min(rows - start))?;
         // A second round removes what rounding left of the first.
         for _ in 0..2 {
             let overlaps = matmul(&block, &done.t()?, None)?.into_tensor();

@@ -24,7 +24,8 @@ impl Init {
         device: &Device,
         generator: &mut Generator,
     ) -> Result<Tensor> {
-        let (name, shape) = (self.name(), shape.into());
+        let name = self.name();
+        let shape = shape.into();
         self.check().map_err(|error| error.of(name))?;
         check_float(name, dtype)?;
         let sample = if dtype == DType::F64 { Sampler::<f64>::sample } else { Sampler::<f32>::sample };
@@ -147,7 +148,8 @@ impl<T: Draw> Sampler<'_, T> {
         self.generator.fill_uniform(&mut self.values, low, high);
         if self.dtype != T::DTYPE {
             // Rounding to a half type must not reach the excluded bound either.
-            let (low, high) = (T::from_f64(low), stored(high));
+            let low = T::from_f64(low);
+            let high = stored(high);
             self.values.iter_mut().filter(|value| stored(value.to_f64()) == high).for_each(|value| *value = low);
         }
         Ok(())
@@ -173,7 +175,8 @@ impl<T: Draw> Sampler<'_, T> {
             bail!("a mean of {mean} and a std of {std} are too large for {}", self.dtype.as_str())
         }
 
-        let (mut drawn, mut chances) = (zeros::<T>(self.values.len())?, Vec::new());
+        let mut drawn = zeros::<T>(self.values.len())?;
+        let mut chances = Vec::new();
         let mut pending: Vec<usize> = (0..drawn.len()).collect();
         for _ in 0..MAX_ROUNDS {
             if pending.is_empty() {
@@ -206,7 +209,8 @@ impl<T: Draw> Sampler<'_, T> {
         if !outputs.is_multiple_of(groups) {
             bail!("groups ({groups}) must divide the {outputs} output channels")
         }
-        let (size, per_group) = (kernel.iter().product::<usize>(), outputs / groups);
+        let size = kernel.iter().product::<usize>();
+        let per_group = outputs / groups;
         let centre = kernel.iter().fold(0, |offset, length| offset * length + length / 2);
         for output in (0..outputs).filter(|output| size > 0 && output % per_group < inputs) {
             self.values[(output * inputs + output % per_group) * size + centre] = T::one();

@@ -32,12 +32,11 @@ impl LinearOptions {
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Linear> {
         self.check().map_err(|error| error.of("Linear"))?;
         let Self { in_features, out_features, bias, init, bias_init } = self.clone();
-        let (default_weight, default_bias) = (Init::default_weight(), Init::default_bias(in_features));
-        let weight =
-            parameter(init.as_ref().unwrap_or(&default_weight), (out_features, in_features), dtype, device, generator)?;
-        let bias = bias
-            .then(|| parameter(bias_init.as_ref().unwrap_or(&default_bias), out_features, dtype, device, generator));
-        Ok(Linear { init, bias_init, ..Linear::new(weight, bias.transpose()?) })
+        let weight_scheme = init.clone().unwrap_or_else(Init::default_weight);
+        let bias_scheme = bias_init.clone().unwrap_or_else(|| Init::default_bias(in_features));
+        let weight = parameter(&weight_scheme, (out_features, in_features), dtype, device, generator)?;
+        let bias = if bias { Some(parameter(&bias_scheme, out_features, dtype, device, generator)?) } else { None };
+        Ok(Linear { init, bias_init, ..Linear::new(weight, bias) })
     }
 }
 
@@ -72,7 +71,8 @@ impl Linear {
     /// The options that build a layer like this one.
     pub fn options(&self) -> LinearOptions {
         let (out_features, in_features) = self.weight.dims2().unwrap_or_default();
-        let (init, bias_init) = (self.init.clone(), self.bias_init.clone());
+        let init = self.init.clone();
+        let bias_init = self.bias_init.clone();
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
     }
 }

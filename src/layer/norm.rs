@@ -74,7 +74,9 @@ impl Weight {
 
 impl Field for Weight {
     fn show<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
-        self.learnt().inspect(|tensor| tensor.show(name, kind, visitor));
+        if let Some(tensor) = self.learnt() {
+            tensor.show(name, kind, visitor);
+        }
     }
 
     fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
@@ -87,9 +89,8 @@ impl LayerNormOptions {
     pub fn build(&self, dtype: DType, device: &Device) -> Result<LayerNorm> {
         let options = self.clone().checked("LayerNorm")?;
         let weight = Weight::new(self.elementwise_affine, &self.normalized_shape, dtype, device)?;
-        let bias = (weight.learnt && self.bias)
-            .then(|| constant(Init::Zeros, &self.normalized_shape, dtype, device))
-            .transpose()?;
+        let has_bias = weight.learnt && self.bias;
+        let bias = if has_bias { Some(constant(Init::Zeros, &self.normalized_shape, dtype, device)?) } else { None };
         Ok(LayerNorm { options, weight, bias, remove_mean: true, mode: Mode::default() })
     }
 }
@@ -153,7 +154,8 @@ impl LayerNorm {
 /// Shares the tensors.
 impl From<candle_nn::LayerNorm> for LayerNorm {
     fn from(layer: candle_nn::LayerNorm) -> Self {
-        let (weight, bias) = (layer.weight().clone(), layer.bias().cloned());
+        let weight = layer.weight().clone();
+        let bias = layer.bias().cloned();
         let options = LayerNormOptions::new(weight.dims().into()).eps(layer.eps()).bias(bias.is_some());
         Self {
             options,
@@ -177,7 +179,8 @@ pub fn layer_norm_no_bias(size: usize, eps: f64, builder: VarBuilder) -> Result<
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (shape, eps) = (&self.options.normalized_shape, self.options.eps);
+        let shape = &self.options.normalized_shape;
+        let eps = self.options.eps;
         Normalisation {
             name: "layer_norm",
             shape,
@@ -266,7 +269,8 @@ pub fn rms_norm(size: usize, eps: f64, builder: VarBuilder) -> Result<RMSNorm> {
 
 impl Module for RMSNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (shape, eps) = (&self.options.normalized_shape, self.eps_for(x.dtype()));
+        let shape = &self.options.normalized_shape;
+        let eps = self.eps_for(x.dtype());
         Normalisation { name: "rms_norm", shape, weight: self.weight.learnt(), bias: None, eps, centred: false }
             .apply(x)
     }

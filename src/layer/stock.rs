@@ -22,13 +22,18 @@ macro_rules! weight_and_bias {
 
             fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
                 visitor("weight", Member::Parameter(self.weight().clone()));
-                self.bias().inspect(|&bias| visitor("bias", Member::Parameter(bias.clone())));
+                if let Some(bias) = self.bias() {
+                    visitor("bias", Member::Parameter(bias.clone()));
+                }
             }
 
             fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-                let (mut weight, mut bias) = (self.weight().clone(), self.bias().cloned());
+                let mut weight = self.weight().clone();
+                let mut bias = self.bias().cloned();
                 visitor("weight", MemberMut::Parameter(&mut weight))?;
-                bias.iter_mut().try_for_each(|bias| visitor("bias", MemberMut::Parameter(bias)))?;
+                if let Some(bias) = &mut bias {
+                    visitor("bias", MemberMut::Parameter(bias))?;
+                }
                 *self = Self::new(weight, bias $(, *self.$config())?);
                 Ok(())
             }
@@ -48,8 +53,11 @@ weight_and_bias!(candle_nn::Linear, |layer| {
 macro_rules! convolutions {
     ($($type:ty),*) => {$(
         weight_and_bias!($type, |layer| {
-            let (shape, config) = (layer.weight().dims(), layer.config());
-            let (stride, padding, dilation) = (config.stride, config.padding, config.dilation);
+            let shape = layer.weight().dims();
+            let config = layer.config();
+            let stride = config.stride;
+            let padding = config.padding;
+            let dilation = config.dilation;
             format!("weight={shape:?}, stride={stride}, padding={padding}, dilation={dilation}")
         }, config);
     )*};

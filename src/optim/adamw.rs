@@ -165,7 +165,8 @@ impl AdamW {
 
     /// Restores all that [`save`](Self::save) wrote, strictly. If the file doesn't fit, nothing changes.
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
-        let (names, source) = (self.names(model)?, Source::open(path.as_ref())?);
+        let names = self.names(model)?;
+        let source = Source::open(path.as_ref())?;
         let Some(Record { lr, beta1, beta2, eps, weight_decay, steps }) = source.record(RECORD)? else {
             return Err(file_error(&source.path, "the file holds no AdamW state"));
         };

@@ -47,7 +47,8 @@ draw!(f64, |generator| (u64::from(generator.word()) << 32 | u64::from(generator.
 
 impl Generator {
     pub(crate) fn fill_uniform<T: Draw>(&mut self, values: &mut [T], low: f64, high: f64) {
-        let (low, high) = (T::from_f64(low), T::from_f64(high));
+        let low = T::from_f64(low);
+        let high = T::from_f64(high);
         for value in values {
             let drawn = T::unit(self).fused(high - low, low);
             // Rounding can reach the excluded bound.

@@ -105,7 +105,9 @@ impl<L: Layer> Field for L {
 
 impl<F: Field> Field for Option<F> {
     fn show<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
-        self.as_ref().inspect(|field| field.show(name, kind, visitor));
+        if let Some(field) = self {
+            field.show(name, kind, visitor);
+        }
     }
 
     fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {

@@ -84,7 +84,9 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Calls `visitor` on each direct member, in order.
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.wrapped().inspect(|inner| inner.visit(visitor));
+        if let Some(inner) = self.wrapped() {
+            inner.visit(visitor);
+        }
     }
 
     /// Calls `visitor` on the same members as [`visit`](Layer::visit), and keeps what it puts in their place.

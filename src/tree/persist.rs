@@ -27,7 +27,8 @@ struct StreamState {
 pub fn save<N: Node + ?Sized>(layer: &N, path: &Path, options: &SaveOptions) -> Result<()> {
     check_serializable(layer)?;
     let modules = walk::modules(layer, N::is_serializable);
-    let (mut states, mut counters) = (BTreeMap::new(), HashMap::new());
+    let mut states = BTreeMap::new();
+    let mut counters = HashMap::new();
     for (path, stream) in modules.iter().filter_map(|(path, layer)| Some((path, layer.stream()?))) {
         let next = counters.len();
         let (counter, (seed, calls)) = (*counters.entry(stream.identity()).or_insert(next), stream.position());

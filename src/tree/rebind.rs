@@ -53,14 +53,19 @@ fn in_place_of(old: &Tensor, new: Tensor) -> Result<Tensor> {
 pub fn to_dtype<N: Node + ?Sized>(layer: &mut N, dtype: DType) -> Result<()> {
     check_float("to_dtype", dtype)?;
     rebind(layer, |old| {
-        let changes = old.dtype().is_float() && old.dtype() != dtype;
-        changes.then(|| in_place_of(old, convert(&old.detach(), dtype)?)).transpose()
+        if !old.dtype().is_float() || old.dtype() == dtype {
+            return Ok(None);
+        }
+        in_place_of(old, convert(&old.detach(), dtype)?).map(Some)
     })
 }
 
 pub fn to_device<N: Node + ?Sized>(layer: &mut N, device: &Device) -> Result<()> {
     rebind(layer, |old| {
-        (!old.device().same_device(device)).then(|| in_place_of(old, transfer(&old.detach(), device)?)).transpose()
+        if old.device().same_device(device) {
+            return Ok(None);
+        }
+        in_place_of(old, transfer(&old.detach(), device)?).map(Some)
     })
 }
 
@@ -110,6 +115,9 @@ pub fn make_contiguous<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
         .map(|(_, tensor)| storage_address(tensor))
         .collect();
     rebind(layer, |old| {
-        (!old.track_op() && !bases.contains(&storage_address(old))).then(|| old.contiguous()).transpose()
+        if old.track_op() || bases.contains(&storage_address(old)) {
+            return Ok(None);
+        }
+        old.contiguous().map(Some)
     })
 }

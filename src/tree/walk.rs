@@ -21,7 +21,8 @@ fn join(path: &str, name: &str) -> String {
 
 /// Parents first, leaving out each subtree whose root `include` refuses.
 pub fn modules<N: Node + ?Sized>(root: &N, include: impl Fn(&N) -> bool) -> Vec<(String, &N)> {
-    let (mut found, mut open) = (Vec::new(), vec![(String::new(), root)]);
+    let mut found = Vec::new();
+    let mut open = vec![(String::new(), root)];
     while let Some((path, layer)) = open.pop() {
         if include(layer) {
             open.extend(layer.own_children().into_iter().rev().map(|(name, child)| (join(&path, &name), child)));

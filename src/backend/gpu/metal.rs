@@ -48,7 +48,8 @@ pub fn run(
 }
 
 fn compile(job: &Job, tracer: &Tracer, variant: &Variant, device: &MetalDevice) -> Result<ComputePipeline> {
-    let (text, device) = (source::print(job, tracer, variant)?, device.metal_device());
+    let text = source::print(job, tracer, variant)?;
+    let device = device.metal_device();
     let pipeline = device
         .new_library_with_source(&text, Some(&safe_math()))
         .and_then(|library| library.get_function(source::ENTRY, None))

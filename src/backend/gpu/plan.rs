@@ -91,7 +91,8 @@ impl Plan {
     pub fn new(job: &Job, tracer: &Tracer, dialect: Dialect) -> Result<Self> {
         check_limits(job, dialect)?;
         let geometry = &job.geometry;
-        let (rows, columns) = (geometry.rows(), geometry.columns());
+        let rows = geometry.rows();
+        let columns = geometry.columns();
 
         let floats = geometry.operands.iter().filter(|operand| operand.dtype.is_float());
         let smallest = floats.map(|operand| operand.dtype.size_in_bytes()).min();
@@ -128,7 +129,8 @@ fn can_pack(operand: &Operand, width: usize) -> bool {
 }
 
 fn check_limits(job: &Job, dialect: Dialect) -> Result<()> {
-    let (name, geometry) = (job.name, &job.geometry);
+    let name = job.name;
+    let geometry = &job.geometry;
     match dialect {
         #[cfg(any(test, feature = "metal"))]
         Dialect::Metal if job.computes_in_f64() => bail!("{name}: Metal has no f64; use f32, f16 or bf16"),

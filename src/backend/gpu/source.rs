@@ -273,7 +273,8 @@ impl Printer<'_> {
 
     /// The values that `results` depend on, themselves included.
     fn needed(&self, results: &[Id]) -> BTreeSet<Id> {
-        let (mut needed, mut open) = (BTreeSet::new(), results.to_vec());
+        let mut needed = BTreeSet::new();
+        let mut open = results.to_vec();
         while let Some(id) = open.pop() {
             if let (true, Value::Code { arguments, .. }) = (needed.insert(id), &self.trace.values[id]) {
                 open.extend(arguments);
