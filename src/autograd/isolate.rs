@@ -7,11 +7,13 @@ use super::node::{Edge, ancestors_since, next_serial};
 use super::outputs::edge_of;
 use super::pass::Pass;
 
+type InputGradients = Vec<Option<Tensor>>;
+
 /// The output of `forward`, and the backward pass of this crate's ops in it as a function of the output's gradient.
 /// That gives one entry for each input that those ops took from elsewhere, in the order in which they took them.
 pub fn isolate_backward(
     forward: impl FnOnce() -> Result<Tensor>,
-) -> Result<(Tensor, impl Fn(&Tensor) -> Result<Vec<Option<Tensor>>>)> {
+) -> Result<(Tensor, impl Fn(&Tensor) -> Result<InputGradients>)> {
     let first = next_serial();
     let output = forward()?;
     let end = edge_of(&output);
