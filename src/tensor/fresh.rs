@@ -23,16 +23,18 @@ impl Fresh {
         Ok(Self { storage, shape })
     }
 
-    /// A scalar whose value no kernel reads. A GPU is spared filling it. It isn't empty, because candle's GPU back ends
-    /// can't fill an empty tensor, and its sum of two is untracked.
+    /// A scalar whose value means nothing, and that nothing writes. It isn't empty, because candle's GPU back ends can't
+    /// fill an empty tensor, and its sum of two is untracked.
     pub(crate) fn placeholder(device: &Device) -> Result<Self> {
         let shape = Shape::from(());
         let storage = match device {
             Device::Cpu => Storage::Cpu(CpuStorage::F32(vec![0.0])),
             // SAFETY: any bits in a GPU's memory are an f32.
             Device::Cuda(device) => Storage::Cuda(unsafe { device.alloc_uninit(&shape, DType::F32)? }),
-            // SAFETY: as above.
-            Device::Metal(device) => Storage::Metal(unsafe { device.alloc_uninit(&shape, DType::F32)? }),
+            #[cfg(feature = "metal")]
+            Device::Metal(device) => Storage::Metal(shared_zero(device)?),
+            #[cfg(not(feature = "metal"))]
+            Device::Metal(device) => Storage::Metal(device.zeros_impl(&shape, DType::F32)?),
         };
         Ok(Self { storage, shape })
     }
@@ -52,4 +54,23 @@ impl Fresh {
     pub(crate) fn into_variable(self) -> Tensor {
         Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), true)
     }
+}
+
+/// candle's pool would give a scalar any idle buffer, however large, and the graph would then hold on to that.
+#[cfg(feature = "metal")]
+fn shared_zero(device: &candle_core::MetalDevice) -> Result<candle_core::MetalStorage> {
+    use std::collections::hash_map::{Entry, HashMap};
+    use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+    use candle_core::metal_backend::DeviceId;
+    use candle_metal_kernels::metal::Buffer;
+
+    // Not the storages, which would keep their devices alive.
+    static BUFFERS: LazyLock<Mutex<HashMap<DeviceId, Arc<Buffer>>>> = LazyLock::new(Mutex::default);
+
+    let buffer = match BUFFERS.lock().unwrap_or_else(PoisonError::into_inner).entry(device.id()) {
+        Entry::Occupied(known) => known.get().clone(),
+        Entry::Vacant(room) => room.insert(device.new_buffer_with_data(&[0f32])?).clone(),
+    };
+    Ok(candle_core::MetalStorage::new(buffer, device.clone(), 1, DType::F32))
 }
