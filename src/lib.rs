@@ -79,6 +79,11 @@ pub mod autograd {
 /// Functions of tensors whose gradients go straight to this crate's other ops.
 ///
 /// They give the values of candle's own. Going back, each of those would cost a tensor of zeros and a sum.
+///
+/// # Views
+///
+/// `reshape`, `transpose` and `narrow` share their input's storage. They copy a tracked input that none of this crate's
+/// ops made, any tracked input under [`no_grad`](autograd::no_grad), and a view that is already 16 views deep.
 pub mod functional {
     pub use crate::ops::{add, cat, mul, narrow, reshape, transpose};
 }

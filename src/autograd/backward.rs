@@ -12,6 +12,7 @@ use super::outputs::edge_of;
 use super::pass::Pass;
 use super::scope::keeps_backward_graph;
 use super::token::root;
+use crate::backend::cast;
 
 /// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
 ///
@@ -46,9 +47,18 @@ pub fn backward_keeping_graph(loss: &Tensor) -> Result<GradStore> {
 fn gradients_of(loss: &Tensor, frees: bool) -> Result<GradStore> {
     let mut store = GradStore::default();
     for (id, gradient) in propagate(vec![(loss, Gradient::exclusive(loss.ones_like()?))], frees)? {
-        store.insert_id(id, gradient.contiguous()?);
+        store.insert_id(id, in_own_storage(gradient)?);
     }
     Ok(store)
+}
+
+/// Contiguous, and shared with no other variable's, so that an in-place op on one changes no other.
+fn in_own_storage(gradient: Gradient) -> Result<Tensor> {
+    // Our copy is untracked.
+    if keeps_backward_graph() || (gradient.is_exclusive() && gradient.is_contiguous()) {
+        return gradient.contiguous();
+    }
+    Ok(cast(&gradient, gradient.dtype())?.into_tensor())
 }
 
 /// From some tensors' gradients to those of the variables that they depend on.
@@ -74,9 +84,13 @@ fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
     let mut pass = std::mem::take(&mut *guest.pass());
     for variable in root.sorted_nodes().into_iter().filter(|tensor| tensor.is_variable()) {
         if let Some(gradient) = by_stock_ops.remove(variable) {
-            // candle's sum may be tracked, and would hold on to the graph.
-            let gradient = if keeps_backward_graph() { gradient } else { gradient.detach() };
-            pass.deposit(&Edge::Foreign(variable.clone()), Gradient::shared(gradient).into())?;
+            // candle's sum is a new tensor. It may be tracked, and would hold on to the graph.
+            let gradient = if keeps_backward_graph() {
+                Gradient::shared(gradient)
+            } else {
+                Gradient::exclusive(gradient.detach())
+            };
+            pass.deposit(&Edge::Foreign(variable.clone()), gradient.into())?;
         }
     }
     Ok(pass)

@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use candle_core::{DType, Result, Tensor, TensorId};
+use candle_core::{Result, Tensor, TensorId, bail};
 
 use super::custom_op::attach;
 use super::gradient::Gradient;
@@ -41,14 +41,25 @@ impl Guest {
 
     /// The guest of the call that lent `grad`, which must be candle's own reference. A new one if it has none.
     pub fn of(grad: &Tensor) -> Arc<Self> {
-        let address = std::ptr::from_ref(grad).addr();
-        let known = UNDER_WAY.with_borrow(|guests| {
-            guests.iter().filter(|(known, _)| *known == address).find_map(|(_, guest)| guest.upgrade())
-        });
-        known.unwrap_or_else(|| {
+        Self::under_way(grad).unwrap_or_else(|| {
             let guest = Arc::new(Self::default());
             guest.enter(grad);
             guest
+        })
+    }
+
+    /// The same for a token's gradient, which only a guest can have given to candle.
+    pub fn that_woke(grad: &Tensor) -> Result<Arc<Self>> {
+        match Self::under_way(grad) {
+            Some(guest) => Ok(guest),
+            None => bail!("backward: the pass was lost inside candle; this version of it is not supported"),
+        }
+    }
+
+    fn under_way(grad: &Tensor) -> Option<Arc<Self>> {
+        let address = std::ptr::from_ref(grad).addr();
+        UNDER_WAY.with_borrow(|guests| {
+            guests.iter().filter(|(known, _)| *known == address).find_map(|(_, guest)| guest.upgrade())
         })
     }
 
@@ -71,8 +82,7 @@ impl Guest {
         }
         // candle adds it to zeros. Because it is tracked, that sum keeps it, and so the closure, alive.
         let guest = self.clone();
-        let zero = Fresh::zeros(().into(), DType::F32, token.device())?;
-        let holder = attach("token", &[token], zero, move |_, _| {
+        let holder = attach("token", &[token], Fresh::placeholder(token.device())?, move |_, _| {
             let _held = &guest;
             Ok(Default::default())
         });

@@ -1,5 +1,6 @@
 //! The graph of this crate's own ops. It holds what each op keeps, and none of their outputs.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -30,10 +31,10 @@ pub struct Node {
     pub output_count: usize,
     /// Whether a gradient from here has to pass through one of candle's ops.
     pub follows_stock_op: bool,
-    /// The length of the longest chain of nodes before this one.
-    depth: usize,
-    /// An ancestor on that chain. Following these links reaches any depth in a logarithmic number of steps.
-    skip: Option<Producer>,
+    /// The longest chain of nodes that ends here.
+    main_chain: Chain,
+    /// The one that turns to the next longest input wherever two meet, as a running sum does.
+    side_chain: Chain,
     /// With all that it keeps. `None` once a pass has freed it.
     backward: Mutex<Option<Arc<Backward>>>,
 }
@@ -76,26 +77,26 @@ impl Edge {
 
 impl Node {
     pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Arc<Backward>) -> Self {
-        let deepest = inputs.iter().filter_map(Edge::producer).max_by_key(|producer| producer.node.depth);
+        let mut parents = Vec::from_iter(inputs.iter().filter_map(Edge::producer));
+        parents.sort_by_key(|parent| Reverse(parent.node.main_chain.length));
         Self {
             name,
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             output_count,
             follows_stock_op: inputs.iter().any(Edge::follows_stock_op),
-            depth: deepest.map_or(0, |parent| parent.node.depth + 1),
-            skip: deepest.map(skip_from).cloned(),
+            main_chain: Chain::after(parents.first().copied(), |node| &node.main_chain),
+            side_chain: Chain::after(parents.get(1).or(parents.first()).copied(), |node| &node.side_chain),
             backward: Mutex::new(Some(backward)),
             inputs,
         }
     }
 
-    /// The token of a far ancestor, if this node should hang from one.
+    /// The tokens of far ancestors that this node should hang from, before its inputs'.
     ///
     /// candle sorts a graph by recursion, but never enters a tensor twice. Sent to a far ancestor first, it finds the
-    /// rest of a chain mostly done, so its stack grows with the logarithm of the depth.
-    pub fn far_ancestor(&self) -> Option<&Tensor> {
-        const FAR: usize = 16;
-        self.skip.as_ref().filter(|ancestor| self.depth - ancestor.node.depth >= FAR).map(|ancestor| &ancestor.token)
+    /// rest of a chain mostly done, so its stack grows with the logarithm of the length.
+    pub fn far_ancestors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.side_chain, &self.main_chain].into_iter().filter_map(Chain::far_token)
     }
 
     /// Runs the op's backward pass. With `frees`, what it kept goes once the terms have been used.
@@ -112,20 +113,41 @@ impl Node {
     }
 }
 
-/// Myers' rule: two skips of equal length merge into one, so the lengths count in skew binary.
-fn skip_from(parent: &Producer) -> &Producer {
-    if let Some(first) = &parent.node.skip
-        && let Some(second) = &first.node.skip
-        && parent.node.depth - first.node.depth == first.node.depth - second.node.depth
-    {
-        return second;
+/// A node's place on a path through its ancestors.
+#[derive(Default)]
+struct Chain {
+    /// The number of nodes before this one.
+    length: usize,
+    /// An ancestor on the path. Following these links reaches any other in a logarithmic number of steps.
+    skip: Option<Producer>,
+    skip_length: usize,
+}
+
+impl Chain {
+    /// The one that goes on from `parent`'s. `of` finds it in a node.
+    fn after(parent: Option<&Producer>, of: fn(&Node) -> &Self) -> Self {
+        let Some(parent) = parent else { return Self::default() };
+        let first = of(&parent.node);
+        let length = first.length + 1;
+        match first.skip.as_ref().map(|ancestor| of(&ancestor.node)) {
+            // Myers' rule: two skips of equal length merge into one, so the lengths count in skew binary.
+            Some(second) if second.skip_length == first.skip_length => {
+                Self { length, skip: second.skip.clone(), skip_length: 2 * first.skip_length + 1 }
+            }
+            _ => Self { length, skip: Some(parent.clone()), skip_length: 1 },
+        }
     }
-    parent
+
+    fn far_token(&self) -> Option<&Tensor> {
+        const FAR: usize = 16;
+        self.skip.as_ref().filter(|_| self.skip_length >= FAR).map(|ancestor| &ancestor.token)
+    }
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
-        drop_without_recursion((std::mem::take(&mut self.inputs), self.skip.take(), lock(&self.backward).take()));
+        let skips = [self.main_chain.skip.take(), self.side_chain.skip.take()];
+        drop_without_recursion((std::mem::take(&mut self.inputs), skips, lock(&self.backward).take()));
     }
 }
 

@@ -100,13 +100,14 @@ impl Op {
         view: Tensor,
         backward: impl Fn(Gradient) -> Result<Terms> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        if !self.wants_any() {
+        if !source.track_op() || !source.dtype().is_float() {
             return Ok(view.detach());
         }
-        if view.id() == source.id() {
+        if self.wants_any() && view.id() == source.id() {
             return Ok(view);
         }
-        if !takes_views(source) {
+        // Under `no_grad`, an untracked view would let an in-place op overwrite a tracked tensor.
+        if !self.wants_any() || !takes_views(source) {
             return self.record(cast(&view, view.dtype())?, backward);
         }
         register_view(source, &view, self.into_producer(1, of_one_output(backward))?);

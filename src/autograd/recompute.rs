@@ -12,7 +12,7 @@ use super::outputs::edge_of;
 use super::replay::{run_again, run_first};
 use super::scope::{is_recording, keeps_backward_graph, wants_gradient, with_recording};
 use crate::backend::cast;
-use crate::tensor::{check_float, checksum};
+use crate::tensor::{Fresh, check_float, check_same_device, checksum};
 
 /// What a recomputed closure returns: a `Tensor`, or an array of them. It can't be named outside the crate.
 pub trait Outputs: Sized {
@@ -68,24 +68,26 @@ pub fn recompute<const N: usize, O: Outputs>(
         return function(inputs);
     }
     let tracked = inputs.map(wants_gradient);
-    let run = move |inputs: [&Tensor; N]| -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-        let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| leaf(input, tracked));
-        let leaves: Vec<Tensor> = leaves.collect::<Result<_>>()?;
-        let outputs = function(std::array::from_fn(|index| &leaves[index]))?;
+    let run = move |inputs: [&Tensor; N], is_second: bool| -> Result<(Vec<Leaf>, Vec<Tensor>)> {
+        let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| Leaf::new(input, tracked, is_second));
+        let leaves: Vec<Leaf> = leaves.collect::<Result<_>>()?;
+        let outputs = function(std::array::from_fn(|index| &leaves[index].copy))?;
         Ok((leaves, outputs.into_tensors()))
     };
 
     let first = next_serial();
-    let ((leaves, outputs), keys) = run_first(|| run(inputs))?;
+    let ((leaves, outputs), keys) = run_first(|| run(inputs, false))?;
     outputs.iter().try_for_each(|output| check_float("recompute", output.dtype()))?;
     let variables = captured_variables(&outputs, &leaves, first)?;
+    let sources = Vec::from_iter(inputs.into_iter().chain(&variables));
+    check_one_device(sources.iter().copied().filter(|source| wants_gradient(source)).chain(&outputs))?;
     let checksums = checksums_of(&outputs)?;
     let values = outputs.iter().map(|output| cast(output, output.dtype())).collect::<Result<_>>()?;
 
-    let op = Op::new("recompute", &Vec::from_iter(inputs.into_iter().chain(&variables)));
+    let op = Op::new("recompute", &sources);
     let kept = inputs.map(|input| op.keep(input));
     let outputs = op.record_many(values, move |gradients| {
-        let (leaves, outputs) = with_recording(true, || run_again(keys.clone(), || run(kept.each_ref())))?;
+        let (leaves, outputs) = with_recording(true, || run_again(keys.clone(), || run(kept.each_ref(), true)))?;
         if checksums_of(&outputs)? != checksums {
             bail!(
                 "recompute: the closure gave other values when it ran again; it must not use candle's random ops, \
@@ -94,7 +96,8 @@ pub fn recompute<const N: usize, O: Outputs>(
         }
         let seeds = outputs.iter().zip(gradients).filter_map(|(output, gradient)| Some((output, gradient?)));
         let mut found = propagate(seeds.collect(), true)?;
-        Ok(leaves.iter().chain(&variables).map(|tensor| found.remove(&tensor.id()).map(Term::Whole)).collect())
+        let ends = leaves.iter().map(|leaf| leaf.end.as_ref()).chain(variables.iter().map(Some));
+        Ok(ends.map(|end| found.remove(&end?.id()).map(Term::Whole)).collect())
     })?;
     match O::from_tensors(outputs) {
         Some(outputs) => Ok(outputs),
@@ -102,36 +105,60 @@ pub fn recompute<const N: usize, O: Outputs>(
     }
 }
 
-/// A copy of `input` at which the closure's graph ends. Untracked floats are copied too, in case an in-place op
-/// overwrites one.
-fn leaf(input: &Tensor, tracked: bool) -> Result<Tensor> {
-    if !input.dtype().is_float() {
-        return Ok(input.detach());
+/// An input as the closure sees it.
+struct Leaf {
+    /// Untracked floats are copied too, in case an in-place op overwrites one.
+    copy: Tensor,
+    /// If the input is tracked, a variable at which the closure's graph ends. A pass files the gradient under its id.
+    end: Option<Tensor>,
+}
+
+impl Leaf {
+    fn new(input: &Tensor, tracked: bool, is_second_run: bool) -> Result<Self> {
+        if !input.dtype().is_float() {
+            return Ok(Self { copy: input.detach(), end: None });
+        }
+        let values = cast(input, input.dtype())?;
+        if !tracked {
+            return Ok(Self { copy: values.into_tensor(), end: None });
+        }
+        let end = Fresh::placeholder(input.device())?.into_variable();
+        let copy = Op::new("recompute", &[&end]).record(values, move |grad| {
+            if !is_second_run {
+                bail!("recompute: the loss depends on a tensor that the closure made but didn't return; return it too")
+            }
+            Ok(vec![Some(grad.into())])
+        })?;
+        Ok(Self { copy, end: Some(end) })
     }
-    let copy = cast(input, input.dtype())?;
-    Ok(if tracked { copy.into_variable() } else { copy.into_tensor() })
+}
+
+/// An op has one token, which candle joins only to tensors on its device.
+fn check_one_device<'a>(mut tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+    let Some(first) = tensors.next() else { return Ok(()) };
+    tensors.try_for_each(|other| check_same_device("recompute", ("one tensor", first), ("another", other)))
 }
 
 fn checksums_of(outputs: &[Tensor]) -> Result<Vec<Option<u64>>> {
     outputs.iter().map(checksum).collect()
 }
 
-/// The variables that `outputs` depend on, besides `leaves`. Our ops among them must all be from `first` on.
-fn captured_variables(outputs: &[Tensor], leaves: &[Tensor], first: Serial) -> Result<Vec<Tensor>> {
-    let mut seen: HashSet<_> = leaves.iter().map(Tensor::id).collect();
+/// The variables that `outputs` depend on, besides the ends of `leaves`. Our ops among them must all be from `first` on.
+fn captured_variables(outputs: &[Tensor], leaves: &[Leaf], first: Serial) -> Result<Vec<Tensor>> {
+    let mut seen: HashSet<_> = leaves.iter().flat_map(|leaf| &leaf.end).map(Tensor::id).collect();
     let mut variables = Vec::new();
-    let mut ends = Vec::new();
+    let mut nodes = Vec::new();
     for tensor in outputs.iter().flat_map(Tensor::sorted_nodes).filter(|tensor| seen.insert(tensor.id())) {
         match edge_of(tensor) {
-            Edge::Output { producer, .. } => ends.push(producer.node),
+            Edge::Output { producer, .. } => nodes.push(producer.node),
             _ if tensor.is_variable() => variables.push(tensor.clone()),
             _ => {}
         }
     }
 
-    let inside = ancestors_since(first, ends.clone());
+    let inside = ancestors_since(first, nodes.clone());
     let producers = inside.iter().flat_map(|node| &node.inputs).filter_map(Edge::producer);
-    if let Some(older) = producers.map(|producer| &producer.node).chain(&ends).find(|node| node.serial < first) {
+    if let Some(older) = producers.map(|producer| &producer.node).chain(&nodes).find(|node| node.serial < first) {
         bail!("recompute: the closure captured a tracked tensor that comes from {}; pass it as an input", older.name)
     }
     Ok(variables)

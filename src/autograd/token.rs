@@ -41,12 +41,12 @@ impl Parent {
 /// Gives `node`, which must have a tracked input, its token.
 pub fn producer(node: Node) -> Result<Producer> {
     let node = Arc::new(node);
-    let first = node.far_ancestor().map(Parent::token);
-    let parents = first.into_iter().chain(node.inputs.iter().filter_map(Parent::of)).collect();
+    let first = node.far_ancestors().map(Parent::token);
+    let parents = first.chain(node.inputs.iter().filter_map(Parent::of)).collect();
     // The token holds the node, and the node its parents, so dropping a token drops no other before the node does.
     let held = node.clone();
     let token = hang(node.name, parents, move |grad| {
-        let guest = Guest::of(grad);
+        let guest = Guest::that_woke(grad)?;
         guest.pass().run(&held)?;
         Ok(guest)
     })?;
@@ -70,7 +70,7 @@ fn hang(
     let mut seen = HashSet::new();
     parents.retain(|parent| seen.insert(parent.tensor.id()));
     while parents.len() + usize::from(needs_variable(&parents)) > MAX_PARENTS {
-        let pairs = parents.chunks(2).map(|pair| link(name, pair.to_vec(), |grad| Ok(Guest::of(grad))));
+        let pairs = parents.chunks(2).map(|pair| link(name, pair.to_vec(), Guest::that_woke));
         parents = pairs.map(|token| Ok(Parent::token(&token?))).collect::<Result<_>>()?;
     }
     link(name, parents, run)

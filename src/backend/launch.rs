@@ -147,7 +147,8 @@ impl<'a> Launch<'a> {
         self.check()?;
         let device = self.like.device();
         let created = std::mem::take(&mut self.created).into_iter();
-        if self.like.elem_count() == 0 {
+        // candle's count of elements wraps round.
+        if self.like.dims().contains(&0) {
             return created.map(|(shape, dtype)| Fresh::zeros(shape, dtype, device)).collect();
         }
         let mut buffers: Vec<_> =

@@ -36,6 +36,9 @@ pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
     if target.dims() != [a.dim(0)?, b.dim(1)?] {
         bail!("matmul: the product of {:?} and {:?} can't be added to {:?}", a.dims(), b.dims(), target.dims())
     }
+    if target.elem_count() == 0 {
+        return Ok(());
+    }
     let is_operand = [a, b].iter().any(|operand| storage_address(operand) == storage_address(target));
     let has_product_dtype = target.dtype() == a.dtype() && a.dtype() == compute_dtype(a.dtype());
     match target.layout().contiguous_offsets() {

@@ -6,8 +6,8 @@ use candle_core::{Result, Tensor, bail};
 use crate::autograd::{Gradient, Op, Term, prefers_stock_ops};
 use crate::backend::{cast, reshaped};
 
-/// `x` in another shape, in which one size may be `()`. It copies only if `x` is not contiguous, or is a tracked tensor
-/// that no op of this crate made.
+/// `x` in another shape, in which one size may be `()`. It is a copy if `x` is not contiguous, and otherwise
+/// [usually a view](crate::functional#views).
 pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
     let shape = match shape.into_shape(x.elem_count()) {
         Ok(shape) => shape,
@@ -30,7 +30,7 @@ pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
     }
 }
 
-/// `x` with two dimensions swapped. It copies only if `x` is a tracked tensor that no op of this crate made.
+/// `x` with two dimensions swapped. It is [usually a view](crate::functional#views).
 pub fn transpose(x: &Tensor, first: impl Dim, second: impl Dim) -> Result<Tensor> {
     let first = first.to_index(x.shape(), "transpose")?;
     let second = second.to_index(x.shape(), "transpose")?;
@@ -42,8 +42,8 @@ pub fn transpose(x: &Tensor, first: impl Dim, second: impl Dim) -> Result<Tensor
         .record_view(x, view, move |grad| Ok(vec![Some(grad.rearranged(|grad| grad.transpose(first, second))?.into())]))
 }
 
-/// `length` slices of `x` along `dim`, from `start` on. It copies them only if `x` is a tracked tensor that no op of
-/// this crate made. The gradients of all parts of one tensor go into one buffer.
+/// `length` slices of `x` along `dim`, from `start` on. It is [usually a view](crate::functional#views).
+/// Where one of this crate's ops made `x`, the gradients of all its parts go into one buffer.
 pub fn narrow(x: &Tensor, dim: impl Dim, start: usize, length: usize) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "narrow")?;
     let view = x.narrow(dim, start, length)?;

@@ -58,6 +58,24 @@ fn chains_of_views_and_of_residual_sums_are_as_safe() -> Result<()> {
 }
 
 #[test]
+fn a_running_sum_beside_a_longer_chain_is_as_safe() -> Result<()> {
+    const STEPS: usize = 33_000;
+    on_a_small_stack(|| {
+        let x = variable(&Tensor::new(&[0f64], CPU)?);
+        for (_, backward) in PASSES {
+            let mut state = x.clone();
+            let mut total = x.clone();
+            for _ in 0..STEPS {
+                state = tanh(&tanh(&state)?)?;
+                total = functional::add(&total, &state)?;
+            }
+            assert_eq!(gradient(&backward(&total.sum_all()?)?, &x)?, [STEPS as f64 + 1.0]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn an_op_takes_50_000_inputs() -> Result<()> {
     on_a_small_stack(|| {
         let x = variable(&Tensor::zeros(1, DType::F32, CPU)?);

@@ -1,12 +1,12 @@
 //! `functional`'s sums, products, views and concatenation, beside candle's own in f64.
 
 use anyhow::{Context, Result};
-use candle_core::{D, DType, Tensor};
+use candle_core::{D, DType, Module, Tensor};
 use candle_layers::functional::{add, cat, mul, narrow, reshape, transpose};
 use candle_layers::{LeakyReLUOptions, autograd, leaky_relu};
 
 use crate::common::*;
-use crate::{CPU, PASSES, gradient, random_variable, tanh, variable};
+use crate::{CPU, PASSES, gradient, linear, random_variable, tanh, variable};
 
 type Function = fn(&[Tensor]) -> candle_core::Result<Tensor>;
 
@@ -97,6 +97,14 @@ fn empty_tensors_have_empty_or_zero_gradients() -> Result<()> {
         assert_eq!(gradients.get(&empty).context("no gradient")?.dims(), [0, 3]);
         assert_eq!(gradient(&gradients, &bias)?, [0.0; 3]);
         assert_eq!(gradient(&gradients, &full)?, [1.0; 6]);
+
+        let layer = linear(3, 3, 0);
+        let thrice = cat(&[layer.forward(&empty)?, layer.forward(&empty)?, layer.forward(&empty)?], 0)?;
+        assert_eq!(gradient(&backward(&thrice)?, layer.weight())?, [0.0; 9]);
+        let featureless = variable(&Tensor::zeros((4, 0), DType::F32, CPU)?);
+        let layer = linear(0, 3, 0);
+        let twice = add(&layer.forward(&featureless)?, &layer.forward(&featureless)?)?;
+        assert_eq!(backward(&twice)?.get(&featureless).context("no gradient")?.dims(), [4, 0]);
     }
     Ok(())
 }
@@ -124,10 +132,32 @@ fn integers_are_served_too() -> Result<()> {
 }
 
 #[test]
+fn a_view_under_no_grad_cannot_overwrite_a_variable() -> Result<()> {
+    let weight = variable(&Tensor::new(&[[-1f32, 2.0], [-3.0, 4.0]], CPU)?);
+    let in_place = LeakyReLUOptions::default().negative_slope(0.5).inplace(true);
+    let row = autograd::no_grad(|| leaky_relu(&narrow(&weight, 0, 0, 1)?, in_place))?;
+    assert_eq!(values(&row), [-0.5, 2.0]);
+    assert_eq!(values(&weight), [-1.0, 2.0, -3.0, 4.0]);
+    Ok(())
+}
+
+#[test]
+fn the_gradients_of_two_terms_share_no_storage() -> Result<()> {
+    let a = random_variable(2, 0);
+    let b = random_variable(2, 1);
+    let gradients = autograd::backward(&add(&a, &b)?)?;
+    gradients.get(&a).context("no gradient")?.zero_set()?;
+    assert_eq!(gradient(&gradients, &b)?, [1.0; 2]);
+    Ok(())
+}
+
+#[test]
 fn what_does_not_fit_is_refused() -> Result<()> {
     let x = random_variable((2, 3), 0);
     assert_refused(add(&x, &random(2, 0)), &["add", "[2, 3]", "[2]"]);
     assert_refused(mul(&x, &x.to_dtype(DType::F64)?), &["mul", "f32", "f64"]);
+    let tall = random((1, 1), 0).broadcast_as((1 << 32, 1))?;
+    assert_refused(add(&tall, &tall.t()?), &["too large"]);
     assert_refused(reshape(&x, (4, 2)), &["reshape", "[2, 3]", "[4, 2]"]);
     assert_refused(transpose(&x, 0, 2), &["transpose", "2"]);
     assert_refused(narrow(&x, 1, 2, 2), &["narrow"]);

@@ -112,3 +112,33 @@ fn what_cannot_be_run_again_is_an_error() -> Result<()> {
     assert_refused(recompute([&x], |[x]| x.argmax(0)), &["recompute", "u32"]);
     Ok(())
 }
+
+#[test]
+fn a_tensor_that_leaves_the_closure_by_another_way_is_an_error() -> Result<()> {
+    let x = random_variable(8, 0);
+    for (_, pass) in PASSES {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let y = recompute([&x], move |[x]| {
+            sender.send(mul(x, x)?).map_err(candle_core::Error::msg)?;
+            tanh(x)
+        })?;
+        assert_refused(pass(&add(&y, &receiver.recv()?)?), &["recompute", "didn't return"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn it_runs_on_every_device_with_stock_ops_and_views_inside() -> Result<()> {
+    for (device, dtype) in targets() {
+        let x = variable(&vector(&[1.0, 2.0, 3.0], &device, dtype));
+        let weight = variable(&vector(&[0.5, -2.0], &device, dtype));
+        for (_, pass) in PASSES {
+            let captured = weight.clone();
+            let y = recompute([&x], move |[x]| mul(&functional::narrow(x, 0, 1, 2)?.sqr()?, &captured))?;
+            let gradients = pass(&y)?;
+            assert_eq!(gradient(&gradients, &x)?, [0.0, 2.0, -12.0]);
+            assert_eq!(gradient(&gradients, &weight)?, [4.0, 9.0]);
+        }
+    }
+    Ok(())
+}
