@@ -37,7 +37,19 @@ impl Unwritten {
             // SAFETY: as above.
             Device::Metal(device) => Storage::Metal(unsafe { device.alloc_uninit(&padded(), dtype)? }),
         };
-        Ok(Self { storage, shape })
+        let unwritten = Self { storage, shape };
+        #[cfg(test)]
+        let unwritten = unwritten.poisoned();
+        Ok(unwritten)
+    }
+
+    /// A recycled allocation may already hold the right answer.
+    #[cfg(test)]
+    fn poisoned(mut self) -> Self {
+        if let StorageMut::UnwrittenCpu(bytes) = self.storage_mut() {
+            bytes.fill(MaybeUninit::new(0x7b));
+        }
+        self
     }
 
     pub fn storage_mut(&mut self) -> StorageMut<'_> {
