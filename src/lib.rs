@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 // The kernel tests share their table of ops with the integration tests.
 #[cfg(test)]
@@ -41,7 +42,7 @@ pub use layer::{
     layer_norm, layer_norm_no_bias, rms_norm,
 };
 pub use model::{LayerConfig, ModelConfig, Sequential};
-pub use ops::prelu;
+pub use ops::{defer_checks, prelu};
 pub use random::Generator;
 pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
 
@@ -116,6 +117,7 @@ pub mod loss {
     mod binary_cross_entropy;
     mod cross_entropy;
     mod reduction;
+    mod targets;
 
     pub use binary_cross_entropy::{
         BCEWithLogitsOptions, binary_cross_entropy_with_logits, binary_cross_entropy_with_logits_with,
@@ -128,17 +130,22 @@ pub mod loss {
 pub mod optim {
     mod accumulator;
     mod adamw;
+    mod clip;
 
     pub use accumulator::Accumulator;
     pub use adamw::AdamW;
     pub use candle_nn::{Optimizer, ParamsAdamW};
 }
 
-// For `impl_layer!`, tests and benchmarks.
+// For `impl_layer!`, tests, benchmarks and `check_device`.
 #[doc(hidden)]
 pub use autograd::isolate::isolate_backward as __isolate_backward;
 #[doc(hidden)]
+pub use backend::compile_kernels as __compile_kernels;
+#[doc(hidden)]
 pub use candle_core::Result as __Result;
+#[doc(hidden)]
+pub use tensor::{Tally as __Tally, tally as __tally};
 #[doc(hidden)]
 pub use tree::{Field as __Field, FieldKind as __FieldKind};
 

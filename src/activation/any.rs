@@ -17,6 +17,7 @@ use super::sigmoid::{LogSigmoid, Mish, SiLU, Sigmoid, Softplus, Softsign, Tanh, 
 use super::softmax::{LogSoftmax, Softmax, Softmax2d, Softmin};
 use crate::config::{Checked, Invalid, Json, Setting, same_name, with_type};
 use crate::ops::{Unary, mul};
+use crate::tensor::elements;
 use crate::tree::{Layer, display_as_layer};
 
 macro_rules! activations {
@@ -176,7 +177,7 @@ pub(super) fn gain_of(call: Unary, name: &dyn Display) -> Result<f64> {
     const CELL: f64 = 1.0 / 8192.0;
     let points: Vec<f64> =
         (0..(2.0 * REACH / CELL) as u32).map(|cell| (f64::from(cell) + 0.5) * CELL - REACH).collect();
-    let values = call.apply(&Tensor::new(&points[..], &Device::Cpu)?, false)?.to_vec1::<f64>()?;
+    let values = elements::<f64>(&call.apply(&Tensor::new(&points[..], &Device::Cpu)?, false)?)?;
     let integral: f64 = points.iter().zip(values).map(|(z, value)| value * value * libm::exp(-0.5 * z * z)).sum();
     let mean_square = integral * CELL / std::f64::consts::TAU.sqrt();
     if !mean_square.is_normal() {

@@ -1,8 +1,9 @@
 //! Compares a backward pass with finite differences.
 
-use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
+use candle_core::{DType, Module, Result, Tensor, Var, bail};
 
 use crate::random::Generator;
+use crate::tensor::{download, elements};
 
 const STEP: f64 = 1e-6;
 const TOLERANCE: f64 = 1e-5;
@@ -13,7 +14,7 @@ const TOLERANCE: f64 = 1e-5;
 /// `x` small, and away from kinks. The error names the first element whose two gradients differ by more than
 /// 1e-5, relatively or absolutely.
 pub fn check_gradient(function: &impl Module, x: &Tensor) -> Result<()> {
-    let x = Var::from_tensor(&x.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?)?;
+    let x = Var::from_tensor(&download(&x.detach())?.to_dtype(DType::F64)?)?;
     let y = function.forward(&x)?;
 
     // Unequal weights, or the gradient of a softmax's sum would be zero whatever its backward does.
@@ -24,8 +25,8 @@ pub fn check_gradient(function: &impl Module, x: &Tensor) -> Result<()> {
         bail!("check_gradient: no gradient reaches the input")
     };
 
-    let point = x.flatten_all()?.to_vec1::<f64>()?;
-    for (index, by_backward) in gradient.flatten_all()?.to_vec1::<f64>()?.into_iter().enumerate() {
+    let point = elements::<f64>(&x)?;
+    for (index, by_backward) in elements::<f64>(&gradient)?.into_iter().enumerate() {
         let at = point[index];
         let step = STEP * at.abs().max(1.0);
         let shifted = |by: f64| {
@@ -33,7 +34,7 @@ pub fn check_gradient(function: &impl Module, x: &Tensor) -> Result<()> {
             moved[index] += by;
             function.forward(&Tensor::from_vec(moved, x.shape(), x.device())?)
         };
-        let rise = shifted(step)?.sub(&shifted(-step)?)?.mul(&weights)?.sum_all()?.to_scalar::<f64>()?;
+        let rise = elements::<f64>(&shifted(step)?.sub(&shifted(-step)?)?.mul(&weights)?.sum_all()?)?[0];
         let by_differences = rise / (2.0 * step);
         let agrees = (by_backward - by_differences).abs() <= TOLERANCE * by_differences.abs().max(1.0);
         if !agrees {

@@ -4,6 +4,8 @@ use std::cell::Cell;
 
 use candle_core::Tensor;
 
+use crate::tensor::with_value;
+
 thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
 
 /// Runs `function` with this crate's ops building no graph on this thread: they keep nothing, and their outputs are
@@ -25,17 +27,7 @@ pub fn no_grad<T>(function: impl FnOnce() -> T) -> T {
 }
 
 pub fn with_recording<T>(recording: bool, function: impl FnOnce() -> T) -> T {
-    /// Restores the setting after a panic too.
-    struct Restore(bool);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            RECORDING.set(self.0);
-        }
-    }
-
-    let _restore = Restore(RECORDING.replace(recording));
-    function()
+    with_value(&RECORDING, recording, function).0
 }
 
 pub fn is_recording() -> bool {

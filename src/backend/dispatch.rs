@@ -17,8 +17,8 @@ pub(super) fn dispatch(
     written: &mut [StorageMut],
 ) -> Result<()> {
     match device {
-        #[cfg(test)]
-        Device::Cpu if gpu::emulator::is_active() => gpu::emulator::run(job, &kernel.gpu, read, written),
+        #[cfg(any(test, feature = "cuda", feature = "metal"))]
+        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => gpu::stand_in::run(job, kernel, read, written),
         Device::Cpu => cpu::run(job, &kernel.cpu, read, written),
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => gpu::cuda::run(job, &kernel.gpu, device, read, written),
@@ -28,6 +28,31 @@ pub(super) fn dispatch(
         Device::Cuda(_) => Err(missing_feature(job.name, "cuda")),
         #[cfg(not(feature = "metal"))]
         Device::Metal(_) => Err(missing_feature(job.name, "metal")),
+    }
+}
+
+/// Compiles for `device` each kernel that `work` would launch there, and gives each one's outcome. The tensors of `work`
+/// are on the CPU, which computes their values: nothing runs on the GPU.
+#[cfg_attr(not(any(feature = "cuda", feature = "metal")), expect(unused_variables))]
+pub fn compile_kernels(device: &Device, work: impl FnOnce()) -> Result<Vec<Result<()>>> {
+    match device.clone() {
+        Device::Cpu => Ok(Vec::new()),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => Ok(gpu::rehearsal::rehearse(
+            gpu::Dialect::Cuda,
+            move |job, tracer, variant| gpu::cuda::compiled(job, tracer, variant, &device).map(drop),
+            work,
+        )),
+        #[cfg(feature = "metal")]
+        Device::Metal(device) => Ok(gpu::rehearsal::rehearse(
+            gpu::Dialect::Metal,
+            move |job, tracer, variant| gpu::metal::compiled(job, tracer, variant, &device).map(drop),
+            work,
+        )),
+        #[cfg(not(feature = "cuda"))]
+        Device::Cuda(_) => Err(missing_feature("compile_kernels", "cuda")),
+        #[cfg(not(feature = "metal"))]
+        Device::Metal(_) => Err(missing_feature("compile_kernels", "metal")),
     }
 }
 

@@ -7,7 +7,7 @@ use super::geometry::{Geometry, Operand, Role, Slot};
 use super::job::Job;
 use super::kernel::Kernel;
 use super::signature::{MAX_OPTIONS, Signature};
-use crate::tensor::{Fresh, Unwritten, compute_dtype, contiguous_strides, storage_address, with_storages_mut};
+use crate::tensor::{Backend, Fresh, Unwritten, compute_dtype, contiguous_strides, storage_address, with_storages_mut};
 
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
 ///
@@ -111,8 +111,7 @@ impl<'a> Launch<'a> {
     /// sums are reproducible.
     pub fn column_sums(mut self) -> Self {
         let (rows, columns) = self.rows_and_columns();
-        // A GPU needs many groups to be busy. On a CPU each costs a row of memory traffic.
-        let groups = if self.like.device().is_cpu() { 32 } else { 1024 };
+        let groups = Backend::of(self.like.device()).column_sum_groups();
         self.rows_per_group = rows.div_ceil(groups).max(8);
         let shape = (rows.div_ceil(self.rows_per_group), columns).into();
         let dtype = compute_dtype(self.like.dtype());
@@ -178,6 +177,7 @@ impl<'a> Launch<'a> {
             name: self.name,
             by_rows: self.signature.by_rows,
             random: self.signature.random,
+            sum_passes: self.signature.sum_passes,
             geometry: Geometry::new(self.like.dims(), self.along, self.operands),
             options,
             noise_key: self.noise_key,

@@ -1,16 +1,19 @@
-//! Matrix products, on any device. On the CPU, half types are multiplied in f32 and rounded once.
+//! Matrix products, on any device. Half types are summed in f32. A GPU rounds the product before it adds a bias, and
+//! the CPU only after.
 
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::basic::{add, add_into, cast};
 use super::cpu::{self, Addend};
-use crate::tensor::{Fresh, StorageMut, Unwritten, compute_dtype, storage_address, with_storages_mut};
+use crate::tensor::{
+    Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, is_half, storage_address, with_storages_mut,
+};
 
 /// `a · b + bias`, for matrices of any layout.
 pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
     let dtype = a.dtype();
-    if !a.device().is_cpu() {
-        let product = stock_product(a, b)?;
+    if is_on_gpu(a) {
+        let product = gpu_product(a, b)?;
         return match bias {
             Some(bias) => add(&product, bias, dtype),
             None => cast(&product, dtype),
@@ -21,6 +24,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
         return cast(&matmul(&widen(a)?, &widen(b)?, bias.as_ref())?.into_tensor(), dtype);
     }
     let mut output = Unwritten::new((a.dim(0)?, b.dim(1)?).into(), dtype, a.device())?;
+    count_product(a);
     cpu::matmul(a, b, bias.map_or(Addend::Nothing, Addend::Bias), &mut output.storage_mut())?;
     // SAFETY: the product has checked the output's size, and filled it.
     Ok(unsafe { output.assume_written() })
@@ -28,7 +32,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
 
 /// `a · b` in storage of its own. Where it need not be [`Fresh`], a GPU is spared a copy.
 pub fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    if a.device().is_cpu() { Ok(matmul(a, b, None)?.into_tensor()) } else { stock_product(a, b) }
+    if is_on_gpu(a) { gpu_product(a, b) } else { Ok(matmul(a, b, None)?.into_tensor()) }
 }
 
 /// Adds `a · b` to the matrix `target`, in place.
@@ -42,7 +46,8 @@ pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
     let is_operand = [a, b].iter().any(|operand| storage_address(operand) == storage_address(target));
     let has_product_dtype = target.dtype() == a.dtype() && a.dtype() == compute_dtype(a.dtype());
     match target.layout().contiguous_offsets() {
-        Some((start, end)) if target.device().is_cpu() && has_product_dtype && !is_operand => {
+        Some((start, end)) if !is_on_gpu(target) && has_product_dtype && !is_operand => {
+            count_product(a);
             let size = target.dtype().size_in_bytes();
             with_storages_mut(&[target], Vec::new(), &|storages| {
                 let [StorageMut::Cpu(bytes)] = storages else { bail!("matmul: a tensor is not on the CPU") };
@@ -58,12 +63,34 @@ pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
 
 /// `a · b + bias` from candle's own ops, whose backward passes can be differentiated again.
 pub fn stock_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    let dtype = if a.device().is_cpu() { compute_dtype(a.dtype()) } else { a.dtype() };
+    let dtype = if is_on_gpu(a) { a.dtype() } else { compute_dtype(a.dtype()) };
     let mut result = stock_product(&a.to_dtype(dtype)?, &b.to_dtype(dtype)?)?;
     if let Some(bias) = bias {
         result = result.broadcast_add(&bias.to_dtype(dtype)?)?;
     }
     result.to_dtype(a.dtype())
+}
+
+fn is_on_gpu(tensor: &Tensor) -> bool {
+    Backend::of(tensor.device()).is_gpu()
+}
+
+/// No library states its order of summation, so every term counts.
+fn count_product(a: &Tensor) {
+    count(|tally| {
+        tally.launches += 1;
+        tally.half_roundings += usize::from(is_half(a.dtype()));
+        tally.additions += a.dims().last().unwrap_or(&0);
+    });
+}
+
+fn gpu_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    count_product(a);
+    match a.device() {
+        #[cfg(any(test, feature = "cuda", feature = "metal"))]
+        candle_core::Device::Cpu => super::gpu::stand_in::product(a, b),
+        _ => stock_product(a, b),
+    }
 }
 
 /// candle's matmul takes only dense or transposed matrices, and not empty ones.

@@ -17,6 +17,7 @@ mod sums;
 mod tests;
 
 pub(crate) use basic::{add, add_into, cast, concatenate, mul, reshaped};
+pub use dispatch::compile_kernels;
 pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
 pub(crate) use matmul::{add_product_into, matmul, product, stock_matmul};

@@ -3,10 +3,10 @@
 use candle_core::{DType, Result, bail};
 
 use super::geometry::{Operand, Role};
-use crate::formula::{Map, Row, RowMap};
+use crate::formula::{MAX_ROW_RESULTS, Map, Row, RowMap};
 use crate::tensor::check_float;
 
-/// The most inputs and outputs of one kernel, together. A random kernel's draws count as one.
+/// The most inputs and outputs of one kernel, together. Draws and the columns' numbers count as one.
 pub const MAX_OPERANDS: usize = 16;
 /// The most options of one kernel.
 pub const MAX_OPTIONS: usize = 8;
@@ -18,6 +18,9 @@ pub struct Signature {
     pub random: bool,
     /// Whether the first output holds other values for a while, so that it can't be an input too.
     pub parks_in_output: bool,
+    /// The passes that sum along the row.
+    pub sum_passes: usize,
+    numbers_columns: bool,
     inputs: usize,
     integer_inputs: &'static [usize],
     outputs: usize,
@@ -45,8 +48,16 @@ impl Signature {
     /// Runs the formula over a row that only counts its passes. A formula can't branch on a value, so it makes the
     /// same passes over every row.
     pub fn of_rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
-        let mut signature =
-            Self { by_rows: true, inputs: I, integer_inputs: M::INTEGER_INPUTS, options: P, ..Self::default() };
+        let numbers_columns = M::NUMBERS_COLUMNS;
+        let inputs = I - usize::from(numbers_columns);
+        let mut signature = Self {
+            by_rows: true,
+            numbers_columns,
+            inputs,
+            integer_inputs: M::INTEGER_INPUTS,
+            options: P,
+            ..Self::default()
+        };
         M::apply(&mut signature, [1.0; P]);
         signature
     }
@@ -66,7 +77,7 @@ impl Signature {
                 bail!("{name}: the kernel takes {wanted} {things}, but was launched with {given}")
             }
         }
-        if operands.len() + usize::from(self.random) > MAX_OPERANDS {
+        if operands.len() + usize::from(self.random || self.numbers_columns) > MAX_OPERANDS {
             bail!("{name}: a kernel takes at most {MAX_OPERANDS} operands")
         }
         if self.writes > 1 || (self.parks_in_output && self.outputs == 0) {
@@ -99,10 +110,12 @@ impl<const I: usize> Row<f64, I> for Signature {
     }
 
     fn sums<const K: usize>(&mut self, _: impl Fn([f64; I]) -> [f64; K]) -> [f64; K] {
+        self.sum_passes += 1;
         [1.0; K]
     }
 
     fn sum_and_keep(&mut self, _: impl Fn([f64; I]) -> f64) -> f64 {
+        self.sum_passes += 1;
         self.parks_in_output = true;
         1.0
     }
@@ -113,7 +126,8 @@ impl<const I: usize> Row<f64, I> for Signature {
         self.writes += 1;
     }
 
-    fn finish(&mut self, _: f64) {
-        self.row_results = 1;
+    fn finish<const K: usize>(&mut self, _: [f64; K]) {
+        const { assert!(K <= MAX_ROW_RESULTS, "a formula gives at most 4 results for a row") };
+        self.row_results = K;
     }
 }

@@ -14,7 +14,7 @@ impl RowMap<1, 0> for RowSum {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
         let [sum] = pass!(row.sums(|x| x));
-        row.finish(sum);
+        row.finish([sum]);
     }
 }
 

@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::error::file_error;
-use crate::tensor::{bytes, overwrite};
+use crate::tensor::{Backend, bytes, overwrite};
 
 /// The safetensors library's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -114,15 +114,19 @@ impl Entry {
     /// A new CPU tensor, in the file's dtype.
     pub fn read(&self) -> Result<Tensor> {
         let tensor = Tensor::zeros(self.dims(), self.dtype()?, &Device::Cpu)?;
-        self.read_into(&tensor)?;
+        self.read_bytes_into(&tensor)?;
         Ok(tensor)
     }
 
     /// Overwrites a contiguous tensor of the same shape.
     pub fn read_into(&self, target: &Tensor) -> Result<()> {
-        if !bytes::is_on_host(target) || target.dtype() != self.dtype()? {
+        if Backend::of(target.device()).is_gpu() || target.dtype() != self.dtype()? {
             return overwrite(target, &self.read()?);
         }
+        self.read_bytes_into(target)
+    }
+
+    fn read_bytes_into(&self, target: &Tensor) -> Result<()> {
         let Shard { path, file, data_start } = &*self.shard;
         bytes::with_bytes_mut(target, |bytes| {
             let mut file = file;

@@ -6,12 +6,12 @@ use std::path::Path;
 use candle_core::{Device, Result, Tensor};
 
 use super::source::Source;
-use crate::tensor::transfer;
+use crate::tensor::upload;
 
 /// Reads every tensor of a file, a shard index, or a folder that holds either.
 pub fn read(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, Tensor>> {
     let source = Source::open(path.as_ref())?;
-    source.entries.iter().map(|(name, entry)| Ok((name.clone(), transfer(&entry.read()?, device)?))).collect()
+    source.entries.iter().map(|(name, entry)| Ok((name.clone(), upload(&entry.read()?, device)?))).collect()
 }
 
 /// Reads a checkpoint's metadata, less the crate's own records, and none of its tensors.

@@ -5,14 +5,14 @@ use std::fs::File;
 use std::io::{BufWriter, ErrorKind, Write};
 use std::path::Path;
 
-use candle_core::{Device, Error, Result, Tensor, bail};
+use candle_core::{Error, Result, Tensor, bail};
 use safetensors::tensor::TensorInfo;
 use serde_json::json;
 
 use super::error::file_error;
 use super::file::MAX_HEADER_BYTES;
 use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
-use crate::tensor::{bytes, transfer};
+use crate::tensor::{bytes, download};
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -50,7 +50,7 @@ pub fn save_with_records(
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
             for (_, tensor) in tensors.iter().filter(|(_, tensor)| tensor.elem_count() > 0) {
-                let tensor = transfer(&tensor.detach(), &Device::Cpu)?.contiguous()?;
+                let tensor = download(&tensor.detach())?.contiguous()?;
                 bytes::with_bytes(&tensor, |bytes| Ok(file.write_all(bytes)?))?;
             }
             Ok(file.flush()?)

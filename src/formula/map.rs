@@ -4,6 +4,9 @@ use std::marker::PhantomData;
 
 use super::real::Real;
 
+/// The most results that a [`RowMap`] gives for each row.
+pub const MAX_ROW_RESULTS: usize = 4;
+
 /// An elementwise formula with `I` inputs, `O` outputs and `P` options.
 pub trait Map<const I: usize, const O: usize, const P: usize>: 'static {
     /// Whether the last option is replaced, for each element, by a uniform draw from `[0, 1)`.
@@ -33,6 +36,8 @@ impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize, const INDE
 pub trait RowMap<const I: usize, const P: usize>: 'static {
     /// The inputs that hold integers. The formula sees them as reals, which are exact up to 2²⁴ in f32.
     const INTEGER_INPUTS: &[usize] = &[];
+    /// Whether the last input is no operand, but each element's place in its row, which is exact up to 2²⁴ in f32.
+    const NUMBERS_COLUMNS: bool = false;
 
     fn apply<R: Real>(row: &mut impl Row<R, I>, options: [R; P]);
 }
@@ -55,8 +60,8 @@ pub trait Row<R: Real, const I: usize> {
     /// Writes `O` outputs, and adds `C` terms to the sums that run down each column. Call it at most once.
     fn write<const O: usize, const C: usize>(&mut self, values: impl Fn([R; I]) -> ([R; O], [R; C]));
 
-    /// Writes the launch's one result per row.
-    fn finish(&mut self, result: R);
+    /// Writes the launch's `K` results for this row, at most [`MAX_ROW_RESULTS`]. Call it at most once.
+    fn finish<const K: usize>(&mut self, results: [R; K]);
 }
 
 /// `pass!(row.max(|[x]| x))` makes that call with the closure inlined.

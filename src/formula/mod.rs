@@ -11,7 +11,7 @@ mod real;
 pub(crate) use derivative::Derivative;
 pub use derivative::Formula;
 pub(crate) use leak::{leak, leaky};
-pub(crate) use map::{Map, OneOutput, Row, RowMap, pass};
+pub(crate) use map::{MAX_ROW_RESULTS, Map, OneOutput, Row, RowMap, pass};
 pub(crate) use math::{Bits, F32Lanes};
 pub(crate) use noise::{threefry, uniform, words};
 pub use real::Real;

@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use crate::backend::matmul;
+use crate::tensor::elements;
 
 /// Rows per block. Between blocks the work is matrix products.
 const BLOCK: usize = 64;
@@ -22,7 +23,7 @@ fn orthonormalise_rows(matrix: &Tensor) -> Result<Tensor> {
         // A second round removes what rounding left of the first.
         for _ in 0..2 {
             let overlaps = matmul(&block, &done.t()?, None)?.into_tensor();
-            let mut values = (&block - matmul(&overlaps, &done, None)?.into_tensor())?.flatten_all()?.to_vec1()?;
+            let mut values = elements(&(&block - matmul(&overlaps, &done, None)?.into_tensor())?)?;
             gram_schmidt(&mut values, length);
             block = Tensor::from_vec(values, block.shape(), block.device())?;
         }

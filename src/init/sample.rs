@@ -10,7 +10,7 @@ use super::orthogonal::orthonormalise;
 use super::scheme::{Init, KaimingOptions, SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions};
 use crate::config::Setting;
 use crate::random::{Draw, Generator};
-use crate::tensor::{check_float, overwrite, transfer};
+use crate::tensor::{check_float, elements, overwrite, upload};
 
 /// Past this, a shape is surely a mistake.
 const MAX_ELEMENTS: usize = 1 << 32;
@@ -24,18 +24,22 @@ impl Init {
         device: &Device,
         generator: &mut Generator,
     ) -> Result<Tensor> {
+        upload(&self.draw(shape.into(), dtype, generator)?, device)
+    }
+
+    /// The values, on the CPU.
+    fn draw(&self, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
         let name = self.name();
-        let shape = shape.into();
         self.check().map_err(|error| error.of(name))?;
         check_float(name, dtype)?;
         let sample = if dtype == DType::F64 { Sampler::<f64>::sample } else { Sampler::<f32>::sample };
         let drawn = sample(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
-        transfer(&drawn.to_dtype(dtype)?, device)
+        drawn.to_dtype(dtype)
     }
 
     /// Overwrites a `Var`, or any contiguous tensor, in place: whatever holds it sees the new values.
     pub fn fill(&self, target: &Tensor, generator: &mut Generator) -> Result<()> {
-        overwrite(target, &self.sample(target.shape(), target.dtype(), &Device::Cpu, generator)?)
+        overwrite(target, &self.draw(target.shape().clone(), target.dtype(), generator)?)
     }
 
     /// How PyTorch starts the weight of a linear or convolution layer: `U(−b, b)` with `b = 1 / √fan_in`.
@@ -225,10 +229,7 @@ impl<T: Draw> Sampler<'_, T> {
         if !self.values.is_empty() {
             self.normal(0.0, 1.0);
             let matrix = Tensor::from_slice(&self.values, (rows, self.values.len() / rows), &Device::Cpu)?;
-            self.values = (orthonormalise(&matrix.to_dtype(DType::F64)?)? * gain)?
-                .to_dtype(T::DTYPE)?
-                .flatten_all()?
-                .to_vec1()?;
+            self.values = elements(&(orthonormalise(&matrix.to_dtype(DType::F64)?)? * gain)?)?;
         }
         Ok(())
     }

@@ -1,14 +1,15 @@
 //! The loss of a choice among classes.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
 use super::reduction::Reduction;
+use super::targets::{Counted, Targets, is_ignored};
 use crate::autograd::Op;
-use crate::backend::{Kernel, Launch};
+use crate::backend::{Kernel, Launch, mul};
 use crate::config::{Options, options, require};
 use crate::formula::{Real, Row, RowMap, pass};
 use crate::ops::below_max;
-use crate::tensor::transfer;
+use crate::tensor::{compute_dtype, transfer};
 
 options! {
     /// The options of [`cross_entropy_with`].
@@ -29,7 +30,8 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 }
 
 /// Cross-entropy between logits of shape `(C)`, `(N, C)` or `(N, C, ...)` and integer class indices, whose shape
-/// lacks the `C`. An index out of range is an error; finding one takes a copy of the targets to the host.
+/// lacks the `C`. An index out of range is an error. Targets on a GPU are copied to the host to find one, except
+/// within [`defer_checks`](crate::defer_checks).
 pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntropyOptions) -> Result<Tensor> {
     const NAME: &str = "cross_entropy";
     const FORWARD: Kernel = Kernel::rows::<Forward, _, _>();
@@ -42,57 +44,45 @@ pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntro
         bail!("{NAME}: targets of shape {:?} don't fit logits of shape {:?}", targets.dims(), logits.dims())
     }
     let class_count = logits.dims()[dim];
-    let counted = count_targets(targets, class_count, ignore_index)?;
+    let dtype = logits.dtype();
+    let wide = compute_dtype(dtype);
+    // Where only the device knows the count, the kernels take the mean over all targets, and that is then corrected.
+    let (counted, correction) = match (Targets { indices: targets, class_count, ignore_index }).check_and_count(wide)? {
+        Counted::OnHost(counted) => (counted, None),
+        Counted::OnDevice { .. } if reduction != Reduction::Mean => (targets.elem_count(), None),
+        Counted::OnDevice { all_over_counted } => {
+            (targets.elem_count(), Some(transfer(&all_over_counted, logits.device())?))
+        }
+    };
     let options = [label_smoothing, reduction.scale(counted), ignore_index as f64];
 
     let op = Op::new(NAME, &[logits]);
     let x = op.keep(logits);
     let wanted = transfer(&op.keep(targets), x.device())?.unsqueeze(dim)?;
-    let spread = Vec::from_iter((dim..x.rank()).map(|axis| if axis == dim { class_count } else { 1 }));
-    let classes = Tensor::from_iter((0..class_count).map(|class| class as f32), &Device::Cpu)?.reshape(spread)?;
-    let classes = transfer(&classes, x.device())?;
-
     let launch = Launch::new(NAME, &FORWARD, &x).along(dim)?.options(&options);
-    let [losses] =
-        launch.read(&x)?.read(&classes)?.read(&wanted)?.row_results(reduction.term_dtype(x.dtype())).run()?;
-    op.record(reduction.combine(losses, targets.shape(), x.dtype())?, move |grad| {
-        let grad = if grad.rank() == 0 { grad.into_tensor() } else { grad.unsqueeze(dim)? };
+    let [losses] = launch.read(&x)?.read(&wanted)?.row_results(reduction.term_dtype(dtype)).run()?;
+    let loss = match &correction {
+        Some(factor) => mul(&reduction.combine(losses, targets.shape(), wide)?.into_tensor(), factor, dtype)?,
+        None => reduction.combine(losses, targets.shape(), dtype)?,
+    };
+
+    op.record(loss, move |grad| {
+        let grad = match &correction {
+            Some(factor) => mul(&grad, factor, wide)?.into_tensor(),
+            None if grad.rank() == 0 => grad.into_tensor(),
+            None => grad.unsqueeze(dim)?,
+        };
         let launch = Launch::new(NAME, &BACKWARD, &x).along(dim)?.options(&options);
-        let [gradient] = launch.read(&x)?.read(&classes)?.read(&wanted)?.read(&grad)?.write(x.dtype()).run()?;
+        let [gradient] = launch.read(&x)?.read(&wanted)?.read(&grad)?.write(dtype).run()?;
         Ok(vec![Some(gradient.into())])
     })
-}
-
-/// How many targets are not ignored, if all of those are in range.
-fn count_targets(targets: &Tensor, class_count: usize, ignore_index: i64) -> Result<usize> {
-    const MAX_CLASSES: usize = 1 << f32::MANTISSA_DIGITS;
-    if !targets.dtype().is_int() {
-        bail!("cross_entropy: the targets must be integer class indices, but have dtype {}", targets.dtype().as_str())
-    }
-    if class_count > MAX_CLASSES {
-        bail!("cross_entropy: {class_count} classes are more than the limit of {MAX_CLASSES}")
-    }
-    let indices = transfer(targets, &Device::Cpu)?.to_dtype(DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
-    let is_wrong = |&index: &i64| index != ignore_index && !(0..class_count as i64).contains(&index);
-    if let Some(position) = indices.iter().position(is_wrong) {
-        bail!(
-            "cross_entropy: target {} (at position {position}) is out of range for {class_count} classes",
-            indices[position]
-        )
-    }
-    Ok(indices.iter().filter(|&&index| index != ignore_index).count())
-}
-
-/// An index too large to be exact in the kernel is out of range, and so must be the ignored one.
-#[inline(always)]
-fn is_ignored<R: Real>(target: R, ignore_index: R, class_count: R) -> R::Mask {
-    target.equals(ignore_index) | target.less(0.0) | target.greater_eq(class_count)
 }
 
 struct Forward;
 
 impl RowMap<3, 3> for Forward {
-    const INTEGER_INPUTS: &[usize] = &[2];
+    const INTEGER_INPUTS: &[usize] = &[1];
+    const NUMBERS_COLUMNS: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, [smoothing, scale, ignore_index]: [R; 3]) {
@@ -101,21 +91,22 @@ impl RowMap<3, 3> for Forward {
         let on_each = smoothing / class_count;
         let on_target = R::from(1.0) - smoothing + on_each;
         // Gaps are halved, because that between two finite logits can overflow.
-        let [total, half_gap, ignored] = pass!(row.sums(|[x, class, target]| {
+        let [total, half_gap, ignored] = pass!(row.sums(|[x, target, class]| {
             let share = R::select(class.equals(target), on_target, on_each);
             let half_gap = R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share);
             let ignored = R::select(is_ignored(target, ignore_index, class_count), 1.0, 0.0);
             [below_max(x, max).scaled_exp(), half_gap, ignored]
         }));
         let half_loss = (total * R::UNSCALE).ln().mul_add(0.5, half_gap);
-        row.finish(R::select(ignored.greater(0.0), 0.0, half_loss * (scale * 2.0)));
+        row.finish([R::select(ignored.greater(0.0), 0.0, half_loss * (scale * 2.0))]);
     }
 }
 
 struct Backward;
 
 impl RowMap<4, 3> for Backward {
-    const INTEGER_INPUTS: &[usize] = &[2];
+    const INTEGER_INPUTS: &[usize] = &[1];
+    const NUMBERS_COLUMNS: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 4>, [smoothing, scale, ignore_index]: [R; 3]) {
@@ -124,7 +115,7 @@ impl RowMap<4, 3> for Backward {
         let inverse = R::from(1.0) / pass!(row.sum_and_keep(|[x, ..]| below_max(x, max).scaled_exp()));
         let on_each = smoothing / class_count;
         let on_target = R::from(1.0) - smoothing + on_each;
-        pass!(row.write(|[weight, class, target, grad]| {
+        pass!(row.write(|[weight, target, grad, class]| {
             let share = R::select(class.equals(target), on_target, on_each);
             let gradient = (weight * inverse - share) * (grad * scale);
             ([R::select(is_ignored(target, ignore_index, class_count), 0.0, gradient)], [])

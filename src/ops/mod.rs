@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod cat;
+mod deferred;
 mod gated;
 mod linear;
 mod norm;
@@ -14,6 +15,8 @@ mod views;
 
 pub use arithmetic::{add, mul};
 pub use cat::cat;
+pub use deferred::defer_checks;
+pub(crate) use deferred::{Check, is_deferred};
 pub(crate) use gated::Gate;
 pub(crate) use linear::linear;
 pub(crate) use norm::Normalisation;

@@ -81,7 +81,7 @@ impl Unary {
     }
 
     /// The derivative whose order is the number of `grads`, times all of them.
-    pub(crate) fn derivative(self, x: &Tensor, grads: &[&Tensor]) -> Result<Fresh> {
+    pub fn derivative(self, x: &Tensor, grads: &[&Tensor]) -> Result<Fresh> {
         let launch = grads.iter().try_fold(self.launch(grads.len(), x).read(x)?, |launch, grad| launch.read(grad))?;
         let [output] = launch.write(x.dtype()).run()?;
         Ok(output)

@@ -4,10 +4,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
 
+use super::clip::{clip, clip_on_device, norm};
 use crate::autograd::backward_keeping_graph;
-use crate::backend::{Kernel, Launch, add, cast, sum_rows};
-use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::{compute_dtype, convert};
+use crate::backend::{add, cast};
+use crate::tensor::compute_dtype;
 use crate::tree::Layer;
 
 /// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.
@@ -97,37 +97,25 @@ impl Accumulator {
         self.entries.iter().filter(|entry| entry.sum.is_none()).map(|entry| entry.name.as_str()).collect()
     }
 
-    /// The Euclidean norm of all gradients together.
+    /// The Euclidean norm of all gradients together. It waits for a GPU.
     pub fn norm(&self) -> Result<f64> {
-        const SQUARES: Kernel = Kernel::rows::<SumOfSquares, _, _>();
-        let mut total = 0.0;
-        for sum in self.entries.iter().filter_map(|entry| entry.sum.as_ref()) {
-            let dtype = compute_dtype(sum.dtype());
-            let [rows] = Launch::new("norm", &SQUARES, sum).read(sum)?.row_results(dtype).run()?;
-            let squares =
-                sum_rows(&rows.into_tensor(), 0, dtype)?.into_tensor().to_device(&candle_core::Device::Cpu)?;
-            total += squares.to_dtype(candle_core::DType::F64)?.to_vec1::<f64>()?[0];
-        }
-        Ok(total.sqrt())
+        norm(self.entries.iter().filter_map(|entry| entry.sum.as_ref()))
     }
 
     /// Scales the gradients down to a [`norm`](Self::norm) of at most `max_norm`, as `clip_grad_norm_` does, and
     /// returns the norm that they had. One that is not finite is an error, and leaves them as they are.
     pub fn clip_norm(&mut self, max_norm: f64) -> Result<f64> {
-        if max_norm.is_nan() || max_norm < 0.0 {
-            bail!("clip_norm: max_norm must be at least 0, but is {max_norm}")
-        }
-        let norm = self.norm()?;
-        if !norm.is_finite() {
-            bail!("clip_norm: the norm of the gradients is {norm}")
-        }
-        let factor = max_norm / (norm + 1e-6);
-        if factor < 1.0 {
-            for sum in self.entries.iter_mut().filter_map(|entry| entry.sum.as_mut()) {
-                *sum = convert(sum, compute_dtype(sum.dtype()))?.affine(factor, 0.0)?;
-            }
-        }
-        Ok(norm)
+        clip(&mut self.sums_mut(), max_norm)
+    }
+
+    /// [`clip_norm`](Self::clip_norm), with the norm as a scalar on the gradients' device, in f32 unless one of them is
+    /// f64. Within [`defer_checks`](crate::defer_checks) it doesn't wait for a GPU.
+    pub fn clip_norm_on_device(&mut self, max_norm: f64) -> Result<Tensor> {
+        clip_on_device(&mut self.sums_mut(), max_norm)
+    }
+
+    fn sums_mut(&mut self) -> Vec<&mut Tensor> {
+        self.entries.iter_mut().filter_map(|entry| entry.sum.as_mut()).collect()
     }
 
     /// Takes one step of `optimiser`. The gradients stay until [`zero_grad`](Self::zero_grad).
@@ -148,15 +136,5 @@ impl Accumulator {
             };
         }
         optimiser.step(&gradients)
-    }
-}
-
-struct SumOfSquares;
-
-impl RowMap<1, 0> for SumOfSquares {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = pass!(row.sums(|[x]| [x * x]));
-        row.finish(sum);
     }
 }

@@ -2,6 +2,8 @@
 
 use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Result, Storage, Tensor, bail};
 
+use super::device::Backend;
+
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
 macro_rules! as_bytes {
@@ -43,11 +45,6 @@ fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
     Ok(start * dtype.size_in_bytes()..end * dtype.size_in_bytes())
 }
 
-/// Whether the host can reach the tensor's bytes.
-pub fn is_on_host(tensor: &Tensor) -> bool {
-    tensor.device().is_cpu()
-}
-
 /// Lends the bytes of a contiguous CPU tensor.
 pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let (storage, layout) = tensor.storage_and_layout();
@@ -60,7 +57,7 @@ pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) ->
 
 /// A number that almost any change to the elements changes. `None` on a GPU, which it would make the host wait for.
 pub fn checksum(tensor: &Tensor) -> Result<Option<u64>> {
-    if !is_on_host(tensor) || tensor.elem_count() == 0 {
+    if Backend::of(tensor.device()).is_gpu() || tensor.elem_count() == 0 {
         return Ok(None);
     }
     let mix = |sum: u64, word: u64| sum.rotate_left(5).wrapping_add(word);

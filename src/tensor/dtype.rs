@@ -7,6 +7,10 @@ pub fn compute_dtype(dtype: DType) -> DType {
     if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
+pub fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
 /// Refuses, on behalf of the op called `name`, a dtype that the kernels can't serve.
 pub fn check_float(name: &str, dtype: DType) -> Result<()> {
     if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {

@@ -1,27 +1,89 @@
-//! Moves values between devices, dtypes and tensors.
+//! Moves untracked values between devices, dtypes and tensors.
 
-use candle_core::{DType, Device, Result, Storage, Tensor, Var, bail};
+#![allow(clippy::disallowed_methods, reason = "this is where the rest of the crate does these things")]
+
+use std::cell::Cell;
+
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp2, Layout, MetalStorage};
+use candle_core::{Result, Storage, Tensor, WithDType, bail};
 
 use super::bytes::bytes_of;
+use super::device::Backend;
+use super::tally::count;
 
-/// `to_device`, for untracked tensors. candle's fails on an empty tensor, and moves all the storage behind a view.
+/// Before the pooled uploads pass this size, the host waits for the device, which frees those that were dropped.
+const MOST_POOLED_BYTES: usize = 64 << 20;
+/// The least that a Metal buffer takes.
+const PAGE_BYTES: usize = 16 << 10;
+
+thread_local!(static POOLED_BYTES: Cell<usize> = const { Cell::new(0) });
+
+/// `to_device`. candle's fails on an empty tensor and between two Metal devices, and moves all the storage behind a view.
 pub fn transfer(tensor: &Tensor, device: &Device) -> Result<Tensor> {
-    match tensor.device() {
-        from if from.same_device(device) => Ok(tensor.clone()),
-        _ if tensor.elem_count() == 0 => Tensor::zeros(tensor.shape(), tensor.dtype(), device),
-        Device::Cpu if fills_its_storage(tensor)? => tensor.to_device(device),
-        // From Metal, candle copies only to the host.
-        Device::Metal(_) if !device.is_cpu() => transfer(tensor, &Device::Cpu)?.to_device(device),
-        _ => tensor.force_contiguous()?.to_device(device),
+    match (tensor.device(), device) {
+        (from, to) if from.same_device(to) => Ok(tensor.clone()),
+        (Device::Cuda(_), Device::Cuda(_)) if tensor.elem_count() > 0 => tensor.force_contiguous()?.to_device(device),
+        _ => upload(&download(tensor)?, device),
     }
 }
 
-fn fills_its_storage(tensor: &Tensor) -> Result<bool> {
-    let Storage::Cpu(storage) = &*tensor.storage_and_layout().0 else { return Ok(false) };
-    Ok(tensor.is_contiguous() && bytes_of(storage)?.len() == tensor.elem_count() * tensor.dtype().size_in_bytes())
+/// A CPU tensor's values on `device`. On the CPU that is the tensor itself.
+pub fn upload(values: &Tensor, device: &Device) -> Result<Tensor> {
+    let backend = Backend::of(device);
+    if !backend.is_gpu() {
+        return Ok(values.clone());
+    }
+    if values.elem_count() == 0 {
+        return Tensor::zeros(values.shape(), values.dtype(), device);
+    }
+    let bytes = values.elem_count() * values.dtype().size_in_bytes();
+    let fills_its_storage = values.is_contiguous() && stored_bytes(values) == Some(bytes);
+    let compact = if fills_its_storage { values.clone() } else { values.force_contiguous()? };
+    if backend.pools_uploads() {
+        make_room_in_pool(device, bytes.max(PAGE_BYTES))?;
+    }
+    count(|tally| tally.uploads += 1);
+    compact.to_device(device)
 }
 
-/// `to_dtype`, for untracked tensors. On Metal, candle's panics on an empty tensor.
+fn stored_bytes(tensor: &Tensor) -> Option<usize> {
+    let Storage::Cpu(storage) = &*tensor.storage_and_layout().0 else { return None };
+    bytes_of(storage).ok().map(<[u8]>::len)
+}
+
+fn make_room_in_pool(device: &Device, bytes: usize) -> Result<()> {
+    if POOLED_BYTES.get() + bytes > MOST_POOLED_BYTES {
+        count(|tally| tally.waits_to_free_uploads += 1);
+        device.synchronize()?;
+        POOLED_BYTES.set(0);
+    }
+    POOLED_BYTES.set(POOLED_BYTES.get() + bytes);
+    count(|tally| tally.most_pooled_bytes = tally.most_pooled_bytes.max(POOLED_BYTES.get()));
+    Ok(())
+}
+
+/// The values on the CPU. From a GPU, that waits for all its work.
+pub fn download(tensor: &Tensor) -> Result<Tensor> {
+    if !Backend::of(tensor.device()).is_gpu() {
+        return Ok(tensor.clone());
+    }
+    if tensor.elem_count() == 0 {
+        return Tensor::zeros(tensor.shape(), tensor.dtype(), &Device::Cpu);
+    }
+    count(|tally| tally.readbacks += 1);
+    POOLED_BYTES.set(0);
+    // candle's GPUs copy one run of any dtype, but have no strided copy for some.
+    let source = if tensor.is_contiguous() { tensor.force_contiguous()? } else { tensor.clone() };
+    source.to_device(&Device::Cpu)
+}
+
+/// All the elements, in order, as `T`.
+pub fn elements<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
+    download(&tensor.detach())?.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()
+}
+
+/// `to_dtype`. On Metal, candle's panics on an empty tensor.
 pub fn convert(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     if tensor.elem_count() == 0 {
         Tensor::zeros(tensor.shape(), dtype, tensor.device())
@@ -30,8 +92,7 @@ pub fn convert(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     }
 }
 
-/// Copies `values` into `target`'s own storage, so that whatever holds `target` sees them. Casts first, because
-/// Metal's copy doesn't check the dtype.
+/// Copies the CPU tensor `values` into `target`'s own storage, so that whatever holds `target` sees them.
 pub fn overwrite(target: &Tensor, values: &Tensor) -> Result<()> {
     if target.elem_count() == 0 {
         return Ok(());
@@ -39,10 +100,32 @@ pub fn overwrite(target: &Tensor, values: &Tensor) -> Result<()> {
     if !target.is_contiguous() {
         bail!("a tensor that is not contiguous can't be filled in place")
     }
-    let values = transfer(&values.to_dtype(target.dtype())?, target.device())?;
-    if target.is_variable() {
-        Var::from_tensor(target)?.set(&values)
-    } else {
-        target.flatten_all()?.slice_set(&values.flatten_all()?.contiguous()?, 0, 0)
+    if target.shape() != values.shape() {
+        bail!("a tensor of shape {:?} can't be filled with values of shape {:?}", target.dims(), values.dims())
+    }
+    // Metal's copy doesn't check the dtype.
+    let values = values.to_dtype(target.dtype())?.contiguous()?;
+    target.inplace_op2(&upload(&values, target.device())?, &CopyRun)
+}
+
+/// A copy between contiguous tensors, which on a GPU needs no kernel. `slice_set` does, and CUDA has none for i16, for
+/// i32, or for bf16 below sm_80.
+struct CopyRun;
+
+impl InplaceOp2 for CopyRun {
+    fn name(&self) -> &'static str {
+        "fill"
+    }
+
+    fn cpu_fwd(&self, to: &mut CpuStorage, place: &Layout, from: &CpuStorage, layout: &Layout) -> Result<()> {
+        from.copy_strided_src(to, place.start_offset(), layout)
+    }
+
+    fn cuda_fwd(&self, to: &mut CudaStorage, place: &Layout, from: &CudaStorage, layout: &Layout) -> Result<()> {
+        from.copy_strided_src(to, place.start_offset(), layout)
+    }
+
+    fn metal_fwd(&self, to: &mut MetalStorage, place: &Layout, from: &MetalStorage, layout: &Layout) -> Result<()> {
+        from.copy_strided_src(to, place.start_offset(), layout)
     }
 }

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use super::node::Node;
 use super::walk::{self, Kind};
 use crate::random::Stream;
-use crate::tensor::{check_float, convert, storage_address, transfer};
+use crate::tensor::{check_float, convert, download, storage_address, transfer, upload};
 
 fn all_tensors<N: Node + ?Sized>(layer: &N) -> Vec<(String, Tensor)> {
     walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat())
@@ -118,6 +118,7 @@ pub fn make_contiguous<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
         if old.track_op() || bases.contains(&storage_address(old)) {
             return Ok(None);
         }
-        old.contiguous().map(Some)
+        // On the host, since candle's GPUs have no strided copy for some dtypes.
+        upload(&download(old)?.contiguous()?, old.device()).map(Some)
     })
 }

@@ -2,6 +2,9 @@
 
 #![allow(dead_code, reason = "each user takes a part")]
 
+pub mod bounds;
+pub mod roster;
+pub mod step;
 pub mod table;
 
 use anyhow::{Result, ensure};
@@ -25,7 +28,19 @@ pub fn devices() -> Vec<Device> {
 /// Each device with each float dtype that it has.
 pub fn targets() -> Vec<(Device, DType)> {
     let pairs = devices().into_iter().flat_map(|device| FLOATS.map(|dtype| (device.clone(), dtype)));
-    pairs.filter(|(device, dtype)| !(device.is_metal() && *dtype == DType::F64)).collect()
+    pairs.filter(|(device, dtype)| computes_in(device, *dtype)).collect()
+}
+
+/// Metal has no f64, and candle has no bf16 kernels below sm_80.
+pub fn computes_in(device: &Device, dtype: DType) -> bool {
+    match (device, dtype) {
+        (Device::Metal(_), DType::F64) => false,
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(device), DType::BF16) => {
+            !matches!(device.cuda_stream().context().compute_capability(), Ok((..8, _)))
+        }
+        _ => true,
+    }
 }
 
 /// The gap between 1 and the next value.
@@ -134,47 +149,36 @@ pub struct Trial {
     pub layout: Layout,
     /// Whether to copy each tensor back to contiguous storage, to have the same values in the plain layout.
     pub compacted: bool,
+    pub seed: u64,
+    /// The one input that is tracked, for which most ops have another kernel. Otherwise all are.
+    pub only_tracked: Option<usize>,
 }
 
 impl Trial {
     pub fn new(shape: [usize; 3], dtype: DType, layout: Layout) -> Self {
-        Self { shape, dtype, layout, compacted: false }
+        Self { shape, dtype, layout, compacted: false, seed: 0, only_tracked: None }
     }
 
-    /// The output and each input's gradient. The backward kernels get the upstream gradient in the layout too.
+    /// The output and each tracked input's gradient. The backward kernels get the upstream gradient in the layout too.
     pub fn run(self, op: &Op, device: &Device) -> Result<Vec<Vec<f64>>> {
         let arrange = |tensor: Tensor| -> Result<Tensor> {
             let stored = self.layout.store(&tensor)?;
             Ok(if self.compacted { stored.force_contiguous()? } else { stored })
         };
+        let is_tracked = |index: usize| self.only_tracked.is_none_or(|only| only == index);
         let input = |(index, input): (usize, &table::Input)| {
             // Weights are small, so that sums over a row stay near 1.
             let scale = if matches!(input, table::Input::Square) { 1.0 / (self.shape[2] as f64).sqrt() } else { 2.0 };
-            let values = (random(input.shape(&self.shape), index as u64) * scale)?;
-            arrange(Var::from_tensor(&place(&values, device, self.dtype))?.into_inner())
+            let values = (random(input.shape(&self.shape), 100 * self.seed + index as u64) * scale)?;
+            let placed = place(&values, device, self.dtype);
+            arrange(if is_tracked(index) { Var::from_tensor(&placed)?.into_inner() } else { placed })
         };
         let inputs: Vec<Tensor> = op.inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
         let (output, backward) = candle_layers::__isolate_backward(|| (op.run)(&inputs))?;
-        let gradients = backward(&arrange(place(&random(output.shape(), 99), device, self.dtype))?)?;
-        ensure!(gradients.iter().flatten().count() == inputs.len(), "an input got no gradient");
+        let gradients = backward(&arrange(place(&random(output.shape(), 100 * self.seed + 99), device, self.dtype))?)?;
+        let tracked = (0..inputs.len()).filter(|&index| is_tracked(index)).count();
+        ensure!(gradients.iter().flatten().count() == tracked, "the gradients are not those of the tracked inputs");
         Ok(std::iter::once(&output).chain(gradients.iter().flatten()).map(values).collect())
-    }
-
-    /// The bound on a GPU's difference from the CPU, which the docs state. Elementwise results in f32 and the half
-    /// types are the same bits, unless subnormals are flushed.
-    pub fn check(self, op: &Op, actual: &[Vec<f64>], expected: &[Vec<f64>]) -> Result<()> {
-        let steps = match self.dtype {
-            DType::F64 => 256.0,
-            _ if !op.sums => 0.0,
-            DType::F32 => 32.0,
-            _ => 4.0,
-        };
-        for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
-            let bound = steps * epsilon(self.dtype) * largest(expected) + f64::from(f32::MIN_POSITIVE);
-            check_close(actual, expected, 0.0, bound)
-                .map_err(|error| error.context(format!("{}, {self:?}, tensor {index}", op.name)))?;
-        }
-        Ok(())
     }
 }
 

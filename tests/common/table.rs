@@ -1,7 +1,8 @@
-//! The table of ops. Every test that crosses ops with dtypes, layouts or devices runs over it.
+//! The table of ops. Every test that crosses ops with dtypes, layouts or devices runs over it, as does `check_device`.
 //!
 //! `tests/pytorch/write_answers.py` reads the JSON strings in this file, so run it after adding a row.
 
+use std::cell::Cell;
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use candle_core::{DType, ModuleT, Result, Tensor};
@@ -116,7 +117,7 @@ const OVER_A_DIMENSION: &[&str] = &[
 ];
 
 /// The shape of an input, given that of the first.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Input {
     Same,
     /// One value for each element of the last dimension.
@@ -147,29 +148,35 @@ pub struct Op {
     pub name: &'static str,
     pub inputs: &'static [Input],
     pub run: Box<Function>,
-    /// Whether it adds up many terms, in an order that differs between back ends.
-    pub sums: bool,
 }
 
 fn op(
     name: &'static str,
     inputs: &'static [Input],
-    sums: bool,
     run: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Op {
-    Op { name, inputs, run: Box::new(run), sums }
+    Op { name, inputs, run: Box::new(run) }
 }
 
 fn activation_op(json: &'static str) -> Op {
     let activation: Activation = serde_json::from_str(json).unwrap();
-    op(json, &[Input::Same], json.contains("softm"), move |x| activation.forward_t(&x[0], false))
+    op(json, &[Input::Same], move |x| activation.forward_t(&x[0], false))
 }
 
-/// Class `i % classes` for the `i`th sample.
+/// Class `i % classes` for the `i`th sample. The latest are kept, so that timing an op doesn't time their upload.
 fn targets(logits: &Tensor) -> Result<Tensor> {
+    thread_local!(static LATEST: Cell<Option<(usize, Tensor)>> = const { Cell::new(None) });
     let (batch, classes, width) = logits.dims3()?;
-    Tensor::from_iter((0..batch * width).map(|index| (index % classes) as u32), logits.device())?
-        .reshape((batch, width))
+    let fits = |(known_classes, known): &(usize, Tensor)| {
+        *known_classes == classes && known.dims() == [batch, width] && known.device().same_device(logits.device())
+    };
+    let targets = match LATEST.take().filter(fits) {
+        Some((_, targets)) => targets,
+        None => Tensor::from_iter((0..batch * width).map(|index| (index % classes) as u32), logits.device())?
+            .reshape((batch, width))?,
+    };
+    LATEST.set(Some((classes, targets.clone())));
+    Ok(targets)
 }
 
 pub fn elementwise_ops() -> Vec<Op> {
@@ -187,28 +194,28 @@ pub fn other_ops() -> Vec<Op> {
     let plain = CrossEntropyOptions::default;
     let linear = |x: &[Tensor], at: usize| Linear::new(x[at].clone(), x.get(at + 1).cloned());
     let mut ops = vec![
-        op("prelu", &[Same, Channels], true, |x| prelu(&x[0], &x[1])),
-        op("prelu, shared", &[Same, One], true, |x| prelu(&x[0], &x[1])),
-        op("glu pair", &[Same, Same], false, |x| glu_pair(&x[0], &x[1])),
-        op("swiglu pair", &[Same, Same], false, |x| swiglu_pair(&x[0], &x[1])),
-        op("reglu pair", &[Same, Same], false, |x| reglu_pair(&x[0], &x[1])),
-        op("geglu pair", &[Same, Same], false, |x| geglu_pair(&x[0], &x[1], GELUOptions::default())),
-        op("layer_norm", &[Same, Features, Features], true, |x| LayerNorm::new(x[1].clone(), x[2].clone(), 1e-5).forward_t(&x[0], false)),
-        op("layer_norm, no bias", &[Same, Features], true, |x| LayerNorm::new_no_bias(x[1].clone(), 0.5).forward_t(&x[0], false)),
-        op("layer_norm, two dimensions", &[Same], true, |x| {
+        op("prelu", &[Same, Channels], |x| prelu(&x[0], &x[1])),
+        op("prelu, shared", &[Same, One], |x| prelu(&x[0], &x[1])),
+        op("glu pair", &[Same, Same], |x| glu_pair(&x[0], &x[1])),
+        op("swiglu pair", &[Same, Same], |x| swiglu_pair(&x[0], &x[1])),
+        op("reglu pair", &[Same, Same], |x| reglu_pair(&x[0], &x[1])),
+        op("geglu pair", &[Same, Same], |x| geglu_pair(&x[0], &x[1], GELUOptions::default())),
+        op("layer_norm", &[Same, Features, Features], |x| LayerNorm::new(x[1].clone(), x[2].clone(), 1e-5).forward_t(&x[0], false)),
+        op("layer_norm, no bias", &[Same, Features], |x| LayerNorm::new_no_bias(x[1].clone(), 0.5).forward_t(&x[0], false)),
+        op("layer_norm, two dimensions", &[Same], |x| {
             let options = LayerNormOptions::new(x[0].dims()[1..].into()).elementwise_affine(false);
             options.build(DType::F32, x[0].device())?.forward_t(&x[0], false)
         }),
-        op("rms_norm", &[Same, Features], true, |x| RMSNorm::new(x[1].clone(), 1e-6).forward_t(&x[0], false)),
-        op("cross_entropy", &[Same], true, cross_entropy(plain())),
-        op("cross_entropy, smoothed", &[Same], true, cross_entropy(plain().ignore_index(1).label_smoothing(0.25))),
-        op("cross_entropy, sum", &[Same], true, cross_entropy(plain().reduction(Reduction::Sum))),
-        op("cross_entropy, none", &[Same], true, cross_entropy(plain().ignore_index(0).reduction(Reduction::None))),
-        op("bce", &[Same, Same], true, bce(Reduction::Mean)),
-        op("bce, none", &[Same, Same], false, bce(Reduction::None)),
-        op("linear", &[Same, Square, Features], true, move |x| linear(x, 1).forward_t(&x[0], false)),
-        op("linear, no bias", &[Same, Square], true, move |x| linear(x, 1).forward_t(&x[0], false)),
-        op("linear, silu, linear, tanh", &[Same, Square, Features, Square, Features], true, move |x| {
+        op("rms_norm", &[Same, Features], |x| RMSNorm::new(x[1].clone(), 1e-6).forward_t(&x[0], false)),
+        op("cross_entropy", &[Same], cross_entropy(plain())),
+        op("cross_entropy, smoothed", &[Same], cross_entropy(plain().ignore_index(1).label_smoothing(0.25))),
+        op("cross_entropy, sum", &[Same], cross_entropy(plain().reduction(Reduction::Sum))),
+        op("cross_entropy, none", &[Same], cross_entropy(plain().ignore_index(0).reduction(Reduction::None))),
+        op("bce", &[Same, Same], bce(Reduction::Mean)),
+        op("bce, none", &[Same, Same], bce(Reduction::None)),
+        op("linear", &[Same, Square, Features], move |x| linear(x, 1).forward_t(&x[0], false)),
+        op("linear, no bias", &[Same, Square], move |x| linear(x, 1).forward_t(&x[0], false)),
+        op("linear, silu, linear, tanh", &[Same, Square, Features, Square, Features], move |x| {
             Sequential::new().with(linear(x, 1)).with(SiLU::default()).with(linear(x, 3)).with(Tanh::default()).forward(&x[0])
         }),
     ];
@@ -216,13 +223,30 @@ pub fn other_ops() -> Vec<Op> {
     ops
 }
 
+/// They take integers too. `tests/autograd` holds them against candle's own.
+pub fn functional_ops() -> Vec<Op> {
+    use Input::*;
+    use functional::{add, cat, mul, narrow, transpose};
+    vec![
+        op("add", &[Same, Same], |x| add(&x[0], &x[1])),
+        op("add, broadcast", &[Same, Features], |x| add(&x[0], &x[1])),
+        op("mul", &[Same, Same], |x| mul(&x[0], &x[1])),
+        op("mul, broadcast", &[Same, One], |x| mul(&x[0], &x[1])),
+        op("cat", &[Same, Same], |x| cat(x, 2)),
+        op("views", &[Same], |x| {
+            let turned = transpose(&x[0], 0, 1)?;
+            cat(&[narrow(&turned, 0, 1, turned.dim(0)? - 1)?, turned], 0)
+        }),
+    ]
+}
+
 /// Ops whose draws PyTorch doesn't share. Each call starts from the same seed.
 pub fn random_ops() -> Vec<Op> {
     vec![
-        op("rrelu, training", &[Input::Same], false, |x| {
+        op("rrelu, training", &[Input::Same], |x| {
             rrelu(&x[0], RReLUFuncOptions::default().training(true).seed(1 << 40))
         }),
-        op("dropout", &[Input::Same], false, |x| dropout(&x[0], DropoutFuncOptions::default().p(0.3).seed(5))),
+        op("dropout", &[Input::Same], |x| dropout(&x[0], DropoutFuncOptions::default().p(0.3).seed(5))),
     ]
 }
 
@@ -243,6 +267,6 @@ impl Formula<1> for Medley {
 }
 
 pub fn all_ops() -> Vec<Op> {
-    let custom = op("custom", &[Input::Same], false, |x| Custom::new(Medley, [1.5])?.forward_t(&x[0], false));
-    [elementwise_ops(), other_ops(), random_ops(), vec![custom]].into_iter().flatten().collect()
+    let custom = op("custom", &[Input::Same], |x| Custom::new(Medley, [1.5])?.forward_t(&x[0], false));
+    [elementwise_ops(), other_ops(), functional_ops(), random_ops(), vec![custom]].into_iter().flatten().collect()
 }

@@ -21,8 +21,9 @@ namespace {
 const size_t MAX_THREADS = 1024, STACK_BYTES = 1 << 16, ALIGNMENT = 16;
 const char GAP = 0x5a;
 
-void* buffers[16];
-size_t sizes[16];
+// One for each operand, and the arguments.
+void* buffers[17];
+size_t sizes[17];
 ucontext_t scheduler, threads[MAX_THREADS];
 char stacks[MAX_THREADS][STACK_BYTES];
 size_t finished;

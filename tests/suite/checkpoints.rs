@@ -323,3 +323,21 @@ fn layers_share_a_stream_after_loading_only_if_they_did_before() -> Result<()> {
     assert_eq!(values(&Sequential::open(file.path(), CPU)?.forward(&x)?), values(&saved.forward(&x)?));
     Ok(())
 }
+
+/// On CUDA, `slice_set` has no kernel for i16 or i32, nor for bf16 below sm_80.
+#[test]
+fn buffers_of_every_dtype_load_in_place_on_every_device() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("buffers.safetensors");
+    for device in devices() {
+        for dtype in [DType::U8, DType::I16, DType::I32, DType::U32, DType::I64, DType::F16, DType::BF16] {
+            checkpoint::save(&[("counts".into(), vector(&[1.0, 2.0], CPU, dtype))], &path, &SaveOptions::default())?;
+            let surrounded = vector(&[9.0; 4], &device, dtype);
+            let mut model = Container::new();
+            model.register_buffer("counts", &surrounded.narrow(0, 1, 2)?)?;
+            model.load(&path)?;
+            assert_eq!(values(&surrounded), [9.0, 1.0, 2.0, 9.0], "{dtype:?}");
+        }
+    }
+    Ok(())
+}

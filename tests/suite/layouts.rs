@@ -4,6 +4,7 @@ use anyhow::Result;
 use candle_core::{DType, ModuleT, Tensor, Var};
 use candle_layers::*;
 
+use crate::common::bounds::Check;
 use crate::common::table::{ELEMENTWISE, all_ops};
 use crate::common::*;
 use crate::{CPU, activation};
@@ -14,12 +15,13 @@ fn every_layout_gives_the_contiguous_result() -> Result<()> {
         for op in all_ops() {
             for layout in LAYOUTS {
                 let trial = Trial::new([4, 5, 22], dtype, layout);
-                let (actual, expected) = (trial.run(&op, &device)?, Trial { compacted: true, ..trial }.run(&op, CPU)?);
+                let actual = Check::of_trial(&op, trial).run(&device)?;
+                let compacted = Trial { compacted: true, ..trial };
                 // A matrix library picks its order of summation by the strides.
                 if device.is_cpu() && !op.name.contains("linear") {
-                    assert_eq!(actual, expected, "{}, {trial:?}", op.name);
+                    assert_eq!(actual.tensors, compacted.run(&op, CPU)?, "{}, {trial:?}", op.name);
                 }
-                trial.check(&op, &actual, &expected)?;
+                Check::of_trial(&op, compacted).flushing(device.is_metal()).compare(&actual)?;
             }
         }
     }
@@ -38,7 +40,8 @@ fn large_tensors_in_any_layout_give_the_contiguous_result() -> Result<()> {
                 [[2, 70 + pick(20), 260 + 2 * pick(20)], [2, 3, 8300 + 2 * pick(50)], [40 + 2 * pick(9), 150, 6]]
                     [pick(3)];
             let trial = Trial::new(shape, dtype, LAYOUTS[1 + pick(5)]);
-            trial.check(op, &trial.run(op, &device)?, &Trial { compacted: true, ..trial }.run(op, CPU)?)?;
+            let actual = Check::of_trial(op, trial).run(&device)?;
+            Check::of_trial(op, Trial { compacted: true, ..trial }).flushing(device.is_metal()).compare(&actual)?;
         }
     }
     Ok(())

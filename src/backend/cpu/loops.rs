@@ -6,7 +6,7 @@ use super::passes::CpuRow;
 use super::simd::InstructionSet;
 use super::vector::{F32Vector, Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
-use crate::formula::{Map, RowMap};
+use crate::formula::{MAX_ROW_RESULTS, Map, RowMap};
 
 /// Rows of contiguous operands, which a loop can run over as they are.
 ///
@@ -178,12 +178,21 @@ impl<M: RowMap<I, P>, T: Copy, const I: usize, const P: usize> RowLoop<'_, M, T,
             let mut operands = span.operands;
             let mut next = span.operands;
             for i in 0..MAX_OPERANDS {
-                operands[i] = operands[i].wrapping_add(row * span.row_strides[i]);
-                next[i] = operands[i].wrapping_add(span.row_strides[i]);
+                // The columns' numbers take an input's place, and have no operand.
+                let operand = if M::NUMBERS_COLUMNS && i >= I { i - 1 } else { i };
+                operands[i] = span.operands[operand].wrapping_add(row * span.row_strides[operand]);
+                next[i] = operands[i].wrapping_add(span.row_strides[operand]);
             }
-            let last = span.operand_count - 1;
-            let result = span.operands[last].wrapping_add(row * span.row_strides[last]);
-            M::apply(&mut CpuRow::<V, I> { operands, next, result, columns: span.columns }, options);
+            let mut results = [std::ptr::null_mut(); MAX_ROW_RESULTS];
+            for from_end in 0..MAX_ROW_RESULTS {
+                let operand = span.operand_count.wrapping_sub(1 + from_end) % MAX_OPERANDS;
+                results[from_end] = span.operands[operand].wrapping_add(row * span.row_strides[operand]);
+            }
+            let columns = span.columns;
+            M::apply(
+                &mut CpuRow::<V, I> { operands, next, results, columns, numbers_columns: M::NUMBERS_COLUMNS },
+                options,
+            );
         }
     }
 }

@@ -25,6 +25,7 @@ const PARALLEL_FROM: usize = 32768;
 pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Option<Loop<T>>) -> Result<()> {
     let geometry = &job.geometry;
     let instructions = InstructionSet::current()?;
+    job.count_launch(0);
     let lies_as = |dtype| geometry.operands.iter().all(|o| o.dtype == dtype && o.column_stride() == 1);
     let long_rows = geometry.columns() >= 8 * MAX_LANES || geometry.rows() == 1;
     let (body, dtype) = match bf16 {

@@ -1,17 +1,23 @@
 //! The passes that a row formula makes over one row.
 
 use super::memory::prefetch;
-use super::vector::Vector;
+use super::vector::{MAX_LANES, Vector};
 use crate::backend::signature::MAX_OPERANDS;
-use crate::formula::Row;
+use crate::formula::{MAX_ROW_RESULTS, Row};
+
+/// A sum starts afresh after this many vectors.
+const VECTORS_IN_A_BLOCK: usize = 32;
 
 /// Made only by a row loop, from a span whose caller vouches for it.
 pub struct CpuRow<V: Vector, const I: usize> {
     pub operands: [*mut V::Element; MAX_OPERANDS],
     /// The operands of the row after this one.
     pub next: [*mut V::Element; MAX_OPERANDS],
-    pub result: *mut V::Element,
+    /// The last operands, the very last first.
+    pub results: [*mut V::Element; MAX_ROW_RESULTS],
     pub columns: usize,
+    /// Whether the last input is the column's number.
+    pub numbers_columns: bool,
 }
 
 /// A vector's worth of a row: `count` elements from `start` on.
@@ -38,7 +44,8 @@ impl<V: Vector, const I: usize> CpuRow<V, I> {
     fn inputs(&self, lanes: Lanes) -> [V; I] {
         let mut inputs = [V::from(0.0); I];
         for i in 0..I {
-            inputs[i] = self.load(i, lanes);
+            inputs[i] =
+                if self.numbers_columns && i == I - 1 { V::numbers_from(lanes.start) } else { self.load(i, lanes) };
         }
         inputs
     }
@@ -58,7 +65,7 @@ impl<V: Vector, const I: usize> CpuRow<V, I> {
     /// Sums in blocks, which keeps the rounding error of a long row small.
     #[inline(always)]
     fn sum_with<const K: usize>(&self, terms: impl Fn(Lanes) -> [V; K]) -> [V; K] {
-        let block = 32 * V::LANES;
+        let block = VECTORS_IN_A_BLOCK * V::LANES;
         let mut totals = [V::from(0.0); K];
         for start in (0..self.columns).step_by(block) {
             let mut sums = [V::from(0.0); K];
@@ -154,8 +161,15 @@ impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
     }
 
     #[inline(always)]
-    fn finish(&mut self, result: V) {
-        // SAFETY: a formula that calls this is launched with row results as its last operand.
-        unsafe { self.result.write(result.first()) }
+    fn finish<const K: usize>(&mut self, results: [V; K]) {
+        for k in 0..K {
+            // SAFETY: a formula that calls this is launched with that many row results as its last operands.
+            unsafe { self.results[K - 1 - k].write(results[k].first()) }
+        }
     }
+}
+
+/// The longest run of additions in the sum of a row, whatever the vector's width.
+pub fn additions_in_a_row(columns: usize) -> usize {
+    columns.min(VECTORS_IN_A_BLOCK) + columns.div_ceil(VECTORS_IN_A_BLOCK) + MAX_LANES.ilog2() as usize
 }

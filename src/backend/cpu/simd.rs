@@ -319,10 +319,15 @@ impl<S: Simd> Vector for Floats<S> {
     }
 
     #[cfg_attr(optimised, inline(always))]
-    fn keep_first(self, count: usize, rest: f64) -> Self {
+    fn numbers_from(first: usize) -> Self {
         // SAFETY: there are `MAX_LANES` numbers.
         let lanes = unsafe { Self::load(lane_numbers!(f32).as_ptr()) };
-        Self::select(lanes.less(Self::splat(count as f32)), self, rest)
+        lanes + Self::splat(first as f32)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn keep_first(self, count: usize, rest: f64) -> Self {
+        Self::select(Self::numbers_from(0).less(Self::splat(count as f32)), self, rest)
     }
 
     #[cfg_attr(optimised, inline(always))]

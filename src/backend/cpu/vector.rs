@@ -11,6 +11,8 @@ pub trait Vector: Real {
     const LANES: usize;
 
     fn splat(value: Self::Element) -> Self;
+    /// `first`, `first + 1` and so on.
+    fn numbers_from(first: usize) -> Self;
     fn first(self) -> Self::Element;
     /// The sum of the lanes, in every lane.
     fn lane_sum(self) -> Self;
@@ -55,6 +57,10 @@ impl Vector for f64 {
 
     fn splat(value: f64) -> Self {
         value
+    }
+
+    fn numbers_from(first: usize) -> Self {
+        first as f64
     }
 
     fn first(self) -> f64 {

@@ -27,8 +27,7 @@ pub fn run(
 ) -> Result<()> {
     let Plan { variant, arguments, groups, threads_per_group } = Plan::new(job, tracer, Dialect::Cuda)?;
     let stream = device.cuda_stream();
-    let function = KERNELS
-        .get_or_build((stream.context().ordinal(), variant.clone()), || compile(job, tracer, &variant, device))?;
+    let function = compiled(job, tracer, &variant, device)?;
 
     let mut launch = stream.launch_builder(&function);
     // Whole slices, not addresses, so that cudarc orders the launch against other streams.
@@ -67,6 +66,11 @@ pub fn run(
     // SAFETY: the source and the arguments come from one plan, which keeps every access inside the tensors.
     unsafe { launch.launch(grid) }.w()?;
     Ok(())
+}
+
+pub fn compiled(job: &Job, tracer: &Tracer, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
+    let key = (device.cuda_stream().context().ordinal(), variant.clone());
+    KERNELS.get_or_build(key, || compile(job, tracer, variant, device))
 }
 
 fn compile(job: &Job, tracer: &Tracer, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {

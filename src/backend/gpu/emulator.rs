@@ -6,25 +6,23 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::sync::LazyLock;
 
 use candle_core::{Result, Storage, bail};
 
 use super::cache::Cache;
-pub use super::plan::Dialect;
-use super::plan::{Plan, Variant};
+use super::plan::{Dialect, Plan, Variant};
 use super::source;
+use super::stand_in::{StandIn, with_stand_in};
 use super::trace::Tracer;
 use crate::backend::job::Job;
+use crate::backend::kernel::Kernel;
 use crate::tensor::{StorageMut, bytes_of};
 
 const SUPPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
 
-thread_local! {
-    static DIALECT: Cell<Option<Dialect>> = const { Cell::new(None) };
-    static COMPILED: Cell<usize> = const { Cell::new(0) };
-    static LAUNCHED: Cell<usize> = const { Cell::new(0) };
-}
+thread_local!(static COMPILED: Cell<usize> = const { Cell::new(0) });
 
 /// Where the kernels' sources are left, for real compilers to read.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -37,28 +35,33 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
 
 static PROGRAMS: Cache<Variant, PathBuf> = Cache::new();
 
-/// Runs `test` with this thread's launches sent to the emulator.
+struct Emulator(Dialect);
+
+impl StandIn for Emulator {
+    fn dialect(&self) -> Dialect {
+        self.0
+    }
+
+    fn run(&self, job: &Job, kernel: &Kernel, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+        execute(job, &compiled(job, &kernel.gpu, &plan.variant)?, plan, read, written)
+    }
+}
+
+/// Runs `test` with this thread's CPU tensors on the emulated GPU.
 pub fn emulate<T>(dialect: Dialect, test: impl FnOnce() -> T) -> T {
-    DIALECT.set(Some(dialect));
-    let result = test();
-    DIALECT.set(None);
-    result
+    with_stand_in(Rc::new(Emulator(dialect)), test)
 }
 
-pub fn is_active() -> bool {
-    DIALECT.get().is_some()
+/// How many kernels this thread has compiled.
+pub fn compilations() -> usize {
+    COMPILED.get()
 }
 
-/// How many kernels this thread has compiled, and how many it has launched.
-pub fn counts() -> (usize, usize) {
-    (COMPILED.get(), LAUNCHED.get())
+pub fn compiled(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<PathBuf> {
+    PROGRAMS.get_or_build(variant.clone(), || build(job, tracer, variant))
 }
 
-pub fn run(job: &Job, tracer: &Tracer, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
-    let plan = Plan::new(job, tracer, DIALECT.get().expect("the emulator is active"))?;
-    let program = PROGRAMS.get_or_build(plan.variant.clone(), || build(job, tracer, &plan.variant))?;
-    LAUNCHED.set(LAUNCHED.get() + 1);
-
+fn execute(job: &Job, program: &Path, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let read = read.iter().map(|storage| match storage {
         Storage::Cpu(storage) => bytes_of(storage),
         _ => unreachable!("only CPU launches are emulated"),
@@ -79,7 +82,7 @@ pub fn run(job: &Job, tracer: &Tracer, read: &[&Storage], written: &mut [Storage
         request.extend(buffer.len().to_ne_bytes());
         request.extend(buffer);
     }
-    let mut child = Command::new(&program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let mut child = Command::new(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     child.stdin.take().expect("it is piped").write_all(&request)?;
     let reply = child.wait_with_output()?;
     if !reply.status.success() {
@@ -113,7 +116,11 @@ fn build(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<PathBuf> {
             .args(["-std=c++14", "-O0", "-ffp-contract=off", "-fno-strict-aliasing", "-I", SUPPORT])
             .args(["-Wall", "-Werror", "-Wno-attributes", "-Wno-unknown-pragmas", "-Wno-unused"])
             .args(["-fsanitize=alignment,bounds,shift", "-fsanitize-undefined-trap-on-error"])
-            .args((variant.dialect == Dialect::Metal).then_some("-Wdouble-promotion"))
+            .args(if variant.dialect == Dialect::Metal {
+                &["-Wdouble-promotion", "-DFLUSHES_SUBNORMALS"][..]
+            } else {
+                &[]
+            })
             .args(["-include", header, "-include"])
             .arg(&kernel)
             .arg(format!("-DCALL={call}"))

@@ -24,8 +24,7 @@ pub fn run(
     let Plan { variant, arguments, groups, threads_per_group } = Plan::new(job, tracer, Dialect::Metal)?;
     // Without a pool, what Metal autoreleases piles up over a long loop of small ops.
     autoreleasepool(|_| {
-        let key = (device.metal_device().registry_id(), variant.clone());
-        let pipeline = PIPELINES.get_or_build(key, || compile(job, tracer, &variant, device))?;
+        let pipeline = compiled(job, tracer, &variant, device)?;
 
         // The guard holds candle's command lock: nothing below may compile, allocate or run a tensor op.
         let guard = device.command_encoder()?;
@@ -47,6 +46,11 @@ pub fn run(
     })
 }
 
+pub fn compiled(job: &Job, tracer: &Tracer, variant: &Variant, device: &MetalDevice) -> Result<ComputePipeline> {
+    let key = (device.metal_device().registry_id(), variant.clone());
+    PIPELINES.get_or_build(key, || autoreleasepool(|_| compile(job, tracer, variant, device)))
+}
+
 fn compile(job: &Job, tracer: &Tracer, variant: &Variant, device: &MetalDevice) -> Result<ComputePipeline> {
     let text = source::print(job, tracer, variant)?;
     let device = device.metal_device();
@@ -65,12 +69,7 @@ fn compile(job: &Job, tracer: &Tracer, variant: &Variant, device: &MetalDevice) 
 /// The default, fast math, assumes that there is no NaN and reorders the sums that the formulas depend on.
 fn safe_math() -> Retained<MTLCompileOptions> {
     let options = MTLCompileOptions::new();
-    if objc2::available!(macos = 15, ios = 18) {
-        options.setMathMode(MTLMathMode::Safe);
-        options.setMathFloatingPointFunctions(MTLMathFloatingPointFunctions::Precise);
-    } else {
-        #[expect(deprecated, reason = "older systems have nothing else")]
-        options.setFastMathEnabled(false);
-    }
+    options.setMathMode(MTLMathMode::Safe);
+    options.setMathFloatingPointFunctions(MTLMathFloatingPointFunctions::Precise);
     options
 }

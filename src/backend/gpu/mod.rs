@@ -11,7 +11,10 @@ pub mod emulator;
 #[cfg(feature = "metal")]
 pub mod metal;
 mod plan;
-mod source;
+pub mod rehearsal;
+pub mod source;
+pub mod stand_in;
 mod trace;
 
+pub use plan::Dialect;
 pub use trace::Tracer;

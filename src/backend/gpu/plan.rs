@@ -10,6 +10,7 @@ use crate::backend::geometry::{Operand, Role, Slot};
 use crate::backend::job::Job;
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::noise;
+use crate::tensor::Backend;
 
 /// The most dimensions that can remain after merging.
 pub const MAX_RANK: usize = 12;
@@ -26,6 +27,17 @@ pub enum Dialect {
     Cuda,
     #[cfg(any(test, feature = "metal"))]
     Metal,
+}
+
+impl Dialect {
+    pub fn backend(self) -> Backend {
+        match self {
+            #[cfg(any(test, feature = "cuda"))]
+            Self::Cuda => Backend::Cuda,
+            #[cfg(any(test, feature = "metal"))]
+            Self::Metal => Backend::Metal,
+        }
+    }
 }
 
 /// How a kernel reaches an operand.
@@ -117,6 +129,8 @@ impl Plan {
         if groups > i32::MAX as usize {
             bail!("{}: {rows} rows are more than a GPU launch can cover", job.name)
         }
+        // Each thread sums its share of the row, and then the group sums in a tree.
+        job.count_launch(columns.div_ceil(threads_per_group * width) * width + threads_per_group.ilog2() as usize);
         Ok(Self { variant, arguments: arguments(job), groups, threads_per_group })
     }
 }

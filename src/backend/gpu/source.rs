@@ -159,12 +159,13 @@ impl Printer<'_> {
                     self.visit(step, width);
                     self.line("}");
                 }
-                Step::Finish(result) => {
-                    let index = self.variant.operands.len() - 1;
-                    let Access { slot, dtype, .. } = self.variant.operands[index];
+                Step::Finish(results) => {
                     self.line("if (member == 0u) {");
-                    self.define(&self.needed(&[*result]), 1);
-                    emit!(self, "{}[start{index}] = store_{}(v{result});", buffer_name(slot), dtype.as_str());
+                    self.define(&self.needed(results), 1);
+                    for (index, result) in (self.variant.operands.len() - results.len()..).zip(results) {
+                        let Access { slot, dtype, .. } = self.variant.operands[index];
+                        emit!(self, "{}[start{index}] = store_{}(v{result});", buffer_name(slot), dtype.as_str());
+                    }
                     self.line("}");
                 }
             }
@@ -204,8 +205,7 @@ impl Printer<'_> {
     fn visit(&mut self, step: &Step, width: usize) {
         let results: Vec<Id> = match step {
             Step::Reduce(_, pairs) => pairs.iter().map(|(term, _)| *term).collect(),
-            Step::Write(values) => values.clone(),
-            Step::Finish(result) => vec![*result],
+            Step::Write(values) | Step::Finish(values) => values.clone(),
         };
         let needed = self.needed(&results);
         let operands = self.variant.operands.iter().copied().enumerate();

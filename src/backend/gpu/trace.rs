@@ -31,7 +31,8 @@ pub enum Step {
     Reduce(Reduction, Vec<(Id, Id)>),
     /// One value for each output, and then one for each column sum.
     Write(Vec<Id>),
-    Finish(Id),
+    /// One value for each row result.
+    Finish(Vec<Id>),
 }
 
 #[derive(Default)]
@@ -73,11 +74,7 @@ impl Tracer {
     }
 
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
-        Self {
-            formula: TypeId::of::<M>,
-            in_f32: || M::apply(&mut inputs::<false, I>(), options()),
-            in_f64: || M::apply(&mut inputs::<true, I>(), options()),
-        }
+        Self { formula: TypeId::of::<M>, in_f32: rows::<M, false, I, P>, in_f64: rows::<M, true, I, P> }
     }
 
     pub fn trace(&self, in_f64: bool) -> Result<Trace, String> {
@@ -102,6 +99,14 @@ fn map<M: Map<I, O, P>, const IS_F64: bool, const I: usize, const O: usize, cons
         *draw = Traced::of("#", &[noise::draw::<Traced<false>>([low, high], index).0]);
     }
     step(Step::Write(M::apply(inputs(), options).map(|output| output.0).into()));
+}
+
+fn rows<M: RowMap<I, P>, const IS_F64: bool, const I: usize, const P: usize>() {
+    let mut inputs = inputs::<IS_F64, I>();
+    if M::NUMBERS_COLUMNS {
+        inputs[I - 1] = Traced::of("(real)(column + lane)", &[]);
+    }
+    M::apply(&mut inputs, options());
 }
 
 fn reduce<const IS_F64: bool, const K: usize>(reduction: Reduction, terms: [Traced<IS_F64>; K]) -> [Traced<IS_F64>; K] {
@@ -137,8 +142,8 @@ impl<const IS_F64: bool, const I: usize> Row<Traced<IS_F64>, I> for [Traced<IS_F
         step(Step::Write(outputs.iter().chain(&terms).map(|value| value.0).collect()));
     }
 
-    fn finish(&mut self, result: Traced<IS_F64>) {
-        step(Step::Finish(result.0));
+    fn finish<const K: usize>(&mut self, results: [Traced<IS_F64>; K]) {
+        step(Step::Finish(results.map(|result| result.0).into()));
     }
 }
 

@@ -44,7 +44,7 @@ impl RowMap<1, 0> for Shares {
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
         let sum = pass!(row.sum_and_keep(|[x]| x));
         pass!(row.write(|[x]| ([x / sum], [])));
-        row.finish(sum);
+        row.finish([sum]);
     }
 }
 

@@ -112,6 +112,7 @@ fn matrices_that_do_not_fit_are_refused() -> Result<()> {
 }
 
 /// Any number of threads gets some cut of the rows or of the columns, at multiples of 16.
+#[cfg(not(feature = "accelerate"))]
 #[test]
 fn a_row_or_a_column_has_the_same_bits_in_any_part_of_the_output() -> Result<()> {
     for [rows, terms, columns] in [[113, 700, 33], [49, 130, 529], [305, 40, 2]] {

@@ -70,14 +70,9 @@ impl<T: Compute + PartialEq> Staging<T> {
 /// # Safety
 /// As for [`multiply`].
 unsafe fn gemm<T: Compute>(product: Product<T>) {
-    let Product { a, b, output, output_stride, start } = product;
-    if let Start::Bias(bias) = start {
-        for row in 0..product.rows() {
-            // SAFETY: passed on to the caller.
-            unsafe { output.add(row * output_stride).copy_from_nonoverlapping(bias, product.columns()) };
-        }
-    }
-    let adds = !matches!(start, Start::Zero);
+    let Product { a, b, output, output_stride, .. } = product;
+    // SAFETY: passed on to the caller.
+    let adds = unsafe { product.write_start() };
     let one = T::from(1.0);
     // SAFETY: passed on to the caller.
     #[rustfmt::skip]

@@ -3,6 +3,8 @@
 //! candle's own matmul zero-fills its output, reads `/proc/cpuinfo` on each call, and runs on a second pool
 //! whose threads compete with the first for the cores.
 
+#[cfg(feature = "accelerate")]
+mod accelerate;
 mod blocks;
 mod product;
 mod split;
@@ -12,7 +14,7 @@ use candle_core::{DType, Result, Storage, Tensor, WithDType, bail};
 use super::simd::InstructionSet;
 use super::stage::Compute;
 use super::threads;
-use crate::tensor::StorageMut;
+use crate::tensor::{StorageMut, elements};
 use product::{Matrix, Product, Start};
 use split::Split;
 
@@ -35,7 +37,7 @@ fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, addend: Addend, output: &
     let (rows, depth) = a.dims2()?;
     let columns = b.dim(1)?;
     let bias = match addend {
-        Addend::Bias(bias) => Some(bias.to_vec1::<T>()?),
+        Addend::Bias(bias) => Some(elements::<T>(bias)?),
         _ => None,
     };
     let reads_output = matches!(addend, Addend::Output);
@@ -55,8 +57,17 @@ fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, addend: Addend, output: &
         None => Start::Zero,
     };
     let whole = Product { a: matrix(a, &a_storage)?, b: matrix(b, &b_storage)?, output, output_stride: columns, start };
+    if rows * columns == 0 {
+        return Ok(());
+    }
+    #[cfg(feature = "accelerate")]
+    if let Some(call) = accelerate::Call::new(whole) {
+        // SAFETY: as below.
+        unsafe { call.run() };
+        return Ok(());
+    }
     // SAFETY: the matrices are in bounds and fit each other, and the output is borrowed.
-    if rows * columns == 0 { Ok(()) } else { unsafe { run_in_parts(whole) } }
+    unsafe { run_in_parts(whole) }
 }
 
 /// # Safety

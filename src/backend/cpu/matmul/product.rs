@@ -54,6 +54,20 @@ impl<T: Copy> Product<T> {
         self.a.columns
     }
 
+    /// Makes the output hold what the sums start from, unless that is zero, and says whether it does.
+    ///
+    /// # Safety
+    /// The bias must be readable, and the output writable.
+    pub unsafe fn write_start(&self) -> bool {
+        if let Start::Bias(bias) = self.start {
+            for row in 0..self.rows() {
+                // SAFETY: passed on to the caller.
+                unsafe { self.output.add(row * self.output_stride).copy_from_nonoverlapping(bias, self.columns()) };
+            }
+        }
+        !matches!(self.start, Start::Zero)
+    }
+
     /// Some of the terms of some of the sums. They still start from where the whole sums do.
     pub fn part(self, rows: Range<usize>, columns: Range<usize>, depths: Range<usize>) -> Self {
         Self {

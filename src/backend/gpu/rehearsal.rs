@@ -1,0 +1,47 @@
+//! Compiles the kernels that some work would launch, and runs nothing on the GPU.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use candle_core::{Result, Storage};
+
+use super::plan::{Dialect, Plan, Variant};
+use super::stand_in::{StandIn, with_stand_in};
+use super::trace::Tracer;
+use crate::backend::cpu;
+use crate::backend::job::Job;
+use crate::backend::kernel::Kernel;
+use crate::tensor::{StorageMut, tally};
+
+struct Rehearsal<C> {
+    dialect: Dialect,
+    compile: C,
+    seen: RefCell<HashSet<Variant>>,
+    outcomes: RefCell<Vec<Result<()>>>,
+}
+
+impl<C: Fn(&Job, &Tracer, &Variant) -> Result<()>> StandIn for Rehearsal<C> {
+    fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    fn run(&self, job: &Job, kernel: &Kernel, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+        if self.seen.borrow_mut().insert(plan.variant.clone()) {
+            self.outcomes.borrow_mut().push((self.compile)(job, &kernel.gpu, &plan.variant));
+        }
+        // The plan has been counted, so the CPU's count is dropped.
+        tally(|| cpu::run(job, &kernel.cpu, read, written)).0
+    }
+}
+
+/// Runs `work`, whose tensors are on the CPU, and gives the outcome of compiling each kernel that it asks for.
+pub fn rehearse(
+    dialect: Dialect,
+    compile: impl Fn(&Job, &Tracer, &Variant) -> Result<()> + 'static,
+    work: impl FnOnce(),
+) -> Vec<Result<()>> {
+    let rehearsal = Rc::new(Rehearsal { dialect, compile, seen: RefCell::default(), outcomes: RefCell::default() });
+    with_stand_in(rehearsal.clone(), work);
+    rehearsal.outcomes.take()
+}

@@ -1,0 +1,179 @@
+//! When the host waits for a GPU, and what it leaves there.
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use serde_json::json;
+
+use super::CPU;
+use super::common::step::{Trainer, layer_norm_and_gelu, network, smooth_adamw};
+use super::common::{assert_refused, check_close, random, values, vector};
+use crate::backend::gpu::Dialect;
+use crate::backend::gpu::rehearsal::rehearse;
+use crate::loss::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_with};
+use crate::tensor::{tally, upload};
+use crate::*;
+
+/// Takes a GPU's steps with the CPU's kernels, so it needs no compiler.
+pub fn on_a_quick_gpu<T>(dialect: Dialect, work: impl FnOnce() -> T) -> T {
+    let mut result = None;
+    rehearse(dialect, |_, _, _| Ok(()), || result = Some(work()));
+    result.unwrap()
+}
+
+fn trainer() -> Result<Trainer> {
+    Trainer::new(&network(&[6, 8, 3], layer_norm_and_gelu), smooth_adamw(), CPU, DType::F32, 0)
+}
+
+fn classes<T: candle_core::WithDType>(indices: [T; 4]) -> Tensor {
+    Tensor::new(&indices, CPU).unwrap()
+}
+
+/// On whichever GPU is acted out.
+pub fn check_steps() -> Result<()> {
+    steps_never_wait()?;
+    a_wrong_target_is_named_at_the_end()?;
+    a_norm_that_is_not_finite_reaches_no_weight()?;
+    a_deferred_mean_leaves_out_the_ignored_targets()
+}
+
+fn steps_never_wait() -> Result<()> {
+    let mut trainer = trainer()?;
+    let x = random((4, 6), 0);
+    let targets = classes([0u32, 1, 2, 0]);
+    let (steps, whole) = tally(|| defer_checks(|| Ok([(); 3].map(|()| tally(|| trainer.step(&x, &targets, 1.0))))));
+    for (figures, step) in steps? {
+        figures?;
+        assert_eq!((step.readbacks, step.uploads), (0, 0));
+        // Each Linear is a product and a sum. The loss is its check (2), its rows, their sum and its correction.
+        let forward = 2 * 2 + 1 + 1 + 5;
+        // The loss (2), the Linears' three products and two biases (2 each), GELU, and the norm with its two sums.
+        let backward = 2 + 3 + 2 * 2 + 1 + 3;
+        // The squares of four vectors and two matrices (2 each), their sum, the factor and its check, and the scaling.
+        let clipping = 4 + 2 * 2 + 5 + 2 + 6;
+        assert_eq!(step.launches, forward + backward + clipping + 6);
+    }
+    assert_eq!(whole.readbacks, 1, "when `defer_checks` ends");
+
+    let (figures, step) = tally(|| trainer.step(&x, &targets, 1.0));
+    figures?;
+    assert_eq!(step.readbacks, 1 + 6, "without it: the targets, and each gradient's squares");
+    Ok(())
+}
+
+fn a_wrong_target_is_named_at_the_end() -> Result<()> {
+    let logits = random((4, 3), 0);
+    let mut losses = Vec::new();
+    let batches = [[0i64, 1, 2, -100], [0, 7, -5, 1], [9, 0, 0, 0]].map(classes);
+    let result = defer_checks(|| {
+        batches.iter().try_for_each(|batch| cross_entropy(&logits, batch).map(|loss| losses.push(loss)))
+    });
+    assert_refused(result, &["target 7 (at position 1) is out of range for 3 classes", "call 2"]);
+    let ignored = cross_entropy(&logits, &classes([0i64, -100, -100, 1]))?;
+    check_close(&values(&losses[1]), &values(&ignored), 1e-6, 0.0)?;
+
+    let deferred = |targets, options| defer_checks(|| cross_entropy_with(&logits, &targets, options));
+    let plain = CrossEntropyOptions::default;
+    assert_refused(deferred(classes([0i32, 1, 2, -1]), plain()), &["target -1 (at position 3)"]);
+    assert_refused(
+        deferred(classes([3u8, 1, 2, 0]), plain().reduction(Reduction::None)),
+        &["target 3 (at position 0)"],
+    );
+    assert_refused(deferred(classes([0, 1, -100i32 as u32, 0]), plain()), &["target of about 4294967296"]);
+    // f32 can't tell these two apart, so the host checks them.
+    let largest = plain().ignore_index(u32::MAX.into());
+    assert_refused(deferred(classes([0, u32::MAX, u32::MAX - 1, 0]), largest), &["target 4294967294 (at position 2)"]);
+    Ok(())
+}
+
+fn a_norm_that_is_not_finite_reaches_no_weight() -> Result<()> {
+    let mut trainer = trainer()?;
+    let targets = classes([0u32, 1, 2, 0]);
+    let spoilt = (random((4, 6), 0) * f64::NAN)?;
+    let result =
+        defer_checks(|| [random((4, 6), 0), spoilt].iter().try_for_each(|x| trainer.step(x, &targets, 1.0).map(drop)));
+    assert_refused(result, &["the norm of the gradients is NaN", "call 2"]);
+    for (name, weight) in trainer.model.named_parameters() {
+        assert!(values(&weight).iter().all(|value| value.is_finite()), "{name}");
+        assert!(values(trainer.gradients.get(&name).unwrap()).iter().all(|&value| value == 0.0), "{name}");
+    }
+    Ok(())
+}
+
+/// With equal logits the loss is `ln 3`, and a counted sample's gradient is `(1/3 − [class is target]) / count`.
+fn a_deferred_mean_leaves_out_the_ignored_targets() -> Result<()> {
+    let logits = candle_core::Var::zeros((2, 3, 2), DType::F32, CPU)?;
+    let targets = Tensor::new(&[[2i64, -100], [-100, 0]], CPU)?.t()?;
+    let loss = defer_checks(|| cross_entropy(&logits, &targets))?;
+    check_close(&values(&loss), &[3f64.ln()], 1e-6, 0.0)?;
+    let expected = [1.0, 0.0, 1.0, 0.0, -2.0, 0.0, 0.0, -2.0, 0.0, 1.0, 0.0, 1.0].map(|sixths| sixths / 6.0);
+    check_close(&values(autograd::backward(&loss)?.get(&logits).unwrap()), &expected, 1e-6, 0.0)?;
+
+    let none_counted = defer_checks(|| cross_entropy(&logits, &Tensor::full(-100i64, (2, 2), CPU)?.contiguous()?))?;
+    assert_eq!(values(&none_counted), [0.0]);
+    Ok(())
+}
+
+#[test]
+fn a_step_on_a_gpu_never_waits_and_its_faults_come_later() -> Result<()> {
+    on_a_quick_gpu(Dialect::Metal, check_steps)
+}
+
+#[test]
+fn on_the_cpu_no_check_is_put_off() -> Result<()> {
+    let mut trainer = trainer()?;
+    defer_checks(|| {
+        assert_refused(cross_entropy(&random((4, 3), 0), &classes([0u32, 7, 0, 0])), &["target 7"]);
+        let spoilt = (random((4, 6), 0) * f64::NAN)?;
+        assert_refused(trainer.step(&spoilt, &classes([0u32; 4]), 1.0), &["the norm of the gradients is NaN"]);
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[test]
+fn a_scope_ends_with_its_closure_however_that_ends() {
+    let wrong = || cross_entropy(&random((4, 3), 0), &classes([0u32, 7, 0, 0]));
+    on_a_quick_gpu(Dialect::Cuda, || {
+        let fault_then_error = defer_checks(|| wrong().and_then(|_| Err::<(), _>(candle_core::Error::msg("later"))));
+        assert_refused(fault_then_error, &["target 7"]);
+        let nested = defer_checks(|| Ok(defer_checks(wrong)));
+        assert_refused(nested.unwrap(), &["target 7"]);
+        assert!(std::panic::catch_unwind(|| defer_checks::<()>(|| panic!("on purpose"))).is_err());
+        assert_refused(wrong(), &["target 7"]);
+    });
+}
+
+#[test]
+fn metal_never_holds_a_whole_model_twice() -> Result<()> {
+    const LAYER_BYTES: usize = 1024 * 1024 * 4;
+    let layer = json!({"type": "linear", "in_features": 1024, "out_features": 1024, "bias": false, "init": "ones"});
+    let config: ModelConfig = serde_json::from_value(json!({"layers": vec![layer; 24]}))?;
+    let file = tempfile::NamedTempFile::new()?;
+    on_a_quick_gpu(Dialect::Metal, || {
+        let (model, building) = tally(|| config.build(DType::F32, CPU, &mut Generator::new(0)));
+        let mut model = model?;
+        model.save(file.path())?;
+        let (report, loading) = tally(|| model.load(file.path()));
+        report?;
+        let (reset, resetting) = tally(|| model.reset(&mut Generator::new(0)));
+        reset?;
+        for counts in [building, loading, resetting] {
+            assert_eq!(counts.uploads, 24);
+            assert!((1..=2).contains(&counts.waits_to_free_uploads), "{counts:?}");
+            assert!((LAYER_BYTES..=16 * LAYER_BYTES).contains(&counts.most_pooled_bytes), "{counts:?}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_view_uploads_only_its_own_elements() -> Result<()> {
+    let whole = vector(&[1.0, 2.0, 3.0, 4.0], CPU, DType::F32);
+    for start in [0, 2] {
+        let part = whole.narrow(0, start, 2)?;
+        let uploaded = on_a_quick_gpu(Dialect::Cuda, || upload(&part, CPU))?;
+        let candle_core::Storage::Cpu(storage) = &*uploaded.storage_and_layout().0 else { unreachable!() };
+        assert_eq!(storage.as_slice::<f32>()?, part.to_vec1::<f32>()?);
+    }
+    Ok(())
+}

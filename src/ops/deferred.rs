@@ -1,0 +1,163 @@
+//! Checks of values on a GPU that are settled later, so that a step never waits for the device.
+
+use std::cell::Cell;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use crate::backend::{Kernel, Launch};
+use crate::formula::{Map, Real};
+use crate::tensor::{Backend, Fresh, elements, with_value};
+
+/// Runs `steps` without waiting for a GPU to check values there. The first fault is the error when `steps` returns,
+/// which takes one readback. On the CPU nothing is put off.
+///
+/// Until then a fault does no harm, and the steps go on:
+///
+/// | Fault | Meanwhile |
+/// |---|---|
+/// | a target of [`cross_entropy`](crate::loss::cross_entropy) is out of range | it counts as ignored |
+/// | the norm in [`clip_norm_on_device`](crate::optim::Accumulator::clip_norm_on_device) isn't finite | all gradients are zero |
+///
+/// It holds for the calling thread. On Metal, candle keeps every upload until the next wait, so steps that upload their
+/// batches should end the scope every few dozen steps.
+///
+/// ```
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// # use candle_layers::optim::{AdamW, Optimizer};
+/// # use candle_layers::{Generator, Layer, LinearOptions, defer_checks, loss::cross_entropy};
+/// # let model = LinearOptions::new(4, 2).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+/// # let batches = [(Tensor::ones((1, 4), DType::F32, &Device::Cpu)?, Tensor::new(&[1u32], &Device::Cpu)?)];
+/// # let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1e-3)?;
+/// defer_checks(|| {
+///     for (x, classes) in &batches {
+///         optimiser.backward_step(&cross_entropy(&model.forward(x)?, classes)?)?;
+///     }
+///     Ok(())
+/// })?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn defer_checks<T>(steps: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (result, scope) = with_value(&SCOPE, Some(Scope::default()), steps);
+    // A fault came before any error that ended the steps, and may have caused it.
+    scope.unwrap_or_default().settle()?;
+    result
+}
+
+/// Whether a check of values on `device` should go to [`Check::defer`].
+pub fn is_deferred(device: &Device) -> bool {
+    Backend::of(device).is_gpu() && with_scope(|_| ()).is_some()
+}
+
+/// One kind of check, and how to word its failure.
+#[derive(Clone, Copy)]
+pub struct Check {
+    /// With `limit`, it tells checks apart.
+    pub op: &'static str,
+    /// What the message needs that the host knows, such as the number of classes.
+    pub limit: usize,
+    /// The message, from the limit and two details.
+    pub describe: fn(usize, [f64; 2]) -> String,
+}
+
+impl Check {
+    /// Takes scalars on one device. If `failed` is positive and nothing has failed before, `details` are kept.
+    pub fn defer(self, failed: &Tensor, details: [&Tensor; 2]) -> Result<()> {
+        match with_scope(|scope| scope.record(self, failed, details)) {
+            Some(result) => result,
+            None => bail!("{}: a check can be put off only within `defer_checks`", self.op),
+        }
+    }
+}
+
+thread_local!(static SCOPE: Cell<Option<Scope>> = const { Cell::new(None) });
+
+fn with_scope<T>(visit: impl FnOnce(&mut Scope) -> T) -> Option<T> {
+    let mut scope = SCOPE.take()?;
+    let result = visit(&mut scope);
+    SCOPE.set(Some(scope));
+    Some(result)
+}
+
+#[derive(Default)]
+struct Scope {
+    /// The distinct checks, and how often each was made.
+    checks: Vec<(Check, usize)>,
+    /// One for each device.
+    faults: Vec<FirstFault>,
+}
+
+/// Scalars that are updated in place. On Metal, each new one that stayed could pin a large buffer of candle's pool.
+struct FirstFault {
+    /// One more than the check's index, or zero while none has failed.
+    check: Tensor,
+    call: Tensor,
+    details: [Tensor; 2],
+}
+
+impl FirstFault {
+    fn none(device: &Device) -> Result<Self> {
+        let zero = || Fresh::zeros(().into(), DType::F32, device).map(Fresh::into_tensor);
+        Ok(Self { check: zero()?, call: zero()?, details: [zero()?, zero()?] })
+    }
+}
+
+impl Scope {
+    fn record(&mut self, check: Check, failed: &Tensor, details: [&Tensor; 2]) -> Result<()> {
+        const KERNEL: Kernel = Kernel::map::<KeepFirst, _, _, _>();
+        let options = self.count(check).map(|number| number as f64);
+        let fault = self.fault_on(failed.device())?;
+        let launch = Launch::new(check.op, &KERNEL, failed).options(&options);
+        let launch = [failed, details[0], details[1]].into_iter().try_fold(launch, Launch::read)?;
+        let kept = [&fault.check, &fault.call, &fault.details[0], &fault.details[1]];
+        let [] = kept.into_iter().try_fold(launch, Launch::update)?.run()?;
+        Ok(())
+    }
+
+    /// Counts one more of `check`. Gives its number, and that of this call of its op, both from 1.
+    fn count(&mut self, check: Check) -> [usize; 2] {
+        let known = self.checks.iter().position(|(known, _)| known.op == check.op && known.limit == check.limit);
+        let index = known.unwrap_or(self.checks.len());
+        if known.is_none() {
+            self.checks.push((check, 0));
+        }
+        self.checks[index].1 += 1;
+        let calls = self.checks.iter().filter(|(known, _)| known.op == check.op).map(|(_, calls)| calls).sum();
+        [index + 1, calls]
+    }
+
+    fn fault_on(&mut self, device: &Device) -> Result<&FirstFault> {
+        let known = self.faults.iter().position(|fault| fault.check.device().same_device(device));
+        if known.is_none() {
+            self.faults.push(FirstFault::none(device)?);
+        }
+        Ok(&self.faults[known.unwrap_or(self.faults.len() - 1)])
+    }
+
+    fn settle(self) -> Result<()> {
+        let read = |scalar: &Tensor| Ok::<_, candle_core::Error>(elements::<f64>(scalar)?[0]);
+        for FirstFault { check, call, details } in &self.faults {
+            if let Some(index) = (read(check)? as usize).checked_sub(1) {
+                let (Check { limit, describe, .. }, _) = self.checks[index];
+                let message = describe(limit, [read(&details[0])?, read(&details[1])?]);
+                bail!("{message}, in its call {} since `defer_checks` began", read(call)?)
+            }
+        }
+        Ok(())
+    }
+}
+
+struct KeepFirst;
+
+impl Map<7, 4, 2> for KeepFirst {
+    #[inline(always)]
+    fn apply<R: Real>([failed, first, second, kept @ ..]: [R; 7], [check, call]: [R; 2]) -> [R; 4] {
+        let [kept_check, kept_call, kept_first, kept_second] = kept;
+        let is_first = failed.greater(0.0) & kept_check.equals(0.0);
+        [
+            R::select(is_first, check, kept_check),
+            R::select(is_first, call, kept_call),
+            R::select(is_first, first, kept_first),
+            R::select(is_first, second, kept_second),
+        ]
+    }
+}

@@ -1,0 +1,131 @@
+//! The norm of many gradients, and scaling them down to a limit.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use crate::backend::{Kernel, Launch, add, sum_rows};
+use crate::formula::{Map, Real, Row, RowMap, pass};
+use crate::ops::{Check, is_deferred};
+use crate::tensor::{compute_dtype, convert, elements, transfer, upload};
+
+const NAME: &str = "clip_norm";
+/// What PyTorch adds to the norm before it divides by it.
+const GUARD: f64 = 1e-6;
+
+pub fn norm<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<f64> {
+    // All are launched before the first is waited for.
+    let all_squares: Vec<Tensor> = gradients.map(sum_of_squares).collect::<Result<_>>()?;
+    let mut total = 0.0;
+    for squares in &all_squares {
+        total += elements::<f64>(squares)?[0];
+    }
+    Ok(total.sqrt())
+}
+
+/// Replaces the gradients if their norm is over `max_norm`, and gives the norm that they had.
+pub fn clip(gradients: &mut [&mut Tensor], max_norm: f64) -> Result<f64> {
+    check_limit(max_norm)?;
+    let norm = norm(gradients.iter().map(|gradient| &**gradient))?;
+    if !norm.is_finite() {
+        bail!("{}", not_finite(norm))
+    }
+    let factor = max_norm / (norm + GUARD);
+    if factor < 1.0 {
+        for gradient in gradients {
+            **gradient = convert(gradient, compute_dtype(gradient.dtype()))?.affine(factor, 0.0)?;
+        }
+    }
+    Ok(norm)
+}
+
+/// [`clip`], with the norm on the first gradient's device.
+pub fn clip_on_device(gradients: &mut [&mut Tensor], max_norm: f64) -> Result<Tensor> {
+    let device = gradients.first().map_or(Device::Cpu, |gradient| gradient.device().clone());
+    let has_f64 = gradients.iter().any(|gradient| gradient.dtype() == DType::F64);
+    let dtype = if has_f64 { DType::F64 } else { DType::F32 };
+    match gradients.split_first() {
+        Some((first, others)) if is_deferred(&device) => {
+            check_limit(max_norm)?;
+            let mut total = sum_of_squares(first)?;
+            for gradient in others {
+                total = add(&total, &transfer(&sum_of_squares(gradient)?, &device)?, dtype)?.into_tensor();
+            }
+            clip_by_total(gradients, &total, max_norm)
+        }
+        _ => upload(&Tensor::new(clip(gradients, max_norm)?, &Device::Cpu)?.to_dtype(dtype)?, &device),
+    }
+}
+
+/// `total` is the sum of all the squares. The host never learns whether the gradients need scaling, so all are scaled.
+fn clip_by_total(gradients: &mut [&mut Tensor], total: &Tensor, max_norm: f64) -> Result<Tensor> {
+    const FACTOR: Kernel = Kernel::map::<Factor, _, _, _>();
+    const SCALE: Kernel = Kernel::map::<Scale, _, _, _>();
+
+    let options = [max_norm];
+    let launch = Launch::new(NAME, &FACTOR, total).options(&options).read(total)?;
+    let results = (0..3).fold(launch, |launch, _| launch.write(total.dtype())).run()?;
+    let [norm, factor, failed] = results.map(|result| result.into_tensor());
+    Check { op: NAME, limit: 0, describe: |_, [norm, _]| not_finite(norm) }.defer(&failed, [&norm, &norm])?;
+
+    for gradient in gradients {
+        let factor = transfer(&factor, gradient.device())?;
+        let launch = Launch::new(NAME, &SCALE, gradient).read(gradient)?.read(&factor)?;
+        let [scaled] = launch.write(compute_dtype(gradient.dtype())).run()?;
+        **gradient = scaled.into_tensor();
+    }
+    Ok(norm)
+}
+
+fn check_limit(max_norm: f64) -> Result<()> {
+    if max_norm.is_nan() || max_norm < 0.0 {
+        bail!("{NAME}: max_norm must be at least 0, but is {max_norm}")
+    }
+    Ok(())
+}
+
+fn not_finite(norm: f64) -> String {
+    format!("{NAME}: the norm of the gradients is {norm}")
+}
+
+/// A scalar. Rows come first, so that a large tensor is summed in parallel.
+fn sum_of_squares(gradient: &Tensor) -> Result<Tensor> {
+    const SQUARES: Kernel = Kernel::rows::<SumOfSquares, _, _>();
+    let dtype = compute_dtype(gradient.dtype());
+    let [mut sums] = Launch::new("norm", &SQUARES, gradient).read(gradient)?.row_results(dtype).run()?;
+    if gradient.rank() > 1 {
+        sums = sum_rows(&sums.into_tensor(), 0, dtype)?;
+    }
+    Ok(sums.with_shape(()).into_tensor())
+}
+
+struct SumOfSquares;
+
+impl RowMap<1, 0> for SumOfSquares {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
+        let sum = pass!(row.sums(|[x]| [x * x]));
+        row.finish(sum);
+    }
+}
+
+/// From the sum of the squares to the norm, the factor, and whether the norm isn't finite.
+struct Factor;
+
+impl Map<1, 3, 1> for Factor {
+    #[inline(always)]
+    fn apply<R: Real>([squares]: [R; 1], [max_norm]: [R; 1]) -> [R; 3] {
+        let norm = squares.sqrt();
+        let is_finite = norm.less(f64::INFINITY);
+        let factor = (max_norm / (norm + GUARD)).min(1.0);
+        [norm, R::select(is_finite, factor, 0.0), R::select(is_finite, 0.0, 1.0)]
+    }
+}
+
+struct Scale;
+
+impl Map<2, 1, 0> for Scale {
+    /// A factor of zero clears NaN too.
+    #[inline(always)]
+    fn apply<R: Real>([gradient, factor]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [R::select(factor.equals(0.0), 0.0, gradient * factor)]
+    }
+}

@@ -1,0 +1,45 @@
+//! Which back end serves a device. Every choice that differs between devices is asked here.
+
+use std::cell::Cell;
+
+use candle_core::Device;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backend {
+    Cpu,
+    Cuda,
+    Metal,
+}
+
+thread_local!(static OF_CPU_TENSORS: Cell<Backend> = const { Cell::new(Backend::Cpu) });
+
+impl Backend {
+    pub fn of(device: &Device) -> Self {
+        match device {
+            Device::Cpu => OF_CPU_TENSORS.get(),
+            Device::Cuda(_) => Self::Cuda,
+            Device::Metal(_) => Self::Metal,
+        }
+    }
+
+    /// Runs `work` with this thread's CPU tensors taking this back end's steps, for the emulator or a rehearsal.
+    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    pub fn act_out<T>(self, work: impl FnOnce() -> T) -> T {
+        super::scoped::with_value(&OF_CPU_TENSORS, self, work).0
+    }
+
+    pub fn is_gpu(self) -> bool {
+        self != Self::Cpu
+    }
+
+    /// How many groups of rows sum their columns side by side. A GPU needs many to be busy. On a CPU each costs a row
+    /// of memory traffic.
+    pub fn column_sum_groups(self) -> usize {
+        if self.is_gpu() { 1024 } else { 32 }
+    }
+
+    /// Whether candle holds on to an uploaded buffer, even a dropped one, until the host next waits for the device.
+    pub fn pools_uploads(self) -> bool {
+        self == Self::Metal
+    }
+}

@@ -1,0 +1,26 @@
+//! Settings that hold for one closure on one thread.
+
+use std::cell::Cell;
+use std::thread::LocalKey;
+
+/// Runs `work` with `value` in `slot`, and gives what the slot held at its end too. The earlier value comes back after
+/// a panic as well.
+pub fn with_value<V, T>(slot: &'static LocalKey<Cell<V>>, value: V, work: impl FnOnce() -> T) -> (T, V) {
+    struct Restore<V: 'static>(&'static LocalKey<Cell<V>>, Option<V>);
+
+    impl<V> Restore<V> {
+        fn swap_back(&mut self) -> Option<V> {
+            Some(self.0.replace(self.1.take()?))
+        }
+    }
+
+    impl<V> Drop for Restore<V> {
+        fn drop(&mut self) {
+            self.swap_back();
+        }
+    }
+
+    let mut restore = Restore(slot, Some(slot.replace(value)));
+    let result = work();
+    (result, restore.swap_back().expect("nothing else swaps it"))
+}

@@ -1,0 +1,85 @@
+//! All that a back end is asked to compute, by the emulator's tests and by `check_device`. It follows from the table.
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Tensor};
+use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
+
+use super::bounds::Check;
+use super::step::{faults, optimiser_steps, training_steps};
+use super::table::{ELEMENTWISE, Input, Medley, Op};
+use super::{LAYOUTS, Layout, Trial, place, random, values, vector};
+
+type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
+
+const STEPS: [(&str, Steps); 3] =
+    [("AdamW", optimiser_steps), ("a training step", training_steps), ("faults in a step", faults)];
+
+pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Check<'_>> {
+    let mut checks = edge_checks(dtype, flushes_subnormals);
+    for op in ops {
+        checks.extend(trials(op, dtype).into_iter().map(|trial| Check::of_trial(op, trial)));
+    }
+    for (name, work) in STEPS {
+        checks.push(Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| work(device, dtype, seed)));
+    }
+    checks.into_iter().map(|check| check.flushing(flushes_subnormals)).collect()
+}
+
+fn trials(op: &Op, dtype: DType) -> Vec<Trial> {
+    let contiguous = |shape| Trial::new(shape, dtype, Layout::Contiguous);
+    // Rows that fill whole packs, and rows that leave a tail.
+    let whole_packs = contiguous([2, 5, 48]);
+    let mut trials = vec![whole_packs, contiguous([6, 3, 14])];
+    // The elementwise activations are launched alike, so the first stands for the rest.
+    if ELEMENTWISE[1..].iter().any(|row| row.json == op.name) {
+        return trials;
+    }
+    trials.extend(LAYOUTS.map(|layout| Trial::new([4, 5, 24], dtype, layout)));
+    // Long sums along rows, and down columns.
+    trials.push(contiguous([2, 6, 528]));
+    if !op.inputs.contains(&Input::Square) {
+        trials.push(contiguous([2, 2, 2600]));
+    }
+    if op.inputs.contains(&Input::Features) {
+        trials.push(contiguous([40, 30, 8]));
+    }
+    if op.inputs.len() > 1 {
+        trials.extend((0..op.inputs.len()).map(|index| Trial { only_tracked: Some(index), ..whole_packs }));
+    }
+    trials
+}
+
+/// Each elementwise formula's value, both derivatives and its value in place, where formulas change course.
+fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
+    let mut layers = Vec::from_iter(ELEMENTWISE.iter().map(|row| (row.json, row.activation().boxed())));
+    layers.push(("rrelu, training", RReLU::default().with_seed(1).boxed()));
+    layers.push(("dropout", Dropout::default().with_seed(2).boxed()));
+    layers.push(("custom", Custom::new(Medley, [1.5]).unwrap().boxed()));
+
+    let check = |(name, layer): (&str, Box<dyn Layer>)| {
+        let call = layer.next_call(true);
+        Check::new(format!("{name}: {dtype:?}, at the edges"), dtype, move |device, seed| -> Result<_> {
+            let call = call.context("the layer is not elementwise")?;
+            let x = edges(device, dtype, flushes_subnormals);
+            let grad = place(&random(x.shape(), seed + 1), device, dtype);
+            let mut tensors = Vec::new();
+            for grads in [&[][..], &[&grad], &[&grad, &grad]] {
+                tensors.push(values(&call.derivative(&x, grads)?.into_tensor()));
+            }
+            call.apply(&x, true)?;
+            tensors.push(values(&x));
+            Ok(tensors)
+        })
+    };
+    layers.into_iter().map(check).collect()
+}
+
+/// Awkward values and then some ordinary ones, not a round number of them. A subnormal that is taken for zero lies on
+/// the other side of a kink, so a back end that flushes gets none.
+fn edges(device: &Device, dtype: DType, flushes_subnormals: bool) -> Tensor {
+    let tiny = if flushes_subnormals { 1e-30 } else { 1e-42 };
+    let sizes = [0.0, tiny, 1e-20, 1e-7, 0.5, 1.0, 3.0, 6.0, 13.5, 20.0, 88.0, 100.0, 200.0, 6e4, 3e38, f64::INFINITY];
+    let signed = sizes.into_iter().flat_map(|size| [size, -size]);
+    let ordinary = values(&random(110, 0)).into_iter().map(|value| 4.0 * value);
+    vector(&Vec::from_iter(signed.chain([f64::NAN]).chain(ordinary)), device, dtype)
+}
