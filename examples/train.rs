@@ -7,10 +7,10 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, ModuleT};
+use candle_core::{DType, Device, ModuleT, Tensor};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::{AdamW, Optimizer};
-use candle_layers::{Generator, Layer, ModelConfig, SaveOptions, Sequential, checkpoint};
+use candle_layers::{Generator, Layer, ModelConfig, SaveOptions, Sequential, checkpoint, defer_checks};
 use clap::Parser;
 use common::data::Dataset;
 use common::plot::{self, Panel};
@@ -114,14 +114,20 @@ impl Run {
     fn epoch(&mut self, args: &Args, training: &Dataset, held_out: &Dataset) -> Result<[f32; 2]> {
         // The rate depends on the epoch alone, so a resumed run may be longer than was first planned.
         self.optimiser.set_learning_rate(args.lr * 0.93f64.powf(self.progress.losses.len() as f64).max(0.01));
-        let mut total = 0.0;
-        for indices in self.progress.generator.permutation(training.count().try_into()?).chunks(args.batch_size.get()) {
-            let batch = training.select(indices)?;
-            let loss = cross_entropy(&self.model.forward_t(&batch.inputs, true)?, &batch.labels)?;
-            self.optimiser.backward_step(&loss)?;
-            total += loss.to_scalar::<f32>()? * indices.len() as f32;
-        }
-        let losses = [total / training.count() as f32, self.loss(held_out)?];
+        let order = training.shuffled_indices(&mut self.progress.generator)?;
+        // On a GPU the host waits only when the epoch ends, so the sum of the losses stays there too.
+        let total = defer_checks(|| {
+            let mut total = Tensor::zeros((), DType::F32, &args.device)?;
+            for start in (0..training.count()).step_by(args.batch_size.get()) {
+                let size = args.batch_size.get().min(training.count() - start);
+                let batch = training.select(&order.narrow(0, start, size)?)?;
+                let loss = cross_entropy(&self.model.forward_t(&batch.inputs, true)?, &batch.labels)?;
+                self.optimiser.backward_step(&loss)?;
+                total = (total + loss.detach() * size as f64)?;
+            }
+            Ok(total)
+        })?;
+        let losses = [total.to_scalar::<f32>()? / training.count() as f32, self.loss(held_out)?];
         ensure!(
             losses.iter().all(|loss| loss.is_finite()),
             "the loss is {} in epoch {}",

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{D, DType, Device, ModuleT, Tensor};
+use candle_core::{D, DType, Device, IndexOp, ModuleT, Tensor};
 use candle_layers::{Generator, checkpoint};
 
 /// One row of features, and one class, for each sample.
@@ -61,16 +61,21 @@ impl Dataset {
         Ok(format!("{} samples with checksum {checksum:08x}", self.count()))
     }
 
-    pub fn select(&self, indices: &[u32]) -> Result<Self> {
-        let indices = Tensor::new(indices, self.inputs.device())?;
-        Ok(Self { inputs: self.inputs.index_select(&indices, 0)?, labels: self.labels.index_select(&indices, 0)? })
+    /// `indices` must be on the samples' device.
+    pub fn select(&self, indices: &Tensor) -> candle_core::Result<Self> {
+        Ok(Self { inputs: self.inputs.index_select(indices, 0)?, labels: self.labels.index_select(indices, 0)? })
+    }
+
+    /// Every index once, in a random order, on the samples' device.
+    pub fn shuffled_indices(&self, generator: &mut Generator) -> Result<Tensor> {
+        Ok(Tensor::new(generator.permutation(self.count().try_into()?), self.inputs.device())?)
     }
 
     /// Four fifths to train on, and a fifth to hold out. The split is the same whatever the run's seed.
     pub fn split(&self) -> Result<(Self, Self)> {
-        let order = Generator::new(0).permutation(self.count().try_into()?);
-        let (held_out, training) = order.split_at(self.count() / 5);
-        Ok((self.select(training)?, self.select(held_out)?))
+        let order = self.shuffled_indices(&mut Generator::new(0))?;
+        let held_out = self.count() / 5;
+        Ok((self.select(&order.i(held_out..)?)?, self.select(&order.i(..held_out)?)?))
     }
 
     /// The share of the samples that `model` gets right, in percent.

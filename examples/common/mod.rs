@@ -16,11 +16,27 @@ pub fn parse_device(name: &str) -> Result<Device> {
     match kind.to_ascii_lowercase().as_str() {
         "cpu" => Ok(Device::Cpu),
         "cuda" if cfg!(feature = "cuda") => Ok(Device::new_cuda(index.parse()?)?),
-        "metal" | "mps" if cfg!(feature = "metal") => Ok(Device::new_metal(index.parse()?)?),
         "cuda" => bail!("build with `--features cuda`"),
-        "metal" | "mps" => bail!("build with `--features metal`"),
+        "metal" | "mps" => open_metal(index.parse()?),
         _ => bail!("expected cpu, cuda or metal"),
     }
+}
+
+/// candle would panic on an older system, or without such a GPU.
+#[cfg(feature = "metal")]
+fn open_metal(index: usize) -> Result<Device> {
+    anyhow::ensure!(
+        objc2::available!(macos = 15),
+        "candle's Metal back end needs macOS 15 or newer; use `--device cpu`"
+    );
+    let count = candle_metal_kernels::metal::Device::all().len();
+    anyhow::ensure!(index < count, "there is no Metal GPU with index {index}; this machine has {count}");
+    Ok(Device::new_metal(index)?)
+}
+
+#[cfg(not(feature = "metal"))]
+fn open_metal(_: usize) -> Result<Device> {
+    bail!("build with `--features metal`")
 }
 
 /// A file under `models/digits`, wherever the example is run from.

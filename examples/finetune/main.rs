@@ -10,6 +10,7 @@ mod common;
 mod llama;
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -17,7 +18,7 @@ use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::{Accumulator, AdamW};
-use candle_layers::{Generator, Init, Layer, SaveOptions, checkpoint};
+use candle_layers::{Generator, Init, Layer, SaveOptions, autograd, checkpoint, defer_checks};
 use candle_nn::VarMap;
 use clap::Parser;
 use llama::Llama;
@@ -42,6 +43,9 @@ struct Args {
     /// The number of optimiser steps
     #[arg(long, default_value_t = 20)]
     steps: usize,
+    /// Print the loss once in this many steps. Each time waits for a GPU
+    #[arg(long, default_value = "1")]
+    log_every: NonZeroUsize,
     /// Sequences in a step
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
@@ -80,7 +84,13 @@ fn sequences(args: &Args) -> Result<Tensor> {
     Ok(Tensor::from_slice(&tokens[..tokens.len() / length * length], ((), length), &args.device)?)
 }
 
-fn save_first_step(path: &Path, tokens: &Tensor, loss: &Tensor, model: &Llama, gradients: &Accumulator) -> Result<()> {
+fn save_first_step(
+    path: &Path,
+    tokens: &Tensor,
+    loss: &Tensor,
+    model: &Llama,
+    gradients: &Accumulator,
+) -> candle_core::Result<()> {
     let mut tensors = vec![("tokens".to_owned(), tokens.to_dtype(DType::I64)?), ("loss".to_owned(), loss.clone())];
     tensors.extend(
         model
@@ -88,7 +98,7 @@ fn save_first_step(path: &Path, tokens: &Tensor, loss: &Tensor, model: &Llama, g
             .into_iter()
             .filter_map(|(name, _)| Some((name.clone(), gradients.get(&name)?.clone()))),
     );
-    Ok(checkpoint::save(&tensors, path, &SaveOptions::default())?)
+    checkpoint::save(&tensors, path, &SaveOptions::default())
 }
 
 fn save(model: &Llama, mut config: serde_json::Value, args: &Args) -> Result<()> {
@@ -137,22 +147,32 @@ fn main() -> Result<()> {
     let count = u32::try_from(sequences.dim(0)?)?;
     let mut order = std::iter::repeat_with(|| generator.permutation(count)).flatten();
     let mut seconds = Vec::new();
-    for step in 1..=args.steps {
+    for first in (1..=args.steps).step_by(args.log_every.get()) {
+        let last = args.steps.min(first.saturating_add(args.log_every.get() - 1));
         let start = Instant::now();
-        let tokens =
-            sequences.index_select(&Tensor::from_iter(order.by_ref().take(args.batch.into()), &args.device)?, 0)?;
-        let shifted = |by| tokens.narrow(1, by, args.length.into());
-        let loss = cross_entropy(&model.forward(&shifted(0)?)?.flatten_to(1)?, &shifted(1)?.flatten_all()?)?;
-        gradients.backward(&loss)?;
-        if let (1, Some(path)) = (step, &args.first_step) {
-            save_first_step(path, &tokens, &loss, &model, &gradients)?;
-        }
-        let norm = gradients.clip_norm(1.0)?;
-        gradients.step(&mut optimiser)?;
-        gradients.zero_grad();
-        println!("step {step}: loss {:.4}, gradient norm {norm:.3}", loss.to_scalar::<f32>()?);
-        drop(loss);
-        seconds.push(start.elapsed().as_secs_f64());
+        let mut take_step = |step| {
+            let chosen = Tensor::from_iter(order.by_ref().take(args.batch.into()), &args.device)?;
+            let tokens = sequences.index_select(&chosen, 0)?;
+            let shifted = |by| tokens.narrow(1, by, args.length.into());
+            let loss = cross_entropy(&model.forward(&shifted(0)?)?.flatten_to(1)?, &shifted(1)?.flatten_all()?)?;
+            gradients.add(&autograd::backward(&loss)?)?;
+            if let (1, Some(path)) = (step, &args.first_step) {
+                save_first_step(path, &tokens, &loss, &model, &gradients)?;
+            }
+            let norm = gradients.clip_norm_on_device(1.0)?;
+            gradients.step(&mut optimiser)?;
+            gradients.zero_grad();
+            Ok([loss.detach(), norm])
+        };
+        // On a GPU the host waits only to print.
+        let [loss, norm] = defer_checks(|| {
+            for step in first..last {
+                take_step(step)?;
+            }
+            take_step(last)
+        })?;
+        println!("step {last}: loss {:.4}, gradient norm {:.3}", loss.to_scalar::<f32>()?, norm.to_scalar::<f32>()?);
+        seconds.push(start.elapsed().as_secs_f64() / (last - first + 1) as f64);
     }
 
     save(&model, config, &args)?;
