@@ -25,5 +25,15 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup update stable
       - uses: Swatinem/rust-cache@v2
-      - run: cargo test --locked --release --features metal
-      - run: cargo run --locked --release --features metal --example check_device -- --mib 32
+      # It runs nothing on the GPU, which on this runner may not manage candle's matrix product.
+      - name: Compile every Metal kernel
+        run: cargo run --locked --release --features metal --example check_device -- --stage compile
+      - name: Compare Metal with the CPU, and time it
+        if: ${{ !cancelled() }}
+        run: cargo run --locked --release --features metal --example check_device -- --stage compare,time --mib 32
+      - name: Test on Metal
+        if: ${{ !cancelled() }}
+        run: cargo test --locked --release --features metal
+      - name: Test with Accelerate
+        if: ${{ !cancelled() }}
+        run: cargo test --locked --release --features accelerate

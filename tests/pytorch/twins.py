@@ -1,4 +1,7 @@
-"""Builds the PyTorch twin of a layer, a model or an initialiser from this crate's JSON."""
+"""Builds the PyTorch twin of a layer, a model or an initialiser from this crate's JSON, and of each op in its table."""
+
+import json
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -55,3 +58,61 @@ def build_layer(config):
 
 def build_model(config):
     return nn.Sequential(*map(build_layer, config["layers"]))
+
+
+@cache
+def targets(shape, device):
+    batch, classes, width = shape
+    return (torch.arange(batch * width, device=device) % classes).reshape(batch, width)
+
+
+def cross_entropy(**options):
+    return lambda x: F.cross_entropy(x, targets(x.shape, x.device), **options)
+
+
+def views(x):
+    turned = x.transpose(0, 1)
+    return torch.cat([turned[1:], turned])
+
+
+def medley(x):
+    x = x.clamp(-8, 8)
+    fraction = F.softplus(x).log1p() / (x.exp() + x.sigmoid() + 1)
+    return (1.5 * x).sin() * x.cos() + (x * x + 1).sqrt().log() + fraction - x.tanh() * x.erfc() + (x / 4).expm1()
+
+
+# The ops whose names in tests/common/table.rs are not JSON.
+OPS = {
+    "prelu": F.prelu,
+    "prelu, shared": F.prelu,
+    "glu pair": lambda gate, up: gate.sigmoid() * up,
+    "swiglu pair": lambda gate, up: F.silu(gate) * up,
+    "reglu pair": lambda gate, up: gate.relu() * up,
+    "geglu pair": lambda gate, up: F.gelu(gate) * up,
+    "layer_norm": lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+    "layer_norm, no bias": lambda x, w: F.layer_norm(x, w.shape, w, eps=0.5),
+    "layer_norm, two dimensions": lambda x: F.layer_norm(x, x.shape[1:]),
+    "rms_norm": lambda x, w: F.rms_norm(x, w.shape, w, 1e-6),
+    "cross_entropy": cross_entropy(),
+    "cross_entropy, smoothed": cross_entropy(ignore_index=1, label_smoothing=0.25),
+    "cross_entropy, sum": cross_entropy(reduction="sum"),
+    "cross_entropy, none": cross_entropy(ignore_index=0, reduction="none"),
+    "bce": F.binary_cross_entropy_with_logits,
+    "bce, none": lambda x, t: F.binary_cross_entropy_with_logits(x, t, reduction="none"),
+    "linear": F.linear,
+    "linear, no bias": F.linear,
+    "linear, silu, linear, tanh": lambda x, w, b, v, c: F.linear(F.silu(F.linear(x, w, b)), v, c).tanh(),
+    "add": torch.add,
+    "add, broadcast": torch.add,
+    "mul": torch.mul,
+    "mul, broadcast": torch.mul,
+    "cat": lambda a, b: torch.cat([a, b], 2),
+    "views": views,
+    "rrelu, training": lambda x: F.rrelu(x, training=True),
+    "dropout": lambda x: F.dropout(x, 0.3),
+    "custom": medley,
+}
+
+
+def build_op(name):
+    return OPS[name] if name in OPS else build_layer(json.loads(name)).eval()

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import nn
-from twins import build_layer, build_model, initialise
+from twins import build_layer, build_model, build_op, initialise
 
 OUTPUT = Path("tests/data/pytorch.safetensors")
 TABLE = Path("tests/common/table.rs").read_text()
@@ -43,34 +43,14 @@ def elementwise():
 
 def other_ops():
     features, square = SHAPE[-1:], SHAPE[-1:] * 2
-    targets = (torch.arange(SHAPE[0] * SHAPE[2]) % SHAPE[1]).reshape(SHAPE[0], SHAPE[2])
-    bce = F.binary_cross_entropy_with_logits
+    shapes_of = {"Same": SHAPE, "Features": features, "Channels": SHAPE[1:2], "One": (1,), "Square": square}
+    rows = TABLE[TABLE.index("pub fn other_ops") : TABLE.index("pub fn functional_ops")]
     ops = {
-        "prelu": (F.prelu, [SHAPE[1:2]]),
-        "prelu, shared": (F.prelu, [(1,)]),
-        "glu pair": (lambda gate, up: gate.sigmoid() * up, [SHAPE]),
-        "swiglu pair": (lambda gate, up: F.silu(gate) * up, [SHAPE]),
-        "reglu pair": (lambda gate, up: gate.relu() * up, [SHAPE]),
-        "geglu pair": (lambda gate, up: F.gelu(gate) * up, [SHAPE]),
-        "layer_norm": (lambda x, w, b: F.layer_norm(x, features, w, b), [features, features]),
-        "layer_norm, no bias": (lambda x, w: F.layer_norm(x, features, w, eps=0.5), [features]),
-        "layer_norm, two dimensions": (lambda x: F.layer_norm(x, SHAPE[1:]), []),
-        "rms_norm": (lambda x, w: F.rms_norm(x, features, w, 1e-6), [features]),
-        "cross_entropy": (lambda x: F.cross_entropy(x, targets), []),
-        "cross_entropy, smoothed": (lambda x: F.cross_entropy(x, targets, ignore_index=1, label_smoothing=0.25), []),
-        "cross_entropy, sum": (lambda x: F.cross_entropy(x, targets, reduction="sum"), []),
-        "cross_entropy, none": (lambda x: F.cross_entropy(x, targets, ignore_index=0, reduction="none"), []),
-        "bce": (bce, [SHAPE]),
-        "bce, none": (lambda x, t: bce(x, t, reduction="none"), [SHAPE]),
-        "linear": (F.linear, [square, features]),
-        "linear, no bias": (F.linear, [square]),
-        "linear, silu, linear, tanh": (
-            lambda x, w, b, v, c: F.linear(F.silu(F.linear(x, w, b)), v, c).tanh(),
-            [square, features] * 2,
-        ),
+        name: (build_op(name), [shapes_of[kind] for kind in kinds.split(", ")[1:]])
+        for name, kinds in re.findall(r'op\("(.*?)", &\[(.*?)\]', rows)
     }
     for text in re.findall(r'^    r#"(.*?)"#,$', TABLE, flags=re.MULTILINE):
-        ops[text] = (build_layer(json.loads(text)), [])
+        ops[text] = (build_op(text), [])
 
     for name, (function, shapes) in ops.items():
         inputs = [exact_in_every_dtype(torch.randn(s) * (0.2 if s == square else 2)) for s in [SHAPE, *shapes]]
