@@ -8,8 +8,12 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::Parser;
-use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean};
+use common::{Args, Peer, Table, figure, geometric_mean};
 use contenders::{Contender, Request, Work};
+
+/// A shared machine slows for seconds at a time, so contenders take many short turns. Each keeps its best median.
+const ROUNDS: usize = 9;
+const SECONDS_IN_A_TURN: f64 = 0.6;
 
 /// Each network's batch, its widths, and whether LayerNorm and GELU stand between its linear layers, or SiLU.
 const NETWORKS: [(usize, &[usize], bool); 4] = [
@@ -49,7 +53,8 @@ fn measure<const N: usize>(args: &Args, work: &Work, contenders: [Contender; N])
     for _ in 0..ROUNDS {
         for (contender, result) in contenders.into_iter().zip(&mut results) {
             let Some(mut peer) = start(args, contender)? else { continue };
-            let answer = peer.ask(&serde_json::to_value(Request { contender, work: work.clone(), budget: 1.5 })?)?;
+            let request = Request { contender, work: work.clone(), budget: SECONDS_IN_A_TURN };
+            let answer = peer.ask(&serde_json::to_value(request)?)?;
             result.milliseconds = result.milliseconds.min(answer[0] * 1e3);
             result.mib = result.mib.max(answer[1]);
         }
