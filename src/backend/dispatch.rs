@@ -3,10 +3,12 @@
 use candle_core::{Device, Result, Storage};
 
 use super::cpu;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
+#[cfg(any(feature = "cuda", feature = "metal"))]
 use super::gpu;
 use super::job::Job;
 use super::kernel::Kernel;
+#[cfg(any(test, feature = "cuda", feature = "metal"))]
+use super::stand_in;
 use crate::tensor::StorageMut;
 
 pub(super) fn dispatch(
@@ -18,7 +20,7 @@ pub(super) fn dispatch(
 ) -> Result<()> {
     match device {
         #[cfg(any(test, feature = "cuda", feature = "metal"))]
-        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => gpu::stand_in::run(job, kernel, read, written),
+        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => stand_in::run(job, kernel, read, written),
         Device::Cpu => cpu::run(job, &kernel.cpu, read, written),
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => gpu::cuda::run(job, &kernel.gpu, device, read, written),
@@ -38,14 +40,14 @@ pub fn compile_kernels(device: &Device, work: impl FnOnce()) -> Result<Vec<Resul
     match device.clone() {
         Device::Cpu => Ok(Vec::new()),
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => Ok(gpu::rehearsal::rehearse(
-            gpu::Dialect::Cuda,
+        Device::Cuda(device) => Ok(stand_in::rehearse(
+            gpu::plan::Dialect::Cuda,
             move |job, tracer, variant| gpu::cuda::compiled(job, tracer, variant, &device).map(drop),
             work,
         )),
         #[cfg(feature = "metal")]
-        Device::Metal(device) => Ok(gpu::rehearsal::rehearse(
-            gpu::Dialect::Metal,
+        Device::Metal(device) => Ok(stand_in::rehearse(
+            gpu::plan::Dialect::Metal,
             move |job, tracer, variant| gpu::metal::compiled(job, tracer, variant, &device).map(drop),
             work,
         )),

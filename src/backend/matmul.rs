@@ -88,7 +88,7 @@ fn gpu_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     count_product(a);
     match a.device() {
         #[cfg(any(test, feature = "cuda", feature = "metal"))]
-        candle_core::Device::Cpu => super::gpu::stand_in::product(a, b),
+        candle_core::Device::Cpu => super::stand_in::product(a, b),
         _ => stock_product(a, b),
     }
 }

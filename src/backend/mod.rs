@@ -12,6 +12,8 @@ mod launch;
 mod matmul;
 mod panic;
 mod signature;
+#[cfg(any(test, feature = "cuda", feature = "metal"))]
+mod stand_in;
 mod sums;
 #[cfg(test)]
 mod tests;

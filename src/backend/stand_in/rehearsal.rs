@@ -6,10 +6,10 @@ use std::rc::Rc;
 
 use candle_core::{Result, Storage};
 
-use super::plan::{Dialect, Plan, Variant};
-use super::stand_in::{StandIn, with_stand_in};
-use super::trace::Tracer;
+use super::acting::{StandIn, with_stand_in};
 use crate::backend::cpu;
+use crate::backend::gpu::Tracer;
+use crate::backend::gpu::plan::{Dialect, Plan, Variant};
 use crate::backend::job::Job;
 use crate::backend::kernel::Kernel;
 use crate::tensor::{StorageMut, tally};

@@ -11,11 +11,11 @@ use std::sync::LazyLock;
 
 use candle_core::{Result, Storage, bail};
 
-use super::cache::Cache;
-use super::plan::{Dialect, Plan, Variant};
-use super::source;
-use super::stand_in::{StandIn, with_stand_in};
-use super::trace::Tracer;
+use super::acting::{StandIn, with_stand_in};
+use crate::backend::gpu::Tracer;
+use crate::backend::gpu::cache::Cache;
+use crate::backend::gpu::plan::{Dialect, Plan, Variant};
+use crate::backend::gpu::source;
 use crate::backend::job::Job;
 use crate::backend::kernel::Kernel;
 use crate::tensor::{StorageMut, bytes_of};
