@@ -57,7 +57,7 @@ struct Args {
 
 impl Args {
     fn wants(&self, name: &str) -> bool {
-        self.filter.as_ref().is_none_or(|part| name.contains(part))
+        self.filter.as_ref().is_none_or(|part| name.to_lowercase().contains(&part.to_lowercase()))
     }
 
     fn dtypes(&self) -> impl Iterator<Item = DType> {
@@ -103,7 +103,13 @@ fn main() -> Result<ExitCode> {
     let args = Args::parse();
     let ops = all_ops();
     let checks = args.checks(&ops);
-    ensure!(!checks.is_empty(), "no op's or step's name contains that");
+    let is_timed = args.stage.contains(&Stage::Time);
+    let names_a_timed_step = is_timed && timing::networks().iter().any(|(name, ..)| args.wants(name));
+    ensure!(
+        !checks.is_empty() || names_a_timed_step,
+        "no name contains that; try `silu`, `layer_norm`, `adamw` or `step`"
+    );
+    ensure!(is_timed || args.times.is_none(), "`--times` needs the stage `time`");
     // Before the work, so that a wrong path doesn't waste it.
     let create = |path: &PathBuf| std::fs::File::create(path).with_context(|| path.display().to_string());
     let times_file = args.times.as_ref().map(create).transpose()?;
@@ -116,7 +122,7 @@ fn main() -> Result<ExitCode> {
     if args.stage.contains(&Stage::Compare) {
         stages.push(compare(&checks, &args.device));
     }
-    if args.stage.contains(&Stage::Time) {
+    if is_timed {
         stages.push(timing::run(&args, &ops, &mut times));
     }
     report::print(&args.device, &stages);

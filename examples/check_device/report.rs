@@ -81,6 +81,7 @@ fn describe(device: &Device) -> String {
         }
         #[cfg(feature = "metal")]
         Device::Metal(device) => objc2_metal::MTLDevice::name(device.metal_device().as_ref()).to_string(),
+        Device::Cpu => "the CPU, which is compared with itself; for a GPU, use `--features metal` or `cuda`".into(),
         _ => format!("{:?}", device.location()),
     }
 }

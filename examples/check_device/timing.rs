@@ -20,6 +20,18 @@ const MAX_NORM: f64 = 1.0;
 /// Small, so that the one batch isn't learnt, which would fill the gradients with subnormals.
 const LEARNING_RATE: f64 = 1e-6;
 
+/// Each timed step's name, batch and model.
+pub fn networks() -> [(&'static str, usize, Value); 2] {
+    [
+        ("a training step, SiLU", 4096, network(&[64, 256, 256, 256, 10], |_| vec![json!("silu")])),
+        (
+            "a training step, LayerNorm and GELU",
+            8192,
+            network(&[128, 128, 128, 128, 128, 128, 128, 10], layer_norm_and_gelu),
+        ),
+    ]
+}
+
 /// Adds a record of each measurement to `times`.
 pub fn run(args: &Args, ops: &[Op], times: &mut Vec<Value>) -> Findings {
     let mut findings = Findings::begin("time");
@@ -30,7 +42,7 @@ pub fn run(args: &Args, ops: &[Op], times: &mut Vec<Value>) -> Findings {
             continue;
         };
         println!("\n{dtype:?}, {} MiB: a plain copy moves {:.0} GB/s", args.mib, bench.copy_rate / 1e9);
-        println!(" ours, ms    GB/s of copy  candle-nn  backward  op");
+        println!(" ours, ms    GB/s  % of copy  candle-nn, ms  backward, ms  op");
         let timed = ops.iter().filter_map(|op| findings.attempt(op.name, || bench.time(op, times)));
         let mut shares: Vec<f64> = timed.collect();
         shares.sort_by(f64::total_cmp);
@@ -42,15 +54,7 @@ pub fn run(args: &Args, ops: &[Op], times: &mut Vec<Value>) -> Findings {
         }
     }
 
-    let networks = [
-        ("a training step, SiLU", 4096, network(&[64, 256, 256, 256, 10], |_| vec![json!("silu")])),
-        (
-            "a training step, LayerNorm and GELU",
-            8192,
-            network(&[128, 128, 128, 128, 128, 128, 128, 10], layer_norm_and_gelu),
-        ),
-    ];
-    for (name, batch, config) in networks.iter().filter(|(name, ..)| args.wants(name)) {
+    for (name, batch, config) in networks().iter().filter(|(name, ..)| args.wants(name)) {
         summary.extend(findings.attempt(name, || time_step(name, *batch, config, &args.device, times)));
     }
     println!();
@@ -126,7 +130,7 @@ impl Bench {
         let rate = bytes(inputs.iter().chain([&output])) / forward;
         let share = 100.0 * rate / self.copy_rate;
         println!(
-            "{:9.3} {:7.0} {share:6.0}% {peer:>10} {:9.3}  {}",
+            "{:9.3} {:7.0} {share:10.0} {peer:>14} {:13.3}  {}",
             forward * 1e3,
             rate / 1e9,
             backward * 1e3,

@@ -34,7 +34,10 @@ pub fn backward(loss: &Tensor) -> Result<GradStore> {
     // A second derivative goes through the first one's graph again.
     let gradients = gradients_of(loss, !keeps_backward_graph())?;
     if gradients.get_ids().next().is_none() {
-        bail!("backward: the loss depends on no variable; is the model frozen, or did it run under `no_grad`?")
+        bail!(
+            "backward: the loss depends on no variable; is the model frozen, did it run under `no_grad`, \
+             or is the loss a gradient that was made without CANDLE_GRAD_DO_NOT_DETACH=1?"
+        )
     }
     Ok(gradients)
 }

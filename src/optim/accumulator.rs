@@ -122,10 +122,13 @@ impl Accumulator {
     pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
         let missing = self.missing();
         if !missing.is_empty() && !self.allow_missing {
-            bail!(
-                "no gradient reached {}; freeze them before making the accumulator, or use `allow_missing(true)`",
-                missing.join(", ")
-            )
+            let advice = if missing.len() == self.entries.len() {
+                "was there no backward pass, did the model run under `no_grad`, \
+                 or was it unfrozen, cast or moved since the accumulator was made?"
+            } else {
+                "freeze them before making the accumulator, or use `allow_missing(true)`"
+            };
+            bail!("no gradient reached {}; {advice}", missing.join(", "))
         }
         let mut gradients = GradStore::default();
         for Entry { parameter, sum, .. } in &self.entries {

@@ -120,7 +120,8 @@ impl Optimizer for AdamW {
         let gradients = backward_keeping_graph(loss)?;
         if !self.states.iter().any(|state| gradients.get(&state.variable).is_some()) {
             bail!(
-                "AdamW: no gradient reached any of its variables; was the model frozen, unfrozen, cast or moved since?"
+                "AdamW: no gradient reached any of its variables; did the model run under `no_grad`, \
+                 or was it frozen, unfrozen, cast or moved since the optimiser was made?"
             )
         }
         self.step(&gradients)

@@ -73,6 +73,9 @@ def main():
         dtype = record.get("dtype", "f32")
         try:
             theirs = time_step(record) if "step" in record else time_op(record)
+        except NotImplementedError as error:
+            print(f"PyTorch lacks {dtype} {record['name']}: {error}")
+            continue
         except (RuntimeError, ValueError, KeyError) as error:  # One visit to a GPU should give all the other times.
             print(f"FAILED {dtype} {record['name']}: {error}")
             failures += 1
