@@ -32,14 +32,29 @@ pub use activation::{
     softplus, softshrink, softsign, squared_relu, swiglu, swiglu_pair, tanh, tanhshrink, threshold,
 };
 pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
+pub use config::{OneOrEach, PerAxis};
 pub use formula::{Formula, Real};
 pub use init::{
     ConstantOptions, DiracOptions, FanMode, Gain, Init, KaimingOptions, Nonlinearity, NormalOptions, OrthogonalOptions,
     SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions, calculate_gain, fan_in_and_fan_out,
 };
 pub use layer::{
-    BatchNorm, Functional, LayerNorm, LayerNormOptions, Linear, LinearOptions, RMSNorm, RMSNormOptions, RmsNorm,
-    layer_norm, layer_norm_no_bias, rms_norm,
+    AdaptiveAvgPool1d, AdaptiveAvgPool1dOptions, AdaptiveAvgPool2d, AdaptiveAvgPool2dOptions, AdaptiveAvgPool3d,
+    AdaptiveAvgPool3dOptions, AdaptiveAvgPoolNd, AdaptiveAvgPoolNdOptions, AvgPool1d, AvgPool1dOptions, AvgPool2d,
+    AvgPool2dOptions, AvgPool3d, AvgPool3dOptions, AvgPoolNd, AvgPoolNdOptions, BatchNorm, BatchNorm1d,
+    BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions, BatchNormNd,
+    BatchNormNdOptions, Conv1d, Conv1dFuncOptions, Conv1dOptions, Conv2d, Conv2dFuncOptions, Conv2dOptions, Conv3d,
+    Conv3dFuncOptions, Conv3dOptions, ConvNd, ConvNdFuncOptions, ConvNdOptions, ConvTranspose1d,
+    ConvTranspose1dFuncOptions, ConvTranspose1dOptions, ConvTranspose2d, ConvTranspose2dFuncOptions,
+    ConvTranspose2dOptions, ConvTranspose3d, ConvTranspose3dFuncOptions, ConvTranspose3dOptions, ConvTransposeNd,
+    ConvTransposeNdFuncOptions, ConvTransposeNdOptions, Dropout2d, Dropout2dOptions, Flatten, FlattenOptions,
+    Functional, GroupNorm, GroupNormOptions, InstanceNorm1d, InstanceNorm1dOptions, InstanceNorm2d,
+    InstanceNorm2dOptions, InstanceNorm3d, InstanceNorm3dOptions, InstanceNormNd, InstanceNormNdOptions, LayerNorm,
+    LayerNormOptions, Linear, LinearOptions, MaxPool1d, MaxPool1dOptions, MaxPool2d, MaxPool2dOptions, MaxPool3d,
+    MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions, NormFuncOptions, Padding, PaddingMode, RMSNorm, RMSNormOptions,
+    RmsNorm, Unflatten, UnflattenOptions, Upsample, UpsampleMode, UpsampleOptions, batch_norm, conv_transpose1d,
+    conv_transpose1d_no_bias, conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d,
+    conv2d_no_bias, group_norm, layer_norm, layer_norm_no_bias, rms_norm,
 };
 pub use model::{LayerConfig, ModelConfig, Sequential};
 pub use ops::{defer_checks, prelu};
@@ -79,13 +94,25 @@ pub mod autograd {
 
 /// Functions of tensors whose gradients go straight to this crate's other ops.
 ///
-/// They give the values of candle's own. Going back, each of those would cost a tensor of zeros and a sum.
+/// They are the layers of `torch.nn.functional`, and arithmetic and views that give the values of candle's own. Going back,
+/// each of those would cost a tensor of zeros and a sum.
+///
+/// # Channels last
+///
+/// Convolutions, pools and `interpolate` give PyTorch's shapes, with the channels last in memory. This crate's activations,
+/// norms over channels, `add`, `mul` and `cat` keep that order, so between those nothing is ever transposed. candle's own
+/// ops take such a tensor more slowly, and some only after `.contiguous()`.
 ///
 /// # Views
 ///
 /// `reshape`, `transpose` and `narrow` share their input's storage. They copy a tracked input that none of this crate's
 /// ops made, any tracked input under [`no_grad`](autograd::no_grad), and a view that is already 16 views deep.
 pub mod functional {
+    pub use crate::layer::functions::{
+        adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm,
+        conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d, dropout2d, flatten, group_norm,
+        instance_norm, interpolate, max_pool1d, max_pool2d, max_pool3d, unflatten,
+    };
     pub use crate::ops::{add, cat, mul, narrow, reshape, transpose};
 }
 

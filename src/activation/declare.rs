@@ -5,46 +5,48 @@ pub(super) struct FormulaOf<M>(std::marker::PhantomData<M>);
 
 /// Declares a module that holds options and a mode. Further fields start from their defaults.
 macro_rules! module {
-    ($(#[$attribute:meta])* $name:ident($options:ident $(, $field:ident: $type:ty)*) { $($layer_methods:tt)* }) => {
+    ($(#[$attribute:meta])* $name:ident $(<$axes:ident>)? ($options:ident $(, $field:ident: $type:ty)*) { $($layer_methods:tt)* }) => {
         $(#[$attribute])*
         #[derive(Clone, Debug)]
-        pub struct $name {
-            options: $options,
+        pub struct $name$(<const $axes: usize>)? {
+            options: $options$(<$axes>)?,
             mode: $crate::tree::Mode,
             $($field: $type,)*
         }
 
-        impl $name {
+        impl$(<const $axes: usize>)? $name$(<$axes>)? {
             /// A module with these options, if they are valid.
-            pub fn new(options: $options) -> candle_core::Result<Self> {
-                $crate::config::Options::checked(options, stringify!($name)).map(Self::unchecked)
+            pub fn new(options: $options$(<$axes>)?) -> candle_core::Result<Self> {
+                let module = Self::unchecked(options);
+                $crate::config::Setting::check(&module.options).map_err(|error| error.of($crate::tree::Layer::name(&module)))?;
+                Ok(module)
             }
 
             /// The forward pass checks the options again, so invalid ones are still an error.
-            pub(super) fn unchecked(options: $options) -> Self {
+            pub(super) fn unchecked(options: $options$(<$axes>)?) -> Self {
                 Self { options, mode: Default::default(), $($field: Default::default()),* }
             }
 
             /// The options.
-            pub fn options(&self) -> &$options {
+            pub fn options(&self) -> &$options$(<$axes>)? {
                 &self.options
             }
 
             /// Replaces the options. If the new ones are not valid, nothing changes.
-            pub fn set_options(&mut self, options: $options) -> candle_core::Result<()> {
-                self.options = $crate::config::Options::checked(options, stringify!($name))?;
+            pub fn set_options(&mut self, options: $options$(<$axes>)?) -> candle_core::Result<()> {
+                self.options = Self::new(options)?.options;
                 Ok(())
             }
         }
 
         /// Compares the options.
-        impl PartialEq for $name {
+        impl$(<const $axes: usize>)? PartialEq for $name$(<$axes>)? {
             fn eq(&self, other: &Self) -> bool {
                 self.options == other.options
             }
         }
 
-        impl $crate::tree::Layer for $name {
+        impl$(<const $axes: usize>)? $crate::tree::Layer for $name$(<$axes>)? {
             $crate::tree::stored_mode!();
 
             fn own_settings(&self) -> String {
@@ -54,10 +56,10 @@ macro_rules! module {
             $($layer_methods)*
         }
 
-        $crate::tree::display_as_layer!($name);
+        $crate::tree::display_as_layer!($name$(<$axes>, const $axes)?);
     };
 }
-pub(super) use module;
+pub(crate) use module;
 
 /// Makes a module's forward pass a call of its function.
 macro_rules! forward_by {
@@ -75,7 +77,8 @@ pub(super) use forward_by;
 ///
 /// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
 /// the two formulas see each option as a variable, and the formulas' number type is `R`. Options for which the
-/// `function_also_takes` block is true are refused by the module alone.
+/// `function_also_takes` block is true are refused by the module alone. `keeps_output` says that `backward` gives the
+/// same from the output as from the input.
 macro_rules! elementwise {
     (
         $(#[doc = $doc:literal])*
@@ -84,6 +87,7 @@ macro_rules! elementwise {
         } $(+ $inplace:ident)?;
         $(check $check:block)?
         $(function_also_takes($given:ident) $also_takes:block)?
+        $(keeps_output = $keeps_output:literal;)?
         value($x:ident) $value:block
         backward($input:ident, $grad:ident) $backward:block
     ) => {
@@ -129,6 +133,7 @@ macro_rules! elementwise {
             impl $options {
                 pub(super) fn unary(self) -> $crate::ops::Unary {
                     $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
+                        .keeping_output(false $(|| $keeps_output)?)
                 }
             }
 

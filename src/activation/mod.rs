@@ -16,6 +16,7 @@ mod softmax;
 
 pub use any::Activation;
 pub use custom::Custom;
+pub(crate) use declare::module;
 pub use exponential::{CELU, CELUOptions, ELU, ELUOptions, SELU, SELUOptions, celu, elu, selu};
 pub use gated::{
     GLU, GLUOptions, GeGLU, GeGLUOptions, ReGLU, ReGLUOptions, SwiGLU, SwiGLUOptions, geglu, geglu_pair, glu, glu_pair,

@@ -172,7 +172,7 @@ options! {
 }
 
 impl DropoutOptions {
-    fn call(self, training: bool, stream: &Stream) -> Option<Unary> {
+    pub(crate) fn call(self, training: bool, stream: &Stream) -> Option<Unary> {
         const KERNELS: UnaryKernels = UnaryKernels::of::<RandomMask, 3, true>();
         if !training || self.p == 0.0 {
             return None;

@@ -14,7 +14,7 @@ pub const MAX_PARENTS: usize = 3;
 /// One entry for each parent, and `None` in the rest.
 pub type ParentGradients = [Option<Tensor>; MAX_PARENTS];
 
-/// Makes `output` a tensor that depends on `parents`. `backward` takes the parents and the output's gradient, and
+/// Makes `output`, in its stored shape, a tensor that depends on `parents`. `backward` takes the parents and the output's gradient, and
 /// lives as long as the tensor does.
 pub fn attach(
     name: &'static str,
@@ -51,7 +51,7 @@ macro_rules! forward_methods {
     (@device $method:ident $variant:ident $storage:ident $($input:ident)+) => {
         fn $method(&self, $($input: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
             match lock(&self.output).take() {
-                Some(Fresh { storage: Storage::$variant(storage), shape }) => Ok((storage, shape)),
+                Some(Fresh { storage: Storage::$variant(storage), shape, .. }) => Ok((storage, shape)),
                 _ => bail!("{}: the output is not on its inputs' device", self.name),
             }
         }

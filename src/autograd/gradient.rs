@@ -24,6 +24,11 @@ impl Gradient {
         Self { tensor, is_exclusive: false }
     }
 
+    /// The new output of one of our ops. While second derivatives are on, the graph may hold it too.
+    pub fn made_by_op(tensor: Tensor) -> Self {
+        Self { is_exclusive: !tensor.track_op(), tensor }
+    }
+
     /// Whether its receiver may overwrite it.
     pub fn is_exclusive(&self) -> bool {
         self.is_exclusive

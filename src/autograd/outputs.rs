@@ -60,12 +60,14 @@ pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor
     let registration = Arc::new(Registration::default());
     let held = registration.clone();
     let node = producer.node.clone();
-    let tensor = attach(node.name, &[&producer.token], values, move |parents, grad| {
+    let order = values.order;
+    let stored = attach(node.name, &[&producer.token], values, move |parents, grad| {
         let _held = &held;
         let guest = Guest::of(grad);
-        guest.pass().deposit_for_output(&node, index, Gradient::shared(grad.clone()).into())?;
+        guest.pass().deposit_for_output(&node, index, Gradient::shared(order.logical_view(grad.clone())).into())?;
         Ok([guest.wake(parents[0])?, None, None])
     })?;
+    let tensor = order.logical_view(stored);
     let base = *registration.0.get_or_init(|| tensor.id());
     let edge = Edge::Output { producer: producer.clone(), index };
     lock(&OUTPUTS).insert(base, Entry { edge, base, views_from_base: 0, views: Vec::new() });

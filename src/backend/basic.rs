@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Shape, Tensor, bail};
 use super::kernel::Kernel;
 use super::launch::Launch;
 use crate::formula::{Map, Real};
-use crate::tensor::{Fresh, Unwritten, check_same_device, check_same_dtype, contiguous_strides};
+use crate::tensor::{Fresh, Order, Unwritten, check_same_device, check_same_dtype};
 
 struct Same;
 
@@ -20,8 +20,21 @@ pub(super) static CAST: Kernel = Kernel::map::<Same, _, _, _>();
 
 /// A contiguous copy in `dtype`.
 pub fn cast(x: &Tensor, dtype: DType) -> Result<Fresh> {
-    let [copy] = Launch::new("cast", &CAST, x).read(x)?.write(dtype).run()?;
+    cast_in(Order::RowMajor, x, dtype)
+}
+
+/// A copy in `dtype` that lies in `order`.
+pub fn cast_in(order: Order, x: &Tensor, dtype: DType) -> Result<Fresh> {
+    let [copy] = Launch::new("cast", &CAST, x).read(x)?.write_in(order, dtype).run()?;
     Ok(copy)
+}
+
+/// The values of `x` in `dtype`, channels last and with no gaps. They are copied only if they aren't so already.
+pub fn channels_last(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    if x.dtype() == dtype && Order::ChannelsLast.holds(x) {
+        return Ok(x.detach());
+    }
+    Ok(cast_in(Order::ChannelsLast, x, dtype)?.into_tensor())
 }
 
 /// An untracked `x` in a shape of the same size: a view if it is contiguous, and otherwise a copy.
@@ -47,14 +60,15 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     }
     dims[dim] = length;
 
-    let mut whole = Unwritten::new(dims[..].into(), first.dtype(), first.device())?;
-    let strides = contiguous_strides(&dims);
+    let order = Order::inherited(parts);
+    let strides = order.strides(&dims);
+    let mut whole = Unwritten::new(order.stored(dims).into(), first.dtype(), first.device())?;
     for (part, start) in parts.iter().zip(starts) {
         let launch = Launch::new("cat", &CAST, part).read(part)?;
         launch.run_into(&mut whole, part.dtype(), start * strides[dim], strides.clone())?;
     }
     // SAFETY: the parts lie end to end along `dim`, and each spans all other dimensions.
-    Ok(unsafe { whole.assume_written() })
+    Ok(unsafe { whole.assume_written() }.stored_as(order))
 }
 
 struct Plus;
@@ -66,11 +80,11 @@ impl Map<2, 1, 0> for Plus {
     }
 }
 
-static PLUS: Kernel = Kernel::map::<Plus, _, _, _>();
+pub(super) static PLUS: Kernel = Kernel::map::<Plus, _, _, _>();
 
 /// `a + b` in `dtype`, with `b` broadcast.
 pub fn add(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
-    let [sum] = Launch::new("add", &PLUS, a).read(a)?.read(b)?.write(dtype).run()?;
+    let [sum] = Launch::new("add", &PLUS, a).read(a)?.read(b)?.write_in(Order::inherited(&[a, b]), dtype).run()?;
     Ok(sum)
 }
 
@@ -89,9 +103,16 @@ impl Map<2, 1, 0> for Times {
     }
 }
 
+static TIMES: Kernel = Kernel::map::<Times, _, _, _>();
+
 /// `a · b` in `dtype`, with `b` broadcast.
 pub fn mul(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::map::<Times, _, _, _>();
-    let [product] = Launch::new("mul", &KERNEL, a).read(a)?.read(b)?.write(dtype).run()?;
+    let [product] = Launch::new("mul", &TIMES, a).read(a)?.read(b)?.write_in(Order::inherited(&[a, b]), dtype).run()?;
     Ok(product)
+}
+
+/// Multiplies `target` by `factor`, broadcast, in place.
+pub fn mul_into(target: &Tensor, factor: &Tensor) -> Result<()> {
+    let [] = Launch::new("mul", &TIMES, target).update(target)?.read(factor)?.run()?;
+    Ok(())
 }

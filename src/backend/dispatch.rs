@@ -1,35 +1,27 @@
-//! Hands a job to its device's driver.
+//! Hands a launch to its device's driver.
 
 use candle_core::{Device, Result, Storage};
 
-use super::cpu;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 use super::gpu;
-use super::job::Job;
-use super::kernel::Kernel;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 use super::stand_in;
+use super::work::Work;
 use crate::tensor::StorageMut;
 
-pub(super) fn dispatch(
-    job: &Job,
-    kernel: &Kernel,
-    device: &Device,
-    read: &[&Storage],
-    written: &mut [StorageMut],
-) -> Result<()> {
+pub(super) fn dispatch(work: &dyn Work, device: &Device, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     match device {
         #[cfg(any(test, feature = "cuda", feature = "metal"))]
-        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => stand_in::run(job, kernel, read, written),
-        Device::Cpu => cpu::run(job, &kernel.cpu, read, written),
+        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => stand_in::run(work, read, written),
+        Device::Cpu => work.run_on_cpu(read, written),
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => gpu::cuda::run(job, &kernel.gpu, device, read, written),
+        Device::Cuda(device) => gpu::cuda::run(work, device, read, written),
         #[cfg(feature = "metal")]
-        Device::Metal(device) => gpu::metal::run(job, &kernel.gpu, device, read, written),
+        Device::Metal(device) => gpu::metal::run(work, device, read, written),
         #[cfg(not(feature = "cuda"))]
-        Device::Cuda(_) => Err(missing_feature(job.name, "cuda")),
+        Device::Cuda(_) => Err(missing_feature(work.name(), "cuda")),
         #[cfg(not(feature = "metal"))]
-        Device::Metal(_) => Err(missing_feature(job.name, "metal")),
+        Device::Metal(_) => Err(missing_feature(work.name(), "metal")),
     }
 }
 
@@ -42,13 +34,13 @@ pub fn compile_kernels(device: &Device, work: impl FnOnce()) -> Result<Vec<Resul
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => Ok(stand_in::rehearse(
             gpu::plan::Dialect::Cuda,
-            move |job, tracer, variant| gpu::cuda::compiled(job, tracer, variant, &device).map(drop),
+            move |work, variant| gpu::cuda::compiled(work, variant, &device).map(drop),
             work,
         )),
         #[cfg(feature = "metal")]
         Device::Metal(device) => Ok(stand_in::rehearse(
             gpu::plan::Dialect::Metal,
-            move |job, tracer, variant| gpu::metal::compiled(job, tracer, variant, &device).map(drop),
+            move |work, variant| gpu::metal::compiled(work, variant, &device).map(drop),
             work,
         )),
         #[cfg(not(feature = "cuda"))]

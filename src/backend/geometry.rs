@@ -1,5 +1,7 @@
 //! Where a launch's operands lie in memory, in as few dimensions as possible.
 
+use std::cmp::Reverse;
+
 use candle_core::DType;
 
 /// What a kernel does with an operand. Operands are kept in this order.
@@ -68,6 +70,21 @@ impl Geometry {
             operand.strides = merged.iter().map(|(_, axis)| axis.map_or(0, |axis| operand.strides[axis])).collect();
         }
         Self { dims: merged.iter().map(|(size, _)| *size).collect(), operands }
+    }
+
+    /// For a kernel that may take the elements in any order: the one in which its last output lies in memory.
+    pub fn in_output_order(shape: &[usize], mut operands: Vec<Operand>) -> Self {
+        let output = operands.iter().rfind(|operand| operand.role == Role::Output);
+        let Some(output) = output.filter(|output| !output.strides.iter().rev().is_sorted()) else {
+            return Self::new(shape, None, operands);
+        };
+        let mut axes = Vec::from_iter(0..shape.len());
+        axes.sort_by_key(|&axis| Reverse(output.strides[axis]));
+        let sorted = |of_each: &[usize]| Vec::from_iter(axes.iter().map(|&axis| of_each[axis]));
+        for operand in &mut operands {
+            operand.strides = sorted(&operand.strides);
+        }
+        Self::new(&sorted(shape), None, operands)
     }
 
     pub fn columns(&self) -> usize {

@@ -3,11 +3,14 @@
 use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
 
 use super::dispatch::dispatch;
+use super::formula_work::FormulaWork;
 use super::geometry::{Geometry, Operand, Role, Slot};
-use super::job::Job;
+use super::job::{Job, RowGroups};
 use super::kernel::Kernel;
 use super::signature::{MAX_OPTIONS, Signature};
-use crate::tensor::{Backend, Fresh, Unwritten, compute_dtype, contiguous_strides, storage_address, with_storages_mut};
+use crate::tensor::{
+    Backend, Fresh, Order, Unwritten, compute_dtype, contiguous_strides, storage_address, with_storages_mut,
+};
 
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
 ///
@@ -21,11 +24,12 @@ pub struct Launch<'a> {
     along: Option<usize>,
     options: &'a [f64],
     noise_key: u64,
-    rows_per_group: usize,
+    groups: RowGroups,
     operands: Vec<Operand>,
     read: Vec<&'a Tensor>,
     updated: Vec<&'a Tensor>,
-    created: Vec<(Shape, DType)>,
+    /// Their stored shapes.
+    created: Vec<(Shape, DType, Order)>,
 }
 
 impl<'a> Launch<'a> {
@@ -40,7 +44,7 @@ impl<'a> Launch<'a> {
             along: if signature.by_rows { like.rank().checked_sub(1) } else { None },
             options: &[],
             noise_key: 0,
-            rows_per_group: 1,
+            groups: RowGroups::SINGLE_ROWS,
             operands: Vec::new(),
             read: Vec::new(),
             updated: Vec::new(),
@@ -72,6 +76,19 @@ impl<'a> Launch<'a> {
         Ok(self)
     }
 
+    /// An input that lies at `strides` within the contiguous `tensor`. Its elements may overlap.
+    pub(super) fn read_strided(mut self, tensor: &'a Tensor, strides: Vec<usize>) -> Result<Self> {
+        let steps = self.like.dims().iter().zip(&strides).map(|(size, stride)| size.saturating_sub(1) * stride);
+        if !tensor.is_contiguous() || strides.len() != self.like.rank() || steps.sum::<usize>() >= tensor.elem_count() {
+            bail!("{}: strides {strides:?} reach past a tensor of shape {:?}", self.name, tensor.dims())
+        }
+        let slot = Slot::Read(self.read.len());
+        let offset = tensor.layout().start_offset();
+        self.operands.push(Operand { role: Role::Input, slot, dtype: tensor.dtype(), offset, strides });
+        self.read.push(tensor);
+        Ok(self)
+    }
+
     /// An input that is also an output.
     pub fn update(mut self, tensor: &'a Tensor) -> Result<Self> {
         let name = self.name;
@@ -91,10 +108,16 @@ impl<'a> Launch<'a> {
         Ok(self)
     }
 
-    /// A new output.
+    /// A new contiguous output.
     pub fn write(self, dtype: DType) -> Self {
-        let like = self.like;
-        self.create(Role::Output, like.shape().clone(), dtype, contiguous_strides(like.dims()), &[0])
+        self.write_in(Order::RowMajor, dtype)
+    }
+
+    /// A new output that lies in `order`.
+    pub fn write_in(self, order: Order, dtype: DType) -> Self {
+        let dims = self.like.dims();
+        let stored = order.stored(dims.iter().copied());
+        self.create(Role::Output, (stored.into(), dtype, order), order.strides(dims), &[0])
     }
 
     /// Two outputs that are the halves, along `dim`, of one new tensor.
@@ -104,19 +127,34 @@ impl<'a> Launch<'a> {
         dims[dim] *= 2;
         let strides = contiguous_strides(&dims);
         let offsets = if swapped { [half, 0] } else { [0, half] };
-        self.create(Role::Output, dims.into(), dtype, strides, &offsets)
+        self.create(Role::Output, (dims.into(), dtype, Order::RowMajor), strides, &offsets)
     }
 
     /// A new `(groups, columns)` matrix of partial column sums. The groups depend on the shape alone, so the
     /// sums are reproducible.
-    pub fn column_sums(mut self) -> Self {
-        let (rows, columns) = self.rows_and_columns();
+    pub fn column_sums(self) -> Self {
+        let (rows, _) = self.rows_and_columns();
         let groups = Backend::of(self.like.device()).column_sum_groups();
-        self.rows_per_group = rows.div_ceil(groups).max(8);
-        let shape = (rows.div_ceil(self.rows_per_group), columns).into();
-        let dtype = compute_dtype(self.like.dtype());
+        self.sums_of(RowGroups { rows_per_group: rows.div_ceil(groups).max(8), rows_per_run: rows.max(1) })
+    }
+
+    /// The same for rows that come in runs, such as the pixels of a sample. Each run has equally many groups, and they
+    /// are short, so that the sums are accurate.
+    pub fn column_sums_in_runs(self, rows_per_run: usize) -> Self {
+        let (rows, _) = self.rows_and_columns();
+        let groups = Backend::of(self.like.device()).column_sum_groups();
+        self.sums_of(RowGroups {
+            rows_per_group: rows.div_ceil(groups).clamp(8, 256),
+            rows_per_run: rows_per_run.max(1),
+        })
+    }
+
+    fn sums_of(mut self, groups: RowGroups) -> Self {
+        self.groups = groups;
+        let (rows, columns) = self.rows_and_columns();
+        let sums = ((groups.count(rows), columns).into(), compute_dtype(self.like.dtype()), Order::RowMajor);
         let strides = vec![0; self.like.rank()];
-        self.create(Role::ColumnSums, shape, dtype, strides, &[0])
+        self.create(Role::ColumnSums, sums, strides, &[0])
     }
 
     /// A new vector with one result for each row.
@@ -129,7 +167,7 @@ impl<'a> Launch<'a> {
             strides[dim] = 0;
         }
         let (rows, _) = self.rows_and_columns();
-        self.create(Role::RowResult, rows.into(), dtype, strides, &[0])
+        self.create(Role::RowResult, (rows.into(), dtype, Order::RowMajor), strides, &[0])
     }
 
     /// Runs the kernel and returns the `N` new tensors.
@@ -145,16 +183,21 @@ impl<'a> Launch<'a> {
     pub fn run_for_all(mut self) -> Result<Vec<Fresh>> {
         self.check()?;
         let device = self.like.device();
-        let created = std::mem::take(&mut self.created).into_iter();
+        let created = std::mem::take(&mut self.created);
+        let orders = Vec::from_iter(created.iter().map(|(.., order)| *order));
+        let in_order = |(fresh, order): (Fresh, Order)| fresh.stored_as(order);
         // candle's count of elements wraps round.
         if self.like.dims().contains(&0) {
-            return created.map(|(shape, dtype)| Fresh::zeros(shape, dtype, device)).collect();
+            let zeros =
+                created.into_iter().map(|(shape, dtype, order)| Ok((Fresh::zeros(shape, dtype, device)?, order)));
+            return zeros.map(|zeros| zeros.map(in_order)).collect();
         }
         let mut buffers: Vec<_> =
-            created.map(|(shape, dtype)| Unwritten::new(shape, dtype, device)).collect::<Result<_>>()?;
+            created.into_iter().map(|(shape, dtype, _)| Unwritten::new(shape, dtype, device)).collect::<Result<_>>()?;
         self.execute(&mut buffers)?;
         // SAFETY: the operands fit the signature, so the kernel wrote each, and they cover the buffers.
-        Ok(buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() }).collect())
+        let written = buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() });
+        Ok(written.zip(orders).map(in_order).collect())
     }
 
     /// Runs the kernel with one output, in `dtype`, that lies at `offset` and `strides` within `whole`.
@@ -173,21 +216,27 @@ impl<'a> Launch<'a> {
     fn execute(self, created: &mut [Unwritten]) -> Result<()> {
         let mut options = [0.0; MAX_OPTIONS];
         options[..self.options.len()].copy_from_slice(self.options);
+        let geometry = if self.signature.by_rows || self.signature.random {
+            Geometry::new(self.like.dims(), self.along, self.operands)
+        } else {
+            Geometry::in_output_order(self.like.dims(), self.operands)
+        };
         let job = Job {
             name: self.name,
             by_rows: self.signature.by_rows,
             random: self.signature.random,
             sum_passes: self.signature.sum_passes,
-            geometry: Geometry::new(self.like.dims(), self.along, self.operands),
+            geometry,
             options,
             noise_key: self.noise_key,
-            rows_per_group: self.rows_per_group,
+            groups: self.groups,
         };
+        let work = FormulaWork { job, kernel: self.kernel };
         let guards: Vec<_> = self.read.iter().map(|tensor| tensor.storage_and_layout().0).collect();
         let read: Vec<&Storage> = guards.iter().map(|guard| &**guard).collect();
         let created = created.iter_mut().map(Unwritten::storage_mut).collect();
         let device = self.like.device();
-        with_storages_mut(&self.updated, created, &|written| dispatch(&job, self.kernel, device, &read, written))
+        with_storages_mut(&self.updated, created, &|written| dispatch(&work, device, &read, written))
     }
 
     fn rows_and_columns(&self) -> (usize, usize) {
@@ -212,16 +261,20 @@ impl<'a> Launch<'a> {
     }
 
     /// A new buffer, with an operand at each of `offsets`.
-    fn create(mut self, role: Role, shape: Shape, dtype: DType, strides: Vec<usize>, offsets: &[usize]) -> Self {
+    fn create(mut self, role: Role, buffer: (Shape, DType, Order), strides: Vec<usize>, offsets: &[usize]) -> Self {
+        let dtype = buffer.1;
         let slot = Slot::Written(self.updated.len() + self.created.len());
         let views = std::iter::repeat_n(strides, offsets.len()).zip(offsets);
         self.operands.extend(views.map(|(strides, &offset)| Operand { role, slot, dtype, offset, strides }));
-        self.created.push((shape, dtype));
+        self.created.push(buffer);
         self
     }
 
     fn check(&self) -> Result<()> {
         self.signature.check(self.name, &self.operands, self.options.len())?;
+        if !self.rows_and_columns().0.is_multiple_of(self.groups.rows_per_run) {
+            bail!("{}: the rows don't come in runs of {}", self.name, self.groups.rows_per_run)
+        }
         // Locking one storage twice would deadlock.
         for (index, updated) in self.updated.iter().enumerate() {
             let mut others = self.read.iter().chain(&self.updated[..index]);

@@ -1,8 +1,10 @@
 //! Compiles formulas into kernels, and runs them on any device. Autograd sees none of it.
 
 mod basic;
+mod conv;
 mod cpu;
 mod dispatch;
+mod formula_work;
 mod geometry;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 mod gpu;
@@ -17,11 +19,18 @@ mod stand_in;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod window;
+mod work;
 
-pub(crate) use basic::{add, add_into, cast, concatenate, mul, reshaped};
+pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, mul, mul_into, reshaped};
+pub(crate) use conv::convolution::{convolve, correlate};
+pub(crate) use conv::shape::{ConvShape, Direction};
 pub use dispatch::compile_kernels;
 pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
 pub(crate) use matmul::{add_product_into, matmul, product, stock_matmul};
 pub(crate) use signature::MAX_OPTIONS;
 pub(crate) use sums::{sum_columns, sum_partials, sum_rows, sum_to_shape};
+pub(crate) use window::axis::{Axis, Border, Divisor, MAX_EXTENT, Rule, Slide, Stretch};
+pub(crate) use window::launch::Window;
+pub(crate) use window::table::Rows;

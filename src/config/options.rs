@@ -17,16 +17,23 @@ pub(crate) trait Options: Setting {
     }
 }
 
+/// A field as it is written. A null is left out where it is the default.
+pub(crate) fn entry<T: Setting>(name: &str, value: &T, default: Option<T>) -> Option<(String, Json)> {
+    let written = value.write();
+    let is_implied = written == Json::Null && default.is_some_and(|default| default.write() == Json::Null);
+    (!is_implied).then(|| (name.to_owned(), written))
+}
+
 macro_rules! serde_by_setting {
-    ($type:ty) => {
-        impl serde::Serialize for $type {
+    ($type:ty $(, const $axes:ident)?) => {
+        impl$(<const $axes: usize>)? serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
                 $crate::config::Setting::write(self).serialize(serializer)
             }
         }
 
-        impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        impl<'de $(, const $axes: usize)?> serde::Deserialize<'de> for $type {
+            fn deserialize<R: serde::Deserializer<'de>>(deserializer: R) -> std::result::Result<Self, R::Error> {
                 let json = $crate::config::Json::deserialize(deserializer)?;
                 $crate::config::Setting::read(json).map_err(serde::de::Error::custom)
             }
@@ -38,32 +45,35 @@ pub(crate) use serde_by_setting;
 /// Declares a struct with public fields, chained setters and checked serde.
 ///
 /// Fields in parentheses have no default and become the arguments of `new`. `as Type` gives a setter another
-/// argument type. The `check` block sees each field as a variable, after NaN has been refused.
+/// argument type, and `=> Some` after that wraps what it converts to. `<D>` makes the struct generic over a number of axes. The `check` block sees each field as a variable, after NaN has been refused.
 macro_rules! options {
     (
         $(#[$attribute:meta])*
-        $name:ident $(($($(#[$required_doc:meta])* $required:ident: $required_type:ty,)+))? {
-            $($(#[$doc:meta])* $field:ident: $type:ty $(as $argument:ty)? = $default:expr,)*
+        $name:ident $(<$axes:ident>)?
+        $(($($(#[$required_doc:meta])* $required:ident: $required_type:ty $(as $required_argument:ty)?,)+))? {
+            $($(#[$doc:meta])* $field:ident: $type:ty $(as $argument:ty $(=> $wrap:ident)?)? = $default:expr,)*
         }
         $(check $check:block)?
     ) => {
         $(#[$attribute])*
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
-        pub struct $name {
+        pub struct $name$(<const $axes: usize>)? {
             $($($(#[$required_doc])* pub $required: $required_type,)+)?
             $($(#[$doc])* pub $field: $type,)*
         }
 
-        $crate::config::options!(@constructor $name [$($($required: $required_type),+)?] [$($field: $default),*]);
+        $crate::config::options!(
+            @constructor $name [$($axes)?] [$($($required: [$($required_argument,)? $required_type]),+)?] [$($field: $default),*]
+        );
 
-        impl $name {
-            $($($crate::config::options!(@setter [$(#[$required_doc])*] $required, $required_type);)+)?
-            $($crate::config::options!(@setter [$(#[$doc])*] $field, $($argument,)? $type);)*
+        impl$(<const $axes: usize>)? $name$(<$axes>)? {
+            $($($crate::config::options!(@setter [$(#[$required_doc])*] $required, $($required_argument,)? $required_type);)+)?
+            $($crate::config::options!(@setter [$(#[$doc])*] $field $($(=> $wrap)?)?, $($argument,)? $type);)*
         }
 
         #[allow(unused_mut, unused_variables, clippy::clone_on_copy, reason = "it depends on the fields")]
-        impl $crate::config::Setting for $name {
+        impl$(<const $axes: usize>)? $crate::config::Setting for $name$(<$axes>)? {
             fn read(json: $crate::config::Json) -> $crate::config::Checked<Self> {
                 let known: &[&str] = &[$($(stringify!($required),)+)? $(stringify!($field)),*];
                 let mut fields = $crate::config::Fields::new(json, known)?;
@@ -75,12 +85,11 @@ macro_rules! options {
             }
 
             fn write(&self) -> $crate::config::Json {
-                let entries: Vec<(&str, $crate::config::Json)> = vec![
-                    $($((stringify!($required), $crate::config::Setting::write(&self.$required)),)+)?
-                    $((stringify!($field), $crate::config::Setting::write(&self.$field)),)*
+                let entries: Vec<Option<(String, $crate::config::Json)>> = vec![
+                    $($($crate::config::entry::<$required_type>(stringify!($required), &self.$required, None),)+)?
+                    $($crate::config::entry::<$type>(stringify!($field), &self.$field, Some($default)),)*
                 ];
-                let given = entries.into_iter().filter(|(_, value)| *value != $crate::config::Json::Null);
-                $crate::config::Json::Object(given.map(|(key, value)| (key.to_owned(), value)).collect())
+                $crate::config::Json::Object(entries.into_iter().flatten().collect())
             }
 
             fn check(&self) -> $crate::config::Checked {
@@ -92,32 +101,36 @@ macro_rules! options {
             }
         }
 
-        impl $crate::config::Options for $name {}
+        impl$(<const $axes: usize>)? $crate::config::Options for $name$(<$axes>)? {}
 
-        $crate::config::serde_by_setting!($name);
+        $crate::config::serde_by_setting!($name$(<$axes>, const $axes)?);
     };
-    (@constructor $name:ident [] [$($field:ident: $default:expr),*]) => {
+    (@constructor $name:ident [$($axes:ident)?] [] [$($field:ident: $default:expr),*]) => {
         #[allow(clippy::derivable_impls, reason = "it depends on the fields")]
-        impl Default for $name {
+        impl$(<const $axes: usize>)? Default for $name$(<$axes>)? {
             fn default() -> Self {
                 Self { $($field: $default),* }
             }
         }
     };
-    (@constructor $name:ident [$($required:ident: $type:ty),+] [$($field:ident: $default:expr),*]) => {
-        impl $name {
+    (
+        @constructor $name:ident [$($axes:ident)?]
+        [$($required:ident: [$argument:ty $(, $type:ty)?]),+] [$($field:ident: $default:expr),*]
+    ) => {
+        impl$(<const $axes: usize>)? $name$(<$axes>)? {
             /// Takes the options that have no default.
-            pub fn new($($required: $type),+) -> Self {
-                Self { $($required,)+ $($field: $default),* }
+            #[allow(clippy::useless_conversion, reason = "it depends on the fields")]
+            pub fn new($($required: $argument),+) -> Self {
+                Self { $($required: $required.into(),)+ $($field: $default),* }
             }
         }
     };
-    (@setter [$(#[$doc:meta])*] $field:ident, $argument:ty $(, $type:ty)?) => {
+    (@setter [$(#[$doc:meta])*] $field:ident $(=> $wrap:ident)?, $argument:ty $(, $type:ty)?) => {
         $(#[$doc])*
         #[must_use]
         #[allow(clippy::useless_conversion, reason = "it depends on the field")]
         pub fn $field(mut self, $field: $argument) -> Self {
-            self.$field = $field.into();
+            self.$field = $($wrap)?($field.into());
             self
         }
     };

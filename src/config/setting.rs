@@ -14,7 +14,7 @@ pub(crate) trait Setting: Sized {
     }
 }
 
-fn expected(what: &str, found: &Json) -> Invalid {
+pub(crate) fn expected(what: &str, found: &Json) -> Invalid {
     Invalid::new(format!("expected {what}, found {}", found.brief()))
 }
 
@@ -84,16 +84,20 @@ impl<T: Setting> Setting for Option<T> {
     }
 }
 
-/// A shape. As in PyTorch, one number is a shape of one dimension.
-impl Setting for Vec<usize> {
+/// As with PyTorch's shapes, one number is a list of one.
+impl<T: Setting> Setting for Vec<T> {
     fn read(json: Json) -> Checked<Self> {
-        let Json::List(items) = json else { return Ok(vec![usize::read(json)?]) };
-        let read = |(index, item)| usize::read(item).map_err(|error| error.within(format_args!("[{index}]")));
+        let Json::List(items) = json else { return Ok(vec![T::read(json)?]) };
+        let read = |(index, item)| T::read(item).map_err(|error| error.within(format_args!("[{index}]")));
         items.into_iter().enumerate().map(read).collect()
     }
 
     fn write(&self) -> Json {
-        Json::List(self.iter().map(usize::write).collect())
+        Json::List(self.iter().map(T::write).collect())
+    }
+
+    fn check(&self) -> Checked {
+        self.iter().try_for_each(T::check)
     }
 }
 

@@ -1,14 +1,58 @@
 //! Modules, a file to each family.
 
+mod channel_norm;
+mod conv;
+mod declare;
+mod dropout2d;
+mod flatten;
 mod functional;
 mod linear;
 mod norm;
+pub(crate) mod outline;
 mod parameter;
+mod pool;
 mod stock;
+mod upsample;
 
+pub use channel_norm::{
+    BatchNorm, BatchNorm1d, BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions,
+    BatchNormNd, BatchNormNdOptions, GroupNorm, GroupNormOptions, InstanceNorm1d, InstanceNorm1dOptions,
+    InstanceNorm2d, InstanceNorm2dOptions, InstanceNorm3d, InstanceNorm3dOptions, InstanceNormNd,
+    InstanceNormNdOptions, NormFuncOptions, batch_norm, group_norm,
+};
+pub(crate) use conv::forward_of_stock;
+pub use conv::{
+    Conv1d, Conv1dFuncOptions, Conv1dOptions, Conv2d, Conv2dFuncOptions, Conv2dOptions, Conv3d, Conv3dFuncOptions,
+    Conv3dOptions, ConvNd, ConvNdFuncOptions, ConvNdOptions, ConvTranspose1d, ConvTranspose1dFuncOptions,
+    ConvTranspose1dOptions, ConvTranspose2d, ConvTranspose2dFuncOptions, ConvTranspose2dOptions, ConvTranspose3d,
+    ConvTranspose3dFuncOptions, ConvTranspose3dOptions, ConvTransposeNd, ConvTransposeNdFuncOptions,
+    ConvTransposeNdOptions, Padding, PaddingMode, conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d,
+    conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
+pub use dropout2d::{Dropout2d, Dropout2dOptions};
+pub use flatten::{Flatten, FlattenOptions, Unflatten, UnflattenOptions};
 pub use functional::Functional;
 pub use linear::{Linear, LinearOptions};
 pub use norm::{
     LayerNorm, LayerNormOptions, RMSNorm, RMSNormOptions, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
-pub use stock::BatchNorm;
+pub use pool::{
+    AdaptiveAvgPool1d, AdaptiveAvgPool1dOptions, AdaptiveAvgPool2d, AdaptiveAvgPool2dOptions, AdaptiveAvgPool3d,
+    AdaptiveAvgPool3dOptions, AdaptiveAvgPoolNd, AdaptiveAvgPoolNdOptions, AvgPool1d, AvgPool1dOptions, AvgPool2d,
+    AvgPool2dOptions, AvgPool3d, AvgPool3dOptions, AvgPoolNd, AvgPoolNdOptions, MaxPool1d, MaxPool1dOptions, MaxPool2d,
+    MaxPool2dOptions, MaxPool3d, MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions,
+};
+pub use upsample::{Upsample, UpsampleMode, UpsampleOptions};
+
+/// The layers as functions of tensors.
+pub mod functions {
+    pub use super::channel_norm::functions::{batch_norm, group_norm, instance_norm};
+    pub use super::conv::functions::{conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d};
+    pub use super::dropout2d::dropout2d;
+    pub use super::flatten::{flatten, unflatten};
+    pub use super::pool::{
+        adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d,
+        max_pool2d, max_pool3d,
+    };
+    pub use super::upsample::interpolate;
+}

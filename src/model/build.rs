@@ -4,9 +4,9 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Error, Result};
 
-use super::check;
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use super::sequential::Sequential;
+use super::{check, shapes};
 use crate::activation::Dropout;
 use crate::checkpoint::{LoadOptions, Source, file_error};
 use crate::config::{Checked, Invalid};
@@ -19,7 +19,7 @@ impl ModelConfig {
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Sequential> {
         check_float("build", dtype)?;
         check::parameter_count(self).map_err(Error::msg)?;
-        check::widths(self, None).map_err(Error::msg)?;
+        shapes::check(self).map_err(Error::msg)?;
         self.build_checked(dtype, device, generator).map_err(Error::msg)
     }
 
@@ -61,6 +61,7 @@ impl LayerConfig {
             Self::Sequential(config) => {
                 return config.build_checked(dtype, device, generator).map(|layer| model.push(layer));
             }
+            other => other.push_row(model, dtype, device, generator).expect("every other layer is a row"),
         };
         added.map_err(Invalid::new)
     }
@@ -87,7 +88,8 @@ impl Sequential {
                 format_args!("its config has {wanted} parameters, but it holds only {held}"),
             ));
         }
-        let dtype = source.entries.values().next().map_or(Ok(DType::F32), |entry| entry.dtype())?;
+        let dtypes: Vec<DType> = source.entries.values().map(|entry| entry.dtype()).collect::<Result<_>>()?;
+        let dtype = dtypes.into_iter().find(DType::is_float).unwrap_or(DType::F32);
         let mut model =
             config.build(dtype, device, &mut Generator::default()).map_err(|cause| file_error(&source.path, cause))?;
         load_from(model.as_layer_mut(), &source, &LoadOptions::default())?;

@@ -1,8 +1,9 @@
-//! What is checked of a whole config before any memory is spent on it.
+//! The limits of a whole config, which are checked before any memory is spent on it.
 
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
 use crate::config::{Checked, Invalid};
+use crate::layer::outline::saturating_product;
 
 const MAX_LAYERS: usize = 10_000;
 const MAX_PARAMETERS: usize = 1 << 31;
@@ -28,7 +29,7 @@ impl Tally {
 
     /// Counts a layer, but not the layers inside it.
     pub fn add(&mut self, layer: &LayerConfig) -> Checked {
-        let size = |dims: &[usize]| dims.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        let size = |dims: &[usize]| saturating_product(dims.iter().copied());
         let parameters = match layer {
             LayerConfig::Linear(linear) => {
                 size(&[linear.in_features.saturating_add(linear.bias.into()), linear.out_features])
@@ -41,7 +42,7 @@ impl Tally {
                 self.slopes += prelu.options().num_parameters;
                 prelu.options().num_parameters
             }
-            _ => 0,
+            other => other.row().map_or(0, |(_, options)| options.stored_elements()),
         };
         self.layers += 1;
         self.parameters = self.parameters.saturating_add(parameters);
@@ -72,44 +73,4 @@ impl Tally {
 pub fn parameter_count(config: &ModelConfig) -> Checked<usize> {
     let mut tally = Tally::default();
     tally.add_all(config, 0).map(|()| tally.parameters)
-}
-
-/// Follows the size of the last dimension through the layers, wherever it is known.
-pub fn widths(config: &ModelConfig, width: Option<usize>) -> Checked<Option<usize>> {
-    config
-        .layers
-        .iter()
-        .enumerate()
-        .try_fold(width, |width, (index, layer)| width_after(layer, width).map_err(at_layer(index)))
-}
-
-fn width_after(layer: &LayerConfig, width: Option<usize>) -> Checked<Option<usize>> {
-    let expect = |field: &str, wanted: Option<usize>| match width.zip(wanted) {
-        Some((given, wanted)) if given != wanted => {
-            Err(Invalid::new(format!("calls for {wanted}, but the layers before it give {given} features"))
-                .within(field))
-        }
-        _ => Ok(wanted),
-    };
-    let halve = |dim: isize| match width {
-        Some(width) if dim == -1 && !width.is_multiple_of(2) => {
-            Err(Invalid::new(format!("needs an even width, but the layers before it give {width} features")))
-        }
-        Some(width) if dim < 0 => Ok(Some(if dim == -1 { width / 2 } else { width })),
-        // Whether another dimension is the last depends on the input's rank.
-        _ => Ok(None),
-    };
-    match layer {
-        LayerConfig::Linear(linear) => {
-            expect("in_features", Some(linear.in_features)).map(|_| Some(linear.out_features))
-        }
-        LayerConfig::LayerNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
-        LayerConfig::RMSNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
-        LayerConfig::Sequential(nested) => widths(nested, width),
-        LayerConfig::Activation(Activation::GLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(Activation::SwiGLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(Activation::GeGLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(Activation::ReGLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(_) | LayerConfig::Dropout(_) => Ok(width),
-    }
 }

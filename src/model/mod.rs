@@ -5,6 +5,7 @@ mod check;
 mod config;
 mod read;
 mod sequential;
+mod shapes;
 
 pub use config::{LayerConfig, ModelConfig};
 pub use sequential::Sequential;

@@ -36,12 +36,12 @@ fn read_layer(json: Json, tally: &mut Tally, depth: usize) -> Checked<LayerConfi
         Some("layer_norm") => LayerConfig::LayerNorm(Setting::read(fields)?),
         Some("rms_norm") => LayerConfig::RMSNorm(Setting::read(fields)?),
         Some(_) => LayerConfig::Sequential(read_model(fields, tally, depth + 1)?),
-        None => match Activation::named(&name, fields) {
-            Some(activation) => LayerConfig::Activation(activation?),
-            None => {
-                return Err(unknown_name("layer", &name, TYPES.iter().chain(Activation::TYPES).copied()).within("type"));
-            }
-        },
+        None => {
+            let activation = |fields| Some(Activation::named(&name, fields)?.map(LayerConfig::Activation));
+            let known = TYPES.iter().chain(LayerConfig::ROW_TYPES).chain(Activation::TYPES).copied();
+            let layer = LayerConfig::read_row(&name, &fields).or_else(|| activation(fields));
+            layer.unwrap_or_else(|| Err(unknown_name("layer", &name, known).within("type")))?
+        }
     };
     tally.add(&layer).map(|()| layer)
 }
@@ -79,6 +79,7 @@ impl Setting for LayerConfig {
             Self::LayerNorm(options) => with_type("layer_norm", options.write()),
             Self::RMSNorm(options) => with_type("rms_norm", options.write()),
             Self::Sequential(config) => with_type("sequential", config.write()),
+            other => other.row().map_or(Json::Null, |(name, options)| with_type(name, options.fields())),
         }
     }
 }

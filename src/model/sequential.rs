@@ -4,9 +4,9 @@ use std::fmt;
 
 use candle_core::{ModuleT, Result, Tensor};
 
-use super::config::{LayerConfig, ModelConfig};
+use super::config::{LayerConfig, ModelConfig, Push};
 use crate::activation::{Activation, Dropout};
-use crate::layer::{LayerNorm, Linear, RMSNorm};
+use crate::layer::{LayerNorm, Linear, RMSNorm, forward_of_stock};
 use crate::tree::{
     AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
     stored_mode_of,
@@ -24,7 +24,8 @@ impl<L: Layer + ModuleT + Clone> Step for L {
 
 /// Layers applied in order, and named by their positions, as in PyTorch.
 ///
-/// [`ModelConfig`] builds one from a description.
+/// [`ModelConfig`] builds one from a description. Its own ops run any of candle-nn's convolutions that it holds, so
+/// their gradients are right.
 #[derive(Default)]
 pub struct Sequential {
     steps: Vec<Box<dyn Step>>,
@@ -83,10 +84,16 @@ impl Sequential {
             x = match layer.downcast_ref::<Self>() {
                 // `forward_t` would give all its layers one mode.
                 Some(nested) => nested.run(&x, mode)?,
-                None => step.forward_t(&x, training)?,
+                None => forward_of_stock(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?,
             };
         }
         Ok(x)
+    }
+}
+
+impl Push for Sequential {
+    fn push_layer(&mut self, layer: impl Layer + ModuleT + Clone) {
+        self.push(layer);
     }
 }
 
@@ -146,6 +153,7 @@ impl ModelConfig {
                 .or_else(|| layer.downcast_ref().map(RMSNorm::options).cloned().map(LayerConfig::RMSNorm))
                 .or_else(|| layer.downcast_ref().and_then(Self::describing).map(LayerConfig::Sequential))
                 .or_else(|| Activation::from_layer(layer).map(LayerConfig::Activation))
+                .or_else(|| LayerConfig::describing_row(layer))
         };
         Some(Self { layers: model.children().into_iter().map(describe).collect::<Option<_>>()? })
     }

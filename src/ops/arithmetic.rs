@@ -12,7 +12,7 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if prefers_stock_ops() || !a.dtype().is_float() {
         return a.broadcast_add(b);
     }
-    let sum = backend::add(&a.broadcast_as(&shape)?, b, a.dtype())?;
+    let sum = backend::add(&stretched(a, &shape)?, b, a.dtype())?;
 
     let op = Op::new("add", &[a, b]);
     let wanted_a = op.wants(0).then(|| a.shape().clone());
@@ -36,7 +36,7 @@ pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if prefers_stock_ops() || !a.dtype().is_float() {
         return a.broadcast_mul(b);
     }
-    let product = backend::mul(&a.broadcast_as(&shape)?, b, a.dtype())?;
+    let product = backend::mul(&stretched(a, &shape)?, b, a.dtype())?;
 
     // Each gradient reads only the other factor.
     let op = Op::new("mul", &[a, b]);
@@ -52,6 +52,23 @@ pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         };
         [&for_a, &for_b].into_iter().map(|kept| kept.as_ref().map(term).transpose()).collect()
     })
+}
+
+/// `x · factors`, rounded once. The factors are constants, in any float dtype, that broadcast to `x`.
+pub fn scale(name: &'static str, x: &Tensor, factors: Tensor, inplace: bool) -> Result<Tensor> {
+    if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
+        backend::mul_into(x, &factors)?;
+        return Ok(x.clone());
+    }
+    let product = backend::mul(x, &factors, x.dtype())?;
+    Op::new(name, &[x]).twice_differentiable().record(product, move |grad| {
+        Ok(vec![Some(Gradient::made_by_op(scale(name, &grad, factors.clone(), false)?).into())])
+    })
+}
+
+/// `x` itself where it can be, so that the result inherits its order.
+fn stretched(x: &Tensor, shape: &Shape) -> Result<Tensor> {
+    if x.shape() == shape { Ok(x.clone()) } else { x.broadcast_as(shape) }
 }
 
 fn broadcast_shape(name: &'static str, a: &Tensor, b: &Tensor) -> Result<Shape> {

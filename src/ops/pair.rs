@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::backend::{Kernel, Launch};
 use crate::formula::{Map, OneOutput};
-use crate::tensor::Fresh;
+use crate::tensor::{Fresh, Order};
 
 /// A formula from two inputs and the output's gradient to both their gradients, and each half of it alone.
 pub struct PairGradients {
@@ -32,10 +32,17 @@ impl PairGradients {
     ) -> Result<[Option<Fresh>; 2]> {
         let [first, second, grad] = operands;
         let launch = |kernel| Launch::new(name, kernel, first).options(options).read(first)?.read(second)?.read(grad);
+        let order = Order::inherited(&operands);
         match wanted {
-            [Some(first), Some(second)] => Ok(launch(&self.both)?.write(first).write(second).run()?.map(Some)),
-            [Some(dtype), None] => launch(&self.first)?.write(dtype).run().map(|[by_first]| [Some(by_first), None]),
-            [None, Some(dtype)] => launch(&self.second)?.write(dtype).run().map(|[by_second]| [None, Some(by_second)]),
+            [Some(first), Some(second)] => {
+                Ok(launch(&self.both)?.write_in(order, first).write_in(order, second).run()?.map(Some))
+            }
+            [Some(dtype), None] => {
+                launch(&self.first)?.write_in(order, dtype).run().map(|[by_first]| [Some(by_first), None])
+            }
+            [None, Some(dtype)] => {
+                launch(&self.second)?.write_in(order, dtype).run().map(|[by_second]| [None, Some(by_second)])
+            }
             [None, None] => Ok([None, None]),
         }
     }

@@ -6,7 +6,7 @@ use super::pair::PairGradients;
 use crate::autograd::{Op, Term, prefers_stock_ops};
 use crate::backend::{Kernel, Launch, sum_to_shape};
 use crate::formula::{Map, Real, leak, leaky, mul_or_zero};
-use crate::tensor::{check_same_dtype, compute_dtype};
+use crate::tensor::{Order, check_same_dtype, compute_dtype};
 
 /// `x` if `x > 0`, and otherwise `weight · x`. The weight has one element, or one for each channel (dimension 1).
 ///
@@ -33,10 +33,11 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         return x * factor;
     }
     let op = Op::new("prelu", &[x, weight]);
+    let order = Order::inherited(&[x]);
     let x = op.keep(x);
     let slopes = op.keep(weight).reshape(spread)?;
     let dtype = x.dtype();
-    let [y] = Launch::new("prelu", &FORWARD, &x).read(&x)?.read(&slopes)?.write(dtype).run()?;
+    let [y] = Launch::new("prelu", &FORWARD, &x).read(&x)?.read(&slopes)?.write_in(order, dtype).run()?;
 
     let wanted = [op.wants(0).then_some(dtype), op.wants(1).then_some(compute_dtype(dtype))];
     let weight_shape = weight.shape().clone();

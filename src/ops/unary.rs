@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor};
 use crate::autograd::{Gradient, Op, Term, keeps_backward_graph, wants_gradient};
 use crate::backend::{Kernel, Launch, MAX_OPTIONS};
 use crate::formula::{Derivative, Formula};
-use crate::tensor::Fresh;
+use crate::tensor::{Fresh, Order};
 
 /// A formula's value and its first two derivatives.
 pub struct UnaryKernels {
@@ -32,6 +32,7 @@ pub struct Unary {
     options: [f64; MAX_OPTIONS],
     option_count: usize,
     noise_key: u64,
+    keeps_output: bool,
 }
 
 impl Unary {
@@ -42,13 +43,22 @@ impl Unary {
     pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], noise_key: u64) -> Self {
         let mut options = [0.0; MAX_OPTIONS];
         options[..given.len()].copy_from_slice(given);
-        Self { kernels, options, option_count: given.len(), noise_key }
+        Self { kernels, options, option_count: given.len(), noise_key, keeps_output: false }
+    }
+
+    /// For a formula whose slope at its output is that at its input. The next layer often keeps the output anyway.
+    pub(crate) fn keeping_output(self, keeps_output: bool) -> Self {
+        Self { keeps_output, ..self }
     }
 
     /// The op as autograd sees it. `inplace` is ignored where overwriting `x` would be wrong.
     pub fn apply(self, x: &Tensor, inplace: bool) -> Result<Tensor> {
         if wants_gradient(x) {
             let op = Op::new(self.kernels.name, &[x]).twice_differentiable();
+            if self.keeps_output && !keeps_backward_graph() {
+                return op
+                    .record_keeping_output(self.value(x)?, move |y, grad| Ok(vec![Some(self.backward(y, grad)?)]));
+            }
             let input = op.keep(x);
             return op.record(self.value(x)?, move |grad| Ok(vec![Some(self.backward(&input, grad)?)]));
         }
@@ -83,7 +93,8 @@ impl Unary {
     /// The derivative whose order is the number of `grads`, times all of them.
     pub fn derivative(self, x: &Tensor, grads: &[&Tensor]) -> Result<Fresh> {
         let launch = grads.iter().try_fold(self.launch(grads.len(), x).read(x)?, |launch, grad| launch.read(grad))?;
-        let [output] = launch.write(x.dtype()).run()?;
+        let order = Order::inherited(&[&[x], grads].concat());
+        let [output] = launch.write_in(order, x.dtype()).run()?;
         Ok(output)
     }
 
@@ -91,7 +102,7 @@ impl Unary {
         if keeps_backward_graph() {
             return Ok(Gradient::shared(self.tracked_gradient(x, &grad)?).into());
         }
-        if grad.is_exclusive() && grad.is_contiguous() {
+        if grad.is_exclusive() && (grad.is_contiguous() || Order::of(&grad).holds(&grad)) {
             self.gradient_in_place(x, &grad)?;
             return Ok(grad.into());
         }

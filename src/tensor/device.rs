@@ -38,6 +38,12 @@ impl Backend {
         if self.is_gpu() { 1024 } else { 32 }
     }
 
+    /// How many elements of a convolution's patches are gathered at a time. A GPU needs many to be busy, and on a CPU
+    /// they should stay in the cache.
+    pub fn patch_elements(self) -> usize {
+        if self.is_gpu() { 1 << 24 } else { 1 << 20 }
+    }
+
     /// Whether candle holds on to an uploaded buffer, even a dropped one, until the host next waits for the device.
     pub fn pools_uploads(self) -> bool {
         self == Self::Metal

@@ -5,10 +5,14 @@ use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor};
 
-/// A kernel's contiguous output, not yet a tensor, so that it can still become a node of the graph.
+use super::order::Order;
+
+/// A kernel's output, not yet a tensor, so that it can still become a node of the graph.
 pub struct Fresh {
     pub(crate) storage: Storage,
+    /// As it is stored.
     pub(crate) shape: Shape,
+    pub(crate) order: Order,
 }
 
 impl Fresh {
@@ -20,7 +24,7 @@ impl Fresh {
             Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&padded(), dtype)?),
             Device::Metal(device) => Storage::Metal(device.zeros_impl(&padded(), dtype)?),
         };
-        Ok(Self { storage, shape })
+        Ok(Self { storage, shape, order: Order::RowMajor })
     }
 
     /// A scalar whose value means nothing, and that nothing writes. It isn't empty, because candle's GPU back ends can't
@@ -36,10 +40,15 @@ impl Fresh {
             #[cfg(not(feature = "metal"))]
             Device::Metal(device) => Storage::Metal(device.zeros_impl(&shape, DType::F32)?),
         };
-        Ok(Self { storage, shape })
+        Ok(Self { storage, shape, order: Order::RowMajor })
     }
 
-    /// The same elements in another shape of the same size.
+    /// Takes the shape for that of a tensor whose dimensions were put in `order`.
+    pub(crate) fn stored_as(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    /// The same elements in another stored shape of the same size.
     pub fn with_shape(self, shape: impl Into<Shape>) -> Self {
         let shape = shape.into();
         assert_eq!(shape.elem_count(), self.shape.elem_count());
@@ -48,7 +57,7 @@ impl Fresh {
 
     /// A tensor that autograd does not track.
     pub fn into_tensor(self) -> Tensor {
-        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+        self.order.logical_view(Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false))
     }
 
     pub(crate) fn into_variable(self) -> Tensor {

@@ -108,6 +108,11 @@ pub fn overwrite(target: &Tensor, values: &Tensor) -> Result<()> {
     target.inplace_op2(&upload(&values, target.device())?, &CopyRun)
 }
 
+/// Adds 1 to a contiguous tensor of integers, in place and on its device.
+pub fn increment(counter: &Tensor) -> Result<()> {
+    counter.inplace_op2(&counter.detach().affine(1.0, 1.0)?, &CopyRun)
+}
+
 /// A copy between contiguous tensors, which on a GPU needs no kernel. `slice_set` does, and CUDA has none for i16, for
 /// i32, or for bf16 below sm_80.
 struct CopyRun;

@@ -8,6 +8,7 @@ use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, bail};
 
 use super::borrow::StorageMut;
 use super::fresh::Fresh;
+use super::order::Order;
 use super::pages::reserve;
 
 /// Room for a contiguous tensor of floats. Nothing can read it before [`assume_written`](Self::assume_written).
@@ -67,7 +68,7 @@ impl Unwritten {
             // SAFETY: `new` reserved that many, and the caller wrote them.
             unsafe { vector(storage).set_length(self.shape.elem_count()) };
         }
-        Fresh { storage: self.storage, shape: self.shape }
+        Fresh { storage: self.storage, shape: self.shape, order: Order::RowMajor }
     }
 }
 

@@ -23,8 +23,8 @@ impl fmt::Debug for dyn Layer {
 }
 
 macro_rules! display_as_layer {
-    ($type:ty) => {
-        impl std::fmt::Display for $type {
+    ($type:ty $(, const $axes:ident)?) => {
+        impl$(<const $axes: usize>)? std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
                 std::fmt::Display::fmt(self as &dyn $crate::tree::Layer, f)
             }

@@ -144,6 +144,14 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.wrapped()?.next_call(training)
     }
 
+    /// Says whether the layer's running statistics are another's, which its forward pass must then leave alone.
+    #[doc(hidden)]
+    fn set_borrows_statistics(&mut self, borrows: bool) {
+        if let Some(inner) = self.wrapped_mut() {
+            inner.set_borrows_statistics(borrows);
+        }
+    }
+
     /// The JSON from which the layer can be built again.
     #[doc(hidden)]
     fn config_record(&self) -> Option<String> {
@@ -265,17 +273,20 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         Self: Sized + Clone,
     {
         let mut copy = self.clone();
-        rebind::unshare(copy.as_layer_mut()).map(|()| copy)
+        rebind::unshare(copy.as_layer_mut())?;
+        mark_statistics(copy.as_layer_mut(), false).map(|()| copy)
     }
 
-    /// A frozen view in evaluation mode, which builds no graph. It shares the weights, so it follows training.
+    /// A frozen view in evaluation mode, which builds no graph. It shares the weights and the running statistics, so it
+    /// follows training. It never moves those statistics itself, in any mode.
     fn inference_copy(&self) -> Result<Self>
     where
         Self: Sized + Clone,
     {
         let mut copy = self.clone();
         copy.eval();
-        copy.freeze("").map(|()| copy)
+        copy.freeze("")?;
+        mark_statistics(copy.as_layer_mut(), true).map(|()| copy)
     }
 
     /// The nested printout, with parameter counts.
@@ -309,6 +320,13 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     fn load_with(&mut self, path: &Path, options: &LoadOptions) -> Result<LoadReport> {
         persist::load_from(self.as_layer_mut(), &Source::open(path)?, options)
     }
+}
+
+fn mark_statistics(root: &mut dyn Layer, as_borrowed: bool) -> Result<()> {
+    root.apply(&mut |_, layer| {
+        layer.set_borrows_statistics(as_borrowed);
+        Ok(())
+    })
 }
 
 impl dyn Layer {

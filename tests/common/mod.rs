@@ -6,6 +6,7 @@ pub mod bounds;
 pub mod roster;
 pub mod step;
 pub mod table;
+pub mod vision;
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Shape, Tensor, Var};
@@ -199,10 +200,14 @@ pub fn assert_refused<T, E: std::fmt::Display>(result: std::result::Result<T, E>
 
 /// One of PyTorch's answers, from the file that `tests/pytorch/write_answers.py` writes.
 pub fn answer(name: &str) -> Tensor {
+    find_answer(name).unwrap_or_else(|| panic!("no answer for {name}; run tests/pytorch/write_answers.py"))
+}
+
+pub fn find_answer(name: &str) -> Option<Tensor> {
     use std::collections::HashMap;
     use std::sync::LazyLock;
 
     static ANSWERS: LazyLock<HashMap<String, Tensor>> =
         LazyLock::new(|| candle_core::safetensors::load("tests/data/pytorch.safetensors", &Device::Cpu).unwrap());
-    ANSWERS.get(name).unwrap_or_else(|| panic!("no answer for {name}; run tests/pytorch/write_answers.py")).clone()
+    ANSWERS.get(name).cloned()
 }

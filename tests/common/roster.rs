@@ -1,4 +1,5 @@
-//! All that a back end is asked to compute, by the emulator's tests and by `check_device`. It follows from the table.
+//! All that a back end is asked to compute, by the emulator's tests and by `check_device`. It follows from the table
+//! and the cases.
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
@@ -7,6 +8,7 @@ use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 use super::bounds::Check;
 use super::step::{faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
+use super::vision::cases;
 use super::{LAYOUTS, Layout, Trial, place, random, values, vector};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
@@ -18,6 +20,13 @@ pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Che
     let mut checks = edge_checks(dtype, flushes_subnormals);
     for op in ops {
         checks.extend(trials(op, dtype).into_iter().map(|trial| Check::of_trial(op, trial)));
+    }
+    for case in cases() {
+        let name = format!("{}: {dtype:?}, {:?}", case.layer, case.shape);
+        let work = move |device: &Device, seed| {
+            Ok(case.run(device, dtype, Layout::Contiguous, seed)?.iter().map(values).collect())
+        };
+        checks.push(Check::new(name, dtype, work));
     }
     for (name, work) in STEPS {
         checks.push(Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| work(device, dtype, seed)));

@@ -53,7 +53,8 @@ def build_layer(config):
         if layer.bias is not None:
             nn.init.uniform_(layer.bias, -(layer.in_features**-0.5), layer.in_features**-0.5)
         return layer
-    return (CLASSES | NOT_IN_PYTORCH)[name.replace("_", "")](**options)
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+    return (CLASSES | NOT_IN_PYTORCH)[name.replace("_", "").lower()](**options)
 
 
 def build_model(config):

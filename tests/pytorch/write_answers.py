@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import nn
 from twins import build_layer, build_model, build_op, initialise
+from vision import answers_for
 
 OUTPUT = Path("tests/data/pytorch.safetensors")
 TABLE = Path("tests/common/table.rs").read_text()
@@ -110,8 +111,12 @@ def gradient_penalty():
     answers.update({f"penalty/{name}": p.grad for name, p in model.named_parameters()})
 
 
+def vision():
+    answers.update(answers_for(json.loads(Path("tests/data/vision.json").read_text())))
+
+
 torch.manual_seed(0)
-for part in (elementwise, other_ops, long_rows, initialisers, training, gradient_penalty):
+for part in (elementwise, other_ops, long_rows, initialisers, training, gradient_penalty, vision):
     part()
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}
 if "--check" in sys.argv:

@@ -16,6 +16,7 @@ mod pytorch;
 mod randomness;
 mod training;
 mod tree;
+mod vision;
 
 use candle_core::{DType, Device};
 use candle_layers::{Activation, Generator, ModelConfig, Sequential};

@@ -27,7 +27,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Optio
     let instructions = InstructionSet::current()?;
     job.count_launch(0);
     let lies_as = |dtype| geometry.operands.iter().all(|o| o.dtype == dtype && o.column_stride() == 1);
-    let long_rows = geometry.columns() >= 8 * MAX_LANES || geometry.rows() == 1;
+    let long_rows = stays_in_rows(geometry.columns()) || geometry.rows() == 1;
     let (body, dtype) = match bf16 {
         Some(body) if long_rows && lies_as(DType::BF16) => (body, DType::BF16),
         _ => (plain, T::DTYPE),
@@ -44,7 +44,8 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Optio
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
         let span = T::span(job, instructions);
-        let mut worker = Worker { job, buffers, body, dtype, span, scratch: Scratch::new() };
+        let mut worker =
+            Worker { job, buffers, body, dtype, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
         for task in tasks {
             let band = task / tiles_per_band;
             let tile = task % tiles_per_band;
@@ -67,12 +68,19 @@ fn misalignment(geometry: &Geometry, buffers: &Buffers) -> usize {
     buffers.address(last, output.dtype, output.offset).addr() % CACHE_LINE / output.dtype.size_in_bytes()
 }
 
+/// Rows with few leftover elements stay rows, so that an operand with gaps between them, or one that repeats, needn't be
+/// staged. Others are run as one.
+fn stays_in_rows(columns: usize) -> bool {
+    columns >= 8 * MAX_LANES || columns.is_multiple_of(MAX_LANES)
+}
+
 fn tile_shape(geometry: &Geometry, long_rows: bool, direct: bool) -> (usize, usize) {
     let transposed = geometry.operands.iter().any(|o| (1..o.column_stride()).contains(&o.row_stride()));
     if transposed {
         TRANSPOSED_TILE
     } else if long_rows {
-        (1, if direct { DIRECT_TILE } else { STAGED_TILE })
+        let elements = if direct { DIRECT_TILE } else { STAGED_TILE };
+        ((elements / geometry.columns()).max(1), elements)
     } else {
         (STAGED_TILE / geometry.columns(), geometry.columns())
     }
@@ -86,6 +94,8 @@ struct Worker<'a, T> {
     dtype: DType,
     span: Span<T>,
     scratch: Scratch<T>,
+    /// The tile that each input's block holds. One value for each channel is the same tile every time.
+    staged: [Option<Tile>; MAX_OPERANDS],
 }
 
 impl<T: Compute> Worker<'_, T> {
@@ -95,8 +105,7 @@ impl<T: Compute> Worker<'_, T> {
         let geometry = &self.job.geometry;
         let instructions = self.span.instructions;
         let length = rows * columns;
-        // Short rows are run as one. Long ones stay rows, so that an operand with gaps between them needn't be staged.
-        let (runs, run_length) = if columns >= 2 * MAX_LANES { (rows, columns) } else { (1, length) };
+        let (runs, run_length) = if stays_in_rows(columns) { (rows, columns) } else { (1, length) };
         self.span.rows = runs;
         self.span.columns = run_length - run_length % MAX_LANES;
         self.span.row_strides = [columns; MAX_OPERANDS];
@@ -114,11 +123,11 @@ impl<T: Compute> Worker<'_, T> {
                 continue;
             }
             self.span.operands[index] = self.scratch.block(index, length);
-            if operand.role == Role::Input {
+            if operand.role != Role::Input {
+                staged_outputs[index] = Some(tile);
+            } else if self.staged[index].replace(tile) != Some(tile) {
                 // SAFETY: the tile is in bounds and the block is its size.
                 unsafe { tile.gather(self.span.operands[index], instructions) };
-            } else {
-                staged_outputs[index] = Some(tile);
             }
         }
         if self.job.random {

@@ -1,6 +1,8 @@
 //! The CPU back end.
 
+mod conv;
 mod draws;
+mod folds;
 mod halves;
 mod loops;
 mod map;
@@ -13,15 +15,18 @@ mod stage;
 mod threads;
 mod transpose;
 mod vector;
+mod window;
 
 use candle_core::{Result, Storage};
 
 use crate::backend::job::Job;
 use crate::tensor::StorageMut;
+pub use conv::{convolve, correlate};
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
 #[cfg(test)]
 pub use simd::InstructionSet;
+pub use window::run_window;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;

@@ -11,7 +11,7 @@ use super::simd::InstructionSet;
 use super::stage::{Compute, Scratch, Tile};
 use super::threads;
 use crate::backend::geometry::Role;
-use crate::backend::job::Job;
+use crate::backend::job::{Job, RowGroups};
 use crate::backend::signature::MAX_OPERANDS;
 
 /// The elements in a band, unless one row is longer.
@@ -31,17 +31,16 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     let fewest_rows = if strided { (STRIDED_BAND / columns).clamp(1, 16) } else { 1 };
     let height = (BAND / columns).max(fewest_rows);
     let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
-    let per_task = if has_sums { job.rows_per_group } else { height };
+    let groups = if has_sums { job.groups } else { RowGroups { rows_per_group: height, rows_per_run: rows } };
 
-    threads::spread(job.name, rows.div_ceil(per_task), rows * columns >= PARALLEL_FROM, &|tasks| {
+    threads::spread(job.name, groups.count(rows), rows * columns >= PARALLEL_FROM, &|tasks| {
         let mut scratch = Scratch::new();
-        for task in tasks {
-            let mut row = task * per_task;
-            let end = rows.min(row + per_task);
+        for group in tasks {
+            let Range { start: mut row, end } = groups.rows_of(group);
             while row < end {
                 let count = height.min(end - row).min(plane - row % plane);
                 // SAFETY: `Buffers` checked the bounds, and each row and group belongs to one task.
-                unsafe { band(job, buffers, body, instructions, &mut scratch, row..row + count) };
+                unsafe { band(job, buffers, body, instructions, &mut scratch, group, row..row + count) };
                 row += count;
             }
         }
@@ -49,13 +48,14 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
 }
 
 /// # Safety
-/// The rows must lie within one plane and one group, and no other thread may have that group.
+/// The rows must lie within one plane and within `group`, and no other thread may have that group.
 unsafe fn band<T: Compute>(
     job: &Job,
     buffers: &Buffers,
     body: Loop<T>,
     instructions: InstructionSet,
     scratch: &mut Scratch<T>,
+    group: usize,
     rows: Range<usize>,
 ) {
     let geometry = &job.geometry;
@@ -68,8 +68,8 @@ unsafe fn band<T: Compute>(
         let dtype = operand.dtype;
         let row_stride = operand.row_stride();
         if operand.role == Role::ColumnSums {
-            span.operands[index] = buffers.address(index, dtype, rows.start / job.rows_per_group * columns).cast();
-            if rows.start.is_multiple_of(job.rows_per_group) {
+            span.operands[index] = buffers.address(index, dtype, group * columns).cast();
+            if rows.start == job.groups.rows_of(group).start {
                 // SAFETY: the launch allocated one row of sums for each group.
                 unsafe { span.operands[index].write_bytes(0, columns) };
             }

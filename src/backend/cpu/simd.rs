@@ -54,6 +54,32 @@ impl InstructionSet {
         CHOSEN.clone().map_err(candle_core::Error::Msg)
     }
 
+    /// Those of the vector that [`run`](Self::run) gives its code.
+    pub fn lanes(self) -> usize {
+        struct Lanes<'a>(&'a mut usize);
+
+        impl Vectorised for Lanes<'_> {
+            #[inline(always)]
+            fn run<V: F32Vector>(self) {
+                *self.0 = V::LANES;
+            }
+        }
+
+        let mut lanes = 0;
+        self.run(Lanes(&mut lanes));
+        lanes
+    }
+
+    pub fn registers(self) -> usize {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => 32,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => 32,
+            _ => 16,
+        }
+    }
+
     #[cfg_attr(optimised, inline(always))]
     pub fn run(self, code: impl Vectorised) {
         struct Call<C>(C);

@@ -17,7 +17,7 @@ use crate::backend::signature::MAX_OPERANDS;
 pub const CACHE_LINE: usize = 64;
 
 /// A rectangle of one operand.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Tile {
     pub start: *mut u8,
     pub dtype: DType,
@@ -82,6 +82,11 @@ impl Compute for f64 {
 }
 
 impl Tile {
+    /// `length` contiguous elements.
+    pub fn run(start: *mut u8, dtype: DType, length: usize) -> Self {
+        Self { start, dtype, rows: 1, columns: length, row_stride: length, column_stride: 1 }
+    }
+
     pub fn has_contiguous_rows(&self) -> bool {
         self.column_stride == 1 || self.columns == 1
     }
@@ -207,6 +212,14 @@ pub struct Scratch<T> {
 impl<T: Compute> Scratch<T> {
     pub fn new() -> Self {
         Self { blocks: Default::default() }
+    }
+
+    /// `length` values that start on a cache line, and hold whatever an earlier call left there.
+    pub fn zeroed_at_first(&mut self, length: usize) -> &mut [T] {
+        let block = &mut self.blocks[0];
+        block.resize(block.len().max(length + CACHE_LINE), T::default());
+        let lead = block.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+        &mut block[lead..lead + length]
     }
 
     /// Room for `length` values, starting on a cache line.

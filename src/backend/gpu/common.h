@@ -17,6 +17,8 @@ struct Arguments {
     uint rows;
     uint columns;
     uint rows_per_group;
+    uint rows_per_run;
+    uint groups_per_run;
     uint rank;
     uint dims[MAX_RANK];
     uint offsets[MAX_OPERANDS];

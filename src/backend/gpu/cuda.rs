@@ -8,8 +8,7 @@ use candle_core::{CudaDevice, CudaStorage, Error, Result, Storage, bail};
 use super::cache::Cache;
 use super::plan::{Arguments, Dialect, Plan, Variant};
 use super::source;
-use super::trace::Tracer;
-use crate::backend::job::Job;
+use crate::backend::work::Work;
 use crate::tensor::StorageMut;
 
 // SAFETY: plain numbers, laid out as the kernel declares them.
@@ -18,16 +17,10 @@ unsafe impl DeviceRepr for Arguments {}
 /// By the GPU's ordinal: all of candle's devices for one GPU share its primary context.
 static KERNELS: Cache<(usize, Variant), CudaFunction> = Cache::new();
 
-pub fn run(
-    job: &Job,
-    tracer: &Tracer,
-    device: &CudaDevice,
-    read: &[&Storage],
-    written: &mut [StorageMut],
-) -> Result<()> {
-    let Plan { variant, arguments, groups, threads_per_group } = Plan::new(job, tracer, Dialect::Cuda)?;
+pub fn run(work: &dyn Work, device: &CudaDevice, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let Plan { variant, arguments, groups, threads_per_group } = work.plan(Dialect::Cuda)?;
     let stream = device.cuda_stream();
-    let function = compiled(job, tracer, &variant, device)?;
+    let function = compiled(work, &variant, device)?;
 
     let mut launch = stream.launch_builder(&function);
     // Whole slices, not addresses, so that cudarc orders the launch against other streams.
@@ -43,17 +36,19 @@ pub fn run(
                 CudaStorageSlice::U32(slice) => launch.arg(slice),
                 CudaStorageSlice::I32(slice) => launch.arg(slice),
                 CudaStorageSlice::I64(slice) => launch.arg(slice),
-                _ => bail!("{}: a tensor's dtype is not supported", job.name),
+                _ => bail!("{}: a tensor's dtype is not supported", work.name()),
             }
         };
     }
     for storage in read {
-        let Storage::Cuda(CudaStorage { slice, .. }) = storage else { bail!("{}: an input is not on CUDA", job.name) };
+        let Storage::Cuda(CudaStorage { slice, .. }) = storage else {
+            bail!("{}: an input is not on CUDA", work.name())
+        };
         push!(slice);
     }
     for storage in written {
         let StorageMut::Cuda(CudaStorage { slice, .. }) = storage else {
-            bail!("{}: an output is not on CUDA", job.name)
+            bail!("{}: an output is not on CUDA", work.name())
         };
         push!(slice);
     }
@@ -68,20 +63,20 @@ pub fn run(
     Ok(())
 }
 
-pub fn compiled(job: &Job, tracer: &Tracer, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
+pub fn compiled(work: &dyn Work, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
     let key = (device.cuda_stream().context().ordinal(), variant.clone());
-    KERNELS.get_or_build(key, || compile(job, tracer, variant, device))
+    KERNELS.get_or_build(key, || compile(work, variant, device))
 }
 
-fn compile(job: &Job, tracer: &Tracer, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
+fn compile(work: &dyn Work, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
     // The formulas say where to fuse. Further fusing would round differently from the CPU.
     let options = CompileOptions { fmad: Some(false), ..Default::default() };
-    let ptx = compile_ptx_with_opts(source::print(job, tracer, variant)?, options).map_err(|error| {
+    let ptx = compile_ptx_with_opts(work.source(variant)?, options).map_err(|error| {
         let cause = match error {
             CompileError::CompileError { log, .. } => log.to_string_lossy().into_owned(),
             other => other.to_string(),
         };
-        Error::msg(format!("{}: NVRTC could not compile the kernel:\n{cause}", job.name))
+        Error::msg(format!("{}: NVRTC could not compile the kernel:\n{cause}", work.name()))
     })?;
     device.cuda_stream().context().load_module(ptx).w()?.load_function(source::ENTRY).w()
 }

@@ -9,6 +9,7 @@ use super::trace::Tracer;
 use crate::backend::geometry::{Operand, Role, Slot};
 use crate::backend::job::Job;
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
+use crate::backend::window::job::{Fold, WindowJob};
 use crate::formula::noise;
 use crate::tensor::Backend;
 
@@ -50,11 +51,17 @@ pub struct Access {
     pub packed: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Code {
+    Formula(TypeId),
+    Window(Fold),
+}
+
 /// All that a kernel's source depends on. Options and sizes are arguments, so they are not here.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub dialect: Dialect,
-    pub formula: TypeId,
+    pub code: Code,
     /// How many neighbouring elements a thread takes at a time.
     pub width: usize,
     pub operands: Vec<Access>,
@@ -80,6 +87,8 @@ pub struct Arguments {
     rows: u32,
     columns: u32,
     rows_per_group: u32,
+    rows_per_run: u32,
+    groups_per_run: u32,
     rank: u32,
     dims: [u32; MAX_RANK],
     offsets: [u32; MAX_OPERANDS],
@@ -119,10 +128,10 @@ impl Plan {
             dtype: operand.dtype,
             packed: packs(operand),
         });
-        let variant = Variant { dialect, formula: (tracer.formula)(), width, operands: operands.collect() };
+        let variant = Variant { dialect, code: Code::Formula((tracer.formula)()), width, operands: operands.collect() };
 
         let (groups, threads_per_group) = if job.by_rows {
-            (rows.div_ceil(job.rows_per_group), (columns / width).next_power_of_two().clamp(32, MAX_THREADS))
+            (job.groups.count(rows), (columns / width).next_power_of_two().clamp(32, MAX_THREADS))
         } else {
             ((rows * columns).div_ceil(width * MAX_THREADS), MAX_THREADS)
         };
@@ -132,6 +141,29 @@ impl Plan {
         // Each thread sums its share of the row, and then the group sums in a tree.
         job.count_launch(columns.div_ceil(threads_per_group * width) * width + threads_per_group.ilog2() as usize);
         Ok(Self { variant, arguments: arguments(job), groups, threads_per_group })
+    }
+
+    /// Each thread takes one channel of one output pixel. `window.h` says what the arguments mean there.
+    pub fn of_window(job: &WindowJob, dialect: Dialect) -> Result<Self> {
+        let elements = job.pixels() * job.channels;
+        let reaches = job.read.iter().map(|buffer| buffer.offset + buffer.length);
+        check_dtype_and_extent(job.name, job.computes_in_f64(), reaches.fold(elements, usize::max), dialect)?;
+        job.count_launch();
+
+        let access = |role, slot, dtype| Access { role, slot, dtype, packed: false };
+        let read =
+            job.read.iter().enumerate().map(|(index, buffer)| access(Role::Input, Slot::Read(index), buffer.dtype));
+        let written =
+            job.written.iter().enumerate().map(|(index, &dtype)| access(Role::Output, Slot::Written(index), dtype));
+        let variant =
+            Variant { dialect, code: Code::Window(job.fold), width: 1, operands: read.chain(written).collect() };
+
+        let mut arguments =
+            Arguments { rows: job.pixels() as u32, columns: job.channels as u32, ..Arguments::zeroed() };
+        let [depth, height, width] = job.sizes;
+        fill(&mut arguments.dims, &[depth, height, width, job.sources_per_sample, job.partners_per_sample]);
+        fill(&mut arguments.offsets, &Vec::from_iter(job.read.iter().map(|buffer| buffer.offset)));
+        Ok(Self { variant, arguments, groups: elements.div_ceil(MAX_THREADS), threads_per_group: MAX_THREADS })
     }
 }
 
@@ -145,27 +177,30 @@ fn can_pack(operand: &Operand, width: usize) -> bool {
 fn check_limits(job: &Job, dialect: Dialect) -> Result<()> {
     let name = job.name;
     let geometry = &job.geometry;
-    match dialect {
-        #[cfg(any(test, feature = "metal"))]
-        Dialect::Metal if job.computes_in_f64() => bail!("{name}: Metal has no f64; use f32, f16 or bf16"),
-        _ => {}
-    }
     let reaches = geometry.operands.iter().map(|operand| geometry.last_offset(operand) + 1);
     let extent = reaches.fold(geometry.rows() * geometry.columns(), usize::max);
-    if extent > MAX_ELEMENTS {
-        bail!("{name}: the tensor spans {extent} elements, and a GPU kernel takes at most {MAX_ELEMENTS}; split it")
-    }
+    check_dtype_and_extent(name, job.computes_in_f64(), extent, dialect)?;
     if geometry.dims.len() > MAX_RANK {
         bail!("{name}: a GPU kernel takes at most {MAX_RANK} strided dimensions; make the tensor contiguous")
     }
     Ok(())
 }
 
-fn arguments(job: &Job) -> Arguments {
-    fn fill(words: &mut [u32], values: &[usize]) {
-        words.iter_mut().zip(values).for_each(|(word, &value)| *word = value as u32);
+fn check_dtype_and_extent(name: &str, in_f64: bool, extent: usize, dialect: Dialect) -> Result<()> {
+    if in_f64 && dialect.backend() == Backend::Metal {
+        bail!("{name}: Metal has no f64; use f32, f16 or bf16")
     }
+    if extent > MAX_ELEMENTS {
+        bail!("{name}: the tensor spans {extent} elements, and a GPU kernel takes at most {MAX_ELEMENTS}; split it")
+    }
+    Ok(())
+}
 
+fn fill(words: &mut [u32], values: &[usize]) {
+    words.iter_mut().zip(values).for_each(|(word, &value)| *word = value as u32);
+}
+
+fn arguments(job: &Job) -> Arguments {
     let geometry = &job.geometry;
     let rank = geometry.dims.len() - 1;
     let mut arguments = Arguments {
@@ -173,7 +208,9 @@ fn arguments(job: &Job) -> Arguments {
         key: noise::words(job.noise_key),
         rows: geometry.rows() as u32,
         columns: geometry.columns() as u32,
-        rows_per_group: job.rows_per_group as u32,
+        rows_per_group: job.groups.rows_per_group as u32,
+        rows_per_run: job.groups.rows_per_run as u32,
+        groups_per_run: job.groups.per_run() as u32,
         rank: rank as u32,
         ..Arguments::zeroed()
     };

@@ -12,9 +12,14 @@ use super::trace::{Id, Reduction, Step, Trace, Tracer, Value};
 use crate::backend::geometry::{Role, Slot};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
+use crate::backend::window::job::WindowJob;
 
 /// The name of every kernel's function.
 pub const ENTRY: &str = "run";
+
+macro_rules! emit {
+    ($printer:expr, $($format:tt)*) => { $printer.line(&format!($($format)*)) };
+}
 
 pub fn print(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<String> {
     let trace = tracer.trace(job.computes_in_f64()).map_err(|cause| Error::msg(format!("{}: {cause}", job.name)))?;
@@ -28,6 +33,27 @@ pub fn print(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<String> {
     }
     printer.line("}");
     Ok(printer.text)
+}
+
+/// The window kernel, which is written by hand, around the macros that it needs.
+pub fn print_window(job: &WindowJob, variant: &Variant) -> String {
+    let mut printer = Printer { variant, trace: &Trace::default(), text: String::new(), depth: 0 };
+    printer.prelude(job.computes_in_f64());
+    emit!(printer, "#define FOLD_{:?}", job.fold);
+    for (index, Access { slot, dtype, .. }) in variant.operands.iter().enumerate() {
+        let buffer = buffer_name(*slot);
+        match (slot, dtype.as_str()) {
+            (Slot::Read(_), "u32") => {}
+            (Slot::Read(_), dtype) => {
+                emit!(printer, "#define LOAD{index}(at) load_{dtype}({buffer}[args.offsets[{index}] + (at)])");
+            }
+            (Slot::Written(index), dtype) => {
+                emit!(printer, "#define STORE{index}(at, value) {buffer}[at] = store_{dtype}(value)");
+            }
+        }
+    }
+    printer.signature();
+    printer.text + include_str!("window.h") + "}\n"
 }
 
 pub fn c_type(dtype: DType) -> &'static str {
@@ -55,10 +81,6 @@ struct Printer<'a> {
     trace: &'a Trace,
     text: String,
     depth: usize,
-}
-
-macro_rules! emit {
-    ($printer:expr, $($format:tt)*) => { $printer.line(&format!($($format)*)) };
 }
 
 impl Printer<'_> {
@@ -138,8 +160,11 @@ impl Printer<'_> {
     fn rows(&mut self) {
         let width = self.variant.width;
         emit!(self, "SHARED real partial[{MAX_THREADS}];");
-        self.line("const uint first_row = group * args.rows_per_group;");
-        self.line("for (uint row = first_row; row < args.rows && row - first_row < args.rows_per_group; row++) {");
+        self.line("const uint runs_before = group / args.groups_per_run;");
+        self.line("const uint run_end = (runs_before + 1u) * args.rows_per_run;");
+        self.line("const uint groups_before = group - runs_before * args.groups_per_run;");
+        self.line("const uint first_row = runs_before * args.rows_per_run + groups_before * args.rows_per_group;");
+        self.line("for (uint row = first_row; row < run_end && row - first_row < args.rows_per_group; row++) {");
         self.row_starts();
         for step in &self.trace.steps {
             let along = format!(

@@ -6,15 +6,14 @@ use std::rc::Rc;
 use candle_core::{Result, Storage, bail};
 
 use crate::backend::gpu::plan::{Dialect, Plan};
-use crate::backend::job::Job;
-use crate::backend::kernel::Kernel;
+use crate::backend::work::Work;
 use crate::tensor::{StorageMut, with_value};
 
 /// Takes a driver's place.
 pub trait StandIn {
     fn dialect(&self) -> Dialect;
 
-    fn run(&self, job: &Job, kernel: &Kernel, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()>;
+    fn run(&self, work: &dyn Work, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()>;
 }
 
 thread_local!(static CURRENT: Cell<Option<Rc<dyn StandIn>>> = const { Cell::new(None) });
@@ -24,9 +23,9 @@ pub fn with_stand_in<T>(stand_in: Rc<dyn StandIn>, work: impl FnOnce() -> T) -> 
     stand_in.dialect().backend().act_out(|| with_value(&CURRENT, Some(stand_in), work).0)
 }
 
-pub fn run(job: &Job, kernel: &Kernel, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
-    let Some(stand_in) = CURRENT.take() else { bail!("{}: nothing stands in for the GPU", job.name) };
+pub fn run(work: &dyn Work, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let Some(stand_in) = CURRENT.take() else { bail!("{}: nothing stands in for the GPU", work.name()) };
     CURRENT.set(Some(stand_in.clone()));
-    let plan = Plan::new(job, &kernel.gpu, stand_in.dialect())?;
-    stand_in.run(job, kernel, plan, read, written)
+    let plan = work.plan(stand_in.dialect())?;
+    stand_in.run(work, plan, read, written)
 }

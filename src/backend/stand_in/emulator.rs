@@ -12,12 +12,10 @@ use std::sync::LazyLock;
 use candle_core::{Result, Storage, bail};
 
 use super::acting::{StandIn, with_stand_in};
-use crate::backend::gpu::Tracer;
 use crate::backend::gpu::cache::Cache;
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
 use crate::backend::gpu::source;
-use crate::backend::job::Job;
-use crate::backend::kernel::Kernel;
+use crate::backend::work::Work;
 use crate::tensor::{StorageMut, bytes_of};
 
 const SUPPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
@@ -42,8 +40,8 @@ impl StandIn for Emulator {
         self.0
     }
 
-    fn run(&self, job: &Job, kernel: &Kernel, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
-        execute(job, &compiled(job, &kernel.gpu, &plan.variant)?, plan, read, written)
+    fn run(&self, work: &dyn Work, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+        execute(work, &compiled(work, &plan.variant)?, plan, read, written)
     }
 }
 
@@ -57,11 +55,11 @@ pub fn compilations() -> usize {
     COMPILED.get()
 }
 
-pub fn compiled(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<PathBuf> {
-    PROGRAMS.get_or_build(variant.clone(), || build(job, tracer, variant))
+fn compiled(work: &dyn Work, variant: &Variant) -> Result<PathBuf> {
+    PROGRAMS.get_or_build(variant.clone(), || build(work, variant))
 }
 
-fn execute(job: &Job, program: &Path, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+fn execute(work: &dyn Work, program: &Path, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let read = read.iter().map(|storage| match storage {
         Storage::Cpu(storage) => bytes_of(storage),
         _ => unreachable!("only CPU launches are emulated"),
@@ -86,7 +84,7 @@ fn execute(job: &Job, program: &Path, plan: Plan, read: &[&Storage], written: &m
     child.stdin.take().expect("it is piped").write_all(&request)?;
     let reply = child.wait_with_output()?;
     if !reply.status.success() {
-        bail!("{}: {} ended with {}", job.name, program.display(), reply.status)
+        bail!("{}: {} ended with {}", work.name(), program.display(), reply.status)
     }
     let mut rest = &reply.stdout[..];
     for buffer in written {
@@ -95,16 +93,16 @@ fn execute(job: &Job, program: &Path, plan: Plan, read: &[&Storage], written: &m
     Ok(())
 }
 
-fn build(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<PathBuf> {
+fn build(work: &dyn Work, variant: &Variant) -> Result<PathBuf> {
     COMPILED.set(COMPILED.get() + 1);
-    let name: String = job.name.chars().filter(char::is_ascii_alphanumeric).collect();
+    let name: String = work.name().chars().filter(char::is_ascii_alphanumeric).collect();
     let program = FOLDER.join(format!("{name}-{:016x}", RandomState::new().hash_one(())));
     let (extension, header, position) = match variant.dialect {
         Dialect::Cuda => ("cu", "cuda_builtins.h", ""),
         Dialect::Metal => ("metal", "metal_stdlib", ", group, member, members"),
     };
     let kernel = program.with_extension(extension);
-    std::fs::write(&kernel, source::print(job, tracer, variant)?)?;
+    std::fs::write(&kernel, work.source(variant)?)?;
 
     let buffers = variant.buffers();
     let pointers =

@@ -7,11 +7,8 @@ use std::rc::Rc;
 use candle_core::{Result, Storage};
 
 use super::acting::{StandIn, with_stand_in};
-use crate::backend::cpu;
-use crate::backend::gpu::Tracer;
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
-use crate::backend::job::Job;
-use crate::backend::kernel::Kernel;
+use crate::backend::work::Work;
 use crate::tensor::{StorageMut, tally};
 
 struct Rehearsal<C> {
@@ -21,24 +18,24 @@ struct Rehearsal<C> {
     outcomes: RefCell<Vec<Result<()>>>,
 }
 
-impl<C: Fn(&Job, &Tracer, &Variant) -> Result<()>> StandIn for Rehearsal<C> {
+impl<C: Fn(&dyn Work, &Variant) -> Result<()>> StandIn for Rehearsal<C> {
     fn dialect(&self) -> Dialect {
         self.dialect
     }
 
-    fn run(&self, job: &Job, kernel: &Kernel, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    fn run(&self, work: &dyn Work, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
         if self.seen.borrow_mut().insert(plan.variant.clone()) {
-            self.outcomes.borrow_mut().push((self.compile)(job, &kernel.gpu, &plan.variant));
+            self.outcomes.borrow_mut().push((self.compile)(work, &plan.variant));
         }
         // The plan has been counted, so the CPU's count is dropped.
-        tally(|| cpu::run(job, &kernel.cpu, read, written)).0
+        tally(|| work.run_on_cpu(read, written)).0
     }
 }
 
 /// Runs `work`, whose tensors are on the CPU, and gives the outcome of compiling each kernel that it asks for.
 pub fn rehearse(
     dialect: Dialect,
-    compile: impl Fn(&Job, &Tracer, &Variant) -> Result<()> + 'static,
+    compile: impl Fn(&dyn Work, &Variant) -> Result<()> + 'static,
     work: impl FnOnce(),
 ) -> Vec<Result<()>> {
     let rehearsal = Rc::new(Rehearsal { dialect, compile, seen: RefCell::default(), outcomes: RefCell::default() });

@@ -8,10 +8,10 @@ use super::common::table::all_ops;
 use super::common::{FLOATS, LAYOUTS, Layout, assert_refused, largest, message, random, values, vector};
 use super::{CPU, compare_with_default, launches, waits};
 use crate::backend::gpu::plan::Dialect;
-use crate::backend::gpu::source;
 use crate::backend::stand_in::emulator::{self, emulate};
 use crate::backend::stand_in::rehearse;
 use crate::backend::sum_rows;
+use crate::backend::work::Work;
 use crate::tensor::tally;
 use crate::*;
 
@@ -87,8 +87,8 @@ fn gpu_launches_refuse_what_they_cannot_do() -> Result<()> {
 #[test]
 fn a_rehearsal_compiles_each_kernel_once_and_goes_on_past_a_failure() {
     let x = vector(&[-1.0, 2.0], CPU, DType::F32);
-    let compile = |job: &_, tracer: &_, variant: &_| match source::print(job, tracer, variant)? {
-        _ if job.name == "silu" => candle_core::bail!("no compiler likes silu"),
+    let compile = |work: &dyn Work, variant: &_| match work.source(variant)? {
+        _ if work.name() == "silu" => candle_core::bail!("no compiler likes silu"),
         _ => Ok(()),
     };
     let outcomes = rehearse(Dialect::Metal, compile, || {

@@ -83,13 +83,11 @@ fn a_gpu_tensor_names_the_missing_feature() {
         geometry: super::geometry::Geometry::new(&[1], None, Vec::new()),
         options: Default::default(),
         noise_key: 0,
-        rows_per_group: 1,
+        groups: super::job::RowGroups::SINGLE_ROWS,
     };
+    let work = super::formula_work::FormulaWork { job, kernel: &super::basic::CAST };
     let device = Device::Cuda(candle_core::CudaDevice);
-    assert_refused(
-        super::dispatch::dispatch(&job, &super::basic::CAST, &device, &[], &mut []),
-        &["silu", "`cuda` feature"],
-    );
+    assert_refused(super::dispatch::dispatch(&work, &device, &[], &mut []), &["silu", "`cuda` feature"]);
 }
 
 #[test]

@@ -1,0 +1,127 @@
+//! The weight's gradient. A product's rows are taps and channels, and its terms are pixels.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use super::filters::{Filters, Strip};
+use super::pass::{PARALLEL_FROM, PIXELS_IN_A_BLOCK};
+use super::product::{Product, ROWS_IN_A_TILE};
+use super::room::{self, Shared};
+use super::source::Source;
+use crate::backend::conv::shape::{ConvShape, Direction};
+use crate::backend::conv::sweep::{Phase, pixel_strides, share, unravel};
+use crate::backend::cpu::simd::InstructionSet;
+use crate::backend::cpu::stage::Scratch;
+use crate::backend::cpu::threads;
+use crate::tensor::{Fresh, count};
+
+/// The blocks are summed in segments, side by side. That changes the order, so their number depends on the shape alone.
+const MOST_SEGMENTS: usize = 32;
+/// The elements of all segments' sums together.
+const MOST_PARTIAL_SUMS: usize = 1 << 19;
+const PIXELS_IN_A_STEP: usize = 448;
+
+/// Both tensors are contiguous, with the channels as their last dimension.
+pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<Fresh> {
+    let instructions = InstructionSet::current()?;
+    let (input_dims, output_dims) = (shape.input_dims(), shape.output_dims());
+    let input_storage = input.storage_and_layout().0;
+    let output_storage = output.storage_and_layout().0;
+    let input = room::values(input, &input_storage, &input_dims)?;
+    let output = room::values(output, &output_storage, &output_dims)?;
+    let phase = Phase::all(shape, Direction::ToOutput).next().expect("toward the output there is one");
+    let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, shape.in_channels / shape.groups)?;
+    let filters = Filters::new(shape, Direction::ToOutput, &phase, instructions);
+
+    let strip_count = filters.strip_count();
+    let segment_length = strip_count * filters.strip_length();
+    let segments = 1 << (MOST_PARTIAL_SUMS / segment_length).clamp(1, MOST_SEGMENTS.min(phase.block_count())).ilog2();
+    let tiles = filters.rows().div_ceil(ROWS_IN_A_TILE);
+    let bands = (2 * threads::count()).div_ceil(segments * strip_count).min(tiles);
+    let is_parallel = phase.pixels().saturating_mul(segment_length) >= PARALLEL_FROM;
+    let (_owner, sums) = room::scratch(segments * segment_length)?;
+    let sum_rows = Vec::from_iter((0..filters.rows()).map(|row| row * filters.width));
+    let zeros = vec![0.0; filters.width];
+    count(|tally| {
+        tally.launches += 1;
+        tally.additions += phase.pixels().min(PIXELS_IN_A_BLOCK) + phase.block_count();
+    });
+
+    threads::spread(shape.name, segments * strip_count * bands, is_parallel, &|tasks| {
+        let mut source = Source::new(input, &input_dims, &phase, filters.sources);
+        let mut scratch = Scratch::new();
+        for task in tasks {
+            let [segment, index, band] = unravel(task, [segments, strip_count, bands]);
+            let Strip { group, channels } = filters.strip(index);
+            let band = share(tiles, band, bands);
+            let rows = band.start * ROWS_IN_A_TILE..filters.rows().min(band.end * ROWS_IN_A_TILE);
+            let mut start = Some(&zeros[..]);
+            for block in share(phase.block_count(), segment, segments) {
+                source.move_to(block, group);
+                // A block's output pixels are consecutive.
+                let (first, _) = phase.targets(&phase.block(block), pixel_strides(&output_dims));
+                let pixels = output[first..].chunks(shape.out_channels).take(source.pixels.len());
+                let strip = packed(pixels, channels.clone(), filters.width, &mut scratch);
+                for (terms, strip) in
+                    source.pixels.chunks(PIXELS_IN_A_STEP).zip(strip.chunks(PIXELS_IN_A_STEP * filters.width))
+                {
+                    instructions.run(Product {
+                        left: source.start,
+                        rows: &source.terms[rows.clone()],
+                        terms,
+                        strip: strip.as_ptr(),
+                        strip_width: filters.width,
+                        columns: channels.len(),
+                        start: start.take(),
+                        output: sums.at(segment * segment_length + index * filters.strip_length()),
+                        output_rows: &sum_rows[rows.clone()],
+                    });
+                }
+            }
+        }
+    })?;
+    // SAFETY: every segment has a block, so all its strips are written.
+    unsafe { unpack(shape, &filters, sums, segments, is_parallel) }
+}
+
+/// Some channels of some pixels, as a strip.
+fn packed<'a, 'b>(
+    pixels: impl ExactSizeIterator<Item = &'b [f32]>,
+    channels: Range<usize>,
+    width: usize,
+    scratch: &'a mut Scratch<f32>,
+) -> &'a [f32] {
+    let strip = scratch.zeroed_at_first(pixels.len() * width);
+    for (row, pixel) in strip.chunks_mut(width).zip(pixels) {
+        row[..channels.len()].copy_from_slice(&pixel[channels.clone()]);
+    }
+    strip
+}
+
+/// Adds up the segments, in the weight's own order.
+///
+/// # Safety
+/// `sums` must hold the strips of each segment.
+unsafe fn unpack(
+    shape: &ConvShape,
+    filters: &Filters,
+    sums: Shared,
+    segments: usize,
+    is_parallel: bool,
+) -> Result<Fresh> {
+    let (gradient, start) = room::output(shape.weight_dims())?;
+    let segment_length = filters.strip_count() * filters.strip_length();
+    threads::spread(shape.name, filters.strip_count(), is_parallel, &|strips| {
+        for index in strips {
+            let first = index * filters.strip_length();
+            // SAFETY: passed on to the caller. Each element of the weight belongs to one strip.
+            filters.each_weight(index, |in_strip, in_weight| unsafe {
+                let parts = (0..segments).map(|segment| sums.at(segment * segment_length + first + in_strip).read());
+                start.at(in_weight).write(parts.sum());
+            });
+        }
+    })?;
+    // SAFETY: the strips cover the weight.
+    Ok(unsafe { gradient.assume_written() })
+}

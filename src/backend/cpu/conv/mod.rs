@@ -1,0 +1,12 @@
+//! Convolutions in f32 with no matrix of patches: a block of pixels is padded once, stays in the cache, and is read
+//! through tables of offsets.
+
+mod correlate;
+mod filters;
+mod pass;
+mod product;
+mod room;
+mod source;
+
+pub use correlate::correlate;
+pub use pass::convolve;

@@ -1,0 +1,163 @@
+//! Launches of the window kernel. Tensors have the shape `(batch, channels, sizes...)` and any layout, and results have
+//! their channels last.
+
+use candle_core::{DType, Result, Storage, Tensor, bail};
+
+use super::axis::{Axis, Slide, three};
+use super::job::{Buffer, Fold, WindowJob};
+use super::table::{Rows, Table};
+use crate::backend::basic::channels_last;
+use crate::backend::cpu;
+use crate::backend::dispatch::dispatch;
+#[cfg(any(test, feature = "cuda", feature = "metal"))]
+use crate::backend::gpu::plan::{Dialect, Plan, Variant};
+use crate::backend::work::Work;
+use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, compute_dtype};
+
+/// A choice is a tap's number as a float, which is exact up to this.
+const MAX_CHOICES: usize = 1 << 24;
+
+/// One to three axes, and which way to go over them.
+#[derive(Clone, Copy)]
+pub struct Window<'a> {
+    pub name: &'static str,
+    pub axes: &'a [Axis],
+    pub rows: Rows,
+}
+
+impl Window<'_> {
+    pub fn blend(self, source: &Tensor) -> Result<Fresh> {
+        let [sums] = self.run(Fold::Blend, &[source], [source.dtype()])?;
+        Ok(sums)
+    }
+
+    /// `partner` has one sample for all, or one for each. `bias` has a value for each channel.
+    pub fn weigh(self, source: &Tensor, partner: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
+        let bias = match bias {
+            Some(bias) => bias.detach(),
+            None => Tensor::zeros(source.dim(1)?, source.dtype(), source.device())?,
+        };
+        let [sums] = self.run(Fold::Weigh, &[source, partner, &bias.unsqueeze(0)?], [dtype])?;
+        Ok(sums)
+    }
+
+    pub fn max(self, source: &Tensor) -> Result<Fresh> {
+        let [largest] = self.run(Fold::Max, &[source], [source.dtype()])?;
+        Ok(largest)
+    }
+
+    pub fn max_and_choices(self, source: &Tensor) -> Result<[Fresh; 2]> {
+        if self.axes.iter().fold(1usize, |taps, axis| taps.saturating_mul(axis.kernel())) > MAX_CHOICES {
+            bail!("{}: the kernel has more than the limit of {MAX_CHOICES} elements", self.name)
+        }
+        self.run(Fold::MaxAndChoice, &[source], [source.dtype(), compute_dtype(source.dtype())])
+    }
+
+    pub fn route(self, source: &Tensor, choices: &Tensor) -> Result<Fresh> {
+        let [sums] = self.run(Fold::Route, &[source, choices], [source.dtype()])?;
+        Ok(sums)
+    }
+
+    /// The sizes of the output, of the source or of the partner.
+    fn sizes(self, role: usize) -> Vec<usize> {
+        self.axes.iter().map(|axis| self.rows.counts(axis)[role]).collect()
+    }
+
+    fn run<const N: usize>(self, fold: Fold, operands: &[&Tensor], dtypes: [DType; N]) -> Result<[Fresh; N]> {
+        self.check(fold, operands)?;
+        let source = operands[0];
+        let device = source.device();
+        let batch = source.dim(0)?;
+        let channels = source.dim(1)?;
+        let stored = [&[batch], &self.sizes(0)[..], &[channels]].concat();
+
+        let results = if source.elem_count() == 0 || stored.contains(&0) {
+            dtypes.iter().map(|&dtype| Fresh::zeros(stored.clone().into(), dtype, device)).collect::<Result<_>>()?
+        } else {
+            let dense = operands.iter().map(|operand| channels_last(operand, operand.dtype()));
+            self.launch(fold, &dense.collect::<Result<Vec<_>>>()?, &stored, &dtypes)?
+        };
+        let mut results = results.into_iter().map(|result| result.stored_as(Order::ChannelsLast));
+        Ok(std::array::from_fn(|_| results.next().expect("there is one for each dtype")))
+    }
+
+    fn launch(self, fold: Fold, operands: &[Tensor], stored: &[usize], dtypes: &[DType]) -> Result<Vec<Fresh>> {
+        let source = &operands[0];
+        let device = source.device();
+        let axes = three(self.axes, Slide::UNIT.into());
+        let table = Table::of(self.name, axes, self.rows, compute_dtype(source.dtype()), device)?;
+        let read = Vec::from_iter([&table.starts, &table.taps, &table.weights].into_iter().chain(operands));
+        let buffer = |tensor: &&Tensor| Buffer {
+            dtype: tensor.dtype(),
+            offset: tensor.layout().start_offset(),
+            length: tensor.elem_count(),
+        };
+        let shares_partners = operands.get(1).is_none_or(|partner| partner.dims()[0] == 1);
+        let job = WindowJob {
+            name: self.name,
+            fold,
+            batch: source.dim(0)?,
+            sizes: three(&self.sizes(0), 1),
+            channels: source.dim(1)?,
+            sources_per_sample: self.sizes(1).iter().product(),
+            partners_per_sample: if shares_partners { 0 } else { self.sizes(2).iter().product() },
+            most_taps: table.most_taps,
+            read: read.iter().map(buffer).collect(),
+            written: dtypes.into(),
+        };
+
+        let outputs = dtypes.iter().map(|&dtype| Unwritten::new(stored.into(), dtype, device));
+        let mut outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        let guards = Vec::from_iter(read.iter().map(|tensor| tensor.storage_and_layout().0));
+        let storages = Vec::from_iter(guards.iter().map(|guard| &**guard));
+        dispatch(&job, device, &storages, &mut Vec::from_iter(outputs.iter_mut().map(Unwritten::storage_mut)))?;
+        // SAFETY: the kernel writes every channel of every pixel.
+        Ok(outputs.into_iter().map(|output| unsafe { output.assume_written() }).collect())
+    }
+
+    /// Refuses operands that the table would reach past.
+    fn check(self, fold: Fold, operands: &[&Tensor]) -> Result<()> {
+        let source = operands[0];
+        let (batch, channels) = (source.dim(0)?, source.dim(1)?);
+        let has_shape =
+            |tensor: &Tensor, batch, role| tensor.dims() == [&[batch, channels], &self.sizes(role)[..]].concat();
+        let others_fit = match (fold, &operands[1..]) {
+            (Fold::Weigh, [partner, bias]) => {
+                (has_shape(partner, 1, 2) || has_shape(partner, batch, 2)) && bias.dims() == [1, channels]
+            }
+            (Fold::Route, [choices]) => choices.shape() == source.shape(),
+            (_, others) => others.is_empty(),
+        };
+        let agrees = |other: &&Tensor| {
+            compute_dtype(other.dtype()) == compute_dtype(source.dtype()) && other.device().same_device(source.device())
+        };
+        if !(1..=3).contains(&self.axes.len())
+            || !has_shape(source, batch, 1)
+            || !others_fit
+            || !operands.iter().all(agrees)
+        {
+            bail!("{}: the operands {operands:?} don't fit the window", self.name)
+        }
+        operands.iter().try_for_each(|operand| check_float(self.name, operand.dtype()))
+    }
+}
+
+impl Work for WindowJob {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn run_on_cpu(&self, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+        cpu::run_window(self, read, written)
+    }
+
+    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    fn plan(&self, dialect: Dialect) -> Result<Plan> {
+        Plan::of_window(self, dialect)
+    }
+
+    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    fn source(&self, variant: &Variant) -> Result<String> {
+        Ok(crate::backend::gpu::source::print_window(self, variant))
+    }
+}

@@ -1,0 +1,7 @@
+//! Pools, resampling, padding and depthwise convolutions: one kernel, in which each channel of an output pixel is a
+//! [`Fold`](job::Fold) over that channel of some input pixels.
+
+pub mod axis;
+pub mod job;
+pub mod launch;
+pub mod table;

@@ -1,0 +1,27 @@
+//! Norms with a weight and a bias for each channel.
+
+mod batch;
+mod group;
+mod instance;
+mod tensors;
+mod tracking;
+mod two_buffers;
+
+pub use batch::{
+    BatchNorm1d, BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions, BatchNormNd,
+    BatchNormNdOptions,
+};
+pub use group::{GroupNorm, GroupNormOptions, group_norm};
+pub use instance::{
+    InstanceNorm1d, InstanceNorm1dOptions, InstanceNorm2d, InstanceNorm2dOptions, InstanceNorm3d,
+    InstanceNorm3dOptions, InstanceNormNd, InstanceNormNdOptions,
+};
+pub use tracking::NormFuncOptions;
+pub use two_buffers::{BatchNorm, batch_norm};
+
+/// The functions of tensors, whose names are also those of candle-nn's constructors.
+pub mod functions {
+    pub use super::batch::batch_norm;
+    pub use super::group::group_norm_of as group_norm;
+    pub use super::instance::instance_norm;
+}

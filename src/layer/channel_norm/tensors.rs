@@ -1,0 +1,125 @@
+//! The parameters and buffers of a norm over channels.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::VarBuilder;
+
+use crate::backend::cast;
+use crate::init::Init;
+use crate::layer::norm::reset_affine;
+use crate::layer::parameter::parameter;
+use crate::ops::Running;
+use crate::random::Generator;
+use crate::tensor::{check_float, overwrite};
+use crate::tree::{Field, FieldKind, Visitor, VisitorMut};
+
+const COUNTER: &str = "num_batches_tracked";
+
+/// Which tensors a layer has.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub channels: usize,
+    pub affine: bool,
+    /// It counts only with `affine`.
+    pub bias: bool,
+    pub statistics: bool,
+}
+
+impl Wanted {
+    pub fn elements(self) -> usize {
+        let vectors =
+            usize::from(self.affine) + usize::from(self.affine && self.bias) + 2 * usize::from(self.statistics);
+        self.channels.saturating_mul(vectors)
+    }
+
+    pub fn build(self, name: &str, dtype: DType, device: &Device) -> Result<Tensors> {
+        check_float(name, dtype)?;
+        let constant = |_: &str, init: Init| parameter(&init, self.channels, dtype, device, &mut Generator::new(0));
+        self.gather(constant, || Tensor::zeros((), DType::I64, device))
+    }
+
+    /// A builder that has no count of batches gives one of zero.
+    pub fn build_from(self, builder: VarBuilder) -> Result<Tensors> {
+        let get = |name: &str, init: Init| {
+            builder.get_with_hints(self.channels, name, candle_nn::Init::Const(f64::from(init == Init::Ones)))
+        };
+        let counter = || match builder.contains_tensor(COUNTER) {
+            true => {
+                builder.get_with_hints_dtype((), COUNTER, Default::default(), DType::I64)?.detach().affine(1.0, 0.0)
+            }
+            false => Tensor::zeros((), DType::I64, builder.device()),
+        };
+        self.gather(get, counter)
+    }
+
+    fn gather(
+        self,
+        get: impl Fn(&str, Init) -> Result<Tensor>,
+        counter: impl Fn() -> Result<Tensor>,
+    ) -> Result<Tensors> {
+        // A variable stays shared, so that a `VarMap` saves what training has made of it. Other tensors are copied.
+        let buffer = |name, init| match get(name, init)? {
+            variable if variable.is_variable() => Result::Ok(variable.detach()),
+            values => Ok(cast(&values, values.dtype())?.into_tensor()),
+        };
+        let statistics = || {
+            let mean = buffer("running_mean", Init::Zeros)?;
+            Result::Ok(Statistics { mean, variance: buffer("running_var", Init::Ones)?, batches: counter()? })
+        };
+        Ok(Tensors {
+            weight: self.affine.then(|| get("weight", Init::Ones)).transpose()?,
+            bias: (self.affine && self.bias).then(|| get("bias", Init::Zeros)).transpose()?,
+            statistics: self.statistics.then(statistics).transpose()?,
+            borrows_statistics: false,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Statistics {
+    pub mean: Tensor,
+    pub variance: Tensor,
+    pub batches: Tensor,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tensors {
+    pub weight: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub statistics: Option<Statistics>,
+    pub borrows_statistics: bool,
+}
+
+impl Tensors {
+    pub fn running(&self, momentum: Option<f64>) -> Option<Running<'_>> {
+        let Statistics { mean, variance, batches } = self.statistics.as_ref()?;
+        Some(Running { mean, variance, batches: Some(batches), momentum, follows: !self.borrows_statistics })
+    }
+
+    pub fn reset(&self, generator: &mut Generator) -> Result<()> {
+        reset_affine(self.weight.as_ref(), self.bias.as_ref(), generator)?;
+        let Some(Statistics { mean, variance, batches }) = &self.statistics else { return Ok(()) };
+        reset_affine(Some(variance), Some(mean), generator)?;
+        overwrite(batches, &Tensor::new(0i64, &Device::Cpu)?)
+    }
+}
+
+/// They are members of the layer itself, under PyTorch's names.
+impl Field for Tensors {
+    fn show<'a>(&'a self, _: &str, _: FieldKind, visitor: Visitor<'_, 'a>) {
+        self.weight.show("weight", FieldKind::Parameter, visitor);
+        self.bias.show("bias", FieldKind::Parameter, visitor);
+        if let Some(Statistics { mean, variance, batches }) = &self.statistics {
+            for (name, buffer) in [("running_mean", mean), ("running_var", variance), (COUNTER, batches)] {
+                buffer.show(name, FieldKind::Buffer, visitor);
+            }
+        }
+    }
+
+    fn lend(&mut self, _: &str, _: FieldKind, visitor: VisitorMut) -> Result<()> {
+        self.weight.lend("weight", FieldKind::Parameter, visitor)?;
+        self.bias.lend("bias", FieldKind::Parameter, visitor)?;
+        let Some(Statistics { mean, variance, batches }) = &mut self.statistics else { return Ok(()) };
+        let mut buffers = [("running_mean", mean), ("running_var", variance), (COUNTER, batches)].into_iter();
+        buffers.try_for_each(|(name, buffer)| buffer.lend(name, FieldKind::Buffer, visitor))
+    }
+}

@@ -1,0 +1,122 @@
+//! The BatchNorm that has candle-nn's options and its two buffers.
+
+use std::collections::HashMap;
+
+use candle_core::{ModuleT, Result, Tensor};
+use candle_nn::{BatchNormConfig, VarBuilder};
+
+use super::batch::check_has_variance;
+use crate::layer::norm::reset_affine;
+use crate::ops::{ChannelNorm, Running};
+use crate::random::Generator;
+use crate::tree::{Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
+
+/// candle-nn's batch normalisation on this crate's op, for an input of any rank from 2. Its two running statistics are
+/// buffers. [`BatchNorm2d`](crate::BatchNorm2d) and its kin have PyTorch's options, and count their batches too.
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    inner: candle_nn::BatchNorm,
+    /// candle has no way to read this back, or to make a layer with it off from plain tensors.
+    config: BatchNormConfig,
+    borrows_statistics: bool,
+    mode: Mode,
+}
+
+/// [`BatchNorm::new`], under candle-nn's name.
+pub fn batch_norm(num_features: usize, config: impl Into<BatchNormConfig>, builder: VarBuilder) -> Result<BatchNorm> {
+    BatchNorm::new(num_features, config, builder)
+}
+
+impl BatchNorm {
+    /// The layer that [`candle_nn::batch_norm()`] makes.
+    pub fn new(num_features: usize, config: impl Into<BatchNormConfig>, builder: VarBuilder) -> Result<Self> {
+        let config = config.into();
+        let inner = candle_nn::batch_norm(num_features, config, builder)?;
+        Ok(Self { inner, config, borrows_statistics: false, mode: Mode::default() })
+    }
+
+    /// candle-nn's layer.
+    pub fn inner(&self) -> &candle_nn::BatchNorm {
+        &self.inner
+    }
+
+    /// The forward pass in the mode that [`train`](Layer::train) or [`eval`](Layer::eval) stored.
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward_t(x, self.mode.is_training())
+    }
+
+    /// Each tensor's name, the tensor, and whether it is learnt.
+    fn tensors(&self) -> Vec<(&'static str, Tensor, bool)> {
+        let affine = self
+            .inner
+            .weight_and_bias()
+            .into_iter()
+            .flat_map(|(weight, bias)| [("weight", weight, true), ("bias", bias, true)]);
+        let statistics =
+            [("running_mean", self.inner.running_mean(), false), ("running_var", self.inner.running_var(), false)];
+        affine.chain(statistics).map(|(name, tensor, learnt)| (name, tensor.clone(), learnt)).collect()
+    }
+
+    fn rebuilt_from(&self, tensors: HashMap<String, Tensor>) -> Result<candle_nn::BatchNorm> {
+        let mean = tensors["running_mean"].clone();
+        let builder = VarBuilder::from_tensors(tensors, mean.dtype(), mean.device());
+        candle_nn::batch_norm(mean.elem_count(), self.config, builder)
+    }
+}
+
+impl ModuleT for BatchNorm {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        let name = "batch_norm";
+        if train {
+            check_has_variance(name, x)?;
+        }
+        let BatchNormConfig { eps, momentum, remove_mean, .. } = self.config;
+        let (weight, bias) = self.inner.weight_and_bias().unzip();
+        let running = Some(Running {
+            mean: self.inner.running_mean(),
+            variance: self.inner.running_var(),
+            batches: None,
+            momentum: Some(momentum),
+            follows: !self.borrows_statistics,
+        });
+        ChannelNorm { name, groups: None, weight, bias, running, training: train, eps, centred: remove_mean }.apply(x)
+    }
+}
+
+impl Layer for BatchNorm {
+    stored_mode!();
+
+    fn own_settings(&self) -> String {
+        let (features, BatchNormConfig { eps, momentum, affine, .. }) =
+            (self.inner.running_mean().elem_count(), self.config);
+        format!("num_features={features}, eps={eps:e}, momentum={momentum}, affine={affine}")
+    }
+
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        for (name, tensor, learnt) in self.tensors() {
+            visitor(name, if learnt { Member::Parameter(tensor) } else { Member::Buffer(tensor) });
+        }
+    }
+
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        let mut tensors = HashMap::new();
+        for (name, mut tensor, learnt) in self.tensors() {
+            visitor(name, if learnt { MemberMut::Parameter(&mut tensor) } else { MemberMut::Buffer(&mut tensor) })?;
+            tensors.insert(name.to_owned(), tensor);
+        }
+        self.inner = self.rebuilt_from(tensors)?;
+        Ok(())
+    }
+
+    fn set_borrows_statistics(&mut self, borrows: bool) {
+        self.borrows_statistics = borrows;
+    }
+
+    fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
+        let (weight, bias) = self.inner.weight_and_bias().unzip();
+        reset_affine(weight, bias, generator)?;
+        reset_affine(Some(self.inner.running_var()), Some(self.inner.running_mean()), generator)
+    }
+}
+
+display_as_layer!(BatchNorm);

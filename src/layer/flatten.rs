@@ -1,0 +1,120 @@
+//! Layers that only change the shape.
+
+use std::ops::RangeInclusive;
+
+use candle_core::{Result, Tensor};
+
+use super::declare::stateless;
+use super::outline::{Dims, Fitted, Outline, saturating_product};
+use crate::config::{Options, options, require};
+use crate::ops::{reshape, unfit};
+
+options! {
+    /// The options of [`Flatten`].
+    #[derive(Copy)]
+    FlattenOptions {
+        /// The first dimension to merge. A negative one counts from the end.
+        start_dim: isize = 1,
+        /// The last.
+        end_dim: isize = -1,
+    }
+}
+
+options! {
+    /// The options of an [`Unflatten`].
+    UnflattenOptions(
+        /// The dimension to split. A negative one counts from the end.
+        dim: isize,
+        /// The sizes that it is split into. One may be −1, for whatever is left.
+        unflattened_size: Vec<isize> as impl Into<Vec<isize>>,
+    ) {}
+    check {
+        let holes = unflattened_size.iter().filter(|&&size| size < 0);
+        let is_shape = !unflattened_size.is_empty() && matches!(holes.collect::<Vec<_>>()[..], [] | [-1]);
+        require!(is_shape, unflattened_size, "one or more sizes, of which at most one is -1");
+    }
+}
+
+stateless! {
+    /// Merges some neighbouring dimensions into one: by default, all after the batch.
+    #[derive(Default)]
+    Flatten(FlattenOptions)
+}
+
+stateless! {
+    /// Splits one dimension into several.
+    Unflatten(UnflattenOptions)
+}
+
+/// The forward pass of a [`Flatten`].
+pub fn flatten(x: &Tensor, options: FlattenOptions) -> Result<Tensor> {
+    options.apply(x)
+}
+
+/// The forward pass of an [`Unflatten`].
+pub fn unflatten(x: &Tensor, options: UnflattenOptions) -> Result<Tensor> {
+    options.checked("unflatten")?.apply(x)
+}
+
+impl FlattenOptions {
+    fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        reshape_as("flatten", x, self)
+    }
+}
+
+impl UnflattenOptions {
+    fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        reshape_as("unflatten", x, self)
+    }
+}
+
+fn reshape_as(name: &str, x: &Tensor, options: &impl Outline) -> Result<Tensor> {
+    let dims =
+        options.output_dims(x.dims().iter().copied().map(Some).collect()).map_err(|cause| unfit(name, x, cause))?;
+    reshape(x, Vec::from_iter(dims.into_iter().flatten()))
+}
+
+fn index(field: &str, dim: isize, rank: usize) -> Fitted<usize> {
+    let rank = rank as isize;
+    if (-rank..rank).contains(&dim) { Ok(dim.rem_euclid(rank) as usize) } else { Err(format!("{field} is {dim}")) }
+}
+
+impl Outline for FlattenOptions {
+    fn ranks(&self) -> RangeInclusive<usize> {
+        0..=usize::MAX
+    }
+
+    fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
+        if dims.is_empty() {
+            dims.push(Some(1));
+        }
+        let merged = index("start_dim", self.start_dim, dims.len())?..=index("end_dim", self.end_dim, dims.len())?;
+        if merged.is_empty() {
+            return Err(format!("start_dim ({}) comes after end_dim ({})", self.start_dim, self.end_dim));
+        }
+        let sizes: Option<Vec<usize>> = dims[merged.clone()].iter().copied().collect();
+        dims.splice(merged, [sizes.map(saturating_product)]);
+        Ok(dims)
+    }
+}
+
+impl Outline for UnflattenOptions {
+    fn ranks(&self) -> RangeInclusive<usize> {
+        0..=usize::MAX
+    }
+
+    fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
+        let dim = index("dim", self.dim, dims.len())?;
+        let sizes = Vec::from_iter(self.unflattened_size.iter().map(|&size| usize::try_from(size).ok()));
+        let known = saturating_product(sizes.iter().flatten().copied());
+        let rest = dims[dim].and_then(|whole| whole.checked_div(known));
+        if let Some(whole) = dims[dim] {
+            let fits = if sizes.contains(&None) { known > 0 && whole.is_multiple_of(known) } else { whole == known };
+            if !fits {
+                return Err(format!("a size of {whole} can't be split into {:?}", self.unflattened_size));
+            }
+        }
+        dims.splice(dim..=dim, sizes.into_iter().map(|size| size.or(rest)));
+        Ok(dims)
+    }
+}

@@ -1,0 +1,91 @@
+//! Follows shapes through a config, as far as they are known.
+//!
+//! A config doesn't give its input's shape, so every rank is tried. A layer is refused once it fits none that is left.
+
+use super::config::{LayerConfig, ModelConfig, Row, at_layer};
+use crate::activation::Activation;
+use crate::config::{Checked, Invalid};
+use crate::layer::outline::Dims;
+
+/// The most dimensions that are followed.
+const MAX_RANK: usize = 16;
+
+pub fn check(config: &ModelConfig) -> Checked {
+    through_model(config, (1..=MAX_RANK).map(|rank| vec![None; rank]).collect()).map(drop)
+}
+
+fn through_model(config: &ModelConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
+    let mut layers = config.layers.iter().enumerate();
+    layers.try_fold(shapes, |shapes, (index, layer)| through_layer(layer, shapes).map_err(at_layer(index)))
+}
+
+fn through_layer(layer: &LayerConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
+    match (layer, layer.row()) {
+        (LayerConfig::Sequential(nested), _) => through_model(nested, shapes),
+        (_, Some((name, options))) => through_row(name, options, shapes),
+        _ => those_that_fit(shapes, |dims| through_last_dimension(layer, dims)),
+    }
+}
+
+fn through_row(name: &str, options: &dyn Row, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
+    options.check_fields()?;
+    let misfit = |dims: &Dims, cause: String| {
+        let sizes = Vec::from_iter(dims.iter().map(|size| size.map_or("?".into(), |size| size.to_string())));
+        Invalid::new(format!("{name} gets the shape [{}] from the layers before it, but {cause}", sizes.join(", ")))
+    };
+    let ranks = options.ranks();
+    let of_a_rank = those_that_fit(shapes, |dims| match (ranks.contains(&dims.len()), dims.len() < *ranks.start()) {
+        (true, _) => Ok(dims),
+        (_, true) => Err(misfit(&dims, format!("it takes at least {} dimensions", ranks.start()))),
+        (_, false) => Err(misfit(&dims, format!("it takes at most {} dimensions", ranks.end()))),
+    })?;
+    let mut outputs =
+        those_that_fit(of_a_rank, |dims| options.output_dims(dims.clone()).map_err(|cause| misfit(&dims, cause)))?;
+    // With none left, nothing more is checked.
+    outputs.retain(|dims| dims.len() <= 2 * MAX_RANK);
+    Ok(outputs)
+}
+
+/// If none does, the error is that of the likeliest input: the one with a batch, and with no needless dimensions.
+fn those_that_fit(shapes: Vec<Dims>, through: impl Fn(Dims) -> Checked<Dims>) -> Checked<Vec<Dims>> {
+    let (fitting, errors): (Vec<_>, Vec<_>) = shapes.into_iter().map(through).partition(Result::is_ok);
+    if fitting.is_empty() { errors.into_iter().take(2).rev().collect() } else { fitting.into_iter().collect() }
+}
+
+/// For the layers that take any rank, and care only for the size of the last dimension.
+fn through_last_dimension(layer: &LayerConfig, mut dims: Dims) -> Checked<Dims> {
+    let rank = dims.len();
+    let width = dims[rank - 1];
+    let expect = |field: &str, wanted: Option<usize>| match width.zip(wanted) {
+        Some((given, wanted)) if given != wanted => {
+            Err(Invalid::new(format!("calls for {wanted}, but the layers before it give {given} features"))
+                .within(field))
+        }
+        _ => Ok(wanted),
+    };
+    let mut halve = |dim: isize| match width {
+        Some(width) if dim == -1 && !width.is_multiple_of(2) => {
+            Err(Invalid::new(format!("needs an even width, but the layers before it give {width} features")))
+        }
+        _ if dim == -1 => Ok(width.map(|width| width / 2)),
+        _ => {
+            let halved = &mut dims[dim.rem_euclid(rank as isize) as usize];
+            *halved = halved.map(|size| size / 2);
+            // Whether a dimension that is counted from the front is the last depends on the input.
+            Ok(width.filter(|_| dim < 0))
+        }
+    };
+    dims[rank - 1] = match layer {
+        LayerConfig::Linear(linear) => {
+            expect("in_features", Some(linear.in_features)).and(Ok(Some(linear.out_features)))
+        }
+        LayerConfig::LayerNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
+        LayerConfig::RMSNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
+        LayerConfig::Activation(Activation::GLU(unit)) => halve(unit.options().dim),
+        LayerConfig::Activation(Activation::SwiGLU(unit)) => halve(unit.options().dim),
+        LayerConfig::Activation(Activation::GeGLU(unit)) => halve(unit.options().dim),
+        LayerConfig::Activation(Activation::ReGLU(unit)) => halve(unit.options().dim),
+        _ => Ok(width),
+    }?;
+    Ok(dims)
+}

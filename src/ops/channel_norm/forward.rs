@@ -1,0 +1,144 @@
+//! The norm's checks and its forward pass.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::backward::Kept;
+use super::formulas::{Affine, Normalise};
+use super::sets::Sets;
+use super::statistics::{Moments, Running};
+use super::stock;
+use crate::autograd::{Op, is_recomputing, prefers_stock_ops};
+use crate::backend::{Kernel, Launch};
+use crate::ops::spatial::unfit;
+use crate::tensor::{Fresh, Order, check_float, check_same_device, check_same_dtype, is_half, storage_address};
+
+/// One normalisation of an input of the shape `(batch, channels, ...)`.
+pub struct ChannelNorm<'a> {
+    pub name: &'static str,
+    /// With some, each sample has statistics of its own, for this many groups of channels. With none, each channel has
+    /// them over the whole batch.
+    pub groups: Option<usize>,
+    pub weight: Option<&'a Tensor>,
+    pub bias: Option<&'a Tensor>,
+    pub running: Option<Running<'a>>,
+    /// Whether the input's own statistics are used even if there are running ones.
+    pub training: bool,
+    pub eps: f64,
+    /// Whether the input's own mean is subtracted.
+    pub centred: bool,
+}
+
+impl ChannelNorm<'_> {
+    pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+        self.check(x)?;
+        let fixed = self.running.filter(|_| !self.training);
+        let following = self.running.filter(|running| self.training && running.follows && !is_recomputing());
+        let sets = Sets::new(self.name, x, self.groups.filter(|_| fixed.is_none()))?;
+        if x.elem_count() == 0 {
+            following.map_or(Ok(()), Running::count_batch)?;
+            return self.of_nothing(x);
+        }
+        if let Some(running) = fixed {
+            return self.normalise(sets, x, running.moments(sets, self.eps)?, fixed);
+        }
+
+        let (moments, [mean, variance]) = Moments::measure(sets, &x.detach(), self.centred, self.eps)?;
+        let y = self.normalise(sets, x, moments, None)?;
+        // Last, so that a call that fails changes nothing.
+        if let Some(running) = following {
+            running.count_batch()?;
+            if self.centred {
+                running.follow(sets, running.mean, &mean)?;
+            }
+            running.follow(sets, running.variance, &variance)?;
+        }
+        Ok(y)
+    }
+
+    fn inputs<'a>(&'a self, x: &'a Tensor) -> Vec<&'a Tensor> {
+        [Some(x), self.weight, self.bias].into_iter().flatten().collect()
+    }
+
+    fn normalise(&self, sets: Sets, x: &Tensor, moments: Moments, fixed: Option<Running>) -> Result<Tensor> {
+        const AFFINE: Kernel = Kernel::map::<Affine, _, _, _>();
+        const NORMALISE: Kernel = Kernel::map::<Normalise, _, _, _>();
+        if prefers_stock_ops() {
+            return stock::normalise(sets, x, fixed, [self.weight, self.bias], self.centred, self.eps);
+        }
+        let op = Op::new(self.name, &self.inputs(x));
+        let zeros = || Tensor::zeros(sets.channels, sets.wide, x.device());
+        let weight = self.weight.map_or_else(|| zeros()?.affine(1.0, 1.0), |weight| Ok(op.keep(weight)))?;
+        let bias = self.bias.map_or_else(zeros, |bias| Ok(bias.detach()))?;
+        let [scale, shift] = sets.map(&AFFINE, &[], &[&moments.drift, &moments.inverse_std, &weight, &bias])?;
+
+        let of_channels = [&moments.shrink, &moments.centre, &scale, &shift].map(|values| sets.spread(values));
+        let of_channels: Vec<Tensor> = of_channels.into_iter().collect::<Result<_>>()?;
+        let launch = of_channels.iter().try_fold(Launch::new(self.name, &NORMALISE, x).read(x)?, Launch::read)?;
+        let [y] = launch.write_in(Order::inherited(&[x]), x.dtype()).run()?;
+
+        let parameters =
+            [self.weight, self.bias].into_iter().enumerate().filter_map(|(role, tensor)| Some((role, tensor?)));
+        let wanted =
+            parameters.zip(1..).map(|((role, tensor), index)| op.wants(index).then_some((role, tensor.dtype())));
+        let parameters = Vec::from_iter(wanted);
+        let reads_input = fixed.is_none() || parameters.iter().any(Option::is_some);
+        let kept = Kept {
+            sets,
+            x: reads_input.then(|| op.keep(x)),
+            moments,
+            weight,
+            fixed_scale: fixed.map(|_| scale),
+            centred: self.centred,
+            wants_input: op.wants(0),
+            parameters,
+        };
+        op.record(y, move |grad| kept.terms(grad))
+    }
+
+    /// An empty output, whose gradients are zeros.
+    fn of_nothing(&self, x: &Tensor) -> Result<Tensor> {
+        let inputs = self.inputs(x);
+        let op = Op::new(self.name, &inputs);
+        let inputs = Vec::from_iter(inputs.into_iter().map(Tensor::detach));
+        let zeros_like = |like: &Tensor| Fresh::zeros(like.shape().clone(), like.dtype(), like.device());
+        op.record(zeros_like(x)?, move |_| inputs.iter().map(|input| Ok(Some(zeros_like(input)?.into()))).collect())
+    }
+
+    fn check(&self, x: &Tensor) -> Result<()> {
+        let name = self.name;
+        check_float(name, x.dtype())?;
+        if self.eps.is_nan() || self.eps < 0.0 {
+            bail!("{name}: eps must be at least 0, but is {}", self.eps)
+        }
+        let Some(&channels) = x.dims().get(1) else { return Err(unfit(name, x, "it needs a batch and channels")) };
+        if let Some(groups) = self.groups.filter(|&groups| groups == 0 || !channels.is_multiple_of(groups)) {
+            return Err(unfit(name, x, format_args!("its {channels} channels can't form {groups} groups")));
+        }
+        let running = [self.running.map(|running| running.mean), self.running.map(|running| running.variance)];
+        let roles =
+            [("weight", self.weight), ("bias", self.bias), ("running_mean", running[0]), ("running_var", running[1])];
+        for (role, tensor) in roles {
+            let Some(tensor) = tensor else { continue };
+            if tensor.dims() != [channels] {
+                return Err(unfit(
+                    name,
+                    x,
+                    format_args!("the {role} is for {:?} channels, not {channels}", tensor.dims()),
+                ));
+            }
+            if !(is_half(x.dtype()) && tensor.dtype() == DType::F32) {
+                check_same_dtype(name, ("input", x), (role, tensor))?;
+            }
+            check_same_device(name, ("input", x), (role, tensor))?;
+        }
+        if let [Some(mean), Some(variance)] = running
+            && self.training
+            && [mean, variance]
+                .iter()
+                .any(|tensor| tensor.layout().has_internal_overlap() || storage_address(tensor) == storage_address(x))
+        {
+            bail!("{name}: the running statistics are updated in place, so each needs storage of its own")
+        }
+        Ok(())
+    }
+}

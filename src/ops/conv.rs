@@ -1,0 +1,64 @@
+//! Convolutions. Input, weight and output are bound by one form that is linear in each, so every gradient, of any order,
+//! is one of the three from the other two.
+
+use candle_core::{Result, Tensor};
+
+use crate::autograd::{Gradient, Op, Term, keeps_backward_graph};
+use crate::backend::{ConvShape, Direction, channels_last, convolve, correlate, sum_columns};
+use crate::tensor::Order;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Input,
+    Weight,
+    Output,
+}
+
+/// The output from the input, or for a transposed convolution the reverse. The tensors must have `shape`'s sizes.
+pub fn conv(
+    shape: &ConvShape,
+    direction: Direction,
+    source: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let source_part = if direction == Direction::ToOutput { Part::Input } else { Part::Output };
+    third_part(shape, [(source_part, source), (Part::Weight, weight)], bias)
+}
+
+fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tensor>) -> Result<Tensor> {
+    let find = |wanted| known.iter().find(|(part, _)| *part == wanted).map(|(_, tensor)| *tensor);
+    let (third, values) = match [Part::Input, Part::Weight, Part::Output].map(find) {
+        [Some(input), Some(weight), _] => (Part::Output, convolve(shape, Direction::ToOutput, input, weight, bias)?),
+        [_, Some(weight), Some(output)] => (Part::Input, convolve(shape, Direction::ToInput, output, weight, bias)?),
+        [Some(input), _, Some(output)] => (Part::Weight, correlate(shape, input, output)?),
+        _ => unreachable!("two different parts are known"),
+    };
+
+    let inputs = Vec::from_iter(known.iter().map(|(_, tensor)| *tensor).chain(bias));
+    let op = Op::new(shape.name, &inputs).twice_differentiable();
+    // Each of the two gradients reads only the other tensor.
+    let kept =
+        [(0, known[1]), (1, known[0])].map(|(index, (part, other))| op.wants(index).then(|| (part, op.keep(other))));
+    let wants_bias = op.wants(2);
+    let shape = shape.clone();
+    op.record(values, move |grad| {
+        let mut grad = grad.into_tensor();
+        // Once, for all the terms.
+        if third != Part::Weight && !keeps_backward_graph() {
+            grad = channels_last(&grad, grad.dtype())?;
+        }
+        let term = |(part, other): &(Part, Tensor)| third_part(&shape, [(third, &grad), (*part, other)], None);
+        let [first, second] = kept.each_ref().map(|kept| kept.as_ref().map(term));
+        let by_bias = wants_bias.then(|| sum_over_pixels(&grad));
+        let terms = [first, second, by_bias].into_iter();
+        terms.map(|term| Ok(term.transpose()?.map(|tensor| Term::from(Gradient::made_by_op(tensor))))).collect()
+    })
+}
+
+fn sum_over_pixels(grad: &Tensor) -> Result<Tensor> {
+    if keeps_backward_graph() {
+        return grad.sum(Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1)));
+    }
+    Ok(sum_columns(&Order::ChannelsLast.stored_view(grad)?, grad.dtype())?.into_tensor())
+}

@@ -1,0 +1,34 @@
+//! Ops whose every output pixel comes from a window of input pixels. The input is `(batch, channels, sizes...)`.
+
+use candle_core::{Result, Tensor};
+
+use crate::autograd::{Gradient, Op};
+use crate::backend::{Axis, Rows, Window};
+
+/// A weighted sum over each window: an average, an interpolation, or a copy.
+pub fn blend(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
+    blend_toward(Rows::Outputs, name, x, axes)
+}
+
+/// It is linear, so its gradient is the same sum the other way.
+fn blend_toward(rows: Rows, name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
+    let sums = Window { name, axes: &axes, rows }.blend(x)?;
+    let back = if rows == Rows::Outputs { Rows::Inputs } else { Rows::Outputs };
+    Op::new(name, &[x]).twice_differentiable().record(sums, move |grad| {
+        Ok(vec![Some(Gradient::made_by_op(blend_toward(back, name, &grad, axes.clone())?).into())])
+    })
+}
+
+/// The largest of each window. It keeps which one that was, and not the input.
+pub fn window_max(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
+    let op = Op::new(name, &[x]);
+    let window = Window { name, axes: &axes, rows: Rows::Outputs };
+    if !op.wants(0) {
+        return Ok(window.max(x)?.into_tensor());
+    }
+    let [largest, choices] = window.max_and_choices(x)?;
+    let choices = choices.into_tensor();
+    op.record(largest, move |grad| {
+        Ok(vec![Some(Window { name, axes: &axes, rows: Rows::Inputs }.route(&grad, &choices)?.into())])
+    })
+}
