@@ -130,13 +130,16 @@ def chain_step(request: dict[str, Any]) -> Call:
 
 
 def training(request: dict[str, Any]) -> list[float]:
+    return seconds_and_memory(request["budget"], network_step(request) if "widths" in request else chain_step(request))
+
+
+def seconds_and_memory(budget: float, step: Call) -> list[float]:
     """The seconds of a step, and the MiB that the peak has grown by since model and data were made."""
-    step = network_step(request) if "widths" in request else chain_step(request)
     clear_refs = Path("/proc/self/clear_refs")
     if clear_refs.exists():
         clear_refs.write_text("5")
     before = memory_mib("VmRSS")
-    return [median_seconds(request["budget"], step), memory_mib("VmHWM") - before]
+    return [median_seconds(budget, step), memory_mib("VmHWM") - before]
 
 
 def main() -> None:

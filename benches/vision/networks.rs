@@ -1,0 +1,142 @@
+//! The networks and their steps, written as users would. `vision_peer.py` has PyTorch's.
+
+#[path = "../../examples/resnet18/model.rs"]
+mod resnet;
+
+use anyhow::Result;
+use candle_core::{DType, Device, ModuleT, Tensor};
+use candle_layers::functional::flatten;
+use candle_layers::loss::cross_entropy;
+use candle_layers::optim::{AdamW, Optimizer};
+use candle_layers::*;
+use serde::{Deserialize, Serialize};
+
+use crate::common::random;
+
+const CPU: &Device = &Device::Cpu;
+const CLASSES: usize = 10;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Network {
+    Plain,
+    Separable,
+    ResNet,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Work {
+    /// A step of AdamW on the cross-entropy of one batch, or a forward pass in evaluation.
+    Network { network: Network, batch: usize, size: usize, training: bool },
+    /// One layer's forward pass and all its gradients.
+    Layer { layer: serde_json::Value, shape: Vec<usize>, dtype: String },
+}
+
+pub type Step = Box<dyn FnMut() -> Result<()>>;
+
+#[derive(Clone)]
+struct Unit {
+    conv: Conv2d,
+    norm: BatchNorm2d,
+    activation: ReLU,
+    pool: Option<MaxPool2d>,
+}
+
+impl_layer!(Unit { conv, norm, activation, pool });
+
+#[derive(Clone)]
+struct Classifier {
+    units: Vec<Unit>,
+    mean: Option<AdaptiveAvgPool2d>,
+    head: Linear,
+}
+
+impl_layer!(Classifier { units, mean, head });
+
+impl Classifier {
+    /// Each convolution comes with whether a pool follows it.
+    fn new(convs: Vec<(Conv2dOptions, bool)>, mean: Option<AdaptiveAvgPool2d>, features: usize) -> Result<Self> {
+        let generator = &mut Generator::new(0);
+        let mut units = Vec::new();
+        for (conv, pools) in convs {
+            units.push(Unit {
+                norm: BatchNorm2dOptions::new(conv.out_channels).build(DType::F32, CPU, generator)?,
+                conv: conv.bias(false).build(DType::F32, CPU, generator)?,
+                activation: ReLU::default(),
+                pool: pools.then(|| MaxPool2d::new(MaxPool2dOptions::new(2))).transpose()?,
+            });
+        }
+        Ok(Self { units, mean, head: LinearOptions::new(features, CLASSES).build(DType::F32, CPU, generator)? })
+    }
+
+    fn plain() -> Result<Self> {
+        let conv = |inputs, outputs| Conv2dOptions::new(inputs, outputs, 3).padding(1);
+        let convs = vec![(conv(3, 32), false), (conv(32, 64), true), (conv(64, 128), true), (conv(128, 128), true)];
+        Self::new(convs, None, 128 * 4 * 4)
+    }
+
+    fn separable() -> Result<Self> {
+        let mut convs = vec![(Conv2dOptions::new(3, 32, 3).stride(2).padding(1), false)];
+        for (inputs, outputs, stride) in [(32, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2)] {
+            convs.push((Conv2dOptions::new(inputs, inputs, 3).stride(stride).padding(1).groups(inputs), false));
+            convs.push((Conv2dOptions::new(inputs, outputs, 1), false));
+        }
+        Self::new(convs, Some(AdaptiveAvgPool2d::new(AdaptiveAvgPool2dOptions::new(1))?), 256)
+    }
+}
+
+impl ModuleT for Classifier {
+    fn forward_t(&self, x: &Tensor, train: bool) -> candle_core::Result<Tensor> {
+        let mut x = x.clone();
+        for Unit { conv, norm, activation, pool } in &self.units {
+            x = x.apply(conv)?.apply_t(norm, train)?.apply(activation)?.apply(&pool.as_ref())?;
+        }
+        flatten(&x.apply(&self.mean.as_ref())?, FlattenOptions::default())?.apply(&self.head)
+    }
+}
+
+impl Work {
+    pub fn step(self) -> Result<Step> {
+        match self {
+            Self::Network { network, batch, size, training } => {
+                let x = random((batch, 3, size, size), DType::F32, 0)?;
+                match network {
+                    Network::Plain => network_step(Classifier::plain()?, x, training),
+                    Network::Separable => network_step(Classifier::separable()?, x, training),
+                    Network::ResNet => network_step(resnet::ResNet::new(1000, CPU, &mut Generator::new(0))?, x, training),
+                }
+            }
+            Self::Layer { layer, shape, dtype } => layer_step(serde_json::from_value(layer)?, shape, dtype.parse()?),
+        }
+    }
+}
+
+fn network_step(model: impl Layer + ModuleT + Clone, x: Tensor, training: bool) -> Result<Step> {
+    if !training {
+        let model = model.inference_copy()?;
+        return Ok(Box::new(move || Ok(model.forward_t(&x, false).map(drop)?)));
+    }
+    let targets = Tensor::from_iter((0..x.dim(0)?).map(|row| (row % CLASSES) as u32), CPU)?;
+    // The first step makes the optimiser, so that its state counts as memory of the step, as PyTorch's does.
+    let mut optimiser = None;
+    Ok(Box::new(move || {
+        let optimiser = match &mut optimiser {
+            Some(optimiser) => optimiser,
+            None => optimiser.insert(AdamW::new_lr(model.trainable_variables(), 1e-6)?),
+        };
+        Ok(optimiser.backward_step(&cross_entropy(&model.forward_t(&x, true)?, &targets)?)?)
+    }))
+}
+
+/// The input and the output's gradient have their channels last, as they do within a network.
+fn layer_step(layer: LayerConfig, shape: Vec<usize>, dtype: DType) -> Result<Step> {
+    let model = ModelConfig::new([layer]).build(dtype, CPU, &mut Generator::new(0))?;
+    let channels_last = |x: Tensor| functional::interpolate(&x, UpsampleOptions::default().scale_factor(1.0));
+    let x = candle_core::Var::from_tensor(&random(shape, dtype, 0)?)?;
+    let x = channels_last(x.into_inner())?;
+    let upstream = channels_last(random(model.forward(&x)?.shape(), dtype, 1)?)?;
+    Ok(Box::new(move || {
+        let (_, backward) = __isolate_backward(|| model.forward(&x))?;
+        Ok(backward(&upstream).map(drop)?)
+    }))
+}
