@@ -1,6 +1,7 @@
 //! The weight's gradient. A product's rows are taps and channels, and its terms are pixels.
 
 use std::ops::Range;
+use std::slice;
 
 use candle_core::{Result, Tensor};
 
@@ -72,7 +73,8 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
                         terms,
                         strip: strip.as_ptr(),
                         strip_width: filters.width,
-                        columns: channels.len(),
+                        // The unused columns too, so that whole strips can be added up.
+                        columns: filters.width,
                         start: start.take(),
                         output: sums.at(segment * segment_length + index * filters.strip_length()),
                         output_rows: &sum_rows[rows.clone()],
@@ -114,12 +116,16 @@ unsafe fn unpack(
     let segment_length = filters.strip_count() * filters.strip_length();
     threads::spread(shape.name, filters.strip_count(), is_parallel, &|strips| {
         for index in strips {
-            let first = index * filters.strip_length();
-            // SAFETY: passed on to the caller. Each element of the weight belongs to one strip.
-            filters.each_weight(index, |in_strip, in_weight| unsafe {
-                let parts = (0..segments).map(|segment| sums.at(segment * segment_length + first + in_strip).read());
-                start.at(in_weight).write(parts.sum());
-            });
+            let in_segment = |segment: usize| sums.at(segment * segment_length + index * filters.strip_length());
+            // SAFETY: passed on to the caller. A strip belongs to one task, and an element of the weight to one strip.
+            unsafe {
+                let totals = slice::from_raw_parts_mut(in_segment(0), filters.strip_length());
+                for segment in 1..segments {
+                    let parts = slice::from_raw_parts(in_segment(segment), totals.len());
+                    totals.iter_mut().zip(parts).for_each(|(total, part)| *total += part);
+                }
+                filters.each_weight(index, |in_strip, in_weight| start.at(in_weight).write(totals[in_strip]));
+            }
         }
     })?;
     // SAFETY: the strips cover the weight.

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use super::room::FLOATS_IN_A_LINE;
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::conv::sweep::{Phase, unravel};
 use crate::backend::cpu::simd::InstructionSet;
-use crate::backend::cpu::stage::CACHE_LINE;
 use crate::backend::window::axis::{Slide, three};
 
 pub struct Filters {
@@ -73,19 +73,21 @@ impl Filters {
     /// Visits the place of each of a strip's elements within it, and in the weight.
     #[inline(always)]
     pub fn each_weight(&self, index: usize, mut visit: impl FnMut(usize, usize)) {
-        const COLUMNS_IN_A_LINE: usize = CACHE_LINE / size_of::<f32>();
         let Strip { group, channels } = self.strip(index);
         let group_start = group * self.sources * self.targets * self.kernel_taps;
         let first = group_start + (channels.start - group * self.targets) * self.target_stride;
-        // Reading more columns side by side would make them push each other out of the cache.
-        for left in (0..channels.len()).step_by(COLUMNS_IN_A_LINE) {
-            let columns = left..channels.len().min(left + COLUMNS_IN_A_LINE);
-            for source in 0..self.sources {
+        // Square by square, so that both sides stay in the first-level cache.
+        for top in (0..self.sources).step_by(FLOATS_IN_A_LINE) {
+            let sources = top..self.sources.min(top + FLOATS_IN_A_LINE);
+            for left in (0..channels.len()).step_by(FLOATS_IN_A_LINE) {
+                let columns = FLOATS_IN_A_LINE.min(channels.len() - left);
                 for (tap, tap_offset) in self.tap_offsets.iter().enumerate() {
-                    let in_strip = (tap * self.sources + source) * self.width;
-                    let in_weight = first + source * self.source_stride + tap_offset;
-                    for column in columns.clone() {
-                        visit(in_strip + column, in_weight + column * self.target_stride);
+                    for source in sources.clone() {
+                        let in_strip = (tap * self.sources + source) * self.width + left;
+                        let in_weight = first + source * self.source_stride + tap_offset + left * self.target_stride;
+                        for column in 0..columns {
+                            visit(in_strip + column, in_weight + column * self.target_stride);
+                        }
                     }
                 }
             }

@@ -5,6 +5,8 @@ use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 use crate::backend::cpu::stage::CACHE_LINE;
 use crate::tensor::{Unwritten, reserve};
 
+pub const FLOATS_IN_A_LINE: usize = CACHE_LINE / size_of::<f32>();
+
 /// The start of some floats, of which each task writes its own.
 #[derive(Clone, Copy)]
 pub struct Shared(*mut f32);

@@ -1,7 +1,8 @@
 //! What a block reads, as offsets from one address.
 
+use super::room::FLOATS_IN_A_LINE;
 use crate::backend::conv::sweep::{Block, Phase, Reach, pixel_strides, unravel};
-use crate::backend::cpu::stage::{CACHE_LINE, Scratch};
+use crate::backend::cpu::stage::Scratch;
 
 /// One thread's view of one group's channels of one block.
 pub struct Source<'a> {
@@ -62,7 +63,6 @@ impl<'a> Source<'a> {
 
     /// Gives the copy's strides.
     fn copy_with_zeros(&mut self, first: usize, reach: &[Reach; 4]) -> [usize; 4] {
-        const FLOATS_IN_A_LINE: usize = CACHE_LINE / size_of::<f32>();
         // Pixels a large power of two apart would compete for the same few places in the cache.
         let gap = if self.channels.is_multiple_of(8 * FLOATS_IN_A_LINE) { FLOATS_IN_A_LINE } else { 0 };
         let pitch = self.channels + gap;
