@@ -35,3 +35,9 @@ use_pytorch() {
     conda_env pytorch python=3.13 pytorch-cpu=2.14.1 numpy safetensors scikit-learn pillow transformers ruff mypy
     PYTHON=$TOOLS/pytorch/bin/python
 }
+
+# Sets TIMM_PYTHON. timm needs torchvision, which is built only for an older PyTorch.
+use_timm() {
+    conda_env timm python=3.13 pytorch-cpu=2.10.0 'torchvision=*=cpu*' timm=1.0.27 scikit-learn
+    TIMM_PYTHON=$TOOLS/timm/bin/python
+}

@@ -140,3 +140,31 @@ fn sums_views_and_recomputation_have_second_derivatives() -> Result<()> {
     assert_eq!(values(&derivative(&slope, &x)?), [12.0, 12.0, 36.0, 24.0]);
     Ok(())
 }
+
+#[test]
+fn the_spatial_layers_match_finite_differences() -> Result<()> {
+    keep_backward_graphs();
+    for case in vision::cases() {
+        let config: ModelConfig = serde_json::from_value(serde_json::json!({"layers": [case.layer]}))?;
+        let model = config.build(DType::F64, &Device::Cpu, &mut Generator::new(0))?;
+        let x = Var::from_tensor(&random(&case.shape[..], 0).to_dtype(DType::F64)?)?;
+        let loss = |x: &Tensor| -> candle_core::Result<Tensor> {
+            let y = model.forward(x)?;
+            (&y + random(y.shape(), 1).to_dtype(DType::F64)?)?.sqr()
+        };
+        if model.get(0).context("no layer")?.name().contains("MaxPool") {
+            assert_refused(derivative(&derivative(&loss(&x)?, &x)?, &x), &["max_pool", "second derivatives"]);
+            continue;
+        }
+        // The gradients of the input and of every parameter, as one function of the input.
+        let slopes = |x: &Tensor| {
+            let x = if x.is_variable() { x.clone() } else { Var::from_tensor(x)?.into_inner() };
+            let gradients = loss(&x)?.backward()?;
+            let slopes =
+                [x].into_iter().chain(model.parameters()).map(|tensor| gradients.get(&tensor).unwrap().flatten_all());
+            Tensor::cat(&slopes.collect::<candle_core::Result<Vec<_>>>()?, 0)
+        };
+        check_gradient(&slopes, &x).with_context(|| case.layer.to_string())?;
+    }
+    Ok(())
+}

@@ -63,7 +63,16 @@ fn measure(args: &Args, work: &Work) -> Result<[Measured; 2]> {
 
 fn compare_networks(args: &Args) -> Result<()> {
     let peak = peak::operations_per_second(threads());
-    let columns = ["Step", "ours, ms", "PyTorch, ms", "× its speed", "ours, MiB", "PyTorch, MiB", "ours, % of peak", "PyTorch, %"];
+    let columns = [
+        "Step",
+        "ours, ms",
+        "PyTorch, ms",
+        "× its speed",
+        "ours, MiB",
+        "PyTorch, MiB",
+        "ours, % of peak",
+        "PyTorch, %",
+    ];
     let mut table = Table::new(&columns);
     for (name, network, batch, size, training) in NETWORKS.into_iter().filter(|(name, ..)| args.wants(name)) {
         let [ours, theirs] = measure(args, &Work::Network { network, batch, size, training })?;

@@ -103,7 +103,9 @@ impl Work {
                 match network {
                     Network::Plain => network_step(Classifier::plain()?, x, training),
                     Network::Separable => network_step(Classifier::separable()?, x, training),
-                    Network::ResNet => network_step(resnet::ResNet::new(1000, CPU, &mut Generator::new(0))?, x, training),
+                    Network::ResNet => {
+                        network_step(resnet::ResNet::new(1000, CPU, &mut Generator::new(0))?, x, training)
+                    }
                 }
             }
             Self::Layer { layer, shape, dtype } => layer_step(serde_json::from_value(layer)?, shape, dtype.parse()?),

@@ -33,7 +33,8 @@ pub fn operations_per_second(threads: usize) -> f64 {
     let measure = |_| {
         let start = Instant::now();
         let operations: f64 = std::thread::scope(|scope| {
-            let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(|| pulp::Arch::new().dispatch(MultiplyAdds))));
+            let workers =
+                Vec::from_iter((0..threads).map(|_| scope.spawn(|| pulp::Arch::new().dispatch(MultiplyAdds))));
             workers.into_iter().map(|worker| worker.join().expect("it can't panic")).sum()
         });
         operations / start.elapsed().as_secs_f64()

@@ -132,7 +132,8 @@ fn save_first_step(path: &Path, model: &ResNet, batch: Batch, loss: &Tensor, gra
     tensors.push(("loss".into(), loss.clone()));
     tensors.extend(model.fc.named_parameters().into_iter().map(|(name, tensor)| (format!("fc.{name}"), tensor)));
     for (name, parameter) in model.named_parameters() {
-        tensors.push((format!("{name}.grad"), gradients.get(&parameter).context("a parameter has no gradient")?.clone()));
+        tensors
+            .push((format!("{name}.grad"), gradients.get(&parameter).context("a parameter has no gradient")?.clone()));
     }
     Ok(checkpoint::save(&tensors, path, &SaveOptions::default())?)
 }

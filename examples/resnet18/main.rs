@@ -75,7 +75,12 @@ fn input(args: &Args, size: u16) -> Result<Tensor> {
     }
     if args.pictures.is_empty() {
         let shape = (1, 3, size.into(), size.into());
-        return Ok(Init::Normal(NormalOptions::default()).sample(shape, DType::F32, &args.device, &mut Generator::new(0))?);
+        return Ok(Init::Normal(NormalOptions::default()).sample(
+            shape,
+            DType::F32,
+            &args.device,
+            &mut Generator::new(0),
+        )?);
     }
     let pictures = args.pictures.iter().map(|path| images::read_picture(path, size.into()));
     let pictures: Vec<Tensor> = pictures.collect::<Result<_>>()?;

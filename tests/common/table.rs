@@ -127,6 +127,10 @@ pub enum Input {
     One,
     /// A square matrix over the last dimension.
     Square,
+    /// A convolution's kernel of length 3, from and to dimension 1.
+    Kernel,
+    /// The same for a depthwise convolution.
+    DepthwiseKernel,
 }
 
 impl Input {
@@ -137,6 +141,8 @@ impl Input {
             Self::Channels => vec![first[1]],
             Self::One => vec![1],
             Self::Square => vec![first[first.len() - 1]; 2],
+            Self::Kernel => vec![first[1], first[1], 3],
+            Self::DepthwiseKernel => vec![first[1], 1, 3],
         }
     }
 }
@@ -240,6 +246,22 @@ pub fn functional_ops() -> Vec<Op> {
     ]
 }
 
+/// They take the last dimension for a spatial axis. `vision.rs` has the cases that are held against PyTorch.
+#[rustfmt::skip]
+pub fn spatial_ops() -> Vec<Op> {
+    use Input::*;
+    use functional::{avg_pool1d, batch_norm, conv1d, group_norm, max_pool1d};
+    let same = Conv1dFuncOptions::default().padding(1);
+    vec![
+        op("conv1d", &[Same, Kernel, Channels], move |x| conv1d(&x[0], &x[1], Some(&x[2]), same)),
+        op("conv1d, depthwise", &[Same, DepthwiseKernel], move |x| conv1d(&x[0], &x[1], None, same.groups(x[0].dim(1)?))),
+        op("max_pool1d", &[Same], |x| max_pool1d(&x[0], MaxPool1dOptions::new(3).stride(2))),
+        op("avg_pool1d", &[Same], |x| avg_pool1d(&x[0], AvgPool1dOptions::new(2))),
+        op("batch_norm", &[Same, Channels, Channels], |x| batch_norm(&x[0], None, Some(&x[1]), Some(&x[2]), NormFuncOptions::default())),
+        op("group_norm", &[Same, Channels, Channels], |x| group_norm(&x[0], 1, Some(&x[1]), Some(&x[2]), 1e-5)),
+    ]
+}
+
 /// Ops whose draws PyTorch doesn't share. Each call starts from the same seed.
 pub fn random_ops() -> Vec<Op> {
     vec![
@@ -247,6 +269,7 @@ pub fn random_ops() -> Vec<Op> {
             rrelu(&x[0], RReLUFuncOptions::default().training(true).seed(1 << 40))
         }),
         op("dropout", &[Input::Same], |x| dropout(&x[0], DropoutFuncOptions::default().p(0.3).seed(5))),
+        op("dropout2d", &[Input::Same], |x| functional::dropout2d(&x[0], DropoutFuncOptions::default().p(0.3).seed(6))),
     ]
 }
 
@@ -268,5 +291,8 @@ impl Formula<1> for Medley {
 
 pub fn all_ops() -> Vec<Op> {
     let custom = op("custom", &[Input::Same], |x| Custom::new(Medley, [1.5])?.forward_t(&x[0], false));
-    [elementwise_ops(), other_ops(), functional_ops(), random_ops(), vec![custom]].into_iter().flatten().collect()
+    [elementwise_ops(), other_ops(), functional_ops(), spatial_ops(), random_ops(), vec![custom]]
+        .into_iter()
+        .flatten()
+        .collect()
 }

@@ -113,6 +113,9 @@ def gradient_penalty():
 
 def vision():
     answers.update(answers_for(json.loads(Path("tests/data/vision.json").read_text())))
+    torch.manual_seed(5)
+    model = build_model(json.loads(Path("tests/data/convolutional.json").read_text()))
+    answers.update({f"convolutional/{name}": p for name, p in model.named_parameters()})
 
 
 torch.manual_seed(0)

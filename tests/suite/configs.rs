@@ -80,7 +80,7 @@ fn an_error_gives_the_path() {
         (r#"{"type": "linear", "in_features": -4, "out_features": 1}"#, &["layers[0].in_features", "-4"]),
         (r#"{"type": "linear", "in_features": 1, "out_features": 1, "init": "dirac"}"#, &["layers[0]", "dirac"]),
         (r#""linear""#, &["layers[0].in_features", "missing"]),
-        (r#""conv2d""#, &["layers[0].type", "conv2d", "layer_norm", "silu"]),
+        (r#""conv4d""#, &["layers[0].type", "conv4d", "conv2d", "layer_norm", "silu"]),
         (r#"{"type": "elu", "alpha": NaN}"#, &["layers[0].alpha", "NaN"]),
         (r#""relu" "relu""#, &["line 1"]),
         (&format!(r#"{linear}, "relu", {linear}"#), &["layers[2].in_features", "calls for 4", "6 features"]),

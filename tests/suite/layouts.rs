@@ -67,7 +67,16 @@ fn an_element_gives_the_same_result_at_any_position() -> Result<()> {
 fn no_result_depends_on_the_thread_count() -> Result<()> {
     const NAME: &str = "layouts::no_result_depends_on_the_thread_count";
     if let Ok(path) = std::env::var("RESULTS_PATH") {
-        let names = ["rrelu, training", "layer_norm", "prelu", "cross_entropy", "bce"];
+        let names = [
+            "rrelu, training",
+            "layer_norm",
+            "prelu",
+            "cross_entropy",
+            "bce",
+            "conv1d",
+            "conv1d, depthwise",
+            "batch_norm",
+        ];
         let ops = all_ops().into_iter().filter(|op| names.contains(&op.name));
         let results: Result<Vec<_>> =
             ops.map(|op| Trial::new([9, 40, 130], DType::F32, Layout::Contiguous).run(&op, CPU)).collect();
@@ -112,6 +121,10 @@ fn scalars_and_empty_tensors_work() -> Result<()> {
     for device in devices() {
         for op in all_ops().iter().filter(|op| device.is_cpu() || !op.name.contains("cross_entropy")) {
             for shape in [[0, 3, 4], [2, 3, 0]] {
+                // As in PyTorch, a window needs something to slide over.
+                if shape[2] == 0 && op.name.contains("1d") {
+                    continue;
+                }
                 let inputs = op
                     .inputs
                     .iter()

@@ -2,6 +2,7 @@
 
 #[path = "../../../tests/common/mod.rs"]
 mod common;
+mod convolutions;
 mod emulated;
 mod launches;
 mod products;

@@ -16,7 +16,7 @@ use crate::*;
 /// Takes a GPU's steps with the CPU's kernels, so it needs no compiler.
 pub fn on_a_quick_gpu<T>(dialect: Dialect, work: impl FnOnce() -> T) -> T {
     let mut result = None;
-    rehearse(dialect, |_, _, _| Ok(()), || result = Some(work()));
+    rehearse(dialect, |_, _| Ok(()), || result = Some(work()));
     result.unwrap()
 }
 
@@ -31,6 +31,7 @@ fn classes<T: candle_core::WithDType>(indices: [T; 4]) -> Tensor {
 /// On whichever GPU is acted out.
 pub fn check_steps() -> Result<()> {
     steps_never_wait()?;
+    a_convolutional_step_never_waits()?;
     a_wrong_target_is_named_at_the_end()?;
     a_norm_that_is_not_finite_reaches_no_weight()?;
     a_deferred_mean_leaves_out_the_ignored_targets()
@@ -57,6 +58,21 @@ fn steps_never_wait() -> Result<()> {
     let (figures, step) = tally(|| trainer.step(&x, &targets, 1.0));
     figures?;
     assert_eq!(step.readbacks, 1 + 6, "without it: the targets, and each gradient's squares");
+    Ok(())
+}
+
+fn a_convolutional_step_never_waits() -> Result<()> {
+    let conv = |groups| json!({"type": "conv1d", "in_channels": 2, "out_channels": 2, "kernel_size": 2, "stride": 2, "groups": groups});
+    let norm = json!({"type": "batch_norm1d", "num_features": 2, "momentum": null});
+    let pool = json!({"type": "max_pool1d", "kernel_size": 2});
+    let config = json!({"layers": [conv(2), norm, "relu", "dropout2d", conv(1), pool, "flatten"]});
+    let mut trainer = Trainer::new(&config, smooth_adamw(), CPU, DType::F32, 0)?;
+    let x = random((4, 2, 16), 0);
+    let targets = classes([0u32, 1, 2, 3]);
+    let [first, second] = defer_checks(|| Ok([(); 2].map(|()| tally(|| trainer.step(&x, &targets, 1.0)))))?;
+    first.0.and(second.0)?;
+    assert_eq!((first.1.readbacks, second.1.readbacks), (0, 0));
+    assert_eq!(second.1.uploads, 0, "the first step has uploaded the windows' tables");
     Ok(())
 }
 
