@@ -185,5 +185,16 @@ mod manual {
             mod $page {}
         )*};
     }
-    pages!(activations, initialisation, tree, checkpoints, configs, training, autograd, pytorch, architecture);
+    pages!(
+        activations,
+        convolutions,
+        initialisation,
+        tree,
+        checkpoints,
+        configs,
+        training,
+        autograd,
+        pytorch,
+        architecture
+    );
 }

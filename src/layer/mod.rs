@@ -6,6 +6,7 @@ mod declare;
 mod dropout2d;
 mod flatten;
 mod functional;
+pub mod functions;
 mod linear;
 mod norm;
 pub(crate) mod outline;
@@ -43,16 +44,3 @@ pub use pool::{
     MaxPool2dOptions, MaxPool3d, MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions,
 };
 pub use upsample::{Upsample, UpsampleMode, UpsampleOptions};
-
-/// The layers as functions of tensors.
-pub mod functions {
-    pub use super::channel_norm::functions::{batch_norm, group_norm, instance_norm};
-    pub use super::conv::functions::{conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d};
-    pub use super::dropout2d::dropout2d;
-    pub use super::flatten::{flatten, unflatten};
-    pub use super::pool::{
-        adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d,
-        max_pool2d, max_pool3d,
-    };
-    pub use super::upsample::interpolate;
-}

@@ -66,7 +66,9 @@ def first_step_agrees(ours):
         errors = {name: ((found[name] - x).double().norm() / x.double().norm()).item() for name, x in exact.items()}
         of_gradients = max(error for name, error in errors.items() if name.endswith(".grad"))
         of_the_rest = max(error for name, error in errors.items() if not name.endswith(".grad"))
-        print(f"one step, {whose}: gradients are off by {of_gradients:.1e}, the loss and statistics by {of_the_rest:.1e}")
+        print(
+            f"one step, {whose}: gradients are off by {of_gradients:.1e}, the loss and statistics by {of_the_rest:.1e}"
+        )
     assert of_gradients <= 2e-3 and of_the_rest <= 1e-5
 
 

@@ -42,3 +42,15 @@ fn a_later_format_is_refused_by_its_version() -> Result<()> {
     assert_refused(Sequential::open(file.path(), CPU), &["version is 9"]);
     Ok(())
 }
+
+/// Its config has a layer of each spatial family. `y` is its output for `x`, in training, just after it was stored.
+#[test]
+fn a_stored_convolutional_model_goes_on() -> Result<()> {
+    let model = Sequential::open(format!("{FOLDER}/convolutional.safetensors"), CPU)?;
+    let next = checkpoint::read(format!("{FOLDER}/convolutional-next.safetensors"), CPU)?;
+    check_close(&values(&model.forward(&next["x"])?), &values(&next["y"]), 0.0, 1e-4)?;
+    model
+        .named_buffers()
+        .iter()
+        .try_for_each(|(name, buffer)| check_close(&values(buffer), &values(&next[name]), 0.0, 1e-5))
+}

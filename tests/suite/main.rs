@@ -4,6 +4,7 @@
 mod common;
 
 mod accuracy;
+mod candle;
 mod checkpoints;
 mod configs;
 mod custom;

@@ -1,8 +1,8 @@
 //! Norms with a weight and a bias for each channel.
 
-mod batch;
-mod group;
-mod instance;
+pub(super) mod batch;
+pub(super) mod group;
+pub(super) mod instance;
 mod tensors;
 mod tracking;
 mod two_buffers;
@@ -18,10 +18,3 @@ pub use instance::{
 };
 pub use tracking::NormFuncOptions;
 pub use two_buffers::{BatchNorm, batch_norm};
-
-/// The functions of tensors, whose names are also those of candle-nn's constructors.
-pub mod functions {
-    pub use super::batch::batch_norm;
-    pub use super::group::group_norm_of as group_norm;
-    pub use super::instance::instance_norm;
-}

@@ -2,9 +2,9 @@
 
 mod from_candle;
 mod padding;
-mod plain;
+pub(super) mod plain;
 mod shared;
-mod transposed;
+pub(super) mod transposed;
 
 pub(crate) use from_candle::forward_of_stock;
 pub use from_candle::{
@@ -21,9 +21,3 @@ pub use transposed::{
     ConvTranspose2dOptions, ConvTranspose3d, ConvTranspose3dFuncOptions, ConvTranspose3dOptions, ConvTransposeNd,
     ConvTransposeNdFuncOptions, ConvTransposeNdOptions,
 };
-
-/// The functions of tensors, whose names are also those of candle-nn's constructors.
-pub mod functions {
-    pub use super::plain::{conv1d, conv2d, conv3d};
-    pub use super::transposed::{conv_transpose1d, conv_transpose2d, conv_transpose3d};
-}
