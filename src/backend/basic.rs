@@ -1,6 +1,6 @@
 //! Copies and arithmetic that several ops share.
 
-use candle_core::{DType, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use super::kernel::Kernel;
 use super::launch::Launch;
@@ -71,6 +71,24 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     Ok(unsafe { whole.assume_written() }.stored_as(order))
 }
 
+struct Constant;
+
+impl Map<0, 1, 1> for Constant {
+    #[inline(always)]
+    fn apply<R: Real>(_: [R; 0], value: [R; 1]) -> [R; 1] {
+        value
+    }
+}
+
+static FILL: Kernel = Kernel::map::<Constant, _, _, _>();
+
+/// A contiguous tensor of floats. On Metal, candle's `zeros` ends the command encoder and clears a whole pooled buffer.
+pub fn filled(value: f64, shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    let like = Fresh::placeholder(device)?.into_tensor().broadcast_as(shape)?;
+    let [values] = Launch::new("fill", &FILL, &like).options(&[value]).write(dtype).run()?;
+    Ok(values.into_tensor())
+}
+
 struct Plus;
 
 impl Map<2, 1, 0> for Plus {
@@ -109,10 +127,4 @@ static TIMES: Kernel = Kernel::map::<Times, _, _, _>();
 pub fn mul(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
     let [product] = Launch::new("mul", &TIMES, a).read(a)?.read(b)?.write_in(Order::inherited(&[a, b]), dtype).run()?;
     Ok(product)
-}
-
-/// Multiplies `target` by `factor`, broadcast, in place.
-pub fn mul_into(target: &Tensor, factor: &Tensor) -> Result<()> {
-    let [] = Launch::new("mul", &TIMES, target).update(target)?.read(factor)?.run()?;
-    Ok(())
 }

@@ -22,7 +22,7 @@ mod tests;
 mod window;
 mod work;
 
-pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, mul, mul_into, reshaped};
+pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, filled, mul, reshaped};
 pub(crate) use conv::convolution::{convolve, correlate};
 pub(crate) use conv::shape::{ConvShape, Direction};
 pub use dispatch::compile_kernels;

@@ -6,8 +6,9 @@ use candle_core::{DType, Device, ModuleT, Result, Tensor};
 
 use super::outline::{Dims, Fitted, Outline};
 use crate::activation::{DropoutFuncOptions, DropoutOptions, module};
+use crate::backend::filled;
 use crate::config::{options, require};
-use crate::ops::{scale, unfit};
+use crate::ops::{mask, unfit};
 use crate::random::{Generator, Stream};
 use crate::tensor::{check_float, compute_dtype};
 
@@ -74,9 +75,9 @@ impl ModuleT for Dropout2d {
         }
         let mut dims = x.dims().to_vec();
         dims[2..].fill(1);
-        let ones = Tensor::zeros((), compute_dtype(x.dtype()), x.device())?.affine(1.0, 1.0)?.broadcast_as(dims)?;
-        let Some(mask) = DropoutOptions::default().p(p).call(true, &self.stream) else { return Ok(x.clone()) };
-        scale(NAME, x, mask.value(&ones)?.into_tensor(), inplace)
+        let ones = filled(1.0, dims, compute_dtype(x.dtype()), x.device())?;
+        let dropout = DropoutOptions::default().p(p).call(true, &self.stream).expect("p is more than 0");
+        mask(NAME, x, dropout.value(&ones)?.into_tensor(), inplace)
     }
 }
 

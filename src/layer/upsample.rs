@@ -40,6 +40,11 @@ impl UpsampleMode {
             Self::Nearest | Self::NearestExact | Self::Area => None,
         }
     }
+
+    fn fits<T: Copy>(self, values: Option<&OneOrEach<T>>) -> bool {
+        let allowed = self.axes().map_or(1..=3, |axes| axes..=axes);
+        values.and_then(OneOrEach::axes).is_none_or(|listed| allowed.contains(&listed))
+    }
 }
 
 options! {
@@ -62,10 +67,10 @@ options! {
         let mut factors = scale_factor.iter().flat_map(OneOrEach::values);
         require!(factors.all(|factor| *factor > 0.0 && factor.is_finite()), scale_factor, "finite and more than 0");
         require!(align_corners.is_none() || mode.axes().is_some(), align_corners, "left out in the mode {mode}");
-        require!(recompute_scale_factor != Some(true) || size.is_none(), recompute_scale_factor, "left out with a size");
-        let fits = |count: Option<usize>| count.is_none_or(|count| mode.axes().map_or((1..=3).contains(&count), |axes| axes == count));
-        require!(fits(size.as_ref().and_then(OneOrEach::axes)), size, "one number, or one for each axis of the mode {mode}");
-        require!(fits(scale_factor.as_ref().and_then(OneOrEach::axes)), scale_factor, "one number, or one for each axis of the mode {mode}");
+        let recomputes = recompute_scale_factor == Some(true);
+        require!(!recomputes || size.is_none(), recompute_scale_factor, "left out with a size");
+        require!(mode.fits(size.as_ref()), size, "one number, or one for each axis of the mode {mode}");
+        require!(mode.fits(scale_factor.as_ref()), scale_factor, "one number, or one for each axis of the mode {mode}");
     }
 }
 
@@ -106,15 +111,12 @@ impl UpsampleOptions {
             Some(true) => Stretch { scale: (input - 1) as f64 / (output - 1).max(1) as f64, offset: 0.0 },
             _ => Stretch { scale, offset: 0.5 * scale - 0.5 },
         };
-        // PyTorch passes over the factor where the sizes are in one of these ratios.
         let rule = match self.mode {
-            UpsampleMode::Nearest if output == input || output == 2 * input => {
-                Rule::Nearest { scale: input as f64 / output as f64, shift: 0.0 }
-            }
             UpsampleMode::Nearest => Rule::Nearest { scale, shift: 0.0 },
             UpsampleMode::NearestExact => Rule::Nearest { scale, shift: 0.5 },
             UpsampleMode::Area => Rule::Adaptive,
             UpsampleMode::Bicubic => Rule::Cubic(stretch),
+            // PyTorch copies such an axis, whatever the factor.
             _ if output == input => Rule::Linear(Stretch { scale: 1.0, offset: 0.0 }),
             _ => Rule::Linear(stretch),
         };

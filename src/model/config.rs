@@ -61,7 +61,7 @@ macro_rules! layer_configs {
             }
 
             /// The type and the options.
-            pub(super) fn row(&self) -> Option<(&'static str, &dyn Row)> {
+            pub(super) fn row(&self) -> Option<(&'static str, &dyn AnyOptions)> {
                 match self {
                     $(Self::$name(options) => Some(($type, options)),)+
                     _ => None,
@@ -89,12 +89,12 @@ macro_rules! layer_configs {
 }
 
 /// A row's options, whatever their type.
-pub trait Row: Outline {
+pub trait AnyOptions: Outline {
     fn fields(&self) -> Json;
     fn check_fields(&self) -> Checked;
 }
 
-impl<O: Outline + Setting> Row for O {
+impl<O: Outline + Setting> AnyOptions for O {
     fn fields(&self) -> Json {
         self.write()
     }

@@ -2,7 +2,7 @@
 //!
 //! A config doesn't give its input's shape, so every rank is tried. A layer is refused once it fits none that is left.
 
-use super::config::{LayerConfig, ModelConfig, Row, at_layer};
+use super::config::{AnyOptions, LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
 use crate::config::{Checked, Invalid};
 use crate::layer::outline::Dims;
@@ -27,7 +27,7 @@ fn through_layer(layer: &LayerConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
     }
 }
 
-fn through_row(name: &str, options: &dyn Row, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
+fn through_row(name: &str, options: &dyn AnyOptions, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
     options.check_fields()?;
     let misfit = |dims: &Dims, cause: String| {
         let sizes = Vec::from_iter(dims.iter().map(|size| size.map_or("?".into(), |size| size.to_string())));

@@ -54,18 +54,6 @@ pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// `x · factors`, rounded once. The factors are constants, in any float dtype, that broadcast to `x`.
-pub fn scale(name: &'static str, x: &Tensor, factors: Tensor, inplace: bool) -> Result<Tensor> {
-    if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
-        backend::mul_into(x, &factors)?;
-        return Ok(x.clone());
-    }
-    let product = backend::mul(x, &factors, x.dtype())?;
-    Op::new(name, &[x]).twice_differentiable().record(product, move |grad| {
-        Ok(vec![Some(Gradient::made_by_op(scale(name, &grad, factors.clone(), false)?).into())])
-    })
-}
-
 /// `x` itself where it can be, so that the result inherits its order.
 fn stretched(x: &Tensor, shape: &Shape) -> Result<Tensor> {
     if x.shape() == shape { Ok(x.clone()) } else { x.broadcast_as(shape) }

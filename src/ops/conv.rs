@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor};
 
 use crate::autograd::{Gradient, Op, Term, keeps_backward_graph};
 use crate::backend::{ConvShape, Direction, channels_last, convolve, correlate, sum_columns};
-use crate::tensor::Order;
+use crate::tensor::{Order, compute_dtype};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -58,7 +58,8 @@ fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tens
 
 fn sum_over_pixels(grad: &Tensor) -> Result<Tensor> {
     if keeps_backward_graph() {
-        return grad.sum(Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1)));
+        let all_but_channels = Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1));
+        return grad.to_dtype(compute_dtype(grad.dtype()))?.sum(all_but_channels)?.to_dtype(grad.dtype());
     }
     Ok(sum_columns(&Order::ChannelsLast.stored_view(grad)?, grad.dtype())?.into_tensor())
 }

@@ -1,10 +1,10 @@
 //! The forward and backward passes of LayerNorm and RMSNorm.
 
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{Result, Shape, Tensor, bail};
 
 use super::norm_formulas::{Backward, Scale, ScaleAndShift};
 use crate::autograd::{Gradient, Op, Terms};
-use crate::backend::{Kernel, Launch, reshaped, sum_partials};
+use crate::backend::{Kernel, Launch, filled, reshaped, sum_partials};
 use crate::tensor::check_same_dtype;
 
 /// One normalisation, over the trailing dimensions `shape`.
@@ -41,11 +41,6 @@ static PLAIN: Kernels = Kernels::with::<false>(Kernel::rows::<Scale, _, _>());
 /// With either.
 static FULL: Kernels = Kernels::with::<true>(Kernel::rows::<ScaleAndShift, _, _>());
 
-/// On Metal, candle's `ones` panics for a length of zero, and `affine` doesn't.
-fn ones(length: usize, dtype: DType, device: &Device) -> Result<Tensor> {
-    Tensor::zeros(length, dtype, device)?.affine(1.0, 1.0)
-}
-
 impl Normalisation<'_> {
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         self.check(x)?;
@@ -60,11 +55,11 @@ impl Normalisation<'_> {
         }
         let scale = match weight {
             Some(weight) => op.keep(weight).reshape(length)?,
-            None => ones(length, x.dtype(), x.device())?,
+            None => filled(1.0, length, x.dtype(), x.device())?,
         };
         let shift = match bias {
             Some(bias) => Some(bias.detach().reshape(length)?),
-            None if centred => Some(Tensor::zeros(length, x.dtype(), x.device())?),
+            None if centred => Some(filled(0.0, length, x.dtype(), x.device())?),
             None => None,
         };
 

@@ -11,6 +11,14 @@ pub fn resolve_dim(name: &str, x: &Tensor, dim: isize) -> Result<usize> {
     Ok(dim.rem_euclid(rank) as usize)
 }
 
+/// Refuses a shape whose size or strides overflow. Even an empty tensor has strides.
+pub fn check_size(shape: &[usize]) -> Result<()> {
+    if shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1))).is_none() {
+        bail!("a tensor of shape {shape:?} is too large to allocate")
+    }
+    Ok(())
+}
+
 pub fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
     let mut strides = vec![1; shape.len()];
     for axis in (1..shape.len()).rev() {

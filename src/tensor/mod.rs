@@ -17,7 +17,7 @@ mod unwritten;
 pub(crate) use borrow::{StorageMut, with_storages_mut};
 pub(crate) use bytes::{bytes_of, checksum};
 pub(crate) use device::Backend;
-pub(crate) use dims::{contiguous_strides, resolve_dim};
+pub(crate) use dims::{check_size, contiguous_strides, resolve_dim};
 pub(crate) use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
 pub(crate) use fresh::Fresh;
 pub(crate) use identity::storage_address;

@@ -7,7 +7,8 @@ use candle_core::{Result, Tensor, TensorId};
 
 use super::dims::contiguous_strides;
 
-/// How many channels-last tensors a thread recognises as this crate's own. Forgetting one costs time, and nothing else.
+/// How many channels-last tensors a thread recognises as this crate's own. What is computed from a forgotten one
+/// is contiguous, which costs time.
 const REMEMBERED: usize = 64;
 
 thread_local!(static RECENT: RefCell<VecDeque<TensorId>> = const { RefCell::new(VecDeque::new()) });
@@ -30,12 +31,12 @@ impl Order {
     /// It follows only what this crate's convolutions and pools began. A caller who permuted a tensor may need a
     /// contiguous result, as many of candle's ops do.
     pub fn inherited(inputs: &[&Tensor]) -> Self {
-        let is_ours = |input: &&Tensor| {
+        let began_here = |input: &&Tensor| {
             Self::of(input) == Self::ChannelsLast
                 && input.rank() == inputs[0].rank()
                 && RECENT.with_borrow(|recent| recent.contains(&input.id()))
         };
-        if inputs.iter().any(is_ours) { Self::ChannelsLast } else { Self::RowMajor }
+        if inputs.iter().any(began_here) { Self::ChannelsLast } else { Self::RowMajor }
     }
 
     /// Something of each dimension, from the slowest in memory to the fastest.

@@ -15,7 +15,7 @@ use super::tally::count;
 /// Before the pooled uploads pass this size, the host waits for the device, which frees those that were dropped.
 const MOST_POOLED_BYTES: usize = 64 << 20;
 /// The least that a Metal buffer takes.
-const PAGE_BYTES: usize = 16 << 10;
+pub(super) const PAGE_BYTES: usize = 16 << 10;
 
 thread_local!(static POOLED_BYTES: Cell<usize> = const { Cell::new(0) });
 

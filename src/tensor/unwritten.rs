@@ -7,6 +7,7 @@ use candle_core::backend::BackendDevice;
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, bail};
 
 use super::borrow::StorageMut;
+use super::dims::check_size;
 use super::fresh::Fresh;
 use super::order::Order;
 use super::pages::reserve;
@@ -20,9 +21,8 @@ pub struct Unwritten {
 
 impl Unwritten {
     pub fn new(shape: Shape, dtype: DType, device: &Device) -> Result<Self> {
-        let Some(count) = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)) else {
-            bail!("a tensor of shape {shape:?} is too large to allocate")
-        };
+        check_size(shape.dims())?;
+        let count = shape.elem_count();
         // GPU allocators refuse a size of zero.
         let padded = || Shape::from(count.max(1));
         let storage = match device {
@@ -35,6 +35,8 @@ impl Unwritten {
             }),
             // SAFETY: this type keeps the buffer from being read.
             Device::Cuda(device) => Storage::Cuda(unsafe { device.alloc_uninit(&padded(), dtype)? }),
+            #[cfg(feature = "metal")]
+            Device::Metal(device) if count <= MOST_SMALL_ELEMENTS => Storage::Metal(snug(device, count.max(1), dtype)?),
             // SAFETY: as above.
             Device::Metal(device) => Storage::Metal(unsafe { device.alloc_uninit(&padded(), dtype)? }),
         };
@@ -70,6 +72,22 @@ impl Unwritten {
         }
         Fresh { storage: self.storage, shape: self.shape, order: Order::RowMajor }
     }
+}
+
+#[cfg(feature = "metal")]
+const MOST_SMALL_ELEMENTS: usize = 1 << 16;
+
+/// candle's pool gives out any idle buffer that is large enough. So a norm's statistics, which the graph keeps, could
+/// each hold on to the room of a whole activation.
+#[cfg(feature = "metal")]
+fn snug(device: &candle_core::MetalDevice, count: usize, dtype: DType) -> Result<candle_core::MetalStorage> {
+    let bytes = (count * dtype.size_in_bytes()).next_power_of_two();
+    let mut buffer = device.allocate_buffer(bytes)?;
+    if buffer.length() > 4 * bytes.max(super::transfer::PAGE_BYTES) {
+        // It joins the pool, and is the better fit next time.
+        buffer = device.new_buffer_with_data(&vec![0u8; bytes])?;
+    }
+    Ok(candle_core::MetalStorage::new(buffer, device.clone(), count, dtype))
 }
 
 /// A vector of any element type.

@@ -48,6 +48,9 @@ def answers_for(cases):
     return answers
 
 
+ANY_RANK_MODES = ["nearest", "nearest-exact", "area"]
+
+
 def random_case():
     """Its sizes are small and its options wild, so many are impossible."""
     pick, axes = random.choice, random.randint(1, 3)
@@ -65,9 +68,9 @@ def random_case():
     norm = {"num_features": channels, "momentum": pick([None, 0.25]), "affine": pick(either), "bias": pick(either)}
     norm |= {"track_running_stats": pick(either)}
     divisor = {"divisor_override": pick([None, None, 5])} if axes > 1 else {}
-    mode = pick(["nearest", "area", *[["linear"], ["bilinear", "bicubic"], ["trilinear"]][axes - 1]])
+    mode = pick([*ANY_RANK_MODES, *[["linear"], ["bilinear", "bicubic"], ["trilinear"]][axes - 1]])
     resize = pick([{"size": sizes(1, 12)}, {"scale_factor": pick([0.5, 0.7, 1.5, 2, 2.6, 3])}])
-    resize |= {"mode": mode, "align_corners": None if mode in ("nearest", "area") else pick(either)}
+    resize |= {"mode": mode, "align_corners": None if mode in ANY_RANK_MODES else pick(either)}
     name, options = pick(
         [
             ("Conv{}d", conv | {"padding_mode": border}),

@@ -75,7 +75,10 @@ fn no_result_depends_on_the_thread_count() -> Result<()> {
             "bce",
             "conv1d",
             "conv1d, depthwise",
+            "max_pool1d",
+            "avg_pool1d",
             "batch_norm",
+            "group_norm",
         ];
         let ops = all_ops().into_iter().filter(|op| names.contains(&op.name));
         let results: Result<Vec<_>> =
@@ -86,6 +89,13 @@ fn no_result_depends_on_the_thread_count() -> Result<()> {
             let tensors = [random((rows, inputs), 0), random((outputs, inputs), 1), random(outputs, 2)];
             let linear = |x: &[Tensor]| Linear::new(x[1].clone(), Some(x[2].clone())).forward_t(&x[0], false);
             results.push(through_autograd(linear, &tensors, &random((rows, outputs), 3))?.iter().map(values).collect());
+        }
+        for dtype in [DType::F32, DType::F64] {
+            let strided = ConvTranspose2dFuncOptions::default().stride(2);
+            let grow = |x: &[Tensor]| functional::conv_transpose2d(&x[0], &x[1], None, strided);
+            let [x, weight, grad] = [[5, 24, 20, 20], [24, 70, 3, 3], [5, 70, 41, 41]]
+                .map(|dims| random(&dims, 4).to_dtype(dtype).unwrap());
+            results.push(through_autograd(grow, &[x, weight], &grad)?.iter().map(values).collect());
         }
         return Ok(std::fs::write(path, format!("{results:?}"))?);
     }

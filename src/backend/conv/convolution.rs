@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::shape::{ConvShape, Direction};
 use super::{depthwise, direct, gathered};
 use crate::backend::basic::cast_in;
-use crate::tensor::{Backend, Fresh, Order};
+use crate::tensor::{Backend, Fresh, Order, check_size};
 
 enum Method {
     Depthwise,
@@ -18,7 +18,7 @@ enum Method {
 impl Method {
     fn choose(shape: &ConvShape, like: &Tensor) -> Self {
         let has_better_product = Backend::of(like.device()).is_gpu() || cfg!(feature = "accelerate");
-        if shape.groups > 1 && shape.groups == shape.in_channels {
+        if shape.groups > 1 && shape.groups == shape.in_channels.min(shape.out_channels) {
             Self::Depthwise
         } else if has_better_product || like.dtype() == DType::F64 {
             Self::Gathered
@@ -41,6 +41,7 @@ pub fn convolve(
     if let Some(bias) = bias {
         check(shape, &[(source, &source_dims), (bias, &target_dims[1..2])])?;
     }
+    check_size(&target_dims)?;
     let (source, weight, bias) = (&source.detach(), &weight.detach(), bias.map(Tensor::detach));
     if source_dims.contains(&0) || target_dims.contains(&0) {
         return only_bias(&target_dims, bias.as_ref(), source);

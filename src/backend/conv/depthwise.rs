@@ -1,6 +1,8 @@
-//! Convolutions with a group for each input channel, on the window kernel.
+//! Convolutions with a group for each channel of the input or of the output, on the window kernel.
+//!
+//! The kernel pairs channels one to one. So the side with fewer is repeated when it is read, and summed when written.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::shape::{ConvShape, Direction};
 use crate::backend::basic::{add, cast, channels_last, reshaped};
@@ -17,34 +19,26 @@ pub fn convolve(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Fresh> {
-    let axes = axes(shape);
-    let window = |rows| Window { name: shape.name, axes: &axes, rows };
-    // As one sample, with the output's channels.
-    let kernels = weight.transpose(0, 1)?;
+    let rows = if direction == Direction::ToOutput { Rows::Outputs } else { Rows::Inputs };
+    let window = Window { name: shape.name, axes: &axes(shape), rows };
+    let kernels = reshaped(weight, [&[1, kernel_count(shape)], &weight.dims()[2..]].concat())?;
+    let source = repeated(source, kernel_count(shape))?;
     let dtype = source.dtype();
-    if direction == Direction::ToOutput {
-        return window(Rows::Outputs).weigh(&repeated(shape, source)?, &kernels, bias, dtype);
+    let [_, target_dims] = shape.source_and_target_dims(direction);
+    if target_dims[1] == kernel_count(shape) {
+        return window.weigh(&source, &kernels, bias, dtype);
     }
-    if multiplier(shape) == 1 {
-        return window(Rows::Inputs).weigh(source, &kernels, bias, dtype);
-    }
-    let wide = compute_dtype(dtype);
-    let parts = window(Rows::Inputs).weigh(source, &kernels, None, wide)?.into_tensor();
-    let parts = Order::ChannelsLast.stored_view(&parts)?.reshape(((), multiplier(shape)))?;
-    let sums = sum_rows(&parts, 1, wide)?.into_tensor().reshape(((), shape.in_channels))?;
-    let sums = match bias {
-        Some(bias) => add(&sums, bias, dtype)?,
-        None => cast(&sums, dtype)?,
-    };
-    Ok(sums.with_shape(Order::ChannelsLast.stored(shape.input_dims())).stored_as(Order::ChannelsLast))
+    let parts = window.weigh(&source, &kernels, None, compute_dtype(dtype))?.into_tensor();
+    summed(&parts, target_dims, bias, dtype)
 }
 
 pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<Fresh> {
     let wide = compute_dtype(input.dtype());
+    let kernels = kernel_count(shape);
     let window = Window { name: shape.name, axes: &axes(shape), rows: Rows::KernelTaps };
-    let of_samples = window.weigh(&repeated(shape, input)?, output, None, wide)?.into_tensor();
+    let of_samples = window.weigh(&repeated(input, kernels)?, &repeated(output, kernels)?, None, wide)?.into_tensor();
     let of_samples = Order::ChannelsLast.stored_view(&of_samples)?.reshape((shape.batch, ()))?;
-    let by_tap = sum_columns(&of_samples, wide)?.with_shape((shape.kernel_taps(), shape.out_channels));
+    let by_tap = sum_columns(&of_samples, wide)?.with_shape((shape.kernel_taps(), kernels));
     Ok(cast(&by_tap.into_tensor().t()?, input.dtype())?.with_shape(shape.weight_dims()))
 }
 
@@ -52,19 +46,31 @@ fn axes(shape: &ConvShape) -> Vec<Axis> {
     shape.slides.iter().map(|&slide| slide.into()).collect()
 }
 
-/// How many output channels each input channel has.
-fn multiplier(shape: &ConvShape) -> usize {
-    shape.out_channels / shape.in_channels
+fn kernel_count(shape: &ConvShape) -> usize {
+    shape.in_channels.max(shape.out_channels)
 }
 
-/// The input with a channel for each of the output's.
-fn repeated(shape: &ConvShape, input: &Tensor) -> Result<Tensor> {
-    if multiplier(shape) == 1 {
-        return Ok(input.clone());
+/// `x` with each channel repeated, until it has `channels`.
+fn repeated(x: &Tensor, channels: usize) -> Result<Tensor> {
+    let copies = channels / x.dim(1)?;
+    if copies == 1 {
+        return Ok(x.clone());
     }
-    let elements = Order::ChannelsLast.stored_view(&channels_last(input, input.dtype())?)?.reshape(((), 1))?;
-    let copies = elements.broadcast_as((input.elem_count(), multiplier(shape)))?;
-    let mut dims = shape.input_dims();
-    dims[1] = shape.out_channels;
-    Ok(Order::ChannelsLast.logical_view(reshaped(&copies, Order::ChannelsLast.stored(dims))?))
+    let elements = Order::ChannelsLast.stored_view(&channels_last(x, x.dtype())?)?.reshape(((), 1))?;
+    let elements = elements.broadcast_as((x.elem_count(), copies))?;
+    let mut dims = x.dims().to_vec();
+    dims[1] = channels;
+    Ok(Order::ChannelsLast.logical_view(reshaped(&elements, Order::ChannelsLast.stored(dims))?))
+}
+
+/// Adds up neighbouring channels of `parts`, which leaves the shape `dims`.
+fn summed(parts: &Tensor, dims: Vec<usize>, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
+    let channels = dims[1];
+    let parts = Order::ChannelsLast.stored_view(parts)?.reshape(((), parts.dim(1)? / channels))?;
+    let sums = sum_rows(&parts, 1, parts.dtype())?.into_tensor().reshape(((), channels))?;
+    let sums = match bias {
+        Some(bias) => add(&sums, bias, dtype)?,
+        None => cast(&sums, dtype)?,
+    };
+    Ok(sums.with_shape(Order::ChannelsLast.stored(dims)).stored_as(Order::ChannelsLast))
 }

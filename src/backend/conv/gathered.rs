@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::shape::{ConvShape, Direction};
 use super::sweep::{Block, Phase, pixel_strides};
-use crate::backend::basic::{CAST, PLUS, add_into, cast, channels_last, reshaped};
+use crate::backend::basic::{CAST, PLUS, add_into, cast, channels_last, filled, reshaped};
 use crate::backend::launch::Launch;
 use crate::backend::matmul::{add_product_into, product};
 use crate::backend::window::axis::{Axis, Rule, three};
@@ -25,11 +25,11 @@ pub fn convolve(
     let [sources, targets] = shape.channels_in_a_group(direction);
     let bias = match bias {
         Some(bias) => bias.clone(),
-        None => Tensor::zeros(dims[1], dtype, source.device())?,
+        None => filled(0.0, dims[1], dtype, source.device())?,
     };
     let mut target = Unwritten::new(Order::ChannelsLast.stored(dims.clone()).into(), dtype, source.device())?;
 
-    for phase in Phase::all(shape, direction) {
+    for phase in Phase::all(shape, direction)? {
         let phase = cut(shape, phase, &source, targets)?;
         let filters = if phase.taps() > 0 { Some(filters(shape, direction, &phase, weight)?) } else { None };
         for block in (0..phase.block_count()).map(|index| phase.block(index)) {
@@ -42,7 +42,8 @@ pub fn convolve(
                 let launch = match &filters {
                     Some(filters) => {
                         let patches = padded.patches(group * sources, sources)?;
-                        sums = product(&patches, &filters.get(group)?)?.reshape(&block_dims[..])?;
+                        let filters = filters.narrow(0, group, 1)?.squeeze(0)?;
+                        sums = product(&patches, &filters)?.reshape(&block_dims[..])?;
                         Launch::new(shape.name, &PLUS, &bias).read(&sums)?
                     }
                     None => Launch::new(shape.name, &CAST, &bias),
@@ -61,9 +62,9 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let (input, output) = (five_dims(input)?, five_dims(output)?);
     let [inputs, outputs] = shape.channels_in_a_group(Direction::ToOutput);
     let sums_shape = (shape.out_channels, shape.kernel_taps() * inputs);
-    let sums = Fresh::zeros(sums_shape.into(), compute_dtype(dtype), input.device())?.into_tensor();
+    let sums = filled(0.0, sums_shape, compute_dtype(dtype), input.device())?;
 
-    for phase in Phase::all(shape, Direction::ToOutput) {
+    for phase in Phase::all(shape, Direction::ToOutput)? {
         let phase = cut(shape, phase, &input, outputs)?;
         for block in (0..phase.block_count()).map(|index| phase.block(index)) {
             let padded = Padded::of(&input, &phase, &block)?;
@@ -134,7 +135,7 @@ impl Padded {
         let mut first = inside.layout().start_offset() - source.layout().start_offset();
         if reach.iter().any(|reach| reach.has_zeros()) {
             let dims = Vec::from_iter(reach.iter().map(|reach| reach.length).chain([source.dim(4)?]));
-            whole = Fresh::zeros(dims.into(), source.dtype(), source.device())?.into_tensor();
+            whole = filled(0.0, dims, source.dtype(), source.device())?;
             first = 0;
             add_into(&part(&whole, reach.each_ref().map(|reach| (reach.zeros_before, reach.inside.len())))?, &inside)?;
         }
@@ -149,7 +150,7 @@ impl Padded {
     /// A row for each pixel, with these channels of each tap.
     fn patches(&self, first_channel: usize, channels: usize) -> Result<Tensor> {
         let elements = self.elements.narrow(0, first_channel, self.elements.elem_count() - first_channel)?;
-        let like = elements.get(0)?.broadcast_as([&self.dims[..], &[channels]].concat())?;
+        let like = elements.narrow(0, 0, 1)?.broadcast_as([&self.dims[..], &[channels]].concat())?;
         let launch = Launch::new("gather", &CAST, &like).read_strided(&elements, [&self.strides[..], &[1]].concat())?;
         let [patches] = launch.write(like.dtype()).run()?;
         patches.into_tensor().reshape((self.dims[..4].iter().product::<usize>(), ()))

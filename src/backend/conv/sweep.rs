@@ -12,6 +12,7 @@ use crate::backend::window::axis::{Slide, three};
 
 /// The most elements that one block reads, padding included.
 const MAX_REACH: usize = 1 << 30;
+const MAX_PHASES: usize = 1 << 16;
 
 /// A phase along one axis. Its target `i` is `first_target + i · target_step`, and with its tap `t` that reads the source
 /// `first_source + i · source_step + t · tap_step`.
@@ -103,17 +104,23 @@ pub struct Phase {
 
 impl Phase {
     /// All those of a pass. Each is one block, until it is [`cut`](Self::cut).
-    pub fn all(shape: &ConvShape, direction: Direction) -> impl Iterator<Item = Self> {
+    pub fn all(shape: &ConvShape, direction: Direction) -> Result<impl Iterator<Item = Self>> {
         let batch = shape.batch;
-        let sweeps = three(&shape.slides, Slide::UNIT).map(|slide| match direction {
-            Direction::ToOutput => vec![Sweep::to_output(slide)],
-            Direction::ToInput => (0..slide.stride.min(slide.input)).map(|rest| Sweep::to_input(slide, rest)).collect(),
-        });
-        let counts = sweeps.each_ref().map(Vec::len);
-        (0..counts.iter().product()).map(move |index| {
-            let places = unravel(index, counts);
-            Self { sweeps: std::array::from_fn(|axis| sweeps[axis][places[axis]]), batch, cuts: [1; 4] }
-        })
+        let slides = three(&shape.slides, Slide::UNIT);
+        let counts =
+            slides.map(|slide| if direction == Direction::ToInput { slide.stride.min(slide.input) } else { 1 });
+        let count = counts.into_iter().fold(1, usize::saturating_mul);
+        if count > MAX_PHASES {
+            bail!("{}: the strides multiply to more than the limit of {MAX_PHASES}", shape.name)
+        }
+        let sweep = move |axis: usize, remainder| match direction {
+            Direction::ToOutput => Sweep::to_output(slides[axis]),
+            Direction::ToInput => Sweep::to_input(slides[axis], remainder),
+        };
+        Ok((0..count).map(move |index| {
+            let remainders = unravel(index, counts);
+            Self { sweeps: std::array::from_fn(|axis| sweep(axis, remainders[axis])), batch, cuts: [1; 4] }
+        }))
     }
 
     /// Cuts it into nearly equal blocks of at most `most_pixels`, whose sources have `channels`.

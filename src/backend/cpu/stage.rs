@@ -215,7 +215,7 @@ impl<T: Compute> Scratch<T> {
     }
 
     /// `length` values that start on a cache line, and hold whatever an earlier call left there.
-    pub fn zeroed_at_first(&mut self, length: usize) -> &mut [T] {
+    pub fn values(&mut self, length: usize) -> &mut [T] {
         let block = &mut self.blocks[0];
         block.resize(block.len().max(length + CACHE_LINE), T::default());
         let lead = block.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();

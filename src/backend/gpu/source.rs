@@ -12,7 +12,7 @@ use super::trace::{Id, Reduction, Step, Trace, Tracer, Value};
 use crate::backend::geometry::{Role, Slot};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
-use crate::backend::window::job::WindowJob;
+use crate::backend::window::job::{TERMS_IN_A_BLOCK, WindowJob};
 
 /// The name of every kernel's function.
 pub const ENTRY: &str = "run";
@@ -40,6 +40,7 @@ pub fn print_window(job: &WindowJob, variant: &Variant) -> String {
     let mut printer = Printer { variant, trace: &Trace::default(), text: String::new(), depth: 0 };
     printer.prelude(job.computes_in_f64());
     emit!(printer, "#define FOLD_{:?}", job.fold);
+    emit!(printer, "#define TERMS_IN_A_BLOCK {TERMS_IN_A_BLOCK}u");
     for (index, Access { slot, dtype, .. }) in variant.operands.iter().enumerate() {
         let buffer = buffer_name(*slot);
         match (slot, dtype.as_str()) {

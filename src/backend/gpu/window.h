@@ -5,7 +5,6 @@
 #define SOURCE LOAD3
 #define PARTNER LOAD4
 #define BIAS LOAD5
-#define TERMS_IN_A_BLOCK 256u
 
 const uint index = group * members + member;
 if (index >= args.rows * args.columns) return;

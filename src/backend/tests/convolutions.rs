@@ -83,6 +83,7 @@ fn every_method_is_exact_across_the_edges_of_its_pieces() -> Result<()> {
         // Depthwise: several tasks, leftover channels, and sums longer than a block.
         shape([2, 35, 35, 35], [[20, 3, 2, 1, 1], [9, 3, 1, 1, 1]]),
         shape([2, 2, 6, 2], [unit, [700, 300, 1, 1, 0]]),
+        shape([2, 12, 4, 4], [[7, 2, 2, 1, 1], [6, 3, 2, 1, 0]]),
     ];
     for (index, shape) in shapes.iter().enumerate() {
         let dims = [shape.input_dims(), shape.weight_dims(), shape.output_dims()];

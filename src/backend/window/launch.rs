@@ -5,14 +5,14 @@ use candle_core::{DType, Result, Storage, Tensor, bail};
 
 use super::axis::{Axis, Slide, three};
 use super::job::{Buffer, Fold, WindowJob};
-use super::table::{Rows, Table};
-use crate::backend::basic::channels_last;
+use super::table::{Role, Rows, Table};
+use crate::backend::basic::{channels_last, filled};
 use crate::backend::cpu;
 use crate::backend::dispatch::dispatch;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
 use crate::backend::work::Work;
-use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, compute_dtype};
+use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype};
 
 /// A choice is a tap's number as a float, which is exact up to this.
 const MAX_CHOICES: usize = 1 << 24;
@@ -35,7 +35,7 @@ impl Window<'_> {
     pub fn weigh(self, source: &Tensor, partner: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
         let bias = match bias {
             Some(bias) => bias.detach(),
-            None => Tensor::zeros(source.dim(1)?, source.dtype(), source.device())?,
+            None => filled(0.0, source.dim(1)?, source.dtype(), source.device())?,
         };
         let [sums] = self.run(Fold::Weigh, &[source, partner, &bias.unsqueeze(0)?], [dtype])?;
         Ok(sums)
@@ -58,9 +58,8 @@ impl Window<'_> {
         Ok(sums)
     }
 
-    /// The sizes of the output, of the source or of the partner.
-    fn sizes(self, role: usize) -> Vec<usize> {
-        self.axes.iter().map(|axis| self.rows.counts(axis)[role]).collect()
+    fn sizes(self, role: Role) -> Vec<usize> {
+        self.axes.iter().map(|axis| self.rows.count(axis, role)).collect()
     }
 
     fn run<const N: usize>(self, fold: Fold, operands: &[&Tensor], dtypes: [DType; N]) -> Result<[Fresh; N]> {
@@ -69,7 +68,8 @@ impl Window<'_> {
         let device = source.device();
         let batch = source.dim(0)?;
         let channels = source.dim(1)?;
-        let stored = [&[batch], &self.sizes(0)[..], &[channels]].concat();
+        let stored = [&[batch], &self.sizes(Role::Row)[..], &[channels]].concat();
+        check_size(&stored)?;
 
         let results = if source.elem_count() == 0 || stored.contains(&0) {
             dtypes.iter().map(|&dtype| Fresh::zeros(stored.clone().into(), dtype, device)).collect::<Result<_>>()?
@@ -97,10 +97,10 @@ impl Window<'_> {
             name: self.name,
             fold,
             batch: source.dim(0)?,
-            sizes: three(&self.sizes(0), 1),
+            sizes: three(&self.sizes(Role::Row), 1),
             channels: source.dim(1)?,
-            sources_per_sample: self.sizes(1).iter().product(),
-            partners_per_sample: if shares_partners { 0 } else { self.sizes(2).iter().product() },
+            sources_per_sample: self.sizes(Role::Source).iter().product(),
+            partners_per_sample: if shares_partners { 0 } else { self.sizes(Role::Partner).iter().product() },
             most_taps: table.most_taps,
             read: read.iter().map(buffer).collect(),
             written: dtypes.into(),
@@ -123,7 +123,8 @@ impl Window<'_> {
             |tensor: &Tensor, batch, role| tensor.dims() == [&[batch, channels], &self.sizes(role)[..]].concat();
         let others_fit = match (fold, &operands[1..]) {
             (Fold::Weigh, [partner, bias]) => {
-                (has_shape(partner, 1, 2) || has_shape(partner, batch, 2)) && bias.dims() == [1, channels]
+                [1, batch].into_iter().any(|samples| has_shape(partner, samples, Role::Partner))
+                    && bias.dims() == [1, channels]
             }
             (Fold::Route, [choices]) => choices.shape() == source.shape(),
             (_, others) => others.is_empty(),
@@ -132,7 +133,7 @@ impl Window<'_> {
             compute_dtype(other.dtype()) == compute_dtype(source.dtype()) && other.device().same_device(source.device())
         };
         if !(1..=3).contains(&self.axes.len())
-            || !has_shape(source, batch, 1)
+            || !has_shape(source, batch, Role::Source)
             || !others_fit
             || !operands.iter().all(agrees)
         {

@@ -1,20 +1,25 @@
 //! The taps of three axes, listed for the window kernel.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, ThreadId};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::axis::{Axis, Tap};
-use crate::tensor::{Backend, upload};
+use crate::tensor::{Backend, reserve, upload};
 
 /// The most taps, and the most rows, in a table.
 const MAX_ENTRIES: usize = 1 << 27;
 /// The most pixels in a sample, or taps in a kernel.
 const MAX_PIXELS: usize = 1 << 31;
 
-/// The latest tables are kept, so that a step on a GPU uploads none.
-static KEPT: Mutex<Vec<(Key, Arc<Table>)>> = Mutex::new(Vec::new());
+thread_local! {
+    /// The tables last used, the latest first, so that a step on a GPU uploads none. Each thread has its own, because
+    /// on CUDA nothing orders one thread's uploads and frees with another's launches.
+    static KEPT: RefCell<VecDeque<(Key, Rc<Table>)>> = const { RefCell::new(VecDeque::new()) };
+}
+
 const MOST_KEPT_TABLES: usize = 1024;
 const MOST_KEPT_ENTRIES: usize = 1 << 22;
 
@@ -29,8 +34,16 @@ pub enum Rows {
     KernelTaps,
 }
 
+/// The three things that a tap joins.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Row,
+    Source,
+    Partner,
+}
+
 impl Rows {
-    /// Of an input, an output and a tap's number: the row, the source and the partner.
+    /// An input, an output and a tap's number, in the order of [`Role`].
     fn roles(self, input: usize, output: usize, number: usize) -> [usize; 3] {
         match self {
             Self::Outputs => [output, input, number],
@@ -39,9 +52,9 @@ impl Rows {
         }
     }
 
-    /// How many rows, sources and partners `axis` has.
-    pub fn counts(self, axis: &Axis) -> [usize; 3] {
-        self.roles(axis.input, axis.output, axis.kernel())
+    /// How many rows, sources or partners `axis` has.
+    pub fn count(self, axis: &Axis, role: Role) -> usize {
+        self.roles(axis.input, axis.output, axis.kernel())[role as usize]
     }
 }
 
@@ -63,34 +76,37 @@ struct Key {
     rows: Rows,
     dtype: DType,
     backend: Backend,
-    /// On CUDA each thread has a stream of its own, and nothing orders one's upload before another's launch.
-    thread: ThreadId,
 }
 
 impl Table {
     /// `dtype` is that of the weights.
-    pub fn of(name: &str, axes: [Axis; 3], rows: Rows, dtype: DType, device: &Device) -> Result<Arc<Self>> {
-        let key = Key { axes, rows, dtype, backend: Backend::of(device), thread: thread::current().id() };
-        let kept = || KEPT.lock().unwrap_or_else(PoisonError::into_inner);
-        let fits = |(known, table): &&(Key, Arc<Self>)| *known == key && table.starts.device().same_device(device);
-        if let Some((_, table)) = kept().iter().rfind(fits) {
-            return Ok(table.clone());
+    pub fn of(name: &str, axes: [Axis; 3], rows: Rows, dtype: DType, device: &Device) -> Result<Rc<Self>> {
+        let key = Key { axes, rows, dtype, backend: Backend::of(device) };
+        let fits = |(known, table): &(Key, Rc<Self>)| *known == key && table.starts.device().same_device(device);
+        let known = KEPT.with_borrow_mut(|kept| kept.remove(kept.iter().position(fits)?));
+        if let Some((key, table)) = known {
+            KEPT.with_borrow_mut(|kept| kept.push_front((key, table.clone())));
+            return Ok(table);
         }
-        let table = Arc::new(Self::new(name, &key, device)?);
-        let mut kept = kept();
-        let entries: usize = kept.iter().map(|(_, table)| table.starts.elem_count() + table.weights.elem_count()).sum();
-        if kept.len() >= MOST_KEPT_TABLES || entries > MOST_KEPT_ENTRIES {
-            kept.clear();
+        let table = Rc::new(Self::new(name, &key, device)?);
+        if table.entries() <= MOST_KEPT_ENTRIES {
+            KEPT.with_borrow_mut(|kept| {
+                kept.push_front((key, table.clone()));
+                forget_the_oldest(kept);
+            });
         }
-        kept.push((key, table.clone()));
         Ok(table)
     }
 
+    fn entries(&self) -> usize {
+        self.starts.elem_count() + self.weights.elem_count()
+    }
+
     fn new(name: &str, &Key { axes, rows, dtype, .. }: &Key, device: &Device) -> Result<Self> {
-        let counts = axes.map(|axis| rows.counts(&axis));
-        let pixels = |role: usize| counts.iter().fold(1usize, |pixels, counts| pixels.saturating_mul(counts[role]));
-        let row_count: usize = counts.iter().map(|counts| counts[0]).sum();
-        if (0..3).any(|role| pixels(role) > MAX_PIXELS) {
+        let counts = |role| axes.map(|axis| rows.count(&axis, role));
+        let pixels = |role| counts(role).into_iter().fold(1, usize::saturating_mul);
+        let row_count: usize = counts(Role::Row).iter().sum();
+        if [Role::Row, Role::Source, Role::Partner].into_iter().any(|role| pixels(role) > MAX_PIXELS) {
             bail!("{name}: an input, an output or a kernel has more than the limit of {MAX_PIXELS} pixels")
         }
         if row_count > MAX_ENTRIES || !has_few_taps(&axes) {
@@ -98,17 +114,18 @@ impl Table {
         }
 
         // A counting sort by row, which keeps the order within each.
-        let mut starts = vec![0u32; row_count + 1];
+        let mut starts = zeros::<u32>(row_count + 1)?;
         each_tap(&axes, rows, |row, _, _| starts[row + 1] += 1);
         let mut lengths = starts[1..].iter();
-        let longest = counts.map(|[rows, ..]| lengths.by_ref().take(rows).max().map_or(0, |&length| length as usize));
+        let longest =
+            counts(Role::Row).map(|rows| lengths.by_ref().take(rows).max().map_or(0, |&length| length as usize));
         for row in 0..row_count {
             starts[row + 1] += starts[row];
         }
         // A GPU has no empty buffers.
         let tap_count = starts[row_count].max(1) as usize;
-        let mut taps = vec![[0u32; 2]; tap_count];
-        let mut weights = vec![0f64; tap_count];
+        let mut taps = zeros::<[u32; 2]>(tap_count)?;
+        let mut weights = zeros::<f64>(tap_count)?;
         let mut next = starts.clone();
         each_tap(&axes, rows, |row, source_and_partner, weight| {
             taps[next[row] as usize] = source_and_partner;
@@ -125,6 +142,21 @@ impl Table {
     }
 }
 
+fn zeros<T: Default>(count: usize) -> Result<Vec<T>> {
+    let mut values = reserve(count)?;
+    values.resize_with(count, T::default);
+    Ok(values)
+}
+
+fn forget_the_oldest(kept: &mut VecDeque<(Key, Rc<Table>)>) {
+    let mut entries = 0;
+    let within_limit = kept.iter().take(MOST_KEPT_TABLES).take_while(|(_, table)| {
+        entries += table.entries();
+        entries <= MOST_KEPT_ENTRIES
+    });
+    kept.truncate(within_limit.count());
+}
+
 /// It stops counting at the limit.
 fn has_few_taps(axes: &[Axis; 3]) -> bool {
     let mut count = 0;
@@ -139,15 +171,15 @@ fn has_few_taps(axes: &[Axis; 3]) -> bool {
 fn each_tap(axes: &[Axis; 3], rows: Rows, mut visit: impl FnMut(usize, [u32; 2], f64)) {
     let mut rows_before = 0;
     for (index, axis) in axes.iter().enumerate() {
-        let stride = |role: usize| axes[index + 1..].iter().map(|inner| rows.counts(inner)[role]).product::<usize>();
-        let source_stride = stride(1);
-        let partner_stride = stride(2);
+        let stride = |role| axes[index + 1..].iter().map(|inner| rows.count(inner, role)).product::<usize>();
+        let source_stride = stride(Role::Source);
+        let partner_stride = stride(Role::Partner);
         for place in 0..axis.output {
             axis.taps(place, |Tap { input, number, weight }| {
                 let [row, source, partner] = rows.roles(input, place, number);
                 visit(rows_before + row, [(source * source_stride) as u32, (partner * partner_stride) as u32], weight);
             });
         }
-        rows_before += rows.counts(axis)[0];
+        rows_before += rows.count(axis, Role::Row);
     }
 }

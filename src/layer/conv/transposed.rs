@@ -49,8 +49,9 @@ options! {
     check {
         ConvTransposeNdFuncOptions { stride, padding, output_padding, groups, dilation }.check()?;
         require_extents!(kernel_size, 1);
-        require!(in_channels > 0 && in_channels.is_multiple_of(groups), in_channels, "a positive multiple of groups ({groups})");
-        require!(out_channels > 0 && out_channels.is_multiple_of(groups), out_channels, "a positive multiple of groups ({groups})");
+        let splits = |channels: usize| channels > 0 && channels.is_multiple_of(groups);
+        require!(splits(in_channels), in_channels, "a positive multiple of groups ({groups})");
+        require!(splits(out_channels), out_channels, "a positive multiple of groups ({groups})");
         require!(padding_mode == PaddingMode::Zeros, padding_mode, "zeros");
         require!(bias || bias_init.is_none(), bias, "true when there is a bias_init");
     }

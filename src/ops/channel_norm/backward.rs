@@ -9,6 +9,12 @@ use crate::autograd::{Gradient, Term, Terms};
 use crate::backend::{Kernel, Launch, mul, sum_rows};
 use crate::tensor::Order;
 
+#[derive(Clone, Copy)]
+pub enum Parameter {
+    Weight,
+    Bias,
+}
+
 pub struct Kept {
     pub sets: Sets,
     /// Not needed where the statistics are fixed and the parameters frozen.
@@ -19,8 +25,8 @@ pub struct Kept {
     pub fixed_scale: Option<Tensor>,
     pub centred: bool,
     pub wants_input: bool,
-    /// For each of the op's parameters that wants a gradient: 0 for the weight or 1 for the bias, and its dtype.
-    pub parameters: Vec<Option<(usize, DType)>>,
+    /// For each of the op's parameters that wants a gradient: which it is, and its dtype.
+    pub parameters: Vec<Option<(Parameter, DType)>>,
 }
 
 impl Kept {
@@ -38,7 +44,10 @@ impl Kept {
         let inputs = [&by_bias, &along, &moments.drift, &moments.inverse_std, &self.weight];
         let [by_weight, weighted @ ..] = sets.map::<3>(&BY_PARAMETERS, &[], &inputs)?;
         for wanted in &self.parameters {
-            let sum = wanted.map(|(role, dtype)| sum_rows([&by_weight, &by_bias][role], 0, dtype));
+            let sum = wanted.map(|(parameter, dtype)| match parameter {
+                Parameter::Weight => sum_rows(&by_weight, 0, dtype),
+                Parameter::Bias => sum_rows(&by_bias, 0, dtype),
+            });
             terms.push(sum.transpose()?.map(Term::from));
         }
         if self.wants_input && self.fixed_scale.is_none() {

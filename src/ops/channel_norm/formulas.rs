@@ -52,8 +52,10 @@ impl Map<4, 4, 3> for Spread {
     fn apply<R: Real>([sum, squares, shrink, centre]: [R; 4], [count, centred, eps]: [R; 3]) -> [R; 4] {
         let drift = sum / count * centred;
         let variance = (squares / count - drift.square()).max(0.0);
+        // A smaller variance is lost in that subtraction. Dividing by it would magnify the drift's rounding error.
+        let noise = drift.square() * if R::IS_F64 { f64::EPSILON } else { f32::EPSILON.into() };
         // The floor keeps a constant set finite when eps is zero or has shrunk away.
-        let floored = (variance + eps * shrink * shrink).max(if R::IS_F64 { 1e-300 } else { 1e-37 });
+        let floored = (variance.max(noise) + eps * shrink * shrink).max(if R::IS_F64 { 1e-300 } else { 1e-37 });
         let unbiased = variance * (count / (count - 1.0)) / shrink / shrink;
         [drift, R::from(1.0) / floored.sqrt(), (centre + drift) / shrink, unbiased]
     }
@@ -82,23 +84,12 @@ impl Map<3, 1, 3> for Follow {
     }
 }
 
-/// The scale and the shift of a channel's deviations.
-pub struct Affine;
-
-impl Map<4, 2, 0> for Affine {
-    #[inline(always)]
-    fn apply<R: Real>([drift, inverse_std, weight, bias]: [R; 4], _: [R; 0]) -> [R; 2] {
-        let scale = inverse_std * weight;
-        [scale, (-drift).mul_add(scale, bias)]
-    }
-}
-
 pub struct Normalise;
 
-impl Map<5, 1, 0> for Normalise {
+impl Map<6, 1, 0> for Normalise {
     #[inline(always)]
-    fn apply<R: Real>([x, shrink, centre, scale, shift]: [R; 5], _: [R; 0]) -> [R; 1] {
-        [deviation(x, shrink, centre).mul_add(scale, shift)]
+    fn apply<R: Real>([x, shrink, centre, drift, scale, bias]: [R; 6], _: [R; 0]) -> [R; 1] {
+        [(deviation(x, shrink, centre) - drift).mul_add(scale, bias)]
     }
 }
 

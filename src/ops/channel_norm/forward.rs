@@ -2,13 +2,13 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::backward::Kept;
-use super::formulas::{Affine, Normalise};
+use super::backward::{Kept, Parameter};
+use super::formulas::Normalise;
 use super::sets::Sets;
 use super::statistics::{Moments, Running};
 use super::stock;
 use crate::autograd::{Op, is_recomputing, prefers_stock_ops};
-use crate::backend::{Kernel, Launch};
+use crate::backend::{Kernel, Launch, filled, mul};
 use crate::ops::spatial::unfit;
 use crate::tensor::{Fresh, Order, check_float, check_same_device, check_same_dtype, is_half, storage_address};
 
@@ -60,24 +60,24 @@ impl ChannelNorm<'_> {
     }
 
     fn normalise(&self, sets: Sets, x: &Tensor, moments: Moments, fixed: Option<Running>) -> Result<Tensor> {
-        const AFFINE: Kernel = Kernel::map::<Affine, _, _, _>();
         const NORMALISE: Kernel = Kernel::map::<Normalise, _, _, _>();
         if prefers_stock_ops() {
             return stock::normalise(sets, x, fixed, [self.weight, self.bias], self.centred, self.eps);
         }
         let op = Op::new(self.name, &self.inputs(x));
-        let zeros = || Tensor::zeros(sets.channels, sets.wide, x.device());
-        let weight = self.weight.map_or_else(|| zeros()?.affine(1.0, 1.0), |weight| Ok(op.keep(weight)))?;
-        let bias = self.bias.map_or_else(zeros, |bias| Ok(bias.detach()))?;
-        let [scale, shift] = sets.map(&AFFINE, &[], &[&moments.drift, &moments.inverse_std, &weight, &bias])?;
+        let constant = |value| filled(value, sets.channels, sets.wide, x.device());
+        let weight = self.weight.map_or_else(|| constant(1.0), |weight| Ok(op.keep(weight)))?;
+        let bias = self.bias.map_or_else(|| constant(0.0), |bias| Ok(bias.detach()))?;
+        let scale = mul(&moments.inverse_std, &weight, sets.wide)?.into_tensor();
 
-        let of_channels = [&moments.shrink, &moments.centre, &scale, &shift].map(|values| sets.spread(values));
+        let of_channels =
+            [&moments.shrink, &moments.centre, &moments.drift, &scale, &bias].map(|values| sets.spread(values));
         let of_channels: Vec<Tensor> = of_channels.into_iter().collect::<Result<_>>()?;
         let launch = of_channels.iter().try_fold(Launch::new(self.name, &NORMALISE, x).read(x)?, Launch::read)?;
         let [y] = launch.write_in(Order::inherited(&[x]), x.dtype()).run()?;
 
-        let parameters =
-            [self.weight, self.bias].into_iter().enumerate().filter_map(|(role, tensor)| Some((role, tensor?)));
+        let parameters = [(Parameter::Weight, self.weight), (Parameter::Bias, self.bias)];
+        let parameters = parameters.into_iter().filter_map(|(role, tensor)| Some((role, tensor?)));
         let wanted =
             parameters.zip(1..).map(|((role, tensor), index)| op.wants(index).then_some((role, tensor.dtype())));
         let parameters = Vec::from_iter(wanted);
@@ -133,12 +133,14 @@ impl ChannelNorm<'_> {
         }
         if let [Some(mean), Some(variance)] = running
             && self.training
-            && [mean, variance]
-                .iter()
-                .any(|tensor| tensor.layout().has_internal_overlap() || storage_address(tensor) == storage_address(x))
+            && !(stands_alone(mean, [x, variance]) && stands_alone(variance, [x, mean]))
         {
             bail!("{name}: the running statistics are updated in place, so each needs storage of its own")
         }
         Ok(())
     }
+}
+
+fn stands_alone(tensor: &Tensor, others: [&Tensor; 2]) -> bool {
+    !tensor.layout().has_internal_overlap() && !others.map(storage_address).contains(&storage_address(tensor))
 }

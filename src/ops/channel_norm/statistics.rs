@@ -64,7 +64,7 @@ impl Running<'_> {
     /// Moves one of the two toward the mean of what the runs `measured`.
     pub(super) fn follow(self, sets: Sets, running: &Tensor, measured: &Tensor) -> Result<()> {
         const KERNEL: Kernel = Kernel::map::<Follow, _, _, _>();
-        let sum = if sets.runs == 1 { measured.get(0)? } else { sum_rows(measured, 0, sets.wide)?.into_tensor() };
+        let sum = if sets.runs == 1 { measured.squeeze(0)? } else { sum_rows(measured, 0, sets.wide)?.into_tensor() };
         let batches = match self.batches {
             Some(batches) => batches.clone(),
             None => Tensor::zeros((), DType::I64, running.device())?,

@@ -193,5 +193,13 @@ fn absurd_sizes_are_errors_and_never_aborts() -> Result<()> {
             assert!(["limit", "memory", "too large"].iter().any(|cause| message.contains(cause)), "{layer}: {message}");
         }
     }
+
+    let stretching = json!({"type": "ConvTranspose1d", "in_channels": 1, "out_channels": 1, "kernel_size": 1});
+    let stretching = build(json!([with(stretching, "stride", json!(1 << 20))]))?;
+    assert_refused(stretching.forward(&counting((1, 1, 2))), &["conv_transpose1d", "strides", "limit"]);
+    let padded = build(json!([with(conv(1, 4, 1), "padding", json!(2 * vast))]))?;
+    assert_refused(padded.forward(&x), &["too large"]);
+    let pool = build(json!([{"type": "AdaptiveAvgPool3d", "output_size": vast}]))?;
+    assert_refused(pool.forward(&counting((0, 1, 1, 1, 1))), &["too large"]);
     Ok(())
 }

@@ -72,6 +72,20 @@ fn statistics_are_accurate_far_from_zero_and_at_any_size() -> Result<()> {
 }
 
 #[test]
+fn a_constant_channel_normalises_to_nearly_zero() -> Result<()> {
+    for eps in [1e-5, 1e-30] {
+        for value in [0.1, 12345.678, 1e10, -1e20, 3e38] {
+            for count in [3, 49, 1000, 600_001] {
+                let model = build(json!([{"type": "BatchNorm1d", "num_features": 1, "eps": eps}]))?;
+                let y = model.forward(&column(&vec![value; count], DType::F32))?;
+                assert!(largest(&values(&y)) < 0.01, "{count} of {value}, eps {eps}: {}", values(&y)[0]);
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn without_momentum_every_batch_weighs_the_same_across_a_save() -> Result<()> {
     let model = build(json!([{"type": "BatchNorm1d", "num_features": 1, "momentum": null}]))?;
     model.forward(&column(&[1.0, 3.0], DType::F32))?;
@@ -175,6 +189,7 @@ fn the_functions_move_the_statistics_that_they_are_given() -> Result<()> {
         NormFuncOptions::default().eps(0.0),
     )?;
     assert_eq!(values(&y), [-0.875, 0.125, 1.125, 2.125]);
+    assert_refused(functional::batch_norm(&x, Some((&mean, &mean)), None, None, options), &["storage of its own"]);
     Ok(())
 }
 
@@ -198,5 +213,15 @@ fn dropout2d_drops_whole_channels_and_resumes_its_stream() -> Result<()> {
 
     let overwritten = functional::dropout2d(&x, DropoutFuncOptions::default().p(1.0).inplace(true))?;
     assert!(overwritten.id() == x.id() && largest(&values(&x)) == 0.0);
+    Ok(())
+}
+
+#[test]
+fn dropout2d_drops_infinities_and_keeps_nan() -> Result<()> {
+    for inplace in [false, true] {
+        let x = column(&[f64::INFINITY, f64::NEG_INFINITY, f64::NAN], DType::F32);
+        let y = values(&functional::dropout2d(&x, DropoutFuncOptions::default().p(1.0).inplace(inplace))?);
+        assert!(y[..2] == [0.0; 2] && y[2].is_nan(), "{y:?}");
+    }
     Ok(())
 }

@@ -31,7 +31,7 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let output_storage = output.storage_and_layout().0;
     let input = room::values(input, &input_storage, &input_dims)?;
     let output = room::values(output, &output_storage, &output_dims)?;
-    let phase = Phase::all(shape, Direction::ToOutput).next().expect("toward the output there is one");
+    let phase = Phase::all(shape, Direction::ToOutput)?.next().expect("toward the output there is one");
     let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, shape.in_channels / shape.groups)?;
     let filters = Filters::new(shape, Direction::ToOutput, &phase, instructions);
 
@@ -94,7 +94,7 @@ fn packed<'a, 'b>(
     width: usize,
     scratch: &'a mut Scratch<f32>,
 ) -> &'a [f32] {
-    let strip = scratch.zeroed_at_first(pixels.len() * width);
+    let strip = scratch.values(pixels.len() * width);
     for (row, pixel) in strip.chunks_mut(width).zip(pixels) {
         row[..channels.len()].copy_from_slice(&pixel[channels.clone()]);
     }

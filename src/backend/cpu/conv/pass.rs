@@ -42,7 +42,7 @@ pub fn convolve(
         tally.additions += shape.kernel_taps() * source_dims[1] / shape.groups;
     });
 
-    for phase in Phase::all(shape, direction) {
+    for phase in Phase::all(shape, direction)? {
         let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, source_dims[1] / shape.groups)?;
         let filters = Filters::new(shape, direction, &phase, instructions);
         let strip_count = filters.strip_count();

@@ -67,7 +67,7 @@ impl<'a> Source<'a> {
         let gap = if self.channels.is_multiple_of(8 * FLOATS_IN_A_LINE) { FLOATS_IN_A_LINE } else { 0 };
         let pitch = self.channels + gap;
         let [samples, depth, height, width] = reach.each_ref().map(|reach| reach.length);
-        let copy = self.copy.zeroed_at_first(samples * depth * height * width * pitch);
+        let copy = self.copy.values(samples * depth * height * width * pitch);
         let along = &reach[3];
 
         for (index, line) in copy.chunks_mut(width * pitch).enumerate() {

@@ -1,0 +1,31 @@
+//! The product with constants, some of which drop their elements.
+
+use candle_core::{Result, Tensor};
+
+use crate::autograd::{Gradient, Op};
+use crate::backend::{Kernel, Launch};
+use crate::formula::{Map, Real, mul_or_zero};
+use crate::tensor::Order;
+
+struct Masked;
+
+impl Map<2, 1, 0> for Masked {
+    #[inline(always)]
+    fn apply<R: Real>([x, factor]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [mul_or_zero(x, factor)]
+    }
+}
+
+/// `x · factors`, rounded once, where zero times infinity is zero. The factors, in any float dtype, broadcast to `x`.
+pub fn mask(name: &'static str, x: &Tensor, factors: Tensor, inplace: bool) -> Result<Tensor> {
+    const KERNEL: Kernel = Kernel::map::<Masked, _, _, _>();
+    let launch = Launch::new(name, &KERNEL, x);
+    if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
+        let [] = launch.update(x)?.read(&factors)?.run()?;
+        return Ok(x.clone());
+    }
+    let [product] = launch.read(x)?.read(&factors)?.write_in(Order::inherited(&[x]), x.dtype()).run()?;
+    Op::new(name, &[x]).twice_differentiable().record(product, move |grad| {
+        Ok(vec![Some(Gradient::made_by_op(mask(name, &grad, factors.clone(), false)?).into())])
+    })
+}
