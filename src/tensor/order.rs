@@ -13,6 +13,16 @@ const REMEMBERED: usize = 64;
 
 thread_local!(static RECENT: RefCell<VecDeque<TensorId>> = const { RefCell::new(VecDeque::new()) });
 
+/// Whether it is remembered. One that stays in use is never forgotten.
+fn recall(id: TensorId) -> bool {
+    RECENT.with_borrow_mut(|recent| {
+        let Some(place) = recent.iter().position(|&known| known == id) else { return false };
+        recent.remove(place);
+        recent.push_front(id);
+        true
+    })
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
     RowMajor,
@@ -32,9 +42,7 @@ impl Order {
     /// contiguous result, as many of candle's ops do.
     pub fn inherited(inputs: &[&Tensor]) -> Self {
         let began_here = |input: &&Tensor| {
-            Self::of(input) == Self::ChannelsLast
-                && input.rank() == inputs[0].rank()
-                && RECENT.with_borrow(|recent| recent.contains(&input.id()))
+            Self::of(input) == Self::ChannelsLast && input.rank() == inputs[0].rank() && recall(input.id())
         };
         if inputs.iter().any(began_here) { Self::ChannelsLast } else { Self::RowMajor }
     }

@@ -6,7 +6,7 @@ use candle_layers::functional::{add, avg_pool2d, cat, mul, narrow, transpose};
 use candle_layers::*;
 use serde_json::json;
 
-use super::build;
+use super::{build, counting};
 use crate::common::*;
 
 /// The same values, as a pool leaves them.
@@ -71,5 +71,14 @@ fn the_gradients_of_parameters_are_contiguous() -> Result<()> {
     let model = build(json!([conv(1), {"type": "batch_norm2d", "num_features": 4}, "relu", conv(4)]))?;
     let gradients = autograd::backward(&model.forward(&random((2, 4, 5, 5), 0))?)?;
     assert!(model.parameters().iter().all(|parameter| gradients.get(parameter).unwrap().is_contiguous()));
+    Ok(())
+}
+
+#[test]
+fn a_tensor_that_stays_in_use_keeps_passing_on_its_order() -> Result<()> {
+    let x = avg_pool2d(&counting((2, 3, 4, 4)), AvgPool2dOptions::new(2))?;
+    for _ in 0..200 {
+        assert_eq!(relu(&x, Default::default())?.stride(), [12, 1, 6, 3]);
+    }
     Ok(())
 }
