@@ -241,7 +241,8 @@ impl<'a> Launch<'a> {
 
     fn rows_and_columns(&self) -> (usize, usize) {
         let dims = self.like.dims().iter().enumerate();
-        let rows = dims.filter(|&(dim, _)| Some(dim) != self.along).map(|(_, size)| size).product();
+        let others = dims.filter(|&(dim, _)| Some(dim) != self.along);
+        let rows = others.fold(1usize, |rows, (_, &size)| rows.saturating_mul(size));
         (rows, self.along.map_or(1, |dim| self.like.dims()[dim]))
     }
 

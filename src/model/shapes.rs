@@ -30,8 +30,7 @@ fn through_layer(layer: &LayerConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
 fn through_row(name: &str, options: &dyn AnyOptions, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
     options.check_fields()?;
     let misfit = |dims: &Dims, cause: String| {
-        let sizes = Vec::from_iter(dims.iter().map(|size| size.map_or("?".into(), |size| size.to_string())));
-        Invalid::new(format!("{name} gets the shape [{}] from the layers before it, but {cause}", sizes.join(", ")))
+        Invalid::new(format!("{name} gets the shape {} from the layers before it, but {cause}", printed(dims)))
     };
     let ranks = options.ranks();
     let of_a_rank = those_that_fit(shapes, |dims| match (ranks.contains(&dims.len()), dims.len() < *ranks.start()) {
@@ -48,17 +47,26 @@ fn through_row(name: &str, options: &dyn AnyOptions, shapes: Vec<Dims>) -> Check
 
 /// If none does, the error is that of the likeliest input: the one with a batch, and with no needless dimensions.
 fn those_that_fit(shapes: Vec<Dims>, through: impl Fn(Dims) -> Checked<Dims>) -> Checked<Vec<Dims>> {
+    let likeliest = shapes.iter().position(|dims| matches!(dims[..], [None, _, ..])).unwrap_or(0);
     let (fitting, errors): (Vec<_>, Vec<_>) = shapes.into_iter().map(through).partition(Result::is_ok);
-    if fitting.is_empty() { errors.into_iter().take(2).rev().collect() } else { fitting.into_iter().collect() }
+    if fitting.is_empty() { errors.into_iter().skip(likeliest).collect() } else { fitting.into_iter().collect() }
+}
+
+fn printed(dims: &Dims) -> String {
+    let sizes = Vec::from_iter(dims.iter().map(|size| size.map_or("?".into(), |size| size.to_string())));
+    format!("[{}]", sizes.join(", "))
 }
 
 /// For the layers that take any rank, and care only for the size of the last dimension.
 fn through_last_dimension(layer: &LayerConfig, mut dims: Dims) -> Checked<Dims> {
     let rank = dims.len();
     let width = dims[rank - 1];
+    // The likely mistake is then a missing `flatten`.
+    let has_other_sizes = dims[..rank - 1].iter().any(Option::is_some);
+    let whole = if has_other_sizes { format!(", the last size of {}", printed(&dims)) } else { String::new() };
     let expect = |field: &str, wanted: Option<usize>| match width.zip(wanted) {
         Some((given, wanted)) if given != wanted => {
-            Err(Invalid::new(format!("calls for {wanted}, but the layers before it give {given} features"))
+            Err(Invalid::new(format!("calls for {wanted}, but the layers before it give {given} features{whole}"))
                 .within(field))
         }
         _ => Ok(wanted),

@@ -123,7 +123,9 @@ fn a_config_whose_shapes_cannot_fit_is_refused() {
     let image = json!({"type": "unflatten", "dim": 1, "unflattened_size": [1, 4, 4]});
     let mean = json!({"type": "adaptive_avg_pool2d", "output_size": 2});
     let norm = |name: &str, channels: usize| json!({"type": name, "num_features": channels});
-    let cases: [(Value, &[&str]); 7] = [
+    let cases: [(Value, &[&str]); 9] = [
+        (json!([image, conv(1, 2, 3), linear(8, 2)]), &["layers[2].in_features", "the last size of [?, 2, 2, 2]"]),
+        (json!([image, {"type": "upsample", "size": 8, "mode": "linear"}]), &["layers[1]", "[?, 1, 4, 4] from"]),
         (json!([conv(3, 8, 3), "relu", conv(4, 8, 3)]), &["layers[2]", "conv2d", "[?, 8, ?, ?]", "in_channels is 4"]),
         (json!([conv(3, 8, 3), norm("BatchNorm2d", 4)]), &["layers[1]", "num_features is 4, not 8"]),
         (json!([conv(3, 8, 3), norm("BatchNorm3d", 8)]), &["layers[1]", "at least 5 dimensions"]),
