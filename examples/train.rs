@@ -73,6 +73,13 @@ fn optimiser_path(folder: &Path, epochs: usize) -> PathBuf {
     folder.join(format!("optimiser/epoch-{epochs}.safetensors"))
 }
 
+/// Each one's start and size. A lone last sample joins the batch before it, since BatchNorm can't train on one.
+fn batches(count: usize, size: usize) -> impl Iterator<Item = (usize, usize)> {
+    let starts_end = if count % size == 1 { count - 1 } else { count };
+    let starts = (0..starts_end).step_by(size);
+    starts.map(move |start| (start, if starts_end - start <= size { count - start } else { size }))
+}
+
 impl Run {
     fn start(args: &Args, setup: String) -> Result<Self> {
         let path = args.config.clone().unwrap_or_else(|| common::digits("config.json"));
@@ -118,8 +125,7 @@ impl Run {
         // On a GPU the host waits only when the epoch ends, so the sum of the losses stays there too.
         let total = defer_checks(|| {
             let mut total = Tensor::zeros((), DType::F32, &args.device)?;
-            for start in (0..training.count()).step_by(args.batch_size.get()) {
-                let size = args.batch_size.get().min(training.count() - start);
+            for (start, size) in batches(training.count(), args.batch_size.get()) {
                 let batch = training.select(&order.narrow(0, start, size)?)?;
                 let loss = cross_entropy(&self.model.forward_t(&batch.inputs, true)?, &batch.labels)?;
                 self.optimiser.backward_step(&loss)?;
@@ -175,7 +181,7 @@ fn main() -> Result<()> {
     let setup = format!("--seed {seed} --lr {lr} --batch-size {batch_size} on {}", data.fingerprint()?);
     let mut run = if args.resume { Run::resume(&args, setup)? } else { Run::start(&args, setup)? };
     // Before anything in the output folder is replaced.
-    run.loss(&data).context("the model does not fit the data")?;
+    run.loss(&data).context("the model does not fit the data, whose samples are flattened")?;
     println!("{}\n{} samples to train on, {} held out", run.model, training.count(), held_out.count());
 
     if !args.resume {

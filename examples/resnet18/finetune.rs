@@ -10,38 +10,40 @@ use candle_core::{DType, Device, ModuleT, Tensor};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::{AdamW, Optimizer};
 use candle_layers::{Generator, Layer, LinearOptions, SaveOptions, autograd, checkpoint};
-use indicatif::{ProgressBar, ProgressIterator, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use crate::images::{self, ImageFolder, MEAN, STD};
+use crate::folder::{self, Class};
+use crate::images::{self, MEAN, STD};
 use crate::model::{FEATURES, ResNet};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Fine-tuning")]
+#[group(id = "fine-tuning", requires = "train", conflicts_with_all = ["pictures", "images", "logits"])]
 pub struct Args {
     /// Fine-tune on this folder, which has a subfolder of pictures for each class. A fifth of them are held out
-    #[arg(long, conflicts_with_all = ["pictures", "images", "logits"])]
+    #[arg(long)]
     pub train: Option<PathBuf>,
     /// The folder to save the tuned model in. It must not hold one yet
-    #[arg(long, default_value = "out/resnet18-tuned", requires = "train")]
+    #[arg(long, default_value = "out/resnet18-tuned")]
     out: PathBuf,
     /// The number of epochs
-    #[arg(long, default_value = "3", requires = "train")]
+    #[arg(long, default_value = "3")]
     epochs: NonZeroUsize,
     /// The most pictures in a step
-    #[arg(long, default_value = "16", requires = "train")]
+    #[arg(long, default_value = "16")]
     batch_size: NonZeroUsize,
     /// The first learning rate. It falls evenly to zero
-    #[arg(long, default_value_t = 3e-4, requires = "train")]
+    #[arg(long, default_value_t = 3e-4)]
     lr: f64,
     /// The side of the square that each picture is resized to
-    #[arg(long, default_value_t = 224, requires = "train", value_parser = clap::value_parser!(u32).range(33..=4096))]
+    #[arg(long, default_value_t = 224, value_parser = clap::value_parser!(u32).range(33..=4096))]
     size: u32,
     /// The seed of the classifier and of the shuffling
-    #[arg(long, default_value_t = 0, requires = "train")]
+    #[arg(long, default_value_t = 0)]
     seed: u64,
     /// A safetensors file to write the first step's batch, classifier, loss, gradients and running statistics to
-    #[arg(long, requires = "train")]
+    #[arg(long)]
     first_step: Option<PathBuf>,
 }
 
@@ -62,31 +64,46 @@ impl Batch {
 
 pub fn run(mut model: ResNet, folder: &Path, args: &Args, device: &Device) -> Result<()> {
     ensure!(args.lr > 0.0 && args.lr.is_finite(), "--lr must be more than 0, but is {}", args.lr);
-    let weights = args.out.join("model.safetensors");
-    ensure!(!weights.exists(), "{} exists; give another --out, or remove it", weights.display());
-    let ImageFolder { classes, samples } = ImageFolder::list(folder)?;
-    let [training, held_out] = read_and_split(&samples, args.size)?;
+    let [weights, config] = ["model.safetensors", "config.json"].map(|name| args.out.join(name));
+    for path in [&weights, &config] {
+        ensure!(!path.exists(), "{} exists; give another --out, or remove it", path.display());
+    }
+    let classes = folder::classes(folder)?;
+    classes.iter().for_each(describe);
+    let [training, held_out] = read_and_split(&classes, args.size)?;
     println!("{} classes, {} pictures to train on, {} held out", classes.len(), training.len(), held_out.len());
     fs::create_dir_all(&args.out).with_context(|| args.out.display().to_string())?;
 
     let mut generator = Generator::new(args.seed);
     model.fc = LinearOptions::new(FEATURES, classes.len()).build(DType::F32, device, &mut generator)?;
     train(&model, &training, args, device, &mut generator)?;
-    fs::write(args.out.join("config.json"), timm_config(&classes, args.size)?)?;
+    fs::write(config, timm_config(&classes, args.size)?)?;
     model.save(&weights)?;
     println!("saved config.json and model.safetensors in {}", args.out.display());
-    if !held_out.is_empty() {
+    if held_out.is_empty() {
+        println!("no accuracy: holding a picture out takes a class of at least five");
+    } else {
         println!("accuracy {:.1}%", accuracy(&model, &held_out, args.batch_size.get(), device)?);
     }
     Ok(())
 }
 
+fn describe(Class { name, pictures, other_files }: &Class) {
+    println!("{name}: {} pictures", pictures.len());
+    if let Some(first) = other_files.first() {
+        println!("  other files left out: {}, such as {}", other_files.len(), first.display());
+    }
+}
+
 /// Every fifth picture of each class is held out. All are read first, so that a broken one wastes no training.
-fn read_and_split(samples: &[(PathBuf, u32)], size: u32) -> Result<[Vec<Sample>; 2]> {
+fn read_and_split(classes: &[Class], size: u32) -> Result<[Vec<Sample>; 2]> {
     let mut parts = [Vec::new(), Vec::new()];
-    let of_classes = samples.chunk_by(|a, b| a.1 == b.1).flat_map(|class| class.iter().enumerate());
-    for (index, (path, class)) in of_classes.progress_count(samples.len() as u64) {
-        parts[usize::from(index % 5 == 4)].push((images::read_picture(path, size)?, *class));
+    let bar = ProgressBar::new(classes.iter().map(|class| class.pictures.len() as u64).sum());
+    for (class, label) in classes.iter().zip(0..) {
+        for (index, path) in class.pictures.iter().enumerate() {
+            parts[usize::from(index % 5 == 4)].push((images::read_picture(path, size)?, label));
+            bar.inc(1);
+        }
     }
     Ok(parts)
 }
@@ -132,8 +149,8 @@ fn save_first_step(path: &Path, model: &ResNet, batch: Batch, loss: &Tensor, gra
     tensors.push(("loss".into(), loss.clone()));
     tensors.extend(model.fc.named_parameters().into_iter().map(|(name, tensor)| (format!("fc.{name}"), tensor)));
     for (name, parameter) in model.named_parameters() {
-        tensors
-            .push((format!("{name}.grad"), gradients.get(&parameter).context("a parameter has no gradient")?.clone()));
+        let gradient = gradients.get(&parameter).context("a parameter has no gradient")?;
+        tensors.push((format!("{name}.grad"), gradient.clone()));
     }
     Ok(checkpoint::save(&tensors, path, &SaveOptions::default())?)
 }
@@ -150,11 +167,11 @@ fn accuracy(model: &ResNet, samples: &[Sample], batch_size: usize, device: &Devi
 }
 
 /// With it, `timm.create_model("local-dir:FOLDER", pretrained=True)` opens the folder.
-fn timm_config(classes: &[String], size: u32) -> serde_json::Result<String> {
+fn timm_config(classes: &[Class], size: u32) -> serde_json::Result<String> {
     serde_json::to_string_pretty(&json!({
         "architecture": "resnet18",
         "num_classes": classes.len(),
-        "label_names": classes,
+        "label_names": Vec::from_iter(classes.iter().map(|class| &class.name)),
         "pretrained_cfg": {
             "input_size": [3, size, size],
             "interpolation": "bicubic",

@@ -9,6 +9,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod finetune;
+mod folder;
 mod images;
 mod model;
 
@@ -74,6 +75,7 @@ fn input(args: &Args, size: u16) -> Result<Tensor> {
         return Ok(images.to_dtype(DType::F32)?);
     }
     if args.pictures.is_empty() {
+        println!("no picture was given, so the input is noise");
         let shape = (1, 3, size.into(), size.into());
         return Ok(Init::Normal(NormalOptions::default()).sample(
             shape,
@@ -98,7 +100,11 @@ fn main() -> Result<()> {
     }
 
     let logits = model.inference_copy()?.forward_t(&input(&args, config.pretrained_cfg.input_size[2])?, false)?;
-    for ranking in logits.to_device(&Device::Cpu)?.arg_sort_last_dim(false)?.to_vec2::<u32>()? {
+    let rankings = logits.to_device(&Device::Cpu)?.arg_sort_last_dim(false)?.to_vec2::<u32>()?;
+    for (index, ranking) in rankings.iter().enumerate() {
+        if let Some(path) = args.pictures.get(index) {
+            print!("{}: ", path.display());
+        }
         let name = |&class: &u32| config.label_names.get(class as usize).cloned().unwrap_or_else(|| class.to_string());
         println!("likeliest classes: [{}]", Vec::from_iter(ranking.iter().take(5).map(name)).join(", "));
     }

@@ -40,9 +40,18 @@ def training_repeats_and_resumes(scratch, *config):
     assert (scratch / "whole/model.safetensors").read_bytes() == (scratch / "halves/model.safetensors").read_bytes()
 
 
+def batch_norm_meets_no_lone_sample(scratch):
+    layers = [{"type": "linear", "in_features": 64, "out_features": 10}, {"type": "BatchNorm1d", "num_features": 10}]
+    (scratch / "norm.json").write_text(json.dumps({"layers": layers}))
+    flags = ["--config", scratch / "norm.json", "--out", scratch / "norm", "--epochs", "1", "--batch-size", "3"]
+    assert "1438 samples to train on" in example("train", *flags)
+    assert load_file(scratch / "norm/model.safetensors")["1.num_batches_tracked"] == 1438 // 3
+
+
 with tempfile.TemporaryDirectory() as name, torch.no_grad():
     scratch = Path(name)
     for config in ([], ["--config", "models/digits/convolutional.json"]):
         training_repeats_and_resumes(scratch, *config)
         pytorch_loads_our_digits_model(scratch / "whole", scratch)
     pytorch_loads_our_digits_model(Path("models/digits"), scratch)
+    batch_norm_meets_no_lone_sample(scratch)

@@ -41,7 +41,7 @@ def write_pictures(folder):
     kinds = [("jpg", "RGB"), ("PNG", "RGBA"), ("webp", "RGB"), ("bmp", "RGB"), ("jpeg", "CMYK"), ("png", "P")]
     for name, photo in PHOTOS.items():
         (folder / name).mkdir(parents=True)
-        for junk in (".DS_Store", "._0.jpg", "notes.txt"):
+        for junk in (".DS_Store", "._0.jpg", "notes.txt", "clip.gif"):
             (folder / name / junk).write_text("no picture")
         for index in range(20):
             extension, mode = kinds[index % len(kinds)]
@@ -59,17 +59,45 @@ def one_step(ours, dtype):
     return {"loss": loss, **gradients, **dict(model.named_buffers())}
 
 
-def first_step_agrees(ours):
-    """Rounding can move a ReLU across its kink, so the gradients' bound is wider than the forward pass needs."""
+def gradient_error(ours):
+    """That of the worst tensor, in norm, against PyTorch's f64."""
     exact = one_step(ours, torch.float64)
     for whose, found in [("PyTorch's f32", one_step(ours, torch.float32)), ("ours", ours)]:
         errors = {name: ((found[name] - x).double().norm() / x.double().norm()).item() for name, x in exact.items()}
         of_gradients = max(error for name, error in errors.items() if name.endswith(".grad"))
         of_the_rest = max(error for name, error in errors.items() if not name.endswith(".grad"))
-        print(
-            f"one step, {whose}: gradients are off by {of_gradients:.1e}, the loss and statistics by {of_the_rest:.1e}"
-        )
-    assert of_gradients <= 2e-3 and of_the_rest <= 1e-5
+        print(f"{whose}: gradients are off by {of_gradients:.1e}, the loss and statistics by {of_the_rest:.1e}")
+    assert of_the_rest <= 1e-5
+    return of_gradients
+
+
+def first_steps_agree(full_size, scratch):
+    """Rounding moves a few of a full batch's ReLUs across their kinks, which costs PyTorch's own f32 about 3e-3.
+
+    Most small batches have no such ReLU, while a wrong formula would spoil them all. So the best is held to far less.
+    """
+    assert gradient_error(full_size) <= 1e-2
+    errors = []
+    for seed in "01234":
+        small = ["--size", "64", "--batch-size", "4", "--epochs", "1", "--seed", seed, "--first-step", scratch / "step"]
+        example(PRETRAINED, "--train", scratch / "pictures", "--out", scratch / seed, *small)
+        errors.append(gradient_error(load_file(scratch / "step")))
+    assert min(errors) <= 1e-4
+
+
+def refusal(*arguments):
+    finished = subprocess.run([Path(sys.argv[1], "resnet18"), *arguments], check=False, capture_output=True, text=True)
+    assert finished.returncode in (1, 2), finished
+    return finished.stderr
+
+
+def mistakes_are_refused(scratch):
+    photo = scratch / "pictures/flower/0.jpg"
+    (scratch / "half.jpg").write_bytes(photo.read_bytes()[: photo.stat().st_size // 2])
+    assert "cut short" in refusal(PRETRAINED, scratch / "half.jpg")
+    assert "--size" in refusal(PRETRAINED, photo, "--size", "64")
+    (scratch / "config.json").write_text("{}")
+    assert "config.json exists" in refusal(PRETRAINED, "--train", scratch / "pictures", "--out", scratch)
 
 
 with tempfile.TemporaryDirectory() as name:
@@ -80,6 +108,8 @@ with tempfile.TemporaryDirectory() as name:
     output = example(PRETRAINED, "--train", scratch / "pictures", "--out", tuned, "--first-step", first_step)
     print(output, end="")
     assert "32 pictures to train on, 8 held out" in output and "accuracy 100.0%" in output
-    first_step_agrees(load_file(first_step))
+    assert "other files left out: 2" in output
+    first_steps_agree(load_file(first_step), scratch)
     logits_agree(tuned, scratch)
     assert "[flower, a pagoda]" in example(tuned, scratch / "pictures/flower/0.jpg")
+    mistakes_are_refused(scratch)
