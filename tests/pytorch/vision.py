@@ -90,8 +90,13 @@ def random_case():
 
 
 def has_an_empty_window(case):
-    """PyTorch gives such a window's gradient to an element outside it, even one of another channel."""
-    return "MaxPool" in case["layer"]["type"] and any(x.isinf().any() for x in answers_for([case]).values())
+    """PyTorch adds such a window's gradient outside it, even past the tensor's end, so only the forward pass is run."""
+    try:
+        return (
+            "MaxPool" in case["layer"]["type"] and build_layer(case["layer"])(pattern(case["shape"], 0)).isinf().any()
+        )
+    except (RuntimeError, ValueError):
+        return False
 
 
 if __name__ == "__main__":
