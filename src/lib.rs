@@ -40,21 +40,24 @@ pub use init::{
 };
 pub use layer::{
     AdaptiveAvgPool1d, AdaptiveAvgPool1dOptions, AdaptiveAvgPool2d, AdaptiveAvgPool2dOptions, AdaptiveAvgPool3d,
-    AdaptiveAvgPool3dOptions, AdaptiveAvgPoolNd, AdaptiveAvgPoolNdOptions, AvgPool1d, AvgPool1dOptions, AvgPool2d,
-    AvgPool2dOptions, AvgPool3d, AvgPool3dOptions, AvgPoolNd, AvgPoolNdOptions, BatchNorm, BatchNorm1d,
-    BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions, BatchNormNd,
-    BatchNormNdOptions, Conv1d, Conv1dFuncOptions, Conv1dOptions, Conv2d, Conv2dFuncOptions, Conv2dOptions, Conv3d,
-    Conv3dFuncOptions, Conv3dOptions, ConvNd, ConvNdFuncOptions, ConvNdOptions, ConvTranspose1d,
+    AdaptiveAvgPool3dOptions, AdaptiveAvgPoolNd, AdaptiveAvgPoolNdOptions, Alignment, AttentionMasks, AttentionOptions,
+    AvgPool1d, AvgPool1dOptions, AvgPool2d, AvgPool2dOptions, AvgPool3d, AvgPool3dOptions, AvgPoolNd, AvgPoolNdOptions,
+    BatchNorm, BatchNorm1d, BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions,
+    BatchNormNd, BatchNormNdOptions, Conv1d, Conv1dFuncOptions, Conv1dOptions, Conv2d, Conv2dFuncOptions,
+    Conv2dOptions, Conv3d, Conv3dFuncOptions, Conv3dOptions, ConvNd, ConvNdFuncOptions, ConvNdOptions, ConvTranspose1d,
     ConvTranspose1dFuncOptions, ConvTranspose1dOptions, ConvTranspose2d, ConvTranspose2dFuncOptions,
     ConvTranspose2dOptions, ConvTranspose3d, ConvTranspose3dFuncOptions, ConvTranspose3dOptions, ConvTransposeNd,
-    ConvTransposeNdFuncOptions, ConvTransposeNdOptions, Dropout2d, Dropout2dOptions, Flatten, FlattenOptions,
-    Functional, GroupNorm, GroupNormOptions, InstanceNorm1d, InstanceNorm1dOptions, InstanceNorm2d,
-    InstanceNorm2dOptions, InstanceNorm3d, InstanceNorm3dOptions, InstanceNormNd, InstanceNormNdOptions, LayerNorm,
-    LayerNormOptions, Linear, LinearOptions, MaxPool1d, MaxPool1dOptions, MaxPool2d, MaxPool2dOptions, MaxPool3d,
-    MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions, NormFuncOptions, Padding, PaddingMode, RMSNorm, RMSNormOptions,
-    RmsNorm, Unflatten, UnflattenOptions, Upsample, UpsampleMode, UpsampleOptions, batch_norm, conv_transpose1d,
-    conv_transpose1d_no_bias, conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d,
-    conv2d_no_bias, group_norm, layer_norm, layer_norm_no_bias, rms_norm,
+    ConvTransposeNdFuncOptions, ConvTransposeNdOptions, Dropout2d, Dropout2dOptions, Embedding, EmbeddingFuncOptions,
+    EmbeddingOptions, Flatten, FlattenOptions, Functional, GroupNorm, GroupNormOptions, InstanceNorm1d,
+    InstanceNorm1dOptions, InstanceNorm2d, InstanceNorm2dOptions, InstanceNorm3d, InstanceNorm3dOptions,
+    InstanceNormNd, InstanceNormNdOptions, LayerNorm, LayerNormOptions, Linear, LinearOptions, MaxPool1d,
+    MaxPool1dOptions, MaxPool2d, MaxPool2dOptions, MaxPool3d, MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions,
+    MultiheadAttention, MultiheadAttentionOptions, NormFuncOptions, Padding, PaddingMode, RMSNorm, RMSNormOptions,
+    RmsNorm, RotaryEmbedding, RotaryEmbeddingFuncOptions, RotaryEmbeddingOptions, TransformerDecoderLayer,
+    TransformerDecoderLayerOptions, TransformerEncoderLayer, TransformerEncoderLayerOptions, Unflatten,
+    UnflattenOptions, Upsample, UpsampleMode, UpsampleOptions, batch_norm, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias, embedding, group_norm,
+    layer_norm, layer_norm_no_bias, rms_norm, scaled_dot_product_attention,
 };
 pub use model::{LayerConfig, ModelConfig, Sequential};
 pub use ops::{defer_checks, prelu};
@@ -110,8 +113,9 @@ pub mod autograd {
 pub mod functional {
     pub use crate::layer::functions::{
         adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm,
-        conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d, dropout2d, flatten, group_norm,
-        instance_norm, interpolate, max_pool1d, max_pool2d, max_pool3d, unflatten,
+        conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d, dropout2d, embedding, flatten,
+        group_norm, instance_norm, interpolate, max_pool1d, max_pool2d, max_pool3d, rotary_embedding,
+        scaled_dot_product_attention, unflatten,
     };
     pub use crate::ops::{add, cat, mul, narrow, reshape, transpose};
 }
@@ -142,14 +146,17 @@ pub mod checkpoint {
 /// Losses with fused backward passes. Nothing overflows on the way, so a loss is finite whenever its dtype can hold it.
 pub mod loss {
     mod binary_cross_entropy;
+    mod class_loss;
     mod cross_entropy;
+    mod linear_cross_entropy;
     mod reduction;
-    mod targets;
 
     pub use binary_cross_entropy::{
         BCEWithLogitsOptions, binary_cross_entropy_with_logits, binary_cross_entropy_with_logits_with,
     };
-    pub use cross_entropy::{CrossEntropyOptions, cross_entropy, cross_entropy_with};
+    pub use class_loss::CrossEntropyOptions;
+    pub use cross_entropy::{cross_entropy, cross_entropy_with};
+    pub use linear_cross_entropy::{linear_cross_entropy, linear_cross_entropy_with};
     pub use reduction::Reduction;
 }
 

@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
 use super::kernel::Kernel;
 use super::launch::Launch;
-use crate::formula::{Map, Real};
+use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::tensor::{Fresh, Order, Unwritten, check_same_device, check_same_dtype};
 
 struct Same;
@@ -37,9 +37,14 @@ pub fn channels_last(x: &Tensor, dtype: DType) -> Result<Tensor> {
     Ok(cast_in(Order::ChannelsLast, x, dtype)?.into_tensor())
 }
 
+/// The values of an untracked `x` in `dtype`, contiguous. They are copied only if they aren't so already.
+pub fn dense(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    if x.dtype() == dtype && x.is_contiguous() { Ok(x.clone()) } else { Ok(cast(x, dtype)?.into_tensor()) }
+}
+
 /// An untracked `x` in a shape of the same size: a view if it is contiguous, and otherwise a copy.
 pub fn reshaped(x: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
-    if x.is_contiguous() { x.reshape(shape.into()) } else { cast(x, x.dtype())?.into_tensor().reshape(shape.into()) }
+    dense(x, x.dtype())?.reshape(shape.into())
 }
 
 /// The `parts`, which must agree in all but their sizes along `dim`, one after another.
@@ -65,7 +70,7 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     let mut whole = Unwritten::new(order.stored(dims).into(), first.dtype(), first.device())?;
     for (part, start) in parts.iter().zip(starts) {
         let launch = Launch::new("cat", &CAST, part).read(part)?;
-        launch.run_into(&mut whole, part.dtype(), start * strides[dim], strides.clone())?;
+        launch.run_into(&mut whole, part.dtype(), &[start * strides[dim]], strides.clone())?;
     }
     // SAFETY: the parts lie end to end along `dim`, and each spans all other dimensions.
     Ok(unsafe { whole.assume_written() }.stored_as(order))
@@ -87,6 +92,25 @@ pub fn filled(value: f64, shape: impl Into<Shape>, dtype: DType, device: &Device
     let like = Fresh::placeholder(device)?.into_tensor().broadcast_as(shape)?;
     let [values] = Launch::new("fill", &FILL, &like).options(&[value]).write(dtype).run()?;
     Ok(values.into_tensor())
+}
+
+struct Numbers;
+
+impl RowMap<1, 0> for Numbers {
+    const NUMBERS_COLUMNS: bool = true;
+
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
+        pass!(row.write(|number| (number, [])));
+    }
+}
+
+/// The floats from 0 to `count − 1`. candle's `arange` would upload them.
+pub fn numbers(count: usize, dtype: DType, device: &Device) -> Result<Tensor> {
+    const KERNEL: Kernel = Kernel::rows::<Numbers, _, _>();
+    let like = Fresh::placeholder(device)?.into_tensor().broadcast_as(count)?;
+    let [numbers] = Launch::new("arange", &KERNEL, &like).write(dtype).run()?;
+    Ok(numbers.into_tensor())
 }
 
 struct Plus;
@@ -127,4 +151,10 @@ static TIMES: Kernel = Kernel::map::<Times, _, _, _>();
 pub fn mul(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
     let [product] = Launch::new("mul", &TIMES, a).read(a)?.read(b)?.write_in(Order::inherited(&[a, b]), dtype).run()?;
     Ok(product)
+}
+
+/// Multiplies `target` by `factor`, broadcast, in place.
+pub fn mul_into(target: &Tensor, factor: &Tensor) -> Result<()> {
+    let [] = Launch::new("mul", &TIMES, target).update(target)?.read(factor)?.run()?;
+    Ok(())
 }

@@ -9,7 +9,8 @@ use super::job::{Job, RowGroups};
 use super::kernel::Kernel;
 use super::signature::{MAX_OPTIONS, Signature};
 use crate::tensor::{
-    Backend, Fresh, Order, Unwritten, compute_dtype, contiguous_strides, storage_address, with_storages_mut,
+    Backend, Fresh, Order, Unwritten, compute_dtype, contiguous_strides, saturating_product, storage_address,
+    with_storages_mut,
 };
 
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
@@ -200,15 +201,18 @@ impl<'a> Launch<'a> {
         Ok(written.zip(orders).map(in_order).collect())
     }
 
-    /// Runs the kernel with one output, in `dtype`, that lies at `offset` and `strides` within `whole`.
+    /// Runs the kernel with outputs, in `dtype`, that lie at `offsets` and `strides` within `whole`.
     pub(super) fn run_into(
         mut self,
         whole: &mut Unwritten,
         dtype: DType,
-        offset: usize,
+        offsets: &[usize],
         strides: Vec<usize>,
     ) -> Result<()> {
-        self.operands.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
+        for &offset in offsets {
+            let strides = strides.clone();
+            self.operands.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
+        }
         self.check()?;
         if self.like.elem_count() == 0 { Ok(()) } else { self.execute(std::slice::from_mut(whole)) }
     }
@@ -242,7 +246,7 @@ impl<'a> Launch<'a> {
     fn rows_and_columns(&self) -> (usize, usize) {
         let dims = self.like.dims().iter().enumerate();
         let others = dims.filter(|&(dim, _)| Some(dim) != self.along);
-        let rows = others.fold(1usize, |rows, (_, &size)| rows.saturating_mul(size));
+        let rows = saturating_product(others.map(|(_, &size)| size));
         (rows, self.along.map_or(1, |dim| self.like.dims()[dim]))
     }
 

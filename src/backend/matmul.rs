@@ -19,15 +19,46 @@ pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
             None => cast(&product, dtype),
         };
     }
-    if dtype != compute_dtype(dtype) {
-        let bias = bias.map(widen).transpose()?;
-        return cast(&matmul(&widen(a)?, &widen(b)?, bias.as_ref())?.into_tensor(), dtype);
+    cpu_product(a, b, bias, dtype)
+}
+
+/// `a · b + bias` with the least rounding that the device's fast products allow. From half types, that is f32 on the
+/// CPU, which also takes one operand in f32. On a GPU it is their own type.
+pub fn unrounded_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    if !is_on_gpu(a) {
+        return Ok(cpu_product(a, b, bias, compute_dtype(a.dtype()))?.into_tensor());
     }
-    let mut output = Unwritten::new((a.dim(0)?, b.dim(1)?).into(), dtype, a.device())?;
-    count_product(a);
-    cpu::matmul(a, b, bias.map_or(Addend::Nothing, Addend::Bias), &mut output.storage_mut())?;
-    // SAFETY: the product has checked the output's size, and filled it.
-    Ok(unsafe { output.assume_written() })
+    let product = gpu_product(a, b)?;
+    bias.map_or(Ok(()), |bias| add_into(&product, bias))?;
+    Ok(product)
+}
+
+/// The product of each pair of matrices in two stacks, of f32 or f64. Each matrix is dense, or the transpose of one.
+pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let (count, rows, _) = a.dims3()?;
+    let shape = (count, rows, b.dim(2)?);
+    if a.elem_count() == 0 || b.elem_count() == 0 {
+        return Ok(Fresh::zeros(shape.into(), a.dtype(), a.device())?.into_tensor());
+    }
+    count_product(a, a.dtype());
+    let matrix = |stack: &Tensor, index| stack.narrow(0, index, 1)?.squeeze(0);
+    match a.device() {
+        #[cfg(any(test, feature = "cuda", feature = "metal"))]
+        candle_core::Device::Cpu if is_on_gpu(a) => {
+            let products = (0..count).map(|index| super::stand_in::product(&matrix(a, index)?, &matrix(b, index)?));
+            return Tensor::stack(&products.collect::<Result<Vec<_>>>()?, 0);
+        }
+        _ if is_on_gpu(a) => return a.matmul(b),
+        _ => {}
+    }
+    let mut output = Unwritten::new(shape.into(), a.dtype(), a.device())?;
+    let StorageMut::UnwrittenCpu(bytes) = output.storage_mut() else { bail!("matmul: a tensor is not on the CPU") };
+    for (index, room) in bytes.chunks_mut(bytes.len() / count).enumerate() {
+        let room = &mut StorageMut::UnwrittenCpu(room);
+        cpu::matmul(&matrix(a, index)?, &matrix(b, index)?, Addend::Nothing, room, a.dtype())?;
+    }
+    // SAFETY: each product has checked the size of its part, and filled it.
+    Ok(unsafe { output.assume_written() }.into_tensor())
 }
 
 /// `a · b` in storage of its own. Where it need not be [`Fresh`], a GPU is spared a copy.
@@ -44,17 +75,17 @@ pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
         return Ok(());
     }
     let is_operand = [a, b].iter().any(|operand| storage_address(operand) == storage_address(target));
-    let has_product_dtype = target.dtype() == a.dtype() && a.dtype() == compute_dtype(a.dtype());
+    let has_product_dtype = target.dtype() == compute_dtype(a.dtype());
     match target.layout().contiguous_offsets() {
         Some((start, end)) if !is_on_gpu(target) && has_product_dtype && !is_operand => {
-            count_product(a);
+            count_product(a, target.dtype());
             let size = target.dtype().size_in_bytes();
             with_storages_mut(&[target], Vec::new(), &|storages| {
                 let [StorageMut::Cpu(bytes)] = storages else { bail!("matmul: a tensor is not on the CPU") };
                 let Some(bytes) = bytes.get_mut(start * size..end * size) else {
                     bail!("matmul: a tensor's shape reaches past its stored elements")
                 };
-                cpu::matmul(a, b, Addend::Output, &mut StorageMut::Cpu(bytes))
+                cpu::matmul(a, b, Addend::Output, &mut StorageMut::Cpu(bytes), target.dtype())
             })
         }
         _ => add_into(target, &product(a, b)?),
@@ -76,16 +107,24 @@ fn is_on_gpu(tensor: &Tensor) -> bool {
 }
 
 /// No library states its order of summation, so every term counts.
-fn count_product(a: &Tensor) {
+fn count_product(a: &Tensor, dtype: DType) {
     count(|tally| {
         tally.launches += 1;
-        tally.half_roundings += usize::from(is_half(a.dtype()));
+        tally.half_roundings += usize::from(is_half(dtype));
         tally.additions += a.dims().last().unwrap_or(&0);
     });
 }
 
+fn cpu_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
+    let mut output = Unwritten::new((a.dim(0)?, b.dim(1)?).into(), dtype, a.device())?;
+    count_product(a, dtype);
+    cpu::matmul(a, b, bias.map_or(Addend::Nothing, Addend::Bias), &mut output.storage_mut(), dtype)?;
+    // SAFETY: the product has checked the output's size, and filled it.
+    Ok(unsafe { output.assume_written() })
+}
+
 fn gpu_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    count_product(a);
+    count_product(a, a.dtype());
     match a.device() {
         #[cfg(any(test, feature = "cuda", feature = "metal"))]
         candle_core::Device::Cpu => super::stand_in::product(a, b),
@@ -100,13 +139,4 @@ fn stock_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let dense = |matrix: &Tensor| if matrix.is_fortran_contiguous() { Ok(matrix.clone()) } else { matrix.contiguous() };
     dense(a)?.matmul(&dense(b)?)
-}
-
-/// A copy in f32. A transposed matrix stays one, which spares it the transposition.
-fn widen(tensor: &Tensor) -> Result<Tensor> {
-    if tensor.rank() == 2 && !tensor.is_contiguous() {
-        cast(&tensor.t()?, DType::F32)?.into_tensor().t()
-    } else {
-        Ok(cast(tensor, DType::F32)?.into_tensor())
-    }
 }

@@ -1,5 +1,6 @@
 //! Compiles formulas into kernels, and runs them on any device. Autograd sees none of it.
 
+pub(crate) mod attention;
 mod basic;
 mod conv;
 mod cpu;
@@ -11,8 +12,10 @@ mod gpu;
 mod job;
 mod kernel;
 mod launch;
+mod lookup;
 mod matmul;
 mod panic;
+mod rotate;
 mod signature;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 mod stand_in;
@@ -22,13 +25,15 @@ mod tests;
 mod window;
 mod work;
 
-pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, filled, mul, reshaped};
+pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, filled, mul, mul_into, numbers, reshaped};
 pub(crate) use conv::convolution::{convolve, correlate};
 pub(crate) use conv::shape::{ConvShape, Direction};
 pub use dispatch::compile_kernels;
 pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
-pub(crate) use matmul::{add_product_into, matmul, product, stock_matmul};
+pub(crate) use lookup::{select_rows, sum_by_row};
+pub(crate) use matmul::{add_product_into, matmul, product, stock_matmul, unrounded_product};
+pub(crate) use rotate::rotate;
 pub(crate) use signature::MAX_OPTIONS;
 pub(crate) use sums::{sum_columns, sum_partials, sum_rows, sum_to_shape};
 pub(crate) use window::axis::{Axis, Border, Divisor, MAX_EXTENT, Rule, Slide, Stretch};

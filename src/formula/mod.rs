@@ -7,6 +7,7 @@ mod map;
 pub(crate) mod math;
 pub(crate) mod noise;
 mod real;
+mod weight;
 
 pub(crate) use derivative::Derivative;
 pub use derivative::Formula;
@@ -16,3 +17,4 @@ pub(crate) use math::{Bits, F32Lanes};
 pub(crate) use noise::{threefry, uniform, words};
 pub use real::Real;
 pub(crate) use real::{Decay, Primitive, mul_or_zero, operators, polynomial, scaled_normal_density};
+pub(crate) use weight::{attention_weight, lowest_score, share_of};

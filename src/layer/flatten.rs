@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 use candle_core::{Result, Tensor};
 
 use super::declare::stateless;
-use super::outline::{Dims, Fitted, Outline, saturating_product};
+use super::outline::{Dims, Fitted, Outline};
 use crate::config::{Options, options, require};
 use crate::ops::{reshape, unfit};
+use crate::tensor::saturating_product;
 
 options! {
     /// The options of [`Flatten`].

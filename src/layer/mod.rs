@@ -1,9 +1,11 @@
 //! Modules, a file to each family.
 
+mod attention;
 mod channel_norm;
 mod conv;
 mod declare;
 mod dropout2d;
+mod embedding;
 mod flatten;
 mod functional;
 pub mod functions;
@@ -12,9 +14,15 @@ mod norm;
 pub(crate) mod outline;
 mod parameter;
 mod pool;
+mod rotary;
 mod stock;
 mod upsample;
 
+pub use attention::{
+    Alignment, AttentionMasks, AttentionOptions, MultiheadAttention, MultiheadAttentionOptions,
+    TransformerDecoderLayer, TransformerDecoderLayerOptions, TransformerEncoderLayer, TransformerEncoderLayerOptions,
+    scaled_dot_product_attention,
+};
 pub use channel_norm::{
     BatchNorm, BatchNorm1d, BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions,
     BatchNormNd, BatchNormNdOptions, GroupNorm, GroupNormOptions, InstanceNorm1d, InstanceNorm1dOptions,
@@ -31,16 +39,19 @@ pub use conv::{
     conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
 };
 pub use dropout2d::{Dropout2d, Dropout2dOptions};
+pub use embedding::{Embedding, EmbeddingFuncOptions, EmbeddingOptions, embedding};
 pub use flatten::{Flatten, FlattenOptions, Unflatten, UnflattenOptions};
 pub use functional::Functional;
 pub use linear::{Linear, LinearOptions};
 pub use norm::{
     LayerNorm, LayerNormOptions, RMSNorm, RMSNormOptions, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
+pub(crate) use parameter::started;
 pub use pool::{
     AdaptiveAvgPool1d, AdaptiveAvgPool1dOptions, AdaptiveAvgPool2d, AdaptiveAvgPool2dOptions, AdaptiveAvgPool3d,
     AdaptiveAvgPool3dOptions, AdaptiveAvgPoolNd, AdaptiveAvgPoolNdOptions, AvgPool1d, AvgPool1dOptions, AvgPool2d,
     AvgPool2dOptions, AvgPool3d, AvgPool3dOptions, AvgPoolNd, AvgPoolNdOptions, MaxPool1d, MaxPool1dOptions, MaxPool2d,
     MaxPool2dOptions, MaxPool3d, MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions,
 };
+pub use rotary::{RotaryEmbedding, RotaryEmbeddingFuncOptions, RotaryEmbeddingOptions};
 pub use upsample::{Upsample, UpsampleMode, UpsampleOptions};

@@ -46,7 +46,3 @@ pub fn expect_channels(channels: &mut Option<usize>, field: &str, wanted: usize)
         _ => Ok(()),
     }
 }
-
-pub fn saturating_product(sizes: impl IntoIterator<Item = usize>) -> usize {
-    sizes.into_iter().fold(1, usize::saturating_mul)
-}

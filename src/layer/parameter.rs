@@ -1,9 +1,11 @@
-//! New parameters.
+//! New parameters, and new layers from templates.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
+use candle_nn::{Init as Hint, VarBuilder};
 
-use crate::init::Init;
+use crate::init::{Init, fan_in_and_fan_out};
 use crate::random::Generator;
+use crate::tree::Layer;
 
 /// A new variable. `Init` checks the shape and the dtype.
 pub fn parameter(
@@ -14,4 +16,29 @@ pub fn parameter(
     generator: &mut Generator,
 ) -> Result<Tensor> {
     Ok(Var::from_tensor(&init.sample(shape, dtype, device, generator)?)?.into_inner())
+}
+
+/// A tensor of `builder`. One that makes its tensors is asked for what comes nearest to `init`.
+pub fn stored_parameter(builder: &VarBuilder, name: &str, shape: Vec<usize>, init: &Init) -> Result<Tensor> {
+    let xavier_std = || fan_in_and_fan_out(&shape[..]).map(|(ins, outs)| (2.0 / (ins as f64 + outs as f64)).sqrt());
+    let hint = match init {
+        Init::Normal(normal) => Hint::Randn { mean: normal.mean, stdev: normal.std },
+        Init::XavierNormal(_) => Hint::Randn { mean: 0.0, stdev: xavier_std()? },
+        Init::XavierUniform(_) => {
+            let bound = 3f64.sqrt() * xavier_std()?;
+            Hint::Uniform { lo: -bound, up: bound }
+        }
+        _ => Hint::Const(0.0),
+    };
+    builder.get_with_hints(shape, name, hint)
+}
+
+/// A new layer like `template`, in training mode, with tensors and a seed of its own.
+pub fn started<L: Layer + Clone>(template: &L, dtype: DType, device: &Device, generator: &mut Generator) -> Result<L> {
+    let mut layer = template.deep_clone()?;
+    layer.to_dtype(dtype)?;
+    layer.to_device(device)?;
+    layer.unfreeze("")?;
+    layer.train();
+    layer.reset(generator).map(|()| layer)
 }

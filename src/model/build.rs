@@ -10,9 +10,10 @@ use super::{check, shapes};
 use crate::activation::Dropout;
 use crate::checkpoint::{LoadOptions, Source, file_error};
 use crate::config::{Checked, Invalid};
+use crate::layer::started;
 use crate::random::Generator;
 use crate::tensor::check_float;
-use crate::tree::{AsLayer, Layer, load_from};
+use crate::tree::{AsLayer, load_from};
 
 impl ModelConfig {
     /// A new model in training mode. With the same seed it starts as the same `nn.Sequential` does.
@@ -34,20 +35,6 @@ impl ModelConfig {
 
 impl LayerConfig {
     fn add_to(&self, model: &mut Sequential, dtype: DType, device: &Device, generator: &mut Generator) -> Checked {
-        fn started<L: Layer + Clone>(
-            template: &L,
-            dtype: DType,
-            device: &Device,
-            generator: &mut Generator,
-        ) -> Result<L> {
-            let mut layer = template.deep_clone()?;
-            layer.to_dtype(dtype)?;
-            layer.to_device(device)?;
-            layer.unfreeze("")?;
-            layer.train();
-            layer.reset(generator).map(|()| layer)
-        }
-
         let added = match self {
             Self::Linear(options) => options.build(dtype, device, generator).map(|layer| model.push(layer)),
             Self::Activation(activation) => {
@@ -70,7 +57,7 @@ impl LayerConfig {
 impl Sequential {
     /// Opens a model from its checkpoint alone, in the file's dtype and in training mode.
     ///
-    /// [`save`](Layer::save) puts the config in the file whenever [`ModelConfig::describing`] finds one.
+    /// [`save`](crate::Layer::save) puts the config in the file whenever [`ModelConfig::describing`] finds one.
     pub fn open(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let source = Source::open(path.as_ref())?;
         let Some(config) = source.record::<ModelConfig>("config")? else {

@@ -3,7 +3,7 @@
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
 use crate::config::{Checked, Invalid};
-use crate::layer::outline::saturating_product;
+use crate::tensor::saturating_product;
 
 const MAX_LAYERS: usize = 10_000;
 const MAX_PARAMETERS: usize = 1 << 31;

@@ -131,6 +131,9 @@ layer_configs! {
     Flatten(FlattenOptions) = "flatten",
     Unflatten(UnflattenOptions) = "unflatten",
     Dropout2d(Dropout2dOptions) = "dropout2d",
+    Embedding(EmbeddingOptions) = "embedding",
+    RotaryEmbedding(RotaryEmbeddingOptions) = "rotary_embedding",
+    TransformerEncoderLayer(TransformerEncoderLayerOptions) = "transformer_encoder_layer",
 }
 
 impl ModelConfig {

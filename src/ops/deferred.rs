@@ -16,6 +16,7 @@ use crate::tensor::{Backend, Fresh, elements, with_value};
 /// | Fault | Meanwhile |
 /// |---|---|
 /// | a target of [`cross_entropy`](crate::loss::cross_entropy) is out of range | it counts as ignored |
+/// | an id of an [`Embedding`](crate::Embedding) is out of range | it gives zeros, and no gradient |
 /// | the norm in [`clip_norm_on_device`](crate::optim::Accumulator::clip_norm_on_device) isn't finite | all gradients are zero |
 ///
 /// It holds for the calling thread. On Metal, candle keeps every upload until the next wait, so steps that upload their

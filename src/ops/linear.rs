@@ -8,8 +8,9 @@ use crate::tensor::{check_float, check_same_device, check_same_dtype};
 
 /// Applies a `weight` of shape `(out_features, in_features)` to the last dimension of `x`.
 pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    let Some((&in_features, batch)) = x.dims().split_last() else { bail!("linear: the input must not be a scalar") };
-    let out_features = check(x, in_features, weight, bias)?;
+    let out_features = check_linear("linear", x, weight, bias)?;
+    let in_features = weight.dim(1)?;
+    let batch = &x.dims()[..x.rank() - 1];
     let rows: usize = batch.iter().product();
     let out_shape = [batch, &[out_features]].concat();
     if prefers_stock_ops() {
@@ -44,20 +45,21 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
 }
 
 /// Gives `out_features`.
-fn check(x: &Tensor, width: usize, weight: &Tensor, bias: Option<&Tensor>) -> Result<usize> {
+pub fn check_linear(name: &str, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<usize> {
+    let Some(&width) = x.dims().last() else { bail!("{name}: the input must not be a scalar") };
     let &[out_features, in_features] = weight.dims() else {
-        bail!("linear: the weight must be a matrix, but has shape {:?}", weight.dims())
+        bail!("{name}: the weight must be a matrix, but has shape {:?}", weight.dims())
     };
     if in_features != width {
-        bail!("linear: in_features is {in_features}, but its input has {width} features (from shape {:?})", x.dims())
+        bail!("{name}: in_features is {in_features}, but its input has {width} features (from shape {:?})", x.dims())
     }
     if let Some(bias) = bias.filter(|bias| bias.dims() != [out_features]) {
-        bail!("linear: out_features is {out_features}, but the bias has shape {:?}", bias.dims())
+        bail!("{name}: out_features is {out_features}, but the bias has shape {:?}", bias.dims())
     }
     for parameter in std::iter::once(weight).chain(bias) {
-        check_same_dtype("linear", ("input", x), ("layer", parameter))?;
-        check_same_device("linear", ("input", x), ("layer", parameter))?;
+        check_same_dtype(name, ("input", x), ("layer", parameter))?;
+        check_same_device(name, ("input", x), ("layer", parameter))?;
     }
-    check_float("linear", x.dtype())?;
+    check_float(name, x.dtype())?;
     Ok(out_features)
 }

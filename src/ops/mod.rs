@@ -1,17 +1,21 @@
 //! Differentiable functions of tensors.
 
 mod arithmetic;
+mod attention;
 mod cat;
 mod channel_norm;
 mod conv;
 mod deferred;
+mod embedding;
 mod gated;
+mod indices;
 mod linear;
 mod mask;
 mod norm;
 mod norm_formulas;
 mod pair;
 mod prelu;
+mod rotary;
 mod softmax;
 mod spatial;
 mod unary;
@@ -19,19 +23,24 @@ mod views;
 mod window;
 
 pub use arithmetic::{add, mul};
+pub(crate) use attention::{AttentionCall, check_mask};
 pub use cat::cat;
 pub(crate) use channel_norm::{ChannelNorm, Running};
 pub(crate) use conv::conv;
 pub use deferred::defer_checks;
 pub(crate) use deferred::{Check, is_deferred};
+pub(crate) use embedding::{Lookup, MAX_EMBEDDINGS, padding_row};
 pub(crate) use gated::Gate;
-pub(crate) use linear::linear;
+pub(crate) use indices::{Indices, MOST_EXACT, Wording, is_ignored};
+pub(crate) use linear::{check_linear, linear};
 pub(crate) use mask::mask;
 pub(crate) use norm::Normalisation;
 pub(crate) use pair::PairGradients;
 pub use prelu::prelu;
+pub(crate) use rotary::{MAX_ROTARY_SIZE, Rotation};
 pub(crate) use softmax::{LOG_SOFTMAX, SOFTMAX, below_max};
 pub(crate) use spatial::{unfit, with_batch};
 pub(crate) use unary::{Unary, UnaryKernels};
+pub(crate) use views::permute;
 pub use views::{narrow, reshape, transpose};
 pub(crate) use window::{blend, window_max};

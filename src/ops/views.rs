@@ -42,6 +42,21 @@ pub fn transpose(x: &Tensor, first: impl Dim, second: impl Dim) -> Result<Tensor
         .record_view(x, view, move |grad| Ok(vec![Some(grad.rearranged(|grad| grad.transpose(first, second))?.into())]))
 }
 
+/// `x` with its dimensions in the order `dims`, as [`transpose`] would give it.
+pub fn permute(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    if dims.iter().copied().eq(0..x.rank()) {
+        return Ok(x.clone());
+    }
+    let view = x.permute(dims)?;
+    if prefers_stock_ops() {
+        return Ok(view);
+    }
+    let mut inverse = Vec::from_iter(0..dims.len());
+    inverse.sort_by_key(|&place| dims[place]);
+    Op::new("permute", &[x])
+        .record_view(x, view, move |grad| Ok(vec![Some(grad.rearranged(|grad| grad.permute(&inverse[..]))?.into())]))
+}
+
 /// `length` slices of `x` along `dim`, from `start` on. It is [usually a view](crate::functional#views).
 /// Where one of this crate's ops made `x`, the gradients of all its parts go into one buffer.
 pub fn narrow(x: &Tensor, dim: impl Dim, start: usize, length: usize) -> Result<Tensor> {

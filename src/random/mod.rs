@@ -7,4 +7,5 @@ mod stream;
 
 pub(crate) use distributions::Draw;
 pub use generator::Generator;
+pub(crate) use seed::derive;
 pub(crate) use stream::Stream;

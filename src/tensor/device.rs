@@ -44,6 +44,11 @@ impl Backend {
         if self.is_gpu() { 1 << 24 } else { 1 << 20 }
     }
 
+    /// How many logits `linear_cross_entropy` holds at a time.
+    pub fn logits_in_a_chunk(self) -> usize {
+        if self.is_gpu() { 1 << 26 } else { 1 << 24 }
+    }
+
     /// Whether candle holds on to an uploaded buffer, even a dropped one, until the host next waits for the device.
     pub fn pools_uploads(self) -> bool {
         self == Self::Metal

@@ -26,3 +26,7 @@ pub fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
     }
     strides
 }
+
+pub fn saturating_product(sizes: impl IntoIterator<Item = usize>) -> usize {
+    sizes.into_iter().fold(1, usize::saturating_mul)
+}

@@ -111,6 +111,12 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.wrapped_mut().map_or(Ok(()), |inner| inner.reset_own(generator))
     }
 
+    /// Like [`reset_own`](Self::reset_own), for a layer that PyTorch draws after its children.
+    #[doc(hidden)]
+    fn reset_after_children(&mut self, generator: &mut Generator) -> Result<()> {
+        self.wrapped_mut().map_or(Ok(()), |inner| inner.reset_after_children(generator))
+    }
+
     /// Whether saving and loading a tree include this layer and its children.
     fn is_serializable(&self) -> bool {
         self.wrapped().is_none_or(Layer::is_serializable)
@@ -239,12 +245,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Draws again whatever the tree draws: parameters, in place, and the seeds of RReLU and Dropout.
     fn reset(&mut self, generator: &mut Generator) -> Result<()> {
-        self.apply(&mut |_, layer| {
-            if let Some(stream) = layer.stream_mut() {
-                *stream = generator.stream();
-            }
-            layer.reset_own(generator)
-        })
+        reset_tree(self.as_layer_mut(), generator)
     }
 
     /// Casts the floating-point tensors. Those that change are new variables, so build the optimiser afterwards.
@@ -343,6 +344,15 @@ impl dyn Layer {
             self.wrapped_mut()?.downcast_mut()
         }
     }
+}
+
+fn reset_tree(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
+    if let Some(stream) = layer.stream_mut() {
+        *stream = generator.stream();
+    }
+    layer.reset_own(generator)?;
+    node::Node::visit_children_mut(layer, &mut |_, child| reset_tree(child, generator))?;
+    layer.reset_after_children(generator)
 }
 
 impl node::Node for dyn Layer {

@@ -49,7 +49,7 @@ pub fn convolve(
                     None => Launch::new(shape.name, &CAST, &bias),
                 };
                 let strides = [&strides[..], &[1]].concat();
-                launch.read(&bias)?.run_into(&mut target, dtype, offset + group * targets, strides)?;
+                launch.read(&bias)?.run_into(&mut target, dtype, &[offset + group * targets], strides)?;
             }
         }
     }

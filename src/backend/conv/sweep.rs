@@ -9,6 +9,7 @@ use candle_core::{Result, bail};
 
 use super::shape::{ConvShape, Direction};
 use crate::backend::window::axis::{Slide, three};
+use crate::tensor::saturating_product;
 
 /// The most elements that one block reads, padding included.
 const MAX_REACH: usize = 1 << 30;
@@ -109,7 +110,7 @@ impl Phase {
         let slides = three(&shape.slides, Slide::UNIT);
         let counts =
             slides.map(|slide| if direction == Direction::ToInput { slide.stride.min(slide.input) } else { 1 });
-        let count = counts.into_iter().fold(1, usize::saturating_mul);
+        let count = saturating_product(counts);
         if count > MAX_PHASES {
             bail!("{}: the strides multiply to more than the limit of {MAX_PHASES}", shape.name)
         }

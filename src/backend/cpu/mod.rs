@@ -1,5 +1,6 @@
 //! The CPU back end.
 
+mod attention;
 mod conv;
 mod draws;
 mod folds;
@@ -7,7 +8,9 @@ mod halves;
 mod loops;
 mod map;
 mod matmul;
+mod matrices;
 mod memory;
+mod microkernel;
 mod passes;
 mod rows;
 mod simd;
@@ -21,6 +24,7 @@ use candle_core::{Result, Storage};
 
 use crate::backend::job::Job;
 use crate::tensor::StorageMut;
+pub use attention::{RowStatistics, add_attention_gradients, attend};
 pub use conv::{convolve, correlate};
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};

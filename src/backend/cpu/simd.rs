@@ -70,7 +70,12 @@ impl InstructionSet {
         lanes
     }
 
-    pub fn registers(self) -> usize {
+    /// The most columns that the microkernel keeps in registers.
+    pub fn strip_width(self) -> usize {
+        self.lanes() * self.registers() / 16
+    }
+
+    fn registers(self) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => 32,

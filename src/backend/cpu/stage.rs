@@ -1,6 +1,7 @@
 //! Moves strided or half-precision data to and from small dense blocks that the loops can run over.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::slice;
 
 use bytemuck::Pod;
@@ -85,6 +86,25 @@ impl Tile {
     /// `length` contiguous elements.
     pub fn run(start: *mut u8, dtype: DType, length: usize) -> Self {
         Self { start, dtype, rows: 1, columns: length, row_stride: length, column_stride: 1 }
+    }
+
+    /// The same rectangle, `offset` elements further on.
+    pub fn moved_by(self, offset: usize) -> Self {
+        Self { start: self.start.wrapping_add(offset * self.dtype.size_in_bytes()), ..self }
+    }
+
+    pub fn with_rows(self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows);
+        Self { rows: rows.len(), ..self.moved_by(rows.start * self.row_stride) }
+    }
+
+    pub fn with_columns(self, columns: Range<usize>) -> Self {
+        self.transposed().with_rows(columns).transposed()
+    }
+
+    pub fn transposed(self) -> Self {
+        let Self { rows, columns, row_stride, column_stride, .. } = self;
+        Self { rows: columns, columns: rows, row_stride: column_stride, column_stride: row_stride, ..self }
     }
 
     pub fn has_contiguous_rows(&self) -> bool {

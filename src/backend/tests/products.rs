@@ -4,8 +4,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 
 use super::CPU;
-use super::common::{LAYOUTS, Layout, assert_refused, random, values};
-use crate::backend::{add_product_into, matmul};
+use super::common::{LAYOUTS, Layout, assert_refused, random, values, vector};
+use crate::backend::{add_product_into, matmul, unrounded_product};
 
 /// Rows, terms and columns, on both sides of each edge of a band, a strip, a step and a segment.
 const SHAPES: [[usize; 3]; 16] = [
@@ -128,6 +128,33 @@ fn a_row_or_a_column_has_the_same_bits_in_any_part_of_the_output() -> Result<()>
             let rest = |tensor: &Tensor| tensor.narrow(tensor.rank() - 1, start, columns - start);
             let part = matmul(&a, &rest(&b)?, Some(&rest(&bias)?))?.into_tensor();
             assert_eq!(values(&part), values(&rest(&whole)?), "from column {start}");
+        }
+    }
+    Ok(())
+}
+
+/// The sums are exact in f32, so the one rounding is that of the exact result.
+#[test]
+fn half_types_are_rounded_once() -> Result<()> {
+    use Layout::{Contiguous, Narrowed, Transposed};
+    let uses = [[Contiguous, Transposed], [Narrowed, Contiguous], [Transposed, Narrowed]];
+    for ([rows, terms, columns], dtype) in
+        SHAPES.into_iter().flat_map(|shape| [(shape, DType::F16), (shape, DType::BF16)])
+    {
+        for layouts in uses {
+            let case = format!("{rows} × {terms} × {columns}, {layouts:?}, {dtype:?}");
+            let a = layouts[0].store(&integers(&[rows, terms], 0, dtype)?)?;
+            let b = layouts[1].store(&integers(&[terms, columns], 1, dtype)?)?;
+            let bias = integers(&[columns], 2, dtype)?;
+            let sums = exact(&a, &b, &bias)?;
+            let rounded = values(&vector(&sums, CPU, dtype));
+            assert_eq!(values(&matmul(&a, &b, Some(&bias))?.into_tensor()), rounded, "{case}");
+            assert_eq!(values(&unrounded_product(&a.to_dtype(DType::F32)?, &b, Some(&bias))?), sums, "{case}");
+
+            let target = integers(&[rows, columns], 3, DType::F32)?;
+            let expected = exact(&a, &b, &target)?;
+            add_product_into(&target, &a, &b)?;
+            assert_eq!(values(&target), expected, "{case}");
         }
     }
     Ok(())

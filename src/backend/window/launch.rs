@@ -12,7 +12,7 @@ use crate::backend::dispatch::dispatch;
 #[cfg(any(test, feature = "cuda", feature = "metal"))]
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
 use crate::backend::work::Work;
-use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype};
+use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype, saturating_product};
 
 /// A choice is a tap's number as a float, which is exact up to this.
 const MAX_CHOICES: usize = 1 << 24;
@@ -47,7 +47,7 @@ impl Window<'_> {
     }
 
     pub fn max_and_choices(self, source: &Tensor) -> Result<[Fresh; 2]> {
-        if self.axes.iter().fold(1usize, |taps, axis| taps.saturating_mul(axis.kernel())) > MAX_CHOICES {
+        if saturating_product(self.axes.iter().map(Axis::kernel)) > MAX_CHOICES {
             bail!("{}: the kernel has more than the limit of {MAX_CHOICES} elements", self.name)
         }
         self.run(Fold::MaxAndChoice, &[source], [source.dtype(), compute_dtype(source.dtype())])

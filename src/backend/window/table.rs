@@ -7,7 +7,7 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::axis::{Axis, Tap};
-use crate::tensor::{Backend, reserve, upload};
+use crate::tensor::{Backend, reserve, saturating_product, upload};
 
 /// The most taps, and the most rows, in a table.
 const MAX_ENTRIES: usize = 1 << 27;
@@ -104,7 +104,7 @@ impl Table {
 
     fn new(name: &str, &Key { axes, rows, dtype, .. }: &Key, device: &Device) -> Result<Self> {
         let counts = |role| axes.map(|axis| rows.count(&axis, role));
-        let pixels = |role| counts(role).into_iter().fold(1, usize::saturating_mul);
+        let pixels = |role| saturating_product(counts(role));
         let row_count: usize = counts(Role::Row).iter().sum();
         if [Role::Row, Role::Source, Role::Partner].into_iter().any(|role| pixels(role) > MAX_PIXELS) {
             bail!("{name}: an input, an output or a kernel has more than the limit of {MAX_PIXELS} pixels")

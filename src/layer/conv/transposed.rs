@@ -11,10 +11,11 @@ use crate::backend::{ConvShape, Direction, MAX_EXTENT, Slide};
 use crate::config::{Options, PerAxis, Setting, options, require};
 use crate::init::{Init, fill_like_linear};
 use crate::layer::declare::{aliases, for_axes, functions, require_extents};
-use crate::layer::outline::{Dims, Fitted, Outline, expect_channels, resize_axes, saturating_product};
+use crate::layer::outline::{Dims, Fitted, Outline, expect_channels, resize_axes};
 use crate::layer::parameter::parameter;
 use crate::ops::{conv, unfit, with_batch};
 use crate::random::Generator;
+use crate::tensor::saturating_product;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 options! {

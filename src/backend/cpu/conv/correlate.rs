@@ -7,11 +7,11 @@ use candle_core::{Result, Tensor};
 
 use super::filters::{Filters, Strip};
 use super::pass::{PARALLEL_FROM, PIXELS_IN_A_BLOCK};
-use super::product::{Product, ROWS_IN_A_TILE};
 use super::room::{self, Shared};
 use super::source::Source;
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::conv::sweep::{Phase, pixel_strides, share, unravel};
+use crate::backend::cpu::microkernel::{Product, ROWS_IN_A_TILE, Start};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::Scratch;
 use crate::backend::cpu::threads;
@@ -43,7 +43,6 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let is_parallel = phase.pixels().saturating_mul(segment_length) >= PARALLEL_FROM;
     let (_owner, sums) = room::scratch(segments * segment_length)?;
     let sum_rows = Vec::from_iter((0..filters.rows()).map(|row| row * filters.width));
-    let zeros = vec![0.0; filters.width];
     count(|tally| {
         tally.launches += 1;
         tally.additions += phase.pixels().min(PIXELS_IN_A_BLOCK) + phase.block_count();
@@ -57,7 +56,7 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
             let Strip { group, channels } = filters.strip(index);
             let band = share(tiles, band, bands);
             let rows = band.start * ROWS_IN_A_TILE..filters.rows().min(band.end * ROWS_IN_A_TILE);
-            let mut start = Some(&zeros[..]);
+            let mut start = Start::Zero;
             for block in share(phase.block_count(), segment, segments) {
                 source.move_to(block, group);
                 // A block's output pixels are consecutive.
@@ -72,10 +71,10 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
                         rows: &source.terms[rows.clone()],
                         terms,
                         strip: strip.as_ptr(),
-                        strip_width: filters.width,
+                        strip_stride: filters.width,
                         // The unused columns too, so that whole strips can be added up.
                         columns: filters.width,
-                        start: start.take(),
+                        start: std::mem::replace(&mut start, Start::Output),
                         output: sums.at(segment * segment_length + index * filters.strip_length()),
                         output_rows: &sum_rows[rows.clone()],
                     });

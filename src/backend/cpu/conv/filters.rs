@@ -47,7 +47,7 @@ impl Filters {
             })
         };
         let lanes = instructions.lanes();
-        let width = if instructions.registers() >= 32 && targets > lanes { 2 * lanes } else { lanes };
+        let width = if targets > lanes { instructions.strip_width() } else { lanes };
         let tap_offsets = (0..phase.taps()).map(tap_offset).collect();
         Self { groups: shape.groups, sources, targets, width, source_stride, target_stride, tap_offsets, kernel_taps }
     }

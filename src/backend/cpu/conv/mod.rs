@@ -4,7 +4,6 @@
 mod correlate;
 mod filters;
 mod pass;
-mod product;
 mod room;
 mod source;
 

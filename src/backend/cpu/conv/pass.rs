@@ -3,11 +3,11 @@
 use candle_core::{Result, Tensor};
 
 use super::filters::{Filters, Strip};
-use super::product::Product;
 use super::room::{self, Shared};
 use super::source::{Source, list_pixels};
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::conv::sweep::{Phase, pixel_strides, share};
+use crate::backend::cpu::microkernel::{Product, Start};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::threads;
 use crate::tensor::{Fresh, Order, count};
@@ -66,12 +66,12 @@ pub fn convolve(
                         let terms = share(filters.rows(), step, steps);
                         instructions.run(Product {
                             left: source.start,
-                            rows: &source.pixels,
+                            rows: &source.pixels[..],
                             strip: packed.at(index * filters.strip_length() + terms.start * filters.width),
                             terms: &source.terms[terms],
-                            strip_width: filters.width,
+                            strip_stride: filters.width,
                             columns: channels.len(),
-                            start: (step == 0).then(|| &bias[channels.clone()]),
+                            start: if step == 0 { Start::Bias(&bias[channels.clone()]) } else { Start::Output },
                             output: target_start.at(channels.start),
                             output_rows: &output_rows,
                         });

@@ -8,13 +8,15 @@ mod accelerate;
 mod blocks;
 mod product;
 mod split;
+mod widened;
 
 use candle_core::{DType, Result, Storage, Tensor, WithDType, bail};
 
+use super::matrices::Matrices;
 use super::simd::InstructionSet;
-use super::stage::Compute;
+use super::stage::{Compute, Tile};
 use super::threads;
-use crate::tensor::{StorageMut, elements};
+use crate::tensor::{StorageMut, check_float, compute_dtype, elements};
 use product::{Matrix, Product, Start};
 use split::Split;
 
@@ -28,38 +30,58 @@ pub enum Addend<'a> {
     Output,
 }
 
-/// Writes `a · b + addend` to `output`, row after row. The matrices have any layout, and are all f32 or all f64.
-pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut) -> Result<()> {
-    if a.dtype() == DType::F64 { run::<f64>(a, b, addend, output) } else { run::<f32>(a, b, addend, output) }
-}
-
-fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut) -> Result<()> {
-    let (rows, depth) = a.dims2()?;
-    let columns = b.dim(1)?;
-    let bias = match addend {
-        Addend::Bias(bias) => Some(elements::<T>(bias)?),
-        _ => None,
-    };
-    let reads_output = matches!(addend, Addend::Output);
-    if reads_output && matches!(output, StorageMut::UnwrittenCpu(_)) {
-        bail!("matmul: a product can't be added to an output that is not written yet")
-    }
-    let fits = depth == b.dim(0)? && bias.as_ref().is_none_or(|bias| bias.len() == columns);
-    let output = match output.host_bytes() {
-        Some((first, bytes)) if fits && Some(bytes / size_of::<T>()) == rows.checked_mul(columns) => first.cast(),
-        _ => bail!("matmul: the product of {:?} and {:?} doesn't fit its other operands", a.shape(), b.shape()),
-    };
-    let a_storage = a.storage_and_layout().0;
-    let b_storage = b.storage_and_layout().0;
-    let start = match &bias {
-        Some(bias) => Start::Bias(bias.as_ptr()),
-        None if reads_output => Start::Output,
-        None => Start::Zero,
-    };
-    let whole = Product { a: matrix(a, &a_storage)?, b: matrix(b, &b_storage)?, output, output_stride: columns, start };
-    if rows * columns == 0 {
+/// Writes `a · b + addend` to `output`, row after row and in `dtype`. The matrices have any layout. Either all three are
+/// f64, or none is.
+pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype: DType) -> Result<()> {
+    check(a, b, addend, output, dtype)?;
+    if a.dim(0)? * b.dim(1)? == 0 {
         return Ok(());
     }
+    match [a.dtype(), b.dtype(), dtype] {
+        [DType::F64, ..] => addend.with_start(|start| run::<f64>(a, b, start, output)),
+        [DType::F32, DType::F32, DType::F32] => addend.with_start(|start| run::<f32>(a, b, start, output)),
+        _ => addend.with_start(|start| widened::run(a, b, start, output, dtype)),
+    }
+}
+
+impl Addend<'_> {
+    fn with_start<T: WithDType>(self, run: impl FnOnce(Start<T>) -> Result<()>) -> Result<()> {
+        match self {
+            Self::Nothing => run(Start::Zero),
+            Self::Bias(bias) => run(Start::Bias(elements::<T>(bias)?.as_ptr())),
+            Self::Output => run(Start::Output),
+        }
+    }
+}
+
+fn check(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype: DType) -> Result<()> {
+    for operand in [a.dtype(), b.dtype()] {
+        check_float("matmul", operand)?;
+        if compute_dtype(operand) != compute_dtype(dtype) {
+            bail!("matmul: dtype {} doesn't go with {}", operand.as_str(), dtype.as_str())
+        }
+    }
+    if matches!((addend, &output), (Addend::Output, StorageMut::UnwrittenCpu(_))) {
+        bail!("matmul: a product can't be added to an output that is not written yet")
+    }
+    let (rows, depth) = a.dims2()?;
+    let (b_rows, columns) = b.dims2()?;
+    let bias_fits = !matches!(addend, Addend::Bias(bias) if bias.elem_count() != columns);
+    let room = output.host_bytes().map(|(_, bytes)| bytes / dtype.size_in_bytes());
+    if depth != b_rows || !bias_fits || room.is_none() || room != rows.checked_mul(columns) {
+        bail!("matmul: the product of {:?} and {:?} doesn't fit its other operands", a.shape(), b.shape())
+    }
+    Ok(())
+}
+
+/// The operands must have passed [`check`], and the output must not be empty.
+fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, start: Start<T>, output: &mut StorageMut) -> Result<()> {
+    let a_storage = a.storage_and_layout().0;
+    let b_storage = b.storage_and_layout().0;
+    let a = matrix(a, &a_storage)?;
+    let b = matrix(b, &b_storage)?;
+    let (output, _) = output.host_bytes().expect("it is on the CPU");
+    let whole = Product { a, b, output: output.cast(), output_stride: b.columns, start };
     #[cfg(feature = "accelerate")]
     if let Some(call) = accelerate::Call::new(whole) {
         // SAFETY: as below.
@@ -100,14 +122,9 @@ unsafe fn run_in_parts<T: Compute + WithDType>(whole: Product<T>) -> Result<()> 
     Ok(())
 }
 
-/// Checks that all of `tensor` lies within its storage.
-fn matrix<T: WithDType>(tensor: &Tensor, storage: &Storage) -> Result<Matrix<T>> {
-    let Storage::Cpu(storage) = storage else { bail!("matmul: a tensor is not on the CPU") };
-    let (rows, columns) = tensor.dims2()?;
-    let [row_stride, column_stride] = [0, 1].map(|dim| tensor.stride()[dim]);
-    let reach = if rows * columns == 0 { 0 } else { (rows - 1) * row_stride + (columns - 1) * column_stride + 1 };
-    match storage.as_slice::<T>()?.get(tensor.layout().start_offset()..).unwrap_or_default().get(..reach) {
-        Some(values) => Ok(Matrix { first: values.as_ptr(), rows, columns, row_stride, column_stride }),
-        None => bail!("matmul: a tensor's shape reaches past its stored elements"),
-    }
+/// `tensor` must hold `T`.
+fn matrix<T>(tensor: &Tensor, storage: &Storage) -> Result<Matrix<T>> {
+    let Tile { start, rows, columns, row_stride, column_stride, .. } =
+        Matrices::reading("matmul", tensor, storage)?.at(0);
+    Ok(Matrix { first: start.cast_const().cast(), rows, columns, row_stride, column_stride })
 }

@@ -27,6 +27,18 @@ pub enum Start<T> {
     Output,
 }
 
+// SAFETY: it is only an address. Whoever follows it answers for that.
+unsafe impl<T> Sync for Start<T> {}
+
+impl<T> Start<T> {
+    pub fn at_column(self, column: usize) -> Self {
+        match self {
+            Self::Bias(bias) => Self::Bias(bias.wrapping_add(column)),
+            start => start,
+        }
+    }
+}
+
 /// `output = a · b + start`, where the output's rows are contiguous.
 #[derive(Clone, Copy)]
 pub struct Product<T> {
@@ -73,10 +85,7 @@ impl<T: Copy> Product<T> {
         Self {
             output: self.output.wrapping_add(rows.start * self.output_stride + columns.start),
             output_stride: self.output_stride,
-            start: match self.start {
-                Start::Bias(bias) => Start::Bias(bias.wrapping_add(columns.start)),
-                start => start,
-            },
+            start: self.start.at_column(columns.start),
             a: self.a.part(rows, depths.clone()),
             b: self.b.part(depths, columns),
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// Below this many multiplications, one thread is faster.
-const PARALLEL_FROM: usize = 1 << 18;
+pub const PARALLEL_FROM: usize = 1 << 18;
 /// `gemm` sums in another order for an output of fewer elements.
 const SMALLEST_BLOCK: usize = 257;
 /// Cuts fall on whole vectors.

@@ -1,0 +1,67 @@
+//! The kernels between the products of a chunk.
+
+use crate::formula::{Map, Real, Row, RowMap, attention_weight, lowest_score, pass, share_of};
+
+/// From a boolean mask to one that is added.
+pub struct Hide;
+
+impl Map<1, 1, 0> for Hide {
+    const INTEGER_INPUTS: &[usize] = &[0];
+
+    #[inline(always)]
+    fn apply<R: Real>([attends]: [R; 1], _: [R; 0]) -> [R; 1] {
+        [R::select(attends.equals(0.0), f64::NEG_INFINITY, 0.0)]
+    }
+}
+
+/// The softmax of the scores that the band and the mask leave.
+pub struct Weights;
+
+impl RowMap<4, 2> for Weights {
+    const NUMBERS_COLUMNS: bool = true;
+
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 4>, band: [R; 2]) {
+        let max = pass!(row.max(|inputs| masked(inputs, band))).max(lowest_score::<R>());
+        let share = share_of(pass!(row.sum_and_keep(|inputs| attention_weight(masked(inputs, band), max))));
+        pass!(row.write(|[weight, ..]| ([weight * share], [])));
+    }
+}
+
+#[inline(always)]
+fn masked<R: Real>([score, bias, query, key]: [R; 4], [first, last]: [R; 2]) -> R {
+    let ahead = key - query;
+    let is_hidden = ahead.less(first) | ahead.greater(last) | bias.equals(f64::NEG_INFINITY);
+    R::select(is_hidden, f64::NEG_INFINITY, score + bias)
+}
+
+/// From the gradient of the weights to that of the scores.
+pub struct ScoresGradient;
+
+impl RowMap<2, 0> for ScoresGradient {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 0]) {
+        let [mean] = pass!(row.sums(|[weight, grad]| [weight * grad]));
+        pass!(row.write(|[weight, grad]| ([weight * (grad - mean)], [])));
+    }
+}
+
+pub struct Dropped;
+
+impl Map<1, 1, 3> for Dropped {
+    const RANDOM: bool = true;
+
+    #[inline(always)]
+    fn apply<R: Real>([x]: [R; 1], [p, scale, draw]: [R; 3]) -> [R; 1] {
+        [x * R::select(draw.less(p), 0.0, scale)]
+    }
+}
+
+pub struct Scaled;
+
+impl Map<1, 1, 1> for Scaled {
+    #[inline(always)]
+    fn apply<R: Real>([x]: [R; 1], [scale]: [R; 1]) -> [R; 1] {
+        [x * scale]
+    }
+}

@@ -1,0 +1,96 @@
+//! Chooses between the CPU's tiles and the chunks that serve everything else.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::chunked::{Chunked, Upstream};
+use super::job::{Attention, Gradients, Inputs};
+use crate::backend::basic::filled;
+use crate::backend::cpu::{self, RowStatistics};
+use crate::tensor::{Backend, Fresh, Nesting};
+
+/// Larger heads would push a tile out of the caches.
+const MOST_IN_A_TILED_HEAD: usize = 4096;
+
+/// What a forward pass leaves for the backward pass, besides its output.
+pub struct Statistics(Option<RowStatistics>);
+
+impl Attention {
+    /// The output in the dtype that attention computes in, as [`output_nesting`](Self::output_nesting) stores it.
+    pub fn output(&self) -> Result<(Fresh, Statistics)> {
+        if self.has_no_scores() {
+            let stored = self.output_nesting().stored_dims(&self.output_dims());
+            return Ok((Fresh::zeros(stored.into(), self.compute_dtype(), self.query.device())?, Statistics(None)));
+        }
+        if !self.suits_tiles() {
+            return Ok((Chunked::new(self)?.output()?, Statistics(None)));
+        }
+        let (output, statistics) = cpu::attend(self)?;
+        Ok((output, Statistics(Some(statistics))))
+    }
+
+    /// Whether [`gradients`](Self::gradients) is faster if it is given the forward pass's results.
+    pub fn reads_output(&self, wanted: Inputs<bool>) -> bool {
+        // Tiles would meet in the gradient of a mask that broadcasts.
+        self.suits_tiles() && !wanted.mask
+    }
+
+    /// `output` is what the forward pass gave, in its logical shape.
+    pub fn gradients(
+        &self,
+        output: Option<&Tensor>,
+        statistics: &Statistics,
+        grad: &Tensor,
+        wanted: Inputs<bool>,
+    ) -> Result<Gradients> {
+        let Some(forward) = output.zip(statistics.0.as_ref()).filter(|_| !wanted.mask) else {
+            return self.gradients_in_chunks(Upstream::OfOutput(grad), wanted);
+        };
+        let sums = self.zero_gradients(wanted)?;
+        cpu::add_attention_gradients(self, forward, grad, [&sums.query, &sums.key, &sums.value].map(Option::as_ref))?;
+        Ok(sums)
+    }
+
+    /// All the weights, after dropout, in the dtype that attention computes in.
+    pub fn weights(&self) -> Result<Tensor> {
+        let weights = self.zeros(&self.dims_with(self.queries(), self.keys()))?;
+        if !self.has_no_scores() {
+            Chunked::new(self)?.add_weights_into(&weights)?;
+        }
+        Ok(weights)
+    }
+
+    pub fn gradients_of_weights(&self, grad: &Tensor, wanted: Inputs<bool>) -> Result<Gradients> {
+        self.gradients_in_chunks(Upstream::OfWeights(grad), wanted)
+    }
+
+    fn gradients_in_chunks(&self, upstream: Upstream, wanted: Inputs<bool>) -> Result<Gradients> {
+        let sums = self.zero_gradients(wanted)?;
+        if !self.has_no_scores() {
+            Chunked::new(self)?.add_gradients_into(&sums, upstream)?;
+        }
+        Ok(sums)
+    }
+
+    /// Each lies as its input does.
+    fn zero_gradients(&self, wanted: Inputs<bool>) -> Result<Gradients> {
+        let zeros_like = |input: &Tensor| {
+            let nesting = Nesting::of(input);
+            nesting.logical_view(&self.zeros(&nesting.stored_dims(input.dims()))?)
+        };
+        Ok(Gradients {
+            query: wanted.query.then(|| zeros_like(&self.query)).transpose()?,
+            key: wanted.key.then(|| zeros_like(&self.key)).transpose()?,
+            value: wanted.value.then(|| zeros_like(&self.value)).transpose()?,
+            mask: self.mask.as_ref().filter(|_| wanted.mask).map(zeros_like).transpose()?,
+        })
+    }
+
+    fn zeros(&self, dims: &[usize]) -> Result<Tensor> {
+        filled(0.0, dims, self.compute_dtype(), self.query.device())
+    }
+
+    fn suits_tiles(&self) -> bool {
+        let sizes_fit = [self.size(), self.value_size()].iter().all(|size| (1..=MOST_IN_A_TILED_HEAD).contains(size));
+        sizes_fit && self.compute_dtype() == DType::F32 && !Backend::of(self.query.device()).is_gpu()
+    }
+}

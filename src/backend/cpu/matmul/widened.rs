@@ -1,0 +1,102 @@
+//! Products in which some matrix is f16 or bf16. Each thread widens one panel of each operand at a time, and sums a
+//! block of the output in f32.
+
+use candle_core::{DType, Layout, Result, Tensor};
+
+use super::blocks::multiply;
+use super::product::{Matrix, Product, Start};
+use super::split::PARALLEL_FROM;
+use crate::backend::cpu::matrices::Matrices;
+use crate::backend::cpu::simd::InstructionSet;
+use crate::backend::cpu::stage::{Scratch, Tile};
+use crate::backend::cpu::threads;
+use crate::tensor::StorageMut;
+
+/// A block's most rows and columns, and a panel's terms. The three matrices stay in the second-level cache.
+const SIDE: usize = 256;
+/// Blocks are narrowed until there are this many, so that a small output keeps several threads busy.
+const FEWEST_BLOCKS: usize = 8;
+const FEWEST_COLUMNS: usize = 64;
+
+/// `output = a · b + start`. The shapes must fit each other, and the output must not be empty.
+pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, dtype: DType) -> Result<()> {
+    const NAME: &str = "matmul";
+    let instructions = InstructionSet::current()?;
+    let (rows, depth) = a.dims2()?;
+    let columns = b.dim(1)?;
+    let a_storage = a.storage_and_layout().0;
+    let b_storage = b.storage_and_layout().0;
+    let a = Matrices::reading(NAME, a, &a_storage)?;
+    let b = Matrices::reading(NAME, b, &b_storage)?;
+    let output = Matrices::writing(NAME, &Layout::contiguous((rows, columns)), dtype, output)?;
+
+    let bands = rows.div_ceil(SIDE);
+    let height = rows.div_ceil(bands);
+    let width = columns.div_ceil(FEWEST_BLOCKS.div_ceil(bands)).next_multiple_of(FEWEST_COLUMNS).min(SIDE);
+    let strips = columns.div_ceil(width);
+    let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
+    threads::spread(NAME, bands * strips, is_parallel, &|tasks| {
+        let mut scratch = Scratch::new();
+        for task in tasks {
+            let top = task % bands * height;
+            let left = task / bands * width;
+            let rows = top..rows.min(top + height);
+            let columns = left..columns.min(left + width);
+            let a = a.at(0).with_rows(rows.clone());
+            let b = b.at(0).with_columns(columns.clone());
+            let output = output.at(0).with_rows(rows).with_columns(columns);
+            // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one task.
+            unsafe { sum_block(a, b, start.at_column(left), output, &mut scratch, instructions) };
+        }
+    })
+}
+
+/// # Safety
+/// The tiles must be in bounds, and no other thread may have the output.
+unsafe fn sum_block(
+    a: Tile,
+    b: Tile,
+    mut start: Start<f32>,
+    output: Tile,
+    scratch: &mut Scratch<f32>,
+    instructions: InstructionSet,
+) {
+    let sums = scratch.block(0, output.rows * output.columns);
+    let a_panel = scratch.block(1, a.rows * SIDE);
+    let b_panel = scratch.block(2, SIDE * b.columns);
+    // SAFETY: passed on to the caller, and each piece of scratch is large enough for its tile.
+    unsafe {
+        if matches!(start, Start::Output) {
+            output.gather(sums, instructions);
+        }
+        for first in (0..a.columns.max(1)).step_by(SIDE) {
+            let terms = first..a.columns.min(first + SIDE);
+            let a = widen(a.with_columns(terms.clone()), a_panel, instructions);
+            let b = widen(b.with_rows(terms), b_panel, instructions);
+            let product = Product { a, b, output: sums, output_stride: output.columns, start };
+            start = Start::Output;
+            #[cfg(feature = "accelerate")]
+            if let Some(call) = super::accelerate::Call::new(product) {
+                call.run();
+                continue;
+            }
+            multiply(std::iter::once(product), instructions);
+        }
+        output.scatter(sums, instructions);
+    }
+}
+
+/// A copy in f32. A transposed panel stays one, which spares it the transposition.
+///
+/// # Safety
+/// The panel must be readable, and `room` must have room for it.
+unsafe fn widen(panel: Tile, room: *mut f32, instructions: InstructionSet) -> Matrix<f32> {
+    let Tile { rows, columns, .. } = panel;
+    let (stored, row_stride, column_stride) =
+        if panel.has_contiguous_rows() { (panel, columns, 1) } else { (panel.transposed(), 1, rows) };
+    if rows * columns > 0 {
+        // SAFETY: passed on to the caller.
+        unsafe { stored.gather(room, instructions) };
+    }
+    Matrix { first: room, rows, columns, row_stride, column_stride }
+}

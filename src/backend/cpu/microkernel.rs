@@ -1,0 +1,174 @@
+//! The innermost loop of convolutions and attention: a matrix product whose left side is read where it lies.
+//!
+//! `gemm` would pack both sides at each call, which takes too large a share of products this small.
+
+use std::ops::Range;
+
+use super::vector::{F32Vector, Vectorised};
+
+/// With two vectors to a row, their sums take 24 of 32 registers. With one they take 12 of 16.
+pub const ROWS_IN_A_TILE: usize = 6;
+
+/// Where each of some rows or terms lies.
+pub trait Offsets: Copy {
+    fn count(self) -> usize;
+    fn at(self, index: usize) -> usize;
+}
+
+impl Offsets for &[usize] {
+    #[inline(always)]
+    fn count(self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn at(self, index: usize) -> usize {
+        self[index]
+    }
+}
+
+/// Evenly spaced offsets, from zero.
+#[derive(Clone, Copy)]
+pub struct Steps {
+    pub count: usize,
+    pub stride: usize,
+}
+
+impl Offsets for Steps {
+    #[inline(always)]
+    fn count(self) -> usize {
+        self.count
+    }
+
+    #[inline(always)]
+    fn at(self, index: usize) -> usize {
+        index * self.stride
+    }
+}
+
+/// What the sums are added to. A slice has a value for each column.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    Zero,
+    Bias(&'a [f32]),
+    Output,
+    OutputTimes(&'a [f32]),
+}
+
+impl Start<'_> {
+    pub fn of_columns(self, columns: Range<usize>) -> Self {
+        match self {
+            Self::Bias(bias) => Self::Bias(&bias[columns]),
+            Self::OutputTimes(factors) => Self::OutputTimes(&factors[columns]),
+            Self::Zero | Self::Output => self,
+        }
+    }
+}
+
+/// `output[output_rows[r] + c] = start + Σₜ left[rows[r] + terms[t]] · strip[t · strip_stride + c]`
+///
+/// Whoever runs it vouches that all of that is in bounds, the strip's columns rounded up to whole vectors, and that no
+/// other thread has the output.
+pub struct Product<'a, O> {
+    pub left: *const f32,
+    pub rows: O,
+    pub terms: O,
+    pub strip: *const f32,
+    pub strip_stride: usize,
+    /// At most two vectors.
+    pub columns: usize,
+    pub start: Start<'a>,
+    pub output: *mut f32,
+    pub output_rows: O,
+}
+
+impl<O: Offsets> Vectorised for Product<'_, O> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        if self.columns > V::LANES { self.run_tiles::<V, 2>() } else { self.run_tiles::<V, 1>() }
+    }
+}
+
+impl<O: Offsets> Product<'_, O> {
+    #[inline(always)]
+    fn run_tiles<V: F32Vector, const VECTORS: usize>(&self) {
+        const ROWS_IN_A_SHORT_TILE: usize = 4;
+        let mut first = 0;
+        while first < self.rows.count() {
+            // Two short tiles waste nothing on eight rows, which is what many powers of two leave.
+            if matches!(self.rows.count() - first, 1..=4 | 7 | 8) {
+                self.tile::<V, ROWS_IN_A_SHORT_TILE, VECTORS>(first);
+                first += ROWS_IN_A_SHORT_TILE;
+            } else {
+                self.tile::<V, ROWS_IN_A_TILE, VECTORS>(first);
+                first += ROWS_IN_A_TILE;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tile<V: F32Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize) {
+        let last = self.rows.count() - 1;
+        // A tile that reaches past the last row computes that one again.
+        let mut left = [self.left; ROWS];
+        for row in 0..ROWS {
+            left[row] = self.left.wrapping_add(self.rows.at(last.min(first + row)));
+        }
+        let sums = self.sums::<V, ROWS, VECTORS>(left);
+        // Constant indices keep the sums in registers.
+        for row in 0..ROWS {
+            if first + row <= last {
+                self.write(self.output.wrapping_add(self.output_rows.at(first + row)), sums[row]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sums<V: F32Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        left: [*const f32; ROWS],
+    ) -> [[V; VECTORS]; ROWS] {
+        let mut sums = [[V::from(0.0); VECTORS]; ROWS];
+        let mut strip = self.strip;
+        for index in 0..self.terms.count() {
+            let term = self.terms.at(index);
+            // SAFETY: see the type.
+            unsafe {
+                let mut right = [V::from(0.0); VECTORS];
+                for vector in 0..VECTORS {
+                    right[vector] = V::load(strip.add(vector * V::LANES));
+                }
+                for row in 0..ROWS {
+                    let factor = V::splat(left[row].add(term).read());
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = factor.mul_add(right[vector], sums[row][vector]);
+                    }
+                }
+            }
+            strip = strip.wrapping_add(self.strip_stride);
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn write<V: F32Vector, const VECTORS: usize>(&self, output: *mut f32, sums: [V; VECTORS]) {
+        for vector in 0..VECTORS {
+            let column = vector * V::LANES;
+            let count = V::LANES.min(self.columns - column);
+            // SAFETY: see the type.
+            unsafe {
+                let output = output.add(column);
+                let total = match self.start {
+                    Start::Zero => sums[vector],
+                    Start::Bias(bias) => V::load_first(bias.as_ptr().add(column), count) + sums[vector],
+                    Start::Output => V::load_first(output, count) + sums[vector],
+                    Start::OutputTimes(factors) => {
+                        let factors = V::load_first(factors.as_ptr().add(column), count);
+                        V::load_first(output, count).mul_add(factors, sums[vector])
+                    }
+                };
+                total.store_first(output, count);
+            }
+        }
+    }
+}

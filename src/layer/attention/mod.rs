@@ -1,0 +1,15 @@
+//! Attention, and the transformer layers around it.
+
+mod block;
+mod decoder;
+mod encoder;
+mod function;
+mod masks;
+mod multihead;
+mod projections;
+
+pub use decoder::{TransformerDecoderLayer, TransformerDecoderLayerOptions};
+pub use encoder::{TransformerEncoderLayer, TransformerEncoderLayerOptions};
+pub use function::{Alignment, AttentionOptions, scaled_dot_product_attention};
+pub use masks::AttentionMasks;
+pub use multihead::{MultiheadAttention, MultiheadAttentionOptions};

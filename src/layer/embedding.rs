@@ -1,0 +1,189 @@
+//! A table of learnt vectors.
+
+use std::ops::RangeInclusive;
+
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+
+use super::outline::{Dims, Fitted, Outline};
+use super::parameter::{parameter, stored_parameter};
+use crate::config::{Options, options, require};
+use crate::init::{Init, NormalOptions};
+use crate::ops::{Lookup, MAX_EMBEDDINGS, padding_row};
+use crate::random::Generator;
+use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
+
+options! {
+    /// The options of [`functional::embedding`](crate::functional::embedding).
+    #[derive(Copy)]
+    EmbeddingFuncOptions {
+        /// A row that gets no gradient. A negative one counts from the end.
+        padding_idx: Option<i64> as i64 = None,
+        /// Each row that is looked up is first shrunk to at most this norm, in the weight itself.
+        max_norm: Option<f64> as f64 = None,
+        /// The `p` of that norm.
+        norm_type: f64 = 2.0,
+        /// Whether a row's gradient is divided by the number of its ids in the input.
+        scale_grad_by_freq: bool = false,
+        /// It changes nothing: candle has no sparse tensors, so the same gradient is dense.
+        sparse: bool = false,
+    }
+    check { require!(max_norm.is_none() || norm_type > 0.0, norm_type, "more than 0"); }
+}
+
+options! {
+    /// The options of an [`Embedding`].
+    #[derive(Copy)]
+    EmbeddingOptions(
+        /// The number of rows.
+        num_embeddings: usize,
+        /// The size of each.
+        embedding_dim: usize,
+    ) {
+        /// A row that starts as zeros and gets no gradient. A negative one counts from the end.
+        padding_idx: Option<i64> as i64 = None,
+        /// Each row that is looked up is first shrunk to at most this norm, in the weight itself.
+        max_norm: Option<f64> as f64 = None,
+        /// The `p` of that norm.
+        norm_type: f64 = 2.0,
+        /// Whether a row's gradient is divided by the number of its ids in the input.
+        scale_grad_by_freq: bool = false,
+        /// It changes nothing: candle has no sparse tensors, so the same gradient is dense.
+        sparse: bool = false,
+    }
+    check {
+        require!(num_embeddings <= MAX_EMBEDDINGS, num_embeddings, "at most {MAX_EMBEDDINGS}");
+        let is_a_row = padding_idx.is_none_or(|index| padding_row(index, num_embeddings).is_some());
+        require!(is_a_row, padding_idx, "within num_embeddings ({num_embeddings})");
+        EmbeddingFuncOptions { padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse }.check()?;
+    }
+}
+
+fn standard_normal() -> Init {
+    Init::Normal(NormalOptions::default())
+}
+
+impl EmbeddingOptions {
+    /// A new layer, whose weight is drawn from `N(0, 1)`.
+    pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Embedding> {
+        let options = self.checked("Embedding")?;
+        let weight =
+            parameter(&standard_normal(), (self.num_embeddings, self.embedding_dim), dtype, device, generator)?;
+        let layer = Embedding { options, weight, mode: Mode::default() };
+        layer.clear_padding(generator).map(|()| layer)
+    }
+
+    /// A layer around the `weight` of `builder`. Its padding row stays as the builder gives it.
+    pub fn build_from(&self, builder: VarBuilder) -> Result<Embedding> {
+        let options = self.checked("Embedding")?;
+        let shape = vec![self.num_embeddings, self.embedding_dim];
+        let weight = stored_parameter(&builder, "weight", shape, &standard_normal())?;
+        Ok(Embedding { options, weight, mode: Mode::default() })
+    }
+}
+
+/// From ids of any shape and integer dtype to their rows of the weight, in one more dimension.
+///
+/// An id out of range is an error. Ids on a GPU are copied to the host to find one, except within
+/// [`defer_checks`](crate::defer_checks). The gradient is summed in the order of the ids, and in f32 for half types.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    options: EmbeddingOptions,
+    weight: Tensor,
+    mode: Mode,
+}
+
+impl Embedding {
+    /// A layer around a weight of shape `(num_embeddings, hidden_size)`, made as candle-nn's is.
+    pub fn new(weight: Tensor, hidden_size: usize) -> Self {
+        let options = EmbeddingOptions::new(weight.dim(0).unwrap_or_default(), hidden_size);
+        Self { options, weight, mode: Mode::default() }
+    }
+
+    /// The options.
+    pub fn options(&self) -> &EmbeddingOptions {
+        &self.options
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// candle-nn's name for the [`weight`](Self::weight).
+    pub fn embeddings(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// candle-nn's name for `embedding_dim`.
+    pub fn hidden_size(&self) -> usize {
+        self.options.embedding_dim
+    }
+
+    fn clear_padding(&self, generator: &mut Generator) -> Result<()> {
+        match self.options.padding_idx.and_then(|index| padding_row(index, self.options.num_embeddings)) {
+            Some(row) => Init::Zeros.fill(&self.weight.detach().narrow(0, row, 1)?, generator),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Shares the weight.
+impl From<candle_nn::Embedding> for Embedding {
+    fn from(layer: candle_nn::Embedding) -> Self {
+        Self::new(layer.embeddings().clone(), layer.hidden_size())
+    }
+}
+
+/// What [`candle_nn::embedding()`] makes, on this crate's op.
+pub fn embedding(num_embeddings: usize, embedding_dim: usize, builder: VarBuilder) -> Result<Embedding> {
+    EmbeddingOptions::new(num_embeddings, embedding_dim).build_from(builder)
+}
+
+/// The forward pass of an [`Embedding`] with this weight.
+pub fn embedding_of(ids: &Tensor, weight: &Tensor, options: EmbeddingFuncOptions) -> Result<Tensor> {
+    let EmbeddingFuncOptions { padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } =
+        options.checked("embedding")?;
+    Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq }.apply(ids, weight)
+}
+
+impl Module for Embedding {
+    fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        let EmbeddingOptions { embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } = self.options;
+        if self.weight.dims().last() != Some(&embedding_dim) {
+            bail!("embedding: embedding_dim is {embedding_dim}, but the weight has shape {:?}", self.weight.dims())
+        }
+        Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq }.apply(ids, &self.weight)
+    }
+}
+
+impl Layer for Embedding {
+    stored_mode!();
+    crate::impl_layer!(@members weight: Parameter,);
+
+    fn own_settings(&self) -> String {
+        self.options.describe()
+    }
+
+    fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
+        standard_normal().fill(&self.weight, generator)?;
+        self.clear_padding(generator)
+    }
+}
+
+display_as_layer!(Embedding);
+
+impl Outline for EmbeddingOptions {
+    fn stored_elements(&self) -> usize {
+        self.num_embeddings.saturating_mul(self.embedding_dim)
+    }
+
+    fn ranks(&self) -> RangeInclusive<usize> {
+        0..=usize::MAX
+    }
+
+    fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
+        dims.push(Some(self.embedding_dim));
+        Ok(dims)
+    }
+}

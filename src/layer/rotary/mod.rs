@@ -1,0 +1,6 @@
+//! Rotary position embeddings.
+
+mod layer;
+mod tables;
+
+pub use layer::{RotaryEmbedding, RotaryEmbeddingFuncOptions, RotaryEmbeddingOptions, rotary_embedding};

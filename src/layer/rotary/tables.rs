@@ -1,0 +1,75 @@
+//! The cosines and sines of runs of positions.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::tensor::{Backend, compute_dtype, reserve, upload};
+
+thread_local! {
+    /// The tables last made, the latest first, so that a step on a GPU uploads none. Each thread has its own, because on
+    /// CUDA nothing orders one thread's uploads and frees with another's launches.
+    static KEPT: RefCell<VecDeque<(Key, Tables)>> = const { RefCell::new(VecDeque::new()) };
+}
+
+const MOST_KEPT: usize = 8;
+/// A table reaches past its last position by up to this many elements, so that it serves the next tokens too.
+const SPARE_ELEMENTS: usize = 1 << 15;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Frequencies {
+    pub dim: usize,
+    pub base: f64,
+}
+
+#[derive(PartialEq)]
+struct Key {
+    frequencies: Frequencies,
+    dtype: DType,
+    backend: Backend,
+}
+
+/// Each has a row for each position, and a column for each pair.
+#[derive(Clone)]
+pub struct Tables {
+    pub positions: Range<usize>,
+    pub cos: Tensor,
+    pub sin: Tensor,
+}
+
+impl Tables {
+    /// Tables for turning `x`, which has at least these positions.
+    pub fn covering(positions: Range<usize>, frequencies: Frequencies, x: &Tensor) -> Result<Self> {
+        let key = Key { frequencies, dtype: compute_dtype(x.dtype()), backend: Backend::of(x.device()) };
+        let serves = |(known, tables): &&(Key, Self)| {
+            let covers = tables.positions.start <= positions.start && positions.end <= tables.positions.end;
+            *known == key && covers && tables.cos.device().same_device(x.device())
+        };
+        if let Some(tables) = KEPT.with_borrow(|kept| kept.iter().find(serves).map(|(_, tables)| tables.clone())) {
+            return Ok(tables);
+        }
+        let spare = SPARE_ELEMENTS / frequencies.dim.max(1);
+        let tables = Self::new(positions.start..positions.end + spare, &key, x.device())?;
+        KEPT.with_borrow_mut(|kept| {
+            kept.truncate(MOST_KEPT - 1);
+            kept.push_front((key, tables.clone()));
+        });
+        Ok(tables)
+    }
+
+    fn new(positions: Range<usize>, key: &Key, device: &Device) -> Result<Self> {
+        let Frequencies { dim, base } = key.frequencies;
+        let speeds = Vec::from_iter((0..dim / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dim as f64)));
+        let shape = (positions.len(), speeds.len());
+        let table = |function: fn(f64) -> f64| {
+            let mut values = reserve(shape.0 * shape.1)?;
+            for position in positions.clone() {
+                values.extend(speeds.iter().map(|speed| function(position as f64 * speed)));
+            }
+            upload(&Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(key.dtype)?, device)
+        };
+        Ok(Self { cos: table(libm::cos)?, sin: table(libm::sin)?, positions })
+    }
+}

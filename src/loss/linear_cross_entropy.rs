@@ -1,0 +1,185 @@
+//! An output layer and its cross-entropy together, a chunk of samples at a time.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use candle_core::{Result, Tensor, bail};
+
+use super::class_loss::{CrossEntropyOptions, Loss, LossAndSlopes, Targets};
+use super::reduction::Reduction;
+use crate::autograd::{Gradient, Op, Term};
+use crate::backend::{Kernel, Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
+use crate::backend::{sum_columns, unrounded_product};
+use crate::config::Options;
+use crate::ops::{Wording, check_linear};
+use crate::tensor::{Backend, Fresh, compute_dtype};
+
+const NAME: &str = "linear_cross_entropy";
+/// Each chunk reads the whole weight, which fewer samples would not repay.
+const FEWEST_IN_A_CHUNK: usize = 128;
+
+/// The mean cross-entropy of the logits `input · weightᵀ`. See [`linear_cross_entropy_with`].
+pub fn linear_cross_entropy(input: &Tensor, weight: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    linear_cross_entropy_with(input, weight, None, targets, CrossEntropyOptions::default())
+}
+
+/// [`cross_entropy_with`](super::cross_entropy_with) of the logits `input · weightᵀ + bias`, which never exist whole.
+///
+/// `input` has the shape `(..., features)`, `weight` has `(classes, features)`, and `targets` has the input's without the
+/// features. The weight may be an [`Embedding`](crate::Embedding)'s.
+///
+/// A mean or a sum computes its gradients along with the loss, so evaluate under [`no_grad`](crate::autograd::no_grad).
+pub fn linear_cross_entropy_with(
+    input: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    targets: &Tensor,
+    options: CrossEntropyOptions,
+) -> Result<Tensor> {
+    let options = options.checked(NAME)?;
+    let class_count = check_linear(NAME, input, weight, bias)?;
+    if input.dims()[..input.rank() - 1] != *targets.dims() {
+        bail!("{NAME}: targets of shape {:?} don't fit an input of shape {:?}", targets.dims(), input.dims())
+    }
+    let targets = Targets::new::<Head>(targets, class_count, options, input.dtype(), input.device())?;
+
+    let inputs = Vec::from_iter([input, weight].into_iter().chain(bias));
+    let op = Op::new(NAME, &inputs);
+    let samples = targets.classes.elem_count();
+    let head = Head {
+        x: reshaped(&op.keep(input), (samples, weight.dim(1)?))?,
+        weight: op.keep(weight),
+        bias: bias.map(|bias| op.keep(bias)),
+        classes: targets.classes.reshape((samples, 1))?,
+        targets,
+        wanted: [0, 1, 2].map(|index| op.wants(index)),
+    };
+    // Each sample's gradient is then known but for one factor.
+    let is_early = head.wanted.contains(&true) && head.targets.reduction != Reduction::None;
+    let (losses, early) = if is_early {
+        head.losses_and_sums(None).map(|(losses, sums)| (losses, Some(sums)))?
+    } else {
+        (head.losses()?, None)
+    };
+
+    let loss = head.targets.combine(losses, input.dtype())?;
+    let shapes = Vec::from_iter(inputs.iter().map(|input| input.shape().clone()));
+    let early = Mutex::new(early);
+    op.record(loss, move |grad| {
+        // The first backward pass overwrites them, and another computes them again.
+        let early = early.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let gradients = head.gradients(early, &grad)?.into_iter().zip(&shapes);
+        let term = |gradient: Tensor, shape| Ok(Term::from(Gradient::exclusive(gradient.reshape(shape)?)));
+        gradients.map(|(gradient, shape)| gradient.map(|gradient| term(gradient, shape)).transpose()).collect()
+    })
+}
+
+/// For the input, the weight and the bias.
+type Sums = [Option<Tensor>; 3];
+
+struct Head {
+    /// With a row for each sample.
+    x: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    /// A column.
+    classes: Tensor,
+    targets: Targets,
+    wanted: [bool; 3],
+}
+
+impl Wording for Head {
+    const OP: &'static str = NAME;
+    const INDEX: &'static str = "target";
+    const CHOICES: &'static str = "classes";
+}
+
+fn rows(matrix: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
+    matrix.narrow(0, rows.start, rows.len())
+}
+
+impl Head {
+    /// They are nearly equal, and there is at least one.
+    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
+        let samples = self.classes.elem_count();
+        let fitting = Backend::of(self.x.device()).logits_in_a_chunk() / self.weight.dims()[0].max(1);
+        let count = samples.div_ceil(fitting.max(FEWEST_IN_A_CHUNK)).max(1);
+        (0..count).map(move |index| samples * index / count..samples * (index + 1) / count)
+    }
+
+    fn logits(&self, chunk: &Range<usize>) -> Result<Tensor> {
+        unrounded_product(&rows(&self.x, chunk)?, &self.weight.t()?, self.bias.as_ref())
+    }
+
+    fn losses(&self) -> Result<Fresh> {
+        const KERNEL: Kernel = Kernel::rows::<Loss, _, _>();
+        let dtype = self.targets.reduction.term_dtype(self.x.dtype());
+        let mut parts = Vec::new();
+        for chunk in self.chunks() {
+            let logits = self.logits(&chunk)?;
+            let launch = Launch::new(NAME, &KERNEL, &logits).options(&self.targets.options);
+            let [losses] = launch.read(&logits)?.read(&rows(&self.classes, &chunk)?)?.row_results(dtype).run()?;
+            parts.push(losses.into_tensor());
+        }
+        concatenate(&Vec::from_iter(&parts), 0)
+    }
+
+    /// The losses, and the unrounded gradients of the sum of the samples' whole losses, each times its row of `factors`.
+    fn losses_and_sums(&self, factors: Option<&Tensor>) -> Result<(Fresh, Sums)> {
+        const KERNEL: Kernel = Kernel::rows::<LossAndSlopes, _, _>();
+        let dtype = compute_dtype(self.x.dtype());
+        let zeros = |like: Option<&Tensor>, is_wanted: bool| {
+            like.filter(|_| is_wanted).map(|like| filled(0.0, like.shape(), dtype, like.device())).transpose()
+        };
+        let by_x = zeros(Some(&self.x), self.wanted[0])?;
+        let by_weight = zeros(Some(&self.weight), self.wanted[1])?;
+        let by_bias = zeros(self.bias.as_ref(), self.wanted[2])?;
+        let mut parts = Vec::new();
+        for chunk in self.chunks() {
+            let logits = self.logits(&chunk)?;
+            let launch = Launch::new(NAME, &KERNEL, &logits).options(&self.targets.options);
+            let [losses] = launch.update(&logits)?.read(&rows(&self.classes, &chunk)?)?.row_results(dtype).run()?;
+            parts.push(losses.into_tensor());
+
+            let slopes = logits;
+            if let Some(factors) = factors {
+                mul_into(&slopes, &rows(factors, &chunk)?)?;
+            }
+            if let Some(sum) = &by_x {
+                add_product_into(&rows(sum, &chunk)?, &slopes, &self.weight)?;
+            }
+            if let Some(sum) = &by_weight {
+                add_product_into(sum, &slopes.t()?, &rows(&self.x, &chunk)?)?;
+            }
+            if let Some(sum) = &by_bias {
+                add_into(sum, &sum_columns(&slopes, dtype)?.into_tensor())?;
+            }
+        }
+        Ok((concatenate(&Vec::from_iter(&parts), 0)?, [by_x, by_weight, by_bias]))
+    }
+
+    fn gradients(&self, early: Option<Sums>, grad: &Tensor) -> Result<Sums> {
+        let dtype = self.x.dtype();
+        let [_, share, _] = self.targets.options;
+        let factor = filled(share, (), compute_dtype(dtype), grad.device())?;
+        let mut of_samples = None;
+        if self.targets.reduction == Reduction::None {
+            of_samples = Some(reshaped(grad, self.classes.shape())?);
+        } else {
+            [grad].into_iter().chain(&self.targets.correction).try_for_each(|other| mul_into(&factor, other))?;
+        }
+        let sums = match early {
+            Some(sums) => sums,
+            None => self.losses_and_sums(of_samples.as_ref())?.1,
+        };
+        let finish = |sum: Tensor| -> Result<Tensor> {
+            if sum.dtype() == dtype {
+                mul_into(&sum, &factor).map(|()| sum)
+            } else {
+                Ok(mul(&sum, &factor, dtype)?.into_tensor())
+            }
+        };
+        let [by_x, by_weight, by_bias] = sums.map(|sum| sum.map(finish).transpose());
+        Ok([by_x?, by_weight?, by_bias?])
+    }
+}

@@ -1,0 +1,223 @@
+//! Scaled dot-product attention.
+
+use candle_core::{D, DType, Result, Shape, Tensor, bail};
+
+use super::cat::cat;
+use super::views::{permute, reshape};
+use crate::autograd::{Gradient, Op, Term, Terms};
+use crate::backend::attention::{Attention, Band, Drops, Gradients, Inputs, MAX_LENGTH, NAME};
+use crate::backend::{cast, sum_to_shape};
+use crate::tensor::{Nesting, check_float, check_same_device, check_same_dtype, check_size};
+
+/// Tensors that fit each other, and how the queries attend.
+pub struct AttentionCall {
+    /// As the caller gave them, but for heads that had to be repeated.
+    inputs: Vec<Tensor>,
+    job: Attention,
+    /// Whether no input has a dimension of heads, so that one was added.
+    lacks_heads: bool,
+}
+
+impl AttentionCall {
+    /// Every query sees every key, at the usual scale. With `groups_heads`, the key and the value may have fewer heads.
+    pub fn new(
+        query: &Tensor,
+        key: &Tensor,
+        value: &Tensor,
+        mask: Option<&Tensor>,
+        groups_heads: bool,
+    ) -> Result<Self> {
+        check_operands(query, key, value, mask)?;
+        let [key, value] =
+            if groups_heads { with_equal_heads(query, key, value)? } else { [key.clone(), value.clone()] };
+        let inputs = Vec::from_iter([query.clone(), key, value].into_iter().chain(mask.cloned()));
+        let given_rank = inputs[..3].iter().map(Tensor::rank).fold(0, usize::max);
+        let [query, key, value] = broadcast([&inputs[0], &inputs[1], &inputs[2]], given_rank.max(3), groups_heads)?;
+
+        let scale = 1.0 / (query.dim(D::Minus1)?.max(1) as f64).sqrt();
+        let band = Band { first: -(MAX_LENGTH as isize), last: MAX_LENGTH as isize };
+        let mut job = Attention { query, key, value, mask: None, scale, band, dropout: None };
+        let scores = job.dims_with(job.queries(), job.keys());
+        check_size(&scores)?;
+        if let Some(mask) = mask {
+            let scores = &scores[scores.len() - given_rank..];
+            if mask.layout().broadcast_as(scores).is_err() {
+                bail!("{NAME}: a mask of shape {:?} doesn't broadcast to the scores' {scores:?}", mask.dims())
+            }
+            job.mask = Some(with_rank(mask, job.query.rank())?);
+        }
+        Ok(Self { inputs, job, lacks_heads: given_rank == 2 })
+    }
+
+    pub fn queries(&self) -> usize {
+        self.job.queries()
+    }
+
+    pub fn keys(&self) -> usize {
+        self.job.keys()
+    }
+
+    pub fn set_scale(&mut self, scale: f64) {
+        self.job.scale = scale;
+    }
+
+    /// Hides the keys that are more than `behind` before, or `ahead` after, the one at a query's index plus `shift`.
+    pub fn set_band(&mut self, shift: isize, behind: usize, ahead: usize) {
+        let reach = |keys: usize| keys.min(2 * MAX_LENGTH) as isize;
+        self.job.band = Band { first: shift - reach(behind), last: shift + reach(ahead) };
+    }
+
+    pub fn set_dropout(&mut self, p: f64, noise_key: u64) {
+        self.job.dropout = Some(Drops { p, noise_key });
+    }
+
+    /// `(..., heads, queries, value_size)`
+    pub fn output(&self) -> Result<Tensor> {
+        let (op, backward) = self.begin();
+        let dtype = self.job.query.dtype();
+        let nesting = self.job.output_nesting();
+        let places = nesting.places();
+        let reads_output = self.job.reads_output(backward.wanted);
+        let (output, statistics) = self.job.output()?;
+        let terms = move |output: Option<&Tensor>, grad: Gradient| {
+            let output = output.map(|output| nesting.logical_view(output)).transpose()?;
+            let grad = nesting.logical_view(&grad)?;
+            backward.terms(backward.job.gradients(output.as_ref(), &statistics, &grad, backward.wanted)?)
+        };
+        let stored = if dtype != self.job.compute_dtype() {
+            // A rounded output would spoil the gradient of a row that one key dominates.
+            let unrounded = output.into_tensor();
+            let rounded = cast(&unrounded, dtype)?;
+            let kept = reads_output.then_some(unrounded);
+            op.record(rounded, move |grad| terms(kept.as_ref(), grad))?
+        } else if reads_output {
+            op.record_keeping_output(output, move |output, grad| terms(Some(output), grad))?
+        } else {
+            op.record(output, move |grad| terms(None, grad))?
+        };
+        let output = permute(&stored, &places)?;
+        if self.lacks_heads { reshape(&output, &output.dims()[1..]) } else { Ok(output) }
+    }
+
+    /// `(..., heads, queries, keys)`, after dropout.
+    pub fn weights(&self) -> Result<Tensor> {
+        let (op, mut backward) = self.begin();
+        backward.wanted.value = false;
+        op.record(cast(&self.job.weights()?, self.job.query.dtype())?, move |grad| {
+            backward.terms(backward.job.gradients_of_weights(&grad, backward.wanted)?)
+        })
+    }
+
+    fn begin(&self) -> (Op, Backward) {
+        let op = Op::new(NAME, &Vec::from_iter(&self.inputs));
+        let wanted = Inputs { query: op.wants(0), key: op.wants(1), value: op.wants(2), mask: op.wants(3) };
+        let inputs = self.inputs.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
+        (op, Backward { job: self.job.clone(), wanted, inputs })
+    }
+}
+
+struct Backward {
+    job: Attention,
+    wanted: Inputs<bool>,
+    inputs: Vec<(Shape, DType)>,
+}
+
+impl Backward {
+    fn terms(&self, Gradients { query, key, value, mask }: Gradients) -> Result<Terms> {
+        let pairs = [query, key, value, mask].into_iter().zip(&self.inputs);
+        pairs.map(|(sum, (shape, dtype))| sum.map(|sum| term(sum, shape, *dtype)).transpose()).collect()
+    }
+}
+
+fn term(sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
+    if sum.shape() != shape {
+        return Ok(sum_to_shape(&sum, shape, dtype)?.into());
+    }
+    if sum.dtype() == dtype {
+        return Ok(Gradient::exclusive(sum).into());
+    }
+    let nesting = Nesting::of(&sum);
+    let rounded = cast(&nesting.stored_view(&sum)?, dtype)?.into_tensor();
+    Ok(Gradient::exclusive(nesting.logical_view(&rounded)?).into())
+}
+
+fn check_operands(query: &Tensor, key: &Tensor, value: &Tensor, mask: Option<&Tensor>) -> Result<()> {
+    check_float(NAME, query.dtype())?;
+    for (role, tensor) in [("query", query), ("key", key), ("value", value)] {
+        let &[.., length, _] = tensor.dims() else {
+            bail!("{NAME}: the {role} must have a length and a size, but has shape {:?}", tensor.dims())
+        };
+        if length > MAX_LENGTH {
+            bail!("{NAME}: the {role} has {length} positions, which is more than the limit of {MAX_LENGTH}")
+        }
+        check_same_dtype(NAME, ("query", query), (role, tensor))?;
+        check_same_device(NAME, ("query", query), (role, tensor))?;
+    }
+    if query.dim(D::Minus1)? != key.dim(D::Minus1)? {
+        bail!("{NAME}: the query {:?} and the key {:?} must have the same last size", query.dims(), key.dims())
+    }
+    if key.dim(D::Minus2)? != value.dim(D::Minus2)? {
+        bail!("{NAME}: the key {:?} and the value {:?} must have the same length", key.dims(), value.dims())
+    }
+    mask.map_or(Ok(()), |mask| check_mask(NAME, "mask", mask, query))
+}
+
+pub fn check_mask(name: &str, role: &str, mask: &Tensor, query: &Tensor) -> Result<()> {
+    if mask.dtype() != DType::U8 && check_float(name, mask.dtype()).is_err() {
+        bail!("{name}: the {role} must be u8 or a float, but has dtype {}", mask.dtype().as_str())
+    }
+    check_same_device(name, ("query", query), (role, mask))
+}
+
+/// The key and the value with one number of heads, which divides the query's.
+fn with_equal_heads(query: &Tensor, key: &Tensor, value: &Tensor) -> Result<[Tensor; 2]> {
+    let (&[.., heads, _, _], &[.., key_heads, _, _], &[.., value_heads, _, _]) =
+        (query.dims(), key.dims(), value.dims())
+    else {
+        bail!("{NAME}: with enable_gqa, the query, the key and the value must each have a dimension of heads")
+    };
+    if !heads.is_multiple_of(key_heads) || !heads.is_multiple_of(value_heads) {
+        bail!("{NAME}: the key's {key_heads} heads and the value's {value_heads} must divide the query's {heads}")
+    }
+    if key_heads == value_heads || [key_heads, value_heads].contains(&1) || heads == 0 {
+        return Ok([key.clone(), value.clone()]);
+    }
+    Ok([repeat_heads(key, heads)?, repeat_heads(value, heads)?])
+}
+
+fn repeat_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
+    let dim = x.rank() - 3;
+    let mut dims = x.dims().to_vec();
+    dims[dim] = heads;
+    check_size(&dims)?;
+    // Each head's rows, repeated, are that many heads.
+    reshape(&cat(&vec![x; heads / x.dim(dim)?], dim + 1)?, dims)
+}
+
+/// An untracked view with more dimensions in front.
+fn with_rank(x: &Tensor, rank: usize) -> Result<Tensor> {
+    (x.rank()..rank).try_fold(x.detach(), |x, _| x.unsqueeze(0))
+}
+
+/// Untracked views as [`Attention`] takes them. A single key head stays one, and serves all the query's.
+fn broadcast(given: [&Tensor; 3], rank: usize, groups_heads: bool) -> Result<[Tensor; 3]> {
+    let [query, key, value] = given.map(|tensor| with_rank(tensor, rank));
+    let tensors = [query?, key?, value?];
+    let mut dims = tensors.each_ref().map(|tensor| tensor.dims().to_vec());
+    for dim in 0..rank - 2 {
+        let sizes = dims.each_ref().map(|dims| dims[dim]);
+        let is_heads = dim == rank - 3;
+        // Grouped heads have been checked against the query's.
+        let sharing = usize::from(is_heads && (groups_heads || sizes[1..] == [1, 1]));
+        let size = sizes[sharing..].iter().copied().find(|&size| size != 1).unwrap_or(1);
+        if sizes[sharing..].iter().any(|other| ![1, size].contains(other)) {
+            let [query, key, value] = given.map(Tensor::dims);
+            let hint = if is_heads && sizes[0] > sizes[1] { "; for grouped queries, set enable_gqa" } else { "" };
+            bail!("{NAME}: the query {query:?}, the key {key:?} and the value {value:?} don't broadcast{hint}")
+        }
+        dims[sharing..].iter_mut().for_each(|dims| dims[dim] = size);
+    }
+    dims.iter().try_for_each(|dims| check_size(dims))?;
+    let [query, key, value] = [0, 1, 2].map(|index| tensors[index].broadcast_as(&dims[index][..]));
+    Ok([query?, key?, value?])
+}

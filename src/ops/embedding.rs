@@ -1,0 +1,201 @@
+//! Rows of a table, by their ids.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use super::indices::{Indices, Wording};
+use crate::autograd::{Gradient, Op, is_recomputing};
+use crate::backend::{Kernel, Launch, cast, filled, reshaped, select_rows, sum_by_row};
+use crate::formula::{Map, Real, Row, RowMap, pass};
+use crate::tensor::{Fresh, check_float, check_size, compute_dtype, transfer, upload};
+
+const NAME: &str = "embedding";
+/// candle takes the largest u32 for no row at all.
+pub const MAX_EMBEDDINGS: usize = u32::MAX as usize;
+
+/// How rows are looked up.
+#[derive(Clone, Copy)]
+pub struct Lookup {
+    /// A row that gets no gradient. A negative one counts from the end.
+    pub padding_idx: Option<i64>,
+    pub max_norm: Option<f64>,
+    pub norm_type: f64,
+    pub scale_grad_by_freq: bool,
+}
+
+impl Wording for Lookup {
+    const OP: &'static str = NAME;
+    const INDEX: &'static str = "id";
+    const CHOICES: &'static str = "embeddings";
+}
+
+/// `None` if it is out of range.
+pub fn padding_row(padding_idx: i64, rows: usize) -> Option<usize> {
+    let row = if padding_idx < 0 { rows.checked_add_signed(padding_idx as isize)? } else { padding_idx as usize };
+    (row < rows).then_some(row)
+}
+
+impl Lookup {
+    pub fn apply(self, ids: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        let (count, width) = self.check(ids, weight)?;
+        let shape = [ids.dims(), &[width]].concat();
+        check_size(&shape)?;
+        let rows = Rows::checked(ids, count, weight.device())?;
+        let op = Op::new(NAME, &[weight]);
+        let weight = weight.detach();
+        if let Some(max_norm) = self.max_norm.filter(|_| !is_recomputing()) {
+            const KERNEL: Kernel = Kernel::rows::<Renorm, _, _>();
+            let uses = rows.uses(weight.dtype())?;
+            let options = [max_norm, self.norm_type];
+            let [] = Launch::new(NAME, &KERNEL, &weight).options(&options).update(&weight)?.read(&uses)?.run()?;
+        }
+        let dtype = weight.dtype();
+        let selected = rows.without_faults(&select_rows(&weight, &rows.numbers)?, dtype)?;
+        op.record(selected.with_shape(shape), move |grad| {
+            let sums = self.sums(&rows, &reshaped(&grad, (rows.numbers.elem_count(), width))?)?;
+            let gradient = if sums.dtype() == dtype { Gradient::exclusive(sums) } else { cast(&sums, dtype)?.into() };
+            Ok(vec![Some(gradient.into())])
+        })
+    }
+
+    /// The weight's gradient, not yet rounded.
+    fn sums(self, rows: &Rows, grad: &Tensor) -> Result<Tensor> {
+        const MEAN: Kernel = Kernel::map::<Mean, _, _, _>();
+        const CLEAR: Kernel = Kernel::map::<Clear, _, _, _>();
+        let sums = rows.sums(grad)?;
+        if self.scale_grad_by_freq {
+            let [] = Launch::new(NAME, &MEAN, &sums).update(&sums)?.read(&rows.uses(sums.dtype())?)?.run()?;
+        }
+        if let Some(row) = self.padding_idx.and_then(|index| padding_row(index, rows.count)) {
+            let padding = sums.narrow(0, row, 1)?;
+            let [] = Launch::new(NAME, &CLEAR, &padding).update(&padding)?.run()?;
+        }
+        Ok(sums)
+    }
+
+    /// Gives the weight's sizes.
+    fn check(self, ids: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
+        if !ids.dtype().is_int() {
+            bail!("{NAME}: the ids must be integers, but have dtype {}", ids.dtype().as_str())
+        }
+        check_float(NAME, weight.dtype())?;
+        let &[count, width] = weight.dims() else {
+            bail!("{NAME}: the weight must be a matrix, but has shape {:?}", weight.dims())
+        };
+        if count > MAX_EMBEDDINGS {
+            bail!("{NAME}: {count} embeddings are more than the limit of {MAX_EMBEDDINGS}")
+        }
+        if let Some(index) = self.padding_idx.filter(|&index| padding_row(index, count).is_none()) {
+            bail!("{NAME}: padding_idx {index} is out of range for {count} embeddings")
+        }
+        Ok((count, width))
+    }
+}
+
+/// The rows that some ids choose among `count`.
+struct Rows {
+    numbers: Tensor,
+    count: usize,
+    /// Where the check is put off: a column that is 0 for each id out of range, whose number is then 0 too.
+    are_valid: Option<Tensor>,
+}
+
+impl Rows {
+    fn checked(ids: &Tensor, count: usize, device: &Device) -> Result<Self> {
+        const KERNEL: Kernel = Kernel::map::<InRange, _, _, _>();
+        let indices = Indices { tensor: ids, choices: count, ignored: None };
+        if count == 0 || !indices.are_deferred() {
+            let numbers = indices.check_on_host::<Lookup>()?.into_iter().map(|id| id as u32);
+            return Ok(Self {
+                numbers: upload(&Tensor::from_iter(numbers, &Device::Cpu)?, device)?,
+                count,
+                are_valid: None,
+            });
+        }
+        indices.check_on_device::<Lookup>(DType::F32)?;
+        let options = [count as f64];
+        let launch = Launch::new(NAME, &KERNEL, ids).options(&options).read(ids)?;
+        let results = launch.write(DType::F32).write(DType::F32).run()?;
+        let [numbers, are_valid] =
+            results.map(|result| transfer(&result.with_shape(ids.elem_count()).into_tensor(), device));
+        Ok(Self { numbers: numbers?.to_dtype(DType::U32)?, count, are_valid: Some(are_valid?.unsqueeze(1)?) })
+    }
+
+    /// A copy of a matrix with a row for each id, with zeros for those out of range.
+    fn without_faults(&self, of_ids: &Tensor, dtype: DType) -> Result<Fresh> {
+        const KERNEL: Kernel = Kernel::map::<IfValid, _, _, _>();
+        let Some(are_valid) = &self.are_valid else { return cast(of_ids, dtype) };
+        let [kept] = Launch::new(NAME, &KERNEL, of_ids).read(of_ids)?.read(are_valid)?.write(dtype).run()?;
+        Ok(kept)
+    }
+
+    fn sums(&self, of_ids: &Tensor) -> Result<Tensor> {
+        let terms = match self.are_valid {
+            Some(_) => &self.without_faults(of_ids, compute_dtype(of_ids.dtype()))?.into_tensor(),
+            None => of_ids,
+        };
+        sum_by_row(terms, &self.numbers, self.count)
+    }
+
+    /// A column that counts each row's ids.
+    fn uses(&self, dtype: DType) -> Result<Tensor> {
+        self.sums(&filled(1.0, (self.numbers.elem_count(), 1), compute_dtype(dtype), self.numbers.device())?)
+    }
+}
+
+/// The id or 0, and whether it is in range.
+struct InRange;
+
+impl Map<1, 2, 1> for InRange {
+    const INTEGER_INPUTS: &[usize] = &[0];
+
+    #[inline(always)]
+    fn apply<R: Real>([id]: [R; 1], [count]: [R; 1]) -> [R; 2] {
+        let is_valid = id.greater_eq(0.0) & id.less(count);
+        [R::select(is_valid, id, 0.0), R::select(is_valid, 1.0, 0.0)]
+    }
+}
+
+struct IfValid;
+
+impl Map<2, 1, 0> for IfValid {
+    #[inline(always)]
+    fn apply<R: Real>([x, is_valid]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [R::select(is_valid.equals(0.0), 0.0, x)]
+    }
+}
+
+struct Mean;
+
+impl Map<2, 1, 0> for Mean {
+    #[inline(always)]
+    fn apply<R: Real>([sum, uses]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [sum / uses.max(1.0)]
+    }
+}
+
+struct Clear;
+
+impl Map<1, 1, 0> for Clear {
+    #[inline(always)]
+    fn apply<R: Real>(_: [R; 1], _: [R; 0]) -> [R; 1] {
+        [R::from(0.0)]
+    }
+}
+
+/// Shrinks each row that is used to a `p`-norm of at most `max_norm`.
+struct Renorm;
+
+impl RowMap<2, 2> for Renorm {
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 2>, [max_norm, p]: [R; 2]) {
+        /// What PyTorch adds to the norm before it divides by it.
+        const GUARD: f64 = 1e-7;
+        let largest = pass!(row.max(|[x, _]| x.abs()));
+        let [total] = pass!(
+            row.sums(|[x, _]| { [R::select(x.abs().equals(largest), 1.0, ((x.abs() / largest).ln() * p).exp())] })
+        );
+        let norm = largest * (total.ln() / p).exp();
+        let factor = R::select(norm.greater(max_norm), max_norm / (norm + GUARD), 1.0);
+        pass!(row.write(|[x, uses]| ([R::select(uses.greater(0.0), x * factor, x)], [])));
+    }
+}

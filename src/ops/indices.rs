@@ -1,0 +1,100 @@
+//! Checks and counts indices, such as classes or tokens, on the host or on their GPU.
+
+use std::fmt::Display;
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::deferred::{Check, is_deferred};
+use crate::backend::{Kernel, Launch};
+use crate::formula::{Real, Row, RowMap, pass};
+use crate::tensor::elements;
+
+/// Kernels see integers as f32, which holds all those up to this size.
+pub const MOST_EXACT: usize = 1 << f32::MANTISSA_DIGITS;
+
+/// How an op speaks of its indices.
+pub trait Wording {
+    const OP: &'static str;
+    const INDEX: &'static str;
+    /// What they choose among.
+    const CHOICES: &'static str;
+}
+
+pub struct Indices<'a> {
+    /// Of an integer dtype.
+    pub tensor: &'a Tensor,
+    pub choices: usize,
+    /// One that may be out of range.
+    pub ignored: Option<i64>,
+}
+
+impl Indices<'_> {
+    /// Whether they should be checked [on their device](Self::check_on_device).
+    pub fn are_deferred(&self) -> bool {
+        let are_exact = (1..=MOST_EXACT).contains(&self.tensor.elem_count())
+            && self.choices <= MOST_EXACT
+            && self.ignored.is_none_or(|ignored| ignored.unsigned_abs() < MOST_EXACT as u64);
+        is_deferred(self.tensor.device()) && are_exact
+    }
+
+    /// Refuses one that is out of range, and gives them all.
+    pub fn check_on_host<W: Wording>(&self) -> Result<Vec<i64>> {
+        let indices = elements::<i64>(self.tensor)?;
+        let is_wrong = |&index: &i64| Some(index) != self.ignored && !(0..self.choices as i64).contains(&index);
+        if let Some(position) = indices.iter().position(is_wrong) {
+            bail!("{}", out_of_range::<W>(indices[position], position, self.choices))
+        }
+        Ok(indices)
+    }
+
+    /// Refuses one that is out of range when `defer_checks` ends. Gives a scalar in `dtype`: the number of all indices
+    /// over that of those which choose something.
+    pub fn check_on_device<W: Wording>(&self, dtype: DType) -> Result<Tensor> {
+        const KERNEL: Kernel = Kernel::rows::<Survey, _, _>();
+        let row = self.tensor.detach().flatten_all()?;
+        let options = [self.choices as f64, self.ignored.map_or(f64::INFINITY, |ignored| ignored as f64)];
+        let launch = Launch::new(W::OP, &KERNEL, &row).options(&options).read(&row)?;
+        let results = (0..4).fold(launch, |launch, _| launch.row_results(dtype)).run()?;
+        let [all_over_counted, failed, index, position] = results.map(|result| result.with_shape(()).into_tensor());
+
+        let describe = |choices, [index, position]: [f64; 2]| {
+            let rounded = if index.abs() < MOST_EXACT as f64 { "" } else { "of about " };
+            out_of_range::<W>(format_args!("{rounded}{index}"), position as usize, choices)
+        };
+        Check { op: W::OP, limit: self.choices, describe }.defer(&failed, [&index, &position])?;
+        Ok(all_over_counted)
+    }
+}
+
+fn out_of_range<W: Wording>(index: impl Display, position: usize, choices: usize) -> String {
+    format!("{}: {} {index} (at position {position}) is out of range for {choices} {}", W::OP, W::INDEX, W::CHOICES)
+}
+
+/// Whether an index chooses nothing. One that is out of range is refused elsewhere.
+#[inline(always)]
+pub fn is_ignored<R: Real>(index: R, ignored: R, choices: R) -> R::Mask {
+    index.equals(ignored) | index.less(0.0) | index.greater_eq(choices)
+}
+
+/// Over all indices as one row: their number over that of the counted ones, whether one is wrong, and the first such
+/// with its position.
+struct Survey;
+
+impl RowMap<2, 2> for Survey {
+    const INTEGER_INPUTS: &[usize] = &[0];
+    const NUMBERS_COLUMNS: bool = true;
+
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, 2>, [choices, ignored]: [R; 2]) {
+        let length = row.length();
+        let first_wrong = -pass!(row.max(|[index, position]| {
+            let is_wrong = is_ignored(index, ignored, choices) & !index.equals(ignored);
+            -R::select(is_wrong, position, length)
+        }));
+        let [counted, wrong_index] = pass!(row.sums(|[index, position]| [
+            R::select(is_ignored(index, ignored, choices), 0.0, 1.0),
+            R::select(position.equals(first_wrong), index, 0.0),
+        ]));
+        row.finish([length / counted.max(1.0), length - first_wrong, wrong_index, first_wrong]);
+    }
+}
