@@ -100,7 +100,7 @@ def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
     request = json.loads(sys.stdin.readline())
     work = request["work"]
-    step, operations = (network_step if "network" in work else layer_step)(work, request["channels_last"])
+    step, operations = (network_step if "network" in work else layer_step)(work, request["variant"] == "channels last")
     print(*seconds_and_memory(request["budget"], step), operations, flush=True)
 
 

@@ -5,17 +5,11 @@ mod common;
 mod networks;
 mod peak;
 
-use std::process::Command;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
-use common::{Args, Peer, Table, median_seconds, peak_memory_growth, threads};
+use common::turns::{self, Measured, answer_one_request};
+use common::{Args, Table, threads};
 use networks::{Network, Work};
-use serde_json::json;
-
-/// Contenders take turns, and each keeps its best median.
-const ROUNDS: usize = 3;
-const SECONDS_IN_A_TURN: f64 = 1.0;
 
 /// Each row's name, its network, batch and image size, and whether it trains.
 const NETWORKS: [(&str, Network, usize, usize, bool); 7] = [
@@ -28,37 +22,9 @@ const NETWORKS: [(&str, Network, usize, usize, bool); 7] = [
     ("ResNet-18 inference, 1 × 224²", Network::ResNet, 1, 224, false),
 ];
 
-/// The best time of a step, the most memory that it took, and its operations in products. NaN if not measured.
-#[derive(Clone, Copy)]
-struct Measured {
-    seconds: f64,
-    mib: f64,
-    operations: f64,
-}
-
 /// Ours, and PyTorch's in the faster of its layouts.
 fn measure(args: &Args, work: &Work) -> Result<[Measured; 2]> {
-    let mut results = [Measured { seconds: f64::NAN, mib: f64::NAN, operations: f64::NAN }; 3];
-    for _ in 0..ROUNDS {
-        for (channels_last, result) in [None, Some(false), Some(true)].into_iter().zip(&mut results) {
-            let mut command = match (channels_last, &args.python) {
-                (None, _) => Command::new(std::env::current_exe()?),
-                (Some(_), Some(python)) => Command::new(python),
-                (Some(_), None) => continue,
-            };
-            match channels_last {
-                None => command.arg("--child=vision"),
-                Some(_) => command.args(["benches/vision_peer.py", &threads().to_string()]),
-            };
-            let request = json!({"work": work, "channels_last": channels_last, "budget": SECONDS_IN_A_TURN});
-            let answer = Peer::start(&mut command)?.ask(&request)?;
-            result.seconds = result.seconds.min(answer[0]);
-            result.mib = result.mib.max(answer[1]);
-            result.operations = answer.get(2).copied().unwrap_or(f64::NAN);
-        }
-    }
-    let [ours, row_major, channels_last] = results;
-    Ok([ours, if row_major.seconds < channels_last.seconds { row_major } else { channels_last }])
+    turns::measure(args, work, "benches/vision_peer.py", &["row major".into(), "channels last".into()])
 }
 
 fn compare_networks(args: &Args) -> Result<()> {
@@ -95,20 +61,10 @@ fn compare_layers(args: &Args) -> Result<()> {
     args.publish("vision layers", &table.0)
 }
 
-/// Prints the seconds of a step, and the MiB that the peak has grown by since model and data were made.
-fn answer_one_request() -> Result<()> {
-    let request: serde_json::Value = serde_json::from_str(&std::io::stdin().lines().next().context("no request")??)?;
-    let mut step = serde_json::from_value::<Work>(request["work"].clone())?.step()?;
-    let budget = request["budget"].as_f64().context("no budget")?;
-    let (seconds, mib) = peak_memory_growth(|| median_seconds(budget, &mut step))?;
-    println!("{seconds} {mib}");
-    Ok(())
-}
-
 fn main() -> Result<()> {
     let args = Args::parse();
     if args.child.is_some() {
-        return answer_one_request();
+        return answer_one_request(Work::step);
     }
     compare_networks(&args)?;
     compare_layers(&args)

@@ -7,11 +7,11 @@ use anyhow::Result;
 use candle_core::{DType, Device, ModuleT, Tensor};
 use candle_layers::functional::flatten;
 use candle_layers::loss::cross_entropy;
-use candle_layers::optim::{AdamW, Optimizer};
 use candle_layers::*;
 use serde::{Deserialize, Serialize};
 
 use crate::common::random;
+use crate::common::turns::{Step, training_step};
 
 const CPU: &Device = &Device::Cpu;
 const CLASSES: usize = 10;
@@ -31,8 +31,6 @@ pub enum Work {
     /// One layer's forward pass and all its gradients.
     Layer { layer: serde_json::Value, shape: Vec<usize>, dtype: String },
 }
-
-pub type Step = Box<dyn FnMut() -> Result<()>>;
 
 #[derive(Clone)]
 struct Unit {
@@ -119,15 +117,7 @@ fn network_step(model: impl Layer + ModuleT + Clone, x: Tensor, training: bool) 
         return Ok(Box::new(move || Ok(model.forward_t(&x, false).map(drop)?)));
     }
     let targets = Tensor::from_iter((0..x.dim(0)?).map(|row| (row % CLASSES) as u32), CPU)?;
-    // The first step makes the optimiser, so that its state counts as memory of the step, as PyTorch's does.
-    let mut optimiser = None;
-    Ok(Box::new(move || {
-        let optimiser = match &mut optimiser {
-            Some(optimiser) => optimiser,
-            None => optimiser.insert(AdamW::new_lr(model.trainable_variables(), 1e-6)?),
-        };
-        Ok(optimiser.backward_step(&cross_entropy(&model.forward_t(&x, true)?, &targets)?)?)
-    }))
+    Ok(training_step(model, move |model| cross_entropy(&model.forward_t(&x, true)?, &targets)))
 }
 
 /// The input and the output's gradient have their channels last, as they do within a network.

@@ -21,8 +21,13 @@ const MAX_NORM: f64 = 1.0;
 const LEARNING_RATE: f64 = 1e-6;
 
 /// Each timed step's name, batch and model.
-pub fn networks() -> [(&'static str, usize, Value); 2] {
+pub fn networks() -> [(&'static str, usize, Value); 3] {
+    let encoder = |width| {
+        let layer = json!({"type": "transformer_encoder_layer", "d_model": width, "nhead": 4, "dim_feedforward": 4 * width, "dropout": 0});
+        vec![layer]
+    };
     [
+        ("a training step, two encoder layers", 2048, network(&[64, 256, 256, 10], encoder)),
         ("a training step, SiLU", 4096, network(&[64, 256, 256, 256, 10], |_| vec![json!("silu")])),
         (
             "a training step, LayerNorm and GELU",
@@ -111,7 +116,7 @@ impl Bench {
         let device = self.large[0].device();
         let dtype = self.large[0].dtype();
         let input = |(index, input): (usize, &Input)| match input {
-            Input::Same => self.large[index].clone(),
+            Input::Same => self.large[index % 2].clone(),
             _ => place(&random(input.shape(self.large[0].dims()), index as u64), device, dtype),
         };
         let inputs: Vec<Tensor> = op.inputs.iter().enumerate().map(input).collect();

@@ -1,12 +1,15 @@
 //! A Llama-style decoder, with the names that `transformers` gives its weights.
 
-use candle_core::{D, Device, Module, Result, Tensor, bail};
-use candle_layers::{Activation, Linear, RMSNorm, SoftmaxOptions, impl_layer, rms_norm, softmax};
-use candle_nn::{Embedding, VarBuilder};
+use candle_core::{D, Module, Result, Tensor, bail};
+use candle_layers::functional::{add, cat, narrow, reshape, transpose};
+use candle_layers::loss::linear_cross_entropy;
+use candle_layers::{Activation, Alignment, AttentionOptions, Embedding, Linear, RMSNorm, RotaryEmbedding};
+use candle_layers::{RotaryEmbeddingOptions, autograd, embedding, impl_layer, rms_norm, scaled_dot_product_attention};
+use candle_nn::VarBuilder;
 use serde::Deserialize;
 
 /// The part of `config.json` that the model needs.
-#[derive(Clone, Deserialize)]
+#[derive(Deserialize)]
 pub struct Config {
     model_type: String,
     vocab_size: usize,
@@ -22,44 +25,26 @@ pub struct Config {
     tie_word_embeddings: bool,
 }
 
-impl Config {
-    fn head_size(&self) -> usize {
-        self.hidden_size / self.num_attention_heads
-    }
-}
-
 fn linear(inputs: usize, outputs: usize, builder: VarBuilder) -> Result<Linear> {
     candle_nn::linear_no_bias(inputs, outputs, builder).map(Into::into)
 }
 
-/// What attention needs to know of the positions in a sequence.
-struct Positions {
-    cos: Tensor,
-    sin: Tensor,
-    /// `-inf` where a token would see a later one.
-    mask: Tensor,
-}
+/// One block's keys and values for the tokens that it has seen.
+#[derive(Clone, Default)]
+pub struct Cache(Option<(Tensor, Tensor)>);
 
-impl Positions {
-    fn new(length: usize, config: &Config, device: &Device) -> Result<Self> {
-        let half = config.head_size() / 2;
-        let angle =
-            |index: usize| (index / half) as f64 * config.rope_theta.powf(-((index % half) as f64) / half as f64);
-        let table = |f: fn(f64) -> f64| {
-            Tensor::from_iter((0..length * half).map(|i| f(angle(i)) as f32), device)?.reshape((length, half))
-        };
-        let mask =
-            (0..length * length).map(|index| if index % length > index / length { f32::NEG_INFINITY } else { 0.0 });
-        Ok(Self {
-            cos: table(f64::cos)?,
-            sin: table(f64::sin)?,
-            mask: Tensor::from_iter(mask, device)?.reshape((length, length))?,
-        })
+impl Cache {
+    fn length(&self) -> Result<usize> {
+        self.0.as_ref().map_or(Ok(0), |(keys, _)| keys.dim(2))
     }
 
-    /// candle-nn's faster `rope` has no gradient.
-    fn rotate(&self, heads: &Tensor) -> Result<Tensor> {
-        candle_nn::rotary_emb::rope_slow(heads, &self.cos, &self.sin)
+    /// Adds those of new tokens, and gives them all.
+    fn extend(&mut self, keys: Tensor, values: Tensor) -> Result<&(Tensor, Tensor)> {
+        let all = match self.0.take() {
+            Some((old_keys, old_values)) => (cat(&[old_keys, keys], 2)?, cat(&[old_values, values], 2)?),
+            None => (keys, values),
+        };
+        Ok(self.0.insert(all))
     }
 }
 
@@ -69,39 +54,41 @@ struct Attention {
     k_proj: Linear,
     v_proj: Linear,
     o_proj: Linear,
+    rotary: RotaryEmbedding,
     head_size: usize,
 }
 
-impl_layer!(Attention { q_proj, k_proj, v_proj, o_proj });
+impl_layer!(Attention { q_proj, k_proj, v_proj, o_proj, rotary });
 
 impl Attention {
     fn new(config: &Config, builder: VarBuilder) -> Result<Self> {
-        let (width, shared) = (config.hidden_size, config.num_key_value_heads * config.head_size());
+        let width = config.hidden_size;
+        let head_size = width / config.num_attention_heads;
+        let shared_width = config.num_key_value_heads * head_size;
         Ok(Self {
             q_proj: linear(width, width, builder.pp("q_proj"))?,
-            k_proj: linear(width, shared, builder.pp("k_proj"))?,
-            v_proj: linear(width, shared, builder.pp("v_proj"))?,
+            k_proj: linear(width, shared_width, builder.pp("k_proj"))?,
+            v_proj: linear(width, shared_width, builder.pp("v_proj"))?,
             o_proj: linear(width, width, builder.pp("o_proj"))?,
-            head_size: config.head_size(),
+            rotary: RotaryEmbedding::new(RotaryEmbeddingOptions::new(head_size).base(config.rope_theta))?,
+            head_size,
         })
     }
 
-    fn forward(&self, x: &Tensor, positions: &Positions) -> Result<Tensor> {
-        let (batch, length, width) = x.dims3()?;
+    fn forward(&self, x: &Tensor, cache: &mut Cache) -> Result<Tensor> {
+        let (batch, length, _) = x.dims3()?;
         let heads = |projection: &Linear| {
-            projection.forward(x)?.reshape((batch, length, (), self.head_size))?.transpose(1, 2)?.contiguous()
+            let split = reshape(&projection.forward(x)?, (batch, length, (), self.head_size))?;
+            transpose(&split, 1, 2)
         };
-        let (queries, keys, values) =
-            (positions.rotate(&heads(&self.q_proj)?)?, positions.rotate(&heads(&self.k_proj)?)?, heads(&self.v_proj)?);
+        let position = cache.length()?;
+        let queries = self.rotary.forward_at(&heads(&self.q_proj)?, position)?;
+        let keys = self.rotary.forward_at(&heads(&self.k_proj)?, position)?;
+        let (keys, values) = cache.extend(keys, heads(&self.v_proj)?)?;
 
-        // The query heads that share a key head are stacked, so the keys need no copies.
-        let stacked = |tensor: Tensor, last: usize| tensor.reshape((batch, keys.dim(1)?, (), last));
-        let scores = stacked((queries / (self.head_size as f64).sqrt())?, self.head_size)?.matmul(&keys.t()?)?;
-        let masked = scores.reshape((batch, (), length, length))?.broadcast_add(&positions.mask)?;
-        let mixed = stacked(softmax(&masked, SoftmaxOptions::default().dim(-1))?, length)?.matmul(&values)?;
-        self.o_proj.forward(
-            &mixed.reshape((batch, (), length, self.head_size))?.transpose(1, 2)?.reshape((batch, length, width))?,
-        )
+        let options = AttentionOptions::default().is_causal(true).alignment(Alignment::BottomRight).enable_gqa(true);
+        let mixed = scaled_dot_product_attention(&queries, keys, values, None, options)?;
+        self.o_proj.forward(&reshape(&transpose(&mixed, 1, 2)?, x.shape())?)
     }
 }
 
@@ -117,7 +104,8 @@ impl_layer!(Mlp { gate_proj, up_proj, down_proj, act_fn });
 
 impl Mlp {
     fn new(config: &Config, builder: VarBuilder) -> Result<Self> {
-        let (width, inner) = (config.hidden_size, config.intermediate_size);
+        let width = config.hidden_size;
+        let inner = config.intermediate_size;
         Ok(Self {
             gate_proj: linear(width, inner, builder.pp("gate_proj"))?,
             up_proj: linear(width, inner, builder.pp("up_proj"))?,
@@ -154,9 +142,9 @@ impl Block {
         })
     }
 
-    fn forward(&self, x: &Tensor, positions: &Positions) -> Result<Tensor> {
-        let x = (x + self.self_attn.forward(&self.input_layernorm.forward(x)?, positions)?)?;
-        &x + x.apply(&self.post_attention_layernorm)?.apply(&self.mlp)?
+    fn forward(&self, x: &Tensor, cache: &mut Cache) -> Result<Tensor> {
+        let x = add(x, &self.self_attn.forward(&self.input_layernorm.forward(x)?, cache)?)?;
+        add(&x, &self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?)
     }
 }
 
@@ -173,39 +161,63 @@ impl_layer!(Decoder { embed_tokens, layers, norm });
 pub struct Llama {
     model: Decoder,
     lm_head: Linear,
-    config: Config,
 }
 
 impl_layer!(Llama { model, lm_head });
 
 impl Llama {
-    pub fn new(config: Config, builder: VarBuilder) -> Result<Self> {
+    pub fn new(config: &Config, builder: VarBuilder) -> Result<Self> {
         if config.model_type != "llama" || config.rope_scaling.is_some() || config.num_attention_heads == 0 {
             bail!("this example runs only Llama models with unscaled rotary embeddings")
         }
         let inner = builder.pp("model");
+        let blocks = (0..config.num_hidden_layers).map(|index| Block::new(config, inner.pp("layers").pp(index)));
         let model = Decoder {
-            embed_tokens: candle_nn::embedding(config.vocab_size, config.hidden_size, inner.pp("embed_tokens"))?,
-            layers: (0..config.num_hidden_layers)
-                .map(|index| Block::new(&config, inner.pp("layers").pp(index)))
-                .collect::<Result<_>>()?,
+            embed_tokens: embedding(config.vocab_size, config.hidden_size, inner.pp("embed_tokens"))?,
+            layers: blocks.collect::<Result<_>>()?,
             norm: rms_norm(config.hidden_size, config.rms_norm_eps, inner.pp("norm"))?,
         };
         let lm_head = if config.tie_word_embeddings {
-            Linear::new(model.embed_tokens.embeddings().clone(), None)
+            Linear::new(model.embed_tokens.weight().clone(), None)
         } else {
             linear(config.hidden_size, config.vocab_size, builder.pp("lm_head"))?
         };
-        Ok(Self { model, lm_head, config })
+        Ok(Self { model, lm_head })
     }
-}
 
-/// From tokens of shape `(batch, length)` to the logits of each next token.
-impl Module for Llama {
-    fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
-        let positions = Positions::new(tokens.dim(D::Minus1)?, &self.config, tokens.device())?;
-        let embedded = self.model.embed_tokens.forward(tokens)?;
-        let hidden = self.model.layers.iter().try_fold(embedded, |x, block| block.forward(&x, &positions))?;
-        hidden.apply(&self.model.norm)?.apply(&self.lm_head)
+    /// The mean loss of predicting each of `tokens`, of shape `(batch, length + 1)`, from those before it. With
+    /// `recompute`, each block keeps only its input, and runs again in the backward pass.
+    pub fn loss(&self, tokens: &Tensor, recompute: bool) -> Result<Tensor> {
+        let length = tokens.dim(1)? - 1;
+        let mut x = self.model.embed_tokens.forward(&tokens.narrow(1, 0, length)?)?;
+        for block in &self.model.layers {
+            let block = block.clone();
+            let forward = move |[x]: [&Tensor; 1]| block.forward(x, &mut Cache::default());
+            x = if recompute { autograd::recompute([&x], forward)? } else { forward([&x])? };
+        }
+        linear_cross_entropy(&self.model.norm.forward(&x)?, self.lm_head.weight(), &tokens.narrow(1, 1, length)?)
+    }
+
+    /// `prompt`, followed `count` times by the likeliest next token.
+    pub fn generate(&self, prompt: &[u32], count: usize) -> Result<Vec<u32>> {
+        let mut caches = vec![Cache::default(); self.model.layers.len()];
+        let mut tokens = prompt.to_vec();
+        let mut seen = 0;
+        for _ in 0..count {
+            let unseen = Tensor::new(&tokens[seen..], self.lm_head.weight().device())?.unsqueeze(0)?;
+            let logits = autograd::no_grad(|| self.next_logits(&unseen, &mut caches))?;
+            seen = tokens.len();
+            tokens.push(logits.flatten_all()?.argmax(D::Minus1)?.to_scalar()?);
+        }
+        Ok(tokens)
+    }
+
+    fn next_logits(&self, tokens: &Tensor, caches: &mut [Cache]) -> Result<Tensor> {
+        let mut x = self.model.embed_tokens.forward(tokens)?;
+        for (block, cache) in self.model.layers.iter().zip(caches) {
+            x = block.forward(&x, cache)?;
+        }
+        let last = narrow(&x, 1, tokens.dim(1)? - 1, 1)?;
+        self.lm_head.forward(&self.model.norm.forward(&last)?)
     }
 }

@@ -7,24 +7,27 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod folder;
 mod llama;
 
-use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use candle_core::{DType, Device, Module, Tensor};
-use candle_layers::loss::cross_entropy;
+use candle_core::{DType, Device, Tensor};
 use candle_layers::optim::{Accumulator, AdamW};
-use candle_layers::{Generator, Init, Layer, SaveOptions, autograd, checkpoint, defer_checks};
-use candle_nn::VarMap;
+use candle_layers::{Generator, Layer, SaveOptions, autograd, checkpoint, defer_checks};
 use clap::Parser;
+use folder::{Folder, read_text};
+use indicatif::{ProgressBar, ProgressStyle};
 use llama::Llama;
 use tokenizers::Tokenizer;
 
-/// Fine-tunes a Llama model, such as HuggingFaceTB/SmolLM2-135M-Instruct, in f32.
+const MAX_GRADIENT_NORM: f64 = 1.0;
+const TOKENS_IN_THE_DEFAULT_PROMPT: usize = 16;
+
+/// Fine-tunes a Llama model, such as HuggingFaceTB/SmolLM2-135M-Instruct.
 #[derive(Parser)]
 struct Args {
     /// The model's downloaded folder
@@ -43,7 +46,7 @@ struct Args {
     /// The number of optimiser steps
     #[arg(long, default_value_t = 20)]
     steps: usize,
-    /// Print the loss once in this many steps. Each time waits for a GPU
+    /// Show the loss once in this many steps. Each time waits for a GPU
     #[arg(long, default_value = "1")]
     log_every: NonZeroUsize,
     /// Sequences in a step
@@ -58,6 +61,18 @@ struct Args {
     /// The seed of the order in which the text is read
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// f32, bf16, f16 or f64: that of the weights, the activations and the saved model
+    #[arg(long, default_value = "f32", value_parser = parse_dtype)]
+    dtype: DType,
+    /// Run each block again in the backward pass, which saves most of the activations' memory
+    #[arg(long)]
+    recompute: bool,
+    /// What the model continues before and after tuning [default: the start of the text]
+    #[arg(long)]
+    prompt: Option<String>,
+    /// Tokens to continue it by. With 0 there is no sample
+    #[arg(long, default_value_t = 32)]
+    sample_tokens: usize,
     /// cpu, cuda or metal
     #[arg(long, default_value = "cpu", value_parser = common::parse_device)]
     device: Device,
@@ -66,22 +81,31 @@ struct Args {
     first_step: Option<PathBuf>,
 }
 
-fn read_text(path: &Path) -> Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&fs::read(path).with_context(|| path.display().to_string())?).0.into_owned())
+fn parse_dtype(name: &str) -> Result<DType> {
+    let short = name.to_ascii_lowercase().replace("float", "f");
+    let known = [DType::F32, DType::BF16, DType::F16, DType::F64];
+    known.into_iter().find(|dtype| dtype.as_str() == short).context("expected f32, bf16, f16 or f64")
 }
 
-/// The text cut into rows of `length + 1` tokens: each input, shifted by one, is its target.
-fn sequences(args: &Args) -> Result<Tensor> {
-    let tokenizer: Tokenizer = read_text(&args.model.join("tokenizer.json"))?.parse().map_err(Error::msg)?;
-    let encoding = tokenizer.encode(read_text(&args.text)?, false).map_err(Error::msg)?;
-    let (tokens, length) = (encoding.get_ids(), usize::from(args.length) + 1);
-    ensure!(
-        tokens.len() >= length,
-        "{} has {} tokens, and one sequence takes {length}",
-        args.text.display(),
-        tokens.len()
-    );
-    Ok(Tensor::from_slice(&tokens[..tokens.len() / length * length], ((), length), &args.device)?)
+fn tokenise(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    Ok(tokenizer.encode(text, false).map_err(Error::msg)?.get_ids().into())
+}
+
+/// The tokens cut into rows of `length + 1`: each input, shifted by one, is its target.
+fn sequences(tokens: &[u32], args: &Args) -> Result<Tensor> {
+    let length = usize::from(args.length) + 1;
+    let count = tokens.len() / length;
+    ensure!(count > 0, "{} has {} tokens, and one sequence takes {length}", args.text.display(), tokens.len());
+    Ok(Tensor::from_slice(&tokens[..count * length], (count, length), &args.device)?)
+}
+
+fn freeze(model: &mut Llama, args: &Args) -> Result<()> {
+    let blocks = (0..args.freeze_blocks).map(|index| format!("model.layers.{index}"));
+    for path in args.freeze.iter().cloned().chain(blocks) {
+        model.freeze(&path)?;
+    }
+    ensure!(!model.trainable_variables().is_empty(), "every parameter is frozen");
+    Ok(())
 }
 
 fn save_first_step(
@@ -92,94 +116,97 @@ fn save_first_step(
     gradients: &Accumulator,
 ) -> candle_core::Result<()> {
     let mut tensors = vec![("tokens".to_owned(), tokens.to_dtype(DType::I64)?), ("loss".to_owned(), loss.clone())];
-    tensors.extend(
-        model
-            .named_parameters()
-            .into_iter()
-            .filter_map(|(name, _)| Some((name.clone(), gradients.get(&name)?.clone()))),
-    );
+    for (name, _) in model.named_parameters() {
+        if let Some(gradient) = gradients.get(&name) {
+            tensors.push((name, gradient.clone()));
+        }
+    }
     checkpoint::save(&tensors, path, &SaveOptions::default())
 }
 
-fn save(model: &Llama, mut config: serde_json::Value, args: &Args) -> Result<()> {
-    // Each tensor once: `transformers` ties the head again from the config.
-    checkpoint::save(&model.named_parameters(), args.out.join("model.safetensors"), &SaveOptions::default())?;
-    for key in ["torch_dtype", "dtype"] {
-        config.get_mut(key).into_iter().for_each(|dtype| *dtype = "float32".into());
-    }
-    fs::write(args.out.join("config.json"), serde_json::to_string_pretty(&config)?)?;
-    for name in [
-        "generation_config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "chat_template.jinja",
-    ] {
-        // Read whole first, because the two folders may be one.
-        if let Ok(bytes) = fs::read(args.model.join(name)) {
-            fs::write(args.out.join(name), bytes)?;
-        }
-    }
-    Ok(())
-}
-
-fn main() -> Result<()> {
-    let args = Args::parse();
-    let sequences = sequences(&args)?;
-    let config: serde_json::Value =
-        serde_json::from_str(&read_text(&args.model.join("config.json"))?).context("config.json")?;
-    fs::create_dir_all(&args.out).with_context(|| args.out.display().to_string())?;
-
-    let mut generator = Generator::new(args.seed);
-    let builder = Init::Zeros.var_builder(&VarMap::new(), DType::F32, &args.device, &mut generator);
-    let mut model = Llama::new(serde_json::from_value(config.clone()).context("config.json")?, builder)?;
-    model.load(&args.model)?;
-    for path in args.freeze.iter().cloned().chain((0..args.freeze_blocks).map(|index| format!("model.layers.{index}")))
-    {
-        model.freeze(&path)?;
-    }
-    let trainable: usize = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
-    ensure!(trainable > 0, "every parameter is frozen");
-    println!("training {trainable} of {} parameters on {} sequences", model.parameter_count(), sequences.dim(0)?);
-
+/// Gives the tokens per second between each two showings of the loss.
+fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
     let mut optimiser = AdamW::new_lr(model.trainable_variables(), args.lr)?;
-    let mut gradients = Accumulator::new(&model);
+    let mut gradients = Accumulator::new(model);
+    let mut generator = Generator::new(args.seed);
     let count = u32::try_from(sequences.dim(0)?)?;
     let mut order = std::iter::repeat_with(|| generator.permutation(count)).flatten();
-    let mut seconds = Vec::new();
+    let mut take_step = |step| {
+        let chosen = Tensor::from_iter(order.by_ref().take(args.batch.into()), &args.device)?;
+        let tokens = sequences.index_select(&chosen, 0)?;
+        let loss = model.loss(&tokens, args.recompute)?;
+        gradients.add(&autograd::backward(&loss)?)?;
+        if let (1, Some(path)) = (step, &args.first_step) {
+            save_first_step(path, &tokens, &loss, model, &gradients)?;
+        }
+        gradients.clip_norm_on_device(MAX_GRADIENT_NORM)?;
+        gradients.step(&mut optimiser)?;
+        gradients.zero_grad();
+        Ok(loss.detach())
+    };
+
+    let style = ProgressStyle::with_template("{bar:24} step {pos}/{len}, {eta} left  {msg}")?;
+    let bar = ProgressBar::new(args.steps as u64).with_style(style);
+    bar.tick();
+    let mut speeds = Vec::new();
     for first in (1..=args.steps).step_by(args.log_every.get()) {
         let last = args.steps.min(first.saturating_add(args.log_every.get() - 1));
         let start = Instant::now();
-        let mut take_step = |step| {
-            let chosen = Tensor::from_iter(order.by_ref().take(args.batch.into()), &args.device)?;
-            let tokens = sequences.index_select(&chosen, 0)?;
-            let shifted = |by| tokens.narrow(1, by, args.length.into());
-            let loss = cross_entropy(&model.forward(&shifted(0)?)?.flatten_to(1)?, &shifted(1)?.flatten_all()?)?;
-            gradients.add(&autograd::backward(&loss)?)?;
-            if let (1, Some(path)) = (step, &args.first_step) {
-                save_first_step(path, &tokens, &loss, &model, &gradients)?;
-            }
-            let norm = gradients.clip_norm_on_device(1.0)?;
-            gradients.step(&mut optimiser)?;
-            gradients.zero_grad();
-            Ok([loss.detach(), norm])
-        };
-        // On a GPU the host waits only to print.
-        let [loss, norm] = defer_checks(|| {
+        // On a GPU the host waits only to show the loss.
+        let loss = defer_checks(|| {
             for step in first..last {
                 take_step(step)?;
             }
             take_step(last)
         })?;
-        println!("step {last}: loss {:.4}, gradient norm {:.3}", loss.to_scalar::<f32>()?, norm.to_scalar::<f32>()?);
-        seconds.push(start.elapsed().as_secs_f64() / (last - first + 1) as f64);
-    }
+        let loss = loss.to_dtype(DType::F32)?.to_scalar::<f32>()?;
+        let tokens = f64::from(args.batch) * f64::from(args.length) * (last - first + 1) as f64;
+        let speed = tokens / start.elapsed().as_secs_f64();
+        speeds.push(speed);
 
-    save(&model, config, &args)?;
+        bar.set_position(last as u64);
+        bar.set_message(format!("loss {loss:.4}, {speed:.0} tokens/s"));
+        if bar.is_hidden() {
+            println!("step {last}: {}", bar.message());
+        }
+    }
+    bar.finish();
+    Ok(speeds)
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let folder = Folder::open(&args.model)?;
+    let tokens = tokenise(&folder.tokenizer, &read_text(&args.text)?)?;
+    let sequences = sequences(&tokens, &args)?;
+    let prompt = match &args.prompt {
+        Some(prompt) => tokenise(&folder.tokenizer, prompt)?,
+        None => tokens.into_iter().take(TOKENS_IN_THE_DEFAULT_PROMPT).collect(),
+    };
+    ensure!(!prompt.is_empty(), "the prompt is empty");
+    std::fs::create_dir_all(&args.out).with_context(|| args.out.display().to_string())?;
+
+    let mut model = folder.load_model(args.dtype, &args.device)?;
+    freeze(&mut model, &args)?;
+    let show_sample = |when: &str| -> Result<()> {
+        if args.sample_tokens > 0 {
+            let text = folder.tokenizer.decode(&model.generate(&prompt, args.sample_tokens)?, false);
+            println!("{when}: {:?}", text.map_err(Error::msg)?);
+        }
+        Ok(())
+    };
+
+    show_sample("before")?;
+    let trainable: usize = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
+    println!("training {trainable} of {} parameters on {} sequences", model.parameter_count(), sequences.dim(0)?);
+    let mut speeds = train(&model, &sequences, &args)?;
+    folder.save_like(&model, args.dtype, &args.out)?;
     println!("saved in {}", args.out.display());
-    seconds.sort_by(f64::total_cmp);
-    if let Some(median) = seconds.get(seconds.len() / 2) {
-        println!("{:.1} tokens per second", f64::from(args.batch) * f64::from(args.length) / median);
+    show_sample("after")?;
+
+    speeds.sort_by(f64::total_cmp);
+    if let Some(median) = speeds.get(speeds.len() / 2) {
+        println!("{median:.1} tokens per second");
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ pub mod bounds;
 pub mod roster;
 pub mod step;
 pub mod table;
+pub mod transformers;
 pub mod vision;
 
 use anyhow::{Result, ensure};

@@ -8,8 +8,7 @@ use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 use super::bounds::Check;
 use super::step::{faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
-use super::vision::cases;
-use super::{LAYOUTS, Layout, Trial, place, random, values, vector};
+use super::{LAYOUTS, Layout, Trial, place, random, transformers, values, vector, vision};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
@@ -21,8 +20,15 @@ pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Che
     for op in ops {
         checks.extend(trials(op, dtype).into_iter().map(|trial| Check::of_trial(op, trial)));
     }
-    for case in cases() {
+    for case in vision::cases() {
         let name = format!("{}: {dtype:?}, {:?}", case.layer, case.shape);
+        let work = move |device: &Device, seed| {
+            Ok(case.run(device, dtype, Layout::Contiguous, seed)?.iter().map(values).collect())
+        };
+        checks.push(Check::new(name, dtype, work));
+    }
+    for case in transformers::cases() {
+        let name = format!("{case:?}: {dtype:?}");
         let work = move |device: &Device, seed| {
             Ok(case.run(device, dtype, Layout::Contiguous, seed)?.iter().map(values).collect())
         };

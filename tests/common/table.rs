@@ -262,6 +262,19 @@ pub fn spatial_ops() -> Vec<Op> {
     ]
 }
 
+/// They take the last two dimensions for positions and a head's size. `transformers.rs` has the cases that are held against
+/// PyTorch.
+pub fn sequence_ops() -> Vec<Op> {
+    use Input::*;
+    let causal = AttentionOptions::default().is_causal(true);
+    vec![
+        op("attention", &[Same, Same, Same], move |x| scaled_dot_product_attention(&x[0], &x[1], &x[2], None, causal)),
+        op("rotary", &[Same], |x| {
+            RotaryEmbedding::new(RotaryEmbeddingOptions::new(x[0].dim(2)?))?.forward_at(&x[0], 0)
+        }),
+    ]
+}
+
 /// Ops whose draws PyTorch doesn't share. Each call starts from the same seed.
 pub fn random_ops() -> Vec<Op> {
     vec![
@@ -291,7 +304,7 @@ impl Formula<1> for Medley {
 
 pub fn all_ops() -> Vec<Op> {
     let custom = op("custom", &[Input::Same], |x| Custom::new(Medley, [1.5])?.forward_t(&x[0], false));
-    [elementwise_ops(), other_ops(), functional_ops(), spatial_ops(), random_ops(), vec![custom]]
+    [elementwise_ops(), other_ops(), functional_ops(), spatial_ops(), sequence_ops(), random_ops(), vec![custom]]
         .into_iter()
         .flatten()
         .collect()

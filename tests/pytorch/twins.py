@@ -76,6 +76,17 @@ def views(x):
     return torch.cat([turned[1:], turned])
 
 
+def rotary(x, dim, base=10000, interleaved=False, offset=0):
+    """PyTorch has none. Each pair is turned as a complex number is."""
+    wide = torch.float32 if x.device.type == "mps" else torch.float64
+    speeds = base ** (-torch.arange(0, dim, 2, dtype=wide) / dim)
+    angles = torch.outer(torch.arange(offset, offset + x.shape[-2], dtype=wide), speeds)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    real, imaginary = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else (x[..., : dim // 2], x[..., dim // 2 : dim])
+    turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), x[..., dim:]], -1)
+
+
 def medley(x):
     x = x.clamp(-8, 8)
     fraction = F.softplus(x).log1p() / (x.exp() + x.sigmoid() + 1)
@@ -115,6 +126,8 @@ OPS = {
     "avg_pool1d": lambda x: F.avg_pool1d(x, 2),
     "batch_norm": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
     "group_norm": lambda x, w, b: F.group_norm(x, 1, w, b),
+    "attention": lambda q, k, v: F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0],
+    "rotary": lambda x: rotary(x, x.shape[-1]),
     "dropout2d": lambda x: F.dropout1d(x, 0.3),
     "rrelu, training": lambda x: F.rrelu(x, training=True),
     "dropout": lambda x: F.dropout(x, 0.3),

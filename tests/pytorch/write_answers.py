@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+import transformer_cases
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -118,8 +119,17 @@ def vision():
     answers.update({f"convolutional/{name}": p for name, p in model.named_parameters()})
 
 
+def transformers():
+    answers.update(transformer_cases.answers_for(json.loads(Path("tests/data/transformers.json").read_text())))
+    configs = json.loads(Path("tests/data/seeded-transformers.json").read_text())
+    torch.manual_seed(6)
+    layers = nn.ModuleList([build_model(configs["model"])])
+    layers += [nn.MultiheadAttention(**configs["attention"]), nn.TransformerDecoderLayer(**configs["decoder"])]
+    answers.update({f"seeded transformers/{name}": p for name, p in layers.named_parameters()})
+
+
 torch.manual_seed(0)
-for part in (elementwise, other_ops, long_rows, initialisers, training, gradient_penalty, vision):
+for part in (elementwise, other_ops, long_rows, initialisers, training, gradient_penalty, vision, transformers):
     part()
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}
 if "--check" in sys.argv:

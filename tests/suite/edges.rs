@@ -77,7 +77,9 @@ fn finite_inputs_never_give_nan() -> Result<()> {
         };
         let rows = [[max, -max, max, 0.0], [max; 4], [-max, 0.0, 1e-44, 1.0], [0.0; 4]];
         let x = vector(rows.as_flattened(), &device, dtype).reshape((2, 2, 4))?;
-        for op in all_ops().iter().filter(|op| !op.name.contains("linear") && !op.name.contains("conv")) {
+        // A sum of products can overflow both ways.
+        let has_products = |name: &str| ["linear", "conv", "attention"].iter().any(|kind| name.contains(kind));
+        for op in all_ops().iter().filter(|op| !has_products(op.name)) {
             let inputs = op.inputs.iter().skip(1).map(|input| Tensor::ones(input.shape(x.dims()), dtype, &device));
             let inputs = std::iter::once(Ok(x.clone())).chain(inputs).collect::<candle_core::Result<Vec<_>>>()?;
             for upstream in [0.0, 1.0] {

@@ -97,6 +97,10 @@ fn no_result_depends_on_the_thread_count() -> Result<()> {
                 .map(|dims| random(&dims, 4).to_dtype(dtype).unwrap());
             results.push(through_autograd(grow, &[x, weight], &grad)?.iter().map(values).collect());
         }
+        let options = AttentionOptions::default().is_causal(true).enable_gqa(true).dropout_p(0.1).seed(1);
+        let attend = |x: &[Tensor]| scaled_dot_product_attention(&x[0], &x[1], &x[2], None, options);
+        let [query, key, value, grad] = [4, 2, 2, 4].map(|heads| random((heads, 600, 8), heads as u64));
+        results.push(through_autograd(attend, &[query, key, value], &grad)?.iter().map(values).collect());
         return Ok(std::fs::write(path, format!("{results:?}"))?);
     }
     let file = tempfile::NamedTempFile::new()?;

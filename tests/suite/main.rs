@@ -16,6 +16,7 @@ mod modules;
 mod pytorch;
 mod randomness;
 mod training;
+mod transformers;
 mod tree;
 mod vision;
 

@@ -1,0 +1,242 @@
+//! Cases for attention, embeddings and the layers around them. `tests/pytorch/transformer_cases.py` takes the same steps.
+
+use anyhow::{Context, Result, bail};
+use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_layers::loss::{CrossEntropyOptions, linear_cross_entropy_with};
+use candle_layers::*;
+use serde::Deserialize;
+use serde_json::{Value, from_value};
+
+use super::vision::pattern;
+use super::{Layout, place, values};
+
+/// Options stay JSON until the case runs, because some are meant to be refused.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Case {
+    Attention {
+        inputs: [Vec<usize>; 3],
+        mask: Option<Mask>,
+        options: Value,
+    },
+    /// With one input it is self-attention, and with two the key is the value. `averaged` asks for the weights.
+    Multihead {
+        inputs: Vec<Vec<usize>>,
+        masks: Masks,
+        averaged: Option<bool>,
+        options: Value,
+    },
+    Encoder {
+        input: Vec<usize>,
+        masks: Masks,
+        options: Value,
+    },
+    Decoder {
+        inputs: [Vec<usize>; 2],
+        masks: [Masks; 2],
+        options: Value,
+    },
+    Rotary {
+        input: Vec<usize>,
+        offset: usize,
+        options: Value,
+    },
+    Embedding {
+        ids: Vec<usize>,
+        options: Value,
+    },
+    Head {
+        input: Vec<usize>,
+        classes: usize,
+        bias: bool,
+        options: Value,
+    },
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mask {
+    Boolean(Vec<usize>),
+    /// With some `-inf`.
+    Added(Vec<usize>),
+    Learnt(Vec<usize>),
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Masks {
+    attn_mask: Option<Mask>,
+    key_padding_mask: Option<Mask>,
+    is_causal: bool,
+}
+
+pub fn cases() -> Vec<Case> {
+    serde_json::from_str(include_str!("../data/transformers.json")).unwrap()
+}
+
+/// Makes a case's tensors, each from the next seed, and remembers those that get a gradient.
+struct Maker<'a> {
+    device: &'a Device,
+    dtype: DType,
+    layout: Layout,
+    seed: u64,
+    tracked: Vec<Tensor>,
+}
+
+impl Maker<'_> {
+    fn next(&mut self, shape: &[usize]) -> Tensor {
+        self.seed += 1;
+        pattern(shape, self.seed)
+    }
+
+    fn variable(&mut self, shape: &[usize], scale: f64) -> candle_core::Result<Tensor> {
+        let variable = Var::from_tensor(&place(&(self.next(shape) * scale)?, self.device, self.dtype))?.into_inner();
+        self.tracked.push(variable.clone());
+        Ok(variable)
+    }
+
+    fn input(&mut self, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.layout.store(&self.variable(shape, 1.0)?)?)
+    }
+
+    /// Integers from 0 to `count − 1`.
+    fn indices(&mut self, shape: &[usize], count: usize) -> Result<Tensor> {
+        let indices = values(&self.next(shape)).into_iter().map(|value| (value * 16.0 + 30.0) as i64 % count as i64);
+        Ok(Tensor::from_iter(indices, self.device)?.reshape(shape)?)
+    }
+
+    /// About a quarter of the keys are hidden. `hidden` is the u8 that says so.
+    fn mask(&mut self, mask: &Option<Mask>, hidden: u8) -> Result<Option<Tensor>> {
+        let made = match mask {
+            None => return Ok(None),
+            Some(Mask::Learnt(shape)) => return self.input(shape).map(Some),
+            Some(Mask::Boolean(shape)) => {
+                let drawn = self.next(shape);
+                (if hidden == 1 { drawn.lt(-1.0)? } else { drawn.ge(-1.0)? }).to_device(self.device)?
+            }
+            Some(Mask::Added(shape)) => {
+                let drawn = self.next(shape);
+                let hiding = Tensor::full(f64::NEG_INFINITY, &shape[..], &Device::Cpu)?;
+                place(&drawn.lt(-1.0)?.where_cond(&hiding, &drawn)?, self.device, self.dtype)
+            }
+        };
+        Ok(Some(self.layout.store(&made)?))
+    }
+
+    fn masks(&mut self, masks: &Masks) -> Result<MadeMasks> {
+        Ok(MadeMasks([self.mask(&masks.attn_mask, 1)?, self.mask(&masks.key_padding_mask, 1)?], masks.is_causal))
+    }
+
+    /// The layer, with patterns for its parameters.
+    fn adopt<L: Layer>(&mut self, mut layer: L) -> Result<L> {
+        layer.apply(&mut |_, layer| {
+            layer.visit_mut(&mut |_, member| {
+                if let MemberMut::Parameter(parameter) = member {
+                    *parameter = self.variable(parameter.dims(), if parameter.rank() == 2 { 0.25 } else { 0.5 })?;
+                }
+                Ok(())
+            })
+        })?;
+        Ok(layer)
+    }
+}
+
+struct MadeMasks([Option<Tensor>; 2], bool);
+
+impl MadeMasks {
+    fn borrowed(&self) -> AttentionMasks<'_> {
+        let Self([attn_mask, key_padding_mask], is_causal) = self;
+        AttentionMasks::default()
+            .attn_mask(attn_mask.as_ref())
+            .key_padding_mask(key_padding_mask.as_ref())
+            .is_causal(*is_causal)
+    }
+}
+
+impl Case {
+    /// Whether it is several ops, with roundings between them.
+    pub fn is_a_layer(&self) -> bool {
+        matches!(self, Self::Multihead { .. } | Self::Encoder { .. } | Self::Decoder { .. })
+    }
+
+    /// The outputs, and then the gradient of each input, learnt mask and parameter.
+    pub fn run(&self, device: &Device, dtype: DType, layout: Layout, seed: u64) -> Result<Vec<Tensor>> {
+        let mut maker = Maker { device, dtype, layout, seed: 100 * seed, tracked: Vec::new() };
+        let outputs = self.outputs(&mut maker)?;
+        let mut terms = Vec::new();
+        for output in outputs.iter().filter(|output| output.track_op()) {
+            let upstream = layout.store(&place(&maker.next(output.dims()), device, dtype))?;
+            terms.push(functional::reshape(&functional::mul(output, &upstream)?, ((),))?);
+        }
+        let gradients = autograd::backward(&functional::cat(&terms, 0)?)?;
+        let gradient = |tensor| gradients.get(tensor).cloned().context("a tensor got no gradient");
+        outputs.into_iter().map(Ok).chain(maker.tracked.iter().map(gradient)).collect()
+    }
+
+    fn outputs(&self, maker: &mut Maker) -> Result<Vec<Tensor>> {
+        let Maker { device, dtype, .. } = *maker;
+        let generator = &mut Generator::new(0);
+        let output = match self.clone() {
+            Self::Attention { inputs, mask, options } => {
+                let [query, key, value] = inputs.map(|shape| maker.input(&shape));
+                scaled_dot_product_attention(
+                    &query?,
+                    &key?,
+                    &value?,
+                    maker.mask(&mask, 0)?.as_ref(),
+                    from_value(options)?,
+                )?
+            }
+            Self::Multihead { inputs, masks, averaged, options } => {
+                let inputs: Vec<Tensor> = inputs.iter().map(|shape| maker.input(shape)).collect::<Result<_>>()?;
+                let [query, key, value] = [0, 1, 2].map(|index| &inputs[index.min(inputs.len() - 1)]);
+                let masks = maker.masks(&masks)?;
+                let layer = from_value::<MultiheadAttentionOptions>(options)?.build(dtype, device, generator)?;
+                let layer = maker.adopt(layer)?;
+                if let Some(averaged) = averaged {
+                    let (output, weights) =
+                        layer.forward_with_weights(query, key, value, masks.borrowed(), averaged)?;
+                    return Ok(vec![output, weights]);
+                }
+                layer.forward(query, key, value, masks.borrowed())?
+            }
+            Self::Encoder { input, masks, options } => {
+                let x = maker.input(&input)?;
+                let masks = maker.masks(&masks)?;
+                let layer = from_value::<TransformerEncoderLayerOptions>(options)?.build(dtype, device, generator)?;
+                maker.adopt(layer)?.forward_masked(&x, masks.borrowed())?
+            }
+            Self::Decoder { inputs, masks, options } => {
+                let [x, memory] = inputs.map(|shape| maker.input(&shape));
+                let [own_masks, memory_masks] = masks.map(|masks| maker.masks(&masks));
+                let layer = from_value::<TransformerDecoderLayerOptions>(options)?.build(dtype, device, generator)?;
+                maker.adopt(layer)?.forward(&x?, &memory?, own_masks?.borrowed(), memory_masks?.borrowed())?
+            }
+            Self::Rotary { input, offset, options } => {
+                RotaryEmbedding::new(from_value(options)?)?.forward_at(&maker.input(&input)?, offset)?
+            }
+            Self::Embedding { ids, options } => {
+                let options: EmbeddingOptions = from_value(options)?;
+                let ids = maker.layout.store(&maker.indices(&ids, options.num_embeddings)?)?;
+                let layer = maker.adopt(options.build(dtype, device, generator)?)?;
+                // `max_norm` changes the weight.
+                return Ok(vec![layer.forward(&ids)?, layer.weight().detach()]);
+            }
+            Self::Head { input, classes, bias, options } => {
+                let [ref samples @ .., features] = input[..] else { bail!("the input is a scalar") };
+                let x = maker.input(&input)?;
+                let weight = maker.input(&[classes, features])?;
+                let bias = bias.then(|| maker.input(&[classes])).transpose()?;
+                let targets = maker.layout.store(&maker.indices(samples, classes)?)?;
+                linear_cross_entropy_with(
+                    &x,
+                    &weight,
+                    bias.as_ref(),
+                    &targets,
+                    from_value::<CrossEntropyOptions>(options)?,
+                )?
+            }
+        };
+        Ok(vec![output])
+    }
+}
