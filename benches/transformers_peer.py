@@ -47,7 +47,9 @@ def attention_step(work: dict[str, Any]) -> Call:
     batch, heads, queries, size = work["shape"]
     keys = work["cached_keys"] or queries
     dtype = {None: torch.float32, "bf16": torch.bfloat16, "f64": torch.float64}[work["dtype"]]
-    query, key, value = (torch.randn(batch, heads, n, size, dtype=dtype).requires_grad_() for n in (queries, keys, keys))
+    query, key, value = (
+        torch.randn(batch, heads, n, size, dtype=dtype).requires_grad_() for n in (queries, keys, keys)
+    )
     upstream = torch.randn_like(query)
     mask = make_mask(work["mask"], heads, keys)
     tracked = [x for x in (query, key, value, mask) if x is not None and x.requires_grad]

@@ -2,16 +2,15 @@
 
 use candle_core::{D, DType, Result, Shape, Tensor, bail};
 
-use super::cat::cat;
 use super::views::{permute, reshape};
 use crate::autograd::{Gradient, Op, Term, Terms};
 use crate::backend::attention::{Attention, Band, Drops, Gradients, Inputs, MAX_LENGTH, NAME};
-use crate::backend::{cast, sum_to_shape};
+use crate::backend::{cast, reshaped, sum_rows, sum_to_shape};
 use crate::tensor::{Nesting, check_float, check_same_device, check_same_dtype, check_size};
 
 /// Tensors that fit each other, and how the queries attend.
 pub struct AttentionCall {
-    /// As the caller gave them, but for heads that had to be repeated.
+    /// As the caller gave them.
     inputs: Vec<Tensor>,
     job: Attention,
     /// Whether no input has a dimension of heads, so that one was added.
@@ -28,11 +27,11 @@ impl AttentionCall {
         groups_heads: bool,
     ) -> Result<Self> {
         check_operands(query, key, value, mask)?;
+        let inputs = Vec::from_iter([query, key, value].into_iter().chain(mask).cloned());
+        let given_rank = query.rank().max(key.rank()).max(value.rank());
         let [key, value] =
             if groups_heads { with_equal_heads(query, key, value)? } else { [key.clone(), value.clone()] };
-        let inputs = Vec::from_iter([query.clone(), key, value].into_iter().chain(mask.cloned()));
-        let given_rank = inputs[..3].iter().map(Tensor::rank).fold(0, usize::max);
-        let [query, key, value] = broadcast([&inputs[0], &inputs[1], &inputs[2]], given_rank.max(3), groups_heads)?;
+        let [query, key, value] = broadcast([query, &key, &value], given_rank.max(3), groups_heads)?;
 
         let scale = 1.0 / (query.dim(D::Minus1)?.max(1) as f64).sqrt();
         let band = Band { first: -(MAX_LENGTH as isize), last: MAX_LENGTH as isize };
@@ -129,7 +128,15 @@ impl Backward {
     }
 }
 
-fn term(sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
+/// Undoes whatever repeated or broadcast an input of `shape`, and rounds once.
+fn term(mut sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
+    if let (&[ref samples @ .., repeated, _, _], &[.., heads @ 2.., rows, columns]) = (sum.dims(), shape.dims())
+        && repeated != heads
+    {
+        let copies = reshaped(&sum, [samples, &[heads, repeated / heads, rows * columns]].concat())?;
+        let folded = sum_rows(&copies, copies.rank() - 2, copies.dtype())?;
+        sum = folded.with_shape([samples, &[heads, rows, columns]].concat()).into_tensor();
+    }
     if sum.shape() != shape {
         return Ok(sum_to_shape(&sum, shape, dtype)?.into());
     }
@@ -185,13 +192,14 @@ fn with_equal_heads(query: &Tensor, key: &Tensor, value: &Tensor) -> Result<[Ten
     Ok([repeat_heads(key, heads)?, repeat_heads(value, heads)?])
 }
 
+/// An untracked copy.
 fn repeat_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
     let dim = x.rank() - 3;
     let mut dims = x.dims().to_vec();
-    dims[dim] = heads;
+    dims.insert(dim + 1, heads / x.dim(dim)?);
     check_size(&dims)?;
-    // Each head's rows, repeated, are that many heads.
-    reshape(&cat(&vec![x; heads / x.dim(dim)?], dim + 1)?, dims)
+    let copies = x.detach().unsqueeze(dim + 1)?.broadcast_as(dims)?;
+    reshaped(&copies, [&x.dims()[..dim], &[heads], &x.dims()[dim + 1..]].concat())
 }
 
 /// An untracked view with more dimensions in front.

@@ -191,10 +191,13 @@ impl RowMap<2, 2> for Renorm {
         /// What PyTorch adds to the norm before it divides by it.
         const GUARD: f64 = 1e-7;
         let largest = pass!(row.max(|[x, _]| x.abs()));
-        let [total] = pass!(
-            row.sums(|[x, _]| { [R::select(x.abs().equals(largest), 1.0, ((x.abs() / largest).ln() * p).exp())] })
-        );
-        let norm = largest * (total.ln() / p).exp();
+        let [sizes, squares, powers] = pass!(row.sums(|[x, _]| {
+            let power = R::select(x.abs().equals(largest), 1.0, ((x.abs() / largest).ln() * p).exp());
+            [x.abs(), x * x, power]
+        }));
+        // The usual norms are exact where they can be, so that a row at the limit stays as it is.
+        let any_norm = largest * (powers.ln() / p).exp();
+        let norm = R::select(p.equals(1.0), sizes, R::select(p.equals(2.0), squares.sqrt(), any_norm));
         let factor = R::select(norm.greater(max_norm), max_norm / (norm + GUARD), 1.0);
         pass!(row.write(|[x, uses]| ([R::select(uses.greater(0.0), x * factor, x)], [])));
     }

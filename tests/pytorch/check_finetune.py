@@ -1,8 +1,9 @@
 """Checks the finetune example against transformers, and measures both. Linux only.
 
-Usage: check_finetune.py FOLDER_OF_BUILT_EXAMPLES
+Usage: check_finetune.py FOLDER_OF_BUILT_EXAMPLES [--short]    (--short makes fewer checks, and measures nothing)
 """
 
+import json
 import os
 import statistics
 import subprocess
@@ -13,14 +14,23 @@ from pathlib import Path
 
 STEPS = 5
 TEXT = "LICENSE-APACHE"
-SETUPS = {"every layer": [], "the last 10 blocks": ["model.embed_tokens", *(f"model.layers.{i}" for i in range(20))]}
+FIRST_BLOCKS = ["model.embed_tokens", *(f"model.layers.{i}" for i in range(20))]
+# Each check's batch, length, frozen layers and other flags. The first is the short form, and spans two chunks.
+CHECKS = {
+    "every layer, recomputed": (1, 300, [], ["--recompute"]),
+    "every layer": (2, 128, [], []),
+    "the last 10 blocks": (2, 128, FIRST_BLOCKS, []),
+    "every layer, 1,024 tokens": (1, 1024, [], []),
+}
+# Each row's batch, length, dtype, and whether it recomputes.
+MEASUREMENTS = [(2, 128, "f32", False), (1, 1024, "f32", False), (1, 1024, "f32", True), (1, 1024, "bf16", False)]
+ROUNDS = 2
 
 
-def load(folder, frozen):
-    import torch
+def load(folder, frozen, dtype):
     from transformers import AutoModelForCausalLM
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values()), report
     for path in frozen:
         model.get_submodule(path).requires_grad_(False)
@@ -33,11 +43,14 @@ def loss_of(model, tokens):
     return cross_entropy(model(tokens[:, :-1], use_cache=False).logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def time_pytorch(folder, *frozen):
+def time_pytorch(folder, batch, length, dtype, *flags):
     import torch
 
-    model, tokens = load(folder, frozen).train(), torch.randint(1000, (2, 129))
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
+    model = load(folder, [], {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]).train()
+    if "--recompute" in flags:
+        model.gradient_checkpointing_enable()
+    tokens = torch.randint(1000, (int(batch), int(length) + 1))
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     seconds = []
     for _ in range(STEPS):
         start = time.perf_counter()
@@ -59,7 +72,7 @@ def compare(folder, scratch, *frozen):
     tokens, our_loss = ours.pop("tokens"), ours.pop("loss")
 
     def errors(dtype):
-        model = load(folder, frozen).to(dtype)
+        model = load(folder, frozen, dtype)
         loss = loss_of(model, tokens)
         loss.backward()
         theirs = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
@@ -68,13 +81,28 @@ def compare(folder, scratch, *frozen):
         return abs(our_loss / loss - 1).item(), (gaps.norm() / sizes.norm()).item(), (gaps / sizes).max().item()
 
     (loss_error, whole, worst_f32), (_, _, worst) = errors(torch.float32), errors(torch.float64)
-    tuned_loss = loss_of(load(f"{scratch}/tuned", []), tokens).item()
+    tuned_loss = loss_of(load(f"{scratch}/tuned", [], torch.float32), tokens).item()
     summary = (
         f"loss within {loss_error:.1e} and gradient within {whole:.1e} of f32; each of {len(ours)} tensors within "
         f"{worst:.1e} of f64 ({worst_f32:.1e} of f32); tuned, the loss falls from {our_loss:.3f} to {tuned_loss:.3f}"
     )
     assert max(loss_error, whole, worst) <= 1e-3 and tuned_loss < our_loss, summary
     print(summary)
+
+
+def check_sample(examples, folder, scratch):
+    """Generating from a cache must give the tokens that `transformers` gives."""
+    import torch
+    from transformers import AutoTokenizer
+
+    prompt = "The three laws of motion say that"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer(prompt, return_tensors="pt").input_ids
+    expected = tokenizer.decode(load(folder, [], torch.float32).generate(tokens, max_new_tokens=24, do_sample=False)[0])
+    flags = [f"--prompt={prompt}", "--sample-tokens=24", "--steps=0", f"--out={scratch}/untuned"]
+    printed = subprocess.check_output([Path(examples, "finetune"), folder, TEXT, *flags], text=True)
+    assert json.loads(printed.splitlines()[0].removeprefix("before: ")) == expected, (printed, expected)
+    print("it is that of transformers")
 
 
 def download():
@@ -92,18 +120,43 @@ def run(*command):
     return lines[-1], usage.ru_maxrss // 1024
 
 
-def main(examples):
+def main(examples, *flags):
     myself = (sys.executable, __file__)
     folder, _ = run(*myself, "download")
-    for name, frozen in SETUPS.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            flags = [f"--steps={STEPS}", f"--out={scratch}/tuned", f"--first-step={scratch}/first"]
-            ours = run(Path(examples, "finetune"), folder, TEXT, *flags, *(f"--freeze={path}" for path in frozen))
-            theirs = run(*myself, "time_pytorch", folder, *frozen)
-            print(f"{name}: {run(*myself, 'compare', folder, scratch, *frozen)[0]}")
-            print("  ours: {}, {} MiB at the peak\n  PyTorch: {}, {} MiB at the peak".format(*ours, *theirs))
+    is_short = "--short" in flags
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def finetune(batch, length, *flags):
+            sizes = (f"--batch={batch}", f"--length={length}", f"--steps={STEPS}")
+            return run(Path(examples, "finetune"), folder, TEXT, f"--out={scratch}/tuned", *sizes, *flags)
+
+        for name, (batch, length, frozen, others) in list(CHECKS.items())[: 1 if is_short else None]:
+            finetune(batch, length, f"--first-step={scratch}/first", *others, *(f"--freeze={path}" for path in frozen))
+            print(f"{name}: {run(*myself, 'compare', folder, scratch, *frozen)[0]}", flush=True)
+        print(f"the sample: {run(*myself, 'check_sample', examples, folder, scratch)[0]}\n")
+        if is_short:
+            return
+
+        print("| Step | ours, tokens/s | `transformers` | × its speed | ours, MiB | `transformers` |")
+        print("|---|---:|---:|---:|---:|---:|")
+        for batch, length, dtype, recomputes in MEASUREMENTS:
+            extra = ["--recompute"] * recomputes
+            turns = [
+                (
+                    finetune(batch, length, f"--dtype={dtype}", *extra),
+                    run(*myself, "time_pytorch", folder, str(batch), str(length), dtype, *extra),
+                )
+                for _ in range(ROUNDS)
+            ]
+            (ours, our_mib), (theirs, their_mib) = map(best_speed_and_most_memory, zip(*turns, strict=True))
+            name = f"{batch} × {length:,} tokens, {dtype}" + ", recomputed" * recomputes
+            print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | {our_mib} | {their_mib} |", flush=True)
+
+
+def best_speed_and_most_memory(turns):
+    return max(float(line.split()[0]) for line, _ in turns), max(mib for _, mib in turns)
 
 
 if __name__ == "__main__":
-    task = {"download": download, "time_pytorch": time_pytorch, "compare": compare}.get(sys.argv[1])
-    task(*sys.argv[2:]) if task else main(sys.argv[1])
+    task = {task.__name__: task for task in (download, time_pytorch, compare, check_sample)}.get(sys.argv[1])
+    task(*sys.argv[2:]) if task else main(*sys.argv[1:])

@@ -72,11 +72,17 @@ def attention(maker, inputs, options, mask=None):
     mask = maker.mask(mask, False)
     options = dict(options)
     alignment, window = options.pop("alignment", "top_left"), options.pop("sliding_window", None)
-    if alignment != "top_left" or window or (options.get("is_causal") and mask is not None):
+    # It takes `is_causal` only alone, and then gives NaN unless the scale is positive.
+    is_odd = mask is not None or options.get("scale", 1) <= 0
+    if alignment != "top_left" or window or (options.get("is_causal") and is_odd):
         queries, keys = query.shape[-2], key.shape[-2]
         ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries) * (alignment != "top_left")
         is_hidden = (ahead.abs() >= (window or torch.inf)) | (ahead > 0) & options.pop("is_causal", False)
         mask = hiding(is_hidden, mask, False)
+    # Its mask must fit the query and the key, where ours may follow the value too.
+    if value.dim() > 2:
+        heads = 1 if options.get("enable_gqa") else value.shape[-3]
+        query = query + torch.zeros(*value.shape[:-3], heads, 1, 1, dtype=query.dtype)
     # Its fused kernel takes no mask of fewer dimensions.
     mask = mask if mask is None else torch.atleast_2d(mask)
     return [F.scaled_dot_product_attention(query, key, value, mask, **options)]
@@ -222,7 +228,11 @@ def random_other():
     turned = {"dim": size // pick([2, 4]) * 2, "base": pick([10, 10000]), "interleaved": pick(EITHER)}
     table = {"num_embeddings": count, "embedding_dim": size, "padding_idx": pick([None, random.randint(-45, 45)])}
     table |= {"max_norm": pick([None, 1.0]), "norm_type": pick([1.0, 2.0, 3.5]), "scale_grad_by_freq": pick(EITHER)}
-    loss = {"reduction": pick(["mean", "sum", "none"]), "ignore_index": pick([-100, 0]), "label_smoothing": pick([0, 0.25])}
+    loss = {
+        "reduction": pick(["mean", "sum", "none"]),
+        "ignore_index": pick([-100, 0]),
+        "label_smoothing": pick([0, 0.25]),
+    }
     return pick(
         [
             {"op": "rotary", "input": [*leading, 5, size], "offset": pick([0, 7, 100000]), "options": turned},

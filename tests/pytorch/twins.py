@@ -82,7 +82,9 @@ def rotary(x, dim, base=10000, interleaved=False, offset=0):
     speeds = base ** (-torch.arange(0, dim, 2, dtype=wide) / dim)
     angles = torch.outer(torch.arange(offset, offset + x.shape[-2], dtype=wide), speeds)
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    real, imaginary = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else (x[..., : dim // 2], x[..., dim // 2 : dim])
+    real, imaginary = (
+        (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else (x[..., : dim // 2], x[..., dim // 2 : dim])
+    )
     turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1 if interleaved else -2)
     return torch.cat([turned.flatten(-2), x[..., dim:]], -1)
 
