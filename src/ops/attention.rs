@@ -130,8 +130,8 @@ impl Backward {
 
 /// Undoes whatever repeated or broadcast an input of `shape`, and rounds once.
 fn term(mut sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
-    if let (&[ref samples @ .., repeated, _, _], &[.., heads @ 2.., rows, columns]) = (sum.dims(), shape.dims())
-        && repeated != heads
+    if let (&[ref samples @ .., repeated, _, _], &[.., heads, rows, columns]) = (sum.dims(), shape.dims())
+        && ![1, repeated].contains(&heads)
     {
         let copies = reshaped(&sum, [samples, &[heads, repeated / heads, rows * columns]].concat())?;
         let folded = sum_rows(&copies, copies.rank() - 2, copies.dtype())?;

@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::backend::{Kernel, Launch, add, sum_rows};
+use crate::backend::{Kernel, Launch, add, filled, mul, sum_rows};
 use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::ops::{Check, is_deferred};
-use crate::tensor::{compute_dtype, convert, elements, transfer, upload};
+use crate::tensor::{compute_dtype, elements, transfer, upload};
 
 const NAME: &str = "clip_norm";
 /// What PyTorch adds to the norm before it divides by it.
@@ -31,7 +31,8 @@ pub fn clip(gradients: &mut [&mut Tensor], max_norm: f64) -> Result<f64> {
     let factor = max_norm / (norm + GUARD);
     if factor < 1.0 {
         for gradient in gradients {
-            **gradient = convert(gradient, compute_dtype(gradient.dtype()))?.affine(factor, 0.0)?;
+            let dtype = compute_dtype(gradient.dtype());
+            **gradient = mul(gradient, &filled(factor, (), dtype, gradient.device())?, dtype)?.into_tensor();
         }
     }
     Ok(norm)

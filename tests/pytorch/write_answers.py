@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import torch
-import transformer_cases
 import torch.nn.functional as F
+import transformer_cases
 from safetensors.torch import load_file, save_file
 from torch import nn
 from twins import build_layer, build_model, build_op, initialise
