@@ -168,3 +168,17 @@ fn the_spatial_layers_match_finite_differences() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_rotary_embedding_has_second_derivatives_and_attention_says_that_it_has_none() -> Result<()> {
+    keep_backward_graphs();
+    let x = Var::from_tensor(&random((2, 3, 4), 0))?;
+    // A rotation keeps lengths, so the slope of their squares is 2x.
+    let turned = RotaryEmbedding::new(RotaryEmbeddingOptions::new(4))?.forward_at(&x.transpose(0, 1)?, 5)?;
+    let slope = derivative(&turned.sqr()?, &x)?;
+    check_close(&values(&derivative(&slope, &x)?), &[2.0; 24], 1e-6, 0.0)?;
+
+    let mixed = scaled_dot_product_attention(&x, &x, &x, None, AttentionOptions::default())?;
+    assert_refused(derivative(&derivative(&mixed, &x)?, &x), &["attention", "second derivatives"]);
+    Ok(())
+}

@@ -1,9 +1,9 @@
 //! A Llama-style decoder, with the names that `transformers` gives its weights.
 
-use candle_core::{D, Module, Result, Tensor, bail};
+use candle_core::{D, Device, Module, Result, Tensor, bail};
 use candle_layers::functional::{add, cat, narrow, reshape, transpose};
 use candle_layers::loss::linear_cross_entropy;
-use candle_layers::{Activation, Alignment, AttentionOptions, Embedding, Linear, RMSNorm, RotaryEmbedding};
+use candle_layers::{Activation, AttentionOptions, CausalAlignment, Embedding, Linear, RMSNorm, RotaryEmbedding};
 use candle_layers::{RotaryEmbeddingOptions, autograd, embedding, impl_layer, rms_norm, scaled_dot_product_attention};
 use candle_nn::VarBuilder;
 use serde::Deserialize;
@@ -86,7 +86,8 @@ impl Attention {
         let keys = self.rotary.forward_at(&heads(&self.k_proj)?, position)?;
         let (keys, values) = cache.extend(keys, heads(&self.v_proj)?)?;
 
-        let options = AttentionOptions::default().is_causal(true).alignment(Alignment::BottomRight).enable_gqa(true);
+        let options =
+            AttentionOptions::default().is_causal(true).alignment(CausalAlignment::BottomRight).enable_gqa(true);
         let mixed = scaled_dot_product_attention(&queries, keys, values, None, options)?;
         self.o_proj.forward(&reshape(&transpose(&mixed, 1, 2)?, x.shape())?)
     }
@@ -204,7 +205,7 @@ impl Llama {
         let mut tokens = prompt.to_vec();
         let mut seen = 0;
         for _ in 0..count {
-            let unseen = Tensor::new(&tokens[seen..], self.lm_head.weight().device())?.unsqueeze(0)?;
+            let unseen = Tensor::new(&tokens[seen..], &Device::Cpu)?.unsqueeze(0)?;
             let logits = autograd::no_grad(|| self.next_logits(&unseen, &mut caches))?;
             seen = tokens.len();
             tokens.push(logits.flatten_all()?.argmax(D::Minus1)?.to_scalar()?);

@@ -61,7 +61,8 @@ struct Args {
     /// The seed of the order in which the text is read
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// f32, bf16, f16 or f64: that of the weights, the activations and the saved model
+    /// f32, bf16, f16 or f64: that of the weights, the activations and the saved model. In a half type, updates
+    /// below a weight's rounding are lost, and in f16 so are the smallest gradients
     #[arg(long, default_value = "f32", value_parser = parse_dtype)]
     dtype: DType,
     /// Run each block again in the backward pass, which saves most of the activations' memory

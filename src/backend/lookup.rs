@@ -1,17 +1,63 @@
 //! Rows of a matrix by their numbers, and the reverse. The numbers are a contiguous vector of u32, all in range.
 
-use candle_core::{DType, Result, Tensor, WithDType, bail};
+use candle_core::{DType, Result, Shape, Tensor, WithDType, bail};
 
-use super::basic::{dense, filled};
-use crate::tensor::{Backend, Fresh, StorageMut, bytes, compute_dtype, count, elements, with_storages_mut};
+use super::basic::{cast, dense, filled};
+use super::kernel::Kernel;
+use super::launch::Launch;
+use crate::formula::{Map, Real};
+use crate::tensor::{
+    Backend, Fresh, StorageMut, Unwritten, bytes, compute_dtype, convert, count, elements, with_storages_mut,
+};
 
-pub fn select_rows(matrix: &Tensor, numbers: &Tensor) -> Result<Tensor> {
-    let shape = (numbers.elem_count(), matrix.dim(1)?);
-    if shape.0 == 0 || shape.1 == 0 {
-        return Ok(Fresh::zeros(shape.into(), matrix.dtype(), matrix.device())?.into_tensor());
+struct AsFloat;
+
+impl Map<1, 1, 0> for AsFloat {
+    const INTEGER_INPUTS: &[usize] = &[0];
+
+    #[inline(always)]
+    fn apply<R: Real>(index: [R; 1], _: [R; 0]) -> [R; 1] {
+        index
+    }
+}
+
+/// Integers of any layout as a vector, for kernels that see them as f32. candle's GPUs can't copy all strided ones.
+pub fn flat_indices(indices: &Tensor) -> Result<Tensor> {
+    const KERNEL: Kernel = Kernel::map::<AsFloat, _, _, _>();
+    if indices.is_contiguous() || !Backend::of(indices.device()).is_gpu() {
+        return indices.detach().flatten_all();
+    }
+    let [floats] = Launch::new("flatten", &KERNEL, indices).read(indices)?.write(DType::F32).run()?;
+    convert(&floats.with_shape(indices.elem_count()).into_tensor(), DType::I64)
+}
+
+pub fn select_rows(matrix: &Tensor, numbers: &Tensor) -> Result<Fresh> {
+    let width = matrix.dim(1)?;
+    let shape = Shape::from((numbers.elem_count(), width));
+    if shape.elem_count() == 0 {
+        return Fresh::zeros(shape, matrix.dtype(), matrix.device());
     }
     count(|tally| tally.launches += 1);
-    dense(matrix, matrix.dtype())?.index_select(numbers, 0)
+    let matrix = dense(matrix, matrix.dtype())?;
+    if Backend::of(matrix.device()).is_gpu() {
+        // candle's kernels index in 32 bits.
+        if matrix.elem_count().max(shape.elem_count()) > u32::MAX as usize {
+            bail!("embedding: on a GPU, the weight and the result may each have at most {} elements", u32::MAX)
+        }
+        return cast(&matrix.index_select(numbers, 0)?, matrix.dtype());
+    }
+    let mut selected = Unwritten::new(shape, matrix.dtype(), matrix.device())?;
+    let StorageMut::UnwrittenCpu(room) = selected.storage_mut() else { bail!("embedding: a tensor is not on the CPU") };
+    let row_bytes = width * matrix.dtype().size_in_bytes();
+    let numbers = elements::<u32>(numbers)?;
+    bytes::with_bytes(&matrix, |rows| {
+        for (room, number) in room.chunks_mut(row_bytes).zip(numbers) {
+            room.write_copy_of_slice(&rows[number as usize * row_bytes..][..row_bytes]);
+        }
+        Ok(())
+    })?;
+    // SAFETY: there is a number for each row.
+    Ok(unsafe { selected.assume_written() })
 }
 
 /// A matrix of `rows` rows, in f32 or f64. Each is the sum, in their order, of the `terms` that have its number.

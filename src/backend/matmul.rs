@@ -3,7 +3,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::basic::{add, add_into, cast};
+use super::basic::{add, add_into, cast, dense};
 use super::cpu::{self, Addend};
 use crate::tensor::{
     Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, is_half, storage_address, with_storages_mut,
@@ -90,6 +90,19 @@ pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
         }
         _ => add_into(target, &product(a, b)?),
     }
+}
+
+/// [`add_product_into`], for a product that may be too large for f16, in which a GPU would give it.
+pub fn add_large_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
+    if is_on_gpu(a) && a.dtype() == DType::F16 {
+        // A transposed matrix stays one.
+        let widened = |matrix: &Tensor| match matrix.is_contiguous() {
+            true => dense(matrix, DType::F32),
+            false => dense(&matrix.t()?, DType::F32)?.t(),
+        };
+        return add_product_into(target, &widened(a)?, &widened(b)?);
+    }
+    add_product_into(target, a, b)
 }
 
 /// `a · b + bias` from candle's own ops, whose backward passes can be differentiated again.

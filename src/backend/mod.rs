@@ -25,14 +25,14 @@ mod tests;
 mod window;
 mod work;
 
-pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, filled, mul, mul_into, numbers, reshaped};
+pub(crate) use basic::{add, add_into, cast, channels_last, concatenate, filled, mul, mul_into, reshaped};
 pub(crate) use conv::convolution::{convolve, correlate};
 pub(crate) use conv::shape::{ConvShape, Direction};
 pub use dispatch::compile_kernels;
 pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
-pub(crate) use lookup::{select_rows, sum_by_row};
-pub(crate) use matmul::{add_product_into, matmul, product, stock_matmul, unrounded_product};
+pub(crate) use lookup::{flat_indices, select_rows, sum_by_row};
+pub(crate) use matmul::{add_large_product_into, add_product_into, matmul, product, stock_matmul, unrounded_product};
 pub(crate) use rotate::rotate;
 pub(crate) use signature::MAX_OPTIONS;
 pub(crate) use sums::{sum_columns, sum_partials, sum_rows, sum_to_shape};

@@ -17,4 +17,4 @@ pub(crate) use math::{Bits, F32Lanes};
 pub(crate) use noise::{threefry, uniform, words};
 pub use real::Real;
 pub(crate) use real::{Decay, Primitive, mul_or_zero, operators, polynomial, scaled_normal_density};
-pub(crate) use weight::{attention_weight, lowest_score, share_of};
+pub(crate) use weight::{attention_weight, lowest_score, share_of, weighted};

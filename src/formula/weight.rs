@@ -22,3 +22,9 @@ pub fn attention_weight<R: Real>(score: R, max: R) -> R {
 pub fn share_of<R: Real>(total: R) -> R {
     R::select(total.equals(0.0), 0.0, R::from(1.0) / total)
 }
+
+/// `weight · gradient`. A hidden key stops even a gradient that has overflowed.
+#[inline(always)]
+pub fn weighted<R: Real>(weight: R, gradient: R) -> R {
+    R::select(weight.equals(0.0), 0.0, weight * gradient)
+}

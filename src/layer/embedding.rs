@@ -100,6 +100,24 @@ impl Embedding {
         Self { options, weight, mode: Mode::default() }
     }
 
+    /// A layer around a weight that exists, such as one that is tied to an output layer. Its padding row stays as it is.
+    pub fn from_weight(weight: Tensor, options: EmbeddingFuncOptions) -> Result<Self> {
+        let EmbeddingFuncOptions { padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse } = options;
+        let &[num_embeddings, embedding_dim] = weight.dims() else {
+            bail!("Embedding: the weight must be a matrix, but has shape {:?}", weight.dims())
+        };
+        let options = EmbeddingOptions {
+            num_embeddings,
+            embedding_dim,
+            padding_idx,
+            max_norm,
+            norm_type,
+            scale_grad_by_freq,
+            sparse,
+        };
+        Ok(Self { options: options.checked("Embedding")?, weight, mode: Mode::default() })
+    }
+
     /// The options.
     pub fn options(&self) -> &EmbeddingOptions {
         &self.options

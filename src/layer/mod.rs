@@ -19,7 +19,7 @@ mod stock;
 mod upsample;
 
 pub use attention::{
-    Alignment, AttentionMasks, AttentionOptions, MultiheadAttention, MultiheadAttentionOptions,
+    AttentionMasks, AttentionOptions, CausalAlignment, MultiheadAttention, MultiheadAttentionOptions,
     TransformerDecoderLayer, TransformerDecoderLayerOptions, TransformerEncoderLayer, TransformerEncoderLayerOptions,
     scaled_dot_product_attention,
 };

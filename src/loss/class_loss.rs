@@ -28,7 +28,9 @@ pub struct Targets {
     /// On the device of the logits.
     pub classes: Tensor,
     pub reduction: Reduction,
-    /// Those of the formulas: the smoothing, each sample's share, and the ignored target.
+    /// What each sample's loss is multiplied by.
+    pub share: f64,
+    /// Those of the formulas.
     pub options: [f64; 3],
     /// Where only the device knows the count, the formulas take the mean over all targets, and this scalar corrects it.
     pub correction: Option<Tensor>,
@@ -57,8 +59,9 @@ impl Targets {
         } else {
             (indices.check_on_host::<W>()?.into_iter().filter(|&index| index != ignore_index).count(), None)
         };
-        let options = [label_smoothing, reduction.scale(counted), ignore_index as f64];
-        Ok(Self { classes: transfer(&targets.detach(), device)?, reduction, options, correction })
+        let share = reduction.scale(counted);
+        let options = [label_smoothing, share, ignore_index as f64];
+        Ok(Self { classes: transfer(&targets.detach(), device)?, reduction, share, options, correction })
     }
 
     /// The result in `dtype`, from the samples' losses.

@@ -9,7 +9,7 @@ use super::class_loss::{CrossEntropyOptions, Loss, LossAndSlopes, Targets};
 use super::reduction::Reduction;
 use crate::autograd::{Gradient, Op, Term};
 use crate::backend::{Kernel, Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
-use crate::backend::{sum_columns, unrounded_product};
+use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
 use crate::config::Options;
 use crate::ops::{Wording, check_linear};
 use crate::tensor::{Backend, Fresh, compute_dtype};
@@ -50,14 +50,15 @@ pub fn linear_cross_entropy_with(
         x: reshaped(&op.keep(input), (samples, weight.dim(1)?))?,
         weight: op.keep(weight),
         bias: bias.map(|bias| op.keep(bias)),
-        classes: targets.classes.reshape((samples, 1))?,
+        classes: flat_indices(&targets.classes)?.unsqueeze(1)?,
         targets,
         wanted: [0, 1, 2].map(|index| op.wants(index)),
     };
     // Each sample's gradient is then known but for one factor.
     let is_early = head.wanted.contains(&true) && head.targets.reduction != Reduction::None;
     let (losses, early) = if is_early {
-        head.losses_and_sums(None).map(|(losses, sums)| (losses, Some(sums)))?
+        let (losses, sums) = head.losses_and_sums(None)?;
+        (losses, Some(sums))
     } else {
         (head.losses()?, None)
     };
@@ -149,7 +150,7 @@ impl Head {
                 add_product_into(&rows(sum, &chunk)?, &slopes, &self.weight)?;
             }
             if let Some(sum) = &by_weight {
-                add_product_into(sum, &slopes.t()?, &rows(&self.x, &chunk)?)?;
+                add_large_product_into(sum, &slopes.t()?, &rows(&self.x, &chunk)?)?;
             }
             if let Some(sum) = &by_bias {
                 add_into(sum, &sum_columns(&slopes, dtype)?.into_tensor())?;
@@ -160,8 +161,7 @@ impl Head {
 
     fn gradients(&self, early: Option<Sums>, grad: &Tensor) -> Result<Sums> {
         let dtype = self.x.dtype();
-        let [_, share, _] = self.targets.options;
-        let factor = filled(share, (), compute_dtype(dtype), grad.device())?;
+        let factor = filled(self.targets.share, (), compute_dtype(dtype), grad.device())?;
         let mut of_samples = None;
         if self.targets.reduction == Reduction::None {
             of_samples = Some(reshaped(grad, self.classes.shape())?);

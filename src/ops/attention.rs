@@ -5,7 +5,7 @@ use candle_core::{D, DType, Result, Shape, Tensor, bail};
 use super::views::{permute, reshape};
 use crate::autograd::{Gradient, Op, Term, Terms};
 use crate::backend::attention::{Attention, Band, Drops, Gradients, Inputs, MAX_LENGTH, NAME};
-use crate::backend::{cast, reshaped, sum_rows, sum_to_shape};
+use crate::backend::{cast, filled, mul, reshaped, sum_rows, sum_to_shape};
 use crate::tensor::{Nesting, check_float, check_same_device, check_same_dtype, check_size};
 
 /// Tensors that fit each other, and how the queries attend.
@@ -35,7 +35,7 @@ impl AttentionCall {
 
         let scale = 1.0 / (query.dim(D::Minus1)?.max(1) as f64).sqrt();
         let band = Band { first: -(MAX_LENGTH as isize), last: MAX_LENGTH as isize };
-        let mut job = Attention { query, key, value, mask: None, scale, band, dropout: None };
+        let mut job = Attention { query, key, value, mask: None, zeros_hide: true, scale, band, dropout: None };
         let scores = job.dims_with(job.queries(), job.keys());
         check_size(&scores)?;
         if let Some(mask) = mask {
@@ -64,6 +64,11 @@ impl AttentionCall {
     pub fn set_band(&mut self, shift: isize, behind: usize, ahead: usize) {
         let reach = |keys: usize| keys.min(2 * MAX_LENGTH) as isize;
         self.job.band = Band { first: shift - reach(behind), last: shift + reach(ahead) };
+    }
+
+    /// Makes a u8 mask hide the keys where it is not 0.
+    pub fn invert_mask(&mut self) {
+        self.job.zeros_hide = false;
     }
 
     pub fn set_dropout(&mut self, p: f64, noise_key: u64) {
@@ -98,11 +103,21 @@ impl AttentionCall {
         if self.lacks_heads { reshape(&output, &output.dims()[1..]) } else { Ok(output) }
     }
 
-    /// `(..., heads, queries, keys)`, after dropout.
-    pub fn weights(&self) -> Result<Tensor> {
+    /// `(..., heads, queries, keys)`, after dropout. If they are `averaged`, there is one head.
+    pub fn weights(&self, averaged: bool) -> Result<Tensor> {
         let (op, mut backward) = self.begin();
         backward.wanted.value = false;
-        op.record(cast(&self.job.weights()?, self.job.query.dtype())?, move |grad| {
+        let mut weights = self.job.weights()?;
+        let shape = weights.shape().clone();
+        let mut share = 1.0;
+        if averaged {
+            let mut dims = shape.dims().to_vec();
+            share /= std::mem::replace(&mut dims[shape.rank() - 3], 1) as f64;
+            weights = sum_to_shape(&weights, &dims.into(), weights.dtype())?.into_tensor();
+        }
+        let share = filled(share, (), weights.dtype(), weights.device())?;
+        op.record(mul(&weights, &share, self.job.query.dtype())?, move |grad| {
+            let grad = mul(&grad, &share, share.dtype())?.into_tensor().broadcast_as(&shape)?;
             backward.terms(backward.job.gradients_of_weights(&grad, backward.wanted)?)
         })
     }
@@ -130,12 +145,10 @@ impl Backward {
 
 /// Undoes whatever repeated or broadcast an input of `shape`, and rounds once.
 fn term(mut sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
-    if let (&[ref samples @ .., repeated, _, _], &[.., heads, rows, columns]) = (sum.dims(), shape.dims())
-        && ![1, repeated].contains(&heads)
+    if let &[.., heads, _, _] = shape.dims()
+        && ![1, sum.dims()[sum.rank() - 3]].contains(&heads)
     {
-        let copies = reshaped(&sum, [samples, &[heads, repeated / heads, rows * columns]].concat())?;
-        let folded = sum_rows(&copies, copies.rank() - 2, copies.dtype())?;
-        sum = folded.with_shape([samples, &[heads, rows, columns]].concat()).into_tensor();
+        sum = fold_heads(&sum, heads)?;
     }
     if sum.shape() != shape {
         return Ok(sum_to_shape(&sum, shape, dtype)?.into());
@@ -202,6 +215,14 @@ fn repeat_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
     reshaped(&copies, [&x.dims()[..dim], &[heads], &x.dims()[dim + 1..]].concat())
 }
 
+/// The reverse of [`repeat_heads`], for a gradient.
+fn fold_heads(sum: &Tensor, heads: usize) -> Result<Tensor> {
+    let dim = sum.rank() - 3;
+    let (samples, matrix) = (&sum.dims()[..dim], &sum.dims()[dim + 1..]);
+    let copies = reshaped(sum, [samples, &[heads, sum.dim(dim)? / heads], matrix].concat())?;
+    Ok(sum_rows(&copies, dim + 1, sum.dtype())?.with_shape([samples, &[heads], matrix].concat()).into_tensor())
+}
+
 /// An untracked view with more dimensions in front.
 fn with_rank(x: &Tensor, rank: usize) -> Result<Tensor> {
     (x.rank()..rank).try_fold(x.detach(), |x, _| x.unsqueeze(0))
@@ -216,14 +237,15 @@ fn broadcast(given: [&Tensor; 3], rank: usize, groups_heads: bool) -> Result<[Te
         let sizes = dims.each_ref().map(|dims| dims[dim]);
         let is_heads = dim == rank - 3;
         // Grouped heads have been checked against the query's.
-        let sharing = usize::from(is_heads && (groups_heads || sizes[1..] == [1, 1]));
-        let size = sizes[sharing..].iter().copied().find(|&size| size != 1).unwrap_or(1);
-        if sizes[sharing..].iter().any(|other| ![1, size].contains(other)) {
+        let is_grouped = is_heads && (groups_heads || sizes[1..] == [1, 1]);
+        let agreeing = if is_grouped { 1..3 } else { 0..3 };
+        let size = sizes[agreeing.clone()].iter().copied().find(|&size| size != 1).unwrap_or(1);
+        if sizes[agreeing.clone()].iter().any(|other| ![1, size].contains(other)) {
             let [query, key, value] = given.map(Tensor::dims);
             let hint = if is_heads && sizes[0] > sizes[1] { "; for grouped queries, set enable_gqa" } else { "" };
             bail!("{NAME}: the query {query:?}, the key {key:?} and the value {value:?} don't broadcast{hint}")
         }
-        dims[sharing..].iter_mut().for_each(|dims| dims[dim] = size);
+        dims[agreeing].iter_mut().for_each(|dims| dims[dim] = size);
     }
     dims.iter().try_for_each(|dims| check_size(dims))?;
     let [query, key, value] = [0, 1, 2].map(|index| tensors[index].broadcast_as(&dims[index][..]));

@@ -6,11 +6,12 @@ use super::indices::{Indices, Wording};
 use crate::autograd::{Gradient, Op, is_recomputing};
 use crate::backend::{Kernel, Launch, cast, filled, reshaped, select_rows, sum_by_row};
 use crate::formula::{Map, Real, Row, RowMap, pass};
-use crate::tensor::{Fresh, check_float, check_size, compute_dtype, transfer, upload};
+use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer, upload};
 
 const NAME: &str = "embedding";
 /// candle takes the largest u32 for no row at all.
 pub const MAX_EMBEDDINGS: usize = u32::MAX as usize;
+const MAX_IDS: usize = 1 << 28;
 
 /// How rows are looked up.
 #[derive(Clone, Copy)]
@@ -49,7 +50,10 @@ impl Lookup {
             let [] = Launch::new(NAME, &KERNEL, &weight).options(&options).update(&weight)?.read(&uses)?.run()?;
         }
         let dtype = weight.dtype();
-        let selected = rows.without_faults(&select_rows(&weight, &rows.numbers)?, dtype)?;
+        let mut selected = select_rows(&weight, &rows.numbers)?;
+        if let Some(are_valid) = &rows.are_valid {
+            selected = if_valid(&selected.into_tensor(), are_valid, dtype)?;
+        }
         op.record(selected.with_shape(shape), move |grad| {
             let sums = self.sums(&rows, &reshaped(&grad, (rows.numbers.elem_count(), width))?)?;
             let gradient = if sums.dtype() == dtype { Gradient::exclusive(sums) } else { cast(&sums, dtype)?.into() };
@@ -76,6 +80,9 @@ impl Lookup {
     fn check(self, ids: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
         if !ids.dtype().is_int() {
             bail!("{NAME}: the ids must be integers, but have dtype {}", ids.dtype().as_str())
+        }
+        if saturating_product(ids.dims().iter().copied()) > MAX_IDS {
+            bail!("{NAME}: ids of shape {:?} are more than the limit of {MAX_IDS}", ids.dims())
         }
         check_float(NAME, weight.dtype())?;
         let &[count, width] = weight.dims() else {
@@ -120,17 +127,9 @@ impl Rows {
         Ok(Self { numbers: numbers?.to_dtype(DType::U32)?, count, are_valid: Some(are_valid?.unsqueeze(1)?) })
     }
 
-    /// A copy of a matrix with a row for each id, with zeros for those out of range.
-    fn without_faults(&self, of_ids: &Tensor, dtype: DType) -> Result<Fresh> {
-        const KERNEL: Kernel = Kernel::map::<IfValid, _, _, _>();
-        let Some(are_valid) = &self.are_valid else { return cast(of_ids, dtype) };
-        let [kept] = Launch::new(NAME, &KERNEL, of_ids).read(of_ids)?.read(are_valid)?.write(dtype).run()?;
-        Ok(kept)
-    }
-
     fn sums(&self, of_ids: &Tensor) -> Result<Tensor> {
-        let terms = match self.are_valid {
-            Some(_) => &self.without_faults(of_ids, compute_dtype(of_ids.dtype()))?.into_tensor(),
+        let terms = match &self.are_valid {
+            Some(are_valid) => &if_valid(of_ids, are_valid, compute_dtype(of_ids.dtype()))?.into_tensor(),
             None => of_ids,
         };
         sum_by_row(terms, &self.numbers, self.count)
@@ -140,6 +139,13 @@ impl Rows {
     fn uses(&self, dtype: DType) -> Result<Tensor> {
         self.sums(&filled(1.0, (self.numbers.elem_count(), 1), compute_dtype(dtype), self.numbers.device())?)
     }
+}
+
+/// A copy of a matrix with a row for each id, with zeros for those out of range.
+fn if_valid(of_ids: &Tensor, are_valid: &Tensor, dtype: DType) -> Result<Fresh> {
+    const KERNEL: Kernel = Kernel::map::<IfValid, _, _, _>();
+    let [kept] = Launch::new(NAME, &KERNEL, of_ids).read(of_ids)?.read(are_valid)?.write(dtype).run()?;
+    Ok(kept)
 }
 
 /// The id or 0, and whether it is in range.

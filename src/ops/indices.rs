@@ -5,7 +5,7 @@ use std::fmt::Display;
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::deferred::{Check, is_deferred};
-use crate::backend::{Kernel, Launch};
+use crate::backend::{Kernel, Launch, flat_indices};
 use crate::formula::{Real, Row, RowMap, pass};
 use crate::tensor::elements;
 
@@ -51,7 +51,7 @@ impl Indices<'_> {
     /// over that of those which choose something.
     pub fn check_on_device<W: Wording>(&self, dtype: DType) -> Result<Tensor> {
         const KERNEL: Kernel = Kernel::rows::<Survey, _, _>();
-        let row = self.tensor.detach().flatten_all()?;
+        let row = flat_indices(self.tensor)?;
         let options = [self.choices as f64, self.ignored.map_or(f64::INFINITY, |ignored| ignored as f64)];
         let launch = Launch::new(W::OP, &KERNEL, &row).options(&options).read(&row)?;
         let results = (0..4).fold(launch, |launch, _| launch.row_results(dtype)).run()?;

@@ -48,6 +48,12 @@ impl Generator {
         self.upcoming.pop_front().unwrap_or_else(|| self.twister.next_u32())
     }
 
+    /// Runs `draw`, and takes back all that it drew if it fails.
+    pub(crate) fn unless_refused<T, E>(&mut self, draw: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+        let before = self.clone();
+        draw(self).inspect_err(|_| *self = before)
+    }
+
     pub(crate) fn stream(&mut self) -> Stream {
         self.streams = self.streams.wrapping_add(1);
         Stream::new(Some(derive(self.seed, self.streams)))

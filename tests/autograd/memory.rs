@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::{Module, Tensor, bail};
 use candle_layers::functional::{add, narrow, reshape, transpose};
-use candle_layers::{Layer, LayerNormOptions, autograd, swiglu_pair};
+use candle_layers::{Layer, LayerNormOptions, autograd, scaled_dot_product_attention, swiglu_pair};
 
 use crate::buffers::{COUNTED, count};
 use crate::common::random;
@@ -119,5 +119,26 @@ fn gradients_do_not_hold_the_graph() -> Result<()> {
     let x = random(COUNTED, 0);
     let (_gradients, counts) = count(|| autograd::backward(&eight_tanh(&layer.forward(&x)?.sin()?)?.sqr()?.sum_all()?));
     assert_eq!(counts.alive, 0);
+    Ok(())
+}
+
+#[test]
+fn attention_on_the_cpu_never_holds_its_scores_and_copies_no_head() -> Result<()> {
+    let (queries, keys) = COUNTED;
+    let attend = |query: &Tensor, key: &Tensor| -> Result<_> {
+        Ok(autograd::backward(&scaled_dot_product_attention(query, key, key, None, Default::default())?)?)
+    };
+    let (gradients, counts) = count(|| attend(&random_variable((queries, 2), 0), &random_variable((keys, 2), 1)));
+    gradients?;
+    assert_eq!(counts.made, 0);
+
+    let x = tanh(&random_variable(COUNTED, 0))?;
+    let heads = transpose(&reshape(&x, (queries, WIDTH, 1))?, 0, 1)?;
+    let (mixed, counts) = count(|| {
+        let mixed = scaled_dot_product_attention(&heads, &heads, &heads, None, Default::default())?;
+        reshape(&transpose(&mixed, 0, 1)?, COUNTED)
+    });
+    mixed?;
+    assert_eq!(counts.made, 1, "the output");
     Ok(())
 }

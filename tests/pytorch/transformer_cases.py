@@ -80,7 +80,7 @@ def attention(maker, inputs, options, mask=None):
         is_hidden = (ahead.abs() >= (window or torch.inf)) | (ahead > 0) & options.pop("is_causal", False)
         mask = hiding(is_hidden, mask, False)
     # Its mask must fit the query and the key, where ours may follow the value too.
-    if value.dim() > 2:
+    if min(query.dim(), value.dim()) > 2 or not options.get("enable_gqa") and value.dim() > 2:
         heads = 1 if options.get("enable_gqa") else value.shape[-3]
         query = query + torch.zeros(*value.shape[:-3], heads, 1, 1, dtype=query.dtype)
     # Its fused kernel takes no mask of fewer dimensions.

@@ -77,3 +77,14 @@ fn the_fused_norms_still_cut_the_graph() -> Result<()> {
     assert!(LayerNorm::from(layer_norm).forward(&x)?.track_op() && RMSNorm::from(rms_norm).forward(&x)?.track_op());
     Ok(())
 }
+
+#[test]
+fn candle_sums_the_gradient_of_an_embedding_in_its_half_type() -> Result<()> {
+    let weight = candle_core::Var::ones((1, 1), DType::BF16, CPU)?;
+    let stock = candle_nn::Embedding::new(weight.as_tensor().clone(), 1);
+    let ids = Tensor::zeros(1024, DType::U32, CPU)?;
+    let gradient = |y: Tensor| y.backward().map(|gradients| values(gradients.get(&weight).unwrap()));
+    assert_eq!(gradient(stock.forward(&ids)?)?, [256.0]);
+    assert_eq!(gradient(Embedding::from(stock).forward(&ids)?)?, [1024.0]);
+    Ok(())
+}

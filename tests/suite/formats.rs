@@ -54,3 +54,11 @@ fn a_stored_convolutional_model_goes_on() -> Result<()> {
         .iter()
         .try_for_each(|(name, buffer)| check_close(&values(buffer), &values(&next[name]), 0.0, 1e-5))
 }
+
+/// `y` is its output for `ids`, in training, just after it was stored. So it pins which weights attention drops too.
+#[test]
+fn a_stored_transformer_goes_on() -> Result<()> {
+    let model = Sequential::open(format!("{FOLDER}/transformer.safetensors"), CPU)?;
+    let next = checkpoint::read(format!("{FOLDER}/transformer-next.safetensors"), CPU)?;
+    check_close(&values(&model.forward(&next["ids"])?), &values(&next["y"]), 0.0, 1e-4)
+}

@@ -170,7 +170,8 @@ impl<'a> Chunked<'a> {
         let mask = part(mask, chunk)?;
         let dtype = self.zero.dtype();
         if mask.dtype().is_int() {
-            let [bias] = Launch::new(NAME, &HIDE, &mask).read(&mask)?.write(dtype).run()?;
+            let options = [u8::from(self.job.zeros_hide).into()];
+            let [bias] = Launch::new(NAME, &HIDE, &mask).options(&options).read(&mask)?.write(dtype).run()?;
             return Ok(bias.into_tensor());
         }
         if mask.dtype() == dtype { Ok(mask) } else { Ok(cast(&mask, dtype)?.into_tensor()) }

@@ -1,16 +1,16 @@
 //! The kernels between the products of a chunk.
 
-use crate::formula::{Map, Real, Row, RowMap, attention_weight, lowest_score, pass, share_of};
+use crate::formula::{Map, Real, Row, RowMap, attention_weight, lowest_score, mul_or_zero, pass, share_of, weighted};
 
-/// From a boolean mask to one that is added.
+/// From a boolean mask to one that is added. The option is 1 if zeros hide, and 0 if all else does.
 pub struct Hide;
 
-impl Map<1, 1, 0> for Hide {
+impl Map<1, 1, 1> for Hide {
     const INTEGER_INPUTS: &[usize] = &[0];
 
     #[inline(always)]
-    fn apply<R: Real>([attends]: [R; 1], _: [R; 0]) -> [R; 1] {
-        [R::select(attends.equals(0.0), f64::NEG_INFINITY, 0.0)]
+    fn apply<R: Real>([flag]: [R; 1], [zeros_hide]: [R; 1]) -> [R; 1] {
+        [R::select(R::select(flag.equals(0.0), 1.0, 0.0).equals(zeros_hide), f64::NEG_INFINITY, 0.0)]
     }
 }
 
@@ -41,8 +41,8 @@ pub struct ScoresGradient;
 impl RowMap<2, 0> for ScoresGradient {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 0]) {
-        let [mean] = pass!(row.sums(|[weight, grad]| [weight * grad]));
-        pass!(row.write(|[weight, grad]| ([weight * (grad - mean)], [])));
+        let [mean] = pass!(row.sums(|[weight, grad]| [weighted(weight, grad)]));
+        pass!(row.write(|[weight, grad]| ([weighted(weight, grad - mean)], [])));
     }
 }
 
@@ -53,7 +53,7 @@ impl Map<1, 1, 3> for Dropped {
 
     #[inline(always)]
     fn apply<R: Real>([x]: [R; 1], [p, scale, draw]: [R; 3]) -> [R; 1] {
-        [x * R::select(draw.less(p), 0.0, scale)]
+        [mul_or_zero(x, R::select(draw.less(p), 0.0, scale))]
     }
 }
 

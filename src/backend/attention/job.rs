@@ -22,8 +22,10 @@ pub struct Attention {
     pub key: Tensor,
     /// `(..., key_heads, keys, value_size)`
     pub value: Tensor,
-    /// It broadcasts to `(..., heads, queries, keys)`. In u8, 0 hides a key. Floats are added to the scores.
+    /// It broadcasts to `(..., heads, queries, keys)`. Floats are added to the scores.
     pub mask: Option<Tensor>,
+    /// Whether a u8 mask hides the keys where it is 0, and not the others.
+    pub zeros_hide: bool,
     pub scale: f64,
     pub band: Band,
     pub dropout: Option<Drops>,

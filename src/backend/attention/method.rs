@@ -5,14 +5,15 @@ use candle_core::{DType, Result, Tensor};
 use super::chunked::{Chunked, Upstream};
 use super::job::{Attention, Gradients, Inputs};
 use crate::backend::basic::filled;
-use crate::backend::cpu::{self, RowStatistics};
+use crate::backend::cpu;
 use crate::tensor::{Backend, Fresh, Nesting};
 
 /// Larger heads would push a tile out of the caches.
 const MOST_IN_A_TILED_HEAD: usize = 4096;
+const FEWEST_KEYS_IN_A_LONG_ROW: usize = 32;
 
 /// What a forward pass leaves for the backward pass, besides its output.
-pub struct Statistics(Option<RowStatistics>);
+pub struct Statistics(Option<Tensor>);
 
 impl Attention {
     /// The output in the dtype that attention computes in, as [`output_nesting`](Self::output_nesting) stores it.
@@ -24,8 +25,8 @@ impl Attention {
         if !self.suits_tiles() {
             return Ok((Chunked::new(self)?.output()?, Statistics(None)));
         }
-        let (output, statistics) = cpu::attend(self)?;
-        Ok((output, Statistics(Some(statistics))))
+        let [output, statistics] = cpu::attend(self)?;
+        Ok((output, Statistics(Some(statistics.into_tensor()))))
     }
 
     /// Whether [`gradients`](Self::gradients) is faster if it is given the forward pass's results.
@@ -42,11 +43,16 @@ impl Attention {
         grad: &Tensor,
         wanted: Inputs<bool>,
     ) -> Result<Gradients> {
-        let Some(forward) = output.zip(statistics.0.as_ref()).filter(|_| !wanted.mask) else {
+        let (Some(output), Some(statistics), false) = (output, &statistics.0, wanted.mask) else {
             return self.gradients_in_chunks(Upstream::OfOutput(grad), wanted);
         };
         let sums = self.zero_gradients(wanted)?;
-        cpu::add_attention_gradients(self, forward, grad, [&sums.query, &sums.key, &sums.value].map(Option::as_ref))?;
+        cpu::add_attention_gradients(
+            self,
+            [output, statistics],
+            grad,
+            [&sums.query, &sums.key, &sums.value].map(Option::as_ref),
+        )?;
         Ok(sums)
     }
 
@@ -73,15 +79,16 @@ impl Attention {
 
     /// Each lies as its input does.
     fn zero_gradients(&self, wanted: Inputs<bool>) -> Result<Gradients> {
-        let zeros_like = |input: &Tensor| {
+        let zeros_like = |input: Option<&Tensor>, is_wanted: bool| {
+            let (Some(input), true) = (input, is_wanted) else { return Ok(None) };
             let nesting = Nesting::of(input);
-            nesting.logical_view(&self.zeros(&nesting.stored_dims(input.dims()))?)
+            nesting.logical_view(&self.zeros(&nesting.stored_dims(input.dims()))?).map(Some)
         };
         Ok(Gradients {
-            query: wanted.query.then(|| zeros_like(&self.query)).transpose()?,
-            key: wanted.key.then(|| zeros_like(&self.key)).transpose()?,
-            value: wanted.value.then(|| zeros_like(&self.value)).transpose()?,
-            mask: self.mask.as_ref().filter(|_| wanted.mask).map(zeros_like).transpose()?,
+            query: zeros_like(Some(&self.query), wanted.query)?,
+            key: zeros_like(Some(&self.key), wanted.key)?,
+            value: zeros_like(Some(&self.value), wanted.value)?,
+            mask: zeros_like(self.mask.as_ref(), wanted.mask)?,
         })
     }
 
@@ -91,6 +98,11 @@ impl Attention {
 
     fn suits_tiles(&self) -> bool {
         let sizes_fit = [self.size(), self.value_size()].iter().all(|size| (1..=MOST_IN_A_TILED_HEAD).contains(size));
-        sizes_fit && self.compute_dtype() == DType::F32 && !Backend::of(self.query.device()).is_gpu()
+        // One query, as in generation, would leave all lanes but one idle.
+        let is_one_long_row = self.queries() == 1 && self.keys() >= FEWEST_KEYS_IN_A_LONG_ROW;
+        sizes_fit
+            && !is_one_long_row
+            && self.compute_dtype() == DType::F32
+            && !Backend::of(self.query.device()).is_gpu()
     }
 }

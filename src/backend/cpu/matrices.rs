@@ -46,7 +46,7 @@ impl<'a> Matrices<'a> {
     }
 
     /// The matrices are counted in row-major order.
-    pub fn at(&self, mut index: usize) -> Tile {
+    pub fn matrix(&self, mut index: usize) -> Tile {
         let mut offset = 0;
         for (size, stride) in self.leading.iter().rev() {
             offset += index % size * stride;

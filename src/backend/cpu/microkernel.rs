@@ -12,7 +12,7 @@ pub const ROWS_IN_A_TILE: usize = 6;
 /// Where each of some rows or terms lies.
 pub trait Offsets: Copy {
     fn count(self) -> usize;
-    fn at(self, index: usize) -> usize;
+    fn offset(self, index: usize) -> usize;
 }
 
 impl Offsets for &[usize] {
@@ -22,7 +22,7 @@ impl Offsets for &[usize] {
     }
 
     #[inline(always)]
-    fn at(self, index: usize) -> usize {
+    fn offset(self, index: usize) -> usize {
         self[index]
     }
 }
@@ -41,7 +41,7 @@ impl Offsets for Steps {
     }
 
     #[inline(always)]
-    fn at(self, index: usize) -> usize {
+    fn offset(self, index: usize) -> usize {
         index * self.stride
     }
 }
@@ -112,13 +112,13 @@ impl<O: Offsets> Product<'_, O> {
         // A tile that reaches past the last row computes that one again.
         let mut left = [self.left; ROWS];
         for row in 0..ROWS {
-            left[row] = self.left.wrapping_add(self.rows.at(last.min(first + row)));
+            left[row] = self.left.wrapping_add(self.rows.offset(last.min(first + row)));
         }
         let sums = self.sums::<V, ROWS, VECTORS>(left);
         // Constant indices keep the sums in registers.
         for row in 0..ROWS {
             if first + row <= last {
-                self.write(self.output.wrapping_add(self.output_rows.at(first + row)), sums[row]);
+                self.write(self.output.wrapping_add(self.output_rows.offset(first + row)), sums[row]);
             }
         }
     }
@@ -131,7 +131,7 @@ impl<O: Offsets> Product<'_, O> {
         let mut sums = [[V::from(0.0); VECTORS]; ROWS];
         let mut strip = self.strip;
         for index in 0..self.terms.count() {
-            let term = self.terms.at(index);
+            let term = self.terms.offset(index);
             // SAFETY: see the type.
             unsafe {
                 let mut right = [V::from(0.0); VECTORS];

@@ -24,7 +24,7 @@ use candle_core::{Result, Storage};
 
 use crate::backend::job::Job;
 use crate::tensor::StorageMut;
-pub use attention::{RowStatistics, add_attention_gradients, attend};
+pub use attention::{add_attention_gradients, attend};
 pub use conv::{convolve, correlate};
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};

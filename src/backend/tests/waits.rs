@@ -9,7 +9,7 @@ use super::common::step::{Trainer, layer_norm_and_gelu, network, smooth_adamw};
 use super::common::{assert_refused, check_close, random, values, vector};
 use crate::backend::gpu::plan::Dialect;
 use crate::backend::stand_in::rehearse;
-use crate::loss::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_with};
+use crate::loss::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_with, linear_cross_entropy};
 use crate::tensor::{tally, upload};
 use crate::*;
 
@@ -32,6 +32,8 @@ fn classes<T: candle_core::WithDType>(indices: [T; 4]) -> Tensor {
 pub fn check_steps() -> Result<()> {
     steps_never_wait()?;
     a_convolutional_step_never_waits()?;
+    a_language_model_never_waits_and_a_wrong_id_is_named_at_the_end()?;
+    a_large_sum_of_gradients_fits_f16_as_a_mean()?;
     a_wrong_target_is_named_at_the_end()?;
     a_norm_that_is_not_finite_reaches_no_weight()?;
     a_deferred_mean_leaves_out_the_ignored_targets()
@@ -73,6 +75,41 @@ fn a_convolutional_step_never_waits() -> Result<()> {
     first.0.and(second.0)?;
     assert_eq!((first.1.readbacks, second.1.readbacks), (0, 0));
     assert_eq!(second.1.uploads, 0, "the first step has uploaded the windows' tables");
+    Ok(())
+}
+
+fn a_language_model_never_waits_and_a_wrong_id_is_named_at_the_end() -> Result<()> {
+    let config = json!({"layers": [
+        {"type": "embedding", "num_embeddings": 3, "embedding_dim": 4, "padding_idx": 1},
+        {"type": "rotary_embedding", "dim": 4},
+        {"type": "transformer_encoder_layer", "d_model": 4, "nhead": 2, "dim_feedforward": 4},
+    ]});
+    let model = serde_json::from_value::<ModelConfig>(config)?.build(DType::F32, CPU, &mut Generator::new(0))?;
+    let table = model.parameters().remove(0);
+    let ids = classes([0i32, 1, 2, 0]).reshape((2, 2))?.t()?;
+    let step = || autograd::backward(&linear_cross_entropy(&model.forward(&ids)?, &table, &ids)?);
+    let [first, second] = defer_checks(|| Ok([(); 2].map(|()| tally(step))))?;
+    first.0.and(second.0)?;
+    assert_eq!((first.1.readbacks, second.1.readbacks, second.1.uploads), (0, 0, 0));
+
+    let mut meanwhile = Vec::new();
+    let result = defer_checks(|| {
+        let rows = functional::embedding(&classes([2i64, 3, -1, 2]), &table, EmbeddingFuncOptions::default())?;
+        meanwhile = vec![values(&rows), values(autograd::backward(&rows)?.get(&table).unwrap())];
+        Ok(())
+    });
+    assert_refused(result, &["id 3 (at position 1) is out of range for 3 embeddings"]);
+    let last_row = &values(&table)[8..];
+    assert_eq!(meanwhile, [[last_row, &[0.0; 8], last_row].concat(), [&[0.0; 8][..], &[2.0; 4]].concat()]);
+    Ok(())
+}
+
+/// With equal logits, each sample adds `∓x / 2` to a class's row.
+fn a_large_sum_of_gradients_fits_f16_as_a_mean() -> Result<()> {
+    let weight = candle_core::Var::zeros((2, 1), DType::F16, CPU)?;
+    let x = vector(&[16384.0; 16], CPU, DType::F16).unsqueeze(1)?;
+    let loss = linear_cross_entropy(&x, &weight, &Tensor::zeros(16, DType::U32, CPU)?)?;
+    assert_eq!(values(autograd::backward(&loss)?.get(&weight).unwrap()), [-8192.0, 8192.0]);
     Ok(())
 }
 

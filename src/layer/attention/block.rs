@@ -59,7 +59,9 @@ macro_rules! transformer_options {
                 device: &candle_core::Device,
                 generator: &mut $crate::random::Generator,
             ) -> candle_core::Result<$layer> {
-                $layer::new(self, super::block::Source::Drawn { dtype, device, generator })
+                generator.unless_refused(|generator| {
+                    $layer::new(self, super::block::Source::Drawn { dtype, device, generator })
+                })
             }
 
             /// A layer around the tensors of `builder`. Its dropouts have seeds from the system.

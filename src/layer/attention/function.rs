@@ -9,7 +9,7 @@ use crate::random::Stream;
 
 choice! {
     /// Which key is at a query's own position, where their numbers differ.
-    Alignment, "alignment" {
+    CausalAlignment, "alignment" {
         /// The first query is at the first key, as with PyTorch's `is_causal`.
         TopLeft = "top_left",
         /// The last query is at the last key, as when the earlier keys come from a cache.
@@ -30,7 +30,7 @@ options! {
         /// Whether the key and the value may have fewer heads than the query. Each serves an equal run of them.
         enable_gqa: bool = false,
         /// Where `is_causal` and `sliding_window` count from.
-        alignment: Alignment = Alignment::TopLeft,
+        alignment: CausalAlignment = CausalAlignment::TopLeft,
         /// A query sees only keys that are fewer than this many positions from its own.
         sliding_window: Option<usize> as usize = None,
         /// The seed of the dropout. With none, each call takes a fresh one from the system.
@@ -84,8 +84,8 @@ impl AttentionOptions {
             call.set_scale(scale);
         }
         let shift = match self.alignment {
-            Alignment::TopLeft => 0,
-            Alignment::BottomRight => call.keys() as isize - call.queries() as isize,
+            CausalAlignment::TopLeft => 0,
+            CausalAlignment::BottomRight => call.keys() as isize - call.queries() as isize,
         };
         let reach = self.sliding_window.map_or(usize::MAX, |window| window - 1);
         call.set_band(shift, reach, if self.is_causal { 0 } else { reach });

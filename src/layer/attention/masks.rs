@@ -2,10 +2,10 @@
 
 use candle_core::{D, DType, Result, Tensor, bail};
 
-use crate::backend::{Kernel, Launch, filled, numbers};
-use crate::formula::{Map, Real, Row, RowMap, pass};
+use crate::backend::{Kernel, Launch, filled};
+use crate::formula::{Map, Real};
 use crate::ops::{add, cat, check_mask, reshape};
-use crate::tensor::compute_dtype;
+use crate::tensor::{compute_dtype, convert};
 
 pub const NAME: &str = "MultiheadAttention";
 
@@ -72,9 +72,9 @@ impl<'a> AttentionMasks<'a> {
         Ok(())
     }
 
-    /// A mask to add to scores of shape `(batch, heads, queries, keys + extra_keys)`, and whether they are causal too.
-    /// Every query sees the extra keys.
-    pub(super) fn merged(&self, query: &Tensor, sizes: Sizes, extra_keys: usize) -> Result<(Option<Tensor>, bool)> {
+    /// One mask for scores of shape `(batch, heads, queries, extra_keys + keys)`, in which every query sees the extra keys.
+    /// A lone mask is not copied, so it may still be u8.
+    pub(super) fn merged(&self, query: &Tensor, sizes: Sizes, extra_keys: usize) -> Result<Option<Tensor>> {
         let Sizes { heads, queries, keys, .. } = sizes;
         let batch = sizes.batch.unwrap_or(1);
         let mut masks = Vec::new();
@@ -82,39 +82,33 @@ impl<'a> AttentionMasks<'a> {
             masks.push(if mask.rank() == 3 { reshape(mask, (batch, heads, queries, keys))? } else { mask.clone() });
         }
         if let Some(mask) = self.key_padding_mask {
-            masks.push(reshape(mask, (batch, 1, 1, keys))?);
+            let of_samples = if mask.rank() == 1 { mask.unsqueeze(0)? } else { mask.clone() };
+            masks.push(of_samples.unsqueeze(1)?.unsqueeze(1)?);
         }
-        let dtype = masks.iter().map(Tensor::dtype).find(DType::is_float).unwrap_or(query.dtype());
-        let mut masks: Vec<Tensor> = masks.iter().map(|mask| to_add(mask, dtype)).collect::<Result<_>>()?;
-        if self.is_causal && extra_keys > 0 {
-            masks.push(causal(query, sizes, dtype)?);
+        if masks.is_empty() || (masks.len() == 1 && extra_keys == 0) {
+            return Ok(masks.pop());
         }
 
-        let Some(first) = masks.pop() else { return Ok((None, self.is_causal)) };
-        let sum = masks.iter().try_fold(first, |sum, mask| add(&sum, mask))?;
-        if extra_keys == 0 {
-            return Ok((Some(sum), self.is_causal));
+        let dtype = compute_dtype(query.dtype());
+        let mut sum = to_add(&masks[0], dtype)?;
+        if let Some(second) = masks.get(1) {
+            sum = add(&sum, &to_add(second, dtype)?)?;
         }
-        let zeros = filled(0.0, [&sum.dims()[..sum.rank() - 1], &[extra_keys]].concat(), dtype, sum.device())?;
-        Ok((Some(cat(&[sum, zeros], D::Minus1)?), false))
+        if extra_keys > 0 {
+            let zeros = filled(0.0, [&sum.dims()[..sum.rank() - 1], &[extra_keys]].concat(), dtype, sum.device())?;
+            sum = cat(&[zeros, sum], D::Minus1)?;
+        }
+        Ok(Some(sum))
     }
 }
 
 fn to_add(mask: &Tensor, dtype: DType) -> Result<Tensor> {
     const KERNEL: Kernel = Kernel::map::<Hidden, _, _, _>();
     if mask.dtype().is_float() {
-        return mask.to_dtype(dtype);
+        return convert(mask, dtype);
     }
     let [added] = Launch::new(NAME, &KERNEL, mask).read(mask)?.write(dtype).run()?;
     Ok(added.into_tensor())
-}
-
-fn causal(query: &Tensor, Sizes { queries, keys, .. }: Sizes, dtype: DType) -> Result<Tensor> {
-    const KERNEL: Kernel = Kernel::rows::<Later, _, _>();
-    let positions = numbers(queries, compute_dtype(dtype), query.device())?.unsqueeze(1)?;
-    let positions = positions.broadcast_as((queries, keys))?;
-    let [mask] = Launch::new(NAME, &KERNEL, &positions).read(&positions)?.write(dtype).run()?;
-    Ok(mask.into_tensor())
 }
 
 struct Hidden;
@@ -125,16 +119,5 @@ impl Map<1, 1, 0> for Hidden {
     #[inline(always)]
     fn apply<R: Real>([hides]: [R; 1], _: [R; 0]) -> [R; 1] {
         [R::select(hides.equals(0.0), 0.0, f64::NEG_INFINITY)]
-    }
-}
-
-struct Later;
-
-impl RowMap<2, 0> for Later {
-    const NUMBERS_COLUMNS: bool = true;
-
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 0]) {
-        pass!(row.write(|[query, key]| ([R::select(key.greater(query), f64::NEG_INFINITY, 0.0)], [])));
     }
 }

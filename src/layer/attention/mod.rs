@@ -10,6 +10,6 @@ mod projections;
 
 pub use decoder::{TransformerDecoderLayer, TransformerDecoderLayerOptions};
 pub use encoder::{TransformerEncoderLayer, TransformerEncoderLayerOptions};
-pub use function::{Alignment, AttentionOptions, scaled_dot_product_attention};
+pub use function::{AttentionOptions, CausalAlignment, scaled_dot_product_attention};
 pub use masks::AttentionMasks;
 pub use multihead::{MultiheadAttention, MultiheadAttentionOptions};

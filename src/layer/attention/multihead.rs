@@ -10,9 +10,9 @@ use crate::config::{Options, options, require};
 use crate::init::Init;
 use crate::layer::linear::{Linear, LinearOptions};
 use crate::layer::parameter::{parameter, stored_parameter};
-use crate::ops::{AttentionCall, permute, reshape};
+use crate::ops::{AttentionCall, cat, narrow, permute, reshape};
 use crate::random::{Generator, Stream};
-use crate::tensor::{check_same_device, check_same_dtype, compute_dtype, saturating_product};
+use crate::tensor::{check_same_device, check_same_dtype, saturating_product};
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 options! {
@@ -51,19 +51,28 @@ impl MultiheadAttentionOptions {
     /// A new layer. It draws `out_proj` and then the other weights, as PyTorch does.
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<MultiheadAttention> {
         let options = self.checked(NAME)?;
-        let stream = generator.stream();
-        let out_proj = LinearOptions::new(self.embed_dim, self.embed_dim).bias(self.bias);
-        let out_proj = out_proj.build(dtype, device, generator)?;
-        let projections = self.wanted().make(|_, shape, init| parameter(init, shape, dtype, device, generator))?;
-        clear_bias(&out_proj, generator)?;
-        Ok(MultiheadAttention { options, projections, out_proj, stream, mode: Mode::default() })
+        generator.unless_refused(|generator| {
+            let stream = generator.stream();
+            let out_proj = LinearOptions::new(self.embed_dim, self.embed_dim).bias(self.bias);
+            let out_proj = out_proj.build(dtype, device, generator)?;
+            let projections = self.wanted().make(|_, shape, init| parameter(init, shape, dtype, device, generator))?;
+            clear_bias(&out_proj, generator)?;
+            Ok(MultiheadAttention { options, projections, out_proj, stream, mode: Mode::default() })
+        })
     }
 
     /// A layer around the tensors of `builder`. Its dropout has a seed from the system.
     pub fn build_from(&self, builder: VarBuilder) -> Result<MultiheadAttention> {
         let options = self.checked(NAME)?;
         let projections = self.wanted().make(|name, shape, init| stored_parameter(&builder, name, shape, init))?;
-        let out_proj = candle_nn::linear_b(self.embed_dim, self.embed_dim, self.bias, builder.pp("out_proj"))?.into();
+        let builder = builder.pp("out_proj");
+        let weight = candle_nn::linear_no_bias(self.embed_dim, self.embed_dim, builder.clone())?.weight().clone();
+        let bias = if self.bias {
+            Some(stored_parameter(&builder, "bias", vec![self.embed_dim], &Init::Zeros)?)
+        } else {
+            None
+        };
+        let out_proj = Linear::new(weight, bias);
         Ok(MultiheadAttention { options, projections, out_proj, stream: Stream::default(), mode: Mode::default() })
     }
 
@@ -101,6 +110,21 @@ impl MultiheadAttention {
         &self.options
     }
 
+    /// The weights of the query, the key and the value, one above the other. `None` if `kdim` or `vdim` differs.
+    pub fn in_proj_weight(&self) -> Option<&Tensor> {
+        self.projections.get("in_proj_weight")
+    }
+
+    /// Their biases, if there are such.
+    pub fn in_proj_bias(&self) -> Option<&Tensor> {
+        self.projections.get("in_proj_bias")
+    }
+
+    /// The layer that the joined heads go through.
+    pub fn out_proj(&self) -> &Linear {
+        &self.out_proj
+    }
+
     /// The output, in the query's shape and in the mode that [`train`](Layer::train) or [`eval`](Layer::eval) stored.
     pub fn forward(&self, query: &Tensor, key: &Tensor, value: &Tensor, masks: AttentionMasks) -> Result<Tensor> {
         self.forward_t(query, key, value, masks, self.mode.is_training())
@@ -128,15 +152,39 @@ impl MultiheadAttention {
         masks: AttentionMasks,
         average_attn_weights: bool,
     ) -> Result<(Tensor, Tensor)> {
-        let call = self.call([query, key, value], masks, self.mode.is_training())?;
-        let mut weights = call.weights()?;
+        self.forward_with_weights_t(query, key, value, masks, average_attn_weights, self.mode.is_training())
+    }
+
+    /// [`forward_with_weights`](Self::forward_with_weights) in the given mode.
+    pub fn forward_with_weights_t(
+        &self,
+        query: &Tensor,
+        key: &Tensor,
+        value: &Tensor,
+        masks: AttentionMasks,
+        average_attn_weights: bool,
+        train: bool,
+    ) -> Result<(Tensor, Tensor)> {
+        let call = self.call([query, key, value], masks, train)?;
+        let mut weights = call.weights(average_attn_weights)?;
+        let extra_keys = self.extra_keys();
+        if extra_keys > 0 {
+            // PyTorch has them last.
+            let given = narrow(&weights, 3, extra_keys, call.keys() - extra_keys)?;
+            weights = cat(&[given, narrow(&weights, 3, 0, extra_keys)?], 3)?;
+        }
+        let mut dims = weights.dims().to_vec();
         if average_attn_weights {
-            weights = weights.to_dtype(compute_dtype(query.dtype()))?.mean(1)?.to_dtype(query.dtype())?;
+            dims.remove(1);
         }
         if query.rank() == 2 {
-            weights = reshape(&weights, &weights.dims()[1..])?;
+            dims.remove(0);
         }
-        Ok((self.output(&call, query)?, weights))
+        Ok((self.output(&call, query)?, reshape(&weights, dims)?))
+    }
+
+    fn extra_keys(&self) -> usize {
+        usize::from(self.options.add_bias_kv) + usize::from(self.options.add_zero_attn)
     }
 
     /// The dimensions of the batch and of the length, in an input of rank 3.
@@ -173,10 +221,9 @@ impl MultiheadAttention {
     }
 
     fn call(&self, inputs: [&Tensor; 3], masks: AttentionMasks, train: bool) -> Result<AttentionCall> {
-        let MultiheadAttentionOptions { num_heads, dropout, add_bias_kv, add_zero_attn, .. } = self.options;
+        let MultiheadAttentionOptions { num_heads, dropout, add_zero_attn, .. } = self.options;
         let sizes = self.check(inputs, &masks)?;
-        let (mask, is_causal) =
-            masks.merged(inputs[0], sizes, usize::from(add_bias_kv) + usize::from(add_zero_attn))?;
+        let mask = masks.merged(inputs[0], sizes, self.extra_keys())?;
 
         let [batch_dim, length_dim] = if sizes.batch.is_some() { self.batch_and_length_dims() } else { [0, 1] };
         let [query, key, value] = self.projections.apply(inputs, num_heads)?;
@@ -184,8 +231,13 @@ impl MultiheadAttention {
         let key = self.projections.with_extras(key?, "bias_k", add_zero_attn)?;
         let value = self.projections.with_extras(value?, "bias_v", add_zero_attn)?;
 
-        let options = AttentionOptions::default().is_causal(is_causal).dropout_p(if train { dropout } else { 0.0 });
-        options.call(&query?, &key, &value, mask.as_ref(), || self.stream.next_key())
+        let options = AttentionOptions::default().dropout_p(if train { dropout } else { 0.0 });
+        let mut call = options.call(&query?, &key, &value, mask.as_ref(), || self.stream.next_key())?;
+        call.invert_mask();
+        if masks.is_causal {
+            call.set_band(self.extra_keys() as isize, usize::MAX, 0);
+        }
+        Ok(call)
     }
 
     fn output(&self, call: &AttentionCall, query: &Tensor) -> Result<Tensor> {

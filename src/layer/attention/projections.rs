@@ -8,6 +8,8 @@ use crate::ops::{add, cat, linear, narrow, reshape};
 use crate::random::Generator;
 use crate::tree::{Field, FieldKind, Visitor, VisitorMut};
 
+const SEPARATE_WEIGHTS: [&str; 3] = ["q_proj_weight", "k_proj_weight", "v_proj_weight"];
+
 /// The sizes of the three inputs, and which tensors there are.
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
@@ -19,17 +21,17 @@ pub struct Wanted {
 impl Wanted {
     /// Each tensor's name, shape and first values, in the order in which PyTorch lists and draws them.
     pub fn tensors(self) -> Vec<(&'static str, Vec<usize>, Init)> {
-        let [width, key_width, value_width] = self.widths;
+        let width = self.widths[0];
         let uniform = || Init::XavierUniform(XavierOptions::default());
         let normal = || Init::XavierNormal(XavierOptions::default());
         let mut tensors = if self.widths == [width; 3] {
             vec![("in_proj_weight", vec![width.saturating_mul(3), width], uniform())]
         } else {
-            vec![
-                ("q_proj_weight", vec![width, width], uniform()),
-                ("k_proj_weight", vec![width, key_width], uniform()),
-                ("v_proj_weight", vec![width, value_width], uniform()),
-            ]
+            SEPARATE_WEIGHTS
+                .into_iter()
+                .zip(self.widths)
+                .map(|(name, inputs)| (name, vec![width, inputs], uniform()))
+                .collect()
         };
         if self.bias {
             tensors.push(("in_proj_bias", vec![width.saturating_mul(3)], Init::Zeros));
@@ -69,7 +71,7 @@ impl Projections {
         pairs.try_for_each(|((_, tensor), (.., init))| init.fill(tensor, generator))
     }
 
-    fn get(&self, wanted: &str) -> Option<&Tensor> {
+    pub fn get(&self, wanted: &str) -> Option<&Tensor> {
         self.tensors.iter().find(|(name, _)| *name == wanted).map(|(_, tensor)| tensor)
     }
 
@@ -91,28 +93,32 @@ impl Projections {
             }
             _ => [0, 1, 2].map(|index| {
                 let third = |tensor| narrow(tensor, 0, index * width, width);
-                let weight = packed.map_or_else(|| Ok(self.tensors[index].1.clone()), third)?;
+                let weight = match packed {
+                    Some(packed) => third(packed)?,
+                    None => self.get(SEPARATE_WEIGHTS[index]).expect("they are there unless they are packed").clone(),
+                };
                 split(linear(inputs[index], &weight, bias.map(third).transpose()?.as_ref())?, heads)
             }),
         };
         Ok([query?, key?, value?])
     }
 
-    /// Keys or values of shape `(batch, heads, length, size)`, followed by the learnt one called `name` if there is
-    /// such, and by zeros if `add_zeros`.
+    /// Keys or values of shape `(batch, heads, length, size)`, after the learnt one called `name` if there is such, and
+    /// after zeros if `add_zeros`. In front, they leave a causal mask a plain band.
     pub fn with_extras(&self, x: Tensor, name: &str, add_zeros: bool) -> Result<Tensor> {
         if !self.wanted.add_bias_kv && !add_zeros {
             return Ok(x);
         }
         let (batch, heads, _, size) = x.dims4()?;
         let zeros = filled(0.0, (batch, heads, 1, size), x.dtype(), x.device())?;
-        let mut parts = vec![x];
+        let mut parts = Vec::new();
         if let Some(learnt) = self.get(name) {
             parts.push(add(&zeros, &reshape(learnt, (heads, 1, size))?)?);
         }
         if add_zeros {
             parts.push(zeros);
         }
+        parts.push(x);
         cat(&parts, 2)
     }
 }

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use candle_core::{Result, Tensor, bail};
 
 use super::tables::{Frequencies, Tables};
+use crate::backend::filled;
 use crate::config::{Options, options, require};
 use crate::layer::declare::stateless;
 use crate::layer::outline::{Dims, Fitted, Outline};
@@ -84,6 +85,10 @@ impl RotaryEmbeddingOptions {
         };
         if offset.saturating_add(length) > MAX_POSITIONS {
             bail!("{NAME}: {length} positions from {offset} on are past the limit of {MAX_POSITIONS}")
+        }
+        if x.dims().contains(&0) {
+            let no_pairs = filled(0.0, (length, 0), x.dtype(), x.device())?;
+            return Rotation::new(x, &no_pairs, &no_pairs, 0, interleaved)?.apply(x);
         }
         let tables = Tables::covering(offset..offset + length, Frequencies { dim, base }, x)?;
         Rotation::new(x, &tables.cos, &tables.sin, offset - tables.positions.start, interleaved)?.apply(x)

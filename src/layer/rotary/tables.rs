@@ -24,7 +24,7 @@ pub struct Frequencies {
     pub base: f64,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 struct Key {
     frequencies: Frequencies,
     dtype: DType,
@@ -43,20 +43,23 @@ impl Tables {
     /// Tables for turning `x`, which has at least these positions.
     pub fn covering(positions: Range<usize>, frequencies: Frequencies, x: &Tensor) -> Result<Self> {
         let key = Key { frequencies, dtype: compute_dtype(x.dtype()), backend: Backend::of(x.device()) };
-        let serves = |(known, tables): &&(Key, Self)| {
-            let covers = tables.positions.start <= positions.start && positions.end <= tables.positions.end;
-            *known == key && covers && tables.cos.device().same_device(x.device())
-        };
+        let is_alike = |(known, tables): &(Key, Self)| *known == key && tables.cos.device().same_device(x.device());
+        let serves = |entry: &&(Key, Self)| is_alike(entry) && entry.1.covers(&positions);
         if let Some(tables) = KEPT.with_borrow(|kept| kept.iter().find(serves).map(|(_, tables)| tables.clone())) {
             return Ok(tables);
         }
         let spare = SPARE_ELEMENTS / frequencies.dim.max(1);
         let tables = Self::new(positions.start..positions.end + spare, &key, x.device())?;
         KEPT.with_borrow_mut(|kept| {
+            kept.retain(|entry| !(is_alike(entry) && tables.covers(&entry.1.positions)));
             kept.truncate(MOST_KEPT - 1);
             kept.push_front((key, tables.clone()));
         });
         Ok(tables)
+    }
+
+    fn covers(&self, positions: &Range<usize>) -> bool {
+        self.positions.start <= positions.start && positions.end <= self.positions.end
     }
 
     fn new(positions: Range<usize>, key: &Key, device: &Device) -> Result<Self> {

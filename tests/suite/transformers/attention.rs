@@ -42,7 +42,7 @@ fn a_query_that_sees_no_key_gives_zeros() -> Result<()> {
 #[test]
 fn causal_counts_from_either_corner() -> Result<()> {
     for (alignment, expected) in
-        [(Alignment::TopLeft, [3.0, 3.0948517]), (Alignment::BottomRight, [3.364851, 5.9120225])]
+        [(CausalAlignment::TopLeft, [3.0, 3.0948517]), (CausalAlignment::BottomRight, [3.364851, 5.9120225])]
     {
         let options = plain().is_causal(true).alignment(alignment);
         let results = of_columns([&[1.0, 2.0], &[0.5, -1.0, 1.0], &[3.0, 5.0, 7.0]], None, options, DType::F32)?;
@@ -53,6 +53,7 @@ fn causal_counts_from_either_corner() -> Result<()> {
 
 #[test]
 fn extreme_scores_give_the_limit_and_nan_stays_in_its_row() -> Result<()> {
+    let first_only = Tensor::new(&[1u8, 0], CPU)?;
     for dtype in [DType::F32, DType::F64, DType::BF16] {
         // The lowest float swallows the scores, so the weights are equal, going back too.
         let lowest = Tensor::full(f32::MIN, (1, 2), CPU)?;
@@ -61,6 +62,10 @@ fn extreme_scores_give_the_limit_and_nan_stays_in_its_row() -> Result<()> {
 
         let results = of_columns([&[1e30], &[1e30, -1e30, 1.0], &[3.0, 5.0, 7.0]], None, plain(), dtype)?;
         assert_eq!(results, [&[3.0][..], &[0.0], &[0.0; 3], &[1.0, 0.0, 0.0]], "{dtype:?}");
+
+        // The hidden value's gradient overflows.
+        let results = of_columns([&[0.0, 0.0], &[1.0, 2.0], &[3.0, 3e38]], Some(&first_only), plain(), dtype)?;
+        assert_eq!(results, [[3.0; 2], [0.0; 2], [0.0; 2], [3.0, 0.0]], "{dtype:?}");
 
         let results = of_columns([&[f64::NAN, 0.0], &[1.0, 2.0], &[3.0, 5.0]], None, plain(), dtype)?;
         check_close(&results[0], &[f64::NAN, 4.0], 0.0, 0.0)?;

@@ -53,7 +53,10 @@ fn a_wrong_id_is_named_and_changes_nothing() -> Result<()> {
     assert_refused(layer.forward(&Tensor::new(&[-1i32], CPU)?), &["id -1"]);
     assert_refused(layer.forward(&Tensor::new(&[u32::MAX], CPU)?), &["id 4294967295"]);
     assert_refused(layer.forward(&Tensor::new(&[1f32], CPU)?), &["integers", "f32"]);
+    assert_refused(layer.forward(&Tensor::new(0u8, CPU)?.broadcast_as(1 << 40)?), &["limit of 268435456"]);
     assert_eq!(values(layer.weight()), before);
+    let wide = Embedding::from_weight(Tensor::zeros((1, 1 << 22), DType::F32, CPU)?, EmbeddingFuncOptions::default())?;
+    assert_refused(wide.forward(&Tensor::zeros(1 << 22, DType::U8, CPU)?), &["not enough memory"]);
 
     for padding_idx in [3, -4, i64::MIN] {
         let options = EmbeddingOptions::new(3, 4).padding_idx(padding_idx);

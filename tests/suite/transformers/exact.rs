@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use candle_layers::{Alignment, AttentionOptions, Generator, scaled_dot_product_attention};
+use candle_layers::{AttentionOptions, CausalAlignment, Generator, scaled_dot_product_attention};
 
 use crate::CPU;
 use crate::common::*;
@@ -65,7 +65,7 @@ fn every_option_at_lengths_of_several_tiles() -> Result<()> {
         let options = AttentionOptions::default()
             .enable_gqa(true)
             .is_causal(is_causal)
-            .alignment(if from_bottom { Alignment::BottomRight } else { Alignment::TopLeft })
+            .alignment(if from_bottom { CausalAlignment::BottomRight } else { CausalAlignment::TopLeft })
             .sliding_window(window)
             .dropout_p(pick(&[0, 0, 3]) as f64 / 10.0)
             .seed(trial);

@@ -92,7 +92,11 @@ fn the_weights_that_are_returned_are_those_that_were_used() -> Result<()> {
 #[test]
 fn a_refused_call_draws_nothing() -> Result<()> {
     let build = || seeded::<TransformerDecoderLayerOptions>("decoder").build(DType::F32, CPU, &mut Generator::new(0));
-    let layer = build()?;
+    let generator = &mut Generator::new(0);
+    let options = seeded::<TransformerDecoderLayerOptions>("decoder");
+    assert_refused(options.build(DType::U8, CPU, generator), &["u8"]);
+    assert_refused(options.clone().dim_feedforward(1 << 40).build(DType::F32, CPU, generator), &["1099511627776"]);
+    let layer = options.build(DType::F32, CPU, generator)?;
     let x = random((3, 2, 4), 0);
     let run = |layer: &TransformerDecoderLayer, memory: &[usize], masks| {
         layer.forward(&x, &random(memory, 1), unmasked(), masks)

@@ -5,7 +5,6 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 
 use super::block::Block;
-use super::forward::RowStatistics;
 use super::masking::{Masking, Place};
 use super::passes::{Differentiate, DotRows, WholeRows};
 use super::schedule::{Schedule, Task};
@@ -17,15 +16,16 @@ use crate::backend::cpu::threads;
 use crate::tensor::{count, with_storages_mut};
 
 /// Adds to the gradients of the query, the key and the value, where there are such. Each is in f32 and in storage of its
-/// own, with contiguous rows. `output` and `grad` have the output's shape.
+/// own, with contiguous rows. `output` and `statistics` are the forward pass's, the first in its logical shape.
 pub fn add_attention_gradients(
     job: &Attention,
-    (output, statistics): (&Tensor, &RowStatistics),
+    [output, statistics]: [&Tensor; 2],
     grad: &Tensor,
     sums: [Option<&Tensor>; 3],
 ) -> Result<()> {
     count(|tally| tally.additions += job.value_size() + job.heads_in_a_group() * job.queries());
     let output_storage = output.storage_and_layout().0;
+    let statistics_storage = statistics.storage_and_layout().0;
     let grad_storage = grad.storage_and_layout().0;
     with_storages_mut(&Vec::from_iter(sums.into_iter().flatten()), Vec::new(), &|storages| {
         let mut storages = storages.iter_mut();
@@ -34,7 +34,7 @@ pub fn add_attention_gradients(
         Operands::with(job, |operands| {
             let pass = Pass {
                 operands,
-                statistics,
+                statistics: Matrices::reading(NAME, statistics, &statistics_storage)?,
                 output: Matrices::reading(NAME, output, &output_storage)?,
                 grad: Matrices::reading(NAME, grad, &grad_storage)?,
                 by_query: by_query.transpose()?,
@@ -49,7 +49,7 @@ pub fn add_attention_gradients(
 /// What all tasks share.
 struct Pass<'a> {
     operands: &'a Operands<'a>,
-    statistics: &'a RowStatistics,
+    statistics: Matrices<'a>,
     output: Matrices<'a>,
     grad: Matrices<'a>,
     by_query: Option<Matrices<'a>>,
@@ -116,9 +116,18 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn new(pass: &'a Pass<'a>) -> Self {
-        let [key, value, by_key, by_value, weights, by_scores, spare] = Default::default();
-        let masking = Masking::new(pass.operands);
-        Self { pass, masking, strips: Vec::new(), key, value, by_key, by_value, weights, by_scores, spare }
+        Self {
+            pass,
+            masking: Masking::new(pass.operands),
+            strips: Vec::new(),
+            key: Block::default(),
+            value: Block::default(),
+            by_key: Block::default(),
+            by_value: Block::default(),
+            weights: Block::default(),
+            by_scores: Block::default(),
+            spare: Block::default(),
+        }
     }
 
     /// # Safety
@@ -131,7 +140,7 @@ impl<'a> Worker<'a> {
             if tiles.peek().is_none() {
                 continue;
             }
-            let strip_count = self.begin(head, chunk_index, &chunk);
+            let strip_count = self.begin(head, &chunk);
             for tile in tiles {
                 // SAFETY: passed on to the caller.
                 unsafe { self.run_tile(head, &chunk, tile, strip_count) };
@@ -141,35 +150,33 @@ impl<'a> Worker<'a> {
                 self.spare.transpose(&strip.by_query);
                 self.spare.scale(job.scale as f32);
                 // SAFETY: passed on to the caller.
-                unsafe { self.spare.add_to(sum.at(head).with_rows(strip.queries.clone())) };
+                unsafe { self.spare.add_to(sum.matrix(head).with_rows(strip.queries.clone())) };
             }
         }
     }
 
     /// Loads the chunk's strips, and gives their number.
-    fn begin(&mut self, head: usize, chunk_index: usize, chunk: &Chunk) -> usize {
+    fn begin(&mut self, head: usize, chunk: &Chunk) -> usize {
         let Pass { operands, statistics, output, grad, .. } = self.pass;
         let Operands { job, instructions, .. } = **operands;
         let count = strips(chunk).count();
         self.strips.resize_with(count.max(self.strips.len()), Strip::new);
-        let statistics = statistics.of(job, head, chunk_index).chunks(QUERIES_IN_A_STRIP);
-        for ((strip, queries), statistics) in self.strips.iter_mut().zip(strips(chunk)).zip(statistics) {
+        for (strip, queries) in self.strips.iter_mut().zip(strips(chunk)) {
+            let WholeRows { max, share, mean_gradient } = &mut strip.whole_rows;
+            let statistics = statistics.matrix(head).with_columns(queries.clone());
             // SAFETY: they are parts of the tensors' matrices.
             unsafe {
-                strip.scaled_query.rows.load(operands.query.at(head).with_rows(queries.clone()), instructions);
-                strip.grad.rows.load(grad.at(head).with_rows(queries.clone()), instructions);
-                self.spare.load(output.at(head).with_rows(queries.clone()), instructions);
+                statistics.with_rows(0..1).gather(max.as_mut_ptr(), instructions);
+                statistics.with_rows(1..2).gather(share.as_mut_ptr(), instructions);
+                strip.scaled_query.rows.load(operands.query.matrix(head).with_rows(queries.clone()), instructions);
+                strip.grad.rows.load(grad.matrix(head).with_rows(queries.clone()), instructions);
+                self.spare.load(output.matrix(head).with_rows(queries.clone()), instructions);
             }
             strip.scaled_query.rows.scale(job.scale as f32);
             for BothWays { rows, columns } in [&mut strip.scaled_query, &mut strip.grad] {
                 columns.transpose(rows);
             }
-            let WholeRows { max, share, mean_gradient } = &mut strip.whole_rows;
             instructions.run(DotRows { left: &self.spare, right: &strip.grad.rows, dots: mean_gradient });
-            for (index, statistic) in statistics.iter().enumerate() {
-                max[index] = statistic.max;
-                share[index] = statistic.share;
-            }
             strip.by_query.resize(job.size(), queries.len()).fill(0.0);
             strip.queries = queries;
         }
@@ -180,7 +187,7 @@ impl<'a> Worker<'a> {
     /// No other thread may have the gradients of the tile's keys.
     unsafe fn run_tile(&mut self, head: usize, chunk: &Chunk, tile: Range<usize>, strip_count: usize) {
         let Operands { job, instructions, key, value, .. } = self.pass.operands;
-        let of_tile = |matrices: &Matrices| matrices.at(head / job.heads_in_a_group()).with_rows(tile.clone());
+        let of_tile = |matrices: &Matrices| matrices.matrix(head / job.heads_in_a_group()).with_rows(tile.clone());
         // SAFETY: they are parts of the operands' matrices.
         unsafe {
             self.key.load(of_tile(key), *instructions);

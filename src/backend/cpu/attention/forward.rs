@@ -1,9 +1,8 @@
 //! The forward pass. A task takes one chunk of one head through all its keys.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Device, Layout, Result};
 
 use super::block::Block;
 use super::masking::{Masking, Place};
@@ -17,44 +16,33 @@ use crate::backend::cpu::threads;
 use crate::formula::share_of;
 use crate::tensor::{Fresh, Unwritten};
 
-/// A query's largest score, and what turns its weights into shares. One logarithm for both would lose the second
-/// beside a mask of `f32::MIN`.
-#[derive(Clone, Copy)]
-pub struct RowStatistic {
-    pub max: f32,
-    pub share: f32,
-}
-
-/// Those of each chunk of each head.
-pub struct RowStatistics(Vec<OnceLock<Vec<RowStatistic>>>);
-
-impl RowStatistics {
-    pub(super) fn of(&self, job: &Attention, head: usize, chunk: usize) -> &[RowStatistic] {
-        self.0[head * job.chunk_count() + chunk].get().expect("every task has run")
-    }
-}
-
-/// The job must have scores.
-pub fn attend(job: &Attention) -> Result<(Fresh, RowStatistics)> {
+/// The output, and statistics of shape `(heads, 2, queries)`. The job must have scores.
+///
+/// Those are each query's largest score, and what turns its weights into shares. One logarithm for both would lose the
+/// second beside a mask of `f32::MIN`.
+pub fn attend(job: &Attention) -> Result<[Fresh; 2]> {
     let nesting = job.output_nesting();
+    let statistics_layout = Layout::contiguous((job.heads(), 2, job.queries()));
     let mut output = Unwritten::new(nesting.stored_dims(&job.output_dims()).into(), DType::F32, &Device::Cpu)?;
-    let statistics = Vec::from_iter((0..job.heads() * job.chunk_count()).map(|_| OnceLock::new()));
+    let mut statistics = Unwritten::new(statistics_layout.shape().clone(), DType::F32, &Device::Cpu)?;
     Operands::with(job, |operands| {
-        let mut storage = output.storage_mut();
-        let outputs = Matrices::writing(NAME, &nesting.layout(&job.output_dims()), DType::F32, &mut storage)?;
-        threads::spread(NAME, statistics.len(), operands.is_parallel(), &|tasks| {
+        let mut output_storage = output.storage_mut();
+        let mut statistics_storage = statistics.storage_mut();
+        let output = Matrices::writing(NAME, &nesting.layout(&job.output_dims()), DType::F32, &mut output_storage)?;
+        let statistics = Matrices::writing(NAME, &statistics_layout, DType::F32, &mut statistics_storage)?;
+        threads::spread(NAME, job.heads() * job.chunk_count(), operands.is_parallel(), &|tasks| {
             let mut worker = Worker::new(operands);
             for task in tasks {
                 let head = task / job.chunk_count();
                 let chunk = job.chunk(task % job.chunk_count());
                 worker.attend(head, &chunk);
                 // SAFETY: each chunk of each head belongs to one task.
-                statistics[task].get_or_init(|| unsafe { worker.finish(&chunk, outputs.at(head)) });
+                unsafe { worker.finish(&chunk, output.matrix(head), statistics.matrix(head)) };
             }
         })
     })?;
     // SAFETY: the chunks cover the queries.
-    Ok((unsafe { output.assume_written() }, RowStatistics(statistics)))
+    Ok(unsafe { [output.assume_written(), statistics.assume_written()] })
 }
 
 /// Its blocks have a column for each query.
@@ -79,8 +67,15 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn new(operands: &'a Operands<'a>) -> Self {
-        let [key, value, scores, by_query] = Default::default();
-        Self { operands, masking: Masking::new(operands), strips: Vec::new(), key, value, scores, by_query }
+        Self {
+            operands,
+            masking: Masking::new(operands),
+            strips: Vec::new(),
+            key: Block::default(),
+            value: Block::default(),
+            scores: Block::default(),
+            by_query: Block::default(),
+        }
     }
 
     fn attend(&mut self, head: usize, chunk: &Chunk) {
@@ -90,8 +85,8 @@ impl<'a> Worker<'a> {
         for tile in tiles(chunk) {
             // SAFETY: they are parts of the operands' matrices.
             unsafe {
-                self.key.load(self.operands.key.at(key_head).with_rows(tile.clone()), instructions);
-                self.value.load(self.operands.value.at(key_head).with_rows(tile.clone()), instructions);
+                self.key.load(self.operands.key.matrix(key_head).with_rows(tile.clone()), instructions);
+                self.value.load(self.operands.value.matrix(key_head).with_rows(tile.clone()), instructions);
             }
             for Strip { queries, scaled_query, sums, running } in &mut self.strips[..strip_count] {
                 let place = Place { head, chunk, queries: queries.clone(), keys: tile.clone() };
@@ -126,7 +121,7 @@ impl<'a> Worker<'a> {
         });
         for (strip, queries) in self.strips.iter_mut().zip(strips(chunk)) {
             // SAFETY: it is a part of one of the query's matrices.
-            unsafe { self.by_query.load(self.operands.query.at(head).with_rows(queries.clone()), instructions) };
+            unsafe { self.by_query.load(self.operands.query.matrix(head).with_rows(queries.clone()), instructions) };
             self.by_query.scale(job.scale as f32);
             strip.scaled_query.transpose(&self.by_query);
             strip.sums.resize(job.value_size(), queries.len()).fill(0.0);
@@ -137,19 +132,22 @@ impl<'a> Worker<'a> {
     }
 
     /// # Safety
-    /// The chunk's rows of `output` must be writable.
-    unsafe fn finish(&mut self, chunk: &Chunk, output: Tile) -> Vec<RowStatistic> {
-        let mut statistics = Vec::with_capacity(chunk.queries.len());
-        for (Strip { sums, running, .. }, queries) in self.strips.iter().zip(strips(chunk)) {
+    /// The chunk's rows of `output`, and its columns of `statistics`, must be writable.
+    unsafe fn finish(&mut self, chunk: &Chunk, output: Tile, statistics: Tile) {
+        let instructions = self.operands.instructions;
+        for (Strip { sums, running, .. }, queries) in self.strips.iter_mut().zip(strips(chunk)) {
+            let mut shares = running.total.map(|total| share_of(f64::from(total)) as f32);
             self.by_query.transpose(sums);
-            for (index, row) in self.by_query.values_mut().chunks_mut(output.columns).enumerate() {
-                let share = share_of(f64::from(running.total[index])) as f32;
+            for (row, share) in self.by_query.values_mut().chunks_mut(output.columns).zip(shares) {
                 row.iter_mut().for_each(|value| *value *= share);
-                statistics.push(RowStatistic { max: running.max[index], share });
             }
-            // SAFETY: passed on to the caller, and the block has the shape of those rows.
-            unsafe { output.with_rows(queries).scatter(self.by_query.as_mut_ptr(), self.operands.instructions) };
+            let statistics = statistics.with_columns(queries.clone());
+            // SAFETY: passed on to the caller, and each source has at least the values of its tile.
+            unsafe {
+                output.with_rows(queries).scatter(self.by_query.as_mut_ptr(), instructions);
+                statistics.with_rows(0..1).scatter(running.max.as_mut_ptr(), instructions);
+                statistics.with_rows(1..2).scatter(shares.as_mut_ptr(), instructions);
+            }
         }
-        statistics
     }
 }

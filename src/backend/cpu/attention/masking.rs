@@ -41,25 +41,31 @@ impl<'a> Masking<'a> {
             return None;
         }
         if let Some(mask) = &self.operands.mask {
-            self.read_mask(mask.at(place.head).with_rows(place.queries.clone()).with_columns(place.keys.clone()))?;
+            let tile = mask.matrix(place.head).with_rows(place.queries.clone()).with_columns(place.keys.clone());
+            if !self.read_mask(tile) {
+                return None;
+            }
         }
         self.draw(&place);
         Some(place)
     }
 
-    /// `None` if it hides the whole tile.
-    fn read_mask(&mut self, tile: Tile) -> Option<()> {
+    /// Says whether it leaves any key.
+    fn read_mask(&mut self, tile: Tile) -> bool {
         // A padding mask has one row for all queries.
         let distinct = if tile.row_stride == 0 { tile.with_rows(0..1) } else { tile };
         // SAFETY: it is a part of one of the mask's matrices.
         unsafe { self.by_query.load(distinct, self.operands.instructions) };
         if tile.dtype.is_int() {
-            self.by_query.values_mut().iter_mut().for_each(|value| *value = if *value == 0.0 { HIDDEN } else { 0.0 });
+            let zeros_hide = self.operands.job.zeros_hide;
+            for value in self.by_query.values_mut() {
+                *value = if (*value == 0.0) == zeros_hide { HIDDEN } else { 0.0 };
+            }
         }
         // With no early exit, these are vectorised.
         let is_all = |wanted: f32| self.by_query.values().iter().fold(true, |all, &value| all & (value == wanted));
         if is_all(HIDDEN) {
-            return None;
+            return false;
         }
         self.has_bias = !is_all(0.0);
         if self.has_bias && distinct.rows < tile.rows {
@@ -68,7 +74,7 @@ impl<'a> Masking<'a> {
         } else if self.has_bias {
             self.bias.transpose(&self.by_query);
         }
-        Some(())
+        true
     }
 
     fn draw(&mut self, Place { head, chunk, queries, keys }: &Place) {

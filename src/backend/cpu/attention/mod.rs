@@ -12,4 +12,4 @@ mod schedule;
 mod tiling;
 
 pub use backward::add_attention_gradients;
-pub use forward::{RowStatistics, attend};
+pub use forward::attend;

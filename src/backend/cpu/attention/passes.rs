@@ -4,7 +4,7 @@ use super::block::Block;
 use super::tiling::QUERIES_IN_A_STRIP;
 use crate::backend::attention::job::Drops;
 use crate::backend::cpu::vector::{F32Vector, Vectorised};
-use crate::formula::attention_weight;
+use crate::formula::{attention_weight, weighted};
 
 /// A value for each query of a strip.
 pub type PerQuery = [f32; QUERIES_IN_A_STRIP];
@@ -47,7 +47,7 @@ impl Vectorised for DropSome<'_> {
         let p = self.drops.p as f32;
         let scale = self.drops.scale() as f32;
         for (value, &draw) in self.values.iter_mut().zip(self.draws) {
-            *value *= if draw < p { 0.0 } else { scale };
+            *value = if draw < p && !value.is_nan() { 0.0 } else { *value * scale };
         }
     }
 }
@@ -149,7 +149,7 @@ impl Vectorised for Differentiate<'_> {
             for (scores, gradient) in self.scores.values_mut().chunks_exact_mut(queries).zip(gradients) {
                 let weight = attention_weight(load(&scores[first..]), max) * share;
                 store(weight, &mut scores[first..]);
-                store(weight * (load::<V>(&gradient[first..]) - mean), &mut gradient[first..]);
+                store(weighted(weight, load::<V>(&gradient[first..]) - mean), &mut gradient[first..]);
             }
         }
     }

@@ -125,6 +125,6 @@ unsafe fn run_in_parts<T: Compute + WithDType>(whole: Product<T>) -> Result<()> 
 /// `tensor` must hold `T`.
 fn matrix<T>(tensor: &Tensor, storage: &Storage) -> Result<Matrix<T>> {
     let Tile { start, rows, columns, row_stride, column_stride, .. } =
-        Matrices::reading("matmul", tensor, storage)?.at(0);
+        Matrices::reading("matmul", tensor, storage)?.matrix(0);
     Ok(Matrix { first: start.cast_const().cast(), rows, columns, row_stride, column_stride })
 }

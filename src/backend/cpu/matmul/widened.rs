@@ -42,9 +42,9 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
             let left = task / bands * width;
             let rows = top..rows.min(top + height);
             let columns = left..columns.min(left + width);
-            let a = a.at(0).with_rows(rows.clone());
-            let b = b.at(0).with_columns(columns.clone());
-            let output = output.at(0).with_rows(rows).with_columns(columns);
+            let a = a.matrix(0).with_rows(rows.clone());
+            let b = b.matrix(0).with_columns(columns.clone());
+            let output = output.matrix(0).with_rows(rows).with_columns(columns);
             // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one task.
             unsafe { sum_block(a, b, start.at_column(left), output, &mut scratch, instructions) };
         }
