@@ -54,7 +54,7 @@ const ROWS: &[(&str, &[usize], Function, Function)] = &[
     ("softmax_last_dim", &[2, 3], ops::softmax_last_dim, |x| softmax(x, SoftmaxOptions::default().dim(-1))),
     ("rope", &[1, 1, 2, 4],
         |x| rotary_emb::rope(x, &fixed(&[2, 2]), &fixed(&[2, 2])),
-        |x| rotary_emb::rope_slow(x, &fixed(&[2, 2]), &fixed(&[2, 2]))),
+        |x| functional::rotary_embedding(x, &fixed(&[2, 2]), &fixed(&[2, 2]), Default::default())),
 ];
 
 #[test]

@@ -129,6 +129,9 @@ impl Tile {
                 }
                 DType::F16 => self.each(block, |from: *mut f16, to| to.write(from.read().to_f32().into())),
                 DType::BF16 => self.each(block, |from: *mut bf16, to| to.write(from.read().to_f32().into())),
+                DType::F32 if self.suits_slices::<T>() && self.columns >= CACHE_LINE / size_of::<f32>() => {
+                    self.gather_runs(block.cast(), |from, to| _ = to.write_copy_of_slice(from));
+                }
                 DType::F32 if T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1 => {
                     transpose::gather(self.start.cast(), self.column_stride, block.cast(), self.rows, self.columns);
                 }

@@ -97,8 +97,12 @@ impl<'a> Masking<'a> {
             self.operands.instructions.run(AddBias { scores: scores.values_mut(), bias: self.bias.values() });
         }
         let band = self.operands.job.band.mirrored();
+        let seeing = |key: usize| band.keys_seen_by(&(key..key + 1), queries.end);
+        if seeing(keys.start).end == queries.end && seeing(keys.end - 1).start <= queries.start {
+            return;
+        }
         for (key, row) in keys.clone().zip(scores.values_mut().chunks_mut(queries.len())) {
-            let seeing = band.keys_seen_by(&(key..key + 1), queries.end);
+            let seeing = seeing(key);
             row[..seeing.start.saturating_sub(queries.start)].fill(HIDDEN);
             row[seeing.end.saturating_sub(queries.start)..].fill(HIDDEN);
         }
