@@ -140,10 +140,10 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
         if let (1, Some(path)) = (step, &args.first_step) {
             save_first_step(path, &tokens, &loss, model, &gradients)?;
         }
-        gradients.clip_norm_on_device(MAX_GRADIENT_NORM)?;
+        let norm = gradients.clip_norm_on_device(MAX_GRADIENT_NORM)?;
         gradients.step(&mut optimiser)?;
         gradients.zero_grad();
-        Ok(loss.detach())
+        Ok([loss.detach(), norm])
     };
 
     let style = ProgressStyle::with_template("{bar:24} step {pos}/{len}, {eta} left  {msg}")?;
@@ -154,19 +154,20 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
         let last = args.steps.min(first.saturating_add(args.log_every.get() - 1));
         let start = Instant::now();
         // On a GPU the host waits only to show the loss.
-        let loss = defer_checks(|| {
+        let [loss, norm] = defer_checks(|| {
             for step in first..last {
                 take_step(step)?;
             }
             take_step(last)
         })?;
         let loss = loss.to_dtype(DType::F32)?.to_scalar::<f32>()?;
+        let norm = norm.to_dtype(DType::F32)?.to_scalar::<f32>()?;
         let tokens = f64::from(args.batch) * f64::from(args.length) * (last - first + 1) as f64;
         let speed = tokens / start.elapsed().as_secs_f64();
         speeds.push(speed);
 
         bar.set_position(last as u64);
-        bar.set_message(format!("loss {loss:.4}, {speed:.0} tokens/s"));
+        bar.set_message(format!("loss {loss:.4}, gradient norm {norm:.3}, {speed:.0} tokens/s"));
         if bar.is_hidden() {
             println!("step {last}: {}", bar.message());
         }

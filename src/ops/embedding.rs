@@ -188,7 +188,7 @@ impl Map<1, 1, 0> for Clear {
     }
 }
 
-/// Shrinks each row that is used to a `p`-norm of at most `max_norm`.
+/// Shrinks each row that an id chooses to a `p`-norm of at most `max_norm`.
 struct Renorm;
 
 impl RowMap<2, 2> for Renorm {

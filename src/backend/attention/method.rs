@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::chunked::{Chunked, Upstream};
 use super::job::{Attention, Gradients, Inputs};
-use crate::backend::basic::filled;
+use crate::backend::basic::{cast, filled};
 use crate::backend::cpu;
 use crate::tensor::{Backend, Fresh, Nesting};
 
@@ -20,7 +20,7 @@ impl Attention {
     pub fn output(&self) -> Result<(Fresh, Statistics)> {
         if self.has_no_scores() {
             let stored = self.output_nesting().stored_dims(&self.output_dims());
-            return Ok((Fresh::zeros(stored.into(), self.compute_dtype(), self.query.device())?, Statistics(None)));
+            return Ok((cast(&self.zeros(&stored)?, self.compute_dtype())?, Statistics(None)));
         }
         if !self.suits_tiles() {
             return Ok((Chunked::new(self)?.output()?, Statistics(None)));

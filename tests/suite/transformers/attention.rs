@@ -159,6 +159,7 @@ fn what_does_not_fit_is_named() -> Result<()> {
     assert_refused(attend([&[3, 3, 2], &[0, 5, 2], &[0, 5, 2]], None, plain().enable_gqa(true)), &["must divide"]);
     assert_refused(attend([&[3, 2], &[1 << 25, 2], &[1 << 25, 2]], None, plain()), &["limit of 16777216"]);
     assert_refused(attend([&[1 << 40, 3, 2], &[5, 2], &[5, 2]], None, plain()), &["not enough memory"]);
+    assert_refused(attend([&[1 << 40, 3, 2], &[0, 2], &[0, 2]], None, plain()), &["not enough memory"]);
     assert_refused(attend(fitting, Some(random((5, 3), 0)), plain()), &["[5, 3]", "[4, 3, 5]"]);
     assert_refused(attend(fitting, Some(random((2, 4, 3, 5), 0)), plain()), &["doesn't broadcast"]);
     assert_refused(attend(fitting, Some(Tensor::ones(5, DType::I64, CPU)?), plain()), &["u8 or a float", "i64"]);

@@ -1,0 +1,128 @@
+//! One call, and its place in the graph.
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::fitting::{fit, input_gradient};
+use crate::autograd::{Gradient, Op, Terms};
+use crate::backend::attention::{Attention, Band, Drops, Gradients, Inputs, MAX_LENGTH, NAME};
+use crate::backend::{cast, filled, mul, sum_to_shape};
+use crate::ops::views::{permute, reshape};
+
+/// Tensors that fit each other, and how the queries attend.
+pub struct AttentionCall {
+    /// As the caller gave them.
+    inputs: Vec<Tensor>,
+    job: Attention,
+}
+
+impl AttentionCall {
+    /// Every query sees every key, at the usual scale. With `groups_heads`, the key and the value may have fewer heads.
+    pub fn new(
+        query: &Tensor,
+        key: &Tensor,
+        value: &Tensor,
+        mask: Option<&Tensor>,
+        groups_heads: bool,
+    ) -> Result<Self> {
+        let job = fit(query, key, value, mask, groups_heads)?;
+        let inputs = Vec::from_iter([query, key, value].into_iter().chain(mask).cloned());
+        Ok(Self { inputs, job })
+    }
+
+    pub fn queries(&self) -> usize {
+        self.job.queries()
+    }
+
+    pub fn keys(&self) -> usize {
+        self.job.keys()
+    }
+
+    pub fn set_scale(&mut self, scale: f64) {
+        self.job.scale = scale;
+    }
+
+    /// Hides the keys that are more than `behind` before, or `ahead` after, the one at a query's index plus `shift`.
+    pub fn set_band(&mut self, shift: isize, behind: usize, ahead: usize) {
+        let reach = |keys: usize| keys.min(2 * MAX_LENGTH) as isize;
+        self.job.band = Band { first: shift - reach(behind), last: shift + reach(ahead) };
+    }
+
+    /// Makes a u8 mask hide the keys where it is not 0.
+    pub fn invert_mask(&mut self) {
+        self.job.zeros_hide = false;
+    }
+
+    pub fn set_dropout(&mut self, p: f64, noise_key: u64) {
+        self.job.dropout = Some(Drops { p, noise_key });
+    }
+
+    /// `(..., heads, queries, value_size)`
+    pub fn output(&self) -> Result<Tensor> {
+        let (op, backward) = self.begin();
+        let dtype = self.job.query.dtype();
+        let nesting = self.job.output_nesting();
+        let places = nesting.places();
+        let reads_output = self.job.reads_output(backward.wanted);
+        let (output, statistics) = self.job.output()?;
+        let terms = move |output: Option<&Tensor>, grad: Gradient| {
+            let output = output.map(|output| nesting.logical_view(output)).transpose()?;
+            let grad = nesting.logical_view(&grad)?;
+            backward.terms(backward.job.gradients(output.as_ref(), &statistics, &grad, backward.wanted)?)
+        };
+        let stored = if dtype != self.job.compute_dtype() {
+            // A rounded output would spoil the gradient of a row that one key dominates.
+            let unrounded = output.into_tensor();
+            let rounded = cast(&unrounded, dtype)?;
+            let kept = reads_output.then_some(unrounded);
+            op.record(rounded, move |grad| terms(kept.as_ref(), grad))?
+        } else if reads_output {
+            op.record_keeping_output(output, move |output, grad| terms(Some(output), grad))?
+        } else {
+            op.record(output, move |grad| terms(None, grad))?
+        };
+        let output = permute(&stored, &places)?;
+        let heads_were_added = self.inputs[..3].iter().all(|input| input.rank() == 2);
+        if heads_were_added { reshape(&output, &output.dims()[1..]) } else { Ok(output) }
+    }
+
+    /// `(..., heads, queries, keys)`, after dropout. If they are `averaged`, there is one head.
+    pub fn weights(&self, averaged: bool) -> Result<Tensor> {
+        let (op, mut backward) = self.begin();
+        backward.wanted.value = false;
+        let mut weights = self.job.weights()?;
+        let shape = weights.shape().clone();
+        let mut share = 1.0;
+        if averaged {
+            let mut dims = shape.dims().to_vec();
+            let heads = &mut dims[shape.rank() - 3];
+            share /= *heads as f64;
+            *heads = 1;
+            weights = sum_to_shape(&weights, &dims.into(), weights.dtype())?.into_tensor();
+        }
+        let share = filled(share, (), weights.dtype(), weights.device())?;
+        op.record(mul(&weights, &share, self.job.query.dtype())?, move |grad| {
+            let grad = mul(&grad, &share, share.dtype())?.into_tensor().broadcast_as(&shape)?;
+            backward.terms(backward.job.gradients_of_weights(&grad, backward.wanted)?)
+        })
+    }
+
+    fn begin(&self) -> (Op, Backward) {
+        let op = Op::new(NAME, &Vec::from_iter(&self.inputs));
+        let wanted = Inputs { query: op.wants(0), key: op.wants(1), value: op.wants(2), mask: op.wants(3) };
+        let inputs = self.inputs.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
+        (op, Backward { job: self.job.clone(), wanted, inputs })
+    }
+}
+
+struct Backward {
+    job: Attention,
+    wanted: Inputs<bool>,
+    inputs: Vec<(Shape, DType)>,
+}
+
+impl Backward {
+    fn terms(&self, Gradients { query, key, value, mask }: Gradients) -> Result<Terms> {
+        let pairs = [query, key, value, mask].into_iter().zip(&self.inputs);
+        pairs.map(|(sum, (shape, dtype))| sum.map(|sum| input_gradient(sum, shape, *dtype)).transpose()).collect()
+    }
+}

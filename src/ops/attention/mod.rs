@@ -1,0 +1,7 @@
+//! Scaled dot-product attention.
+
+mod call;
+mod fitting;
+
+pub use call::AttentionCall;
+pub use fitting::check_mask;
