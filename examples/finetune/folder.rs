@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
 use candle_layers::{Generator, Init, Layer, SaveOptions, checkpoint};
 use candle_nn::VarMap;
@@ -22,7 +22,10 @@ const COPIED_FILES: [&str; 5] = [
 ];
 
 pub fn read_text(path: &Path) -> Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&fs::read(path).with_context(|| path.display().to_string())?).0.into_owned())
+    let bytes = fs::read(path).with_context(|| path.display().to_string())?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not text in UTF-8 or UTF-16; save it as one of those", path.display());
+    Ok(text.into_owned())
 }
 
 pub struct Folder<'a> {
@@ -34,8 +37,10 @@ pub struct Folder<'a> {
 impl<'a> Folder<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
         let config = serde_json::from_str(&read_text(&path.join("config.json"))?).context("config.json")?;
-        let tokenizer =
+        let mut tokenizer: Tokenizer =
             read_text(&path.join("tokenizer.json"))?.parse().map_err(Error::msg).context("tokenizer.json")?;
+        // A saved limit would cut the text short.
+        tokenizer.with_padding(None).with_truncation(None).map_err(Error::msg)?;
         Ok(Self { path, config, tokenizer })
     }
 
@@ -49,6 +54,10 @@ impl<'a> Folder<'a> {
 
     /// Fills the folder `out` like this one, but with the weights of `model`, which are in `dtype`.
     pub fn save_like(&self, model: &Llama, dtype: DType, out: &Path) -> Result<()> {
+        for (name, weight) in model.named_parameters() {
+            let sum = weight.detach().to_dtype(DType::F32)?.sum_all()?.to_scalar::<f32>()?;
+            ensure!(sum.is_finite(), "{name} is not finite, so nothing was saved; try a lower --lr");
+        }
         // Each tensor once: `transformers` ties the head again from the config.
         checkpoint::save(&model.named_parameters(), out.join("model.safetensors"), &SaveOptions::default())?;
         let mut config = self.config.clone();

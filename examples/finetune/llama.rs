@@ -20,9 +20,27 @@ pub struct Config {
     num_key_value_heads: usize,
     hidden_act: Activation,
     rms_norm_eps: f64,
-    rope_theta: f64,
+    rope_theta: Option<f64>,
     rope_scaling: Option<serde_json::Value>,
+    /// Where `transformers` 5 keeps the last two.
+    rope_parameters: Option<RopeParameters>,
     tie_word_embeddings: bool,
+}
+
+#[derive(Deserialize)]
+struct RopeParameters {
+    rope_theta: f64,
+    rope_type: String,
+}
+
+impl Config {
+    fn rotary_base(&self) -> Result<f64> {
+        match (&self.rope_parameters, self.rope_theta, &self.rope_scaling) {
+            (Some(parameters), _, None) if parameters.rope_type == "default" => Ok(parameters.rope_theta),
+            (None, Some(base), None) => Ok(base),
+            _ => bail!("this example needs a rope_theta, and runs only unscaled rotary embeddings"),
+        }
+    }
 }
 
 fn linear(inputs: usize, outputs: usize, builder: VarBuilder) -> Result<Linear> {
@@ -70,7 +88,7 @@ impl Attention {
             k_proj: linear(width, shared_width, builder.pp("k_proj"))?,
             v_proj: linear(width, shared_width, builder.pp("v_proj"))?,
             o_proj: linear(width, width, builder.pp("o_proj"))?,
-            rotary: RotaryEmbedding::new(RotaryEmbeddingOptions::new(head_size).base(config.rope_theta))?,
+            rotary: RotaryEmbedding::new(RotaryEmbeddingOptions::new(head_size).base(config.rotary_base()?))?,
             head_size,
         })
     }
@@ -168,8 +186,8 @@ impl_layer!(Llama { model, lm_head });
 
 impl Llama {
     pub fn new(config: &Config, builder: VarBuilder) -> Result<Self> {
-        if config.model_type != "llama" || config.rope_scaling.is_some() || config.num_attention_heads == 0 {
-            bail!("this example runs only Llama models with unscaled rotary embeddings")
+        if config.model_type != "llama" || config.num_attention_heads == 0 {
+            bail!("this example runs only Llama models")
         }
         let inner = builder.pp("model");
         let blocks = (0..config.num_hidden_layers).map(|index| Block::new(config, inner.pp("layers").pp(index)));

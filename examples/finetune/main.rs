@@ -34,10 +34,11 @@ struct Args {
     model: PathBuf,
     /// The text to learn from
     text: PathBuf,
-    /// The folder to save the tuned model in
+    /// The folder to save the tuned model in. A model that is there is replaced
     #[arg(long, default_value = "out/finetuned")]
     out: PathBuf,
-    /// A layer or parameter to leave as it is, such as model.embed_tokens. May be repeated
+    /// A layer or parameter to leave as it is, such as model.embed_tokens, with whatever is tied to it. May be
+    /// repeated
     #[arg(long)]
     freeze: Vec<String>,
     /// How many of the first decoder blocks to leave as they are
@@ -83,7 +84,7 @@ struct Args {
 }
 
 fn parse_dtype(name: &str) -> Result<DType> {
-    let short = name.to_ascii_lowercase().replace("float", "f");
+    let short = name.to_ascii_lowercase().replace("float", "f").replace("fp", "f");
     let known = [DType::F32, DType::BF16, DType::F16, DType::F64];
     known.into_iter().find(|dtype| dtype.as_str() == short).context("expected f32, bf16, f16 or f64")
 }
@@ -96,7 +97,12 @@ fn tokenise(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
 fn sequences(tokens: &[u32], args: &Args) -> Result<Tensor> {
     let length = usize::from(args.length) + 1;
     let count = tokens.len() / length;
-    ensure!(count > 0, "{} has {} tokens, and one sequence takes {length}", args.text.display(), tokens.len());
+    ensure!(
+        count > 0,
+        "{} has {} tokens, and one sequence takes {length}; lower --length",
+        args.text.display(),
+        tokens.len()
+    );
     Ok(Tensor::from_slice(&tokens[..count * length], (count, length), &args.device)?)
 }
 
@@ -167,12 +173,10 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
         speeds.push(speed);
 
         bar.set_position(last as u64);
-        bar.set_message(format!("loss {loss:.4}, gradient norm {norm:.3}, {speed:.0} tokens/s"));
-        if bar.is_hidden() {
-            println!("step {last}: {}", bar.message());
-        }
+        bar.set_message(format!("loss {loss:.4}, {speed:.0} tokens/s"));
+        bar.suspend(|| println!("step {last}: loss {loss:.4}, gradient norm {norm:.3}, {speed:.0} tokens/s"));
     }
-    bar.finish();
+    bar.finish_and_clear();
     Ok(speeds)
 }
 
