@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::block::Block;
 use super::masking::{Masking, Place};
-use super::passes::{Differentiate, DotRows, WholeRows};
+use super::passes::{Differentiate, DotColumns, WholeRows};
 use super::schedule::{Schedule, Task};
 use super::tiling::{Operands, QUERIES_IN_A_STRIP, strips, tiles, within};
 use crate::backend::attention::job::{Attention, Chunk, NAME};
@@ -176,7 +176,10 @@ impl<'a> Worker<'a> {
             for BothWays { rows, columns } in [&mut strip.scaled_query, &mut strip.grad] {
                 columns.transpose(rows);
             }
-            instructions.run(DotRows { left: &self.spare, right: &strip.grad.rows, dots: mean_gradient });
+            // That block is free until the first tile.
+            let output = &mut self.weights;
+            output.transpose(&self.spare);
+            instructions.run(DotColumns { left: output, right: &strip.grad.columns, dots: mean_gradient });
             strip.by_query.resize(job.size(), queries.len()).fill(0.0);
             strip.queries = queries;
         }

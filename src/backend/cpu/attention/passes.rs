@@ -108,24 +108,26 @@ pub struct WholeRows {
     pub mean_gradient: PerQuery,
 }
 
-/// The dot product of each row of `left` with the same row of `right`.
-pub struct DotRows<'a> {
+/// The dot product of each column of `left` with the same column of `right`.
+///
+/// It sums in the microkernel's order. So where one key takes a whole row, its weight's gradient is exactly their mean.
+pub struct DotColumns<'a> {
     pub left: &'a Block,
     pub right: &'a Block,
     pub dots: &'a mut PerQuery,
 }
 
-impl Vectorised for DotRows<'_> {
+impl Vectorised for DotColumns<'_> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        let length = self.left.columns;
-        let pairs = self.left.values().chunks_exact(length).zip(self.right.values().chunks_exact(length));
-        for (dot, (left, right)) in self.dots.iter_mut().zip(pairs) {
+        let queries = self.left.columns;
+        for first in (0..queries).step_by(V::LANES) {
             let mut sum = V::from(0.0);
-            for first in (0..length).step_by(V::LANES) {
+            for (left, right) in self.left.values().chunks_exact(queries).zip(self.right.values().chunks_exact(queries))
+            {
                 sum = load::<V>(&left[first..]).mul_add(load::<V>(&right[first..]), sum);
             }
-            *dot = sum.lane_sum().first();
+            store(sum, &mut self.dots[first..]);
         }
     }
 }
