@@ -48,16 +48,17 @@ pub use layer::{
     ConvTranspose1dFuncOptions, ConvTranspose1dOptions, ConvTranspose2d, ConvTranspose2dFuncOptions,
     ConvTranspose2dOptions, ConvTranspose3d, ConvTranspose3dFuncOptions, ConvTranspose3dOptions, ConvTransposeNd,
     ConvTransposeNdFuncOptions, ConvTransposeNdOptions, Dropout2d, Dropout2dOptions, Embedding, EmbeddingFuncOptions,
-    EmbeddingOptions, Flatten, FlattenOptions, Functional, GroupNorm, GroupNormOptions, InstanceNorm1d,
-    InstanceNorm1dOptions, InstanceNorm2d, InstanceNorm2dOptions, InstanceNorm3d, InstanceNorm3dOptions,
-    InstanceNormNd, InstanceNormNdOptions, LayerNorm, LayerNormOptions, Linear, LinearOptions, MaxPool1d,
-    MaxPool1dOptions, MaxPool2d, MaxPool2dOptions, MaxPool3d, MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions,
-    MultiheadAttention, MultiheadAttentionOptions, NormFuncOptions, Padding, PaddingMode, RMSNorm, RMSNormOptions,
-    RmsNorm, RotaryEmbedding, RotaryEmbeddingFuncOptions, RotaryEmbeddingOptions, TransformerDecoderLayer,
-    TransformerDecoderLayerOptions, TransformerEncoderLayer, TransformerEncoderLayerOptions, Unflatten,
-    UnflattenOptions, Upsample, UpsampleMode, UpsampleOptions, batch_norm, conv_transpose1d, conv_transpose1d_no_bias,
-    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias, embedding, group_norm,
-    layer_norm, layer_norm_no_bias, rms_norm, scaled_dot_product_attention,
+    EmbeddingOptions, Flatten, FlattenOptions, Functional, GRU, GRUOptions, GroupNorm, GroupNormOptions,
+    InstanceNorm1d, InstanceNorm1dOptions, InstanceNorm2d, InstanceNorm2dOptions, InstanceNorm3d,
+    InstanceNorm3dOptions, InstanceNormNd, InstanceNormNdOptions, LSTM, LSTMOptions, LSTMState, LayerNorm,
+    LayerNormOptions, Linear, LinearOptions, MaxPool1d, MaxPool1dOptions, MaxPool2d, MaxPool2dOptions, MaxPool3d,
+    MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions, MultiheadAttention, MultiheadAttentionOptions, NormFuncOptions,
+    Padding, PaddingMode, RMSNorm, RMSNormOptions, RmsNorm, RotaryEmbedding, RotaryEmbeddingFuncOptions,
+    RotaryEmbeddingOptions, TransformerDecoderLayer, TransformerDecoderLayerOptions, TransformerEncoderLayer,
+    TransformerEncoderLayerOptions, Unflatten, UnflattenOptions, Upsample, UpsampleMode, UpsampleOptions, batch_norm,
+    conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias,
+    conv2d, conv2d_no_bias, embedding, group_norm, layer_norm, layer_norm_no_bias, rms_norm,
+    scaled_dot_product_attention,
 };
 pub use model::{LayerConfig, ModelConfig, Sequential};
 pub use ops::{defer_checks, prelu};
@@ -114,7 +115,7 @@ pub mod functional {
     pub use crate::layer::functions::{
         adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm,
         conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d, dropout2d, embedding, flatten,
-        group_norm, instance_norm, interpolate, max_pool1d, max_pool2d, max_pool3d, rotary_embedding,
+        group_norm, gru, instance_norm, interpolate, lstm, max_pool1d, max_pool2d, max_pool3d, rotary_embedding,
         scaled_dot_product_attention, unflatten,
     };
     pub use crate::ops::{add, cat, mul, narrow, reshape, transpose};
@@ -140,35 +141,88 @@ pub mod checkpoint {
     pub use read::{metadata, read};
     pub use save::{SaveOptions, save};
 
-    pub(crate) use {error::file_error, save::save_with_records, source::Source, text::read_text};
+    pub(crate) use save::{PARTIAL_PREFIX, save_with_records, sync_folder};
+    pub(crate) use {error::file_error, source::Source, text::read_text};
 }
 
-/// Losses with fused backward passes. Nothing overflows on the way, so a loss is finite whenever its dtype can hold it.
+/// PyTorch's losses, with fused backward passes. Each is a function, and a variant of [`Loss`](loss::Loss).
+///
+/// An input and its target are never broadcast against each other. Terms are scaled before they are summed, so a mean
+/// doesn't overflow on the way.
 pub mod loss {
+    mod any;
     mod binary_cross_entropy;
     mod class_loss;
+    mod criterion;
     mod cross_entropy;
+    mod distance;
+    mod kl_div;
     mod linear_cross_entropy;
+    mod nll;
+    mod pointwise;
     mod reduction;
+    mod soft_targets;
+    mod targets;
+    mod weights;
 
+    pub use any::Loss;
     pub use binary_cross_entropy::{
-        BCEWithLogitsOptions, binary_cross_entropy_with_logits, binary_cross_entropy_with_logits_with,
+        BCEOptions, BCEWithLogitsOptions, binary_cross_entropy, binary_cross_entropy_with,
+        binary_cross_entropy_with_logits, binary_cross_entropy_with_logits_with,
     };
     pub use class_loss::CrossEntropyOptions;
     pub use cross_entropy::{cross_entropy, cross_entropy_with};
+    pub use distance::{
+        HuberOptions, L1Options, MSEOptions, SmoothL1Options, huber_loss, huber_loss_with, l1_loss, l1_loss_with,
+        mse_loss, mse_loss_with, smooth_l1_loss, smooth_l1_loss_with,
+    };
+    pub use kl_div::{KLDivOptions, kl_div, kl_div_with};
     pub use linear_cross_entropy::{linear_cross_entropy, linear_cross_entropy_with};
+    pub use nll::{NLLOptions, nll_loss, nll_loss_with};
     pub use reduction::Reduction;
+    pub use weights::Weights;
 }
 
-/// A fused AdamW, and a gradient accumulator for any optimiser.
+/// Fused optimisers with groups, learning-rate schedules, gradient accumulation, loss scaling, and runs that resume.
+///
+/// Start at [`OptimizerConfig`](optim::OptimizerConfig).
 pub mod optim {
     mod accumulator;
+    mod adam;
     mod adamw;
+    mod base;
     mod clip;
+    mod config;
+    mod finite;
+    mod groups;
+    mod listing;
+    mod method;
+    mod muon;
+    mod rmsprop;
+    mod run;
+    mod run_folder;
+    mod scaler;
+    mod schedule;
+    mod sgd;
+    mod slot;
+    mod state_file;
 
     pub use accumulator::Accumulator;
+    pub use adam::{AdamOptions, AdamWOptions};
     pub use adamw::AdamW;
+    pub use base::AnyOptimizer;
     pub use candle_nn::{Optimizer, ParamsAdamW};
+    pub use config::{Algorithm, OptimizerConfig, ParamGroup};
+    pub use muon::{MuonOptions, MuonScaling};
+    pub use rmsprop::RMSpropOptions;
+    pub use run::Run;
+    pub use scaler::{GradScaler, GradScalerOptions};
+    pub use schedule::{
+        AnnealStrategy, ConstantRateOptions, CosineAnnealingLROptions, CosineAnnealingWarmRestartsOptions, Curve,
+        ExponentialLROptions, LinearLROptions, MultiStepLROptions, OneCycleLROptions, PlateauMode, PolynomialLROptions,
+        ReduceLROnPlateauOptions, Schedule, StepLROptions, ThresholdMode,
+    };
+    pub use sgd::SGDOptions;
 }
 
 // For `impl_layer!`, tests, benchmarks and `check_device`.

@@ -69,11 +69,15 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     let strides = order.strides(&dims);
     let mut whole = Unwritten::new(order.stored(dims).into(), first.dtype(), first.device())?;
     for (part, start) in parts.iter().zip(starts) {
-        let launch = Launch::new("cat", &CAST, part).read(part)?;
-        launch.run_into(&mut whole, part.dtype(), &[start * strides[dim]], strides.clone())?;
+        copy_into(&mut whole, part, start * strides[dim], strides.clone())?;
     }
     // SAFETY: the parts lie end to end along `dim`, and each spans all other dimensions.
     Ok(unsafe { whole.assume_written() }.stored_as(order))
+}
+
+/// Writes `part` at `offset` and `strides` within `whole`, which has its dtype.
+pub(super) fn copy_into(whole: &mut Unwritten, part: &Tensor, offset: usize, strides: Vec<usize>) -> Result<()> {
+    Launch::new("copy", &CAST, part).read(part)?.run_into(whole, part.dtype(), &[offset], strides)
 }
 
 struct Constant;
@@ -157,4 +161,20 @@ pub fn mul(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
 pub fn mul_into(target: &Tensor, factor: &Tensor) -> Result<()> {
     let [] = Launch::new("mul", &TIMES, target).update(target)?.read(factor)?.run()?;
     Ok(())
+}
+
+struct Scaled;
+
+impl Map<1, 1, 1> for Scaled {
+    #[inline(always)]
+    fn apply<R: Real>([x]: [R; 1], [factor]: [R; 1]) -> [R; 1] {
+        [x * factor]
+    }
+}
+
+/// `x · factor` in `dtype`.
+pub fn scaled(x: &Tensor, factor: f64, dtype: DType) -> Result<Fresh> {
+    const KERNEL: Kernel = Kernel::map::<Scaled, _, _, _>();
+    let [product] = Launch::new("mul", &KERNEL, x).options(&[factor]).read(x)?.write(dtype).run()?;
+    Ok(product)
 }

@@ -17,7 +17,7 @@ pub struct Kernel {
 impl Kernel {
     pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         assert!(I + O + M::RANDOM as usize <= MAX_OPERANDS, "a formula takes at most 16 operands");
-        assert!(P <= MAX_OPTIONS, "a formula takes at most 8 options");
+        assert!(P <= MAX_OPTIONS, "a formula takes at most 12 options");
         Self {
             signature: Signature::of_map::<M, I, O, P>,
             cpu: cpu::Loops::map::<M, I, O, P>(),
@@ -34,7 +34,7 @@ impl Kernel {
     }
 
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
-        assert!(P <= MAX_OPTIONS, "a formula takes at most 8 options");
+        assert!(P <= MAX_OPTIONS, "a formula takes at most 12 options");
         Self {
             signature: Signature::of_rows::<M, I, P>,
             cpu: cpu::Loops::rows::<M, I, P>(),

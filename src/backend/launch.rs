@@ -77,6 +77,11 @@ impl<'a> Launch<'a> {
         Ok(self)
     }
 
+    /// An input for each of `tensors`.
+    pub fn read_all(self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Self> {
+        tensors.into_iter().try_fold(self, Self::read)
+    }
+
     /// An input that lies at `strides` within the contiguous `tensor`. Its elements may overlap.
     pub(super) fn read_strided(mut self, tensor: &'a Tensor, strides: Vec<usize>) -> Result<Self> {
         let steps = self.like.dims().iter().zip(&strides).map(|(size, stride)| size.saturating_sub(1) * stride);
@@ -121,13 +126,15 @@ impl<'a> Launch<'a> {
         self.create(Role::Output, (stored.into(), dtype, order), order.strides(dims), &[0])
     }
 
-    /// Two outputs that are the halves, along `dim`, of one new tensor.
-    pub fn write_halves(self, dtype: DType, dim: usize, swapped: bool) -> Self {
+    /// Outputs that lie side by side, along `dim`, in one new tensor. `places` gives each one's turn there, which all
+    /// must differ.
+    pub fn write_parts(self, dtype: DType, dim: usize, places: &[usize]) -> Self {
+        assert!((0..places.len()).all(|place| places.contains(&place)), "the parts must fill the tensor");
         let mut dims = self.like.dims().to_vec();
-        let half: usize = dims[dim..].iter().product();
-        dims[dim] *= 2;
+        let part: usize = dims[dim..].iter().product();
+        dims[dim] *= places.len();
         let strides = contiguous_strides(&dims);
-        let offsets = if swapped { [half, 0] } else { [0, half] };
+        let offsets = Vec::from_iter(places.iter().map(|place| place * part));
         self.create(Role::Output, (dims.into(), dtype, Order::RowMajor), strides, &offsets)
     }
 

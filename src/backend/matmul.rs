@@ -3,7 +3,7 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::basic::{add, add_into, cast, dense};
+use super::basic::{add, add_into, cast, copy_into, dense};
 use super::cpu::{self, Addend};
 use crate::tensor::{
     Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, is_half, storage_address, with_storages_mut,
@@ -64,6 +64,24 @@ pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 /// `a · b` in storage of its own. Where it need not be [`Fresh`], a GPU is spared a copy.
 pub fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if is_on_gpu(a) { gpu_product(a, b) } else { Ok(matmul(a, b, None)?.into_tensor()) }
+}
+
+/// [`product`], where that is known to be symmetric. The CPU then computes little more than half of a large one.
+pub fn symmetric_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    const ROWS_IN_A_BAND: usize = 192;
+    let size = a.dim(0)?;
+    if is_on_gpu(a) || size < 2 * ROWS_IN_A_BAND || b.dim(1)? != size {
+        return product(a, b);
+    }
+    let mut whole = Unwritten::new((size, size).into(), a.dtype(), a.device())?;
+    for first in (0..size).step_by(ROWS_IN_A_BAND) {
+        let rows = ROWS_IN_A_BAND.min(size - first);
+        let band = product(&a.narrow(0, first, rows)?, &b.narrow(1, 0, first + rows)?)?;
+        copy_into(&mut whole, &band, first * size, vec![size, 1])?;
+        copy_into(&mut whole, &band.narrow(1, 0, first)?, first, vec![1, size])?;
+    }
+    // SAFETY: the bands cover the diagonal and all below it, and their mirror images all above.
+    Ok(unsafe { whole.assume_written() }.into_tensor())
 }
 
 /// Adds `a · b` to the matrix `target`, in place.

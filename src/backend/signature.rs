@@ -9,7 +9,7 @@ use crate::tensor::check_float;
 /// The most inputs and outputs of one kernel, together. Draws and the columns' numbers count as one.
 pub const MAX_OPERANDS: usize = 16;
 /// The most options of one kernel.
-pub const MAX_OPTIONS: usize = 8;
+pub const MAX_OPTIONS: usize = 12;
 
 #[derive(Clone, Copy, Default)]
 pub struct Signature {

@@ -18,11 +18,49 @@ impl RowMap<1, 0> for RowSum {
     }
 }
 
+static ROW_SUM: Kernel = Kernel::rows::<RowSum, _, _>();
+
 /// The sums along `dim`, as a vector in `dtype`.
 pub fn sum_rows(x: &Tensor, dim: usize, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::rows::<RowSum, _, _>();
-    let [sums] = Launch::new("sum", &KERNEL, x).along(dim)?.read(x)?.row_results(dtype).run()?;
+    let [sums] = Launch::new("sum", &ROW_SUM, x).along(dim)?.read(x)?.row_results(dtype).run()?;
     Ok(sums)
+}
+
+/// The sum of all elements, as a scalar in `dtype`.
+pub fn sum_all(x: &Tensor, dtype: DType) -> Result<Fresh> {
+    total("sum", &ROW_SUM, &[x], &[], dtype)
+}
+
+/// The sum, as a scalar in `dtype`, of the results that a row kernel gives for all elements, however they are cut into
+/// rows. The other operands are broadcast to the first.
+pub fn total(
+    name: &'static str,
+    kernel: &'static Kernel,
+    operands: &[&Tensor],
+    options: &[f64],
+    dtype: DType,
+) -> Result<Fresh> {
+    let shape = operands[0].shape();
+    let cut = |operand: &&Tensor| match operand.elem_count() {
+        1 => operand.detach().reshape(1),
+        _ => in_rows(&operand.detach().broadcast_as(shape)?),
+    };
+    let operands: Vec<Tensor> = operands.iter().map(cut).collect::<Result<_>>()?;
+    let launch = Launch::new(name, kernel, &operands[0]).options(options).read_all(&operands)?;
+    if operands[0].dims()[0] == 1 {
+        return launch.row_results(dtype).run().map(|[sum]| sum.with_shape(()));
+    }
+    let [sums] = launch.row_results(compute_dtype(dtype)).run()?;
+    Ok(sum_rows(&sums.into_tensor(), 0, dtype)?.with_shape(()))
+}
+
+/// The elements of an untracked `x` as a matrix whose rows threads can share out. Its shape depends on their number alone.
+pub(super) fn in_rows(x: &Tensor) -> Result<Tensor> {
+    const SHORTEST: usize = 64;
+    const LONGEST: usize = 4096;
+    let count = x.elem_count();
+    let length = (SHORTEST..=LONGEST.min(count)).rfind(|&length| count.is_multiple_of(length));
+    reshaped(x, length.map_or((1, count), |length| (count / length, length)))
 }
 
 /// Adds up the groups of a [`Launch::column_sums`].

@@ -15,6 +15,8 @@ use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
 use crate::tensor::{bytes, download};
 
 const METADATA_KEY: &str = "__metadata__";
+/// A file that is being written is named with this, the start of its own name, and some random letters.
+pub const PARTIAL_PREFIX: &str = ".partial-";
 
 /// How to save a checkpoint.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -117,16 +119,20 @@ fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
         // The umask narrows this, as it does for any new file.
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
     }
-    let temporary = builder.prefix(".partial-").tempfile_in(folder)?;
+    let name: String = path.file_name().unwrap_or_default().to_string_lossy().chars().take(32).collect();
+    let temporary = builder.prefix(&format!("{PARTIAL_PREFIX}{name}-")).tempfile_in(folder)?;
     write(temporary.as_file())?;
     if let Some(permissions) = permissions {
         temporary.as_file().set_permissions(permissions)?;
     }
     sync(temporary.as_file())?;
     temporary.persist(&path).map_err(|failure| failure.error)?;
-    #[cfg(unix)]
-    sync(&File::open(folder)?)?;
-    Ok(())
+    Ok(sync_folder(folder)?)
+}
+
+/// Puts a folder's names on disk. Windows can't open a folder as a file.
+pub fn sync_folder(folder: &Path) -> std::io::Result<()> {
+    if cfg!(unix) { sync(&File::open(folder)?) } else { Ok(()) }
 }
 
 /// Some network and FUSE file systems can't sync, and that should not lose a run's weights.

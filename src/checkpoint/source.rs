@@ -65,9 +65,13 @@ impl Source {
         self.metadata.clone().into_iter().filter(|(key, _)| !key.starts_with(RESERVED)).collect()
     }
 
+    pub fn record_text(&self, name: &str) -> Option<&str> {
+        self.metadata.get(&format!("{RESERVED}{name}")).map(String::as_str)
+    }
+
     /// One of the crate's own records, if the file has it.
     pub fn record<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let Some(text) = self.metadata.get(&format!("{RESERVED}{name}")) else { return Ok(None) };
+        let Some(text) = self.record_text(name) else { return Ok(None) };
         let version = self.metadata.get(VERSION_KEY).map_or("missing", String::as_str);
         if version != FORMAT_VERSION {
             let cause =

@@ -21,6 +21,16 @@ pub(crate) enum Json {
 }
 
 impl Json {
+    /// An object with these fields too, in the place of any of the same names.
+    pub(crate) fn with_fields(self, fields: impl IntoIterator<Item = (String, Json)>) -> Self {
+        let Self::Object(mut entries) = self else { return self };
+        for (name, value) in fields {
+            entries.retain(|(key, _)| *key != name);
+            entries.push((name, value));
+        }
+        Self::Object(entries)
+    }
+
     /// The value as an error quotes it: never at length.
     pub(crate) fn brief(&self) -> String {
         match self {

@@ -128,7 +128,7 @@ macro_rules! options {
     (@setter [$(#[$doc:meta])*] $field:ident $(=> $wrap:ident)?, $argument:ty $(, $type:ty)?) => {
         $(#[$doc])*
         #[must_use]
-        #[allow(clippy::useless_conversion, reason = "it depends on the field")]
+        #[allow(dead_code, clippy::useless_conversion, reason = "it depends on the field, and on who can see it")]
         pub fn $field(mut self, $field: $argument) -> Self {
             self.$field = $($wrap)?($field.into());
             self

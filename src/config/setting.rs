@@ -101,10 +101,49 @@ impl<T: Setting> Setting for Vec<T> {
     }
 }
 
+impl<const N: usize> Setting for [f64; N] {
+    fn read(json: Json) -> Checked<Self> {
+        let values = Vec::read(json)?;
+        values[..].try_into().map_err(|_| Invalid::new(format!("expected {N} numbers, found {}", values.len())))
+    }
+
+    fn write(&self) -> Json {
+        self.to_vec().write()
+    }
+
+    fn check(&self) -> Checked {
+        self.iter().try_for_each(f64::check)
+    }
+}
+
+impl Setting for String {
+    fn read(json: Json) -> Checked<Self> {
+        if let Json::Text(text) = json { Ok(text) } else { Err(expected("text", &json)) }
+    }
+
+    fn write(&self) -> Json {
+        Json::Text(self.clone())
+    }
+}
+
 /// The fields of an object, taken one by one.
 pub(crate) struct Fields(Vec<(String, Json)>);
 
 impl Fields {
+    /// For an object with a `type`, some of whose fields are not that type's. A bare name stands for the type.
+    pub(crate) fn of_any(json: Json) -> Checked<Self> {
+        match json {
+            Json::Object(entries) => Ok(Self(entries)),
+            Json::Text(_) => Ok(Self(vec![("type".into(), json)])),
+            other => Err(expected("a name, or an object with a \"type\"", &other)),
+        }
+    }
+
+    /// Those that have not been taken.
+    pub(crate) fn rest(self) -> Json {
+        Json::Object(self.0)
+    }
+
     /// Refuses any field that is not `known`.
     pub(crate) fn new(json: Json, known: &[&str]) -> Checked<Self> {
         let Json::Object(entries) = json else { return Err(expected("an object", &json)) };
@@ -134,13 +173,9 @@ impl Fields {
 
 /// Splits `{"type": name, ...}` into the name and the other fields. A bare name has no fields.
 pub(crate) fn split_type(json: Json) -> Checked<(String, Json)> {
-    let mut fields = match json {
-        Json::Text(name) => return Ok((name, Json::Object(Vec::new()))),
-        Json::Object(entries) => Fields(entries),
-        other => return Err(expected("a name, or an object with a \"type\"", &other)),
-    };
+    let mut fields = Fields::of_any(json)?;
     match fields.take("type") {
-        Some(Json::Text(name)) => Ok((name, Json::Object(fields.0))),
+        Some(Json::Text(name)) => Ok((name, fields.rest())),
         Some(other) => Err(expected("a name", &other).within("type")),
         None => Err(Invalid::new("missing field").within("type")),
     }
@@ -160,7 +195,7 @@ pub(crate) fn same_name(typed: &str, name: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|c| !matches!(c, '_' | '-')).map(|c| c.to_ascii_lowercase())
     }
-    let paths = ["torch.", "nn.", "functional.", "init."];
+    let paths = ["torch.", "nn.", "functional.", "init.", "optim.", "lr_scheduler."];
     letters(paths.iter().fold(typed.trim(), |rest, path| rest.strip_prefix(path).unwrap_or(rest))).eq(letters(name))
 }
 

@@ -6,7 +6,7 @@ use super::dual::Dual;
 use super::map::Map;
 use super::real::{Real, mul_or_zero};
 
-/// An elementwise function with `N` options (at most 8), written once for every device and dtype.
+/// An elementwise function with `N` options (at most 12), written once for every device and dtype.
 ///
 /// Give it to [`Custom::new`](crate::Custom::new) to get a module. Mark the methods, and any function that they
 /// call, `#[inline(always)]`: otherwise they are right but slow.

@@ -13,5 +13,6 @@ pub use super::pool::{
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d,
     max_pool2d, max_pool3d,
 };
+pub use super::recurrent::{gru, lstm};
 pub use super::rotary::rotary_embedding;
 pub use super::upsample::interpolate;

@@ -14,6 +14,7 @@ mod norm;
 pub(crate) mod outline;
 mod parameter;
 mod pool;
+mod recurrent;
 mod rotary;
 mod stock;
 mod upsample;
@@ -53,5 +54,6 @@ pub use pool::{
     AvgPool2dOptions, AvgPool3d, AvgPool3dOptions, AvgPoolNd, AvgPoolNdOptions, MaxPool1d, MaxPool1dOptions, MaxPool2d,
     MaxPool2dOptions, MaxPool3d, MaxPool3dOptions, MaxPoolNd, MaxPoolNdOptions,
 };
+pub use recurrent::{GRU, GRUOptions, LSTM, LSTMOptions, LSTMState};
 pub use rotary::{RotaryEmbedding, RotaryEmbeddingFuncOptions, RotaryEmbeddingOptions};
 pub use upsample::{Upsample, UpsampleMode, UpsampleOptions};

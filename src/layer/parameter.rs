@@ -23,6 +23,7 @@ pub fn stored_parameter(builder: &VarBuilder, name: &str, shape: Vec<usize>, ini
     let xavier_std = || fan_in_and_fan_out(&shape[..]).map(|(ins, outs)| (2.0 / (ins as f64 + outs as f64)).sqrt());
     let hint = match init {
         Init::Normal(normal) => Hint::Randn { mean: normal.mean, stdev: normal.std },
+        Init::Uniform(uniform) => Hint::Uniform { lo: uniform.a, up: uniform.b },
         Init::XavierNormal(_) => Hint::Randn { mean: 0.0, stdev: xavier_std()? },
         Init::XavierUniform(_) => {
             let bound = 3f64.sqrt() * xavier_std()?;

@@ -2,20 +2,56 @@
 
 use candle_core::{Result, Tensor, bail};
 
+use super::criterion::Criterion;
+use super::pointwise::{Kernels, Pointwise, check_pair};
 use super::reduction::Reduction;
-use crate::autograd::{Op, Term};
-use crate::backend::{Kernel, Launch};
-use crate::config::options;
-use crate::formula::{Map, Real, mul_or_zero};
-use crate::ops::PairGradients;
-use crate::tensor::check_same_dtype;
+use super::weights::Weights;
+use crate::backend::{Kernel, total};
+use crate::config::{Options, options};
+use crate::formula::{Real, Row, RowMap, mul_or_zero, pass};
+use crate::ops::{Check, is_deferred};
+use crate::tensor::{compute_dtype, elements};
+
+const NAME: &str = "binary_cross_entropy";
+/// PyTorch's bounds, which keep the loss and its slope finite at 0 and 1.
+const LOWEST_LOGARITHM: f64 = -100.0;
+const LOWEST_VARIANCE: f64 = 1e-12f32 as f64;
+
+options! {
+    /// The options of [`binary_cross_entropy_with`].
+    BCEOptions {
+        /// What each element's loss is multiplied by. It broadcasts to the input.
+        weight: Option<Weights> as impl Into<Weights> => Some = None,
+        /// How the elements' losses are combined.
+        reduction: Reduction = Reduction::Mean,
+    }
+    check { reduction.check_plain()?; }
+}
 
 options! {
     /// The options of [`binary_cross_entropy_with_logits_with`].
     BCEWithLogitsOptions {
+        /// What each element's loss is multiplied by. It broadcasts to the input.
+        weight: Option<Weights> as impl Into<Weights> => Some = None,
         /// How the elements' losses are combined.
         reduction: Reduction = Reduction::Mean,
+        /// What the loss of a missed yes is multiplied by. It broadcasts to the input.
+        pos_weight: Option<Weights> as impl Into<Weights> => Some = None,
     }
+    check { reduction.check_plain()?; }
+}
+
+/// The mean of `−t·ln p − (1 − t)·ln(1 − p)`, for probabilities `p` and targets `t` of the same shape and dtype.
+///
+/// A logarithm is at least −100. A value outside 0 to 1 is an error, and the host waits for a GPU to find one, except
+/// within [`defer_checks`](crate::defer_checks).
+pub fn binary_cross_entropy(probabilities: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    binary_cross_entropy_with(probabilities, targets, BCEOptions::default())
+}
+
+/// [`binary_cross_entropy`], with options.
+pub fn binary_cross_entropy_with(probabilities: &Tensor, targets: &Tensor, options: BCEOptions) -> Result<Tensor> {
+    options.loss(probabilities, targets)
 }
 
 /// The mean of `−t·ln σ(x) − (1 − t)·ln σ(−x)`, for logits `x` and targets `t` of the same shape and dtype.
@@ -29,50 +65,103 @@ pub fn binary_cross_entropy_with_logits_with(
     targets: &Tensor,
     options: BCEWithLogitsOptions,
 ) -> Result<Tensor> {
-    const NAME: &str = "binary_cross_entropy_with_logits";
-    const FORWARD: Kernel = Kernel::map::<Forward, _, _, _>();
-    static BACKWARD: PairGradients = PairGradients::of::<Backward, 1>();
-
-    if logits.shape() != targets.shape() {
-        bail!("{NAME}: targets of shape {:?} don't fit logits of shape {:?}", targets.dims(), logits.dims())
-    }
-    check_same_dtype(NAME, ("input", logits), ("target", targets))?;
-    let op = Op::new(NAME, &[logits, targets]);
-    let logits = op.keep(logits);
-    let targets = op.keep(targets);
-    let dtype = logits.dtype();
-    let reduction = options.reduction;
-    let options = [reduction.scale(logits.elem_count())];
-    let launch = Launch::new(NAME, &FORWARD, &logits).options(&options).read(&logits)?.read(&targets)?;
-    let [losses] = launch.write(reduction.term_dtype(dtype)).run()?;
-
-    let wanted = [0, 1].map(|input| op.wants(input).then_some(dtype));
-    op.record(reduction.combine(losses, logits.shape(), dtype)?, move |grad| {
-        let gradients = BACKWARD.run(NAME, [&logits, &targets, &grad], &options, wanted)?;
-        Ok(gradients.map(|gradient| gradient.map(Term::from)).into())
-    })
+    options.loss(logits, targets)
 }
 
-struct Forward;
-
-impl Map<2, 1, 1> for Forward {
-    #[inline(always)]
-    fn apply<R: Real>([x, target]: [R; 2], [scale]: [R; 1]) -> [R; 1] {
-        let wrong_side = R::select(x.less(0.0), target, R::from(1.0) - target);
-        [(mul_or_zero(x.abs(), wrong_side) + x.neg_abs().softplus()) * scale]
+impl Criterion for BCEOptions {
+    fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        static KERNELS: Kernels = Kernels::of::<OfProbabilities, 3, 4>();
+        let Self { weight, reduction } = self.clone().checked(NAME)?;
+        check_pair(NAME, input, target)?;
+        let weight = Weights::of_elements(&weight, input, NAME, "weight")?;
+        check_range(input, target)?;
+        KERNELS.apply(NAME, &[input, target, &weight], [0.0; 3], reduction)
     }
 }
 
-struct Backward;
+impl Criterion for BCEWithLogitsOptions {
+    fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        const NAME: &str = "binary_cross_entropy_with_logits";
+        static KERNELS: Kernels = Kernels::of::<OfLogits, 4, 5>();
+        let Self { weight, reduction, pos_weight } = self.clone().checked(NAME)?;
+        check_pair(NAME, input, target)?;
+        let weight = Weights::of_elements(&weight, input, NAME, "weight")?;
+        let pos_weight = Weights::of_elements(&pos_weight, input, NAME, "pos_weight")?;
+        KERNELS.apply(NAME, &[input, target, &weight, &pos_weight], [0.0; 3], reduction)
+    }
+}
 
-impl Map<3, 2, 1> for Backward {
+fn check_range(input: &Tensor, target: &Tensor) -> Result<()> {
+    const KERNEL: Kernel = Kernel::rows::<CountOutOfRange, _, _>();
+    let describe = |_, [count, _]: [f64; 2]| {
+        format!(
+            "{NAME}: the input and the target must be from 0 to 1, but at {count} places they are not; \
+             for logits, use {NAME}_with_logits"
+        )
+    };
+    let count = total(NAME, &KERNEL, &[input, target], &[], compute_dtype(input.dtype()))?.into_tensor();
+    if is_deferred(input.device()) {
+        return Check { op: NAME, limit: 0, describe }.defer(&count, [&count, &count]);
+    }
+    let count = elements::<f64>(&count)?[0];
+    if count > 0.0 {
+        bail!("{}", describe(0, [count; 2]))
+    }
+    Ok(())
+}
+
+struct CountOutOfRange;
+
+impl RowMap<2, 0> for CountOutOfRange {
     #[inline(always)]
-    fn apply<R: Real>([x, target, grad]: [R; 3], [scale]: [R; 1]) -> [R; 2] {
-        // σ(x) − t, from the tail of the sigmoid, so that a confident and right answer keeps its small gradient.
-        let tail = x.neg_abs().sigmoid();
-        [
-            R::select(x.less(0.0), tail - target, R::from(1.0) - target - tail) * (grad * scale),
-            mul_or_zero(-x, grad * scale),
-        ]
+    fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 0]) {
+        let count = pass!(row.sums(|[x, target]| {
+            [R::select(x.less(0.0) | x.greater(1.0) | target.less(0.0) | target.greater(1.0), 1.0, 0.0)]
+        }));
+        row.finish(count);
+    }
+}
+
+/// While its check is put off, a probability that is out of range counts as the nearest that isn't.
+struct OfProbabilities;
+
+impl Pointwise<3> for OfProbabilities {
+    #[inline(always)]
+    fn loss<R: Real>([x, target, weight]: [R; 3], _: [R; 3], share: R) -> R {
+        let x = x.clamp(0.0, 1.0);
+        let of_yes = x.ln().max(LOWEST_LOGARITHM);
+        let of_no = (-x).ln_1p().max(LOWEST_LOGARITHM);
+        ((target - 1.0) * of_no - target * of_yes) * (weight * share)
+    }
+
+    #[inline(always)]
+    fn slopes<R: Real>([x, target, weight]: [R; 3], _: [R; 3]) -> [R; 2] {
+        let x = x.clamp(0.0, 1.0);
+        let variance = (x * (R::from(1.0) - x)).max(LOWEST_VARIANCE);
+        let along_target = (-x).ln_1p().max(LOWEST_LOGARITHM) - x.ln().max(LOWEST_LOGARITHM);
+        [(x - target) / variance * weight, along_target * weight]
+    }
+}
+
+/// With `p` for `pos_weight`, the loss is `p·t·softplus(−x) + (1 − t)·softplus(x)`.
+struct OfLogits;
+
+impl Pointwise<4> for OfLogits {
+    #[inline(always)]
+    fn loss<R: Real>([x, target, weight, pos_weight]: [R; 4], _: [R; 3], share: R) -> R {
+        let both_sides = (pos_weight - 1.0).mul_add(target, 1.0);
+        let wrong_side = R::select(x.less(0.0), pos_weight * target, R::from(1.0) - target);
+        let unweighted = x.neg_abs().softplus().mul_add(both_sides * share, mul_or_zero(x.abs(), wrong_side * share));
+        mul_or_zero(unweighted, weight)
+    }
+
+    #[inline(always)]
+    fn slopes<R: Real>([x, target, weight, pos_weight]: [R; 4], _: [R; 3]) -> [R; 2] {
+        // From the tail of the sigmoid, so that a confident and right answer keeps its small gradient.
+        let tail = x.neg_abs().sigmoid() * (pos_weight - 1.0).mul_add(target, 1.0);
+        let along_input = R::select(x.less(0.0), tail - pos_weight * target, R::from(1.0) - target - tail);
+        let straight = mul_or_zero(-x, R::select(x.less(0.0), pos_weight, 1.0));
+        let along_target = x.neg_abs().softplus().mul_add(pos_weight - 1.0, straight);
+        [along_input * weight, mul_or_zero(along_target, weight)]
     }
 }

@@ -1,18 +1,21 @@
-//! What the cross-entropies share: their targets, each sample's share of the loss, and the formulas.
+//! What the cross-entropies share: their options, and the formulas for class indices.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
 use super::reduction::Reduction;
-use crate::backend::mul;
+use super::targets::Targets;
+use super::weights::Weights;
+use crate::backend::Kernel;
 use crate::config::{options, require};
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::ops::{Indices, MOST_EXACT, Wording, below_max, is_ignored};
-use crate::tensor::{Fresh, compute_dtype, transfer};
+use crate::ops::{Wording, below_max, is_ignored};
 
 options! {
     /// The options of [`cross_entropy_with`](super::cross_entropy_with) and
     /// [`linear_cross_entropy_with`](super::linear_cross_entropy_with).
     CrossEntropyOptions {
+        /// One for each class. With class indices, the mean then divides by the sum of the targets' weights.
+        weight: Option<Weights> as impl Into<Weights> => Some = None,
         /// A target that adds nothing to the loss, its gradient or the count of samples.
         ignore_index: i64 = -100,
         /// The share of each target that is spread evenly over all classes.
@@ -20,132 +23,139 @@ options! {
         /// How the samples' losses are combined.
         reduction: Reduction = Reduction::Mean,
     }
-    check { require!((0.0..=1.0).contains(&label_smoothing), label_smoothing, "from 0 to 1"); }
+    check {
+        require!((0.0..=1.0).contains(&label_smoothing), label_smoothing, "from 0 to 1");
+        reduction.check_plain()?;
+    }
 }
 
-/// Targets that have been checked, or will be when `defer_checks` ends.
-pub struct Targets {
-    /// On the device of the logits.
-    pub classes: Tensor,
-    pub reduction: Reduction,
-    /// What each sample's loss is multiplied by.
-    pub share: f64,
-    /// Those of the formulas.
+/// Each reads the logits, the targets, and the classes' weights if there are such.
+pub struct Kernels {
+    /// Gives the sample's share of the loss.
+    pub loss: Kernel,
+    /// Also gives the gradient of the sample's whole loss, which may overwrite the logits.
+    pub loss_and_slopes: Kernel,
+    /// Reads the gradient of the sample's share last, and gives that of the logits.
+    pub gradient: Kernel,
+}
+
+impl Kernels {
+    const fn of<const WEIGHTED: bool, const INPUTS: usize, const WITH_GRADIENT: usize>() -> Self {
+        Self {
+            loss: Kernel::rows::<Loss<WEIGHTED, false>, INPUTS, 3>(),
+            loss_and_slopes: Kernel::rows::<Loss<WEIGHTED, true>, INPUTS, 3>(),
+            gradient: Kernel::rows::<LogitsGradient<WEIGHTED>, WITH_GRADIENT, 3>(),
+        }
+    }
+}
+
+/// The cross-entropy of any logits with some class indices.
+pub struct ClassLoss {
+    pub targets: Targets,
+    pub kernels: &'static Kernels,
+    /// Those of the kernels.
     pub options: [f64; 3],
-    /// Where only the device knows the count, the formulas take the mean over all targets, and this scalar corrects it.
-    pub correction: Option<Tensor>,
+    /// A vector.
+    pub weights: Option<Tensor>,
 }
 
-impl Targets {
-    /// `dtype` and `device` are those of the logits.
+impl ClassLoss {
+    /// `input` gives the dtype and the device.
     pub fn new<W: Wording>(
         targets: &Tensor,
         class_count: usize,
-        CrossEntropyOptions { ignore_index, label_smoothing, reduction }: CrossEntropyOptions,
-        dtype: DType,
-        device: &Device,
+        input: &Tensor,
+        options: &CrossEntropyOptions,
     ) -> Result<Self> {
-        if !targets.dtype().is_int() {
-            bail!("{}: the targets must be integer class indices, but have dtype {}", W::OP, targets.dtype().as_str())
-        }
-        if class_count > MOST_EXACT {
-            bail!("{}: {class_count} classes are more than the limit of {MOST_EXACT}", W::OP)
-        }
-        let indices = Indices { tensor: targets, choices: class_count, ignored: Some(ignore_index) };
-        let (counted, correction) = if indices.are_deferred() {
-            let all_over_counted = indices.check_on_device::<W>(compute_dtype(dtype))?;
-            let correction = (reduction == Reduction::Mean).then(|| transfer(&all_over_counted, device));
-            (targets.elem_count(), correction.transpose()?)
-        } else {
-            (indices.check_on_host::<W>()?.into_iter().filter(|&index| index != ignore_index).count(), None)
-        };
-        let share = reduction.scale(counted);
-        let options = [label_smoothing, share, ignore_index as f64];
-        Ok(Self { classes: transfer(&targets.detach(), device)?, reduction, share, options, correction })
-    }
+        static PLAIN: Kernels = Kernels::of::<false, 3, 4>();
+        static WEIGHTED: Kernels = Kernels::of::<true, 4, 5>();
 
-    /// The result in `dtype`, from the samples' losses.
-    pub fn combine(&self, losses: Fresh, dtype: DType) -> Result<Fresh> {
-        let shape = self.classes.shape();
-        match &self.correction {
-            Some(factor) => mul(&self.reduction.combine(losses, shape, factor.dtype())?.into_tensor(), factor, dtype),
-            None => self.reduction.combine(losses, shape, dtype),
-        }
+        let &CrossEntropyOptions { ref weight, ignore_index, label_smoothing, reduction } = options;
+        let targets = Targets::new::<W>(targets, class_count, input, weight, ignore_index, reduction)?;
+        Ok(Self {
+            kernels: if weight.is_some() { &WEIGHTED } else { &PLAIN },
+            options: [label_smoothing, targets.share, ignore_index as f64],
+            weights: targets.weights.as_ref().map(|weights| weights.of_classes.clone()),
+            targets,
+        })
     }
 }
 
-/// The share of a sample's target that falls on `class`.
+/// A vector with one value for each class, as it broadcasts to logits of this rank.
+pub fn along_classes(values: &Tensor, rank: usize) -> Result<Tensor> {
+    (2..rank).try_fold(values.clone(), |values, _| values.unsqueeze(1))
+}
+
+/// The share of a sample's target that falls on this class, times the class's weight.
 #[inline(always)]
-fn wanted_share<R: Real>(class: R, target: R, smoothing: R, class_count: R) -> R {
+fn wanted_share<R: Real, const WEIGHTED: bool, const I: usize>(inputs: [R; I], smoothing: R, class_count: R) -> R {
     let on_each = smoothing / class_count;
-    R::select(class.equals(target), R::from(1.0) - smoothing + on_each, on_each)
+    let share = R::select(inputs[I - 1].equals(inputs[1]), R::from(1.0) - smoothing + on_each, on_each);
+    if WEIGHTED { share * inputs[2] } else { share }
 }
 
-/// Gives the row its loss as its result. Returns the largest logit, and the sum of the scaled exponentials below it.
+/// The sum of the wanted shares.
 #[inline(always)]
-fn finish_with_loss<R: Real>(row: &mut impl Row<R, 3>, [smoothing, scale, ignore_index]: [R; 3]) -> [R; 2] {
+fn wanted_total<R: Real, const WEIGHTED: bool, const I: usize>(row: &mut impl Row<R, I>, smoothing: R) -> R {
+    if !WEIGHTED {
+        return R::from(1.0);
+    }
     let class_count = row.length();
-    let max = pass!(row.max(|[x, ..]| x));
-    // Gaps are halved, because that between two finite logits can overflow.
-    let [total, half_gap, ignored] = pass!(row.sums(|[x, target, class]| {
-        let share = wanted_share(class, target, smoothing, class_count);
-        let half_gap = R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share);
-        let ignored = R::select(is_ignored(target, ignore_index, class_count), 1.0, 0.0);
-        [below_max(x, max).scaled_exp(), half_gap, ignored]
-    }));
-    let half_loss = (total * R::UNSCALE).ln().mul_add(0.5, half_gap);
-    row.finish([R::select(ignored.greater(0.0), 0.0, half_loss * (scale * 2.0))]);
-    [max, total]
+    pass!(row.sums(|inputs| [wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count)]))[0]
 }
 
-/// From the logits and the target to the sample's share of the loss.
-pub struct Loss;
+/// `share · (max − x) / 2`. It is halved because the gap between two finite logits can overflow.
+#[inline(always)]
+pub fn half_gap<R: Real>(x: R, max: R, share: R) -> R {
+    R::select(share.equals(0.0), 0.0, below_max(x * 0.5, max * 0.5) * -share)
+}
 
-impl RowMap<3, 3> for Loss {
+struct Loss<const WEIGHTED: bool, const WITH_SLOPES: bool>;
+
+impl<const WEIGHTED: bool, const WITH_SLOPES: bool, const I: usize> RowMap<I, 3> for Loss<WEIGHTED, WITH_SLOPES> {
     const INTEGER_INPUTS: &[usize] = &[1];
     const NUMBERS_COLUMNS: bool = true;
 
     #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 3>, options: [R; 3]) {
-        finish_with_loss(row, options);
+    fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {
+        let class_count = row.length();
+        let wanted = wanted_total::<R, WEIGHTED, I>(row, smoothing);
+        let max = pass!(row.max(|inputs| inputs[0]));
+        let [total, half_gaps, ignored] = pass!(row.sums(|inputs| [
+            below_max(inputs[0], max).scaled_exp(),
+            half_gap(inputs[0], max, wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count)),
+            R::select(is_ignored(inputs[1], ignore_index, class_count), 1.0, 0.0),
+        ]));
+        let half_loss = (total * R::UNSCALE).ln().mul_add(wanted * 0.5, half_gaps);
+        row.finish([R::select(ignored.greater(0.0), 0.0, half_loss * (scale * 2.0))]);
+        if WITH_SLOPES {
+            let inverse = R::from(1.0) / total;
+            pass!(row.write(|inputs| {
+                let chance = below_max(inputs[0], max).scaled_exp() * inverse;
+                let slope = chance * wanted - wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count);
+                ([R::select(ignored.greater(0.0), 0.0, slope)], [])
+            }));
+        }
     }
 }
 
-/// [`Loss`], and the gradient of the sample's whole loss, which may overwrite the logits.
-pub struct LossAndSlopes;
+struct LogitsGradient<const WEIGHTED: bool>;
 
-impl RowMap<3, 3> for LossAndSlopes {
+impl<const WEIGHTED: bool, const I: usize> RowMap<I, 3> for LogitsGradient<WEIGHTED> {
     const INTEGER_INPUTS: &[usize] = &[1];
     const NUMBERS_COLUMNS: bool = true;
 
     #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 3>, options: [R; 3]) {
-        let [smoothing, _, ignore_index] = options;
+    fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {
         let class_count = row.length();
-        let [max, total] = finish_with_loss(row, options);
-        let inverse = R::from(1.0) / total;
-        pass!(row.write(|[x, target, class]| {
-            let slope = below_max(x, max).scaled_exp() * inverse - wanted_share(class, target, smoothing, class_count);
-            ([R::select(is_ignored(target, ignore_index, class_count), 0.0, slope)], [])
-        }));
-    }
-}
-
-/// From the logits, the target and the gradient of [`Loss`] to that of the logits.
-pub struct LogitsGradient;
-
-impl RowMap<4, 3> for LogitsGradient {
-    const INTEGER_INPUTS: &[usize] = &[1];
-    const NUMBERS_COLUMNS: bool = true;
-
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 4>, [smoothing, scale, ignore_index]: [R; 3]) {
-        let class_count = row.length();
-        let max = pass!(row.max(|[x, ..]| x));
-        let inverse = R::from(1.0) / pass!(row.sum_and_keep(|[x, ..]| below_max(x, max).scaled_exp()));
-        pass!(row.write(|[weight, target, grad, class]| {
-            let gradient = (weight * inverse - wanted_share(class, target, smoothing, class_count)) * (grad * scale);
-            ([R::select(is_ignored(target, ignore_index, class_count), 0.0, gradient)], [])
+        let wanted = wanted_total::<R, WEIGHTED, I>(row, smoothing);
+        let max = pass!(row.max(|inputs| inputs[0]));
+        let inverse = R::from(1.0) / pass!(row.sum_and_keep(|inputs| below_max(inputs[0], max).scaled_exp()));
+        pass!(row.write(|inputs| {
+            let chance = inputs[0] * inverse;
+            let slope = chance * wanted - wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count);
+            let grad = inputs[I - 2];
+            ([R::select(is_ignored(inputs[1], ignore_index, class_count), 0.0, slope * (grad * scale))], [])
         }));
     }
 }

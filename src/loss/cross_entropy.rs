@@ -1,10 +1,13 @@
 //! The loss of a choice among classes.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
-use super::class_loss::{CrossEntropyOptions, LogitsGradient, Loss, Targets};
+use super::class_loss::{ClassLoss, CrossEntropyOptions, along_classes};
+use super::criterion::Criterion;
+use super::soft_targets::soft_cross_entropy;
+use super::targets::class_dim;
 use crate::autograd::Op;
-use crate::backend::{Kernel, Launch, mul};
+use crate::backend::{Launch, mul};
 use crate::config::Options;
 use crate::ops::Wording;
 
@@ -23,36 +26,41 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     cross_entropy_with(logits, targets, CrossEntropyOptions::default())
 }
 
-/// Cross-entropy between logits of shape `(C)`, `(N, C)` or `(N, C, ...)` and integer class indices, whose shape
-/// lacks the `C`. An index out of range is an error. Targets on a GPU are copied to the host to find one, except
-/// within [`defer_checks`](crate::defer_checks).
+/// Cross-entropy between logits of shape `(C)`, `(N, C)` or `(N, C, ...)` and targets, which are either:
+///
+/// - Integer class indices, whose shape lacks the `C`. An index out of range is an error. Targets on a GPU are copied to
+///   the host to find one, except within [`defer_checks`](crate::defer_checks).
+/// - Probabilities, of the logits' shape and dtype.
 pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntropyOptions) -> Result<Tensor> {
-    const FORWARD: Kernel = Kernel::rows::<Loss, _, _>();
-    const BACKWARD: Kernel = Kernel::rows::<LogitsGradient, _, _>();
+    options.loss(logits, targets)
+}
 
-    let options = options.checked(NAME)?;
-    let dim = usize::from(logits.rank() > 1);
-    let other_dims = logits.dims().iter().enumerate().filter(|&(axis, _)| axis != dim).map(|(_, size)| size);
-    if logits.rank() == 0 || !other_dims.eq(targets.dims()) {
-        bail!("{NAME}: targets of shape {:?} don't fit logits of shape {:?}", targets.dims(), logits.dims())
+impl Criterion for CrossEntropyOptions {
+    fn loss(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let options = self.clone().checked(NAME)?;
+        if targets.dtype().is_float() && targets.rank() == logits.rank() && logits.rank() > 0 {
+            return soft_cross_entropy(NAME, logits, targets, &options);
+        }
+        let dim = class_dim(NAME, logits, targets)?;
+        let ClassLoss { targets, kernels, options, weights } =
+            ClassLoss::new::<Classes>(targets, logits.dim(dim)?, logits, &options)?;
+        let dtype = logits.dtype();
+
+        let op = Op::new(NAME, &[logits]);
+        let mut operands = vec![op.keep(logits), targets.classes.unsqueeze(dim)?];
+        operands.extend(weights.map(|weights| along_classes(&weights, logits.rank())).transpose()?);
+        let launch = Launch::new(NAME, &kernels.loss, logits).along(dim)?.options(&options).read_all(&operands)?;
+        let [losses] = launch.row_results(targets.reduction.term_dtype(dtype)).run()?;
+
+        op.record(targets.combine(losses, dtype)?, move |grad| {
+            let grad = match &targets.correction {
+                Some(factor) => mul(&grad, factor, factor.dtype())?.into_tensor(),
+                None if grad.rank() == 0 => grad.into_tensor(),
+                None => grad.unsqueeze(dim)?,
+            };
+            let launch = Launch::new(NAME, &kernels.gradient, &operands[0]).along(dim)?.options(&options);
+            let [gradient] = launch.read_all(&operands)?.read(&grad)?.write(dtype).run()?;
+            Ok(vec![Some(gradient.into())])
+        })
     }
-    let dtype = logits.dtype();
-    let targets = Targets::new::<Classes>(targets, logits.dims()[dim], options, dtype, logits.device())?;
-
-    let op = Op::new(NAME, &[logits]);
-    let x = op.keep(logits);
-    let wanted = targets.classes.unsqueeze(dim)?;
-    let launch = Launch::new(NAME, &FORWARD, &x).along(dim)?.options(&targets.options);
-    let [losses] = launch.read(&x)?.read(&wanted)?.row_results(targets.reduction.term_dtype(dtype)).run()?;
-
-    op.record(targets.combine(losses, dtype)?, move |grad| {
-        let grad = match &targets.correction {
-            Some(factor) => mul(&grad, factor, factor.dtype())?.into_tensor(),
-            None if grad.rank() == 0 => grad.into_tensor(),
-            None => grad.unsqueeze(dim)?,
-        };
-        let launch = Launch::new(NAME, &BACKWARD, &x).along(dim)?.options(&targets.options);
-        let [gradient] = launch.read(&x)?.read(&wanted)?.read(&grad)?.write(dtype).run()?;
-        Ok(vec![Some(gradient.into())])
-    })
 }

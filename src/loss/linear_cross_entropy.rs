@@ -5,10 +5,10 @@ use std::sync::{Mutex, PoisonError};
 
 use candle_core::{Result, Tensor, bail};
 
-use super::class_loss::{CrossEntropyOptions, Loss, LossAndSlopes, Targets};
+use super::class_loss::{ClassLoss, CrossEntropyOptions};
 use super::reduction::Reduction;
 use crate::autograd::{Gradient, Op, Term};
-use crate::backend::{Kernel, Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
+use crate::backend::{Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
 use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
 use crate::config::Options;
 use crate::ops::{Wording, check_linear};
@@ -41,21 +41,21 @@ pub fn linear_cross_entropy_with(
     if input.dims()[..input.rank() - 1] != *targets.dims() {
         bail!("{NAME}: targets of shape {:?} don't fit an input of shape {:?}", targets.dims(), input.dims())
     }
-    let targets = Targets::new::<Head>(targets, class_count, options, input.dtype(), input.device())?;
+    let loss = ClassLoss::new::<Head>(targets, class_count, input, &options)?;
 
     let inputs = Vec::from_iter([input, weight].into_iter().chain(bias));
     let op = Op::new(NAME, &inputs);
-    let samples = targets.classes.elem_count();
+    let samples = loss.targets.classes.elem_count();
     let head = Head {
         x: reshaped(&op.keep(input), (samples, weight.dim(1)?))?,
         weight: op.keep(weight),
         bias: bias.map(|bias| op.keep(bias)),
-        classes: flat_indices(&targets.classes)?.unsqueeze(1)?,
-        targets,
+        classes: flat_indices(&loss.targets.classes)?.unsqueeze(1)?,
+        loss,
         wanted: [0, 1, 2].map(|index| op.wants(index)),
     };
     // Each sample's gradient is then known but for one factor.
-    let is_early = head.wanted.contains(&true) && head.targets.reduction != Reduction::None;
+    let is_early = head.wanted.contains(&true) && head.loss.targets.reduction != Reduction::None;
     let (losses, early) = if is_early {
         let (losses, sums) = head.losses_and_sums(None)?;
         (losses, Some(sums))
@@ -63,7 +63,7 @@ pub fn linear_cross_entropy_with(
         (head.losses()?, None)
     };
 
-    let loss = head.targets.combine(losses, input.dtype())?;
+    let loss = head.loss.targets.combine(losses, input.dtype())?;
     let shapes = Vec::from_iter(inputs.iter().map(|input| input.shape().clone()));
     let early = Mutex::new(early);
     op.record(loss, move |grad| {
@@ -85,7 +85,7 @@ struct Head {
     bias: Option<Tensor>,
     /// A column.
     classes: Tensor,
-    targets: Targets,
+    loss: ClassLoss,
     wanted: [bool; 3],
 }
 
@@ -113,13 +113,14 @@ impl Head {
     }
 
     fn losses(&self) -> Result<Fresh> {
-        const KERNEL: Kernel = Kernel::rows::<Loss, _, _>();
-        let dtype = self.targets.reduction.term_dtype(self.x.dtype());
+        let dtype = self.loss.targets.reduction.term_dtype(self.x.dtype());
         let mut parts = Vec::new();
         for chunk in self.chunks() {
             let logits = self.logits(&chunk)?;
-            let launch = Launch::new(NAME, &KERNEL, &logits).options(&self.targets.options);
-            let [losses] = launch.read(&logits)?.read(&rows(&self.classes, &chunk)?)?.row_results(dtype).run()?;
+            let classes = rows(&self.classes, &chunk)?;
+            let launch = Launch::new(NAME, &self.loss.kernels.loss, &logits).options(&self.loss.options);
+            let [losses] =
+                launch.read(&logits)?.read(&classes)?.read_all(&self.loss.weights)?.row_results(dtype).run()?;
             parts.push(losses.into_tensor());
         }
         concatenate(&Vec::from_iter(&parts), 0)
@@ -127,7 +128,6 @@ impl Head {
 
     /// The losses, and the unrounded gradients of the sum of the samples' whole losses, each times its row of `factors`.
     fn losses_and_sums(&self, factors: Option<&Tensor>) -> Result<(Fresh, Sums)> {
-        const KERNEL: Kernel = Kernel::rows::<LossAndSlopes, _, _>();
         let dtype = compute_dtype(self.x.dtype());
         let zeros = |like: Option<&Tensor>, is_wanted: bool| {
             like.filter(|_| is_wanted).map(|like| filled(0.0, like.shape(), dtype, like.device())).transpose()
@@ -138,8 +138,10 @@ impl Head {
         let mut parts = Vec::new();
         for chunk in self.chunks() {
             let logits = self.logits(&chunk)?;
-            let launch = Launch::new(NAME, &KERNEL, &logits).options(&self.targets.options);
-            let [losses] = launch.update(&logits)?.read(&rows(&self.classes, &chunk)?)?.row_results(dtype).run()?;
+            let classes = rows(&self.classes, &chunk)?;
+            let launch = Launch::new(NAME, &self.loss.kernels.loss_and_slopes, &logits).options(&self.loss.options);
+            let [losses] =
+                launch.update(&logits)?.read(&classes)?.read_all(&self.loss.weights)?.row_results(dtype).run()?;
             parts.push(losses.into_tensor());
 
             let slopes = logits;
@@ -161,12 +163,12 @@ impl Head {
 
     fn gradients(&self, early: Option<Sums>, grad: &Tensor) -> Result<Sums> {
         let dtype = self.x.dtype();
-        let factor = filled(self.targets.share, (), compute_dtype(dtype), grad.device())?;
+        let factor = filled(self.loss.targets.share, (), compute_dtype(dtype), grad.device())?;
         let mut of_samples = None;
-        if self.targets.reduction == Reduction::None {
+        if self.loss.targets.reduction == Reduction::None {
             of_samples = Some(reshaped(grad, self.classes.shape())?);
         } else {
-            [grad].into_iter().chain(&self.targets.correction).try_for_each(|other| mul_into(&factor, other))?;
+            [grad].into_iter().chain(&self.loss.targets.correction).try_for_each(|other| mul_into(&factor, other))?;
         }
         let sums = match early {
             Some(sums) => sums,

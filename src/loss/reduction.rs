@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Result, Shape};
 
-use crate::backend::sum_rows;
-use crate::config::choice;
+use crate::backend::sum_all;
+use crate::config::{Checked, choice, require};
 use crate::tensor::{Fresh, compute_dtype};
 
 choice! {
@@ -15,10 +15,19 @@ choice! {
         Sum = "sum",
         /// Not at all.
         None = "none",
+        /// Their sum over the size of the first dimension. Only [`kl_div`](super::kl_div) takes it.
+        BatchMean = "batchmean",
     }
 }
 
 impl Reduction {
+    /// For every loss but the Kullback-Leibler divergence.
+    pub(super) fn check_plain(self) -> Checked {
+        let reduction = self;
+        require!(reduction != Self::BatchMean, reduction, "mean, sum or none");
+        Ok(())
+    }
+
     /// What each of `count` losses is multiplied by. Scaling before adding can't overflow.
     pub(super) fn scale(self, count: usize) -> f64 {
         if self == Self::Mean { 1.0 / count.max(1) as f64 } else { 1.0 }
@@ -33,11 +42,6 @@ impl Reduction {
         if self == Self::None {
             return Ok(terms.with_shape(shape));
         }
-        // Rows first, so that a large tensor is summed in parallel.
-        let mut terms = terms.into_tensor();
-        if terms.rank() > 1 {
-            terms = sum_rows(&terms, terms.rank() - 1, terms.dtype())?.into_tensor();
-        }
-        Ok(sum_rows(&terms, 0, dtype)?.with_shape(()))
+        sum_all(&terms.into_tensor(), dtype)
     }
 }

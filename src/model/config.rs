@@ -134,6 +134,8 @@ layer_configs! {
     Embedding(EmbeddingOptions) = "embedding",
     RotaryEmbedding(RotaryEmbeddingOptions) = "rotary_embedding",
     TransformerEncoderLayer(TransformerEncoderLayerOptions) = "transformer_encoder_layer",
+    LSTM(LSTMOptions) = "lstm",
+    GRU(GRUOptions) = "gru",
 }
 
 impl ModelConfig {

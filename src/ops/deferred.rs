@@ -108,7 +108,7 @@ impl Scope {
         let options = self.count(check).map(|number| number as f64);
         let fault = self.fault_on(failed.device())?;
         let launch = Launch::new(check.op, &KERNEL, failed).options(&options);
-        let launch = [failed, details[0], details[1]].into_iter().try_fold(launch, Launch::read)?;
+        let launch = launch.read(failed)?.read_all(details)?;
         let kept = [&fault.check, &fault.call, &fault.details[0], &fault.details[1]];
         let [] = kept.into_iter().try_fold(launch, Launch::update)?.run()?;
         Ok(())

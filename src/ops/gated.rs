@@ -56,7 +56,8 @@ impl Gate {
         let up = x.narrow(axis, if gate_first { half } else { 0 }, half)?;
         op.record(self.value(&gate, &up)?, move |grad| {
             let launch = Launch::new(self.name, &self.backward.both, &gate).read(&gate)?.read(&up)?.read(&grad)?;
-            let [gradient] = launch.write_halves(grad.dtype(), axis, !gate_first).run()?;
+            let [gradient] =
+                launch.write_parts(grad.dtype(), axis, if gate_first { &[0, 1] } else { &[1, 0] }).run()?;
             Ok(vec![Some(gradient.into())])
         })
     }

@@ -3,12 +3,22 @@
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
+use castaway::{LifetimeFree, cast};
 
-use super::clip::{clip, clip_on_device, norm};
+use super::adamw::AdamW;
+use super::base::{AnyOptimizer, Known};
+use super::clip::{clip, clip_on_device, norm, scale};
+use super::finite::check_gradients;
+use super::listing::listing;
 use crate::autograd::backward_keeping_graph;
-use crate::backend::{add, cast};
+use crate::backend::{self, add, first_not_finite};
 use crate::tensor::compute_dtype;
 use crate::tree::Layer;
+
+// SAFETY: the type has no lifetime, and nor has any of its fields.
+unsafe impl LifetimeFree for AnyOptimizer {}
+// SAFETY: as above.
+unsafe impl LifetimeFree for AdamW {}
 
 /// Sums the gradients of a model's trainable parameters, clips them, and hands them to any optimiser.
 ///
@@ -35,6 +45,8 @@ use crate::tree::Layer;
 pub struct Accumulator {
     entries: Vec<Entry>,
     allow_missing: bool,
+    /// Whether that has been found since the last gradient was added.
+    are_finite: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +64,7 @@ impl Accumulator {
         Self {
             entries: trainable.map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(),
             allow_missing: false,
+            are_finite: false,
         }
     }
 
@@ -69,17 +82,29 @@ impl Accumulator {
 
     /// Adds the gradients of one backward pass.
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
-        for Entry { name, parameter, sum } in &mut self.entries {
-            let Some(gradient) = gradients.get(parameter) else { continue };
-            if gradient.shape() != parameter.shape() {
+        for Entry { name, parameter, .. } in &self.entries {
+            if let Some(gradient) = gradients.get(parameter).filter(|gradient| gradient.shape() != parameter.shape()) {
                 bail!("the gradient of {name} has shape {:?}, not {:?}", gradient.dims(), parameter.dims())
             }
+        }
+        self.are_finite = false;
+        for Entry { parameter, sum, .. } in &mut self.entries {
+            let Some(gradient) = gradients.get(parameter) else { continue };
             *sum = Some(match sum {
                 Some(sum) => add(sum, gradient, compute_dtype(parameter.dtype()))?.into_tensor(),
                 None => gradient.detach(),
             });
         }
         Ok(())
+    }
+
+    /// Multiplies the gradients by `factor`, such as one over the number of tokens whose losses were summed.
+    pub fn scale(&mut self, factor: f64) -> Result<()> {
+        if !factor.is_finite() {
+            bail!("scale: the factor must be finite, but is {factor}")
+        }
+        self.are_finite &= factor.abs() <= 1.0;
+        scale(&mut self.sums_mut(), factor)
     }
 
     /// Forgets the gradients.
@@ -99,26 +124,45 @@ impl Accumulator {
 
     /// The Euclidean norm of all gradients together. It waits for a GPU.
     pub fn norm(&self) -> Result<f64> {
-        norm(self.entries.iter().filter_map(|entry| entry.sum.as_ref()))
+        norm(self.sums().map(|(_, sum)| sum))
     }
 
     /// Scales the gradients down to a [`norm`](Self::norm) of at most `max_norm`, as `clip_grad_norm_` does, and
     /// returns the norm that they had. One that is not finite is an error, and leaves them as they are.
     pub fn clip_norm(&mut self, max_norm: f64) -> Result<f64> {
-        clip(&mut self.sums_mut(), max_norm)
+        let norm = clip(&mut self.sums_mut(), max_norm)?;
+        self.are_finite = true;
+        Ok(norm)
     }
 
     /// [`clip_norm`](Self::clip_norm), with the norm as a scalar on the gradients' device, in f32 unless one of them is
     /// f64. Within [`defer_checks`](crate::defer_checks) it doesn't wait for a GPU.
     pub fn clip_norm_on_device(&mut self, max_norm: f64) -> Result<Tensor> {
-        clip_on_device(&mut self.sums_mut(), max_norm)
+        let norm = clip_on_device(&mut self.sums_mut(), max_norm)?;
+        self.are_finite = true;
+        Ok(norm)
     }
 
     fn sums_mut(&mut self) -> Vec<&mut Tensor> {
         self.entries.iter_mut().filter_map(|entry| entry.sum.as_mut()).collect()
     }
 
+    fn sums(&self) -> impl Iterator<Item = (&Entry, &Tensor)> {
+        self.entries.iter().filter_map(|entry| Some((entry, entry.sum.as_ref()?)))
+    }
+
+    /// The first parameter whose gradient holds NaN or infinity. It waits for a GPU.
+    pub(super) fn find_overflow(&mut self) -> Result<Option<String>> {
+        let (entries, sums): (Vec<_>, Vec<_>) = self.sums().unzip();
+        let name = first_not_finite(&sums)?.map(|index| entries[index].name.clone());
+        self.are_finite = name.is_none();
+        Ok(name)
+    }
+
     /// Takes one step of `optimiser`. The gradients stay until [`zero_grad`](Self::zero_grad).
+    ///
+    /// This crate's optimisers get the sums as they are, and any other gets them in their parameters' dtypes. One that
+    /// isn't finite then is an error.
     pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
         let missing = self.missing();
         if !missing.is_empty() && !self.allow_missing {
@@ -128,16 +172,44 @@ impl Accumulator {
             } else {
                 "freeze them before making the accumulator, or use `allow_missing(true)`"
             };
-            bail!("no gradient reached {}; {advice}", missing.join(", "))
+            bail!("no gradient reached {}; {advice}", listing(&missing))
         }
+        match cast!(optimiser, &mut AnyOptimizer).or_else(|other| cast!(other, &mut AdamW).map(|adamw| &mut adamw.base))
+        {
+            Ok(ours) => self.step_ours(ours),
+            Err(other) => self.step_other(other),
+        }
+    }
+
+    fn step_ours(&self, optimiser: &mut AnyOptimizer) -> Result<()> {
         let mut gradients = GradStore::default();
-        for Entry { parameter, sum, .. } in &self.entries {
-            match sum {
-                Some(sum) if sum.dtype() == parameter.dtype() => gradients.insert(parameter, sum.clone()),
-                Some(sum) => gradients.insert(parameter, cast(sum, parameter.dtype())?.into_tensor()),
-                None => None,
-            };
+        for (entry, sum) in self.sums() {
+            gradients.insert(&entry.parameter, sum.clone());
         }
+        if !self.allow_missing && !self.entries.is_empty() && !optimiser.is_reached_by(&gradients) {
+            bail!(
+                "{}: it holds none of {}; make the optimiser after casting, moving or unfreezing the model",
+                optimiser.name(),
+                listing(&Vec::from_iter(self.entries.iter().map(|entry| &entry.name)))
+            )
+        }
+        let name_of = |id| self.entries.iter().find(|entry| entry.parameter.id() == id).map(|entry| entry.name.clone());
+        optimiser.step_knowing(&gradients, Known { are_finite: self.are_finite, name_of: &name_of })
+    }
+
+    fn step_other(&self, optimiser: &mut impl Optimizer) -> Result<()> {
+        let mut gradients = GradStore::default();
+        let mut unchecked = Vec::new();
+        for (Entry { name, parameter, .. }, sum) in self.sums() {
+            let is_rounded = sum.dtype() != parameter.dtype();
+            let gradient = if is_rounded { backend::cast(sum, parameter.dtype())?.into_tensor() } else { sum.clone() };
+            if is_rounded || !self.are_finite {
+                unchecked.push((name, gradient.clone()));
+            }
+            gradients.insert(parameter, gradient);
+        }
+        let tensors = Vec::from_iter(unchecked.iter().map(|(_, gradient)| gradient));
+        check_gradients("step", &tensors, |index| unchecked[index].0.clone())?;
         optimiser.step(&gradients)
     }
 }

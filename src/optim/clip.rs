@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::backend::{Kernel, Launch, add, filled, mul, sum_rows};
+use crate::backend::{Kernel, Launch, add, scaled, sum_rows};
 use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::ops::{Check, is_deferred};
 use crate::tensor::{compute_dtype, elements, transfer, upload};
@@ -30,12 +30,17 @@ pub fn clip(gradients: &mut [&mut Tensor], max_norm: f64) -> Result<f64> {
     }
     let factor = max_norm / (norm + GUARD);
     if factor < 1.0 {
-        for gradient in gradients {
-            let dtype = compute_dtype(gradient.dtype());
-            **gradient = mul(gradient, &filled(factor, (), dtype, gradient.device())?, dtype)?.into_tensor();
-        }
+        scale(gradients, factor)?;
     }
     Ok(norm)
+}
+
+/// Replaces each gradient by its product with `factor`, in f32 or f64.
+pub fn scale(gradients: &mut [&mut Tensor], factor: f64) -> Result<()> {
+    for gradient in gradients {
+        **gradient = scaled(gradient, factor, compute_dtype(gradient.dtype()))?.into_tensor();
+    }
+    Ok(())
 }
 
 /// [`clip`], with the norm on the first gradient's device.
@@ -88,7 +93,7 @@ fn not_finite(norm: f64) -> String {
 }
 
 /// A scalar. Rows come first, so that a large tensor is summed in parallel.
-fn sum_of_squares(gradient: &Tensor) -> Result<Tensor> {
+pub fn sum_of_squares(gradient: &Tensor) -> Result<Tensor> {
     const SQUARES: Kernel = Kernel::rows::<SumOfSquares, _, _>();
     let dtype = compute_dtype(gradient.dtype());
     let [mut sums] = Launch::new("norm", &SQUARES, gradient).read(gradient)?.row_results(dtype).run()?;

@@ -45,14 +45,22 @@ fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
     Ok(start * dtype.size_in_bytes()..end * dtype.size_in_bytes())
 }
 
+/// The bytes of the contiguous tensor that lies in `storage`.
+pub fn run_of<'a>(storage: &'a CpuStorage, layout: &Layout, dtype: DType) -> Result<&'a [u8]> {
+    if layout.dims().contains(&0) {
+        return Ok(&[]);
+    }
+    match bytes_of(storage)?.get(byte_range(layout, dtype)?) {
+        Some(bytes) => Ok(bytes),
+        None => bail!("the tensor's shape reaches past its stored elements"),
+    }
+}
+
 /// Lends the bytes of a contiguous CPU tensor.
 pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { bail!("the tensor is not on the CPU") };
-    match bytes_of(storage)?.get(byte_range(layout, tensor.dtype())?) {
-        Some(bytes) => visit(bytes),
-        None => bail!("the tensor's shape reaches past its stored elements"),
-    }
+    visit(run_of(storage, layout, tensor.dtype())?)
 }
 
 /// A number that almost any change to the elements changes. `None` on a GPU, which it would make the host wait for.

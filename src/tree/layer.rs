@@ -305,7 +305,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// [`save`](Layer::save), with metadata.
     fn save_with(&self, path: &Path, options: &SaveOptions) -> Result<()> {
-        persist::save(self.as_layer(), path, options)
+        persist::save_with(self.as_layer(), path, options, Vec::new())
     }
 
     /// Loads a file, a shard index, or a folder that holds either, strictly and in place: optimisers keep working.

@@ -19,5 +19,5 @@ pub(crate) use display::display_as_layer;
 pub use layer::{AsLayer, Layer, Member, MemberMut, Visitor, VisitorMut};
 pub(crate) use mode::{Mode, stored_mode};
 pub use node::FieldKind;
-pub(crate) use persist::load_from;
-pub(crate) use walk::{has_ties, stored_mode_of};
+pub(crate) use persist::{load_from, save_with};
+pub(crate) use walk::{Kind, has_ties, stored_mode_of, tensors};

@@ -24,7 +24,13 @@ struct StreamState {
     counter: usize,
 }
 
-pub fn save<N: Node + ?Sized>(layer: &N, path: &Path, options: &SaveOptions) -> Result<()> {
+/// The file gets the layer's own records, and `records` too.
+pub fn save_with<N: Node + ?Sized>(
+    layer: &N,
+    path: &Path,
+    options: &SaveOptions,
+    mut records: Vec<(&str, String)>,
+) -> Result<()> {
     check_serializable(layer)?;
     let modules = walk::modules(layer, N::is_serializable);
     let mut states = BTreeMap::new();
@@ -35,7 +41,7 @@ pub fn save<N: Node + ?Sized>(layer: &N, path: &Path, options: &SaveOptions) -> 
         states.insert(path, StreamState { seed, calls, counter });
     }
 
-    let mut records = Vec::from_iter(layer.config_record().map(|config| ("config", config)));
+    records.extend(layer.config_record().map(|config| ("config", config)));
     if !states.is_empty() {
         records.push((RANDOM_STATE, serde_json::to_string(&states).map_err(Error::wrap)?));
     }

@@ -7,22 +7,37 @@ use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use super::node::Node;
 use super::walk::{self, Kind};
 use crate::random::Stream;
-use crate::tensor::{check_float, convert, download, storage_address, transfer, upload};
+use crate::tensor::{check_float, convert, download, record_heir, storage_address, transfer, upload};
 
 fn all_tensors<N: Node + ?Sized>(layer: &N) -> Vec<(String, Tensor)> {
     walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat())
 }
 
-/// Replaces each tensor for which `change` gives another. It is asked once for a tied tensor, and if anything
-/// fails the tree is left as it was.
+/// [`replace`], for new tensors that are still the same parameters. An optimiser that holds the old ones can then tell.
 fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tensor) -> Result<Option<Tensor>>) -> Result<()> {
     let tensors = all_tensors(layer);
-    let mut replacements: HashMap<TensorId, Tensor> = HashMap::new();
-    for (_, old) in &tensors {
+    let replacements = replace(layer, &tensors, change)?;
+    for (name, old) in &tensors {
+        if let Some(new) = replacements.get(&old.id()) {
+            record_heir(name, old, new);
+        }
+    }
+    Ok(())
+}
+
+/// Replaces each of the tree's `tensors` for which `change` gives another. It is asked once for a tied tensor, and if
+/// anything fails the tree is left as it was.
+fn replace<N: Node + ?Sized>(
+    layer: &mut N,
+    tensors: &[(String, Tensor)],
+    change: impl Fn(&Tensor) -> Result<Option<Tensor>>,
+) -> Result<HashMap<TensorId, Tensor>> {
+    let mut replacements = HashMap::new();
+    for (_, old) in tensors {
         replacements.extend(change(old)?.map(|new| (old.id(), new)));
     }
     if replacements.is_empty() {
-        return Ok(());
+        return Ok(replacements);
     }
     // A view of a variable, such as its transpose, can be frozen with it. Nothing else can be done to it.
     for (name, view) in tensors.iter().filter(|(_, tensor)| tensor.track_op() && !tensor.is_variable()) {
@@ -33,7 +48,7 @@ fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tensor) -> Result<Op
             bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
         }
     }
-    let mut replace = |_: &str, layer: &mut N| {
+    let mut swap = |_: &str, layer: &mut N| {
         layer.visit_tensors_mut(&mut |tensor| {
             if let Some(new) = replacements.get(&tensor.id()) {
                 *tensor = new.clone();
@@ -41,8 +56,9 @@ fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tensor) -> Result<Op
         })
     };
     // A layer may refuse a replacement, so a clone goes first.
-    walk::apply(&mut *layer.boxed(), "", &mut replace)?;
-    walk::apply(layer, "", &mut replace)
+    walk::apply(&mut *layer.boxed(), "", &mut swap)?;
+    walk::apply(layer, "", &mut swap)?;
+    Ok(replacements)
 }
 
 /// `new`, as a variable if `old` is one.
@@ -89,7 +105,7 @@ pub fn set_trainable<N: Node + ?Sized>(layer: &mut N, path: &str, trainable: boo
 
 pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
     // Making a variable copies, with no link to the original.
-    rebind(layer, |old| {
+    replace(layer, &all_tensors(layer), |old| {
         let copy = Var::from_tensor(&old.detach())?;
         Ok(Some(if old.is_variable() { copy.into_inner() } else { copy.as_detached_tensor() }))
     })?;

@@ -3,6 +3,7 @@
 mod attention;
 mod conv;
 mod draws;
+mod finite;
 mod folds;
 mod halves;
 mod loops;
@@ -26,6 +27,7 @@ use crate::backend::job::Job;
 use crate::tensor::StorageMut;
 pub use attention::{add_attention_gradients, attend};
 pub use conv::{convolve, correlate};
+pub use finite::first_not_finite;
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
 #[cfg(test)]

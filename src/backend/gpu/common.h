@@ -12,7 +12,7 @@ FUNCTION ushort store_bf16(float value) {
 
 // Laid out as `Arguments` in plan.rs. `dims` and `strides` leave out the last dimension, which runs along a row.
 struct Arguments {
-    real options[64 / sizeof(real)];
+    real options[96 / sizeof(real)];
     uint key[2];
     uint rows;
     uint columns;

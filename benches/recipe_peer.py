@@ -1,0 +1,67 @@
+"""PyTorch's side of the recipe benchmark. It answers one line of JSON on standard input with a line of figures.
+
+Usage: recipe_peer.py THREADS
+"""
+
+import inspect
+import json
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peer import Call, seconds_and_memory
+from torch import nn
+
+CLASSES = 10
+
+
+def build(module: Any, config: dict[str, Any], *arguments: Any, **more: Any) -> Any:
+    options = {key: torch.tensor(value) if isinstance(value, list) else value for key, value in config.items()}
+    return getattr(module, options.pop("type"))(*arguments, **options, **more)
+
+
+def optimiser_steps(work: dict[str, Any]) -> list[Call]:
+    """One for each form that the optimiser has."""
+    dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[work["dtype"]]
+    weights = [torch.randn(work["side"], work["side"], dtype=dtype, requires_grad=True) for _ in range(work["tensors"])]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    arguments = inspect.signature(getattr(torch.optim, work["optimiser"]["type"])).parameters
+    forms = [{}, *({form: True} for form in ("foreach", "fused") if form in arguments)]
+    return [build(torch.optim, work["optimiser"], weights, **form).step for form in forms]
+
+
+def loss_step(work: dict[str, Any]) -> Call:
+    loss = build(nn, work["loss"])
+    samples, classes = work["shape"]
+    x = torch.randn(samples, classes).sigmoid().requires_grad_()
+    target = torch.arange(samples) % classes if work["has_indices"] else torch.randn(samples, classes).sigmoid()
+    return lambda: torch.autograd.grad(loss(x, target), x)
+
+
+def recurrent_step(work: dict[str, Any]) -> Call:
+    layer = build(nn, work["layer"])
+    head = nn.Linear(work["outputs"], CLASSES)
+    x = torch.randn(work["length"], work["batch"], work["width"])
+    targets = torch.arange(work["length"] * work["batch"]) % CLASSES
+    optimiser = torch.optim.AdamW([*layer.parameters(), *head.parameters()], lr=1e-6, fused=True)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        torch.autograd.backward(F.cross_entropy(head(layer(x)[0]).flatten(0, 1), targets))
+        optimiser.step()
+
+    return step
+
+
+def main() -> None:
+    torch.set_num_threads(int(sys.argv[1]))
+    request = json.loads(sys.stdin.readline())
+    work = request["work"]
+    steps = optimiser_steps(work) if "optimiser" in work else [(loss_step if "loss" in work else recurrent_step)(work)]
+    print(*min(seconds_and_memory(request["budget"], step) for step in steps), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+//! Looks through many tensors for NaN and infinity, in one turn of the thread pool.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use candle_core::{DType, Result, Storage, Tensor, bail};
+
+use super::simd::InstructionSet;
+use super::threads;
+use super::vector::{F32Vector, Vectorised};
+use crate::tensor::bytes::run_of;
+use crate::tensor::check_float;
+
+const BYTES_IN_A_TASK: usize = 1 << 17;
+
+/// The index of the first that holds one. They must be contiguous.
+pub fn first_not_finite(tensors: &[Tensor]) -> Result<Option<usize>> {
+    const NAME: &str = "is_finite";
+    let instructions = InstructionSet::current()?;
+    let guards = Vec::from_iter(tensors.iter().map(|tensor| tensor.storage_and_layout().0));
+    let mut parts = Vec::new();
+    for (index, (tensor, storage)) in tensors.iter().zip(&guards).enumerate() {
+        check_float(NAME, tensor.dtype())?;
+        let Storage::Cpu(storage) = &**storage else { bail!("{NAME}: a tensor is not on the CPU") };
+        let bytes = run_of(storage, tensor.layout(), tensor.dtype())?;
+        parts.extend(bytes.chunks(BYTES_IN_A_TASK).map(|bytes| (index, bytes)));
+    }
+    // The caller goes on to read the tensors in order, so the first should be the ones that stay in the cache.
+    parts.reverse();
+
+    let first = AtomicUsize::new(usize::MAX);
+    let is_large = parts.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > BYTES_IN_A_TASK;
+    threads::spread(NAME, parts.len(), is_large, &|tasks| {
+        for (index, bytes) in tasks.map(|task| parts[task]) {
+            let mut found = false;
+            instructions.run(Scan { bytes, dtype: tensors[index].dtype(), found: &mut found });
+            if found {
+                first.fetch_min(index, Relaxed);
+            }
+        }
+    })?;
+    Ok(Some(first.into_inner()).filter(|&index| index < tensors.len()))
+}
+
+struct Scan<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+    found: &'a mut bool,
+}
+
+impl Vectorised for Scan<'_> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        *self.found = match self.dtype {
+            DType::F64 => has_full_exponent(self.bytes, f64::INFINITY.to_bits()),
+            DType::F16 => has_full_exponent(self.bytes, half::f16::INFINITY.to_bits()),
+            DType::BF16 => has_full_exponent(self.bytes, half::bf16::INFINITY.to_bits()),
+            _ => has_full_exponent(self.bytes, f32::INFINITY.to_bits()),
+        };
+    }
+}
+
+/// A maximum of integers, which the compiler vectorises.
+#[inline(always)]
+fn has_full_exponent<T: bytemuck::Pod + Ord + std::ops::BitAnd<Output = T>>(bytes: &[u8], exponent: T) -> bool {
+    let mut largest = T::zeroed();
+    for &bits in bytemuck::cast_slice::<_, T>(bytes) {
+        largest = largest.max(bits & exponent);
+    }
+    largest == exponent
+}

@@ -1,0 +1,113 @@
+//! What the options of a recurrent layer say about its tensors.
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::config::{Checked, require};
+use crate::layer::outline::{Dims, Fitted, expect_channels};
+use crate::ops::{Cell, RecurrentWeights};
+use crate::tensor::{check_float, check_same_device, check_same_dtype, saturating_product};
+
+const MAX_LAYERS: usize = 1024;
+
+/// An LSTM's options, of which a GRU has all but `proj_size`.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub cell: &'static dyn Cell,
+    pub input_size: usize,
+    pub hidden_size: usize,
+    pub num_layers: usize,
+    pub bias: bool,
+    pub batch_first: bool,
+    pub dropout: f64,
+    pub bidirectional: bool,
+    pub proj_size: usize,
+}
+
+pub fn check_options(input_size: usize, hidden_size: usize, num_layers: usize, dropout: f64) -> Checked {
+    require!(input_size > 0, input_size, "at least 1");
+    require!(hidden_size > 0, hidden_size, "at least 1");
+    require!((1..=MAX_LAYERS).contains(&num_layers), num_layers, "from 1 to {MAX_LAYERS}");
+    require!((0.0..=1.0).contains(&dropout), dropout, "from 0 to 1");
+    Ok(())
+}
+
+impl Plan {
+    pub fn directions(&self) -> usize {
+        1 + usize::from(self.bidirectional)
+    }
+
+    /// That of one direction's hidden state.
+    pub fn output_size(&self) -> usize {
+        if self.proj_size > 0 { self.proj_size } else { self.hidden_size }
+    }
+
+    /// Each parameter's name and shape, in the order in which PyTorch lists and draws them.
+    pub fn parameters(&self) -> Vec<(String, Vec<usize>)> {
+        let gates = self.hidden_size.saturating_mul(self.cell.gate_count());
+        let mut all = Vec::new();
+        for layer in 0..self.num_layers {
+            let inputs =
+                if layer == 0 { self.input_size } else { self.output_size().saturating_mul(self.directions()) };
+            let mut kinds = vec![("weight_ih", vec![gates, inputs]), ("weight_hh", vec![gates, self.output_size()])];
+            if self.bias {
+                kinds.extend([("bias_ih", vec![gates]), ("bias_hh", vec![gates])]);
+            }
+            if self.proj_size > 0 {
+                kinds.push(("weight_hr", vec![self.proj_size, self.hidden_size]));
+            }
+            for suffix in &["", "_reverse"][..self.directions()] {
+                all.extend(kinds.iter().map(|(kind, shape)| (format!("{kind}_l{layer}{suffix}"), shape.clone())));
+            }
+        }
+        all
+    }
+
+    /// Checks `parameters`, and deals them out to each direction of each layer.
+    pub fn weights(&self, x: &Tensor, parameters: &[Tensor]) -> Result<Vec<RecurrentWeights>> {
+        let name = self.cell.name();
+        let wanted = self.parameters();
+        if parameters.len() != wanted.len() {
+            bail!("{name}: the options call for {} parameters, but there are {}", wanted.len(), parameters.len())
+        }
+        check_float(name, x.dtype())?;
+        for (parameter, (path, shape)) in parameters.iter().zip(&wanted) {
+            self.check_tensor(x, path, parameter, shape)?;
+        }
+        let of_one = |own: &[Tensor]| RecurrentWeights {
+            input: own[0].clone(),
+            hidden: own[1].clone(),
+            biases: self.bias.then(|| [own[2].clone(), own[3].clone()]),
+            projection: own.last().filter(|_| self.proj_size > 0).cloned(),
+        };
+        Ok(parameters.chunks(parameters.len() / (self.num_layers * self.directions())).map(of_one).collect())
+    }
+
+    pub fn check_tensor(&self, x: &Tensor, role: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
+        let name = self.cell.name();
+        if tensor.dims() != shape {
+            bail!(
+                "{name}: {role} has shape {:?}, but an input of shape {:?} calls for {shape:?}",
+                tensor.dims(),
+                x.dims()
+            )
+        }
+        check_same_dtype(name, ("input", x), (role, tensor))?;
+        check_same_device(name, ("input", x), (role, tensor))
+    }
+
+    pub fn stored_elements(&self) -> usize {
+        let bounded = Self { num_layers: self.num_layers.min(MAX_LAYERS), ..*self };
+        bounded.parameters().into_iter().map(|(_, shape)| saturating_product(shape)).fold(0, usize::saturating_add)
+    }
+
+    /// For an input of two or three dimensions.
+    pub fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
+        let last = dims.len() - 1;
+        expect_channels(&mut dims[last], "input_size", self.input_size)?;
+        if dims[usize::from(self.batch_first && last == 2)] == Some(0) {
+            return Err("the sequence must not be empty".into());
+        }
+        dims[last] = Some(self.output_size().saturating_mul(self.directions()));
+        Ok(dims)
+    }
+}

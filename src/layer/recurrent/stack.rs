@@ -1,0 +1,153 @@
+//! The layers and directions of an LSTM or a GRU.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+
+use super::plan::Plan;
+use crate::activation::DropoutOptions;
+use crate::backend::filled;
+use crate::init::{Init, UniformOptions};
+use crate::layer::parameter::{parameter, stored_parameter};
+use crate::ops::{Recurrence, cat, narrow, reshape, transpose};
+use crate::random::{Generator, Stream};
+use crate::tree::{Field, FieldKind, Visitor, VisitorMut};
+
+/// The parameters, and what the dropout between the layers draws from.
+#[derive(Clone, Debug)]
+pub struct Stack {
+    names: Vec<String>,
+    tensors: Vec<Tensor>,
+    pub stream: Stream,
+}
+
+/// The hidden states, and then any memories. Each has a slice for each layer and direction.
+pub type States = Vec<Tensor>;
+
+fn first_values(plan: &Plan) -> Init {
+    let bound = (plan.hidden_size as f64).sqrt().recip();
+    Init::Uniform(UniformOptions::default().a(-bound).b(bound))
+}
+
+impl Stack {
+    pub fn new(plan: &Plan, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Self> {
+        generator.unless_refused(|generator| {
+            let stream = generator.stream();
+            Self::make(plan, stream, |_, shape| parameter(&first_values(plan), shape, dtype, device, generator))
+        })
+    }
+
+    pub fn from_builder(plan: &Plan, builder: &VarBuilder) -> Result<Self> {
+        Self::make(plan, Stream::default(), |name, shape| stored_parameter(builder, name, shape, &first_values(plan)))
+    }
+
+    fn make(plan: &Plan, stream: Stream, mut make: impl FnMut(&str, Vec<usize>) -> Result<Tensor>) -> Result<Self> {
+        let (names, shapes): (Vec<_>, Vec<_>) = plan.parameters().into_iter().unzip();
+        let tensors = names.iter().zip(shapes).map(|(name, shape)| make(name, shape)).collect::<Result<_>>()?;
+        Ok(Self { names, tensors, stream })
+    }
+
+    pub fn reset(&self, plan: &Plan, generator: &mut Generator) -> Result<()> {
+        self.tensors.iter().try_for_each(|tensor| first_values(plan).fill(tensor, generator))
+    }
+
+    pub fn forward(&self, plan: &Plan, x: &Tensor, states: &[&Tensor], train: bool) -> Result<(Tensor, States)> {
+        run(plan, x, states, &self.tensors, train.then_some(&self.stream))
+    }
+}
+
+impl Field for Stack {
+    fn show<'a>(&'a self, _: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
+        self.names.iter().zip(&self.tensors).for_each(|(name, tensor)| tensor.show(name, kind, visitor));
+    }
+
+    fn lend(&mut self, _: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
+        self.names.iter().zip(&mut self.tensors).try_for_each(|(name, tensor)| tensor.lend(name, kind, visitor))
+    }
+}
+
+/// For the functions of tensors, which have no seed to draw from.
+pub fn run_without_dropout(
+    plan: &Plan,
+    x: &Tensor,
+    states: &[&Tensor],
+    parameters: &[Tensor],
+) -> Result<(Tensor, States)> {
+    if plan.dropout != 0.0 {
+        bail!("{}: dropout is {}, but only the layer can drop anything", plan.cell.name(), plan.dropout)
+    }
+    run(plan, x, states, parameters, None)
+}
+
+/// With no `states` it starts from zeros, and with no `stream` it drops nothing.
+fn run(
+    plan: &Plan,
+    x: &Tensor,
+    states: &[&Tensor],
+    parameters: &[Tensor],
+    stream: Option<&Stream>,
+) -> Result<(Tensor, States)> {
+    let name = plan.cell.name();
+    if !(2..=3).contains(&x.rank()) {
+        bail!("{name}: the input must have 2 or 3 dimensions, but has shape {:?}", x.dims())
+    }
+    if let Err(cause) = plan.output_dims(x.dims().iter().copied().map(Some).collect()) {
+        bail!("{name}: the input has shape {:?}, but {cause}", x.dims())
+    }
+    let weights = plan.weights(x, parameters)?;
+    let mut sequence = match (x.dims(), plan.batch_first) {
+        (&[length, size], _) => reshape(x, (length, 1, size))?,
+        (_, true) => transpose(x, 0, 1)?,
+        (_, false) => x.clone(),
+    };
+    let (length, batch, _) = sequence.dims3()?;
+
+    let sizes = &[plan.output_size(), plan.hidden_size][..1 + usize::from(plan.cell.has_memory())];
+    let state_shape = |size| if x.rank() == 2 { vec![weights.len(), size] } else { vec![weights.len(), batch, size] };
+    for ((state, &size), role) in states.iter().zip(sizes).zip(["the hidden state", "the cell state"]) {
+        plan.check_tensor(x, role, state, &state_shape(size))?;
+    }
+    let first_state = |kind: usize, index| match states.get(kind) {
+        Some(state) => reshape(&narrow(state, 0, index, 1)?, (batch, sizes[kind])),
+        None => filled(0.0, (batch, sizes[kind]), x.dtype(), x.device()),
+    };
+
+    let mut last_states = vec![Vec::new(); sizes.len()];
+    for (layer, directions) in weights.chunks(plan.directions()).enumerate() {
+        let dropout = stream
+            .filter(|_| layer > 0)
+            .and_then(|stream| DropoutOptions::default().p(plan.dropout).call(true, stream));
+        if let Some(dropout) = dropout {
+            sequence = dropout.apply(&sequence, false)?;
+        }
+        let mut outputs = Vec::new();
+        for (direction, weights) in directions.iter().enumerate() {
+            let index = layer * plan.directions() + direction;
+            let is_reversed = direction == 1;
+            let hidden = first_state(0, index)?;
+            let memory = plan.cell.has_memory().then(|| first_state(1, index)).transpose()?;
+            let call = Recurrence {
+                cell: plan.cell,
+                weights,
+                x: &sequence,
+                hidden: &hidden,
+                memory: memory.as_ref(),
+                is_reversed,
+            };
+            let (output, memory) = call.run()?;
+            last_states[0].push(narrow(&output, 0, if is_reversed { 0 } else { length - 1 }, 1)?);
+            if let Some(memory) = memory {
+                last_states[1].push(memory);
+            }
+            outputs.push(output);
+        }
+        sequence = if plan.bidirectional { cat(&outputs, 2)? } else { outputs.remove(0) };
+    }
+
+    if plan.batch_first && x.rank() == 3 {
+        sequence = transpose(&sequence, 0, 1)?;
+    }
+    let mut dims = x.dims().to_vec();
+    dims[x.rank() - 1] = sequence.dim(2)?;
+    let stacked = |(parts, &size): (&Vec<Tensor>, _)| reshape(&cat(parts, 0)?, state_shape(size));
+    Ok((reshape(&sequence, dims)?, last_states.iter().zip(sizes).map(stacked).collect::<Result<_>>()?))
+}

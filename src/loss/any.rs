@@ -1,0 +1,45 @@
+//! A loss that is chosen by a config.
+
+use candle_core::{Result, Tensor};
+
+use super::binary_cross_entropy::{BCEOptions, BCEWithLogitsOptions};
+use super::class_loss::CrossEntropyOptions;
+use super::criterion::Criterion;
+use super::distance::{HuberOptions, L1Options, MSEOptions, SmoothL1Options};
+use super::kl_div::KLDivOptions;
+use super::nll::NLLOptions;
+use crate::config::{Inert, Json, tagged};
+
+const DEPRECATED: &[Inert] =
+    &[Inert { name: "size_average", only: Some(Json::Null) }, Inert { name: "reduce", only: Some(Json::Null) }];
+
+tagged! {
+    /// Any loss, with its options.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// use candle_layers::loss::Loss;
+    ///
+    /// let loss: Loss = serde_json::from_str(r#"{"type": "HuberLoss", "delta": 2}"#)?;
+    /// let value = loss.forward(&Tensor::new(&[3f32], &Device::Cpu)?, &Tensor::new(&[0f32], &Device::Cpu)?)?;
+    /// assert_eq!(value.to_scalar::<f32>()?, 4.0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    Loss: Criterion, "loss", DEPRECATED;
+    CrossEntropy(CrossEntropyOptions) = "cross_entropy_loss",
+    NLL(NLLOptions) = "nll_loss",
+    BCE(BCEOptions) = "bce_loss",
+    BCEWithLogits(BCEWithLogitsOptions) = "bce_with_logits_loss",
+    MSE(MSEOptions) = "mse_loss",
+    L1(L1Options) = "l1_loss",
+    SmoothL1(SmoothL1Options) = "smooth_l1_loss",
+    Huber(HuberOptions) = "huber_loss",
+    KLDiv(KLDivOptions) = "kl_div_loss",
+}
+
+impl Loss {
+    /// The loss of `input` against `target`.
+    pub fn forward(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        self.inner().loss(input, target)
+    }
+}

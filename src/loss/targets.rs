@@ -1,0 +1,112 @@
+//! Class indices as targets: their checks, and each sample's share of the loss.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::reduction::Reduction;
+use super::weights::Weights;
+use crate::backend::{Choice, Kernel, Launch, mul, sum_all};
+use crate::formula::{Map, Real};
+use crate::ops::{Indices, MOST_EXACT, Wording};
+use crate::tensor::{Fresh, check_float, compute_dtype, transfer};
+
+/// The input's dimension of classes, which the targets must lack.
+pub fn class_dim(name: &str, input: &Tensor, targets: &Tensor) -> Result<usize> {
+    let dim = usize::from(input.rank() > 1);
+    let other_dims = input.dims().iter().enumerate().filter(|&(axis, _)| axis != dim).map(|(_, size)| size);
+    if input.rank() == 0 || !other_dims.eq(targets.dims()) {
+        bail!(
+            "{name}: targets of shape {:?} don't fit an input of shape {:?}; class indices have its shape without the classes",
+            targets.dims(),
+            input.dims()
+        )
+    }
+    Ok(dim)
+}
+
+/// Targets that have been checked, or will be when `defer_checks` ends.
+pub struct Targets {
+    /// On the input's device.
+    pub classes: Tensor,
+    pub weights: Option<ClassWeights>,
+    pub reduction: Reduction,
+    /// What each sample's loss is multiplied by.
+    pub share: f64,
+    /// Where only the device knows the mean's divisor, `share` is that of all targets, and this scalar corrects it.
+    pub correction: Option<Tensor>,
+}
+
+pub struct ClassWeights {
+    pub of_classes: Tensor,
+    /// That of each sample's class, and zero for an ignored one.
+    pub of_samples: Tensor,
+}
+
+impl Targets {
+    /// `input` gives the dtype and the device.
+    pub fn new<W: Wording>(
+        targets: &Tensor,
+        class_count: usize,
+        input: &Tensor,
+        weight: &Option<Weights>,
+        ignore_index: i64,
+        reduction: Reduction,
+    ) -> Result<Self> {
+        check_float(W::OP, input.dtype())?;
+        if !targets.dtype().is_int() {
+            bail!("{}: the targets must be integer class indices, but have dtype {}", W::OP, targets.dtype().as_str())
+        }
+        if class_count > MOST_EXACT {
+            bail!("{}: {class_count} classes are more than the limit of {MOST_EXACT}", W::OP)
+        }
+        let of_classes = weight.as_ref().map(|_| Weights::of_classes(weight, class_count, input, W::OP)).transpose()?;
+
+        let indices = Indices { tensor: targets, choices: class_count, ignored: Some(ignore_index) };
+        let is_mean = reduction == Reduction::Mean;
+        let mut counted = targets.elem_count();
+        let mut correction = None;
+        if indices.are_deferred() {
+            let all_over_counted = indices.check_on_device::<W>(compute_dtype(input.dtype()))?;
+            correction = is_mean.then(|| transfer(&all_over_counted, input.device())).transpose()?;
+        } else {
+            counted = indices.check_on_host::<W>()?.into_iter().filter(|&index| index != ignore_index).count();
+        }
+
+        let classes = transfer(&targets.detach(), input.device())?;
+        let share = reduction.scale(counted);
+        let mut weights = None;
+        if let Some(of_classes) = of_classes {
+            let choice = Choice { indices: classes.clone(), dim: classes.rank(), ignored: ignore_index };
+            let of_samples = choice.pick(&of_classes.broadcast_left(classes.shape())?)?;
+            correction = is_mean.then(|| correction_by(&of_samples, share)).transpose()?;
+            weights = Some(ClassWeights { of_classes, of_samples });
+        }
+        Ok(Self { classes, weights, reduction, share, correction })
+    }
+
+    /// The result in `dtype`, from the samples' losses.
+    pub fn combine(&self, losses: Fresh, dtype: DType) -> Result<Fresh> {
+        let shape = self.classes.shape();
+        match &self.correction {
+            Some(factor) => mul(&self.reduction.combine(losses, shape, factor.dtype())?.into_tensor(), factor, dtype),
+            None => self.reduction.combine(losses, shape, dtype),
+        }
+    }
+}
+
+/// What turns `share` into one over the sum of `weights`.
+fn correction_by(weights: &Tensor, share: f64) -> Result<Tensor> {
+    const KERNEL: Kernel = Kernel::map::<Reciprocal, _, _, _>();
+    let sum = sum_all(weights, weights.dtype())?.into_tensor();
+    let [factor] = Launch::new("mean", &KERNEL, &sum).options(&[share]).read(&sum)?.write(sum.dtype()).run()?;
+    Ok(factor.into_tensor())
+}
+
+struct Reciprocal;
+
+impl Map<1, 1, 1> for Reciprocal {
+    /// A mean of nothing is zero.
+    #[inline(always)]
+    fn apply<R: Real>([sum]: [R; 1], [share]: [R; 1]) -> [R; 1] {
+        [R::select(sum.equals(0.0), 0.0, R::from(1.0) / (sum * share))]
+    }
+}

@@ -1,0 +1,78 @@
+//! The GRU's cell. Its gates are reset, update and candidate.
+
+use candle_core::{Result, Tensor};
+
+use super::cell::{Backward, Cell, Forward, State, sigmoid_slope, split, tanh_slope};
+use crate::backend::{Kernel, Launch, unrounded_product};
+use crate::formula::{Map, Real};
+
+pub struct GruCell;
+
+impl Cell for GruCell {
+    fn name(&self) -> &'static str {
+        "GRU"
+    }
+
+    fn gate_count(&self) -> usize {
+        3
+    }
+
+    fn has_memory(&self) -> bool {
+        false
+    }
+
+    fn sums_its_parts(&self) -> bool {
+        false
+    }
+
+    fn forward(&self, gates: &Tensor, before: &State, weight: &Tensor, bias: Option<&Tensor>) -> Result<Forward> {
+        const KERNEL: Kernel = Kernel::map::<Step, _, _, _>();
+        let hidden_gates = unrounded_product(&before.hidden, weight, bias)?;
+        let parts = [split::<3>(gates)?, split::<3>(&hidden_gates)?].concat();
+        let launch = Launch::new(self.name(), &KERNEL, &before.hidden).read_all(&parts)?.read(&before.hidden)?;
+        let [hidden] = launch.write(gates.dtype()).run()?;
+        Ok(Forward { after: State { hidden: hidden.into_tensor(), memory: None }, kept: Some(hidden_gates) })
+    }
+
+    fn backward(&self, gates: &Tensor, before: &State, kept: Option<&Tensor>, grad: &State) -> Result<Backward> {
+        const KERNEL: Kernel = Kernel::map::<StepBack, _, _, _>();
+        let dtype = gates.dtype();
+        let parts = [split::<3>(gates)?, split::<3>(kept.expect("the forward step kept its gates"))?].concat();
+        let launch = Launch::new(self.name(), &KERNEL, &before.hidden).read_all(&parts)?.read(&before.hidden)?;
+        let launch = launch.read(&grad.hidden)?.write_parts(dtype, 1, &[0, 1, 2]).write_parts(dtype, 1, &[0, 1, 2]);
+        let [gates, hidden_gates, hidden] = launch.write(dtype).run()?.map(|gradient| gradient.into_tensor());
+        Ok(Backward { gates, hidden_gates: Some(hidden_gates), hidden: Some(hidden), memory: None })
+    }
+}
+
+/// The three gates, from the input's parts and then the hidden state's.
+#[inline(always)]
+fn open<R: Real>(parts: [R; 6]) -> [R; 3] {
+    let reset = (parts[0] + parts[3]).sigmoid();
+    [reset, (parts[1] + parts[4]).sigmoid(), reset.mul_add(parts[5], parts[2]).tanh()]
+}
+
+/// From the gates' parts and the hidden state to the next.
+struct Step;
+
+impl Map<7, 1, 0> for Step {
+    #[inline(always)]
+    fn apply<R: Real>([parts @ .., hidden]: [R; 7], _: [R; 0]) -> [R; 1] {
+        let [_, update, candidate] = open(parts);
+        [(hidden - candidate).mul_add(update, candidate)]
+    }
+}
+
+/// From the inputs of [`Step`] and the gradient of its output to those of its inputs.
+struct StepBack;
+
+impl Map<8, 7, 0> for StepBack {
+    #[inline(always)]
+    fn apply<R: Real>([parts @ .., hidden, grad]: [R; 8], _: [R; 0]) -> [R; 7] {
+        let [reset, update, candidate] = open(parts);
+        let of_candidate = grad.mul_add(-update, grad) * tanh_slope(candidate);
+        let of_reset = of_candidate * parts[5] * sigmoid_slope(reset);
+        let of_update = grad * (hidden - candidate) * sigmoid_slope(update);
+        [of_reset, of_update, of_candidate, of_reset, of_update, of_candidate * reset, grad * update]
+    }
+}

@@ -1,0 +1,11 @@
+//! One direction of one layer of an LSTM or a GRU, over a whole sequence, as one op.
+
+mod cell;
+mod gru;
+mod lstm;
+mod sweep;
+
+pub use cell::Cell;
+pub use gru::GruCell;
+pub use lstm::LstmCell;
+pub use sweep::{Recurrence, RecurrentWeights};

@@ -1,0 +1,223 @@
+//! Runs a cell along a sequence, and back again.
+//!
+//! Only the hidden state's product is taken step by step. The input's, and those for the weights' gradients, are taken
+//! once for the whole sequence. Half types are widened first, so the state is never rounded on its way.
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use super::cell::{Backward, Cell, State};
+use crate::autograd::{Gradient, Op, Term, Terms};
+use crate::backend::{
+    add, add_into, add_product_into, cast, concatenate, dense, filled, product, sum_columns, unrounded_product,
+};
+use crate::tensor::{compute_dtype, is_half};
+
+#[derive(Clone)]
+pub struct RecurrentWeights {
+    pub input: Tensor,
+    pub hidden: Tensor,
+    /// For the same two.
+    pub biases: Option<[Tensor; 2]>,
+    /// What an LSTM's output goes through before it is the hidden state.
+    pub projection: Option<Tensor>,
+}
+
+/// The caller has checked that its tensors fit each other.
+pub struct Recurrence<'a> {
+    pub cell: &'static dyn Cell,
+    pub weights: &'a RecurrentWeights,
+    /// `(length, batch, features)`, and not empty along the first.
+    pub x: &'a Tensor,
+    /// The first states, each `(batch, size)`.
+    pub hidden: &'a Tensor,
+    pub memory: Option<&'a Tensor>,
+    pub is_reversed: bool,
+}
+
+/// The places of the op's inputs. One that is absent has a stand-in that wants no gradient.
+#[derive(Clone, Copy)]
+enum Operand {
+    Sequence,
+    Hidden,
+    Memory,
+    InputWeight,
+    HiddenWeight,
+    InputBias,
+    HiddenBias,
+    Projection,
+}
+
+const INPUTS: usize = 8;
+
+impl Recurrence<'_> {
+    /// The hidden state after each step, and the last memory if the cell has one.
+    pub fn run(self) -> Result<(Tensor, Option<Tensor>)> {
+        let RecurrentWeights { input, hidden, biases, projection } = self.weights;
+        let absent = self.x.detach();
+        let [input_bias, hidden_bias] = biases.as_ref().map_or([&absent; 2], <[_; 2]>::each_ref);
+        let memory = self.memory.unwrap_or(&absent);
+        let projection = projection.as_ref().unwrap_or(&absent);
+        let inputs: [_; INPUTS] = [self.x, self.hidden, memory, input, hidden, input_bias, hidden_bias, projection];
+        let op = Op::new(self.cell.name(), &inputs);
+
+        let dtype = self.x.dtype();
+        let (sweep, hiddens, last) = Sweep::forward(&self, std::array::from_fn(|index| op.wants(index)))?;
+        let (length, batch, _) = self.x.dims3()?;
+        let mut sequence = concatenate(&Vec::from_iter(&hiddens), 0)?;
+        if is_half(dtype) {
+            sequence = cast(&sequence.into_tensor(), dtype)?;
+        }
+        let mut outputs = vec![sequence.with_shape((length, batch, last.hidden.dim(1)?))];
+        outputs.extend(last.memory.map(|memory| cast(&memory, dtype)).transpose()?);
+
+        let mut outputs = op.record_many(outputs, move |gradients| sweep.backward(gradients))?.into_iter();
+        Ok((outputs.next().expect("it was recorded"), outputs.next()))
+    }
+}
+
+/// What the backward pass reads, in f32 or f64. A matrix has a row for each step and sample.
+struct Sweep {
+    cell: &'static dyn Cell,
+    is_reversed: bool,
+    wanted: [bool; INPUTS],
+    /// Those of the input.
+    shape: Shape,
+    dtype: DType,
+    x: Tensor,
+    weights: RecurrentWeights,
+    gates: Tensor,
+    /// In the order of the sequence.
+    steps: Vec<Step>,
+}
+
+struct Step {
+    before: State,
+    kept: Option<Tensor>,
+    unprojected: Option<Tensor>,
+}
+
+fn joined<'a>(matrices: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
+    Ok(concatenate(&Vec::from_iter(matrices), 0)?.into_tensor())
+}
+
+impl Sweep {
+    /// Also gives the hidden state after each step, and the last state.
+    fn forward(call: &Recurrence, wanted: [bool; INPUTS]) -> Result<(Self, Vec<Tensor>, State)> {
+        let &Recurrence { cell, is_reversed, .. } = call;
+        let wide = compute_dtype(call.x.dtype());
+        let widened = |tensor: &Tensor| dense(&tensor.detach(), wide);
+        let weights = RecurrentWeights {
+            input: widened(&call.weights.input)?,
+            hidden: widened(&call.weights.hidden)?,
+            biases: None,
+            projection: call.weights.projection.as_ref().map(widened).transpose()?,
+        };
+        let (input_bias, hidden_bias) = match &call.weights.biases {
+            Some([input, hidden]) if cell.sums_its_parts() => (Some(add(input, hidden, wide)?.into_tensor()), None),
+            Some([input, hidden]) => (Some(widened(input)?), Some(widened(hidden)?)),
+            None => (None, None),
+        };
+        let (length, batch, features) = call.x.dims3()?;
+        let x = widened(call.x)?.reshape((length * batch, features))?;
+        let gates = unrounded_product(&x, &weights.input.t()?, input_bias.as_ref())?;
+
+        // A product of few rows is fastest where the other side's rows are contiguous, which repays a copy.
+        let transposed = |weight: &Tensor| if length > 1 { dense(&weight.t()?, wide) } else { weight.t() };
+        let hidden_weight = transposed(&weights.hidden)?;
+        let projection = weights.projection.as_ref().map(transposed).transpose()?;
+        let mut state = State { hidden: widened(call.hidden)?, memory: call.memory.map(widened).transpose()? };
+        let mut steps = Vec::new();
+        let mut hiddens = Vec::new();
+        for time in order(length, is_reversed) {
+            let gates = gates.narrow(0, time * batch, batch)?;
+            let mut next = cell.forward(&gates, &state, &hidden_weight, hidden_bias.as_ref())?;
+            let mut unprojected = None;
+            if let Some(projection) = &projection {
+                let projected = product(&next.after.hidden, projection)?;
+                unprojected = Some(std::mem::replace(&mut next.after.hidden, projected));
+            }
+            hiddens.push(next.after.hidden.clone());
+            let before = std::mem::replace(&mut state, next.after);
+            if wanted.contains(&true) {
+                steps.push(Step { before, kept: next.kept, unprojected });
+            }
+        }
+        if is_reversed {
+            steps.reverse();
+            hiddens.reverse();
+        }
+        let (shape, dtype) = (call.x.shape().clone(), call.x.dtype());
+        Ok((Self { cell, is_reversed, wanted, shape, dtype, x, weights, gates, steps }, hiddens, state))
+    }
+
+    fn backward(&self, gradients: Vec<Option<Gradient>>) -> Result<Terms> {
+        let (length, batch, _) = self.shape.dims3()?;
+        let wide = self.x.dtype();
+        let own_copy = |gradient: Option<&Gradient>, shape: Shape| match gradient {
+            Some(gradient) => Ok(cast(gradient, wide)?.with_shape(shape).into_tensor()),
+            None => filled(0.0, shape, wide, self.x.device()),
+        };
+        let State { hidden, memory } = &self.steps[0].before;
+        // Each step adds to the gradient of the hidden state before it.
+        let of_hiddens = own_copy(gradients[0].as_ref(), (length * batch, hidden.dim(1)?).into())?;
+        let of_first_hidden = own_copy(None, hidden.shape().clone())?;
+        let mut of_memory =
+            memory.as_ref().map(|memory| own_copy(gradients[1].as_ref(), memory.shape().clone())).transpose()?;
+
+        let rows = |matrix: &Tensor, time: usize| matrix.narrow(0, time * batch, batch);
+        let times = Vec::from_iter(order(length, !self.is_reversed));
+        let mut of_gates = Vec::new();
+        for (turn, &time) in times.iter().enumerate() {
+            let Step { before, kept, .. } = &self.steps[time];
+            let mut hidden = rows(&of_hiddens, time)?;
+            if let Some(projection) = &self.weights.projection {
+                hidden = product(&hidden, projection)?;
+            }
+            let grad = State { hidden, memory: of_memory };
+            let Backward { gates, hidden_gates, hidden, memory } =
+                self.cell.backward(&rows(&self.gates, time)?, before, kept.as_ref(), &grad)?;
+            of_memory = memory;
+
+            let earlier = times.get(turn + 1).map_or(Ok(of_first_hidden.clone()), |&time| rows(&of_hiddens, time))?;
+            add_product_into(&earlier, hidden_gates.as_ref().unwrap_or(&gates), &self.weights.hidden)?;
+            hidden.iter().try_for_each(|direct| add_into(&earlier, direct))?;
+            of_gates.push((gates, hidden_gates));
+        }
+        if !self.is_reversed {
+            of_gates.reverse();
+        }
+
+        let of_input_gates = joined(of_gates.iter().map(|(gates, _)| gates))?;
+        let of_hidden_gates = match self.cell.sums_its_parts() {
+            true => of_input_gates.clone(),
+            false => joined(of_gates.iter().flat_map(|(_, gates)| gates))?,
+        };
+        drop(of_gates);
+        let term = |operand: Operand, gradient: &dyn Fn() -> Result<Tensor>| -> Result<Option<Term>> {
+            if !self.wanted[operand as usize] {
+                return Ok(None);
+            }
+            Ok(Some(Gradient::exclusive(dense(&gradient()?, self.dtype)?).into()))
+        };
+        let summed = |gates| Ok(sum_columns(gates, wide)?.into_tensor());
+        Ok(vec![
+            term(Operand::Sequence, &|| product(&of_input_gates, &self.weights.input)?.reshape(&self.shape))?,
+            term(Operand::Hidden, &|| Ok(of_first_hidden.clone()))?,
+            term(Operand::Memory, &|| Ok(of_memory.clone().expect("only a memory wants one")))?,
+            term(Operand::InputWeight, &|| product(&of_input_gates.t()?, &self.x))?,
+            term(Operand::HiddenWeight, &|| {
+                product(&of_hidden_gates.t()?, &joined(self.steps.iter().map(|step| &step.before.hidden))?)
+            })?,
+            term(Operand::InputBias, &|| summed(&of_input_gates))?,
+            term(Operand::HiddenBias, &|| summed(&of_hidden_gates))?,
+            term(Operand::Projection, &|| {
+                product(&of_hiddens.t()?, &joined(self.steps.iter().flat_map(|step| &step.unprojected))?)
+            })?,
+        ])
+    }
+}
+
+/// The places in a sequence, as they are visited.
+fn order(length: usize, is_reversed: bool) -> impl Iterator<Item = usize> {
+    (0..length).map(move |turn| if is_reversed { length - 1 - turn } else { turn })
+}

@@ -1,0 +1,263 @@
+//! What every optimiser shares: its weights, their state, and the checks before a step.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, TensorId, Var, bail};
+use candle_nn::Optimizer;
+
+use super::config::OptimizerConfig;
+use super::finite::check_gradients;
+use super::groups::{Place, places};
+use super::listing::listing;
+use super::schedule::Schedule;
+use super::slot::Slot;
+use super::state_file::{self, Owed, Saved, named};
+use crate::autograd::backward_keeping_graph;
+use crate::config::Setting;
+use crate::tensor::Watch;
+use crate::tree::Layer;
+
+/// Any optimiser, from [`OptimizerConfig::build`]. It updates each weight in place, in one pass.
+///
+/// - Half-precision weights have their state in f32, and with it what rounding them has left over. So small updates add
+///   up as they would in f32.
+/// - A gradient that isn't finite is an error, and then nothing changes. The host waits for a GPU to find one, except
+///   within [`defer_checks`](crate::defer_checks).
+/// - So is a gradient for a parameter that was cast, moved or unfrozen after the optimiser was made.
+/// - As in PyTorch, a parameter with no gradient is left alone and does not count the step.
+///   [`Accumulator`](super::Accumulator) names such parameters.
+#[derive(Debug)]
+pub struct AnyOptimizer {
+    pub(super) config: OptimizerConfig,
+    /// Those of the next step, as [`OptimizerConfig::method`] counts the groups.
+    pub(super) rates: Vec<f64>,
+    pub(super) slots: Vec<Slot>,
+    watch: Watch,
+    /// The weights that a loaded state belongs to, while the model is yet to get them.
+    owed: Option<Owed>,
+}
+
+/// What a caller knows about the gradients that it hands over.
+#[derive(Clone, Copy)]
+pub struct Known<'a> {
+    pub are_finite: bool,
+    pub name_of: &'a dyn Fn(TensorId) -> Option<String>,
+}
+
+impl OptimizerConfig {
+    /// An optimiser of the parameters that are trainable now. `model` may be a `VarMap`.
+    pub fn build(&self, model: &dyn Layer) -> Result<AnyOptimizer> {
+        self.build_with(model, |_| Ok(()))
+    }
+
+    /// [`build`](Self::build), after the model was cast, moved or unfrozen. A parameter takes over the state that
+    /// `earlier` has under its name, if that is of the same kind and shape.
+    pub fn rebuild(&self, model: &dyn Layer, earlier: &AnyOptimizer) -> Result<AnyOptimizer> {
+        let by_name: HashMap<_, _> = earlier.slots.iter().map(|slot| (&slot.name, slot)).collect();
+        self.build_with(model, |slot| {
+            let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
+            let [now, then] = [self.method(slot.place.group), earlier.config.method(same.place.group)];
+            let fits = now.name() == then.name() && now.state_names() == then.state_names();
+            if fits && slot.weight.shape() == same.weight.shape() { slot.take_over(same) } else { Ok(()) }
+        })
+    }
+
+    fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
+        let name = self.method(0).name();
+        let places = self.check().and_then(|()| places(model, self)).map_err(|error| error.of(name))?;
+        let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
+        let (trainable, frozen): (Vec<_>, Vec<_>) = floats.partition(|(_, tensor)| tensor.is_variable());
+        if trainable.is_empty() {
+            bail!("{name}: this {} has no trainable parameter", model.name())
+        }
+        let mut slots = Vec::new();
+        for (path, weight) in trainable {
+            let place = places[&path];
+            let mut slot = Slot::new(Some(path), weight, place);
+            prepare(&mut slot)?;
+            slots.push(slot.equipped(self)?);
+        }
+        Ok(AnyOptimizer::of_slots(self.clone(), slots, frozen.iter().map(|(_, tensor)| tensor)))
+    }
+}
+
+impl AnyOptimizer {
+    fn of_slots<'a>(config: OptimizerConfig, slots: Vec<Slot>, frozen: impl Iterator<Item = &'a Tensor>) -> Self {
+        let watch = Watch::new(slots.iter().map(|slot| &slot.weight), frozen);
+        Self { rates: config.base_rates().collect(), config, slots, watch, owed: None }
+    }
+
+    /// The options, with each group's base rate.
+    pub fn config(&self) -> &OptimizerConfig {
+        &self.config
+    }
+
+    /// The rates of the next step: that of the parameters in no group, and then each group's.
+    pub fn learning_rates(&self) -> &[f64] {
+        &self.rates
+    }
+
+    /// Gives every group the rate that `schedule` has for its base rate at `step`.
+    pub fn follow(&mut self, schedule: &Schedule, step: usize) {
+        self.rates = self.config.base_rates().map(|base| schedule.learning_rate(base, step)).collect();
+    }
+
+    /// Saves the options, the rates and all state as safetensors, under the names that `model` gives its parameters. The
+    /// old file stays whole on failure. [`Run`](super::Run) saves the model and the optimiser as one.
+    pub fn save(&self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
+        self.to_save(model)?.write(path.as_ref())
+    }
+
+    /// Restores all that [`save`](Self::save) wrote. Load the model first: it must have the weights that it had then. If
+    /// anything doesn't fit, nothing changes.
+    pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
+        let saved = Saved::open(path.as_ref())?;
+        saved.owed(&named(&self.slots, model, self.name())?).check()?;
+        self.restore(model, saved)
+    }
+
+    pub(super) fn to_save(&self, model: &dyn Layer) -> Result<state_file::Draft> {
+        self.check_ready()?;
+        state_file::Draft::new(&self.config, &self.rates, &named(&self.slots, model, self.name())?)
+    }
+
+    /// Loads the state, whatever weights the model has.
+    pub(super) fn restore(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
+        (self.config, self.rates, self.slots) = saved.fill(named(&self.slots, model, self.name())?, model)?;
+        self.owed = None;
+        Ok(())
+    }
+
+    /// [`load`](Self::load), where the model's weights may follow before the next step.
+    pub(super) fn load_ahead(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
+        let owed = saved.owed(&named(&self.slots, model, self.name())?);
+        self.restore(model, saved)?;
+        self.owed = owed.check().is_err().then_some(owed);
+        Ok(())
+    }
+
+    pub(super) fn holds(&self) -> HashSet<TensorId> {
+        self.slots.iter().map(|slot| slot.weight.id()).collect()
+    }
+
+    pub(super) fn is_reached_by(&self, gradients: &GradStore) -> bool {
+        self.slots.iter().any(|slot| gradients.get(&slot.weight).is_some())
+    }
+
+    pub(super) fn name(&self) -> &'static str {
+        self.config.method(0).name()
+    }
+
+    fn check_ready(&self) -> Result<()> {
+        if let Some(rate) = self.rates.iter().find(|rate| !(rate.is_finite() && **rate >= 0.0)) {
+            bail!("{}: lr must be finite and at least 0, but is {rate}", self.name())
+        }
+        self.config.check().map_err(|error| error.of(self.name()))?;
+        self.owed.as_ref().map_or(Ok(()), Owed::check)
+    }
+
+    /// The parameters whose gradients went to a new variable, and not to the one that is held here.
+    fn replaced(&self, gradients: &GradStore, known: Known) -> Vec<String> {
+        let mut names = Vec::new();
+        for heir in self.watch.heirs().into_iter().filter(|heir| gradients.get_id(heir.id).is_some()) {
+            let slot = heir.of.map(|index| &self.slots[index]);
+            if slot.is_none_or(|slot| gradients.get(&slot.weight).is_none()) {
+                let name = slot.and_then(|slot| slot.name.clone()).or_else(|| (known.name_of)(heir.id));
+                names.push(name.unwrap_or(heir.path));
+            }
+        }
+        names
+    }
+
+    fn label(&self, index: usize, known: Known) -> String {
+        let Slot { name, weight, .. } = &self.slots[index];
+        let name = name.clone().or_else(|| (known.name_of)(weight.id()));
+        name.unwrap_or_else(|| format!("variable {index}, of shape {:?},", weight.dims()))
+    }
+
+    pub(super) fn step_knowing(&mut self, gradients: &GradStore, known: Known) -> Result<()> {
+        // Everything is checked first, so that a refused step changes nothing.
+        let name = self.name();
+        self.check_ready()?;
+        let replaced = self.replaced(gradients, known);
+        if !replaced.is_empty() {
+            bail!(
+                "{name}: it can't train {}, which the model has cast, moved or unfrozen since; make the optimiser again",
+                listing(&replaced)
+            )
+        }
+        let due = self.slots.iter().enumerate().filter_map(|(index, slot)| Some((index, gradients.get(&slot.weight)?)));
+        let (indices, due): (Vec<usize>, Vec<&Tensor>) = due.unzip();
+        for (&index, gradient) in indices.iter().zip(&due) {
+            if let Some(objection) = self.slots[index].objection(gradient) {
+                bail!("{name}: the gradient of {} {objection}", self.label(index, known))
+            }
+        }
+        if !known.are_finite {
+            check_gradients(name, &due, |place| self.label(indices[place], known))?;
+        }
+
+        self.owed = None;
+        for (index, gradient) in indices.into_iter().zip(due) {
+            self.slots[index].step(gradient, &self.config, &self.rates)?;
+        }
+        Ok(())
+    }
+}
+
+const NOTHING_KNOWN: Known = Known { are_finite: false, name_of: &|_| None };
+
+impl Optimizer for AnyOptimizer {
+    type Config = OptimizerConfig;
+
+    /// Variables have no paths, so groups need [`OptimizerConfig::build`]. A variable that is given twice is updated
+    /// once, and one that is not a float is left out.
+    fn new(variables: Vec<Var>, config: OptimizerConfig) -> Result<Self> {
+        let name = config.method(0).name();
+        config.check().map_err(|error| error.of(name))?;
+        if !config.groups.is_empty() {
+            bail!("{name}: groups are chosen by path, and variables have none; use `OptimizerConfig::build`")
+        }
+        let mut seen = HashSet::new();
+        let weights = variables.into_iter().map(Var::into_inner);
+        let slots = weights.filter(|weight| weight.dtype().is_float() && seen.insert(weight.id())).map(|weight| {
+            let place = Place::of_unnamed(&weight, &config);
+            Slot::new(None, weight, place).equipped(&config)
+        });
+        let slots = slots.collect::<Result<_>>()?;
+        Ok(Self::of_slots(config, slots, std::iter::empty()))
+    }
+
+    fn step(&mut self, gradients: &GradStore) -> Result<()> {
+        self.step_knowing(gradients, NOTHING_KNOWN)
+    }
+
+    /// A loss that depends on none of the variables is an error, since nothing would be learnt.
+    fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        let gradients = backward_keeping_graph(loss)?;
+        if !self.is_reached_by(&gradients) {
+            let cause = match &self.replaced(&gradients, NOTHING_KNOWN)[..] {
+                [] => "did the model run under `no_grad`, or was it frozen since the optimiser was made?".into(),
+                names => {
+                    format!("the model has cast, moved or unfrozen {} since; make the optimiser again", listing(names))
+                }
+            };
+            bail!("{}: no gradient reached any of its variables; {cause}", self.name())
+        }
+        self.step(&gradients)
+    }
+
+    /// That of the parameters in no group.
+    fn learning_rate(&self) -> f64 {
+        self.rates[0]
+    }
+
+    /// Sets that of the parameters in no group. The groups keep the ratios of their base rates to it, unless its own is 0.
+    fn set_learning_rate(&mut self, lr: f64) {
+        let own = self.config.method(0).common().lr;
+        let scaled = |base: f64| if own == 0.0 { lr } else { lr * (base / own) };
+        self.rates = self.config.base_rates().map(scaled).collect();
+    }
+}

@@ -1,0 +1,161 @@
+//! An optimiser described as data.
+
+use super::adam::{AdamOptions, AdamWOptions};
+use super::method::Method;
+use super::muon::MuonOptions;
+use super::rmsprop::RMSpropOptions;
+use super::sgd::SGDOptions;
+use crate::config::{Checked, Fields, Inert, Invalid, Json, Setting, expected, require, serde_by_setting, tagged};
+
+const MAX_GROUPS: usize = 10_000;
+const DECAY_FIELD: &str = "decay_biases_and_norms";
+/// They choose among PyTorch's implementations.
+const INERT: &[Inert] = &[
+    Inert { name: "foreach", only: None },
+    Inert { name: "fused", only: None },
+    Inert { name: "capturable", only: None },
+    Inert { name: "differentiable", only: Some(Json::Bool(false)) },
+];
+
+tagged! {
+    /// Any optimiser's options.
+    Algorithm: Method, "optimiser", INERT;
+    SGD(SGDOptions) = "sgd",
+    Adam(AdamOptions) = "adam",
+    AdamW(AdamWOptions) = "adamw",
+    RMSprop(RMSpropOptions) = "rmsprop",
+    Muon(MuonOptions) = "muon",
+}
+
+/// An optimiser, and any groups of parameters that have options of their own.
+///
+/// In JSON the algorithm's fields stand beside the others. A group takes those that it leaves out from there, unless it
+/// has a `type`:
+///
+/// ```json
+/// {"type": "AdamW", "lr": 1e-4, "decay_biases_and_norms": false, "groups": [{"params": ["head"], "lr": 1e-2}]}
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OptimizerConfig {
+    /// For the parameters that are in no group.
+    pub algorithm: Algorithm,
+    /// A parameter belongs to the first that matches it. There may be 10,000.
+    pub groups: Vec<ParamGroup>,
+    /// Whether weight decay reaches the parameters of norms, those whose names have `bias` in their last part, and all
+    /// others with fewer than two dimensions. It does by default, as in PyTorch.
+    pub decay_biases_and_norms: bool,
+}
+
+/// Parameters that are chosen by path, and their options.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ParamGroup {
+    /// The paths of parameters, or of layers for all below them. A `*` stands for any text, and a `?` for one character.
+    /// A path that matches nothing is an error.
+    pub params: Vec<String>,
+    /// It may be another optimiser than the rest have.
+    pub algorithm: Algorithm,
+}
+
+impl OptimizerConfig {
+    /// The same options for all parameters.
+    pub fn new(algorithm: impl Into<Algorithm>) -> Self {
+        Self { algorithm: algorithm.into(), groups: Vec::new(), decay_biases_and_norms: true }
+    }
+
+    /// Adds a [`ParamGroup`].
+    #[must_use]
+    pub fn group(mut self, params: impl IntoIterator<Item: Into<String>>, algorithm: impl Into<Algorithm>) -> Self {
+        self.groups
+            .push(ParamGroup { params: params.into_iter().map(Into::into).collect(), algorithm: algorithm.into() });
+        self
+    }
+
+    /// Sets [`decay_biases_and_norms`](#structfield.decay_biases_and_norms).
+    #[must_use]
+    pub fn decay_biases_and_norms(self, decay_biases_and_norms: bool) -> Self {
+        Self { decay_biases_and_norms, ..self }
+    }
+
+    /// That of group `index`, where the parameters that are in none count as group 0.
+    pub(super) fn method(&self, index: usize) -> &dyn Method {
+        index.checked_sub(1).map_or(&self.algorithm, |index| &self.groups[index].algorithm).inner()
+    }
+
+    /// Each group's own learning rate, in the same order.
+    pub(super) fn base_rates(&self) -> impl Iterator<Item = f64> {
+        (0..=self.groups.len()).map(|index| self.method(index).common().lr)
+    }
+}
+
+pub fn at_group(index: usize) -> impl Fn(Invalid) -> Invalid {
+    move |error| error.within(format_args!("groups[{index}]"))
+}
+
+fn check_group_count(count: usize) -> Checked {
+    if count > MAX_GROUPS {
+        return Err(Invalid::new(format!("there are more than the limit of {MAX_GROUPS}")).within("groups"));
+    }
+    Ok(())
+}
+
+impl ParamGroup {
+    fn read(json: Json, others: &Algorithm) -> Checked<Self> {
+        let mut fields = Fields::of_any(json)?;
+        let params = fields.required("params")?;
+        let Json::Object(own) = fields.rest() else { unreachable!("fields are an object") };
+        let has_type = own.iter().any(|(name, _)| name == "type");
+        let options = if has_type { Json::Object(own) } else { others.write().with_fields(own) };
+        Ok(Self { params, algorithm: Algorithm::read(options)? })
+    }
+
+    fn write(&self) -> Json {
+        self.algorithm.write().with_fields([("params".into(), self.params.write())])
+    }
+
+    fn check(&self) -> Checked {
+        let params = self.params.clone();
+        require!(!params.is_empty(), params, "at least one path");
+        self.algorithm.check()
+    }
+}
+
+impl Setting for OptimizerConfig {
+    fn read(json: Json) -> Checked<Self> {
+        let mut fields = Fields::of_any(json)?;
+        let decay_biases_and_norms = fields.optional(DECAY_FIELD)?.unwrap_or(true);
+        let groups = match fields.take("groups") {
+            None | Some(Json::Null) => Vec::new(),
+            Some(Json::List(groups)) => groups,
+            Some(other) => return Err(expected("a list", &other).within("groups")),
+        };
+        check_group_count(groups.len())?;
+        let algorithm = Algorithm::read(fields.rest())?;
+        let groups = groups
+            .into_iter()
+            .enumerate()
+            .map(|(index, json)| ParamGroup::read(json, &algorithm).map_err(at_group(index)));
+        let config = Self { groups: groups.collect::<Checked<_>>()?, algorithm, decay_biases_and_norms };
+        config.check().map(|()| config)
+    }
+
+    fn write(&self) -> Json {
+        let mut fields = Vec::new();
+        if !self.decay_biases_and_norms {
+            fields.push((DECAY_FIELD.into(), Json::Bool(false)));
+        }
+        if !self.groups.is_empty() {
+            fields.push(("groups".into(), Json::List(self.groups.iter().map(ParamGroup::write).collect())));
+        }
+        self.algorithm.write().with_fields(fields)
+    }
+
+    fn check(&self) -> Checked {
+        check_group_count(self.groups.len())?;
+        self.algorithm.check()?;
+        self.groups.iter().enumerate().try_for_each(|(index, group)| group.check().map_err(at_group(index)))
+    }
+}
+
+serde_by_setting!(OptimizerConfig);

@@ -1,0 +1,98 @@
+//! One weight, and what an optimiser keeps for it.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::config::OptimizerConfig;
+use super::groups::Place;
+use super::method::{Common, Update};
+use crate::backend::cast;
+use crate::tensor::{check_float, compute_dtype, is_half, storage_address, transfer};
+
+pub const REMAINDER: &str = "remainder";
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    /// Its path, where the optimiser has seen the model.
+    pub name: Option<String>,
+    pub weight: Tensor,
+    pub place: Place,
+    /// In the order of its method's `state_names`, in f32 or f64.
+    pub state: Vec<Tensor>,
+    pub remainder: Option<Tensor>,
+    pub steps: u64,
+}
+
+impl Slot {
+    /// With no state yet.
+    pub fn new(name: Option<String>, weight: Tensor, place: Place) -> Self {
+        Self { name, weight, place, state: Vec::new(), remainder: None, steps: 0 }
+    }
+
+    /// With all the state that `config` calls for. What it lacks starts at zero.
+    pub fn equipped(mut self, config: &OptimizerConfig) -> Result<Self> {
+        let method = config.method(self.place.group);
+        let weight = &self.weight;
+        check_float(method.name(), weight.dtype())?;
+        if let Some(objection) = method.objection(weight.dims()) {
+            let name = self.name.as_deref().unwrap_or("a variable");
+            bail!("{name} has shape {:?}, but {objection}", weight.dims())
+        }
+        let zeros = || Tensor::zeros(weight.shape(), compute_dtype(weight.dtype()), weight.device());
+        self.state.truncate(method.state_names().len());
+        while self.state.len() < method.state_names().len() {
+            self.state.push(zeros()?);
+        }
+        if is_half(weight.dtype()) && self.remainder.is_none() {
+            self.remainder = Some(zeros()?);
+        }
+        Ok(self)
+    }
+
+    /// Takes a copy of the state of the same parameter, from before a cast or a move.
+    pub fn take_over(&mut self, earlier: &Self) -> Result<()> {
+        let copy = |tensor| {
+            Ok(cast(&transfer(tensor, self.weight.device())?, compute_dtype(self.weight.dtype()))?.into_tensor())
+        };
+        let remainder = earlier.remainder.as_ref().filter(|_| earlier.weight.dtype() == self.weight.dtype());
+        self.remainder = remainder.map(copy).transpose()?;
+        self.state = earlier.state.iter().map(copy).collect::<Result<_>>()?;
+        self.steps = earlier.steps;
+        Ok(())
+    }
+
+    /// Why `gradient` can't be this weight's, if it can't.
+    pub fn objection(&self, gradient: &Tensor) -> Option<String> {
+        let weight = &self.weight;
+        let fits = gradient.shape() == weight.shape()
+            && gradient.device().same_device(weight.device())
+            && [weight.dtype(), compute_dtype(weight.dtype())].contains(&gradient.dtype());
+        if !fits {
+            return Some(format!(
+                "has {:?} {:?}, and doesn't fit its variable of {:?} {:?} or is on another device",
+                gradient.dtype(),
+                gradient.dims(),
+                weight.dtype(),
+                weight.dims()
+            ));
+        }
+        (storage_address(gradient) == storage_address(weight)).then(|| "shares its storage with its variable".into())
+    }
+
+    pub fn step(&mut self, gradient: &Tensor, config: &OptimizerConfig, rates: &[f64]) -> Result<()> {
+        let method = config.method(self.place.group);
+        let common = method.common();
+        let weight_decay = if self.place.decays { common.weight_decay } else { 0.0 };
+        let count = self.steps.saturating_add(1);
+        method.step(Update {
+            name: method.name(),
+            common: Common { lr: rates[self.place.group], weight_decay, ..common },
+            gradient,
+            weight: &self.weight,
+            state: &self.state,
+            remainder: self.remainder.as_ref(),
+            count,
+        })?;
+        self.steps = count;
+        Ok(())
+    }
+}

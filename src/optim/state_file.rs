@@ -1,0 +1,258 @@
+//! An optimiser's file. `docs/checkpoints.md` describes it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use candle_core::{Error, Result, Tensor, bail};
+use serde::{Deserialize, Serialize};
+
+use super::adam::AdamWOptions;
+use super::config::OptimizerConfig;
+use super::groups::{Place, places};
+use super::listing::listing;
+use super::slot::{REMAINDER, Slot};
+use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
+use crate::config::Setting;
+use crate::tensor::{bytes, download, storage_address};
+use crate::tree::Layer;
+
+const RECORD: &str = "optimiser";
+/// What `AdamW` first wrote.
+const ADAMW_RECORD: &str = "adamw";
+
+/// What the file holds besides the tensors.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Record {
+    config: OptimizerConfig,
+    rates: Vec<f64>,
+    parameters: BTreeMap<String, Parameter>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Parameter {
+    steps: u64,
+    weight: Option<Fingerprint>,
+}
+
+/// Tells a weight at one step from the same weight at another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fingerprint {
+    dtype: String,
+    crc32: u32,
+}
+
+impl Fingerprint {
+    fn of(weight: &Tensor) -> Result<Self> {
+        let crc32 = bytes::with_bytes(&download(&weight.detach())?.contiguous()?, |bytes| Ok(crc32fast::hash(bytes)))?;
+        Ok(Self { dtype: weight.dtype().as_str().into(), crc32 })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AdamWRecord {
+    lr: f64,
+    beta1: f64,
+    beta2: f64,
+    eps: f64,
+    weight_decay: f64,
+    steps: BTreeMap<String, u64>,
+}
+
+impl From<AdamWRecord> for Record {
+    fn from(AdamWRecord { lr, beta1, beta2, eps, weight_decay, steps }: AdamWRecord) -> Self {
+        let options = AdamWOptions::default().lr(lr).betas([beta1, beta2]).eps(eps).weight_decay(weight_decay);
+        let parameters = steps.into_iter().map(|(name, steps)| (name, Parameter { steps, weight: None }));
+        Self { config: OptimizerConfig::new(options), rates: vec![lr], parameters: parameters.collect() }
+    }
+}
+
+impl Record {
+    fn to_json(&self) -> Result<String> {
+        serde_json::to_string(self).map_err(Error::wrap)
+    }
+
+    /// It covers the weights' fingerprints, so it tells one step's state from another's.
+    fn checksum(&self) -> Result<u32> {
+        Ok(crc32fast::hash(self.to_json()?.as_bytes()))
+    }
+}
+
+/// The slots, each with the name that `model` gives its weight. They share their tensors with these.
+pub fn named(slots: &[Slot], model: &dyn Layer, optimiser: &str) -> Result<Vec<(String, Slot)>> {
+    // By storage, which freezing keeps. Views of a variable are tracked, and are not it.
+    let tensors = model.named_parameters().into_iter().chain(model.named_buffers());
+    let tensors = tensors.filter(|(_, tensor)| tensor.is_variable() || !tensor.track_op()).rev();
+    let mut names: HashMap<_, _> = tensors.map(|(name, tensor)| (storage_address(&tensor), name)).collect();
+    let with_name = |slot: &Slot| match names.remove(&storage_address(&slot.weight)) {
+        Some(name) => Ok((name, slot.clone())),
+        None => bail!(
+            "{optimiser}: its variable {}of shape {:?} is not in this {}; was the model cast, moved or unfrozen since?",
+            slot.name.as_ref().map_or(String::new(), |name| format!("{name} ")),
+            slot.weight.dims(),
+            model.name()
+        ),
+    };
+    slots.iter().map(with_name).collect()
+}
+
+fn state_of(name: &str, slot: &Slot, config: &OptimizerConfig) -> impl Iterator<Item = (String, Tensor)> {
+    let state = config.method(slot.place.group).state_names().iter().zip(&slot.state);
+    let remainder = slot.remainder.iter().map(|remainder| (&REMAINDER, remainder));
+    state.chain(remainder).map(move |(kind, tensor)| (format!("{name}.{kind}"), tensor.clone()))
+}
+
+/// A file that is yet to be written.
+pub struct Draft {
+    record: Record,
+    tensors: Vec<(String, Tensor)>,
+}
+
+impl Draft {
+    pub fn new(config: &OptimizerConfig, rates: &[f64], slots: &[(String, Slot)]) -> Result<Self> {
+        let mut parameters = BTreeMap::new();
+        for (name, slot) in slots {
+            parameters
+                .insert(name.clone(), Parameter { steps: slot.steps, weight: Some(Fingerprint::of(&slot.weight)?) });
+        }
+        let tensors = slots.iter().flat_map(|(name, slot)| state_of(name, slot, config)).collect();
+        Ok(Self { record: Record { config: config.clone(), rates: rates.into(), parameters }, tensors })
+    }
+
+    pub fn checksum(&self) -> Result<u32> {
+        self.record.checksum()
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        save_with_records(&self.tensors, path, &SaveOptions::default(), vec![(RECORD, self.record.to_json()?)])
+    }
+}
+
+/// A file whose record has been read and checked.
+pub struct Saved {
+    source: Source,
+    record: Record,
+}
+
+impl Saved {
+    pub fn open(path: &Path) -> Result<Self> {
+        let source = Source::open(path)?;
+        let record = match source.record(RECORD)? {
+            Some(record) => Some(record),
+            None => source.record::<AdamWRecord>(ADAMW_RECORD)?.map(Record::from),
+        };
+        let Some(record) = record else {
+            return Err(file_error(&source.path, "the file holds no AdamW state, nor any other optimiser's"));
+        };
+        record.config.check().map_err(|cause| file_error(&source.path, cause))?;
+        if record.rates.len() != record.config.groups.len() + 1 {
+            return Err(file_error(&source.path, "its learning rates don't fit its groups"));
+        }
+        Ok(Self { source, record })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.source.path
+    }
+
+    pub fn config(&self) -> &OptimizerConfig {
+        &self.record.config
+    }
+
+    /// That of the record as it was written, which a later release might write otherwise.
+    pub fn checksum(&self) -> Option<u32> {
+        self.source.record_text(RECORD).map(|text| crc32fast::hash(text.as_bytes()))
+    }
+
+    fn fingerprint(&self, name: &str, slot: &Slot) -> Option<&Fingerprint> {
+        let fingerprint = self.record.parameters.get(name)?.weight.as_ref();
+        fingerprint.filter(|fingerprint| fingerprint.dtype == slot.weight.dtype().as_str())
+    }
+
+    /// The values that the weights must have. Those of one that has been cast can't be known.
+    pub fn owed(&self, slots: &[(String, Slot)]) -> Owed {
+        let owed = |(name, slot): &(String, Slot)| {
+            Some((name.clone(), slot.weight.clone(), self.fingerprint(name, slot)?.clone()))
+        };
+        Owed { path: self.source.path.clone(), weights: slots.iter().filter_map(owed).collect() }
+    }
+
+    /// The file's options and rates, and the slots with its state, which goes into their own tensors where it can.
+    pub fn fill(
+        mut self,
+        slots: Vec<(String, Slot)>,
+        model: &dyn Layer,
+    ) -> Result<(OptimizerConfig, Vec<f64>, Vec<Slot>)> {
+        let path = self.source.path.clone();
+        self.forget_frozen(&slots, model);
+        self.check_names(&slots)?;
+        let config = &self.record.config;
+        let places = places(model, config).map_err(|cause| file_error(&path, cause))?;
+
+        let mut filled = Vec::new();
+        let mut targets = Vec::new();
+        for (name, mut slot) in slots {
+            let remainder = format!("{name}.{REMAINDER}");
+            let keeps_remainder = self.fingerprint(&name, &slot).is_some();
+            if !keeps_remainder {
+                self.source.entries.remove(&remainder);
+                slot.remainder = None;
+            }
+            slot.place = places.get(&name).copied().unwrap_or_else(|| Place::of_unnamed(&slot.weight, config));
+            slot.steps = self.record.parameters[&name].steps;
+            slot.name = Some(name.clone());
+            let slot = slot.equipped(config).map_err(|cause| file_error(&path, cause))?;
+            targets.extend(state_of(&name, &slot, config).filter(|(key, _)| keeps_remainder || *key != remainder));
+            filled.push(slot);
+        }
+        self.source.load_into(&targets, &LoadOptions::default())?;
+        Ok((self.record.config, self.record.rates, filled))
+    }
+
+    /// A parameter that was frozen after the optimiser was made has state that a new one has no use for.
+    fn forget_frozen(&mut self, slots: &[(String, Slot)], model: &dyn Layer) {
+        let held: HashSet<&String> = slots.iter().map(|(name, _)| name).collect();
+        let frozen =
+            model.named_parameters().into_iter().filter(|(name, tensor)| !tensor.is_variable() && !held.contains(name));
+        let frozen: HashSet<String> = frozen.map(|(name, _)| name).collect();
+        self.record.parameters.retain(|name, _| !frozen.contains(name));
+        self.source.entries.retain(|key, _| key.rsplit_once('.').is_none_or(|(name, _)| !frozen.contains(name)));
+    }
+
+    fn check_names(&self, slots: &[(String, Slot)]) -> Result<()> {
+        let held: HashSet<&String> = slots.iter().map(|(name, _)| name).collect();
+        let absent = Vec::from_iter(
+            slots.iter().map(|(name, _)| name).filter(|&name| !self.record.parameters.contains_key(name)),
+        );
+        let unexpected = Vec::from_iter(self.record.parameters.keys().filter(|name| !held.contains(name)));
+        let cause = match (&absent[..], &unexpected[..]) {
+            ([], []) => return Ok(()),
+            ([], names) => format!("the file has state for {}, which the optimiser doesn't train", listing(names)),
+            (names, _) => format!("the file has no state for {}; were they frozen when it was saved?", listing(names)),
+        };
+        Err(file_error(&self.source.path, cause))
+    }
+}
+
+/// The weights that a file's state belongs to.
+#[derive(Debug)]
+pub struct Owed {
+    path: PathBuf,
+    weights: Vec<(String, Tensor, Fingerprint)>,
+}
+
+impl Owed {
+    pub fn check(&self) -> Result<()> {
+        for (name, weight, fingerprint) in &self.weights {
+            if Fingerprint::of(weight)? != *fingerprint {
+                let cause =
+                    format!("the state was saved beside other weights: {name} is from another step, or another run");
+                return Err(file_error(&self.path, cause));
+            }
+        }
+        Ok(())
+    }
+}
