@@ -6,6 +6,7 @@ Usage: recipe_peer.py THREADS
 import inspect
 import json
 import sys
+import time
 from typing import Any
 
 import torch
@@ -14,11 +15,17 @@ from peer import Call, seconds_and_memory
 from torch import nn
 
 CLASSES = 10
+LONGEST_REPEATED = 5.0
 
 
-def build(module: Any, config: dict[str, Any], *arguments: Any, **more: Any) -> Any:
-    options = {key: torch.tensor(value) if isinstance(value, list) else value for key, value in config.items()}
-    return getattr(module, options.pop("type"))(*arguments, **options, **more)
+def options_of(config: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in config.items() if key != "type"}
+    return {key: torch.tensor(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+
+def module_of(config: dict[str, Any]) -> nn.Module:
+    module: nn.Module = getattr(nn, config["type"])(**options_of(config))
+    return module
 
 
 def optimiser_steps(work: dict[str, Any]) -> list[Call]:
@@ -27,13 +34,13 @@ def optimiser_steps(work: dict[str, Any]) -> list[Call]:
     weights = [torch.randn(work["side"], work["side"], dtype=dtype, requires_grad=True) for _ in range(work["tensors"])]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    arguments = inspect.signature(getattr(torch.optim, work["optimiser"]["type"])).parameters
-    forms = [{}, *({form: True} for form in ("foreach", "fused") if form in arguments)]
-    return [build(torch.optim, work["optimiser"], weights, **form).step for form in forms]
+    optimiser = getattr(torch.optim, work["optimiser"]["type"])
+    forms = [{}, *({form: True} for form in ("foreach", "fused") if form in inspect.signature(optimiser).parameters)]
+    return [optimiser(weights, **options_of(work["optimiser"]), **form).step for form in forms]
 
 
 def loss_step(work: dict[str, Any]) -> Call:
-    loss = build(nn, work["loss"])
+    loss = module_of(work["loss"])
     samples, classes = work["shape"]
     x = torch.randn(samples, classes).sigmoid().requires_grad_()
     target = torch.arange(samples) % classes if work["has_indices"] else torch.randn(samples, classes).sigmoid()
@@ -41,7 +48,7 @@ def loss_step(work: dict[str, Any]) -> Call:
 
 
 def recurrent_step(work: dict[str, Any]) -> Call:
-    layer = build(nn, work["layer"])
+    layer = module_of(work["layer"])
     head = nn.Linear(work["outputs"], CLASSES)
     x = torch.randn(work["length"], work["batch"], work["width"])
     targets = torch.arange(work["length"] * work["batch"]) % CLASSES
@@ -55,12 +62,20 @@ def recurrent_step(work: dict[str, Any]) -> Call:
     return step
 
 
+def seconds(budget: float, step: Call) -> float:
+    """Muon takes minutes on a CPU that has no bf16, and is then timed once."""
+    start = time.perf_counter()
+    step()
+    first = time.perf_counter() - start
+    return first if first > LONGEST_REPEATED else seconds_and_memory(budget, step)[0]
+
+
 def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
     request = json.loads(sys.stdin.readline())
     work = request["work"]
     steps = optimiser_steps(work) if "optimiser" in work else [(loss_step if "loss" in work else recurrent_step)(work)]
-    print(*min(seconds_and_memory(request["budget"], step) for step in steps), flush=True)
+    print(min(seconds(request["budget"], step) for step in steps), "nan", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 use super::{Args, Peer, ROUNDS, median_seconds, peak_memory_growth, threads};
 
 const SECONDS_IN_A_TURN: f64 = 1.0;
+/// A peer whose step takes more seconds has only one turn.
+const LONGEST_REPEATED: f64 = 30.0;
 
 pub type Step = Box<dyn FnMut() -> Result<()>>;
 
@@ -45,6 +47,9 @@ pub fn measure(args: &Args, work: &impl Serialize, script: &str, variants: &[Val
         ours.take_turn(Command::new(std::env::current_exe()?).arg("--child=turn"), work, &Value::Null)?;
         let Some(python) = &args.python else { continue };
         for (variant, result) in variants.iter().zip(&mut theirs) {
+            if result.seconds > LONGEST_REPEATED {
+                continue;
+            }
             result.take_turn(Command::new(python).args([script, &threads().to_string()]), work, variant)?;
         }
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_layers::loss::{Loss, cross_entropy};
-use candle_layers::optim::{Optimizer, OptimizerConfig};
+use candle_layers::optim::{Accumulator, Optimizer, OptimizerConfig};
 use candle_layers::{Container, Generator, ModelConfig, autograd, functional};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, from_value, json};
@@ -19,8 +19,15 @@ const CLASSES: usize = 10;
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Work {
-    /// One step, on square matrices.
-    Optimiser { optimiser: Value, tensors: usize, side: usize, dtype: String },
+    /// One step, on square matrices. Clipping, which neither side times, has found whether the gradients are finite.
+    Optimiser {
+        optimiser: Value,
+        tensors: usize,
+        side: usize,
+        dtype: String,
+        #[serde(default)]
+        is_clipped: bool,
+    },
     /// The loss, and the input's gradient.
     Loss { loss: Value, shape: [usize; 2], has_indices: bool },
     /// A step of AdamW on the layer and a linear one, with a class for each position.
@@ -30,8 +37,8 @@ pub enum Work {
 impl Work {
     pub fn step(self) -> Result<Step> {
         match self {
-            Self::Optimiser { optimiser, tensors, side, dtype } => {
-                optimiser_step(from_value(optimiser)?, tensors, side, dtype.parse()?)
+            Self::Optimiser { optimiser, tensors, side, dtype, is_clipped } => {
+                optimiser_step(from_value(optimiser)?, tensors, side, dtype.parse()?, is_clipped)
             }
             Self::Loss { loss, shape, has_indices } => loss_step(from_value(loss)?, shape, has_indices),
             Self::Recurrent { layer, batch, length, width, outputs } => {
@@ -52,7 +59,13 @@ fn indices(count: usize, classes: usize) -> Result<Tensor> {
     Ok(Tensor::from_iter((0..count).map(|index| (index % classes) as i64), CPU)?)
 }
 
-fn optimiser_step(config: OptimizerConfig, tensors: usize, side: usize, dtype: DType) -> Result<Step> {
+fn optimiser_step(
+    config: OptimizerConfig,
+    tensors: usize,
+    side: usize,
+    dtype: DType,
+    is_clipped: bool,
+) -> Result<Step> {
     let mut model = Container::new();
     let mut gradients = GradStore::default();
     for index in 0..tensors {
@@ -60,7 +73,13 @@ fn optimiser_step(config: OptimizerConfig, tensors: usize, side: usize, dtype: D
         gradients.insert(&weight, random((side, side), dtype, 1)?);
     }
     let mut optimiser = config.build(&model)?;
-    Ok(Box::new(move || Ok(optimiser.step(&gradients)?)))
+    if !is_clipped {
+        return Ok(Box::new(move || Ok(optimiser.step(&gradients)?)));
+    }
+    let mut clipped = Accumulator::new(&model);
+    clipped.add(&gradients)?;
+    clipped.clip_norm(f64::INFINITY)?;
+    Ok(Box::new(move || Ok(clipped.step(&mut optimiser)?)))
 }
 
 fn loss_step(loss: Loss, shape: [usize; 2], has_indices: bool) -> Result<Step> {

@@ -7,8 +7,9 @@ pub mod plot;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use candle_core::Device;
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{DType, Device};
+use candle_layers::optim::{GradScaler, GradScalerOptions};
 
 /// Reads `cpu`, `cuda` or `metal`, with an optional `:index`.
 pub fn parse_device(name: &str) -> Result<Device> {
@@ -25,12 +26,9 @@ pub fn parse_device(name: &str) -> Result<Device> {
 /// candle would panic on an older system, or without such a GPU.
 #[cfg(feature = "metal")]
 fn open_metal(index: usize) -> Result<Device> {
-    anyhow::ensure!(
-        objc2::available!(macos = 15),
-        "candle's Metal back end needs macOS 15 or newer; use `--device cpu`"
-    );
+    ensure!(objc2::available!(macos = 15), "candle's Metal back end needs macOS 15 or newer; use `--device cpu`");
     let count = candle_metal_kernels::metal::Device::all().len();
-    anyhow::ensure!(index < count, "there is no Metal GPU with index {index}; this machine has {count}");
+    ensure!(index < count, "there is no Metal GPU with index {index}; this machine has {count}");
     Ok(Device::new_metal(index)?)
 }
 
@@ -42,4 +40,23 @@ fn open_metal(_: usize) -> Result<Device> {
 /// A file under `models/digits`, wherever the example is run from.
 pub fn digits(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("models/digits").join(file)
+}
+
+/// Reads `f32`, `bf16`, `f16` or `f64`, also as PyTorch spells them.
+pub fn parse_dtype(name: &str) -> Result<DType> {
+    let short = name.to_ascii_lowercase().replace("float", "f").replace("fp", "f");
+    let known = [DType::F32, DType::BF16, DType::F16, DType::F64];
+    known.into_iter().find(|dtype| dtype.as_str() == short).context("expected f32, bf16, f16 or f64")
+}
+
+/// One that scales only in f16, whose gradients would underflow.
+pub fn scaler_for(dtype: DType) -> Result<GradScaler> {
+    Ok(GradScaler::new(GradScalerOptions::default().enabled(dtype == DType::F16))?)
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not text in UTF-8 or UTF-16; save it as one of those", path.display());
+    Ok(text.into_owned())
 }

@@ -10,6 +10,7 @@ use candle_nn::VarMap;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+use crate::common::read_text;
 use crate::llama::Llama;
 
 /// Those that a tuned model takes over as they are, where the original has them.
@@ -20,13 +21,6 @@ const COPIED_FILES: [&str; 5] = [
     "special_tokens_map.json",
     "chat_template.jinja",
 ];
-
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).with_context(|| path.display().to_string())?;
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, "{} is not text in UTF-8 or UTF-16; save it as one of those", path.display());
-    Ok(text.into_owned())
-}
 
 pub struct Folder<'a> {
     path: &'a Path,

@@ -19,7 +19,8 @@ use candle_core::{DType, Device, Tensor};
 use candle_layers::optim::{Accumulator, AdamW};
 use candle_layers::{Generator, Layer, SaveOptions, autograd, checkpoint, defer_checks};
 use clap::Parser;
-use folder::{Folder, read_text};
+use common::read_text;
+use folder::Folder;
 use indicatif::{ProgressBar, ProgressStyle};
 use llama::Llama;
 use tokenizers::Tokenizer;
@@ -62,9 +63,8 @@ struct Args {
     /// The seed of the order in which the text is read
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// f32, bf16, f16 or f64: that of the weights, the activations and the saved model. In a half type, updates
-    /// below a weight's rounding are lost, and in f16 so are the smallest gradients
-    #[arg(long, default_value = "f32", value_parser = parse_dtype)]
+    /// f32, bf16, f16 or f64: that of the weights, the activations and the saved model
+    #[arg(long, default_value = "f32", value_parser = common::parse_dtype)]
     dtype: DType,
     /// Run each block again in the backward pass, which saves most of the activations' memory
     #[arg(long)]
@@ -81,12 +81,6 @@ struct Args {
     /// A safetensors file to write the first step's tokens, loss and gradients to
     #[arg(long)]
     first_step: Option<PathBuf>,
-}
-
-fn parse_dtype(name: &str) -> Result<DType> {
-    let short = name.to_ascii_lowercase().replace("float", "f").replace("fp", "f");
-    let known = [DType::F32, DType::BF16, DType::F16, DType::F64];
-    known.into_iter().find(|dtype| dtype.as_str() == short).context("expected f32, bf16, f16 or f64")
 }
 
 fn tokenise(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
@@ -135,14 +129,22 @@ fn save_first_step(
 fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
     let mut optimiser = AdamW::new_lr(model.trainable_variables(), args.lr)?;
     let mut gradients = Accumulator::new(model);
+    let mut scaler = common::scaler_for(args.dtype)?;
     let mut generator = Generator::new(args.seed);
     let count = u32::try_from(sequences.dim(0)?)?;
     let mut order = std::iter::repeat_with(|| generator.permutation(count)).flatten();
     let mut take_step = |step| {
         let chosen = Tensor::from_iter(order.by_ref().take(args.batch.into()), &args.device)?;
         let tokens = sequences.index_select(&chosen, 0)?;
-        let loss = model.loss(&tokens, args.recompute)?;
-        gradients.add(&autograd::backward(&loss)?)?;
+        // Gradients that overflow f16 lower the scale, and the batch is tried again.
+        let loss = loop {
+            let loss = model.loss(&tokens, args.recompute)?;
+            gradients.add(&autograd::backward(&scaler.scale(&loss)?)?)?;
+            if scaler.unscale(&mut gradients)? {
+                break loss;
+            }
+            gradients.zero_grad();
+        };
         if let (1, Some(path)) = (step, &args.first_step) {
             save_first_step(path, &tokens, &loss, model, &gradients)?;
         }

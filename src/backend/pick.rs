@@ -2,13 +2,14 @@
 //!
 //! The indices have the shape of the rows without `dim`. One that is out of range, or is `ignored`, chooses nothing.
 
-use candle_core::{DType, Device, Result, Shape, Tensor, WithDType, bail};
+use bytemuck::Pod;
+use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
-use super::basic::{cast, filled};
+use super::basic::{dense, filled};
 use super::kernel::Kernel;
 use super::launch::Launch;
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::{Backend, Fresh, bytes, compute_dtype, count, elements};
+use crate::tensor::{Backend, Fresh, bytes, compute_dtype, count};
 
 pub struct Choice {
     pub indices: Tensor,
@@ -28,14 +29,20 @@ impl Choice {
             let [picked] = launch.read(x)?.read(&indices)?.row_results(dtype).run()?;
             return Ok(picked.with_shape(self.indices.shape()).into_tensor());
         }
-        let offsets = self.offsets(x)?;
-        let picked = match x.dtype() {
-            DType::F64 => elements_at::<f64>(x, &offsets),
-            DType::F16 => elements_at::<half::f16>(x, &offsets),
-            DType::BF16 => elements_at::<half::bf16>(x, &offsets),
-            _ => elements_at::<f32>(x, &offsets),
+        // A vector that is the same for every row need not be copied.
+        let is_one_row = x.stride().iter().enumerate().all(|(dim, &stride)| dim == self.dim || stride == 0);
+        let (x, spacing) = match self.spacing(x.dims()) {
+            _ if is_one_row => (first_row(x, self.dim)?, Spacing { choices: x.dim(self.dim)?, run: 1, block: 0 }),
+            spacing => (x.clone(), spacing),
         };
-        picked?.to_dtype(dtype)?.reshape(self.indices.shape())
+        let x = dense(&x, x.dtype())?;
+        let picked = match x.dtype() {
+            DType::F64 => self.elements_at::<f64>(&x, spacing),
+            DType::F16 => self.elements_at::<half::f16>(&x, spacing),
+            DType::BF16 => self.elements_at::<half::bf16>(&x, spacing),
+            _ => self.elements_at::<f32>(&x, spacing),
+        };
+        picked?.to_dtype(dtype)
     }
 
     /// Zeros of `shape`, but for each of `values` at its row's chosen place.
@@ -52,40 +59,68 @@ impl Choice {
             return Ok(placed.into_tensor());
         }
         let placed = filled(0.0, shape, dtype, device)?;
-        let offsets = self.offsets(&placed)?;
-        let size = dtype.size_in_bytes();
-        bytes::with_bytes(&cast(values, dtype)?.into_tensor(), |values| {
-            bytes::with_bytes_mut(&placed, |room| {
-                for (offset, value) in offsets.iter().zip(values.chunks(size)) {
-                    if let Some(offset) = offset {
-                        room[offset * size..][..size].copy_from_slice(value);
-                    }
-                }
-                Ok(())
-            })
-        })?;
+        let values = dense(values, dtype)?;
+        match dtype.size_in_bytes() {
+            2 => self.set_elements::<u16>(&placed, &values)?,
+            4 => self.set_elements::<u32>(&placed, &values)?,
+            _ => self.set_elements::<u64>(&placed, &values)?,
+        }
         Ok(placed)
     }
 
-    /// Where the chosen elements lie in the storage of `x`. A GPU has threads to spare, and reads whole rows instead.
-    fn offsets(&self, x: &Tensor) -> Result<Vec<Option<usize>>> {
+    fn spacing(&self, dims: &[usize]) -> Spacing {
+        let run = dims[self.dim + 1..].iter().product();
+        Spacing { choices: dims[self.dim], run, block: dims[self.dim] * run }
+    }
+
+    /// Calls `visit` with the number of each row that has a chosen element, and where that lies. A GPU has threads to
+    /// spare, and reads whole rows instead.
+    fn each_chosen(&self, Spacing { choices, run, block }: Spacing, mut visit: impl FnMut(usize, usize)) -> Result<()> {
         count(|tally| tally.launches += 1);
-        let choices = 0..x.dim(self.dim)? as i64;
-        let stride = x.stride()[self.dim];
-        let offset = |(first, index): (usize, i64)| {
-            (index != self.ignored && choices.contains(&index)).then(|| first + index as usize * stride)
-        };
-        let firsts = x.narrow(self.dim, 0, 1)?;
-        Ok(firsts.strided_index().zip(elements::<i64>(&self.indices)?).map(offset).collect())
+        let indices = self.indices.to_dtype(DType::I64)?.contiguous()?;
+        bytes::with_bytes(&indices, |indices| {
+            for (outer, indices) in bytemuck::cast_slice::<_, i64>(indices).chunks(run).enumerate() {
+                for (inner, &index) in indices.iter().enumerate() {
+                    if index != self.ignored && (0..choices as i64).contains(&index) {
+                        visit(outer * run + inner, outer * block + index as usize * run + inner);
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn elements_at<T: WithDType + Pod>(&self, x: &Tensor, spacing: Spacing) -> Result<Tensor> {
+        let mut picked = vec![T::zero(); self.indices.elem_count()];
+        bytes::with_bytes(x, |stored| {
+            let stored: &[T] = bytemuck::cast_slice(stored);
+            self.each_chosen(spacing, |row, offset| picked[row] = stored[offset])
+        })?;
+        Tensor::from_vec(picked, self.indices.shape(), &Device::Cpu)
+    }
+
+    fn set_elements<T: Pod>(&self, target: &Tensor, values: &Tensor) -> Result<()> {
+        bytes::with_bytes(values, |values| {
+            let values: &[T] = bytemuck::cast_slice(values);
+            bytes::with_bytes_mut(target, |room| {
+                let room: &mut [T] = bytemuck::cast_slice_mut(room);
+                self.each_chosen(self.spacing(target.dims()), |row, offset| room[offset] = values[row])
+            })
+        })
     }
 }
 
-fn elements_at<T: WithDType>(x: &Tensor, offsets: &[Option<usize>]) -> Result<Tensor> {
-    let candle_core::Storage::Cpu(storage) = &*x.storage_and_layout().0 else {
-        bail!("pick: a tensor is not on the CPU")
-    };
-    let stored = storage.as_slice::<T>()?;
-    Tensor::from_iter(offsets.iter().map(|offset| offset.map_or(T::zero(), |offset| stored[offset])), &Device::Cpu)
+/// How rows lie in contiguous storage: in blocks, each of which has a run of them side by side.
+#[derive(Clone, Copy)]
+struct Spacing {
+    choices: usize,
+    run: usize,
+    /// The elements from one block to the next.
+    block: usize,
+}
+
+fn first_row(x: &Tensor, dim: usize) -> Result<Tensor> {
+    (0..x.rank()).filter(|&other| other != dim).try_fold(x.clone(), |x, other| x.narrow(other, 0, 1))
 }
 
 #[inline(always)]

@@ -42,9 +42,9 @@ pub struct Kernels {
 impl Kernels {
     const fn of<const WEIGHTED: bool, const INPUTS: usize, const WITH_GRADIENT: usize>() -> Self {
         Self {
-            loss: Kernel::rows::<Loss<WEIGHTED, false>, INPUTS, 3>(),
+            loss: Kernel::rows_often_short::<Loss<WEIGHTED, false>, INPUTS, 3>(),
             loss_and_slopes: Kernel::rows::<Loss<WEIGHTED, true>, INPUTS, 3>(),
-            gradient: Kernel::rows::<LogitsGradient<WEIGHTED>, WITH_GRADIENT, 3>(),
+            gradient: Kernel::rows_often_short::<LogitsGradient<WEIGHTED>, WITH_GRADIENT, 3>(),
         }
     }
 }

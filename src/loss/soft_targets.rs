@@ -17,8 +17,9 @@ pub fn soft_cross_entropy(
     targets: &Tensor,
     options: &CrossEntropyOptions,
 ) -> Result<Tensor> {
-    const FORWARD: Kernel = Kernel::rows::<Loss, _, _>();
-    static BACKWARD: [Kernel; 2] = [Kernel::rows::<LogitsGradient, _, _>(), Kernel::rows::<TargetsGradient, _, _>()];
+    const FORWARD: Kernel = Kernel::rows_often_short::<Loss, _, _>();
+    static BACKWARD: [Kernel; 2] =
+        [Kernel::rows_often_short::<LogitsGradient, _, _>(), Kernel::rows::<TargetsGradient, _, _>()];
 
     let &CrossEntropyOptions { ref weight, ignore_index, label_smoothing, reduction } = options;
     check_pair(name, logits, targets)?;

@@ -68,7 +68,7 @@ impl Targets {
             let all_over_counted = indices.check_on_device::<W>(compute_dtype(input.dtype()))?;
             correction = is_mean.then(|| transfer(&all_over_counted, input.device())).transpose()?;
         } else {
-            counted = indices.check_on_host::<W>()?.into_iter().filter(|&index| index != ignore_index).count();
+            counted = indices.check_on_host::<W>()?.iter().filter(|&&index| index != ignore_index).count();
         }
 
         let classes = transfer(&targets.detach(), input.device())?;

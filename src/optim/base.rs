@@ -12,7 +12,7 @@ use super::finite::check_gradients;
 use super::groups::{Place, places};
 use super::listing::listing;
 use super::schedule::Schedule;
-use super::slot::Slot;
+use super::slot::{Slot, step_all};
 use super::state_file::{self, Owed, Saved, named};
 use crate::autograd::backward_keeping_graph;
 use crate::config::Setting;
@@ -189,21 +189,30 @@ impl AnyOptimizer {
             )
         }
         let due = self.slots.iter().enumerate().filter_map(|(index, slot)| Some((index, gradients.get(&slot.weight)?)));
-        let (indices, due): (Vec<usize>, Vec<&Tensor>) = due.unzip();
-        for (&index, gradient) in indices.iter().zip(&due) {
-            if let Some(objection) = self.slots[index].objection(gradient) {
-                bail!("{name}: the gradient of {} {objection}", self.label(index, known))
+        let due = Vec::from_iter(due);
+        for &(index, gradient) in &due {
+            let slot = &self.slots[index];
+            if !slot.fits(gradient) {
+                bail!(
+                    "{name}: the gradient of {} has {:?} {:?}, and doesn't fit its variable of {:?} {:?}, or is on another device",
+                    self.label(index, known),
+                    gradient.dtype(),
+                    gradient.dims(),
+                    slot.weight.dtype(),
+                    slot.weight.dims()
+                )
+            }
+            if self.watch.has_storage_of(gradient) {
+                bail!("{name}: the gradient of {} shares its storage with a variable", self.label(index, known))
             }
         }
         if !known.are_finite {
-            check_gradients(name, &due, |place| self.label(indices[place], known))?;
+            let tensors = Vec::from_iter(due.iter().map(|&(_, gradient)| gradient));
+            check_gradients(name, &tensors, |place| self.label(due[place].0, known))?;
         }
 
         self.owed = None;
-        for (index, gradient) in indices.into_iter().zip(due) {
-            self.slots[index].step(gradient, &self.config, &self.rates)?;
-        }
-        Ok(())
+        step_all(&mut self.slots, &due, &self.config, &self.rates)
     }
 }
 

@@ -5,10 +5,12 @@ use candle_core::{Result, Tensor, bail};
 use super::config::OptimizerConfig;
 use super::groups::Place;
 use super::method::{Common, Update};
-use crate::backend::cast;
-use crate::tensor::{check_float, compute_dtype, is_half, storage_address, transfer};
+use crate::backend::{cast, side_by_side};
+use crate::tensor::{Backend, check_float, compute_dtype, is_half, transfer};
 
 pub const REMAINDER: &str = "remainder";
+/// A weight with fewer elements is left to one thread, while the others take other weights.
+const SHARED_OUT_FROM: usize = 1 << 15;
 
 #[derive(Clone, Debug)]
 pub struct Slot {
@@ -60,29 +62,18 @@ impl Slot {
         Ok(())
     }
 
-    /// Why `gradient` can't be this weight's, if it can't.
-    pub fn objection(&self, gradient: &Tensor) -> Option<String> {
+    pub fn fits(&self, gradient: &Tensor) -> bool {
         let weight = &self.weight;
-        let fits = gradient.shape() == weight.shape()
+        gradient.shape() == weight.shape()
             && gradient.device().same_device(weight.device())
-            && [weight.dtype(), compute_dtype(weight.dtype())].contains(&gradient.dtype());
-        if !fits {
-            return Some(format!(
-                "has {:?} {:?}, and doesn't fit its variable of {:?} {:?} or is on another device",
-                gradient.dtype(),
-                gradient.dims(),
-                weight.dtype(),
-                weight.dims()
-            ));
-        }
-        (storage_address(gradient) == storage_address(weight)).then(|| "shares its storage with its variable".into())
+            && [weight.dtype(), compute_dtype(weight.dtype())].contains(&gradient.dtype())
     }
 
-    pub fn step(&mut self, gradient: &Tensor, config: &OptimizerConfig, rates: &[f64]) -> Result<()> {
+    /// The caller counts the step.
+    fn step(&self, gradient: &Tensor, config: &OptimizerConfig, rates: &[f64]) -> Result<()> {
         let method = config.method(self.place.group);
         let common = method.common();
         let weight_decay = if self.place.decays { common.weight_decay } else { 0.0 };
-        let count = self.steps.saturating_add(1);
         method.step(Update {
             name: method.name(),
             common: Common { lr: rates[self.place.group], weight_decay, ..common },
@@ -90,9 +81,27 @@ impl Slot {
             weight: &self.weight,
             state: &self.state,
             remainder: self.remainder.as_ref(),
-            count,
-        })?;
-        self.steps = count;
-        Ok(())
+            count: self.steps.saturating_add(1),
+        })
     }
+
+    fn is_small_and_on_cpu(&self) -> bool {
+        self.weight.elem_count() < SHARED_OUT_FROM && !Backend::of(self.weight.device()).is_gpu()
+    }
+}
+
+/// Steps each slot for which `due` has an index and a gradient. No gradient may lie in a weight's storage.
+pub fn step_all(slots: &mut [Slot], due: &[(usize, &Tensor)], config: &OptimizerConfig, rates: &[f64]) -> Result<()> {
+    let step = |&(index, gradient): &(usize, &Tensor)| slots[index].step(gradient, config, rates);
+    let (small, large): (Vec<_>, Vec<_>) = due.iter().partition(|(index, _)| slots[*index].is_small_and_on_cpu());
+    large.iter().try_for_each(step)?;
+    if small.iter().map(|(_, gradient)| gradient.elem_count()).sum::<usize>() < SHARED_OUT_FROM {
+        small.iter().try_for_each(step)?;
+    } else {
+        side_by_side("step", small.len(), &|task| step(&small[task]))?;
+    }
+    for &(index, _) in due {
+        slots[index].steps = slots[index].steps.saturating_add(1);
+    }
+    Ok(())
 }

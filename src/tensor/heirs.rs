@@ -46,6 +46,12 @@ impl Watch {
         Self(family)
     }
 
+    /// Whether `tensor` lies in the storage of a watched variable.
+    pub fn has_storage_of(&self, tensor: &Tensor) -> bool {
+        let address = storage_address(tensor);
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).by_storage.contains_key(&address)
+    }
+
     pub fn heirs(&self) -> Vec<Heir> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).heirs.clone()
     }

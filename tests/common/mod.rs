@@ -3,6 +3,8 @@
 #![allow(dead_code, reason = "each user takes a part")]
 
 pub mod bounds;
+pub mod maker;
+pub mod recipe;
 pub mod roster;
 pub mod step;
 pub mod table;

@@ -8,7 +8,7 @@ use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 use super::bounds::Check;
 use super::step::{faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
-use super::{LAYOUTS, Layout, Trial, place, random, transformers, values, vector, vision};
+use super::{LAYOUTS, Layout, Trial, place, random, recipe, transformers, values, vector, vision};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
@@ -21,23 +21,27 @@ pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Che
         checks.extend(trials(op, dtype).into_iter().map(|trial| Check::of_trial(op, trial)));
     }
     for case in vision::cases() {
-        let name = format!("{}: {dtype:?}, {:?}", case.layer, case.shape);
-        let work = move |device: &Device, seed| {
-            Ok(case.run(device, dtype, Layout::Contiguous, seed)?.iter().map(values).collect())
-        };
-        checks.push(Check::new(name, dtype, work));
+        let name = format!("{}, {:?}", case.layer, case.shape);
+        checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
     }
     for case in transformers::cases() {
-        let name = format!("{case:?}: {dtype:?}");
-        let work = move |device: &Device, seed| {
-            Ok(case.run(device, dtype, Layout::Contiguous, seed)?.iter().map(values).collect())
-        };
-        checks.push(Check::new(name, dtype, work));
+        let name = format!("{case:?}");
+        checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
+    }
+    for case in recipe::cases().into_iter().filter(|case| !matches!(case, recipe::Case::Schedule { .. })) {
+        let name = format!("{case:?}");
+        checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
     }
     for (name, work) in STEPS {
         checks.push(Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| work(device, dtype, seed)));
     }
     checks.into_iter().map(|check| check.flushing(flushes_subnormals)).collect()
+}
+
+fn of_case(name: String, dtype: DType, run: impl Fn(&Device, u64) -> Result<Vec<Tensor>> + 'static) -> Check<'static> {
+    Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| {
+        Ok(run(device, seed)?.iter().map(values).collect())
+    })
 }
 
 fn trials(op: &Op, dtype: DType) -> Vec<Trial> {

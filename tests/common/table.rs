@@ -219,6 +219,8 @@ pub fn other_ops() -> Vec<Op> {
         op("cross_entropy, none", &[Same], cross_entropy(plain().ignore_index(0).reduction(Reduction::None))),
         op("bce", &[Same, Same], bce(Reduction::Mean)),
         op("bce, none", &[Same, Same], bce(Reduction::None)),
+        op("huber", &[Same, Same], |x| loss::huber_loss(&x[0], &x[1])),
+        op("nll", &[Same], |x| loss::nll_loss(&x[0], &targets(&x[0])?)),
         op("linear", &[Same, Square, Features], move |x| linear(x, 1).forward_t(&x[0], false)),
         op("linear, no bias", &[Same, Square], move |x| linear(x, 1).forward_t(&x[0], false)),
         op("linear, silu, linear, tanh", &[Same, Square, Features, Square, Features], move |x| {

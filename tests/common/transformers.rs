@@ -1,14 +1,14 @@
 //! Cases for attention, embeddings and the layers around them. `tests/pytorch/transformer_cases.py` takes the same steps.
 
-use anyhow::{Context, Result, bail};
-use candle_core::{DType, Device, Module, Tensor, Var};
+use anyhow::{Result, bail};
+use candle_core::{DType, Device, Module, Tensor};
 use candle_layers::loss::{CrossEntropyOptions, linear_cross_entropy_with};
 use candle_layers::*;
 use serde::Deserialize;
 use serde_json::{Value, from_value};
 
-use super::vision::pattern;
-use super::{Layout, place, values};
+use super::maker::Maker;
+use super::{Layout, place};
 
 /// Options stay JSON until the case runs, because some are meant to be refused.
 #[derive(Clone, Debug, Deserialize)]
@@ -74,37 +74,7 @@ pub fn cases() -> Vec<Case> {
     serde_json::from_str(include_str!("../data/transformers.json")).unwrap()
 }
 
-/// Makes a case's tensors, each from the next seed, and remembers those that get a gradient.
-struct Maker<'a> {
-    device: &'a Device,
-    dtype: DType,
-    layout: Layout,
-    seed: u64,
-    tracked: Vec<Tensor>,
-}
-
 impl Maker<'_> {
-    fn next(&mut self, shape: &[usize]) -> Tensor {
-        self.seed += 1;
-        pattern(shape, self.seed)
-    }
-
-    fn variable(&mut self, shape: &[usize], scale: f64) -> candle_core::Result<Tensor> {
-        let variable = Var::from_tensor(&place(&(self.next(shape) * scale)?, self.device, self.dtype))?.into_inner();
-        self.tracked.push(variable.clone());
-        Ok(variable)
-    }
-
-    fn input(&mut self, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.layout.store(&self.variable(shape, 1.0)?)?)
-    }
-
-    /// Integers from 0 to `count − 1`.
-    fn indices(&mut self, shape: &[usize], count: usize) -> Result<Tensor> {
-        let indices = values(&self.next(shape)).into_iter().map(|value| (value * 16.0 + 30.0) as i64 % count as i64);
-        Ok(Tensor::from_iter(indices, self.device)?.reshape(shape)?)
-    }
-
     /// About a quarter of the keys are hidden. `hidden` is the u8 that says so.
     fn mask(&mut self, mask: &Option<Mask>, hidden: u8) -> Result<Option<Tensor>> {
         let made = match mask {
@@ -125,19 +95,6 @@ impl Maker<'_> {
 
     fn masks(&mut self, masks: &Masks) -> Result<MadeMasks> {
         Ok(MadeMasks([self.mask(&masks.attn_mask, 1)?, self.mask(&masks.key_padding_mask, 1)?], masks.is_causal))
-    }
-
-    /// The layer, with patterns for its parameters.
-    fn adopt<L: Layer>(&mut self, mut layer: L) -> Result<L> {
-        layer.apply(&mut |_, layer| {
-            layer.visit_mut(&mut |_, member| {
-                if let MemberMut::Parameter(parameter) = member {
-                    *parameter = self.variable(parameter.dims(), if parameter.rank() == 2 { 0.25 } else { 0.5 })?;
-                }
-                Ok(())
-            })
-        })?;
-        Ok(layer)
     }
 }
 
@@ -161,16 +118,9 @@ impl Case {
 
     /// The outputs, and then the gradient of each input, learnt mask and parameter.
     pub fn run(&self, device: &Device, dtype: DType, layout: Layout, seed: u64) -> Result<Vec<Tensor>> {
-        let mut maker = Maker { device, dtype, layout, seed: 100 * seed, tracked: Vec::new() };
+        let mut maker = Maker::new(device, dtype, layout, seed);
         let outputs = self.outputs(&mut maker)?;
-        let mut terms = Vec::new();
-        for output in outputs.iter().filter(|output| output.track_op()) {
-            let upstream = layout.store(&place(&maker.next(output.dims()), device, dtype))?;
-            terms.push(functional::reshape(&functional::mul(output, &upstream)?, ((),))?);
-        }
-        let gradients = autograd::backward(&functional::cat(&terms, 0)?)?;
-        let gradient = |tensor| gradients.get(tensor).cloned().context("a tensor got no gradient");
-        outputs.into_iter().map(Ok).chain(maker.tracked.iter().map(gradient)).collect()
+        maker.with_gradients(outputs)
     }
 
     fn outputs(&self, maker: &mut Maker) -> Result<Vec<Tensor>> {

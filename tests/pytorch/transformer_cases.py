@@ -12,30 +12,15 @@ import warnings
 
 import torch
 import torch.nn.functional as F
+from maker import Maker, answers
 from safetensors.torch import save_file
 from torch import nn
 from twins import rotary
-from vision import pattern
 
 warnings.filterwarnings("ignore", "Support for mismatched")
 
 
-class Maker:
-    def __init__(self):
-        self.seed = 0
-        self.tracked = []
-
-    def next(self, shape):
-        self.seed += 1
-        return pattern(shape, self.seed)
-
-    def input(self, shape):
-        self.tracked.append(self.next(shape).requires_grad_())
-        return self.tracked[-1]
-
-    def indices(self, shape, count):
-        return (self.next(shape) * 16 + 30).long() % count
-
+class MaskMaker(Maker):
     def mask(self, mask, hidden):
         if mask is None:
             return None
@@ -51,12 +36,6 @@ class Maker:
         if masks.get("is_causal"):
             attn_mask = hiding(torch.ones(queries, keys, dtype=torch.bool).triu(1), attn_mask, True)
         return attn_mask, key_padding_mask
-
-    def adopt(self, layer):
-        for parameter in layer.double().parameters():
-            parameter.data = self.next(parameter.shape) * (0.25 if parameter.dim() == 2 else 0.5)
-            self.tracked.append(parameter)
-        return layer
 
 
 def hiding(is_hidden, mask, hidden):
@@ -124,7 +103,8 @@ def head(maker, input, classes, bias, options):
     x, weight = maker.input(input), maker.input([classes, input[-1]])
     logits = F.linear(x, weight, maker.input([classes]) if bias else None)
     targets = maker.indices(input[:-1], classes)
-    losses = F.cross_entropy(logits.reshape(-1, classes), targets.flatten(), **options)
+    weights = {"weight": torch.tensor(options["weight"], dtype=torch.float64)} if "weight" in options else {}
+    losses = F.cross_entropy(logits.reshape(-1, classes), targets.flatten(), **options | weights)
     # The mean of no samples is 0 here, and NaN there.
     return [losses.reshape(targets.shape) if losses.dim() else losses.nan_to_num()]
 
@@ -134,26 +114,12 @@ OPS["rotary"] = lambda maker, input, offset, options: [rotary(maker.input(input)
 
 
 def run(op, **case):
-    maker = Maker()
-    outputs = OPS[op](maker, **case)
-    tracked = [output for output in outputs if output.requires_grad]
-    gradients = torch.autograd.grad(tracked, maker.tracked, [maker.next(output.shape) for output in tracked])
-    return [*outputs, *(gradient.to_dense() for gradient in gradients)]
+    maker = MaskMaker()
+    return maker.with_gradients(OPS[op](maker, **case))
 
 
 def answers_for(cases):
-    """A case that PyTorch refuses has none, and nor has one whose dropout it doesn't share."""
-    answers = {}
-    for number, case in enumerate(cases):
-        if case["options"].get("dropout_p") or case["options"].get("dropout"):
-            continue
-        try:
-            tensors = run(**case)
-        except (RuntimeError, AssertionError, IndexError):
-            continue
-        for index, tensor in enumerate(tensors):
-            answers[f"transformers/{number}/{index}"] = tensor.detach().contiguous().clone()
-    return answers
+    return answers("transformers", cases, run)
 
 
 pick = random.choice
@@ -233,6 +199,8 @@ def random_other():
         "ignore_index": pick([-100, 0]),
         "label_smoothing": pick([0, 0.25]),
     }
+    # With weights, PyTorch's gradient is NaN too where every target is ignored.
+    loss |= pick([{}, {"weight": [pick([0.5, 1, 3]) for _ in range(count)], "ignore_index": -100}])
     return pick(
         [
             {"op": "rotary", "input": [*leading, 5, size], "offset": pick([0, 7, 100000]), "options": turned},

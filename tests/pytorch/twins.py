@@ -113,6 +113,8 @@ OPS = {
     "cross_entropy, none": cross_entropy(ignore_index=0, reduction="none"),
     "bce": F.binary_cross_entropy_with_logits,
     "bce, none": lambda x, t: F.binary_cross_entropy_with_logits(x, t, reduction="none"),
+    "huber": F.huber_loss,
+    "nll": lambda x: F.nll_loss(x, targets(x.shape, x.device)),
     "linear": F.linear,
     "linear, no bias": F.linear,
     "linear, silu, linear, tanh": lambda x, w, b, v, c: F.linear(F.silu(F.linear(x, w, b)), v, c).tanh(),

@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+import recipe_cases
 import torch
 import torch.nn.functional as F
 import transformer_cases
@@ -128,8 +129,18 @@ def transformers():
     answers.update({f"seeded transformers/{name}": p for name, p in layers.named_parameters()})
 
 
+def recipe():
+    answers.update(recipe_cases.answers_for(json.loads(Path("tests/data/recipe.json").read_text())))
+    torch.manual_seed(7)
+    layers = nn.Sequential(nn.LSTM(2, 3, 2, bidirectional=True, proj_size=2), nn.GRU(4, 2))
+    answers.update({f"seeded recurrent/{name}": p for name, p in layers.named_parameters()})
+
+
 torch.manual_seed(0)
-for part in (elementwise, other_ops, long_rows, initialisers, training, gradient_penalty, vision, transformers):
+for part in (
+    *(elementwise, other_ops, long_rows, initialisers, training, gradient_penalty),
+    *(vision, transformers, recipe),
+):
     part()
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}
 if "--check" in sys.argv:

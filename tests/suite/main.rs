@@ -5,6 +5,7 @@ mod common;
 
 mod accuracy;
 mod candle;
+mod cases;
 mod checkpoints;
 mod configs;
 mod custom;
@@ -15,6 +16,7 @@ mod layouts;
 mod modules;
 mod pytorch;
 mod randomness;
+mod recipe;
 mod training;
 mod transformers;
 mod tree;
@@ -35,6 +37,8 @@ fn network(seed: u64, dtype: DType, device: &Device) -> Sequential {
 }
 
 /// Each parameter's name and values.
-fn snapshot(layer: &dyn candle_layers::Layer) -> Vec<(String, Vec<f64>)> {
+type Snapshot = Vec<(String, Vec<f64>)>;
+
+fn snapshot(layer: &dyn candle_layers::Layer) -> Snapshot {
     layer.named_parameters().into_iter().map(|(name, tensor)| (name, common::values(&tensor))).collect()
 }

@@ -62,9 +62,16 @@ impl Vectorised for Scan<'_> {
 /// A maximum of integers, which the compiler vectorises.
 #[inline(always)]
 fn has_full_exponent<T: bytemuck::Pod + Ord + std::ops::BitAnd<Output = T>>(bytes: &[u8], exponent: T) -> bool {
+    // One run at a time would leave most of the memory's bandwidth unused.
+    const RUNS: usize = 4;
+    let all: &[T] = bytemuck::cast_slice(bytes);
+    let length = all.len() / RUNS;
+    let runs: [&[T]; RUNS] = std::array::from_fn(|run| &all[run * length..][..length]);
     let mut largest = T::zeroed();
-    for &bits in bytemuck::cast_slice::<_, T>(bytes) {
-        largest = largest.max(bits & exponent);
+    for index in 0..length {
+        for run in runs {
+            largest = largest.max(run[index] & exponent);
+        }
     }
-    largest == exponent
+    largest == exponent || all[RUNS * length..].iter().any(|&bits| bits & exponent == exponent)
 }

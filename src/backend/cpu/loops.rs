@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::lane_rows::LaneRows;
 use super::passes::CpuRow;
 use super::simd::InstructionSet;
 use super::vector::{F32Vector, Vector, Vectorised};
@@ -33,6 +34,8 @@ pub struct Loops {
     pub in_f64: Loop<f64>,
     /// Takes a span whose operands all point to bf16 values.
     pub bf16: Option<Loop<f32>>,
+    /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next.
+    pub across: Option<Loop<f32>>,
 }
 
 impl Loops {
@@ -41,6 +44,7 @@ impl Loops {
             in_f32: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
             in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, Plain>(),
             bf16: None,
+            across: None,
         }
     }
 
@@ -56,7 +60,13 @@ impl Loops {
             in_f32: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
             in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
             bf16: None,
+            across: None,
         }
+    }
+
+    pub const fn with_across<M: RowMap<I, P>, const I: usize, const P: usize>(mut self) -> Self {
+        self.across = Some(|span| span.instructions.run(AcrossLoop::<M, I, P>(span, PhantomData)));
+        self
     }
 }
 
@@ -201,5 +211,29 @@ impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for RowLoop<'_,
     #[inline(always)]
     fn run<V: F32Vector>(self) {
         self.over::<V>();
+    }
+}
+
+/// Made only from the span of a [`Loop`], whose caller vouches for it.
+struct AcrossLoop<'a, M, const I: usize, const P: usize>(&'a Span<f32>, PhantomData<M>);
+
+impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for AcrossLoop<'_, M, I, P> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        let span = *self.0;
+        let options = splat_options::<V, P>(&span);
+        for first in (0..span.rows).step_by(V::LANES) {
+            let mut rows = LaneRows::<V, I> {
+                operands: &span.operands[..span.operand_count],
+                strides: &span.row_strides,
+                columns: span.columns,
+                first,
+                count: V::LANES.min(span.rows - first),
+                inputs: I - usize::from(M::NUMBERS_COLUMNS),
+                first_input: 0,
+                vector: PhantomData,
+            };
+            M::apply(&mut rows, options);
+        }
     }
 }

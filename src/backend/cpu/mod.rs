@@ -1,11 +1,13 @@
 //! The CPU back end.
 
+mod across;
 mod attention;
 mod conv;
 mod draws;
 mod finite;
 mod folds;
 mod halves;
+mod lane_rows;
 mod loops;
 mod map;
 mod matmul;
@@ -32,6 +34,7 @@ pub use loops::Loops;
 pub use matmul::{Addend, matmul};
 #[cfg(test)]
 pub use simd::InstructionSet;
+pub use threads::side_by_side;
 pub use window::run_window;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
@@ -39,7 +42,10 @@ pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMu
     match (job.by_rows, job.computes_in_f64()) {
         (false, false) => map::run(job, &buffers, loops.in_f32, loops.bf16),
         (false, true) => map::run(job, &buffers, loops.in_f64, None),
-        (true, false) => rows::run(job, &buffers, loops.in_f32),
+        (true, false) => match loops.across.filter(|_| job.geometry.columns() <= across::LONGEST_ROW) {
+            Some(body) => across::run(job, &buffers, body),
+            None => rows::run(job, &buffers, loops.in_f32),
+        },
         (true, true) => rows::run(job, &buffers, loops.in_f64),
     }
 }

@@ -120,6 +120,10 @@ impl Tile {
     /// # Safety
     /// The tile must be readable, and `block` must have room for it.
     pub unsafe fn gather<T: Compute>(self, block: *mut T, instructions: InstructionSet) {
+        if self.column_stride == 0 && self.columns > 1 {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.gather_repeated(block, instructions) };
+        }
         // SAFETY: passed on to the caller. Each arm names the tile's own element type.
         unsafe {
             match self.dtype {
@@ -167,6 +171,18 @@ impl Tile {
                 }
                 DType::F32 => self.each(block, |to: *mut f32, from| to.write(from.read().to_f64() as f32)),
                 _ => self.each(block, |to: *mut f64, from| to.write(from.read().to_f64())),
+            }
+        }
+    }
+
+    /// Each row is one value. They are gathered at the block's start, and spread out from the last.
+    unsafe fn gather_repeated<T: Compute>(self, block: *mut T, instructions: InstructionSet) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.with_columns(0..1).gather(block, instructions);
+            for row in (0..self.rows).rev() {
+                let value = MaybeUninit::new(block.add(row).read());
+                slice::from_raw_parts_mut(block.add(row * self.columns).cast(), self.columns).fill(value);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Spreads tasks over candle's thread pool.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,6 +9,9 @@ use candle_core::utils::barrier_pool;
 use candle_core::{Result, bail};
 
 use crate::backend::panic::panic_message;
+use crate::tensor::with_value;
+
+thread_local!(static IS_IN_THE_POOL: Cell<bool> = const { Cell::new(false) });
 
 pub fn count() -> usize {
     barrier_pool().n_workers() + 1
@@ -16,8 +20,8 @@ pub fn count() -> usize {
 /// The tasks that fall to one thread.
 pub type Tasks<'a> = &'a mut dyn Iterator<Item = usize>;
 
-/// Calls `work` once on each thread, with tasks that together cover `0..tasks` once. It must run no tensor op: the
-/// pool can't be re-entered.
+/// Calls `work` once on each thread, with tasks that together cover `0..tasks` once. The pool can't be re-entered, so
+/// it must run none of candle's kernels, and one of ours stays on its thread.
 ///
 /// A panic becomes an error, because one that crossed the pool would poison it for the whole process.
 pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + Sync)) -> Result<()> {
@@ -27,8 +31,8 @@ pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + 
             failure.get_or_init(|| panic_message(panic));
         }
     };
-    if parallel && tasks > 1 {
-        share_out(tasks, guarded);
+    if parallel && tasks > 1 && !IS_IN_THE_POOL.get() {
+        share_out(tasks, |tasks| with_value(&IS_IN_THE_POOL, true, || guarded(tasks)).0);
     } else {
         guarded(&mut (0..tasks));
     }
@@ -36,6 +40,18 @@ pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + 
         Some(message) => bail!("{name}: {message}"),
         None => Ok(()),
     }
+}
+
+/// Shares out whole launches that are too small to be shared out themselves. `work` may launch this crate's kernels on
+/// CPU tensors, and no task may write what another reads.
+pub fn side_by_side(name: &str, tasks: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    let failure = OnceLock::new();
+    spread(name, tasks, true, &|mut tasks| {
+        if let Err(error) = (&mut tasks).try_for_each(work) {
+            failure.get_or_init(|| error);
+        }
+    })?;
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// On a cache line of its own.

@@ -1,6 +1,7 @@
 //! When the host waits for a GPU, and what it leaves there.
 
 use anyhow::Result;
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 use serde_json::json;
 
@@ -9,7 +10,8 @@ use super::common::step::{Trainer, layer_norm_and_gelu, network, smooth_adamw};
 use super::common::{assert_refused, check_close, random, values, vector};
 use crate::backend::gpu::plan::Dialect;
 use crate::backend::stand_in::rehearse;
-use crate::loss::{CrossEntropyOptions, Reduction, cross_entropy, cross_entropy_with, linear_cross_entropy};
+use crate::loss::*;
+use crate::optim::{AnyOptimizer, Optimizer, OptimizerConfig, SGDOptions};
 use crate::tensor::{tally, upload};
 use crate::*;
 
@@ -36,6 +38,8 @@ pub fn check_steps() -> Result<()> {
     a_large_sum_of_gradients_fits_f16_as_a_mean()?;
     a_wrong_target_is_named_at_the_end()?;
     a_norm_that_is_not_finite_reaches_no_weight()?;
+    a_gradient_that_is_not_finite_reaches_no_weight()?;
+    other_losses_and_recurrences_never_wait()?;
     a_deferred_mean_leaves_out_the_ignored_targets()
 }
 
@@ -150,6 +154,48 @@ fn a_norm_that_is_not_finite_reaches_no_weight() -> Result<()> {
         assert!(values(trainer.gradients.get(&name).unwrap()).iter().all(|&value| value == 0.0), "{name}");
     }
     Ok(())
+}
+
+fn a_gradient_that_is_not_finite_reaches_no_weight() -> Result<()> {
+    // The second is summed in two stages.
+    let weights = [3, 8192, 2].map(|length| candle_core::Var::zeros(length, DType::F32, CPU).unwrap());
+    let mut optimiser = AnyOptimizer::new(weights.to_vec(), OptimizerConfig::new(SGDOptions::default().lr(1.0)))?;
+    let mut gradients = GradStore::default();
+    for (weight, last) in weights.iter().zip([1.0, f64::INFINITY, f64::NAN]) {
+        let values = [vec![1.0; weight.elem_count() - 1], vec![last]].concat();
+        gradients.insert(weight, vector(&values, CPU, DType::F32));
+    }
+    let (refusal, counts) = tally(|| optimiser.step(&gradients));
+    assert_refused(refusal, &["variable 1, of shape [8192]"]);
+    assert_eq!((counts.readbacks, values(&weights[0])), (1, vec![0.0; 3]));
+
+    let result = defer_checks(|| {
+        let (result, counts) = tally(|| optimiser.step(&gradients));
+        assert_eq!((counts.readbacks, counts.uploads), (0, 0));
+        result
+    });
+    assert_refused(result, &["gradient 2 of 3", "call 1"]);
+    assert_eq!(values(&weights[2]), [-1.0, 0.0]);
+    Ok(())
+}
+
+fn other_losses_and_recurrences_never_wait() -> Result<()> {
+    let gru = GRUOptions::new(3, 3).build(DType::F32, CPU, &mut Generator::new(0))?;
+    let x = random((4, 3), 0);
+    let weighted = NLLOptions::default().weight([1.0, 2.0, 4.0]);
+    let mut losses = Vec::new();
+    let result = defer_checks(|| {
+        let (result, counts) = tally(|| {
+            autograd::backward(&gru.forward(&x)?)?;
+            losses.push(nll_loss_with(&x, &classes([0i64, -100, 2, -100]), weighted)?);
+            binary_cross_entropy(&x.ones_like()?.affine(2.0, 0.0)?, &x.ones_like()?).map(|loss| losses.push(loss))
+        });
+        assert_eq!(counts.readbacks, 0);
+        result
+    });
+    assert_refused(result, &["from 0 to 1", "12 places"]);
+    let x = values(&x);
+    check_close(&[values(&losses[0])[0], values(&losses[1])[0]], &[-(x[0] + 4.0 * x[8]) / 5.0, 0.0], 1e-6, 0.0)
 }
 
 /// With equal logits the loss is `ln 3`, and a counted sample's gradient is `(1/3 − [class is target]) / count`.

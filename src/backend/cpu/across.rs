@@ -1,0 +1,74 @@
+//! Runs a row formula on many short rows at once, one in each lane.
+//!
+//! Along a row of ten classes, most lanes would idle, and most of the time would go to summing them.
+
+use candle_core::Result;
+
+use super::loops::{Loop, Span};
+use super::memory::Buffers;
+use super::simd::InstructionSet;
+use super::stage::{Compute, Scratch, Tile};
+use super::threads;
+use crate::backend::geometry::Role;
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
+
+/// The sums have another order here, so the choice depends on the length alone.
+pub const LONGEST_ROW: usize = 32;
+const ROWS_IN_A_BAND: usize = 256;
+const PARALLEL_FROM: usize = 16384;
+
+/// The job must have no column sums. The span that `body` gets holds each operand transposed.
+pub fn run(job: &Job, buffers: &Buffers, body: Loop<f32>) -> Result<()> {
+    let geometry = &job.geometry;
+    let columns = geometry.columns();
+    let plane = geometry.rows_per_plane();
+    let bands_per_plane = plane.div_ceil(ROWS_IN_A_BAND);
+    let instructions = InstructionSet::current()?;
+    job.count_launch(columns);
+
+    let tasks = geometry.rows() / plane * bands_per_plane;
+    threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
+        let mut scratch = Scratch::new();
+        for task in tasks {
+            let row_in_plane = task % bands_per_plane * ROWS_IN_A_BAND;
+            let first_row = task / bands_per_plane * plane + row_in_plane;
+            let mut span =
+                Span { columns, rows: ROWS_IN_A_BAND.min(plane - row_in_plane), ..f32::span(job, instructions) };
+            let mut staged_outputs = [None; MAX_OPERANDS];
+            for (index, operand) in geometry.operands.iter().enumerate() {
+                let step = operand.column_stride();
+                let tile = Tile {
+                    start: buffers.address(index, operand.dtype, geometry.row_offset(operand, first_row)),
+                    dtype: operand.dtype,
+                    rows: if step == 0 { 1 } else { columns },
+                    columns: span.rows,
+                    row_stride: step,
+                    column_stride: operand.row_stride(),
+                };
+                if operand.dtype == f32::DTYPE && tile.has_contiguous_rows() {
+                    span.operands[index] = tile.start.cast();
+                    span.row_strides[index] = step;
+                    continue;
+                }
+                span.operands[index] = scratch.block(index, tile.rows * tile.columns);
+                span.row_strides[index] = if step == 0 { 0 } else { tile.columns };
+                if operand.role == Role::Input {
+                    // SAFETY: `Buffers` checked the bounds, and the block is the tile's size.
+                    unsafe { tile.gather(span.operands[index], instructions) };
+                } else {
+                    staged_outputs[index] = Some(tile);
+                }
+            }
+            // SAFETY: every operand is now in bounds as the span describes it, and each band belongs to one task.
+            unsafe {
+                body(&span);
+                for (tile, block) in staged_outputs.iter().zip(span.operands) {
+                    if let Some(tile) = tile {
+                        tile.scatter(block, instructions);
+                    }
+                }
+            }
+        }
+    })
+}
