@@ -128,7 +128,7 @@ fn rounding_of(dtype: DType) -> [f64; 2] {
     if dtype == DType::F16 { [8193.0, half::f16::MIN_POSITIVE.into()] } else { [65537.0, 0.0] }
 }
 
-/// The nearest value of a half type, by Veltkamp's splitting, so that storing it rounds no further.
+/// The nearest value of a half type, by Veltkamp's splitting, so that storing it rounds no further. Past 10³³ it is `x`.
 #[inline(always)]
 fn rounded<R: Real>(x: R, splitter: R, least_normal: R) -> R {
     let large = x * splitter;

@@ -138,7 +138,9 @@ impl Run {
         }
         let mut optimiser = saved.config().build(model)?;
         optimiser.restore(model, saved)?;
-        let metadata = load_from(model, &source, &LoadOptions::default())?.metadata;
+        let mut metadata = load_from(model, &source, &LoadOptions::default())?.metadata;
+        // Every save adds that entry.
+        metadata.retain(|key, value| key != "format" || value != "pt");
 
         let Record { step, schedule, scaler, generator, .. } = record;
         let own = HashMap::from([(folder.identity().into(), name)]);

@@ -144,7 +144,7 @@ def random_recurrent():
 
 def random_optimiser():
     """A small `eps` would leave the sign of a step to rounding, wherever a gradient and a decay cancel."""
-    adam = {"eps": 0.125} | some_of(betas=[[0.5, 0.75], [0, 0], [1, 0.5]], amsgrad=[True])
+    adam = {"eps": 0.125} | some_of(betas=[[0.5, 0.75], [0.0, 0.0], [1.0, 0.5]], amsgrad=[True])
     scalings = ["original", "match_rms_adamw", "spectral_unclamped"]
     name, options = pick(
         [

@@ -98,7 +98,7 @@ fn faults_are_named() -> Result<()> {
     let options = LSTMOptions::new(2, 3).batch_first(true);
     assert_refused(build(options.proj_size(3)), &["proj_size", "hidden_size"]);
     assert_refused(build(options.num_layers(usize::MAX)), &["num_layers", "1024"]);
-    assert_refused(build(options.hidden_size(usize::MAX)), &["too"]);
+    assert_refused(build(options.hidden_size(usize::MAX)), &["more than the limit"]);
 
     let lstm = build(options)?;
     let x = random((4, 5, 2), 0);
