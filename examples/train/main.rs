@@ -147,10 +147,7 @@ impl Training {
                 fs::rename(folder.join(name), earlier.join(name))?;
             }
         }
-        let config = serde_json::to_string_pretty(&ModelConfig::describing(&self.model))? + "\n";
-        if fs::read_to_string(folder.join(CONFIG)).ok().as_ref() != Some(&config) {
-            fs::write(folder.join(CONFIG), config)?;
-        }
+        write_config(ModelConfig::describing(&self.model), folder)?;
         Ok(earlier)
     }
 
@@ -199,6 +196,19 @@ impl Training {
         let lines = ["training", "held out"].into_iter().enumerate().map(line).collect();
         plot::draw(path, &[Panel { title: "Loss".into(), axes: ["epoch", "cross-entropy"], lines }], 1, (720, 420))
     }
+}
+
+/// Another file of that name is kept under a new one.
+fn write_config(config: Option<ModelConfig>, folder: &Path) -> Result<()> {
+    let path = folder.join(CONFIG);
+    if ModelConfig::from_file(&path).ok() == config {
+        return Ok(());
+    }
+    if path.exists() {
+        let mut names = (1..).map(|number| folder.join(format!("previous-config-{number}.json")));
+        fs::rename(&path, names.find(|name| !name.exists()).context("no name is free")?)?;
+    }
+    fs::write(&path, serde_json::to_string_pretty(&config)? + "\n").with_context(|| path.display().to_string())
 }
 
 /// Such a folder has the model, and AdamW's state by the number of its epochs.

@@ -10,7 +10,7 @@ use super::sums::in_rows;
 use crate::formula::{Real, Row, RowMap, pass};
 use crate::tensor::{Backend, elements, transfer};
 
-/// Its index. If one of them is on a GPU, the host waits once.
+/// Its index. If they are on a GPU, the host waits once.
 pub fn first_not_finite(tensors: &[&Tensor]) -> Result<Option<usize>> {
     if let Some(on_gpu) = tensors.iter().find(|tensor| Backend::of(tensor.device()).is_gpu()) {
         let number = number_of_first_not_finite(tensors, on_gpu.device())?;

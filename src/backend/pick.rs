@@ -5,11 +5,12 @@
 use bytemuck::Pod;
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
-use super::basic::{dense, filled};
+use super::basic::{concatenate, dense, filled};
 use super::kernel::Kernel;
 use super::launch::Launch;
-use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::{Backend, Fresh, bytes, compute_dtype, count};
+use super::lookup::select_rows;
+use crate::formula::{Map, Real, Row, RowMap, pass};
+use crate::tensor::{Backend, Fresh, bytes, compute_dtype, convert, count};
 
 pub struct Choice {
     pub indices: Tensor,
@@ -29,20 +30,32 @@ impl Choice {
             let [picked] = launch.read(x)?.read(&indices)?.row_results(dtype).run()?;
             return Ok(picked.with_shape(self.indices.shape()).into_tensor());
         }
-        // A vector that is the same for every row need not be copied.
-        let is_one_row = x.stride().iter().enumerate().all(|(dim, &stride)| dim == self.dim || stride == 0);
-        let (x, spacing) = match self.spacing(x.dims()) {
-            _ if is_one_row => (first_row(x, self.dim)?, Spacing { choices: x.dim(self.dim)?, run: 1, block: 0 }),
-            spacing => (x.clone(), spacing),
-        };
-        let x = dense(&x, x.dtype())?;
-        let picked = match x.dtype() {
-            DType::F64 => self.elements_at::<f64>(&x, spacing),
-            DType::F16 => self.elements_at::<half::f16>(&x, spacing),
-            DType::BF16 => self.elements_at::<half::bf16>(&x, spacing),
-            _ => self.elements_at::<f32>(&x, spacing),
-        };
-        picked?.to_dtype(dtype)
+        self.pick_on_cpu(&dense(x, x.dtype())?, self.spacing(x.dims()))?.to_dtype(dtype)
+    }
+
+    /// [`pick`](Self::pick), where every row is the same `vector` of f32 or f64.
+    pub fn look_up(&self, vector: &Tensor) -> Result<Tensor> {
+        const KERNEL: Kernel = Kernel::map::<IndexOrEnd, _, _, _>();
+        let choices = vector.elem_count();
+        if !Backend::of(vector.device()).is_gpu() {
+            return self.pick_on_cpu(&dense(vector, vector.dtype())?, Spacing { choices, run: 1, block: 0 });
+        }
+        let padded = concatenate(&[vector, &filled(0.0, 1, vector.dtype(), vector.device())?], 0)?;
+        let options = [self.ignored as f64, choices as f64];
+        let launch = Launch::new("pick", &KERNEL, &self.indices).options(&options).read(&self.indices)?;
+        let [numbers] = launch.write(DType::F32).run()?;
+        let numbers = convert(&numbers.with_shape(self.indices.elem_count()).into_tensor(), DType::U32)?;
+        let picked = select_rows(&padded.with_shape((choices + 1, 1)).into_tensor(), &numbers)?;
+        Ok(picked.with_shape(self.indices.shape()).into_tensor())
+    }
+
+    fn pick_on_cpu(&self, x: &Tensor, spacing: Spacing) -> Result<Tensor> {
+        match x.dtype() {
+            DType::F64 => self.elements_at::<f64>(x, spacing),
+            DType::F16 => self.elements_at::<half::f16>(x, spacing),
+            DType::BF16 => self.elements_at::<half::bf16>(x, spacing),
+            _ => self.elements_at::<f32>(x, spacing),
+        }
     }
 
     /// Zeros of `shape`, but for each of `values` at its row's chosen place.
@@ -79,11 +92,16 @@ impl Choice {
         count(|tally| tally.launches += 1);
         let indices = self.indices.to_dtype(DType::I64)?.contiguous()?;
         bytes::with_bytes(&indices, |indices| {
-            for (outer, indices) in bytemuck::cast_slice::<_, i64>(indices).chunks(run).enumerate() {
-                for (inner, &index) in indices.iter().enumerate() {
-                    if index != self.ignored && (0..choices as i64).contains(&index) {
-                        visit(outer * run + inner, outer * block + index as usize * run + inner);
-                    }
+            let mut start = 0;
+            let mut in_run = 0;
+            for (row, &index) in bytemuck::cast_slice::<_, i64>(indices).iter().enumerate() {
+                if index != self.ignored && (0..choices as i64).contains(&index) {
+                    visit(row, start + index as usize * run + in_run);
+                }
+                in_run += 1;
+                if in_run == run {
+                    start += block;
+                    in_run = 0;
                 }
             }
             Ok(())
@@ -119,8 +137,16 @@ struct Spacing {
     block: usize,
 }
 
-fn first_row(x: &Tensor, dim: usize) -> Result<Tensor> {
-    (0..x.rank()).filter(|&other| other != dim).try_fold(x.clone(), |x, other| x.narrow(other, 0, 1))
+/// An index, or one past the last where it chooses nothing.
+struct IndexOrEnd;
+
+impl Map<1, 1, 2> for IndexOrEnd {
+    const INTEGER_INPUTS: &[usize] = &[0];
+
+    #[inline(always)]
+    fn apply<R: Real>([index]: [R; 1], [ignored, choices]: [R; 2]) -> [R; 1] {
+        [R::select(index.equals(ignored) | index.less(0.0), choices, index.min(choices))]
+    }
 }
 
 #[inline(always)]

@@ -15,7 +15,7 @@ use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
 use crate::tensor::{bytes, download};
 
 const METADATA_KEY: &str = "__metadata__";
-/// A file that is being written is named with this, the start of its own name, and some random letters.
+/// How the name of a file that is still being written starts.
 pub const PARTIAL_PREFIX: &str = ".partial-";
 
 /// How to save a checkpoint.
@@ -119,8 +119,7 @@ fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
         // The umask narrows this, as it does for any new file.
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
     }
-    let name: String = path.file_name().unwrap_or_default().to_string_lossy().chars().take(32).collect();
-    let temporary = builder.prefix(&format!("{PARTIAL_PREFIX}{name}-")).tempfile_in(folder)?;
+    let temporary = builder.prefix(PARTIAL_PREFIX).tempfile_in(folder)?;
     write(temporary.as_file())?;
     if let Some(permissions) = permissions {
         temporary.as_file().set_permissions(permissions)?;

@@ -110,36 +110,38 @@ fn check_range(input: &Tensor, target: &Tensor) -> Result<()> {
     Ok(())
 }
 
+#[inline(always)]
+fn is_out_of_range<R: Real>(x: R, target: R) -> R::Mask {
+    x.less(0.0) | x.greater(1.0) | target.less(0.0) | target.greater(1.0)
+}
+
 struct CountOutOfRange;
 
 impl RowMap<2, 0> for CountOutOfRange {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 0]) {
-        let count = pass!(row.sums(|[x, target]| {
-            [R::select(x.less(0.0) | x.greater(1.0) | target.less(0.0) | target.greater(1.0), 1.0, 0.0)]
-        }));
+        let count = pass!(row.sums(|[x, target]| [R::select(is_out_of_range(x, target), 1.0, 0.0)]));
         row.finish(count);
     }
 }
 
-/// While its check is put off, a probability that is out of range counts as the nearest that isn't.
+/// While its check is put off, an element that is out of range has no loss and no slopes.
 struct OfProbabilities;
 
 impl Pointwise<3> for OfProbabilities {
     #[inline(always)]
     fn loss<R: Real>([x, target, weight]: [R; 3], _: [R; 3], share: R) -> R {
-        let x = x.clamp(0.0, 1.0);
         let of_yes = x.ln().max(LOWEST_LOGARITHM);
         let of_no = (-x).ln_1p().max(LOWEST_LOGARITHM);
-        ((target - 1.0) * of_no - target * of_yes) * (weight * share)
+        R::select(is_out_of_range(x, target), 0.0, ((target - 1.0) * of_no - target * of_yes) * (weight * share))
     }
 
     #[inline(always)]
     fn slopes<R: Real>([x, target, weight]: [R; 3], _: [R; 3]) -> [R; 2] {
-        let x = x.clamp(0.0, 1.0);
         let variance = (x * (R::from(1.0) - x)).max(LOWEST_VARIANCE);
         let along_target = (-x).ln_1p().max(LOWEST_LOGARITHM) - x.ln().max(LOWEST_LOGARITHM);
-        [(x - target) / variance * weight, along_target * weight]
+        let is_wrong = is_out_of_range(x, target);
+        [R::select(is_wrong, 0.0, (x - target) / variance * weight), R::select(is_wrong, 0.0, along_target * weight)]
     }
 }
 

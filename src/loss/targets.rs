@@ -76,7 +76,7 @@ impl Targets {
         let mut weights = None;
         if let Some(of_classes) = of_classes {
             let choice = Choice { indices: classes.clone(), dim: classes.rank(), ignored: ignore_index };
-            let of_samples = choice.pick(&of_classes.broadcast_left(classes.shape())?)?;
+            let of_samples = choice.look_up(&of_classes)?;
             correction = is_mean.then(|| correction_by(&of_samples, share)).transpose()?;
             weights = Some(ClassWeights { of_classes, of_samples });
         }

@@ -8,12 +8,12 @@ use candle_core::{Device, Result, Tensor, bail};
 use crate::autograd::wants_gradient;
 use crate::backend::filled;
 use crate::config::{Checked, Invalid, Json, Setting, serde_by_setting};
-use crate::tensor::{compute_dtype, convert, elements, transfer};
+use crate::tensor::{compute_dtype, convert, download, elements, is_half, transfer};
 
 /// The weights of classes or elements. They convert from an array, a `Vec` or a `Tensor`, and in JSON are a number or
 /// nested lists. They get no gradient.
 ///
-/// A tensor that is on the input's device is used where it lies. Any others are copied there at each call.
+/// Give a GPU's loss a tensor of f32 on that GPU. Any other weights are copied there at each call.
 #[derive(Clone, Debug)]
 pub struct Weights {
     /// The options that hold weights are `UnwindSafe`, and nothing here writes the tensor.
@@ -35,7 +35,10 @@ impl Weights {
         if wants_gradient(weights) {
             bail!("{op}: {field} is tracked, but gets no gradient; detach it")
         }
-        transfer(&convert(&weights.detach(), dtype)?, input.device())
+        let weights = weights.detach();
+        // Metal can't cast from every dtype that it can hold.
+        let weights = if weights.dtype() == dtype || is_half(weights.dtype()) { weights } else { download(&weights)? };
+        transfer(&convert(&weights, dtype)?, input.device())
     }
 
     /// [`operand`](Self::operand), for weights that must broadcast to the input.

@@ -12,7 +12,7 @@ use super::finite::check_gradients;
 use super::listing::listing;
 use crate::autograd::backward_keeping_graph;
 use crate::backend::{self, add, first_not_finite};
-use crate::tensor::compute_dtype;
+use crate::tensor::{Heir, Watch, Watcher, compute_dtype};
 use crate::tree::Layer;
 
 // SAFETY: the type has no lifetime, and nor has any of its fields.
@@ -47,6 +47,9 @@ pub struct Accumulator {
     allow_missing: bool,
     /// Whether that has been found since the last gradient was added.
     are_finite: bool,
+    watch: Watch,
+    /// The parameters whose gradients went to variables that are newer than the accumulator.
+    replaced: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -60,9 +63,13 @@ struct Entry {
 impl Accumulator {
     /// An empty accumulator for the parameters that are trainable now. `model` may be a `VarMap`.
     pub fn new(model: &dyn Layer) -> Self {
-        let trainable = model.named_parameters().into_iter().filter(|(_, parameter)| parameter.is_variable());
+        let (trainable, frozen): (Vec<_>, Vec<_>) =
+            model.named_parameters().into_iter().partition(|(_, tensor)| tensor.is_variable());
+        let variables = trainable.iter().map(|(_, parameter)| parameter.clone()).collect();
         Self {
-            entries: trainable.map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(),
+            entries: trainable.into_iter().map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(),
+            watch: Watch::new(Watcher::Accumulator, variables, &frozen),
+            replaced: Vec::new(),
             allow_missing: false,
             are_finite: false,
         }
@@ -87,6 +94,10 @@ impl Accumulator {
                 bail!("the gradient of {name} has shape {:?}, not {:?}", gradient.dims(), parameter.dims())
             }
         }
+        if self.replaced.is_empty() {
+            let name = |heir: Heir| heir.of.map_or(heir.path, |index| self.entries[index].name.clone());
+            self.replaced = self.watch.usurpers(gradients).into_iter().map(name).collect();
+        }
         self.are_finite = false;
         for Entry { parameter, sum, .. } in &mut self.entries {
             let Some(gradient) = gradients.get(parameter) else { continue };
@@ -110,6 +121,7 @@ impl Accumulator {
     /// Forgets the gradients.
     pub fn zero_grad(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.sum = None);
+        self.replaced.clear();
     }
 
     /// The summed gradient of the parameter with this name, if it has one.
@@ -164,11 +176,16 @@ impl Accumulator {
     /// This crate's optimisers get the sums as they are, and any other gets them in their parameters' dtypes. One that
     /// isn't finite then is an error.
     pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
+        if !self.replaced.is_empty() {
+            bail!(
+                "the gradients of {} were lost: the model was unfrozen, cast or moved since the accumulator was made",
+                listing(&self.replaced)
+            )
+        }
         let missing = self.missing();
         if !missing.is_empty() && !self.allow_missing {
             let advice = if missing.len() == self.entries.len() {
-                "was there no backward pass, did the model run under `no_grad`, \
-                 or was it unfrozen, cast or moved since the accumulator was made?"
+                "was there no backward pass, or did the model run under `no_grad`?"
             } else {
                 "freeze them before making the accumulator, or use `allow_missing(true)`"
             };

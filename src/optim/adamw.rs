@@ -92,14 +92,21 @@ impl AdamW {
     /// The model may be loaded before or after. Until it has the weights that the state was saved beside, a step or a save
     /// is an error.
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
-        let saved = Saved::open(path.as_ref())?;
+        self.load_by(path.as_ref(), |base, saved| base.load_ahead(model, saved))
+    }
+
+    /// [`load`](Self::load), for weights that are others on purpose, such as an average of the saved ones.
+    pub fn load_unpaired(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
+        self.load_by(path.as_ref(), |base, saved| base.restore(model, saved))
+    }
+
+    fn load_by(&mut self, path: &Path, load: impl FnOnce(&mut AnyOptimizer, Saved) -> Result<()>) -> Result<()> {
+        let saved = Saved::open(path)?;
         let Some(params) = params_of(saved.config()) else {
-            return Err(file_error(
-                saved.path(),
-                "the file holds no AdamW state, or has options that need an `AnyOptimizer`",
-            ));
+            let cause = "the file holds no AdamW state, or has options that need an `AnyOptimizer`";
+            return Err(file_error(saved.path(), cause));
         };
-        self.base.load_ahead(model, saved)?;
+        load(&mut self.base, saved)?;
         self.set_params(ParamsAdamW { lr: self.base.learning_rate(), ..params });
         Ok(())
     }

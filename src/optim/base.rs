@@ -16,7 +16,7 @@ use super::slot::{Slot, step_all};
 use super::state_file::{self, Owed, Saved, named};
 use crate::autograd::backward_keeping_graph;
 use crate::config::Setting;
-use crate::tensor::Watch;
+use crate::tensor::{Heir, Watch, Watcher};
 use crate::tree::Layer;
 
 /// Any optimiser, from [`OptimizerConfig::build`]. It updates each weight in place, in one pass.
@@ -25,7 +25,8 @@ use crate::tree::Layer;
 ///   up as they would in f32.
 /// - A gradient that isn't finite is an error, and then nothing changes. The host waits for a GPU to find one, except
 ///   within [`defer_checks`](crate::defer_checks).
-/// - So is a gradient for a parameter that was cast, moved or unfrozen after the optimiser was made.
+/// - So is a gradient for a parameter that was cast, moved or unfrozen after the optimiser was made. One that was made
+///   from a list of variables knows only of those.
 /// - As in PyTorch, a parameter with no gradient is left alone and does not count the step.
 ///   [`Accumulator`](super::Accumulator) names such parameters.
 #[derive(Debug)]
@@ -53,15 +54,22 @@ impl OptimizerConfig {
     }
 
     /// [`build`](Self::build), after the model was cast, moved or unfrozen. A parameter takes over the state that
-    /// `earlier` has under its name, if that is of the same kind and shape.
+    /// `earlier` has under its name, if that is of the same kind and shape. If the config is the same, so are the rates.
     pub fn rebuild(&self, model: &dyn Layer, earlier: &AnyOptimizer) -> Result<AnyOptimizer> {
+        if earlier.slots.iter().any(|slot| slot.name.is_none()) {
+            bail!("{}: the earlier optimiser was made from variables, which have no names to go by", earlier.name())
+        }
         let by_name: HashMap<_, _> = earlier.slots.iter().map(|slot| (&slot.name, slot)).collect();
-        self.build_with(model, |slot| {
+        let mut optimiser = self.build_with(model, |slot| {
             let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
             let [now, then] = [self.method(slot.place.group), earlier.config.method(same.place.group)];
             let fits = now.name() == then.name() && now.state_names() == then.state_names();
             if fits && slot.weight.shape() == same.weight.shape() { slot.take_over(same) } else { Ok(()) }
-        })
+        })?;
+        if *self == earlier.config {
+            optimiser.rates.clone_from(&earlier.rates);
+        }
+        Ok(optimiser)
     }
 
     fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
@@ -79,13 +87,13 @@ impl OptimizerConfig {
             prepare(&mut slot)?;
             slots.push(slot.equipped(self)?);
         }
-        Ok(AnyOptimizer::of_slots(self.clone(), slots, frozen.iter().map(|(_, tensor)| tensor)))
+        Ok(AnyOptimizer::of_slots(self.clone(), slots, &frozen))
     }
 }
 
 impl AnyOptimizer {
-    fn of_slots<'a>(config: OptimizerConfig, slots: Vec<Slot>, frozen: impl Iterator<Item = &'a Tensor>) -> Self {
-        let watch = Watch::new(slots.iter().map(|slot| &slot.weight), frozen);
+    fn of_slots(config: OptimizerConfig, slots: Vec<Slot>, frozen: &[(String, Tensor)]) -> Self {
+        let watch = Watch::new(Watcher::Optimiser, slots.iter().map(|slot| slot.weight.clone()).collect(), frozen);
         Self { rates: config.base_rates().collect(), config, slots, watch, owed: None }
     }
 
@@ -116,6 +124,11 @@ impl AnyOptimizer {
         let saved = Saved::open(path.as_ref())?;
         saved.owed(&named(&self.slots, model, self.name())?).check()?;
         self.restore(model, saved)
+    }
+
+    /// [`load`](Self::load), for weights that are others on purpose, such as an average of the saved ones.
+    pub fn load_unpaired(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
+        self.restore(model, Saved::open(path.as_ref())?)
     }
 
     pub(super) fn to_save(&self, model: &dyn Layer) -> Result<state_file::Draft> {
@@ -160,15 +173,11 @@ impl AnyOptimizer {
 
     /// The parameters whose gradients went to a new variable, and not to the one that is held here.
     fn replaced(&self, gradients: &GradStore, known: Known) -> Vec<String> {
-        let mut names = Vec::new();
-        for heir in self.watch.heirs().into_iter().filter(|heir| gradients.get_id(heir.id).is_some()) {
-            let slot = heir.of.map(|index| &self.slots[index]);
-            if slot.is_none_or(|slot| gradients.get(&slot.weight).is_none()) {
-                let name = slot.and_then(|slot| slot.name.clone()).or_else(|| (known.name_of)(heir.id));
-                names.push(name.unwrap_or(heir.path));
-            }
-        }
-        names
+        let name = |heir: Heir| {
+            let own = heir.of.and_then(|index| self.slots[index].name.clone());
+            own.or_else(|| (known.name_of)(heir.id)).unwrap_or(heir.path)
+        };
+        self.watch.usurpers(gradients).into_iter().map(name).collect()
     }
 
     fn label(&self, index: usize, known: Known) -> String {
@@ -236,7 +245,7 @@ impl Optimizer for AnyOptimizer {
             Slot::new(None, weight, place).equipped(&config)
         });
         let slots = slots.collect::<Result<_>>()?;
-        Ok(Self::of_slots(config, slots, std::iter::empty()))
+        Ok(Self::of_slots(config, slots, &[]))
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {

@@ -114,8 +114,8 @@ impl<U: Rule<S>, const S: usize, const I: usize, const O: usize> Map<I, O, 11> f
             outputs[0] = rounded(weight + owed, splitter, least_normal);
             outputs[O - 1] = (weight - outputs[0]) + owed;
         }
-        // Only a check that was put off lets such a gradient get here.
-        let is_finite = gradient.abs().less(f64::INFINITY);
+        // Only a check that was put off lets such a gradient get here. An infinite weight is a mask.
+        let is_finite = gradient.abs().less(f64::INFINITY) & weight.abs().less(f64::INFINITY);
         for index in 0..O {
             outputs[index] = R::select(is_finite, outputs[index], inputs[index + 1]);
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use candle_core::{Error, Result, bail};
+use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 
 use super::base::AnyOptimizer;
@@ -15,7 +15,8 @@ use super::state_file::Saved;
 use crate::backend::first_not_finite;
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error};
 use crate::random::Generator;
-use crate::tree::{Layer, load_from, save_with};
+use crate::tensor::{check_float, elements};
+use crate::tree::{Kind, Layer, load_from, save_with, tensors};
 
 const RECORD: &str = "run";
 
@@ -89,7 +90,7 @@ impl Run {
         self.optimiser.follow(&self.schedule, self.step);
     }
 
-    /// Saves the model and the run in `folder`, which is made if it is missing. It refuses weights that aren't finite.
+    /// Saves the model and the run in `folder`, which is made if it is missing. It refuses a model that holds NaN.
     ///
     /// This run's last save there is replaced. Any other run or model there moves to the subfolder `previous`, which is
     /// then returned. One that was in `previous` moves to `previous-1`, `previous-2` and so on, and none is ever deleted.
@@ -153,17 +154,24 @@ impl Run {
     }
 
     fn check_resumable(&self, model: &dyn Layer) -> Result<()> {
-        let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
-        let (names, trainable): (Vec<_>, Vec<_>) = floats.filter(|(_, tensor)| tensor.is_variable()).unzip();
         let held = self.optimiser.holds();
-        let lacking = names.iter().zip(&trainable).filter(|(_, tensor)| !held.contains(&tensor.id()));
+        let trainable = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.is_variable());
+        let lacking = trainable.filter(|(_, tensor)| tensor.dtype().is_float() && !held.contains(&tensor.id()));
         let lacking = Vec::from_iter(lacking.map(|(name, _)| name));
         if !lacking.is_empty() {
             bail!("Run: the optimiser doesn't hold {}; freeze them, or make it again", listing(&lacking))
         }
-        match first_not_finite(&Vec::from_iter(&trainable))? {
-            Some(index) => bail!("Run: {} holds NaN or infinity, so the run was not saved", names[index]),
-            None => Ok(()),
+        for (name, tensor) in tensors(model, Kind::Saved) {
+            if has_nan(&tensor)? {
+                bail!("Run: {name} holds NaN, so the run was not saved")
+            }
         }
+        Ok(())
     }
+}
+
+/// Infinity may be a mask's.
+fn has_nan(tensor: &Tensor) -> Result<bool> {
+    let is_suspect = check_float("Run", tensor.dtype()).is_ok() && first_not_finite(&[tensor])?.is_some();
+    Ok(is_suspect && elements::<f32>(tensor)?.iter().any(|value| value.is_nan()))
 }

@@ -10,7 +10,7 @@ use crate::checkpoint::{PARTIAL_PREFIX, file_error, sync_folder};
 
 const MODEL: &str = "model.safetensors";
 const STATES: &str = "optimiser";
-const STATE_PREFIX: &str = "step-";
+const EXTENSION: &str = ".safetensors";
 const PREVIOUS: &str = "previous";
 const LOCK: &str = ".lock";
 
@@ -19,6 +19,18 @@ const LOCK: &str = ".lock";
 pub struct StateName {
     pub step: usize,
     pub crc32: u32,
+}
+
+impl StateName {
+    fn file_name(self) -> String {
+        format!("step-{}-{:08x}{EXTENSION}", self.step, self.crc32)
+    }
+
+    fn parse(file_name: &str) -> Option<Self> {
+        let (step, crc32) = file_name.strip_prefix("step-")?.strip_suffix(EXTENSION)?.split_once('-')?;
+        let name = Self { step: step.parse().ok()?, crc32: u32::from_str_radix(crc32, 16).ok()? };
+        (name.file_name() == file_name).then_some(name)
+    }
 }
 
 pub struct Folder {
@@ -58,12 +70,11 @@ impl Folder {
         self.path.join(MODEL)
     }
 
-    pub fn state(&self, StateName { step, crc32 }: StateName) -> PathBuf {
-        self.path.join(STATES).join(format!("{STATE_PREFIX}{step}-{crc32:08x}.safetensors"))
+    pub fn state(&self, name: StateName) -> PathBuf {
+        self.states().join(name.file_name())
     }
 
     /// Puts a new save in the place of the `own` one, or of another run's, which is set aside at the path that it returns.
-    /// Each of the two writers replaces its file in one step.
     pub fn replace(
         &self,
         own: Option<StateName>,
@@ -73,37 +84,51 @@ impl Folder {
     ) -> Result<Option<PathBuf>> {
         let in_folder = |cause| file_error(&self.path, cause);
         self.remove_unfinished(own).map_err(in_folder)?;
-        let states = files_in(&self.path.join(STATES), |name| name.ends_with(".safetensors")).map_err(in_folder)?;
-        let state = self.state(new);
+        let mut old_states = self.among_states(|name| name.ends_with(EXTENSION)).map_err(in_folder)?;
+        old_states.retain(|state| state.is_file());
         let is_anothers = own.is_none() && self.model().exists();
 
-        write_state(&state)?;
-        let set_aside = is_anothers.then(|| self.set_aside(&states)).transpose().map_err(in_folder)?;
-        write_model(&self.model())?;
-        // The save is complete, and a failure to tidy up loses nothing.
-        let replaced = if is_anothers { states } else { Vec::from_iter(own.map(|own| self.state(own))) };
-        for old in replaced.iter().filter(|&old| *old != state) {
-            let _ = fs::remove_file(old);
-        }
+        // All that takes room is written first, so a full disk changes nothing that was there.
+        let staging = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(self.states()).map_err(in_folder)?;
+        let staged_state = staging.path().join(STATES);
+        let staged_model = staging.path().join(MODEL);
+        write_state(&staged_state)?;
+        write_model(&staged_model)?;
+
+        let state = self.state(new);
+        let commit = || {
+            let set_aside = is_anothers.then(|| self.set_aside(&old_states, staging.path())).transpose()?;
+            fs::rename(staged_state, &state)?;
+            sync_folder(&self.states())?;
+            // A link is replaced, and not its target, which may be another run's model.
+            fs::rename(staged_model, self.model())?;
+            sync_folder(&self.path).map(|()| set_aside)
+        };
+        let set_aside = commit().map_err(in_folder)?;
+        let replaced = if is_anothers { old_states } else { Vec::from_iter(own.map(|own| self.state(own))) };
+        remove_all(replaced.into_iter().filter(|old| *old != state));
         Ok(set_aside)
     }
 
-    /// Frees the room that killed or failed saves took.
+    fn states(&self) -> PathBuf {
+        self.path.join(STATES)
+    }
+
+    fn among_states(&self, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
+        let entries: Vec<_> = fs::read_dir(self.states())?.collect::<io::Result<_>>()?;
+        let wanted = entries.iter().filter(|entry| is_wanted(&entry.file_name().to_string_lossy()));
+        Ok(wanted.map(fs::DirEntry::path).collect())
+    }
+
+    /// Frees the room that killed saves took.
     fn remove_unfinished(&self, own: Option<StateName>) -> io::Result<()> {
-        let states = self.path.join(STATES);
-        let mut unfinished = files_in(&states, |name| name.starts_with(PARTIAL_PREFIX))?;
-        unfinished.extend(files_in(&self.path, |name| name.starts_with(&format!("{PARTIAL_PREFIX}{MODEL}")))?);
-        if let Some(own) = own {
-            let of_runs = files_in(&states, |name| name.starts_with(STATE_PREFIX))?;
-            unfinished.extend(of_runs.into_iter().filter(|state| *state != self.state(own)));
-        }
-        unfinished.iter().try_for_each(fs::remove_file)
+        let is_superseded = |name: &str| own.is_some_and(|own| StateName::parse(name).is_some_and(|name| name != own));
+        self.among_states(|name| name.starts_with(PARTIAL_PREFIX) || is_superseded(name)).map(remove_all)
     }
 
     /// Gives the model and `states` second names under `previous`. So the folder itself stays whole meanwhile.
-    fn set_aside(&self, states: &[PathBuf]) -> io::Result<PathBuf> {
-        let staging = tempfile::Builder::new().prefix(".previous-").tempdir_in(&self.path)?;
-        let copy = staging.path().join(PREVIOUS);
+    fn set_aside(&self, states: &[PathBuf], staging: &Path) -> io::Result<PathBuf> {
+        let copy = staging.join(PREVIOUS);
         fs::create_dir_all(copy.join(STATES))?;
         link(&self.model(), &copy.join(MODEL))?;
         for state in states {
@@ -123,10 +148,11 @@ impl Folder {
     }
 }
 
-fn files_in(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
-    let entries: Vec<_> = fs::read_dir(folder)?.collect::<io::Result<_>>()?;
-    let wanted = entries.iter().filter(|entry| is_wanted(&entry.file_name().to_string_lossy()));
-    Ok(wanted.map(fs::DirEntry::path).filter(|path| path.is_file()).collect())
+/// What can't be removed only takes room, and must not fail a save.
+fn remove_all(paths: impl IntoIterator<Item = PathBuf>) {
+    for path in paths {
+        let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    }
 }
 
 /// A copy, where the file system has no hard links.

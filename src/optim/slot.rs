@@ -1,16 +1,18 @@
 //! One weight, and what an optimiser keeps for it.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::config::OptimizerConfig;
 use super::groups::Place;
 use super::method::{Common, Update};
-use crate::backend::{cast, side_by_side};
+use crate::backend::{cast, dense, filled, side_by_side};
 use crate::tensor::{Backend, check_float, compute_dtype, is_half, transfer};
 
 pub const REMAINDER: &str = "remainder";
 /// A weight with fewer elements is left to one thread, while the others take other weights.
 const SHARED_OUT_FROM: usize = 1 << 15;
+/// Fewer would not repay starting one.
+const ELEMENTS_FOR_A_THREAD: usize = 1 << 19;
 
 #[derive(Clone, Debug)]
 pub struct Slot {
@@ -39,7 +41,7 @@ impl Slot {
             let name = self.name.as_deref().unwrap_or("a variable");
             bail!("{name} has shape {:?}, but {objection}", weight.dims())
         }
-        let zeros = || Tensor::zeros(weight.shape(), compute_dtype(weight.dtype()), weight.device());
+        let zeros = || filled(0.0, weight.shape(), compute_dtype(weight.dtype()), weight.device());
         self.state.truncate(method.state_names().len());
         while self.state.len() < method.state_names().len() {
             self.state.push(zeros()?);
@@ -52,8 +54,11 @@ impl Slot {
 
     /// Takes a copy of the state of the same parameter, from before a cast or a move.
     pub fn take_over(&mut self, earlier: &Self) -> Result<()> {
-        let copy = |tensor| {
-            Ok(cast(&transfer(tensor, self.weight.device())?, compute_dtype(self.weight.dtype()))?.into_tensor())
+        // Metal has no f64, so that is only ever on the other side of the move.
+        let dtype = compute_dtype(self.weight.dtype());
+        let copy = |tensor: &Tensor| -> Result<Tensor> {
+            let narrower = if dtype == DType::F64 { tensor.clone() } else { dense(tensor, dtype)? };
+            Ok(cast(&transfer(&narrower, self.weight.device())?, dtype)?.into_tensor())
         };
         let remainder = earlier.remainder.as_ref().filter(|_| earlier.weight.dtype() == self.weight.dtype());
         self.remainder = remainder.map(copy).transpose()?;
@@ -95,11 +100,8 @@ pub fn step_all(slots: &mut [Slot], due: &[(usize, &Tensor)], config: &Optimizer
     let step = |&(index, gradient): &(usize, &Tensor)| slots[index].step(gradient, config, rates);
     let (small, large): (Vec<_>, Vec<_>) = due.iter().partition(|(index, _)| slots[*index].is_small_and_on_cpu());
     large.iter().try_for_each(step)?;
-    if small.iter().map(|(_, gradient)| gradient.elem_count()).sum::<usize>() < SHARED_OUT_FROM {
-        small.iter().try_for_each(step)?;
-    } else {
-        side_by_side("step", small.len(), &|task| step(&small[task]))?;
-    }
+    let elements: usize = small.iter().map(|(_, gradient)| gradient.elem_count()).sum();
+    side_by_side(small.len(), elements / ELEMENTS_FOR_A_THREAD, &|task| step(&small[task]))?;
     for &(index, _) in due {
         slots[index].steps = slots[index].steps.saturating_add(1);
     }

@@ -27,6 +27,8 @@ struct Record {
     config: OptimizerConfig,
     rates: Vec<f64>,
     parameters: BTreeMap<String, Parameter>,
+    /// That of the tensors, so that two runs at the same weights have different records.
+    state_crc32: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,9 +48,19 @@ struct Fingerprint {
 
 impl Fingerprint {
     fn of(weight: &Tensor) -> Result<Self> {
-        let crc32 = bytes::with_bytes(&download(&weight.detach())?.contiguous()?, |bytes| Ok(crc32fast::hash(bytes)))?;
-        Ok(Self { dtype: weight.dtype().as_str().into(), crc32 })
+        Ok(Self { dtype: weight.dtype().as_str().into(), crc32: crc32_of([weight])? })
     }
+}
+
+fn crc32_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    for tensor in tensors {
+        bytes::with_bytes(&download(&tensor.detach())?.contiguous()?, |bytes| {
+            hasher.update(bytes);
+            Ok(())
+        })?;
+    }
+    Ok(hasher.finalize())
 }
 
 #[derive(Deserialize)]
@@ -66,7 +78,12 @@ impl From<AdamWRecord> for Record {
     fn from(AdamWRecord { lr, beta1, beta2, eps, weight_decay, steps }: AdamWRecord) -> Self {
         let options = AdamWOptions::default().lr(lr).betas([beta1, beta2]).eps(eps).weight_decay(weight_decay);
         let parameters = steps.into_iter().map(|(name, steps)| (name, Parameter { steps, weight: None }));
-        Self { config: OptimizerConfig::new(options), rates: vec![lr], parameters: parameters.collect() }
+        Self {
+            config: OptimizerConfig::new(options),
+            rates: vec![lr],
+            parameters: parameters.collect(),
+            state_crc32: 0,
+        }
     }
 }
 
@@ -75,7 +92,7 @@ impl Record {
         serde_json::to_string(self).map_err(Error::wrap)
     }
 
-    /// It covers the weights' fingerprints, so it tells one step's state from another's.
+    /// It covers the weights and the state, so it tells one step's state from another's.
     fn checksum(&self) -> Result<u32> {
         Ok(crc32fast::hash(self.to_json()?.as_bytes()))
     }
@@ -118,8 +135,9 @@ impl Draft {
             parameters
                 .insert(name.clone(), Parameter { steps: slot.steps, weight: Some(Fingerprint::of(&slot.weight)?) });
         }
-        let tensors = slots.iter().flat_map(|(name, slot)| state_of(name, slot, config)).collect();
-        Ok(Self { record: Record { config: config.clone(), rates: rates.into(), parameters }, tensors })
+        let tensors = Vec::from_iter(slots.iter().flat_map(|(name, slot)| state_of(name, slot, config)));
+        let state_crc32 = crc32_of(tensors.iter().map(|(_, tensor)| tensor))?;
+        Ok(Self { record: Record { config: config.clone(), rates: rates.into(), parameters, state_crc32 }, tensors })
     }
 
     pub fn checksum(&self) -> Result<u32> {

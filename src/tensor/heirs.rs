@@ -1,20 +1,30 @@
 //! Follows parameters to the new variables that casting, moving or unfreezing puts in their place.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use candle_core::backprop::GradStore;
 use candle_core::{Tensor, TensorId};
 
 use super::identity::storage_address;
+
+/// A program may cast a clone of its model at every step, so the oldest heirs are forgotten.
+const HEIRS_PER_PARAMETER: usize = 8;
 
 /// All that are alive. A tensor has no room to say that it has been replaced.
 static WATCHES: Mutex<Vec<Weak<Mutex<Family>>>> = Mutex::new(Vec::new());
 
 /// The heirs of some parameters, from the time that it was made.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Watch(Arc<Mutex<Family>>);
 
-/// A variable that stands where a watched parameter stood.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Watcher {
+    Optimiser,
+    Accumulator,
+}
+
+/// A tensor that stands where a watched parameter stood.
 #[derive(Clone, Debug)]
 pub struct Heir {
     pub id: TensorId,
@@ -22,25 +32,41 @@ pub struct Heir {
     pub path: String,
     /// The index of the watched variable. `None` if the parameter was frozen.
     pub of: Option<usize>,
+    is_variable: bool,
+    storage: usize,
 }
 
 #[derive(Debug)]
 struct Family {
-    /// Freezing keeps a variable's storage, so however often that is done, it adds nothing here.
+    watcher: Watcher,
+    variables: Vec<Tensor>,
+    /// Freezing keeps a variable's storage, so however often that is done, it adds no heir.
     by_storage: HashMap<usize, usize>,
+    /// The frozen parameters, and the heirs.
     by_id: HashMap<TensorId, Option<usize>>,
-    heirs: Vec<Heir>,
+    heirs: VecDeque<Heir>,
+    most_heirs: usize,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn all_families() -> Vec<Arc<Mutex<Family>>> {
+    locked(&WATCHES).iter().filter_map(Weak::upgrade).collect()
 }
 
 impl Watch {
-    /// The caller keeps `variables` for as long as the watch, so that nothing else can take their addresses.
-    pub fn new<'a, 'b>(variables: impl Iterator<Item = &'a Tensor>, frozen: impl Iterator<Item = &'b Tensor>) -> Self {
+    pub fn new(watcher: Watcher, variables: Vec<Tensor>, frozen: &[(String, Tensor)]) -> Self {
         let family = Arc::new(Mutex::new(Family {
-            by_storage: variables.map(storage_address).zip(0..).collect(),
-            by_id: frozen.map(|tensor| (tensor.id(), None)).collect(),
-            heirs: Vec::new(),
+            watcher,
+            by_storage: variables.iter().map(storage_address).zip(0..).collect(),
+            by_id: frozen.iter().map(|(_, tensor)| (tensor.id(), None)).collect(),
+            heirs: VecDeque::new(),
+            most_heirs: HEIRS_PER_PARAMETER * (variables.len() + frozen.len()),
+            variables,
         }));
-        let mut watches = WATCHES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut watches = locked(&WATCHES);
         watches.retain(|watch| watch.strong_count() > 0);
         watches.push(Arc::downgrade(&family));
         Self(family)
@@ -49,28 +75,43 @@ impl Watch {
     /// Whether `tensor` lies in the storage of a watched variable.
     pub fn has_storage_of(&self, tensor: &Tensor) -> bool {
         let address = storage_address(tensor);
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).by_storage.contains_key(&address)
+        locked(&self.0).by_storage.contains_key(&address)
     }
 
-    pub fn heirs(&self) -> Vec<Heir> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).heirs.clone()
+    /// The heirs that got a gradient in the place of a watched parameter. One that was frozen at first doesn't count if
+    /// another watcher of the same kind has taken it on.
+    pub fn usurpers(&self, gradients: &GradStore) -> Vec<Heir> {
+        let family = locked(&self.0);
+        let is_passed_over = |index: usize| gradients.get(&family.variables[index]).is_none();
+        let reached = family.heirs.iter().filter(|heir| heir.is_variable && gradients.get_id(heir.id).is_some());
+        let mut heirs = Vec::from_iter(reached.filter(|heir| heir.of.is_none_or(is_passed_over)).cloned());
+        let watcher = family.watcher;
+        drop(family);
+
+        let holds =
+            |family: &Family, heir: &Heir| family.watcher == watcher && family.by_storage.contains_key(&heir.storage);
+        heirs.retain(|heir| heir.of.is_some() || !all_families().iter().any(|other| holds(&locked(other), heir)));
+        heirs
     }
 }
 
 /// Tells every watch that `new` has taken the place of `old` at `path`.
 pub fn record_heir(path: &str, old: &Tensor, new: &Tensor) {
-    let [old_storage, new_storage] = [old, new].map(storage_address);
-    for family in WATCHES.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade) {
-        let mut family = family.lock().unwrap_or_else(PoisonError::into_inner);
+    let [old_storage, storage] = [old, new].map(storage_address);
+    for family in all_families() {
+        let mut family = locked(&family);
         let of = match (family.by_storage.get(&old_storage), family.by_id.get(&old.id())) {
-            (Some(_), _) if new_storage == old_storage => continue,
+            (Some(_), _) if storage == old_storage => continue,
             (Some(&index), _) => Some(index),
             (None, Some(&of)) => of,
             (None, None) => continue,
         };
         family.by_id.insert(new.id(), of);
-        if new.is_variable() {
-            family.heirs.push(Heir { id: new.id(), path: path.into(), of });
+        family.heirs.push_back(Heir { id: new.id(), path: path.into(), of, is_variable: new.is_variable(), storage });
+        if family.heirs.len() > family.most_heirs
+            && let Some(oldest) = family.heirs.pop_front()
+        {
+            family.by_id.remove(&oldest.id);
         }
     }
 }

@@ -22,7 +22,7 @@ pub(crate) use device::Backend;
 pub(crate) use dims::{check_size, contiguous_strides, resolve_dim, saturating_product};
 pub(crate) use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
 pub(crate) use fresh::Fresh;
-pub(crate) use heirs::{Watch, record_heir};
+pub(crate) use heirs::{Heir, Watch, Watcher, record_heir};
 pub(crate) use identity::storage_address;
 pub(crate) use nesting::Nesting;
 pub(crate) use order::Order;

@@ -7,25 +7,37 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <ucontext.h>
 #include <unistd.h>
 
 extern "C" {
 extern const unsigned long arguments_size;
 void run_thread(void** buffers, unsigned group, unsigned member, unsigned members);
 unsigned current_group, current_member, current_members;
+void switch_stacks(void** from, void* to);
 }
+
+// `swapcontext` makes a system call each time, which would take most of a test's time. This is for x86-64.
+asm(R"(
+    .text
+switch_stacks:
+    push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx
+    ret
+)");
 
 namespace {
 
-const size_t MAX_THREADS = 1024, STACK_BYTES = 1 << 16, ALIGNMENT = 16;
+const size_t MAX_THREADS = 1024, STACK_BYTES = 1 << 16, ALIGNMENT = 16, SAVED_REGISTERS = 6;
 const char GAP = 0x5a;
 
 // One for each operand, and the arguments.
 void* buffers[17];
 size_t sizes[17];
-ucontext_t scheduler, threads[MAX_THREADS];
-char stacks[MAX_THREADS][STACK_BYTES];
+// Their stack pointers.
+void *scheduler, *threads[MAX_THREADS];
+alignas(16) char stacks[MAX_THREADS][STACK_BYTES];
 size_t finished;
 
 void require(bool condition, const char* complaint) {
@@ -57,20 +69,21 @@ void read_buffer(size_t index, bool writable) {
 void thread_main() {
     run_thread(buffers, current_group, current_member, current_members);
     finished++;
+    switch_stacks(&threads[current_member], scheduler);
 }
 
 void run_group() {
     for (unsigned member = 0; member < current_members; member++) {
-        getcontext(&threads[member]);
-        threads[member].uc_stack = {stacks[member], 0, STACK_BYTES};
-        threads[member].uc_link = &scheduler;
-        makecontext(&threads[member], thread_main, 0);
+        // As if a call had just aligned the stack, and the thread had then switched away.
+        void** return_address = (void**)(stacks[member] + STACK_BYTES) - 2;
+        *return_address = (void*)thread_main;
+        threads[member] = return_address - SAVED_REGISTERS;
     }
     // Groups take their threads in opposite orders, so a missing barrier shows whichever way it matters.
     for (finished = 0; finished == 0;) {
         for (unsigned turn = 0; turn < current_members; turn++) {
             current_member = current_group % 2 ? current_members - 1 - turn : turn;
-            swapcontext(&scheduler, &threads[current_member]);
+            switch_stacks(&scheduler, threads[current_member]);
         }
     }
     require(finished == current_members, "only some threads of a group reached a barrier");
@@ -78,7 +91,7 @@ void run_group() {
 
 }  // namespace
 
-extern "C" void wait_for_group() { swapcontext(&threads[current_member], &scheduler); }
+extern "C" void wait_for_group() { switch_stacks(&threads[current_member], scheduler); }
 
 int main() {
     const size_t groups = read_number();

@@ -5,6 +5,7 @@ Usage: check_finetune.py FOLDER_OF_BUILT_EXAMPLES [--short]    (--short makes fe
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -105,6 +106,20 @@ def check_sample(examples, folder, scratch):
     print("it is that of transformers")
 
 
+def compare_dtypes(examples, folder, scratch):
+    """At this rate, nearly every step is below a bf16 weight's rounding."""
+    flags = ["--steps=12", "--batch=1", "--lr=1e-5", "--sample-tokens=0", f"--out={scratch}/tuned"]
+    losses = {}
+    for dtype in ("f32", "bf16", "f16"):
+        printed = subprocess.check_output(
+            [Path(examples, "finetune"), folder, TEXT, f"--dtype={dtype}", *flags], text=True
+        )
+        losses[dtype] = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+        gap = max(abs(ours / exact - 1) for ours, exact in zip(losses[dtype], losses["f32"], strict=True))
+        print(f"{dtype}: the losses are {losses[dtype]}, within {gap:.1e} of f32's", flush=True)
+        assert gap <= 0.02
+
+
 def download():
     from huggingface_hub import snapshot_download
 
@@ -136,6 +151,7 @@ def main(examples, *flags):
         print(f"the sample: {run(*myself, 'check_sample', examples, folder, scratch)[0]}\n")
         if is_short:
             return
+        compare_dtypes(examples, folder, scratch)
 
         print("| Step | ours, tokens/s | `transformers` | × its speed | ours, MiB | `transformers` |")
         print("|---|---:|---:|---:|---:|---:|")
@@ -158,5 +174,7 @@ def best_speed_and_most_memory(turns):
 
 
 if __name__ == "__main__":
-    task = {task.__name__: task for task in (download, time_pytorch, compare, check_sample)}.get(sys.argv[1])
+    task = {task.__name__: task for task in (download, time_pytorch, compare, check_sample, compare_dtypes)}.get(
+        sys.argv[1]
+    )
     task(*sys.argv[2:]) if task else main(*sys.argv[1:])

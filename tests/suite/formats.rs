@@ -85,3 +85,45 @@ fn a_stored_recurrent_model_goes_on() -> Result<()> {
     let next = checkpoint::read(format!("{FOLDER}/recurrent-next.safetensors"), CPU)?;
     check_close(&values(&model.forward(&next["x"])?), &values(&next["y"]), 0.0, 1e-5)
 }
+
+// TEMP
+#[test]
+#[ignore]
+fn write_samples() -> Result<()> {
+    use serde_json::{from_value, json};
+    let model = crate::network(0, DType::BF16, CPU);
+    let config: optim::OptimizerConfig = from_value(
+        json!({"type": "AdamW", "lr": 0.05, "eps": 1e-3, "amsgrad": true, "decay_biases_and_norms": false, "groups": [
+      {"type": "SGD", "params": ["0.bias"], "lr": 0.1, "momentum": 0.9}, {"type": "RMSprop", "params": ["*.bias"], "eps": 1e-3, "momentum": 0.5, "centered": true},
+      {"type": "Muon", "params": ["0.weight"], "lr": 0.02}, {"type": "Adam", "params": ["3"], "lr": 0.05, "eps": 1e-3}]}),
+    )?;
+    let mut run = Run::new(
+        config.build(&model)?,
+        from_value(
+            json!({"type": "ReduceLROnPlateau", "patience": 1, "factor": 0.5, "warmup_steps": 2, "warmup_start_factor": 0.5, "min_factor": 0.01}),
+        )?,
+        Generator::new(5),
+    );
+    run.scaler = from_value(json!({"init_scale": 4096, "growth_interval": 3}))?;
+    run.metadata.insert("note".into(), "kept".into());
+    train(&model, &mut run, 4)?;
+    run.save(&model, format!("{FOLDER}/run"))?;
+    train(&model, &mut run, 3)?;
+    checkpoint::save(
+        &model.named_parameters(),
+        format!("{FOLDER}/run-three-steps-later.safetensors"),
+        &Default::default(),
+    )?;
+    let config: ModelConfig = from_value(
+        json!({"layers": [{"type": "LSTM", "input_size": 2, "hidden_size": 3, "num_layers": 2, "dropout": 0.5, "proj_size": 2, "bidirectional": true, "batch_first": true}, {"type": "GRU", "input_size": 4, "hidden_size": 2, "bias": false}]}),
+    )?;
+    let model = config.build(DType::F32, CPU, &mut Generator::new(1))?;
+    let x = random((2, 3, 2), 0);
+    model.forward(&x)?;
+    model.save(format!("{FOLDER}/recurrent.safetensors"))?;
+    Ok(checkpoint::save(
+        &[("y".into(), model.forward(&x)?), ("x".into(), x)],
+        format!("{FOLDER}/recurrent-next.safetensors"),
+        &Default::default(),
+    )?)
+}

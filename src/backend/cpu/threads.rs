@@ -11,7 +11,7 @@ use candle_core::{Result, bail};
 use crate::backend::panic::panic_message;
 use crate::tensor::with_value;
 
-thread_local!(static IS_IN_THE_POOL: Cell<bool> = const { Cell::new(false) });
+thread_local!(static STAYS_ON_ITS_THREAD: Cell<bool> = const { Cell::new(false) });
 
 pub fn count() -> usize {
     barrier_pool().n_workers() + 1
@@ -20,8 +20,8 @@ pub fn count() -> usize {
 /// The tasks that fall to one thread.
 pub type Tasks<'a> = &'a mut dyn Iterator<Item = usize>;
 
-/// Calls `work` once on each thread, with tasks that together cover `0..tasks` once. The pool can't be re-entered, so
-/// it must run none of candle's kernels, and one of ours stays on its thread.
+/// Calls `work` once on each thread, with tasks that together cover `0..tasks` once. It must run no tensor op: the
+/// pool can't be re-entered.
 ///
 /// A panic becomes an error, because one that crossed the pool would poison it for the whole process.
 pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + Sync)) -> Result<()> {
@@ -31,8 +31,8 @@ pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + 
             failure.get_or_init(|| panic_message(panic));
         }
     };
-    if parallel && tasks > 1 && !IS_IN_THE_POOL.get() {
-        share_out(tasks, |tasks| with_value(&IS_IN_THE_POOL, true, || guarded(tasks)).0);
+    if parallel && tasks > 1 && !STAYS_ON_ITS_THREAD.get() {
+        share_out(tasks, guarded);
     } else {
         guarded(&mut (0..tasks));
     }
@@ -42,15 +42,31 @@ pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + 
     }
 }
 
-/// Shares out whole launches that are too small to be shared out themselves. `work` may launch this crate's kernels on
-/// CPU tensors, and no task may write what another reads.
-pub fn side_by_side(name: &str, tasks: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+/// Shares out, among at most `threads`, whole launches that are too small to be shared out themselves. `work` may launch
+/// this crate's kernels on CPU tensors, and no task may write what another reads.
+///
+/// The threads are new ones. A launch locks its tensors and then the pool, so tasks that locked theirs within the pool
+/// could deadlock with another thread that reads the same.
+pub fn side_by_side(tasks: usize, threads: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    let threads = threads.min(count());
+    if threads < 2 {
+        return (0..tasks).try_for_each(work);
+    }
+    let next = AtomicUsize::new(0);
     let failure = OnceLock::new();
-    spread(name, tasks, true, &|mut tasks| {
-        if let Err(error) = (&mut tasks).try_for_each(work) {
+    let take_tasks = || {
+        let mut claimed = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&task| task < tasks);
+        if let (Err(error), _) = with_value(&STAYS_ON_ITS_THREAD, true, || claimed.try_for_each(work)) {
             failure.get_or_init(|| error);
         }
-    })?;
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads {
+            // The others do the work of one that can't start.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, take_tasks);
+        }
+        take_tasks();
+    });
     failure.into_inner().map_or(Ok(()), Err)
 }
 

@@ -124,6 +124,8 @@ fn build(work: &dyn Work, variant: &Variant) -> Result<PathBuf> {
             .arg(format!("-DCALL={call}"))
             .arg(Path::new(SUPPORT).join("entry.cpp"))
             .arg(FOLDER.join("harness.o"))
+            // Linking C++'s own library would take longer than compiling.
+            .args(["-fno-exceptions", "-fno-threadsafe-statics", "-nodefaultlibs", "-lm", "-lc", "-lgcc"])
             .arg("-o")
             .arg(&program),
     )?;

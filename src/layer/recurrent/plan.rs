@@ -8,6 +8,7 @@ use crate::ops::{Cell, RecurrentWeights};
 use crate::tensor::{check_float, check_same_device, check_same_dtype, saturating_product};
 
 const MAX_LAYERS: usize = 1024;
+const MAX_LENGTH: usize = 1 << 22;
 
 /// An LSTM's options, of which a GRU has all but `proj_size`.
 #[derive(Clone, Copy)]
@@ -104,8 +105,9 @@ impl Plan {
     pub fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
         let last = dims.len() - 1;
         expect_channels(&mut dims[last], "input_size", self.input_size)?;
-        if dims[usize::from(self.batch_first && last == 2)] == Some(0) {
-            return Err("the sequence must not be empty".into());
+        let length = dims[usize::from(self.batch_first && last == 2)];
+        if length.is_some_and(|length| !(1..=MAX_LENGTH).contains(&length)) {
+            return Err(format!("the sequence must have from 1 to {MAX_LENGTH} steps"));
         }
         dims[last] = Some(self.output_size().saturating_mul(self.directions()));
         Ok(dims)

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::cell::{Backward, Cell, Forward, State, sigmoid_slope, split, tanh_slope};
-use crate::backend::{Kernel, Launch, unrounded_product};
+use crate::backend::{Kernel, Launch, matmul};
 use crate::formula::{Map, Real};
 
 pub struct GruCell;
@@ -27,7 +27,7 @@ impl Cell for GruCell {
 
     fn forward(&self, gates: &Tensor, before: &State, weight: &Tensor, bias: Option<&Tensor>) -> Result<Forward> {
         const KERNEL: Kernel = Kernel::map::<Step, _, _, _>();
-        let hidden_gates = unrounded_product(&before.hidden, weight, bias)?;
+        let hidden_gates = matmul(&before.hidden, weight, bias)?.into_tensor();
         let parts = [split::<3>(gates)?, split::<3>(&hidden_gates)?].concat();
         let launch = Launch::new(self.name(), &KERNEL, &before.hidden).read_all(&parts)?.read(&before.hidden)?;
         let [hidden] = launch.write(gates.dtype()).run()?;

@@ -15,6 +15,8 @@ const NAME: &str = "Schedule";
 const INERT: &[Inert] = &[
     Inert { name: "last_epoch", only: Some(Json::Integer(-1)) },
     Inert { name: "cycle_momentum", only: Some(Json::Bool(false)) },
+    Inert { name: "base_momentum", only: None },
+    Inert { name: "max_momentum", only: None },
 ];
 
 tagged! {

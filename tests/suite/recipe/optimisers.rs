@@ -143,13 +143,13 @@ fn one_bad_element_is_found_anywhere_in_any_dtype_and_for_any_optimiser() -> Res
 }
 
 #[test]
-fn zero_and_huge_gradients_give_no_nan() -> Result<()> {
+fn zero_and_huge_gradients_and_a_masked_weight_give_no_nan() -> Result<()> {
     for json in [json!({"type": "Adam", "eps": 0}), json!({"type": "RMSprop", "eps": 0, "centered": true})] {
-        let (model, weight) = lone_weight(&[1.0], DType::F32)?;
+        let (model, weight) = lone_weight(&[1.0, f64::NEG_INFINITY], DType::F32)?;
         let mut optimiser = parse::<OptimizerConfig>(json).build(&model)?;
         for gradient in [0.0, 1e30, 1e30] {
             optimiser.step(&gradients_of(&model, gradient)?)?;
-            assert!(values(&weight)[0].is_finite());
+            assert!(values(&weight)[0].is_finite() && values(&weight)[1] == f64::NEG_INFINITY);
         }
     }
     Ok(())
@@ -189,6 +189,8 @@ fn state_that_was_saved_beside_other_weights_is_refused() -> Result<()> {
     let mut any = parse::<OptimizerConfig>(json!("SGD")).build(&resumed)?;
     assert_refused(any.load(&resumed, &state), &["other weights", "0.weight"]);
     assert_eq!(any.config(), &parse(json!("SGD")));
+    any.load_unpaired(&resumed, &state)?;
+    assert_eq!(any.config(), &parse(json!({"type": "AdamW", "lr": 0.1})));
 
     // AdamW may be loaded before its model, so it can tell only when it is used.
     let mut adamw = AdamW::new_lr(resumed.trainable_variables(), 1.0)?;
@@ -209,7 +211,7 @@ fn state_that_was_saved_beside_other_weights_is_refused() -> Result<()> {
 #[test]
 fn many_weights_of_any_size_each_take_one_step() -> Result<()> {
     let mut model = Container::new();
-    for (index, length) in [3000; 40].into_iter().chain([0, 70_000]).enumerate() {
+    for (index, length) in [30_000; 40].into_iter().chain([0, 70_000]).enumerate() {
         model.register_parameter(&format!("w{index}"), &Tensor::zeros(length, DType::BF16, CPU)?)?;
     }
     let mut optimiser =

@@ -103,7 +103,7 @@ fn faults_are_named() -> Result<()> {
     let lstm = build(options)?;
     let x = random((4, 5, 2), 0);
     assert_refused(lstm.forward(&random(2, 0)), &["2 or 3 dimensions"]);
-    assert_refused(lstm.forward(&random((4, 0, 2), 0)), &["must not be empty"]);
+    assert_refused(lstm.forward(&random((4, 0, 2), 0)), &["from 1 to 4194304 steps"]);
     assert_refused(lstm.forward(&x.to_dtype(DType::F64)?), &["f64", "f32"]);
     let state = LSTMState { h: random((1, 4, 3), 0), c: random((4, 1, 3), 0) };
     assert_refused(lstm.forward_with_state(&x, Some(&state)), &["cell state", "[4, 1, 3]", "[1, 4, 3]"]);

@@ -121,13 +121,16 @@ fn a_save_that_fails_half_way_leaves_the_last_one() -> Result<()> {
             assert_eq!(resumed(folder)?, good);
         }
     }
+    assert!(!folder.join("previous").exists() && states_in(folder)?.len() == 1);
     run.metadata.clear();
     fs::write(folder.join("optimiser/.partial-step-1"), "what a kill leaves")?;
     run.save(&model, folder)?;
     assert_eq!((resumed(folder)?.0, states_in(folder)?.len()), (4, 1));
 
     Init::Constant(ConstantOptions::new(f64::INFINITY)).fill(&model.parameters()[1], &mut Generator::new(0))?;
-    assert_refused(run.save(&model, folder), &["0.bias", "NaN or infinity"]);
+    run.save(&model, folder)?;
+    candle_core::Var::from_tensor(&model.parameters()[1])?.set(&(random(16, 0) * f64::NAN)?)?;
+    assert_refused(run.save(&model, folder), &["0.bias", "NaN"]);
     Ok(())
 }
 
@@ -164,5 +167,24 @@ fn what_was_frozen_must_be_frozen_again() -> Result<()> {
     assert_refused(resumed(folder.path()), &["no state for 0.weight, 0.bias", "frozen"]);
     model.unfreeze("0.bias")?;
     assert_refused(run.save(&model, &folder), &["doesn't hold 0.bias"]);
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn a_save_spares_what_a_link_leads_to_and_the_users_own_files() -> Result<()> {
+    let [good, folder] = [tempfile::tempdir()?, tempfile::tempdir()?];
+    let (model, mut run) = plain(0)?;
+    run.save(&model, &good)?;
+    std::os::unix::fs::symlink(good.path().join("model.safetensors"), folder.path().join("model.safetensors"))?;
+
+    let (other, mut run) = plain(1)?;
+    run.save(&other, &folder)?;
+    let own = folder.path().join("optimiser/step-100.safetensors");
+    run.optimiser.save(&other, &own)?;
+    train(&other, &mut run, 1)?;
+    run.save(&other, &folder)?;
+    assert!(own.exists());
+    assert_eq!(resumed(good.path())?, (0, snapshot(&model)));
     Ok(())
 }

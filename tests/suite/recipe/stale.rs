@@ -84,3 +84,28 @@ fn an_optimiser_that_is_rebuilt_after_an_unfreeze_keeps_its_state() -> Result<()
     let moves = start.iter().zip(snapshot(&model)).map(|((_, start), (_, end))| start[0] - end[0]);
     check_close(&Vec::from_iter(moves), &[0.25, 0.25, 0.625, 0.625], 0.0, 1e-7)
 }
+
+#[test]
+fn a_stale_accumulator_is_refused_too() -> Result<()> {
+    let mut model = two_layers()?;
+    model.freeze("0")?;
+    let mut gradients = Accumulator::new(&model).allow_missing(true);
+    model.unfreeze("0.bias")?;
+    model.get_mut(1).unwrap().to_dtype(DType::F64)?;
+    gradients.add(&gradients_of(&model, 1.0)?)?;
+    assert_refused(gradients.step(&mut momentum().build(&model)?), &["of 0.bias, 1.weight, 1.bias were lost"]);
+    Ok(())
+}
+
+#[test]
+fn what_was_unfrozen_may_go_to_a_second_optimiser() -> Result<()> {
+    let mut model = two_layers()?;
+    model.freeze("0")?;
+    let mut first = momentum().build(&model)?;
+    model.unfreeze("0")?;
+    let second = AdamW::new_lr(model.trainable_variables()[..2].into(), 0.1)?;
+    first.step(&gradients_of(&model, 1.0)?)?;
+    drop(second);
+    assert_refused(first.step(&gradients_of(&model, 1.0)?), &["0.weight"]);
+    Ok(())
+}
