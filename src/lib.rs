@@ -255,6 +255,8 @@ mod manual {
         checkpoints,
         configs,
         training,
+        losses,
+        recurrent,
         autograd,
         pytorch,
         architecture
