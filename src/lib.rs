@@ -191,6 +191,7 @@ pub mod optim {
     mod adam;
     mod adamw;
     mod base;
+    mod build;
     mod clip;
     mod config;
     mod finite;

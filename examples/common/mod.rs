@@ -44,7 +44,7 @@ pub fn digits(file: &str) -> PathBuf {
 
 /// Reads `f32`, `bf16`, `f16` or `f64`, also as PyTorch spells them.
 pub fn parse_dtype(name: &str) -> Result<DType> {
-    let short = name.to_ascii_lowercase().replace("float", "f").replace("fp", "f");
+    let short = name.to_ascii_lowercase().replace("half", "f16").replace("float", "f").replace("fp", "f");
     let known = [DType::F32, DType::BF16, DType::F16, DType::F64];
     known.into_iter().find(|dtype| dtype.as_str() == short).context("expected f32, bf16, f16 or f64")
 }

@@ -106,7 +106,7 @@ impl Training {
 
     fn resume(args: &Args, setup: String) -> Result<Self> {
         let weights = args.out.join(WEIGHTS);
-        let mut model = Sequential::open(&weights, &args.device).context("there is no run to resume")?;
+        let mut model = Sequential::open(&weights, &args.device).context("no run can be resumed")?;
         let metadata = checkpoint::metadata(&weights)?;
         let mut progress: Progress =
             serde_json::from_str(metadata.get(PROGRESS_KEY).context("this example did not save that model")?)?;
@@ -235,6 +235,7 @@ fn main() -> Result<()> {
     let (learnt, held_out) = data.split()?;
     println!("{}\n{} samples to train on, {} held out", training.model, learnt.count(), held_out.count());
 
+    fs::create_dir_all(&args.out).with_context(|| format!("{} can't be a folder", args.out.display()))?;
     let style = ProgressStyle::with_template("{bar:40} epoch {pos}/{len}  {msg}")?;
     let bar = ProgressBar::new(args.epochs as u64).with_style(style).with_position(training.run.step as u64);
     let save = |training: &mut Training| -> Result<()> {
@@ -243,7 +244,8 @@ fn main() -> Result<()> {
         }
         Ok(())
     };
-    if args.epochs == 0 {
+    if training.run.step >= args.epochs {
+        bar.suspend(|| println!("no epoch is left to train; for more, raise --epochs"));
         save(&mut training)?;
     }
     for epoch in training.run.step + 1..=args.epochs {

@@ -2,15 +2,15 @@
 //!
 //! The indices have the shape of the rows without `dim`. One that is out of range, or is `ignored`, chooses nothing.
 
-use bytemuck::Pod;
-use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use super::basic::{concatenate, dense, filled};
+use super::cpu::{Picker, Spacing};
 use super::kernel::Kernel;
 use super::launch::Launch;
 use super::lookup::select_rows;
 use crate::formula::{Map, Real, Row, RowMap, pass};
-use crate::tensor::{Backend, Fresh, bytes, compute_dtype, convert, count};
+use crate::tensor::{Backend, Fresh, compute_dtype, convert};
 
 pub struct Choice {
     pub indices: Tensor,
@@ -30,7 +30,7 @@ impl Choice {
             let [picked] = launch.read(x)?.read(&indices)?.row_results(dtype).run()?;
             return Ok(picked.with_shape(self.indices.shape()).into_tensor());
         }
-        self.pick_on_cpu(&dense(x, x.dtype())?, self.spacing(x.dims()))?.to_dtype(dtype)
+        self.on_cpu(x.dims())?.pick(&dense(x, x.dtype())?)?.to_dtype(dtype)
     }
 
     /// [`pick`](Self::pick), where every row is the same `vector` of f32 or f64.
@@ -38,7 +38,8 @@ impl Choice {
         const KERNEL: Kernel = Kernel::map::<IndexOrEnd, _, _, _>();
         let choices = vector.elem_count();
         if !Backend::of(vector.device()).is_gpu() {
-            return self.pick_on_cpu(&dense(vector, vector.dtype())?, Spacing { choices, run: 1, block: 0 });
+            let picker = Picker::new(&self.indices, self.ignored, Spacing { choices, run: 1, block: 0 })?;
+            return picker.pick(&dense(vector, vector.dtype())?);
         }
         let padded = concatenate(&[vector, &filled(0.0, 1, vector.dtype(), vector.device())?], 0)?;
         let options = [self.ignored as f64, choices as f64];
@@ -47,15 +48,6 @@ impl Choice {
         let numbers = convert(&numbers.with_shape(self.indices.elem_count()).into_tensor(), DType::U32)?;
         let picked = select_rows(&padded.with_shape((choices + 1, 1)).into_tensor(), &numbers)?;
         Ok(picked.with_shape(self.indices.shape()).into_tensor())
-    }
-
-    fn pick_on_cpu(&self, x: &Tensor, spacing: Spacing) -> Result<Tensor> {
-        match x.dtype() {
-            DType::F64 => self.elements_at::<f64>(x, spacing),
-            DType::F16 => self.elements_at::<half::f16>(x, spacing),
-            DType::BF16 => self.elements_at::<half::bf16>(x, spacing),
-            _ => self.elements_at::<f32>(x, spacing),
-        }
     }
 
     /// Zeros of `shape`, but for each of `values` at its row's chosen place.
@@ -72,69 +64,15 @@ impl Choice {
             return Ok(placed.into_tensor());
         }
         let placed = filled(0.0, shape, dtype, device)?;
-        let values = dense(values, dtype)?;
-        match dtype.size_in_bytes() {
-            2 => self.set_elements::<u16>(&placed, &values)?,
-            4 => self.set_elements::<u32>(&placed, &values)?,
-            _ => self.set_elements::<u64>(&placed, &values)?,
-        }
+        self.on_cpu(shape.dims())?.place(&dense(values, dtype)?, &placed)?;
         Ok(placed)
     }
 
-    fn spacing(&self, dims: &[usize]) -> Spacing {
+    /// A GPU has threads to spare, and reads whole rows instead.
+    fn on_cpu(&self, dims: &[usize]) -> Result<Picker> {
         let run = dims[self.dim + 1..].iter().product();
-        Spacing { choices: dims[self.dim], run, block: dims[self.dim] * run }
+        Picker::new(&self.indices, self.ignored, Spacing { choices: dims[self.dim], run, block: dims[self.dim] * run })
     }
-
-    /// Calls `visit` with the number of each row that has a chosen element, and where that lies. A GPU has threads to
-    /// spare, and reads whole rows instead.
-    fn each_chosen(&self, Spacing { choices, run, block }: Spacing, mut visit: impl FnMut(usize, usize)) -> Result<()> {
-        count(|tally| tally.launches += 1);
-        let indices = self.indices.to_dtype(DType::I64)?.contiguous()?;
-        bytes::with_bytes(&indices, |indices| {
-            let mut start = 0;
-            let mut in_run = 0;
-            for (row, &index) in bytemuck::cast_slice::<_, i64>(indices).iter().enumerate() {
-                if index != self.ignored && (0..choices as i64).contains(&index) {
-                    visit(row, start + index as usize * run + in_run);
-                }
-                in_run += 1;
-                if in_run == run {
-                    start += block;
-                    in_run = 0;
-                }
-            }
-            Ok(())
-        })
-    }
-
-    fn elements_at<T: WithDType + Pod>(&self, x: &Tensor, spacing: Spacing) -> Result<Tensor> {
-        let mut picked = vec![T::zero(); self.indices.elem_count()];
-        bytes::with_bytes(x, |stored| {
-            let stored: &[T] = bytemuck::cast_slice(stored);
-            self.each_chosen(spacing, |row, offset| picked[row] = stored[offset])
-        })?;
-        Tensor::from_vec(picked, self.indices.shape(), &Device::Cpu)
-    }
-
-    fn set_elements<T: Pod>(&self, target: &Tensor, values: &Tensor) -> Result<()> {
-        bytes::with_bytes(values, |values| {
-            let values: &[T] = bytemuck::cast_slice(values);
-            bytes::with_bytes_mut(target, |room| {
-                let room: &mut [T] = bytemuck::cast_slice_mut(room);
-                self.each_chosen(self.spacing(target.dims()), |row, offset| room[offset] = values[row])
-            })
-        })
-    }
-}
-
-/// How rows lie in contiguous storage: in blocks, each of which has a run of them side by side.
-#[derive(Clone, Copy)]
-struct Spacing {
-    choices: usize,
-    run: usize,
-    /// The elements from one block to the next.
-    block: usize,
 }
 
 /// An index, or one past the last where it chooses nothing.

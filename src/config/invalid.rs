@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+pub(crate) const UNKNOWN_FIELD: &str = "unknown field";
+
 /// What is wrong with a config, and where.
 #[derive(Debug)]
 pub(crate) struct Invalid {
@@ -20,6 +22,14 @@ impl Invalid {
     pub(crate) fn within(mut self, step: impl Display) -> Self {
         let dot = if self.path.is_empty() || self.path.starts_with('[') { "" } else { "." };
         self.path = format!("{step}{dot}{}", self.path);
+        self
+    }
+
+    /// Adds to the fields that an unknown one's error lists those that were taken before the rest were read.
+    pub(crate) fn or_fields(mut self, names: &str) -> Self {
+        if self.reason.starts_with(UNKNOWN_FIELD) {
+            self.reason = format!("{}; and for any type: {names}", self.reason);
+        }
         self
     }
 

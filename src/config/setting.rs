@@ -1,6 +1,6 @@
 //! Conversions between [`Json`] and the types that options are made of.
 
-use super::invalid::{Checked, Invalid};
+use super::invalid::{Checked, Invalid, UNKNOWN_FIELD};
 use super::json::Json;
 
 pub(crate) trait Setting: Sized {
@@ -152,7 +152,7 @@ impl Fields {
             Some((key, _)) => {
                 let known =
                     if known.is_empty() { "there are none".into() } else { format!("expected {}", known.join(", ")) };
-                Err(Invalid::new(format!("unknown field; {known}"))
+                Err(Invalid::new(format!("{UNKNOWN_FIELD}; {known}"))
                     .within(key.escape_debug().take(60).collect::<String>()))
             }
         }

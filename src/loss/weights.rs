@@ -18,6 +18,8 @@ use crate::tensor::{compute_dtype, convert, download, elements, is_half, transfe
 pub struct Weights {
     /// The options that hold weights are `UnwindSafe`, and nothing here writes the tensor.
     tensor: Arc<AssertUnwindSafe<Tensor>>,
+    /// Whether it was made here, on the host.
+    is_listed: bool,
     /// Known only for a list: looking through a tensor would wait for its GPU.
     has_nan: bool,
 }
@@ -31,14 +33,16 @@ impl Weights {
     /// `weights` as an operand beside `input`, or a 1 if there are none. `op` and `field` name them in an error.
     pub(super) fn operand(weights: &Option<Self>, input: &Tensor, op: &str, field: &str) -> Result<Tensor> {
         let dtype = compute_dtype(input.dtype());
-        let Some(weights) = weights.as_ref().map(Self::tensor) else { return filled(1.0, (), dtype, input.device()) };
-        if wants_gradient(weights) {
+        let Some(weights) = weights else { return filled(1.0, (), dtype, input.device()) };
+        if wants_gradient(weights.tensor()) {
             bail!("{op}: {field} is tracked, but gets no gradient; detach it")
         }
-        let weights = weights.detach();
+        let mut tensor = weights.tensor().detach();
         // Metal can't cast from every dtype that it can hold.
-        let weights = if weights.dtype() == dtype || is_half(weights.dtype()) { weights } else { download(&weights)? };
-        transfer(&convert(&weights, dtype)?, input.device())
+        if !weights.is_listed && tensor.dtype() != dtype && !is_half(tensor.dtype()) {
+            tensor = download(&tensor)?;
+        }
+        transfer(&convert(&tensor, dtype)?, input.device())
     }
 
     /// [`operand`](Self::operand), for weights that must broadcast to the input.
@@ -70,14 +74,14 @@ impl Weights {
 
 impl From<Tensor> for Weights {
     fn from(tensor: Tensor) -> Self {
-        Self { tensor: AssertUnwindSafe(tensor).into(), has_nan: false }
+        Self { tensor: AssertUnwindSafe(tensor).into(), is_listed: false, has_nan: false }
     }
 }
 
 impl From<Vec<f64>> for Weights {
     fn from(values: Vec<f64>) -> Self {
         let has_nan = values.iter().any(|value| value.is_nan());
-        Self { has_nan, ..Tensor::new(values, &Device::Cpu).expect("a list is a vector").into() }
+        Self { is_listed: true, has_nan, ..Tensor::new(values, &Device::Cpu).expect("a list is a vector").into() }
     }
 }
 
@@ -110,7 +114,8 @@ impl Setting for Weights {
             items = inner;
         }
         let values: Vec<f64> = items.into_iter().map(f64::read).collect::<Checked<_>>()?;
-        Tensor::from_vec(values, dims, &Device::Cpu).map(Self::from).map_err(Invalid::new)
+        let tensor = Tensor::from_vec(values, dims, &Device::Cpu).map_err(Invalid::new)?;
+        Ok(Self { is_listed: true, ..tensor.into() })
     }
 
     fn write(&self) -> Json {

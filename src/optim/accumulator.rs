@@ -191,9 +191,12 @@ impl Accumulator {
             };
             bail!("no gradient reached {}; {advice}", listing(&missing))
         }
-        match cast!(optimiser, &mut AnyOptimizer).or_else(|other| cast!(other, &mut AdamW).map(|adamw| &mut adamw.base))
-        {
-            Ok(ours) => self.step_ours(ours),
+        let other = match cast!(optimiser, &mut AnyOptimizer) {
+            Ok(ours) => return self.step_ours(ours),
+            Err(other) => other,
+        };
+        match cast!(other, &mut AdamW) {
+            Ok(adamw) => self.step_ours(&mut adamw.base),
             Err(other) => self.step_other(other),
         }
     }

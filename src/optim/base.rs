@@ -1,6 +1,6 @@
 //! What every optimiser shares: its weights, their state, and the checks before a step.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
 
 use candle_core::backprop::GradStore;
@@ -9,7 +9,7 @@ use candle_nn::Optimizer;
 
 use super::config::OptimizerConfig;
 use super::finite::check_gradients;
-use super::groups::{Place, places};
+use super::groups::Place;
 use super::listing::listing;
 use super::schedule::Schedule;
 use super::slot::{Slot, step_all};
@@ -47,52 +47,8 @@ pub struct Known<'a> {
     pub name_of: &'a dyn Fn(TensorId) -> Option<String>,
 }
 
-impl OptimizerConfig {
-    /// An optimiser of the parameters that are trainable now. `model` may be a `VarMap`.
-    pub fn build(&self, model: &dyn Layer) -> Result<AnyOptimizer> {
-        self.build_with(model, |_| Ok(()))
-    }
-
-    /// [`build`](Self::build), after the model was cast, moved or unfrozen. A parameter takes over the state that
-    /// `earlier` has under its name, if that is of the same kind and shape. If the config is the same, so are the rates.
-    pub fn rebuild(&self, model: &dyn Layer, earlier: &AnyOptimizer) -> Result<AnyOptimizer> {
-        if earlier.slots.iter().any(|slot| slot.name.is_none()) {
-            bail!("{}: the earlier optimiser was made from variables, which have no names to go by", earlier.name())
-        }
-        let by_name: HashMap<_, _> = earlier.slots.iter().map(|slot| (&slot.name, slot)).collect();
-        let mut optimiser = self.build_with(model, |slot| {
-            let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
-            let [now, then] = [self.method(slot.place.group), earlier.config.method(same.place.group)];
-            let fits = now.name() == then.name() && now.state_names() == then.state_names();
-            if fits && slot.weight.shape() == same.weight.shape() { slot.take_over(same) } else { Ok(()) }
-        })?;
-        if *self == earlier.config {
-            optimiser.rates.clone_from(&earlier.rates);
-        }
-        Ok(optimiser)
-    }
-
-    fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
-        let name = self.method(0).name();
-        let places = self.check().and_then(|()| places(model, self)).map_err(|error| error.of(name))?;
-        let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
-        let (trainable, frozen): (Vec<_>, Vec<_>) = floats.partition(|(_, tensor)| tensor.is_variable());
-        if trainable.is_empty() {
-            bail!("{name}: this {} has no trainable parameter", model.name())
-        }
-        let mut slots = Vec::new();
-        for (path, weight) in trainable {
-            let place = places[&path];
-            let mut slot = Slot::new(Some(path), weight, place);
-            prepare(&mut slot)?;
-            slots.push(slot.equipped(self)?);
-        }
-        Ok(AnyOptimizer::of_slots(self.clone(), slots, &frozen))
-    }
-}
-
 impl AnyOptimizer {
-    fn of_slots(config: OptimizerConfig, slots: Vec<Slot>, frozen: &[(String, Tensor)]) -> Self {
+    pub(super) fn of_slots(config: OptimizerConfig, slots: Vec<Slot>, frozen: &[(String, Tensor)]) -> Self {
         let watch = Watch::new(Watcher::Optimiser, slots.iter().map(|slot| slot.weight.clone()).collect(), frozen);
         Self { rates: config.base_rates().collect(), config, slots, watch, owed: None }
     }
@@ -186,6 +142,25 @@ impl AnyOptimizer {
         name.unwrap_or_else(|| format!("variable {index}, of shape {:?},", weight.dims()))
     }
 
+    fn check_fit(&self, index: usize, gradient: &Tensor, known: Known) -> Result<()> {
+        let name = self.name();
+        let slot = &self.slots[index];
+        if !slot.fits(gradient) {
+            bail!(
+                "{name}: the gradient of {} has {:?} {:?}, and doesn't fit its variable of {:?} {:?}, or is on another device",
+                self.label(index, known),
+                gradient.dtype(),
+                gradient.dims(),
+                slot.weight.dtype(),
+                slot.weight.dims()
+            )
+        }
+        if self.watch.has_storage_of(gradient) {
+            bail!("{name}: the gradient of {} shares its storage with a variable", self.label(index, known))
+        }
+        Ok(())
+    }
+
     pub(super) fn step_knowing(&mut self, gradients: &GradStore, known: Known) -> Result<()> {
         // Everything is checked first, so that a refused step changes nothing.
         let name = self.name();
@@ -199,22 +174,7 @@ impl AnyOptimizer {
         }
         let due = self.slots.iter().enumerate().filter_map(|(index, slot)| Some((index, gradients.get(&slot.weight)?)));
         let due = Vec::from_iter(due);
-        for &(index, gradient) in &due {
-            let slot = &self.slots[index];
-            if !slot.fits(gradient) {
-                bail!(
-                    "{name}: the gradient of {} has {:?} {:?}, and doesn't fit its variable of {:?} {:?}, or is on another device",
-                    self.label(index, known),
-                    gradient.dtype(),
-                    gradient.dims(),
-                    slot.weight.dtype(),
-                    slot.weight.dims()
-                )
-            }
-            if self.watch.has_storage_of(gradient) {
-                bail!("{name}: the gradient of {} shares its storage with a variable", self.label(index, known))
-            }
-        }
+        due.iter().try_for_each(|&(index, gradient)| self.check_fit(index, gradient, known))?;
         if !known.are_finite {
             let tensors = Vec::from_iter(due.iter().map(|&(_, gradient)| gradient));
             check_gradients(name, &tensors, |place| self.label(due[place].0, known))?;

@@ -107,7 +107,7 @@ impl ParamGroup {
         let Json::Object(own) = fields.rest() else { unreachable!("fields are an object") };
         let has_type = own.iter().any(|(name, _)| name == "type");
         let options = if has_type { Json::Object(own) } else { others.write().with_fields(own) };
-        Ok(Self { params, algorithm: Algorithm::read(options)? })
+        Ok(Self { params, algorithm: Algorithm::read(options).map_err(|error| error.or_fields("params"))? })
     }
 
     fn write(&self) -> Json {
@@ -131,7 +131,8 @@ impl Setting for OptimizerConfig {
             Some(other) => return Err(expected("a list", &other).within("groups")),
         };
         check_group_count(groups.len())?;
-        let algorithm = Algorithm::read(fields.rest())?;
+        let algorithm =
+            Algorithm::read(fields.rest()).map_err(|error| error.or_fields("groups, decay_biases_and_norms"))?;
         let groups = groups
             .into_iter()
             .enumerate()

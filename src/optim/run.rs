@@ -130,13 +130,15 @@ impl Run {
             return Err(file_error(&source.path, "it was saved as a model alone, so there is no run to resume"));
         };
         let name = record.state_name();
-        let saved = Saved::open(&folder.state(name))?;
-        if saved.checksum() != Some(name.crc32) {
+        let state = folder.state(name);
+        if !state.exists() {
             return Err(file_error(
-                saved.path(),
-                "the state was saved beside another model file: that of another step, or another run",
+                &state,
+                "the optimiser's state is missing, so the model can be loaded but not resumed",
             ));
         }
+        let saved = Saved::open(&state)?;
+        saved.check_beside(&source, name.crc32)?;
         let mut optimiser = saved.config().build(model)?;
         optimiser.restore(model, saved)?;
         let mut metadata = load_from(model, &source, &LoadOptions::default())?.metadata;

@@ -55,7 +55,8 @@ impl Folder {
     pub fn create(path: &Path) -> Result<Self> {
         let states = path.join(STATES);
         let lock = fs::create_dir_all(&states).and_then(|()| File::create(states.join(LOCK)));
-        let lock = lock.map_err(|cause| file_error(path, cause))?;
+        let lock =
+            lock.map_err(|cause| file_error(&states, format_args!("this folder can't be made or written: {cause}")))?;
         // Some network file systems can't lock, and that should not lose a run.
         let _ = lock.lock();
         Ok(Self { _lock: Some(lock), ..Self::open(path)? })
@@ -86,7 +87,8 @@ impl Folder {
         self.remove_unfinished(own).map_err(in_folder)?;
         let mut old_states = self.among_states(|name| name.ends_with(EXTENSION)).map_err(in_folder)?;
         old_states.retain(|state| state.is_file());
-        let is_anothers = own.is_none() && self.model().exists();
+        // Its model may have been renamed.
+        let is_anothers = own.is_none() && (self.model().exists() || !old_states.is_empty());
 
         // All that takes room is written first, so a full disk changes nothing that was there.
         let staging = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(self.states()).map_err(in_folder)?;
@@ -130,7 +132,9 @@ impl Folder {
     fn set_aside(&self, states: &[PathBuf], staging: &Path) -> io::Result<PathBuf> {
         let copy = staging.join(PREVIOUS);
         fs::create_dir_all(copy.join(STATES))?;
-        link(&self.model(), &copy.join(MODEL))?;
+        if self.model().exists() {
+            link(&self.model(), &copy.join(MODEL))?;
+        }
         for state in states {
             link(state, &copy.join(STATES).join(state.file_name().expect("it was listed")))?;
         }

@@ -27,8 +27,8 @@ struct Record {
     config: OptimizerConfig,
     rates: Vec<f64>,
     parameters: BTreeMap<String, Parameter>,
-    /// That of the tensors, so that two runs at the same weights have different records.
-    state_crc32: u32,
+    /// That of the tensors, in the order of their names.
+    state_crc32: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,14 +48,14 @@ struct Fingerprint {
 
 impl Fingerprint {
     fn of(weight: &Tensor) -> Result<Self> {
-        Ok(Self { dtype: weight.dtype().as_str().into(), crc32: crc32_of([weight])? })
+        Ok(Self { dtype: weight.dtype().as_str().into(), crc32: crc32_of([Ok(weight.clone())])? })
     }
 }
 
-fn crc32_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<u32> {
+fn crc32_of(tensors: impl IntoIterator<Item = Result<Tensor>>) -> Result<u32> {
     let mut hasher = crc32fast::Hasher::new();
     for tensor in tensors {
-        bytes::with_bytes(&download(&tensor.detach())?.contiguous()?, |bytes| {
+        bytes::with_bytes(&download(&tensor?.detach())?.contiguous()?, |bytes| {
             hasher.update(bytes);
             Ok(())
         })?;
@@ -82,7 +82,7 @@ impl From<AdamWRecord> for Record {
             config: OptimizerConfig::new(options),
             rates: vec![lr],
             parameters: parameters.collect(),
-            state_crc32: 0,
+            state_crc32: None,
         }
     }
 }
@@ -135,8 +135,9 @@ impl Draft {
             parameters
                 .insert(name.clone(), Parameter { steps: slot.steps, weight: Some(Fingerprint::of(&slot.weight)?) });
         }
-        let tensors = Vec::from_iter(slots.iter().flat_map(|(name, slot)| state_of(name, slot, config)));
-        let state_crc32 = crc32_of(tensors.iter().map(|(_, tensor)| tensor))?;
+        let tensors = BTreeMap::from_iter(slots.iter().flat_map(|(name, slot)| state_of(name, slot, config)));
+        let state_crc32 = Some(crc32_of(tensors.values().cloned().map(Ok))?);
+        let tensors = Vec::from_iter(tensors);
         Ok(Self { record: Record { config: config.clone(), rates: rates.into(), parameters, state_crc32 }, tensors })
     }
 
@@ -149,7 +150,7 @@ impl Draft {
     }
 }
 
-/// A file whose record has been read and checked.
+/// A file that has been checked.
 pub struct Saved {
     source: Source,
     record: Record,
@@ -169,6 +170,11 @@ impl Saved {
         if record.rates.len() != record.config.groups.len() + 1 {
             return Err(file_error(&source.path, "its learning rates don't fit its groups"));
         }
+        if let Some(crc32) = record.state_crc32
+            && crc32 != crc32_of(source.entries.values().map(|entry| entry.read()))?
+        {
+            return Err(file_error(&source.path, "the file is damaged: its tensors don't have their checksum"));
+        }
         Ok(Self { source, record })
     }
 
@@ -180,9 +186,24 @@ impl Saved {
         &self.record.config
     }
 
-    /// That of the record as it was written, which a later release might write otherwise.
-    pub fn checksum(&self) -> Option<u32> {
-        self.source.record_text(RECORD).map(|text| crc32fast::hash(text.as_bytes()))
+    /// Refuses a model's file that this state was not saved beside. `checksum` is the one that it names.
+    pub fn check_beside(&self, model: &Source, checksum: u32) -> Result<()> {
+        // That of the record as it was written, which a later release might write otherwise.
+        if self.source.record_text(RECORD).map(|text| crc32fast::hash(text.as_bytes())) != Some(checksum) {
+            let cause = "the state was saved beside another model file: that of another step, or another run";
+            return Err(file_error(self.path(), cause));
+        }
+        for (name, parameter) in &self.record.parameters {
+            if let (Some(saved), Some(entry)) = (&parameter.weight, model.entries.get(name))
+                && *saved != Fingerprint::of(&entry.read()?)?
+            {
+                return Err(file_error(
+                    &model.path,
+                    format_args!("the file is damaged: {name} has changed since it was saved"),
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn fingerprint(&self, name: &str, slot: &Slot) -> Option<&Fingerprint> {

@@ -47,10 +47,9 @@ fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
 
 /// The bytes of the contiguous tensor that lies in `storage`.
 pub fn run_of<'a>(storage: &'a CpuStorage, layout: &Layout, dtype: DType) -> Result<&'a [u8]> {
-    if layout.dims().contains(&0) {
-        return Ok(&[]);
-    }
-    match bytes_of(storage)?.get(byte_range(layout, dtype)?) {
+    // An empty one may start anywhere. This slice of it is still aligned.
+    let range = if layout.dims().contains(&0) { 0..0 } else { byte_range(layout, dtype)? };
+    match bytes_of(storage)?.get(range) {
         Some(bytes) => Ok(bytes),
         None => bail!("the tensor's shape reaches past its stored elements"),
     }

@@ -15,6 +15,7 @@ mod matrices;
 mod memory;
 mod microkernel;
 mod passes;
+mod pick;
 mod rows;
 mod simd;
 mod stage;
@@ -32,6 +33,7 @@ pub use conv::{convolve, correlate};
 pub use finite::first_not_finite;
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
+pub use pick::{Picker, Spacing};
 #[cfg(test)]
 pub use simd::InstructionSet;
 pub use threads::side_by_side;

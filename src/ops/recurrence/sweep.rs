@@ -70,7 +70,8 @@ impl Recurrence<'_> {
         let mut outputs = vec![sequence.with_shape((length, batch, last.hidden.dim(1)?))];
         outputs.extend(last.memory.map(|memory| cast(&memory, dtype)).transpose()?);
 
-        let mut outputs = op.record_many(outputs, move |gradients| sweep.backward(gradients))?.into_iter();
+        let mut outputs =
+            op.record_many(outputs, move |gradients| sweep.terms(sweep.backward(gradients)?))?.into_iter();
         Ok((outputs.next().expect("it was recorded"), outputs.next()))
     }
 }
@@ -94,6 +95,16 @@ struct Step {
     before: State,
     kept: Option<Tensor>,
     unprojected: Option<Tensor>,
+}
+
+/// The gradients within a sweep, from which those of its operands follow.
+struct Flows {
+    of_input_gates: Tensor,
+    of_hidden_gates: Tensor,
+    of_hiddens: Tensor,
+    of_first_hidden: Tensor,
+    /// That of the first.
+    of_memory: Option<Tensor>,
 }
 
 fn joined<'a>(matrices: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
@@ -146,11 +157,13 @@ impl Sweep {
             steps.reverse();
             hiddens.reverse();
         }
-        let (shape, dtype) = (call.x.shape().clone(), call.x.dtype());
+        let shape = call.x.shape().clone();
+        let dtype = call.x.dtype();
         Ok((Self { cell, is_reversed, wanted, shape, dtype, x, weights, gates, steps }, hiddens, state))
     }
 
-    fn backward(&self, gradients: Vec<Option<Gradient>>) -> Result<Terms> {
+    /// Goes through the steps from the last. `gradients` are those of the op's outputs.
+    fn backward(&self, gradients: Vec<Option<Gradient>>) -> Result<Flows> {
         let (length, batch, _) = self.shape.dims3()?;
         let wide = self.x.dtype();
         let own_copy = |gradient: Option<&Gradient>, shape: Shape| match gradient {
@@ -192,14 +205,18 @@ impl Sweep {
             true => of_input_gates.clone(),
             false => joined(of_gates.iter().flat_map(|(_, gates)| gates))?,
         };
-        drop(of_gates);
+        Ok(Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_memory })
+    }
+
+    fn terms(&self, flows: Flows) -> Result<Terms> {
+        let Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_memory } = flows;
         let term = |operand: Operand, gradient: &dyn Fn() -> Result<Tensor>| -> Result<Option<Term>> {
             if !self.wanted[operand as usize] {
                 return Ok(None);
             }
             Ok(Some(Gradient::exclusive(dense(&gradient()?, self.dtype)?).into()))
         };
-        let summed = |gates| Ok(sum_columns(gates, wide)?.into_tensor());
+        let summed = |gates| Ok(sum_columns(gates, self.x.dtype())?.into_tensor());
         Ok(vec![
             term(Operand::Sequence, &|| product(&of_input_gates, &self.weights.input)?.reshape(&self.shape))?,
             term(Operand::Hidden, &|| Ok(of_first_hidden.clone()))?,

@@ -15,6 +15,7 @@ const NAME: &str = "Schedule";
 const INERT: &[Inert] = &[
     Inert { name: "last_epoch", only: Some(Json::Integer(-1)) },
     Inert { name: "cycle_momentum", only: Some(Json::Bool(false)) },
+    Inert { name: "verbose", only: None },
     Inert { name: "base_momentum", only: None },
     Inert { name: "max_momentum", only: None },
 ];
@@ -131,7 +132,8 @@ impl Setting for Schedule {
             warmup_start_factor: fields.optional("warmup_start_factor")?.unwrap_or_default(),
             min_factor: fields.optional("min_factor")?.unwrap_or_default(),
             state: fields.optional("state")?.unwrap_or_default(),
-            curve: Curve::read(fields.rest())?,
+            curve: Curve::read(fields.rest())
+                .map_err(|error| error.or_fields("warmup_steps, warmup_start_factor, min_factor"))?,
         };
         schedule.check().map(|()| schedule)
     }

@@ -95,6 +95,42 @@ fn a_mean_is_summed_in_f32_and_does_not_overflow() -> Result<()> {
     Ok(())
 }
 
+/// Enough rows for several threads, in bands that don't divide them.
+#[test]
+fn many_short_rows_each_get_their_own_loss_and_gradient() -> Result<()> {
+    const CLASSES: usize = 5;
+    for (batch, width) in [(9001, 1), (3, 3001)] {
+        let x = random((batch, CLASSES, width), 0);
+        let class_of = |sample: usize| sample * sample % CLASSES;
+        let classes = Tensor::from_iter((0..batch * width).map(|sample| class_of(sample) as u32), CPU)?;
+        let classes = classes.reshape((batch, width))?;
+        let by_sample = |tensor: &Tensor| values(&tensor.transpose(1, 2).unwrap());
+        for (name, is_normalised) in [("NLLLoss", false), ("CrossEntropyLoss", true)] {
+            let mut losses = Vec::new();
+            let mut slopes = Vec::new();
+            for (sample, row) in by_sample(&x).chunks(CLASSES).enumerate() {
+                let class = class_of(sample);
+                let weight = class as f64 + 1.0;
+                let total: f64 = row.iter().map(|x| x.exp()).sum();
+                let share = f64::from(is_normalised);
+                losses.push(weight * (share * total.ln() - row[class]));
+                slopes.extend(
+                    (0..CLASSES).map(|other| weight * (share * row[other].exp() / total - f64::from(other == class))),
+                );
+            }
+            let loss: Loss = parse(json!({"type": name, "weight": [1, 2, 3, 4, 5], "reduction": "none"}));
+            let ours = through_autograd(
+                |x| loss.forward(&x[0], &classes),
+                std::slice::from_ref(&x),
+                &Tensor::new(1f32, CPU)?,
+            )?;
+            check_close(&values(&ours[0]), &losses, 1e-6, 2e-6)?;
+            check_close(&by_sample(&ours[1]), &slopes, 1e-6, 2e-6)?;
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn scalars_and_empty_tensors() -> Result<()> {
     let empty = Tensor::zeros((0, 3), DType::F32, CPU)?;

@@ -155,6 +155,27 @@ fn parts_of_different_steps_are_refused_and_change_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_damaged_byte_is_refused_and_a_state_without_its_model_is_kept() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (model, mut run) = plain(0)?;
+    run.save(&model, &folder)?;
+    let weights = folder.path().join("model.safetensors");
+    for path in [&states_in(folder.path())?[0], &weights] {
+        let whole = fs::read(path)?;
+        fs::write(path, [&whole[..whole.len() - 1], &[0x55]].concat())?;
+        assert_refused(resumed(folder.path()), &["damaged", &path.display().to_string()]);
+        fs::write(path, whole)?;
+    }
+
+    fs::rename(&weights, folder.path().join("best.safetensors"))?;
+    let (other, mut run) = plain(1)?;
+    let earlier = run.save(&other, &folder)?.unwrap();
+    fs::rename(folder.path().join("best.safetensors"), earlier.join("model.safetensors"))?;
+    assert_eq!(resumed(&earlier)?, (0, snapshot(&model)));
+    Ok(())
+}
+
+#[test]
 fn what_was_frozen_must_be_frozen_again() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (mut model, mut run) = plain(0)?;

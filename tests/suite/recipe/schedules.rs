@@ -48,5 +48,6 @@ fn faults_are_named() {
     refused(json!({"type": "OneCycleLR", "max_lr": 1, "epochs": 3}), &["total_steps", "steps_per_epoch"]);
     refused(json!({"type": "OneCycleLR", "total_steps": 9, "cycle_momentum": true}), &["cycle_momentum", "false"]);
     refused(json!({"type": "constant", "warmup_start_factor": 2}), &["warmup_start_factor", "2"]);
+    refused(json!({"type": "LinearLR", "warmup": 2}), &["unknown field", "total_iters", "warmup_steps"]);
     assert_refused(Schedule::new(CosineAnnealingLROptions::new(0)), &["T_max"]);
 }

@@ -1,0 +1,113 @@
+//! Reads or writes one element of each row of a contiguous tensor.
+
+use std::sync::{Mutex, PoisonError};
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use candle_core::{DType, Device, Result, Tensor, WithDType};
+
+use super::threads;
+use crate::tensor::bytes::{with_bytes, with_bytes_mut};
+use crate::tensor::count;
+
+const ROWS_IN_A_TASK: usize = 4096;
+
+/// How rows lie in storage: in blocks, each of which has a run of them side by side.
+#[derive(Clone, Copy)]
+pub struct Spacing {
+    pub choices: usize,
+    pub run: usize,
+    /// The elements from one block to the next.
+    pub block: usize,
+}
+
+pub struct Picker {
+    /// Contiguous, and i64.
+    indices: Tensor,
+    ignored: i64,
+    spacing: Spacing,
+}
+
+impl Picker {
+    pub fn new(indices: &Tensor, ignored: i64, spacing: Spacing) -> Result<Self> {
+        count(|tally| tally.launches += 1);
+        Ok(Self { indices: indices.to_dtype(DType::I64)?.contiguous()?, ignored, spacing })
+    }
+
+    /// The chosen elements of `x`, and zeros where none is.
+    pub fn pick(&self, x: &Tensor) -> Result<Tensor> {
+        match x.dtype() {
+            DType::F64 => self.pick_as::<f64>(x),
+            DType::F16 => self.pick_as::<half::f16>(x),
+            DType::BF16 => self.pick_as::<half::bf16>(x),
+            _ => self.pick_as::<f32>(x),
+        }
+    }
+
+    /// Writes each row's value at its chosen place in `target`, which has their dtype and is not empty.
+    pub fn place(&self, values: &Tensor, target: &Tensor) -> Result<()> {
+        match target.dtype().size_in_bytes() {
+            2 => self.place_as::<u16>(values, target),
+            4 => self.place_as::<u32>(values, target),
+            _ => self.place_as::<u64>(values, target),
+        }
+    }
+
+    fn pick_as<T: WithDType + Pod>(&self, x: &Tensor) -> Result<Tensor> {
+        let mut picked = vec![T::zero(); self.indices.elem_count()];
+        with_bytes(x, |stored| {
+            self.share_out(&mut picked, self.spacing.run, |first_block, indices, picked| {
+                let stored = &cast_slice::<_, T>(stored)[first_block * self.spacing.block..];
+                self.each_chosen(indices, |row, offset| picked[row] = stored[offset]);
+            })
+        })?;
+        Tensor::from_vec(picked, self.indices.shape(), &Device::Cpu)
+    }
+
+    fn place_as<T: Pod + Send>(&self, values: &Tensor, target: &Tensor) -> Result<()> {
+        with_bytes(values, |values| {
+            with_bytes_mut(target, |room| {
+                self.share_out(cast_slice_mut::<_, T>(room), self.spacing.block, |first_block, indices, room| {
+                    let values = &cast_slice::<_, T>(values)[first_block * self.spacing.run..];
+                    self.each_chosen(indices, |row, offset| room[offset] = values[row]);
+                })
+            })
+        })
+    }
+
+    /// Calls `work` with the number of a task's first block, and with its part of the indices and of `output`.
+    fn share_out<T: Send>(
+        &self,
+        output: &mut [T],
+        elements_per_block: usize,
+        work: impl Fn(usize, &[i64], &mut [T]) + Sync,
+    ) -> Result<()> {
+        let blocks = ROWS_IN_A_TASK.div_ceil(self.spacing.run);
+        with_bytes(&self.indices, |indices| {
+            let indices = cast_slice(indices).chunks(blocks * self.spacing.run);
+            let parts = Vec::from_iter(indices.zip(output.chunks_mut(blocks * elements_per_block).map(Mutex::new)));
+            threads::spread("pick", parts.len(), true, &|tasks| {
+                for task in tasks {
+                    let (indices, output) = &parts[task];
+                    work(task * blocks, indices, &mut output.lock().unwrap_or_else(PoisonError::into_inner));
+                }
+            })
+        })
+    }
+
+    /// Calls `visit` with the number of each row that has a chosen element, and where that lies.
+    fn each_chosen(&self, indices: &[i64], mut visit: impl FnMut(usize, usize)) {
+        let Spacing { choices, run, block } = self.spacing;
+        let mut start = 0;
+        let mut in_run = 0;
+        for (row, &index) in indices.iter().enumerate() {
+            if index != self.ignored && (0..choices as i64).contains(&index) {
+                visit(row, start + index as usize * run + in_run);
+            }
+            in_run += 1;
+            if in_run == run {
+                start += block;
+                in_run = 0;
+            }
+        }
+    }
+}

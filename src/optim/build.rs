@@ -1,0 +1,56 @@
+//! From a config and a model to an optimiser.
+
+use std::collections::HashMap;
+
+use candle_core::{Result, bail};
+
+use super::base::AnyOptimizer;
+use super::config::OptimizerConfig;
+use super::groups::places;
+use super::slot::Slot;
+use crate::config::Setting;
+use crate::tree::Layer;
+
+impl OptimizerConfig {
+    /// An optimiser of the parameters that are trainable now. `model` may be a `VarMap`.
+    pub fn build(&self, model: &dyn Layer) -> Result<AnyOptimizer> {
+        self.build_with(model, |_| Ok(()))
+    }
+
+    /// [`build`](Self::build), after the model was cast, moved or unfrozen. A parameter takes over the state that
+    /// `earlier` has under its name, if that is of the same kind and shape. If the config is the same, so are the rates.
+    pub fn rebuild(&self, model: &dyn Layer, earlier: &AnyOptimizer) -> Result<AnyOptimizer> {
+        if earlier.slots.iter().any(|slot| slot.name.is_none()) {
+            bail!("{}: the earlier optimiser was made from variables, which have no names to go by", earlier.name())
+        }
+        let by_name: HashMap<_, _> = earlier.slots.iter().map(|slot| (&slot.name, slot)).collect();
+        let mut optimiser = self.build_with(model, |slot| {
+            let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
+            let [now, then] = [self.method(slot.place.group), earlier.config.method(same.place.group)];
+            let fits = now.name() == then.name() && now.state_names() == then.state_names();
+            if fits && slot.weight.shape() == same.weight.shape() { slot.take_over(same) } else { Ok(()) }
+        })?;
+        if *self == earlier.config {
+            optimiser.rates.clone_from(&earlier.rates);
+        }
+        Ok(optimiser)
+    }
+
+    fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
+        let name = self.method(0).name();
+        let places = self.check().and_then(|()| places(model, self)).map_err(|error| error.of(name))?;
+        let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
+        let (trainable, frozen): (Vec<_>, Vec<_>) = floats.partition(|(_, tensor)| tensor.is_variable());
+        if trainable.is_empty() {
+            bail!("{name}: this {} has no trainable parameter", model.name())
+        }
+        let mut slots = Vec::new();
+        for (path, weight) in trainable {
+            let place = places[&path];
+            let mut slot = Slot::new(Some(path), weight, place);
+            prepare(&mut slot)?;
+            slots.push(slot.equipped(self)?);
+        }
+        Ok(AnyOptimizer::of_slots(self.clone(), slots, &frozen))
+    }
+}
