@@ -106,18 +106,45 @@ def check_sample(examples, folder, scratch):
     print("it is that of transformers")
 
 
+def losses_with_master_weights(folder, dtype, steps, rate):
+    """The example's run in PyTorch, with f32 weights that are rounded to `dtype` for each pass."""
+    import torch
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(folder)(Path(TEXT).read_text(), return_tensors="pt").input_ids[0]
+    sequences = tokens[: len(tokens) // 129 * 129].reshape(-1, 1, 129)
+    model = load(folder, [], torch.float32)
+    masters = [weight.detach().clone() for weight in model.parameters()]
+    optimiser = torch.optim.AdamW(masters, lr=rate, fused=True)
+    torch.manual_seed(0)
+    losses = []
+    for index in torch.cat([torch.randperm(len(sequences)) for _ in range(steps)])[:steps]:
+        for weight, master in zip(model.parameters(), masters, strict=True):
+            weight.data.copy_(master.to(dtype))
+        loss = loss_of(model, sequences[index])
+        for master, gradient in zip(masters, torch.autograd.grad(loss, model.parameters()), strict=True):
+            master.grad = gradient
+        torch.nn.utils.clip_grad_norm_(masters, 1.0)
+        optimiser.step()
+        losses.append(loss.item())
+    return losses
+
+
 def compare_dtypes(examples, folder, scratch):
-    """At this rate, nearly every step is below a bf16 weight's rounding."""
-    flags = ["--steps=12", "--batch=1", "--lr=1e-5", "--sample-tokens=0", f"--out={scratch}/tuned"]
-    losses = {}
+    """At this rate, most steps are below a bf16 weight's rounding. The passes see the rounded weights, so such a run
+    lags behind f32, and is held against PyTorch with the same rounding."""
+    import torch
+
+    steps, rate = 40, 3e-5
+    flags = [f"--steps={steps}", "--batch=1", f"--lr={rate}", "--sample-tokens=0", f"--out={scratch}/tuned"]
+    losses = {"master weights": losses_with_master_weights(folder, torch.bfloat16, steps, rate)}
     for dtype in ("f32", "bf16", "f16"):
-        printed = subprocess.check_output(
-            [Path(examples, "finetune"), folder, TEXT, f"--dtype={dtype}", *flags], text=True
-        )
-        losses[dtype] = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
-        gap = max(abs(ours / exact - 1) for ours, exact in zip(losses[dtype], losses["f32"], strict=True))
-        print(f"{dtype}: the losses are {losses[dtype]}, within {gap:.1e} of f32's", flush=True)
-        assert gap <= 0.02
+        command = [Path(examples, "finetune"), folder, TEXT, f"--dtype={dtype}", *flags]
+        losses[dtype] = list(map(float, re.findall(r"loss ([\d.]+)", subprocess.check_output(command, text=True))))
+    means = {name: torch.tensor(each).reshape(-1, 10).mean(1) for name, each in losses.items()}
+    print("the means of ten losses: " + "; ".join(f"{name} {each.numpy().round(3)}" for name, each in means.items()))
+    torch.testing.assert_close(means["f16"], means["f32"], rtol=0.02, atol=0)
+    torch.testing.assert_close(means["bf16"], means["master weights"], rtol=0.02, atol=0)
 
 
 def download():
@@ -151,7 +178,7 @@ def main(examples, *flags):
         print(f"the sample: {run(*myself, 'check_sample', examples, folder, scratch)[0]}\n")
         if is_short:
             return
-        compare_dtypes(examples, folder, scratch)
+        print(run(*myself, "compare_dtypes", examples, folder, scratch)[0] + "\n")
 
         print("| Step | ours, tokens/s | `transformers` | × its speed | ours, MiB | `transformers` |")
         print("|---|---:|---:|---:|---:|---:|")
