@@ -32,7 +32,7 @@ use_cross_rust() {
 
 # Sets PYTHON to an interpreter that has the reference PyTorch and the linters.
 use_pytorch() {
-    conda_env pytorch python=3.13 pytorch-cpu=2.14.1 numpy safetensors scikit-learn pillow transformers ruff mypy
+    conda_env pytorch python=3.13 pytorch-cpu=2.14.1 numpy safetensors scikit-learn pillow transformers peft ruff mypy
     PYTHON=$TOOLS/pytorch/bin/python
 }
 

@@ -18,18 +18,19 @@ mod tensor;
 mod tree;
 
 pub use activation::{
-    Activation, CELU, CELUOptions, Custom, Dropout, DropoutFuncOptions, DropoutOptions, ELU, ELUOptions, GELU,
-    GELUApproximation, GELUOptions, GLU, GLUOptions, GeGLU, GeGLUOptions, Hardshrink, HardshrinkOptions, Hardsigmoid,
-    HardsigmoidOptions, Hardswish, HardswishOptions, Hardtanh, HardtanhOptions, Identity, IdentityOptions, LeakyReLU,
-    LeakyReLUOptions, LogSigmoid, LogSigmoidOptions, LogSoftmax, LogSoftmaxOptions, Mish, MishOptions, PReLU,
-    PReLUOptions, QuickGELU, QuickGELUOptions, RReLU, RReLUFuncOptions, RReLUOptions, ReGLU, ReGLUOptions, ReLU, ReLU6,
-    ReLU6Options, ReLUOptions, SELU, SELUOptions, SiLU, SiLUOptions, Sigmoid, SigmoidOptions, Softmax, Softmax2d,
-    Softmax2dOptions, SoftmaxOptions, Softmin, SoftminOptions, Softplus, SoftplusOptions, Softshrink,
-    SoftshrinkOptions, Softsign, SoftsignOptions, SquaredReLU, SquaredReLUOptions, SwiGLU, SwiGLUOptions, Tanh,
-    TanhOptions, Tanhshrink, TanhshrinkOptions, Threshold, ThresholdOptions, celu, check_gradient, dropout, elu, geglu,
-    geglu_pair, gelu, glu, glu_pair, hardshrink, hardsigmoid, hardswish, hardtanh, leaky_relu, log_softmax, logsigmoid,
-    mish, quick_gelu, reglu, reglu_pair, relu, relu6, rrelu, selu, sigmoid, silu, softmax, softmax2d, softmin,
-    softplus, softshrink, softsign, squared_relu, swiglu, swiglu_pair, tanh, tanhshrink, threshold,
+    Activation, CELU, CELUOptions, Custom, Dropout, DropoutFuncOptions, DropoutOptions, ELU, ELUOptions, GELU, GELU10,
+    GELU10Options, GELUApproximation, GELUOptions, GLU, GLUOptions, GeGLU, GeGLUOptions, Hardshrink, HardshrinkOptions,
+    Hardsigmoid, HardsigmoidOptions, Hardswish, HardswishOptions, Hardtanh, HardtanhOptions, Identity, IdentityOptions,
+    Laplace, LaplaceOptions, LeakyReLU, LeakyReLUOptions, LogSigmoid, LogSigmoidOptions, LogSoftmax, LogSoftmaxOptions,
+    Mish, MishOptions, PReLU, PReLUOptions, QuickGELU, QuickGELUOptions, RReLU, RReLUFuncOptions, RReLUOptions, ReGLU,
+    ReGLUOptions, ReLU, ReLU6, ReLU6Options, ReLUOptions, SELU, SELUOptions, SiLU, SiLUOptions, Sigmoid,
+    SigmoidOptions, Softmax, Softmax2d, Softmax2dOptions, SoftmaxOptions, Softmin, SoftminOptions, Softplus,
+    SoftplusOptions, Softshrink, SoftshrinkOptions, Softsign, SoftsignOptions, SqrtSoftplus, SqrtSoftplusOptions,
+    SquaredReLU, SquaredReLUOptions, SwiGLU, SwiGLUOptions, Tanh, TanhOptions, Tanhshrink, TanhshrinkOptions,
+    Threshold, ThresholdOptions, celu, check_gradient, dropout, elu, geglu, geglu_pair, gelu, gelu_10, glu, glu_pair,
+    hardshrink, hardsigmoid, hardswish, hardtanh, laplace, leaky_relu, log_softmax, logsigmoid, mish, quick_gelu,
+    reglu, reglu_pair, relu, relu6, rrelu, selu, sigmoid, silu, softmax, softmax2d, softmin, softplus, softshrink,
+    softsign, sqrt_softplus, squared_relu, swiglu, swiglu_pair, tanh, tanhshrink, threshold,
 };
 pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
 pub use config::{OneOrEach, PerAxis};
@@ -60,7 +61,7 @@ pub use layer::{
     conv2d, conv2d_no_bias, embedding, group_norm, layer_norm, layer_norm_no_bias, rms_norm,
     scaled_dot_product_attention,
 };
-pub use model::{LayerConfig, ModelConfig, Sequential};
+pub use model::{LayerConfig, ModelConfig, Sequential, build_and_load};
 pub use ops::{defer_checks, prelu};
 pub use random::Generator;
 pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
@@ -126,23 +127,33 @@ pub mod functional {
 /// Models use [`Layer::save`] and [`Layer::load`]. This module has their options, and the same guarantees for plain
 /// named tensors.
 pub mod checkpoint {
+    mod dtypes;
+    mod entry;
     mod error;
     mod file;
     mod load;
     mod load_options;
+    mod load_report;
     mod matching;
+    mod mismatch;
     mod read;
     mod records;
+    mod renaming;
+    mod replace;
     mod save;
+    mod shards;
     mod source;
     mod text;
+    mod transformers;
+    mod write;
 
-    pub use load_options::{LoadOptions, LoadReport};
+    pub use load_options::{LoadOptions, LoadRule};
+    pub use load_report::{LoadReport, RuleReport};
     pub use read::{metadata, read};
     pub use save::{SaveOptions, save};
 
-    pub(crate) use save::{PARTIAL_PREFIX, save_with_records, sync_folder};
-    pub(crate) use {error::file_error, source::Source, text::read_text};
+    pub(crate) use replace::{PARTIAL_PREFIX, replace_with_json, staging_in, sync_folder};
+    pub(crate) use {error::file_error, save::save_with_records, source::Source, text::read_text};
 }
 
 /// PyTorch's losses, with fused backward passes. Each is a function, and a variant of [`Loss`](loss::Loss).
@@ -183,6 +194,35 @@ pub mod loss {
     pub use weights::Weights;
 }
 
+/// LoRA: fine-tunes a frozen model through low-rank updates of its [`Linear`] layers, in PEFT's format.
+///
+/// An adapter lives inside its layer, so the model's struct and its forward pass stay as they are.
+///
+/// ```
+/// use candle_core::Device;
+/// use candle_layers::lora::{self, LoraOptions};
+/// use candle_layers::{Generator, Layer, Sequential};
+///
+/// let mut model = Sequential::open("models/digits", &Device::Cpu)?;
+/// lora::attach(&mut model, &LoraOptions::new(["0"]).r(4), &mut Generator::new(0))?;
+/// assert_eq!(model.trainable_variables().len(), 2);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub mod lora {
+    mod attach;
+    mod folder;
+    mod merge;
+    mod options;
+    mod peft_config;
+    mod plan;
+    mod targets;
+
+    pub use attach::{attach, remove};
+    pub use folder::{load, save};
+    pub use merge::{merge, unmerge};
+    pub use options::{LoraOptions, TargetModules};
+}
+
 /// Fused optimisers with groups, learning-rate schedules, gradient accumulation, loss scaling, and runs that resume.
 ///
 /// Start at [`OptimizerConfig`](optim::OptimizerConfig).
@@ -196,7 +236,6 @@ pub mod optim {
     mod config;
     mod finite;
     mod groups;
-    mod listing;
     mod method;
     mod muon;
     mod rmsprop;
@@ -236,7 +275,7 @@ pub use candle_core::Result as __Result;
 #[doc(hidden)]
 pub use tensor::{Tally as __Tally, tally as __tally};
 #[doc(hidden)]
-pub use tree::{Field as __Field, FieldKind as __FieldKind};
+pub use tree::{Field as __Field, FieldKind as __FieldKind, children as __children};
 
 /// Compiles the code in the manual.
 #[cfg(doctest)]

@@ -6,14 +6,14 @@ use candle_core::{Device, ModuleT, Result, Tensor, bail};
 
 use super::exponential::{CELU, ELU, SELU};
 use super::gated::{GLU, GeGLU, ReGLU, SwiGLU, geglu_pair, glu_pair, reglu_pair, swiglu_pair};
-use super::gelu::{GELU, QuickGELU};
+use super::gelu::{GELU, GELU10, Laplace, QuickGELU};
 use super::piecewise::{
     Hardshrink, Hardsigmoid, Hardswish, Hardtanh, Identity, LeakyReLU, LeakyReLUOptions, ReLU, ReLU6, Softshrink,
     SquaredReLU, Threshold,
 };
 use super::prelu::PReLU;
 use super::random::RReLU;
-use super::sigmoid::{LogSigmoid, Mish, SiLU, Sigmoid, Softplus, Softsign, Tanh, Tanhshrink};
+use super::sigmoid::{LogSigmoid, Mish, SiLU, Sigmoid, Softplus, Softsign, SqrtSoftplus, Tanh, Tanhshrink};
 use super::softmax::{LogSoftmax, Softmax, Softmax2d, Softmin};
 use crate::config::{Checked, Invalid, Json, Setting, same_name, with_type};
 use crate::ops::{Unary, mul};
@@ -91,12 +91,14 @@ activations! {
     ELU = "elu",
     GeGLU = "geglu",
     GELU = "gelu",
+    GELU10 = "gelu_10",
     GLU = "glu",
     Hardshrink = "hardshrink",
     Hardsigmoid = "hardsigmoid",
     Hardswish = "hardswish",
     Hardtanh = "hardtanh",
     Identity = "identity",
+    Laplace = "laplace",
     LeakyReLU = "leaky_relu",
     LogSigmoid = "logsigmoid",
     LogSoftmax = "log_softmax",
@@ -116,6 +118,7 @@ activations! {
     Softplus = "softplus",
     Softshrink = "softshrink",
     Softsign = "softsign",
+    SqrtSoftplus = "sqrtsoftplus",
     SquaredReLU = "relu2",
     SwiGLU = "swiglu",
     Tanh = "tanh",

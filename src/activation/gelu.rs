@@ -1,4 +1,4 @@
-//! The Gaussian error linear unit, and its two approximations.
+//! The Gaussian error linear unit, its two approximations, and its kin.
 
 use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
@@ -101,6 +101,30 @@ impl Formula for TanhGELU {
     fn backward<R: Real>(x: R, grad: R, _: [R; 0]) -> R {
         let x = x.clamp(-R::FAR, R::FAR);
         grad * self_gated_slope(x * x.square().mul_add(CUBIC, LINEAR), x * x.square().mul_add(3.0 * CUBIC, LINEAR))
+    }
+}
+
+elementwise! {
+    /// [`GELU`], held to at most 10 for the sake of quantisation. It is Hugging Face's `gelu_10`.
+    GELU10, gelu_10, GELU10Options {};
+    value(x) { R::select(x.greater(10.0), 10.0, ExactGELU::value(x, [])) }
+    backward(x, grad) { R::select(x.greater(10.0), 0.0, ExactGELU::backward(x, grad, [])) }
+}
+
+#[expect(clippy::approx_constant, reason = "`transformers` rounds it so")]
+const LAPLACE_MEAN: f64 = 0.707_107;
+const LAPLACE_DEVIATION: f64 = 0.282_095;
+
+elementwise! {
+    /// `Φ((x − 0.707107) / 0.282095)`, which MEGA has in its attention.
+    Laplace, laplace, LaplaceOptions {};
+    value(x) {
+        let tail = distance((x - LAPLACE_MEAN) / LAPLACE_DEVIATION).scaled_normal_tail() * R::UNSCALE;
+        R::select(x.less(LAPLACE_MEAN), tail, R::from(1.0) - tail)
+    }
+    backward(x, grad) {
+        let density = scaled_normal_density(distance((x - LAPLACE_MEAN) / LAPLACE_DEVIATION));
+        grad * (density / LAPLACE_DEVIATION * R::UNSCALE)
     }
 }
 

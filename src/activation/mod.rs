@@ -22,7 +22,10 @@ pub use gated::{
     GLU, GLUOptions, GeGLU, GeGLUOptions, ReGLU, ReGLUOptions, SwiGLU, SwiGLUOptions, geglu, geglu_pair, glu, glu_pair,
     reglu, reglu_pair, swiglu, swiglu_pair,
 };
-pub use gelu::{GELU, GELUApproximation, GELUOptions, QuickGELU, QuickGELUOptions, gelu, quick_gelu};
+pub use gelu::{
+    GELU, GELU10, GELU10Options, GELUApproximation, GELUOptions, Laplace, LaplaceOptions, QuickGELU, QuickGELUOptions,
+    gelu, gelu_10, laplace, quick_gelu,
+};
 pub use gradient_check::check_gradient;
 pub use piecewise::{
     Hardshrink, HardshrinkOptions, Hardsigmoid, HardsigmoidOptions, Hardswish, HardswishOptions, Hardtanh,
@@ -34,8 +37,8 @@ pub use prelu::{PReLU, PReLUOptions};
 pub use random::{Dropout, DropoutFuncOptions, DropoutOptions, RReLU, RReLUFuncOptions, RReLUOptions, dropout, rrelu};
 pub use sigmoid::{
     LogSigmoid, LogSigmoidOptions, Mish, MishOptions, SiLU, SiLUOptions, Sigmoid, SigmoidOptions, Softplus,
-    SoftplusOptions, Softsign, SoftsignOptions, Tanh, TanhOptions, Tanhshrink, TanhshrinkOptions, logsigmoid, mish,
-    sigmoid, silu, softplus, softsign, tanh, tanhshrink,
+    SoftplusOptions, Softsign, SoftsignOptions, SqrtSoftplus, SqrtSoftplusOptions, Tanh, TanhOptions, Tanhshrink,
+    TanhshrinkOptions, logsigmoid, mish, sigmoid, silu, softplus, softsign, sqrt_softplus, tanh, tanhshrink,
 };
 pub use softmax::{
     LogSoftmax, LogSoftmaxOptions, Softmax, Softmax2d, Softmax2dOptions, SoftmaxOptions, Softmin, SoftminOptions,

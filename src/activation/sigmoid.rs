@@ -38,6 +38,25 @@ elementwise! {
     }
 }
 
+/// Below this, softplus is `eˣ` even in f64. Its root is then taken in the exponent, where it doesn't underflow.
+const PURELY_EXPONENTIAL: f64 = -40.0;
+
+elementwise! {
+    /// The square root of [`Softplus`], by which DeepSeek's routers score their experts.
+    SqrtSoftplus, sqrt_softplus, SqrtSoftplusOptions {};
+    value(x) { root_of_softplus(x) }
+    backward(x, grad) {
+        let root = root_of_softplus(x);
+        let inner_slope = R::select(x.greater(20.0), 1.0, x.sigmoid());
+        grad * (R::select(x.less(PURELY_EXPONENTIAL), root, inner_slope / root) * 0.5)
+    }
+}
+
+#[inline(always)]
+fn root_of_softplus<R: Real>(x: R) -> R {
+    R::select(x.less(PURELY_EXPONENTIAL), (x * 0.5).exp(), R::select(x.greater(20.0), x, x.softplus()).sqrt())
+}
+
 /// `x · σ(z)`, where `z` has the sign of `x` and at least its size.
 #[inline(always)]
 pub(super) fn self_gated<R: Real>(x: R, z: R) -> R {

@@ -93,9 +93,13 @@ static FILL: Kernel = Kernel::map::<Constant, _, _, _>();
 
 /// A contiguous tensor of floats. On Metal, candle's `zeros` ends the command encoder and clears a whole pooled buffer.
 pub fn filled(value: f64, shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    fresh_filled(value, shape.into(), dtype, device).map(Fresh::into_tensor)
+}
+
+pub fn fresh_filled(value: f64, shape: Shape, dtype: DType, device: &Device) -> Result<Fresh> {
     let like = Fresh::placeholder(device)?.into_tensor().broadcast_as(shape)?;
     let [values] = Launch::new("fill", &FILL, &like).options(&[value]).write(dtype).run()?;
-    Ok(values.into_tensor())
+    Ok(values)
 }
 
 struct Numbers;

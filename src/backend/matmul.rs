@@ -22,6 +22,17 @@ pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
     cpu_product(a, b, bias, dtype)
 }
 
+/// `a · b + bias + c · d` in the dtype of `a`. The second pair may have another, and must give the same shape.
+pub fn sum_of_products([a, b]: [&Tensor; 2], bias: Option<&Tensor>, [c, d]: [&Tensor; 2]) -> Result<Fresh> {
+    if is_on_gpu(a) || is_half(a.dtype()) || c.dtype() != a.dtype() {
+        return add(&unrounded_product(a, b, bias)?, &product(c, d)?, a.dtype());
+    }
+    let mut sum = cpu_product(a, b, bias, a.dtype())?;
+    count_product(c, c.dtype());
+    cpu::matmul(c, d, Addend::Output, &mut StorageMut::Cpu(sum.host_bytes_mut()?), a.dtype())?;
+    Ok(sum)
+}
+
 /// `a · b + bias` with the least rounding that the device's fast products allow. From half types, that is f32 on the
 /// CPU, which also takes one operand in f32. On a GPU it is their own type.
 pub fn unrounded_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {

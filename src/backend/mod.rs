@@ -28,7 +28,7 @@ mod window;
 mod work;
 
 pub(crate) use basic::{
-    add, add_into, cast, channels_last, concatenate, dense, filled, mul, mul_into, reshaped, scaled,
+    add, add_into, cast, channels_last, concatenate, dense, filled, fresh_filled, mul, mul_into, reshaped, scaled,
 };
 pub(crate) use conv::convolution::{convolve, correlate};
 pub(crate) use conv::shape::{ConvShape, Direction};
@@ -39,7 +39,8 @@ pub(crate) use kernel::Kernel;
 pub(crate) use launch::Launch;
 pub(crate) use lookup::{flat_indices, select_rows, sum_by_row};
 pub(crate) use matmul::{
-    add_large_product_into, add_product_into, matmul, product, stock_matmul, symmetric_product, unrounded_product,
+    add_large_product_into, add_product_into, matmul, product, stock_matmul, sum_of_products, symmetric_product,
+    unrounded_product,
 };
 pub(crate) use pick::Choice;
 pub(crate) use rotate::rotate;

@@ -3,40 +3,25 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::Result;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::entry::{Entry, Shard};
 use super::error::file_error;
-use crate::tensor::{Backend, bytes, overwrite};
 
 /// The safetensors library's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The header's length is the file's first word.
 const LENGTH_BYTES: u64 = 8;
 
-/// An open file. It stays the same file even if a save replaces it meanwhile.
-struct Shard {
-    path: PathBuf,
-    file: File,
-    data_start: u64,
-}
-
-/// A tensor that has not been read yet.
-pub struct Entry {
-    shard: Rc<Shard>,
-    name: String,
-    info: TensorInfo,
-}
-
 /// Reads the header, and checks it against the file's length.
 pub fn open(path: &Path) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
     let (shard, header) = read_header(path).map_err(|cause| file_error(path, cause))?;
     let shard = Rc::new(shard);
-    let entry =
-        |(name, info): (String, &TensorInfo)| (name.clone(), Entry { shard: shard.clone(), name, info: info.clone() });
+    let entry = |(name, info): (String, &TensorInfo)| (name.clone(), Entry::new(shard.clone(), name, info.clone()));
     let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone()));
     Ok((header.tensors().into_iter().map(entry).collect(), metadata.collect()))
 }
@@ -53,8 +38,8 @@ fn read_header(path: &Path) -> std::result::Result<(Shard, Metadata), Box<dyn st
     let cut_off = |needed: u64| format!("the file is cut off: it has {size} bytes and needs at least {needed}");
 
     let length = start.first_chunk().map(|&word| u64::from_le_bytes(word));
-    let length = match length.filter(|&length| length <= MAX_HEADER_BYTES && matches!(start.get(8), None | Some(b'{')))
-    {
+    let starts_as_json = matches!(start.get(8..).unwrap_or_default().trim_ascii_start(), [] | [b'{', ..]);
+    let length = match length.filter(|&length| length <= MAX_HEADER_BYTES && starts_as_json) {
         Some(length) => length,
         None => return Err(diagnose(&start).unwrap_or_else(|| cut_off(LENGTH_BYTES)).into()),
     };
@@ -99,45 +84,4 @@ fn diagnose(start: &[u8]) -> Option<String> {
         _ if start.get(8) == Some(&b'{') => format!("the header is larger than the limit of {MAX_HEADER_BYTES} bytes"),
         _ => "this is not a safetensors file".into(),
     })
-}
-
-impl Entry {
-    pub fn dims(&self) -> &[usize] {
-        &self.info.shape
-    }
-
-    pub fn dtype(&self) -> Result<DType> {
-        let dtype = DType::try_from(self.info.dtype).ok().filter(|&dtype| bytes::is_supported(dtype));
-        dtype.ok_or_else(|| file_error(&self.shard.path, bytes::unsupported(&self.name, self.info.dtype)))
-    }
-
-    /// A new CPU tensor, in the file's dtype.
-    pub fn read(&self) -> Result<Tensor> {
-        let tensor = Tensor::zeros(self.dims(), self.dtype()?, &Device::Cpu)?;
-        self.read_bytes_into(&tensor)?;
-        Ok(tensor)
-    }
-
-    /// Overwrites a contiguous tensor of the same shape.
-    pub fn read_into(&self, target: &Tensor) -> Result<()> {
-        if Backend::of(target.device()).is_gpu() || target.dtype() != self.dtype()? {
-            return overwrite(target, &self.read()?);
-        }
-        self.read_bytes_into(target)
-    }
-
-    fn read_bytes_into(&self, target: &Tensor) -> Result<()> {
-        let Shard { path, file, data_start } = &*self.shard;
-        bytes::with_bytes_mut(target, |bytes| {
-            let mut file = file;
-            let start = SeekFrom::Start(data_start + self.info.data_offsets.0 as u64);
-            file.seek(start).and_then(|_| file.read_exact(bytes)).map_err(|cause| file_error(path, cause))
-        })
-    }
-
-    pub fn has_same_values(&self, other: &Self) -> Result<bool> {
-        let first = self.read()?;
-        let second = other.read()?.to_dtype(first.dtype())?;
-        bytes::with_bytes(&first, |first| bytes::with_bytes(&second, |second| Ok(first == second)))
-    }
 }

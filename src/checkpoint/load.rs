@@ -1,24 +1,133 @@
 //! Loading into existing tensors: first every check, then the copies.
 
+use std::cmp::Reverse;
+
 use candle_core::{Result, Tensor};
 
+use super::entry::Entry;
 use super::error::file_error;
-use super::load_options::{LoadOptions, LoadReport};
-use super::matching::{self, Matched};
+use super::load_options::LoadOptions;
+use super::load_report::LoadReport;
+use super::matching::Matching;
+use super::mismatch::{explain, faults};
 use super::source::Source;
+use crate::tensor::{Footprint, Named, bytes, covers, storage_order, ties};
+
+/// A load that has passed its checks. Only a failure of the disk or the device can stop it.
+pub struct Load<'a> {
+    fills: Vec<Fill<'a>>,
+    matching: Matching<'a>,
+}
+
+/// One of the file's tensors, and the place for it in the same shape.
+struct Fill<'a> {
+    name: &'a str,
+    entry: &'a Entry,
+    target: Tensor,
+}
 
 impl Source {
-    /// Fills `targets`, where a tied tensor stands once under each of its names. Only a failure of the disk or
-    /// the device can come after the first write.
-    pub fn load_into(&self, targets: &[(String, Tensor)], options: &LoadOptions) -> Result<LoadReport> {
-        let Matched { pairs, mut report, complaint } = matching::pair_up(self, targets, options)?;
-        if let Some(complaint) = complaint.filter(|_| options.strict) {
-            return Err(file_error(&self.path, complaint));
+    /// Fills `targets`, where a tied tensor stands once under each of its names.
+    pub fn load_into(&self, targets: &[Named], options: &LoadOptions) -> Result<LoadReport> {
+        self.prepare(targets, options)?.run()
+    }
+
+    /// A strict [`load_into`](Self::load_into), for a caller whose own caller can give no rules.
+    pub fn load_exactly(&self, targets: &[Named]) -> Result<()> {
+        let options = LoadOptions::default();
+        let matching = Matching::new(self, targets, &options)?;
+        if matching.fault_count() > 0 {
+            return Err(file_error(&self.path, faults(&matching)));
         }
-        for (entry, target) in pairs {
+        self.load_into(targets, &options).map(drop)
+    }
+
+    /// The checks of [`load_into`](Self::load_into).
+    pub fn prepare<'a>(&'a self, targets: &'a [Named], options: &LoadOptions) -> Result<Load<'a>> {
+        let matching = Matching::new(self, targets, options)?;
+        if options.strict && matching.fault_count() > 0 {
+            return Err(file_error(&self.path, explain(&matching, self, targets, options)));
+        }
+        let mut fills = Vec::new();
+        for tie in ties(targets) {
+            let mut offered = Vec::new();
+            for (index, (name, target)) in tie.indexes().zip(tie.members()) {
+                if let Some(offer) = &matching.offers[index] {
+                    offer.entry.check_fits(target.dtype())?;
+                    offered.push(Fill { name, entry: offer.entry, target: offer.oriented(target)? });
+                }
+            }
+            fills.extend(self.needed(offered)?);
+        }
+        Ok(Load { fills, matching })
+    }
+
+    /// The fewest of one tie's fills that do the work of all. They must agree where they meet.
+    fn needed<'a>(&self, mut offered: Vec<Fill<'a>>) -> Result<Vec<Fill<'a>>> {
+        offered
+            .sort_by_key(|fill| Reverse((fill.is_possible(), fill.target.elem_count(), fill.target.is_contiguous())));
+        let mut needed: Vec<Fill> = Vec::new();
+        for fill in offered {
+            for earlier in &needed {
+                if !earlier.agrees_with(&fill)? {
+                    let cause =
+                        format!("{} and {} are tied in the model but differ in the file", earlier.name, fill.name);
+                    return Err(file_error(&self.path, cause));
+                }
+            }
+            if needed.iter().any(|earlier| covers(&earlier.target, &fill.target)) {
+                continue;
+            }
+            if !fill.is_possible() {
+                let cause = format!("{} can't be loaded, because the model holds it as a strided view", fill.name);
+                return Err(file_error(&self.path, cause));
+            }
+            needed.push(fill);
+        }
+        Ok(needed)
+    }
+}
+
+impl Fill<'_> {
+    fn is_possible(&self) -> bool {
+        storage_order(&self.target).is_some()
+    }
+
+    /// Whether `other` has the same value for each element that both would write. This one must be possible.
+    fn agrees_with(&self, other: &Self) -> Result<bool> {
+        if self.target.layout() == other.target.layout() {
+            return self.entry.has_same_values(other.entry);
+        }
+        let order = storage_order(&self.target).expect("it is possible");
+        let as_stored = self.entry.read()?.permute(order)?.contiguous()?;
+        let others = other.entry.read()?.to_dtype(as_stored.dtype())?;
+        let start = Footprint::of(&self.target).start;
+        let size = as_stored.dtype().size_in_bytes();
+        bytes::with_bytes(&as_stored, |stored| {
+            let own_at = |offset: usize| stored.chunks_exact(size).nth(offset.checked_sub(start)?);
+            bytes::with_bytes(&others, |values| {
+                let mut placed = other.target.strided_index().zip(values.chunks_exact(size));
+                Ok(placed.all(|(offset, value)| own_at(offset).is_none_or(|own| own == value)))
+            })
+        })
+    }
+}
+
+impl Load<'_> {
+    /// The tensors that will be overwritten.
+    pub fn targets(&self) -> impl Iterator<Item = &Tensor> {
+        self.fills.iter().map(|fill| &fill.target)
+    }
+
+    /// The model's path for that of one of the file's layers.
+    pub fn renamed_layer(&self, path: &str) -> String {
+        self.matching.renamed_layer(path)
+    }
+
+    pub fn run(self) -> Result<LoadReport> {
+        for Fill { entry, target, .. } in &self.fills {
             entry.read_into(target)?;
         }
-        report.metadata = self.user_metadata();
-        Ok(report)
+        Ok(self.matching.report)
     }
 }

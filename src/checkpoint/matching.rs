@@ -1,111 +1,197 @@
-//! Pairs a file's tensors with a model's, and explains what doesn't fit.
+//! Pairs a file's tensors with a model's by their names and shapes, under a load's rules. It reads no values.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
-use candle_core::{Result, Tensor, TensorId};
+use candle_core::{Result, Tensor};
 
+use super::entry::Entry;
 use super::error::file_error;
-use super::file::Entry;
-use super::load_options::{LoadOptions, LoadReport};
+use super::load_options::{LoadOptions, LoadRule};
+use super::load_report::{LoadReport, RuleReport};
+use super::renaming::Renaming;
 use super::source::Source;
-use crate::tensor::storage_address;
+use super::transformers::Forgiveness;
+use crate::config::PathPattern;
+use crate::tensor::{Named, covers, ties};
 
 /// PyTorch's BatchNorm counts its batches, and candle's doesn't.
 const TOLERATED: &str = "num_batches_tracked";
 
-pub struct Matched<'a> {
-    /// Each tensor to fill, once.
-    pub pairs: Vec<(&'a Entry, &'a Tensor)>,
+/// One of the file's tensors, as the rules leave it.
+pub struct Offer<'a> {
+    pub name_in_file: &'a str,
+    pub entry: &'a Entry,
+    pub is_transposed: bool,
+    name: String,
+}
+
+impl Offer<'_> {
+    pub fn dims(&self) -> Vec<usize> {
+        let dims = self.entry.dims().iter().copied();
+        if self.is_transposed { dims.rev().collect() } else { dims.collect() }
+    }
+
+    /// The view of the model's tensor that has the file's shape.
+    pub fn oriented(&self, target: &Tensor) -> Result<Tensor> {
+        if self.is_transposed { target.detach().t() } else { Ok(target.clone()) }
+    }
+
+    fn matches(&self, pattern: &PathPattern) -> bool {
+        pattern.matches(self.name_in_file) || pattern.matches(&self.name)
+    }
+}
+
+pub struct Matching<'a> {
+    /// For each of the model's tensors, the file's of the same name and shape.
+    pub offers: Vec<Option<Offer<'a>>>,
+    /// For each name in the report's `mismatched`, the shape in the file and that in the model.
+    pub wrong_shapes: Vec<[Vec<usize>; 2]>,
     pub report: LoadReport,
-    /// Why a strict load must fail.
-    pub complaint: Option<String>,
+    renamings: Vec<Renaming>,
 }
 
-pub fn pair_up<'a>(source: &'a Source, targets: &'a [(String, Tensor)], options: &LoadOptions) -> Result<Matched<'a>> {
-    let refuse = |cause: String| Err(file_error(&source.path, cause));
-    let mut entries = BTreeMap::new();
-    for (name, entry) in &source.entries {
-        if let Some((other, _)) = entries.insert(options.renamed(name), (name, entry)) {
-            return refuse(format!("renaming gives {other:?} and {name:?} the same name"));
-        }
-    }
-
-    let mut pairs = Vec::new();
-    let mut report = LoadReport::default();
-    let mut shapes = Vec::new();
-    let mut filled: HashMap<TensorId, (&str, &Entry)> = HashMap::new();
-    let mut absent = Vec::new();
-    let mut misshapen = HashSet::new();
-    for (name, target) in targets {
-        let Some((_, entry)) = entries.remove(name) else {
-            absent.push((name, target.id()));
-            continue;
+impl<'a> Matching<'a> {
+    pub fn new(source: &'a Source, targets: &[Named], options: &LoadOptions) -> Result<Self> {
+        let rules = options.all_rules().map(RuleReport::new).collect();
+        let report = LoadReport { rules, metadata: source.user_metadata(), ..LoadReport::default() };
+        let mut matching = Self { offers: Vec::new(), wrong_shapes: Vec::new(), report, renamings: Vec::new() };
+        let offer = |(name, entry): (&'a String, _)| Offer {
+            name_in_file: name,
+            entry,
+            is_transposed: false,
+            name: name.clone(),
         };
-        if entry.dims() != target.dims() {
-            shapes.push(format!("{name} is {:?} in the file and {:?} in the model", entry.dims(), target.dims()));
-            report.mismatched.push(name.clone());
-            misshapen.insert(target.id());
-            continue;
-        }
-        entry.dtype()?;
-        if !target.is_contiguous() {
-            // A view of another tensor, such as a tied transpose, is filled through that one.
-            let is_base =
-                |(_, base): &(String, Tensor)| base.is_contiguous() && storage_address(base) == storage_address(target);
-            if !targets.iter().any(is_base) {
-                return refuse(format!("{name} can't be loaded, because the model holds it as a strided view"));
-            }
-            report.loaded.push(name.clone());
-            continue;
-        }
-        match filled.insert(target.id(), (name, entry)) {
-            None => pairs.push((entry, target)),
-            Some((_, twin)) if twin.has_same_values(entry)? => {}
-            Some((other, _)) => {
-                return refuse(format!("{other} and {name} are tied in the model but differ in the file"));
+        let mut offers = Vec::from_iter(source.entries.iter().map(offer));
+
+        matching.rename(&mut offers)?;
+        matching.ignore(&mut offers);
+        let forgiveness = matching.forgive(&mut offers, targets);
+        matching.transpose(&mut offers);
+
+        let mut by_name = BTreeMap::new();
+        for offer in offers {
+            let name = offer.name_in_file;
+            if let Some(Offer { name_in_file: other, .. }) = by_name.insert(offer.name.clone(), offer) {
+                return Err(file_error(
+                    &source.path,
+                    format_args!("renaming gives {other:?} and {name:?} the same name"),
+                ));
             }
         }
-        report.loaded.push(name.clone());
+        matching.pair_up(by_name, targets);
+        matching.excuse(forgiveness.as_ref());
+        matching.renamings.extend(forgiveness.and_then(|forgiveness| forgiveness.prefix));
+        Ok(matching)
     }
 
-    let matters = |name: &String| name.rsplit('.').next() != Some(TOLERATED);
-    for (name, id) in absent {
-        if filled.contains_key(&id) {
-            report.loaded.push(name.clone());
-        } else if matters(name) && !misshapen.contains(&id) {
-            report.missing.push(name.clone());
+    pub fn fault_count(&self) -> usize {
+        self.report.missing.len() + self.report.unexpected.len() + self.report.mismatched.len()
+    }
+
+    /// The model's path for that of one of the file's layers, which is renamed as its tensors would be.
+    pub fn renamed_layer(&self, path: &str) -> String {
+        let renamed = self.renamings.iter().fold(format!("{path}."), |path, rule| rule.apply(&path).unwrap_or(path));
+        renamed.trim_end_matches('.').to_owned()
+    }
+
+    fn rename(&mut self, offers: &mut [Offer]) -> Result<()> {
+        for rule in &mut self.report.rules {
+            if let Some(renaming) = Renaming::of(&rule.rule)? {
+                rename_each(offers, rule, |name| renaming.apply(name));
+                self.renamings.push(renaming);
+            }
+        }
+        Ok(())
+    }
+
+    fn ignore(&mut self, offers: &mut Vec<Offer>) {
+        for rule in &mut self.report.rules {
+            if let LoadRule::Ignore(pattern) = &rule.rule {
+                let pattern = PathPattern::new(pattern);
+                ignore_each(offers, rule, |offer| offer.matches(&pattern));
+            }
         }
     }
-    report.unexpected = entries.into_keys().filter(matters).collect();
-    Ok(Matched { pairs, complaint: complaint(&report, &shapes), report })
-}
 
-fn complaint(report: &LoadReport, shapes: &[String]) -> Option<String> {
-    let lists = [("missing", &report.missing[..]), ("unexpected", &report.unexpected[..]), ("wrong shape", shapes)];
-    let lines = lists.iter().filter(|(_, names)| !names.is_empty());
-    let lines = lines.map(|(kind, names)| format!("\n  {kind}: {}", names.join(", ")));
-    let text: String = lines.chain(hint(&report.missing, &report.unexpected)).collect();
-    (!text.is_empty()).then(|| format!("the checkpoint does not fit the model{text}"))
-}
+    fn forgive<'m>(&mut self, offers: &mut Vec<Offer>, targets: &'m [Named]) -> Option<Forgiveness<'m>> {
+        let rule = self.report.rules.iter_mut().find(|rule| rule.rule == LoadRule::Transformers)?;
+        let in_model = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()));
+        let forgiveness = Forgiveness::new(&Vec::from_iter(offers.iter().map(|offer| offer.name.as_str())), &in_model);
+        rename_each(offers, rule, |name| forgiveness.renamed(name));
+        ignore_each(offers, rule, |offer| forgiveness.ignores(&offer.name));
+        Some(forgiveness)
+    }
 
-/// Suggests the renaming that would pair up the most names.
-fn hint(missing: &[String], unexpected: &[String]) -> Option<String> {
-    let strip = best_prefix(unexpected, missing).map(|(count, prefix)| (count, format!("strip_prefix({prefix:?})")));
-    let add = best_prefix(missing, unexpected).map(|(count, prefix)| (count, format!("rename(\"\", {prefix:?})")));
-    let (count, call) = strip.max(add)?;
-    Some(format!("\n  hint: LoadOptions::default().{call} would match {count} more"))
-}
-
-/// The prefix that turns the most of `short` into names of `long`, and how many.
-fn best_prefix<'a>(long: &'a [String], short: &[String]) -> Option<(usize, &'a str)> {
-    const MAX_SEGMENTS: usize = 8;
-    let short: HashSet<&str> = short.iter().map(String::as_str).collect();
-    let mut counts = BTreeMap::new();
-    for name in long {
-        let splits = name.match_indices('.').take(MAX_SEGMENTS).map(|(dot, _)| name.split_at(dot + 1));
-        for (prefix, _) in splits.filter(|(_, rest)| short.contains(rest)) {
-            *counts.entry(prefix).or_default() += 1;
+    fn transpose(&mut self, offers: &mut [Offer]) {
+        for rule in &mut self.report.rules {
+            let LoadRule::Transpose(pattern) = &rule.rule else { continue };
+            let pattern = PathPattern::new(pattern);
+            for offer in offers.iter_mut().filter(|offer| offer.entry.dims().len() == 2) {
+                if !offer.is_transposed && offer.matches(&pattern) {
+                    offer.is_transposed = true;
+                    rule.transposed.push(offer.name_in_file.into());
+                }
+            }
         }
     }
-    counts.into_iter().map(|(prefix, count)| (count, prefix)).max()
+
+    fn pair_up(&mut self, mut offers: BTreeMap<String, Offer<'a>>, targets: &[Named]) {
+        let mut misshapen = HashSet::new();
+        for (index, (name, target)) in targets.iter().enumerate() {
+            let mut offer = offers.remove(name);
+            if let Some(wrong) = offer.take_if(|offer| offer.dims() != target.dims()) {
+                self.report.mismatched.push(name.clone());
+                self.wrong_shapes.push([wrong.dims(), target.dims().into()]);
+                misshapen.insert(index);
+            }
+            self.offers.push(offer);
+        }
+
+        // A tied tensor need not be in the file, if one that holds all of it is.
+        let mut loaded = HashSet::new();
+        let mut explained = misshapen.clone();
+        for tie in ties(targets) {
+            let offered = Vec::from_iter(tie.indexes().filter(|&index| self.offers[index].is_some()));
+            let wrong = Vec::from_iter(tie.indexes().filter(|index| misshapen.contains(index)));
+            let is_within =
+                |wholes: &[usize], part: usize| wholes.iter().any(|&whole| covers(&targets[whole].1, &targets[part].1));
+            loaded.extend(tie.indexes().filter(|&index| !misshapen.contains(&index) && is_within(&offered, index)));
+            explained.extend(tie.indexes().filter(|&index| is_within(&wrong, index)));
+        }
+        let matters = |name: &String| name.rsplit('.').next() != Some(TOLERATED);
+        for (index, (name, _)) in targets.iter().enumerate() {
+            if loaded.contains(&index) {
+                self.report.loaded.push(name.clone());
+            } else if matters(name) && !explained.contains(&index) {
+                self.report.missing.push(name.clone());
+            }
+        }
+        self.report.unexpected = offers.into_keys().filter(matters).collect();
+    }
+
+    fn excuse(&mut self, forgiveness: Option<&Forgiveness>) {
+        let LoadReport { missing, rules, .. } = &mut self.report;
+        for rule in rules {
+            rule.excused = match (&rule.rule, forgiveness) {
+                (LoadRule::AllowMissing(pattern), _) => {
+                    let pattern = PathPattern::new(pattern);
+                    missing.extract_if(.., |name| pattern.matches(name)).collect()
+                }
+                (LoadRule::Transformers, Some(preset)) => missing.extract_if(.., |name| preset.excuses(name)).collect(),
+                _ => continue,
+            };
+        }
+    }
+}
+
+fn rename_each(offers: &mut [Offer], rule: &mut RuleReport, renamed: impl Fn(&str) -> Option<String>) {
+    for offer in offers {
+        if let Some(name) = renamed(&offer.name) {
+            rule.renamed.push((std::mem::replace(&mut offer.name, name.clone()), name));
+        }
+    }
+}
+
+fn ignore_each(offers: &mut Vec<Offer>, rule: &mut RuleReport, is_ignored: impl Fn(&Offer) -> bool) {
+    rule.ignored.extend(offers.extract_if(.., |offer| is_ignored(offer)).map(|offer| offer.name_in_file.into()));
 }

@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::dtypes::common_float;
+use super::entry::Entry;
 use super::error::file_error;
-use super::file::{self, Entry, PICKLE};
+use super::file::{self, PICKLE};
 use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
 use super::text::read_text;
 
 const MAX_INDEX_MIB: u64 = 100;
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const INDEX: &str = "model.safetensors.index.json";
 
 /// A checkpoint whose headers have been read and checked.
 pub struct Source {
@@ -39,9 +41,8 @@ impl Source {
     }
 
     fn open_index(path: PathBuf) -> Result<Self> {
-        let Index { weight_map } = serde_json::from_str(&read_text(&path, MAX_INDEX_MIB)?)
-            .map_err(|cause| file_error(&path, format_args!("not a shard index: {cause}")))?;
-        let mut entries = BTreeMap::new();
+        let weight_map = read_index(&path)?;
+        let mut entries: BTreeMap<String, Entry> = BTreeMap::new();
         let mut metadata = BTreeMap::new();
         for shard in weight_map.values().collect::<BTreeSet<_>>() {
             // Links are followed: Hugging Face's cache is made of them.
@@ -49,8 +50,16 @@ impl Source {
                 return Err(file_error(&path, format_args!("the shard {shard:?} is outside the index's folder")));
             }
             let (tensors, notes) = file::open(&path.with_file_name(shard))?;
-            entries
-                .extend(tensors.into_iter().filter(|(name, _)| weight_map.get(name).is_none_or(|home| home == shard)));
+            let is_at_home = |(name, _): &(String, Entry)| weight_map.get(name).is_none_or(|home| home == shard);
+            for (name, entry) in tensors.into_iter().filter(is_at_home) {
+                if let Some(twin) = entries.get(&name)
+                    && !(twin.dtype()? == entry.dtype()? && twin.has_same_values(&entry)?)
+                {
+                    let cause = format!("it doesn't list {name:?}, which differs between {shard:?} and another shard");
+                    return Err(file_error(&path, cause));
+                }
+                entries.insert(name, entry);
+            }
             metadata.extend(notes);
         }
         match weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
@@ -59,6 +68,12 @@ impl Source {
             }
             None => Ok(Self { path, entries, metadata }),
         }
+    }
+
+    /// The narrowest dtype that holds all its floats as they are.
+    pub fn float_dtype(&self) -> Result<Option<DType>> {
+        let dtypes: Vec<DType> = self.entries.values().map(Entry::dtype).collect::<Result<_>>()?;
+        Ok(dtypes.into_iter().filter(DType::is_float).reduce(common_float))
     }
 
     pub fn user_metadata(&self) -> BTreeMap<String, String> {
@@ -81,6 +96,13 @@ impl Source {
         serde_json::from_str(text)
             .map_err(|cause| file_error(&self.path, format_args!("its {name} record is not valid: {cause}")))
     }
+}
+
+/// The file that an index names for each tensor.
+pub fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+    let index: Index = serde_json::from_str(&read_text(path, MAX_INDEX_MIB)?)
+        .map_err(|cause| file_error(path, format_args!("not a shard index: {cause}")))?;
+    Ok(index.weight_map)
 }
 
 /// The name of the one checkpoint in a folder.

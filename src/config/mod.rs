@@ -4,14 +4,18 @@
 
 mod invalid;
 mod json;
+mod listing;
 mod options;
+mod pattern;
 mod per_axis;
 mod setting;
 mod tagged;
 
 pub(crate) use invalid::{Checked, Invalid, require};
 pub(crate) use json::Json;
+pub(crate) use listing::listing;
 pub(crate) use options::{Options, choice, entry, options, serde_by_setting};
+pub(crate) use pattern::PathPattern;
 pub use per_axis::{OneOrEach, PerAxis};
 pub(crate) use setting::{Fields, Setting, expected, same_name, split_type, unknown_name, with_type};
 pub(crate) use tagged::{Inert, tagged, without_inert};

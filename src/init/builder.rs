@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init as Hint, VarBuilder, VarMap};
@@ -57,8 +57,8 @@ impl SimpleBackend for Seeded<'_> {
     fn get(&self, shape: Shape, name: &str, hint: Hint, dtype: DType, device: &Device) -> Result<Tensor> {
         let mut generator = self.generator.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.contains_tensor(name) && dtype.is_float() {
-            let values = self.scheme(hint, &shape).sample(&shape, dtype, device, &mut generator);
-            let variable = Var::from_tensor(&values.map_err(|error| error.context(name.to_owned()))?)?;
+            let variable = self.scheme(hint, &shape).variable(shape.clone(), dtype, device, &mut generator);
+            let variable = variable.map_err(|error| error.context(name.to_owned()))?;
             self.map.data().lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned(), variable);
         }
         self.map.get(shape, name, hint, dtype, device)

@@ -2,12 +2,14 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
-use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var, bail};
 use half::{bf16, f16};
 
 use super::gain::{FanMode, fan_in_and_fan_out};
 use super::orthogonal::orthonormalise;
+use super::postponed::{is_postponed, is_postponing, postpone};
 use super::scheme::{Init, KaimingOptions, SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions};
+use crate::backend::fresh_filled;
 use crate::config::Setting;
 use crate::random::{Draw, Generator};
 use crate::tensor::{check_float, elements, overwrite, upload};
@@ -27,11 +29,45 @@ impl Init {
         upload(&self.draw(shape.into(), dtype, generator)?, device)
     }
 
+    /// A new variable, which under [`build_and_load`](crate::build_and_load) isn't drawn yet.
+    pub(crate) fn variable(
+        &self,
+        shape: Shape,
+        dtype: DType,
+        device: &Device,
+        generator: &mut Generator,
+    ) -> Result<Var> {
+        if !is_postponing() || shape.elem_count() == 0 {
+            return Var::from_tensor(&self.sample(shape, dtype, device, generator)?);
+        }
+        self.check_for(&shape, dtype)?;
+        let constant = match self {
+            Self::Zeros => Some(0.0),
+            Self::Ones => Some(1.0),
+            Self::Constant(options) => Some(options.val),
+            _ => None,
+        };
+        let variable = fresh_filled(constant.unwrap_or(f64::NAN), shape, dtype, device)?.into_variable();
+        if constant.is_none() {
+            postpone(self, &variable, generator);
+        }
+        Var::from_tensor(&variable)
+    }
+
+    fn check_for(&self, shape: &Shape, dtype: DType) -> Result<()> {
+        let name = self.name();
+        self.check().map_err(|error| error.of(name))?;
+        let extent = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+        if extent.is_none_or(|extent| extent > MAX_ELEMENTS) {
+            bail!("{name}: the shape {:?} has more than the limit of {MAX_ELEMENTS} elements", shape.dims())
+        }
+        check_float(name, dtype)
+    }
+
     /// The values, on the CPU.
     fn draw(&self, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
         let name = self.name();
-        self.check().map_err(|error| error.of(name))?;
-        check_float(name, dtype)?;
+        self.check_for(&shape, dtype)?;
         let sample = if dtype == DType::F64 { Sampler::<f64>::sample } else { Sampler::<f32>::sample };
         let drawn = sample(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
         drawn.to_dtype(dtype)
@@ -39,6 +75,11 @@ impl Init {
 
     /// Overwrites a `Var`, or any contiguous tensor, in place: whatever holds it sees the new values.
     pub fn fill(&self, target: &Tensor, generator: &mut Generator) -> Result<()> {
+        if is_postponed(target) {
+            self.check_for(target.shape(), target.dtype())?;
+            postpone(self, target, generator);
+            return Ok(());
+        }
         overwrite(target, &self.draw(target.shape().clone(), target.dtype(), generator)?)
     }
 
@@ -84,10 +125,6 @@ fn zeros<T: Draw>(count: usize) -> Result<Vec<T>> {
 
 impl<T: Draw> Sampler<'_, T> {
     fn sample(init: &Init, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
-        let extent = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
-        if extent.is_none_or(|extent| extent > MAX_ELEMENTS) {
-            bail!("the shape {:?} has more than the limit of {MAX_ELEMENTS} elements", shape.dims())
-        }
         let mut sampler = Sampler { values: zeros::<T>(shape.elem_count())?, dims: shape.dims(), dtype, generator };
         sampler.apply(init)?;
         Tensor::from_vec(sampler.values, &shape, &Device::Cpu)

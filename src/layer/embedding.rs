@@ -11,7 +11,7 @@ use crate::config::{Options, options, require};
 use crate::init::{Init, NormalOptions};
 use crate::ops::{Lookup, MAX_EMBEDDINGS, padding_row};
 use crate::random::Generator;
-use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
+use crate::tree::{Bonds, Layer, Mode, display_as_layer, stored_bonds, stored_mode};
 
 options! {
     /// The options of [`functional::embedding`](crate::functional::embedding).
@@ -69,7 +69,7 @@ impl EmbeddingOptions {
         let options = self.checked("Embedding")?;
         let weight =
             parameter(&standard_normal(), (self.num_embeddings, self.embedding_dim), dtype, device, generator)?;
-        let layer = Embedding { options, weight, mode: Mode::default() };
+        let layer = Embedding { options, weight, bonds: Bonds::default(), mode: Mode::default() };
         layer.clear_padding(generator).map(|()| layer)
     }
 
@@ -78,7 +78,7 @@ impl EmbeddingOptions {
         let options = self.checked("Embedding")?;
         let shape = vec![self.num_embeddings, self.embedding_dim];
         let weight = stored_parameter(&builder, "weight", shape, &standard_normal())?;
-        Ok(Embedding { options, weight, mode: Mode::default() })
+        Ok(Embedding { options, weight, bonds: Bonds::default(), mode: Mode::default() })
     }
 }
 
@@ -90,6 +90,7 @@ impl EmbeddingOptions {
 pub struct Embedding {
     options: EmbeddingOptions,
     weight: Tensor,
+    bonds: Bonds,
     mode: Mode,
 }
 
@@ -97,7 +98,7 @@ impl Embedding {
     /// A layer around a weight of shape `(num_embeddings, hidden_size)`, made as candle-nn's is.
     pub fn new(weight: Tensor, hidden_size: usize) -> Self {
         let options = EmbeddingOptions::new(weight.dim(0).unwrap_or_default(), hidden_size);
-        Self { options, weight, mode: Mode::default() }
+        Self { options, weight, bonds: Bonds::default(), mode: Mode::default() }
     }
 
     /// A layer around a weight that exists, such as one that is tied to an output layer. Its padding row stays as it is.
@@ -115,7 +116,7 @@ impl Embedding {
             scale_grad_by_freq,
             sparse,
         };
-        Ok(Self { options: options.checked("Embedding")?, weight, mode: Mode::default() })
+        Ok(Self { options: options.checked("Embedding")?, weight, bonds: Bonds::default(), mode: Mode::default() })
     }
 
     /// The options.
@@ -177,6 +178,7 @@ impl Module for Embedding {
 
 impl Layer for Embedding {
     stored_mode!();
+    stored_bonds!();
     crate::impl_layer!(@members weight: Parameter,);
 
     fn own_settings(&self) -> String {

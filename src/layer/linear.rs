@@ -1,13 +1,18 @@
 //! The fully connected layer.
 
-use candle_core::{DType, Device, Module, Result, Tensor};
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
 
 use super::parameter::parameter;
+use crate::activation::Dropout;
 use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
-use crate::ops::linear;
+use crate::ops::{Update, check_linear, linear, updated_linear};
 use crate::random::Generator;
-use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
+use crate::tree::{
+    Bonds, Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_bonds, stored_mode,
+};
 
 options! {
     /// The options of a [`Linear`].
@@ -49,16 +54,59 @@ pub struct Linear {
     bias: Option<Tensor>,
     init: Option<Init>,
     bias_init: Option<Init>,
+    pub(crate) lora: Lora,
+    bonds: Bonds,
     mode: Mode,
 }
+
+/// What [`lora`](crate::lora) has done to a layer.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Lora {
+    #[default]
+    None,
+    Active(Box<Adapter>),
+    /// The weight holds the update. The adapter is outside the tree, so copies of the layer share it.
+    Merged(Arc<Adapter>),
+}
+
+/// A low-rank update, whose layers have PEFT's names in the tree.
+#[derive(Clone, Debug)]
+pub(crate) struct Adapter {
+    pub dropout: Option<Dropout>,
+    pub down: Linear,
+    pub up: Linear,
+    pub scale: f64,
+    pub origin: Arc<AdapterOrigin>,
+}
+
+/// What saving a model's adapters needs beside their weights.
+#[derive(Debug)]
+pub(crate) struct AdapterOrigin {
+    /// PEFT's config.
+    pub config: serde_json::Value,
+    /// The paths of the adapted layers.
+    pub targets: Vec<String>,
+    /// The model's other tensors that are saved with them.
+    pub companions: Vec<String>,
+}
+
+crate::impl_layer!(Adapter { dropout as "lora_dropout", down as "lora_A", up as "lora_B" });
 
 impl Linear {
     /// A layer around a weight of shape `(out_features, in_features)`. The forward pass checks the shapes.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias, init: None, bias_init: None, mode: Mode::default() }
+        Self {
+            weight,
+            bias,
+            init: None,
+            bias_init: None,
+            lora: Lora::None,
+            bonds: Bonds::default(),
+            mode: Mode::default(),
+        }
     }
 
-    /// The weight.
+    /// The weight. It has no part of a [LoRA](crate::lora) adapter that isn't merged.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
@@ -75,6 +123,31 @@ impl Linear {
         let bias_init = self.bias_init.clone();
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
     }
+
+    /// The forward pass, with an adapter's dropout in this mode.
+    pub(crate) fn forward_in(&self, x: &Tensor, training: bool) -> Result<Tensor> {
+        let Some(Adapter { dropout, down, up, scale, .. }) = self.active_adapter() else {
+            return linear(x, &self.weight, self.bias());
+        };
+        // A call that will be refused leaves the dropout's stream alone.
+        check_linear("linear", x, &self.weight, self.bias())?;
+        let dropped = dropout.as_ref().map(|dropout| dropout.forward_t(x, training)).transpose()?;
+        let input = dropped.as_ref().unwrap_or(x);
+        updated_linear(
+            x,
+            &self.weight,
+            self.bias(),
+            Update { input, down: &down.weight, up: &up.weight, scale: *scale },
+        )
+    }
+
+    pub(crate) fn active_adapter(&self) -> Option<&Adapter> {
+        if let Lora::Active(adapter) = &self.lora { Some(adapter) } else { None }
+    }
+
+    pub(crate) fn set_weight(&mut self, weight: Tensor) {
+        self.weight = weight;
+    }
 }
 
 /// Shares the tensors, so `candle_nn::linear(inputs, outputs, builder)?.into()` gives the fused layer.
@@ -86,13 +159,31 @@ impl From<candle_nn::Linear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        linear(x, &self.weight, self.bias.as_ref())
+        self.forward_in(x, self.mode.is_training())
     }
 }
 
 impl Layer for Linear {
     stored_mode!();
-    crate::impl_layer!(@members weight: Parameter, bias: Parameter,);
+    stored_bonds!();
+
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        self.weight.show("weight", FieldKind::Parameter, visitor);
+        self.bias.show("bias", FieldKind::Parameter, visitor);
+        if let Some(adapter) = self.active_adapter() {
+            adapter.visit(visitor);
+        }
+    }
+
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        self.weight.lend("weight", FieldKind::Parameter, visitor)?;
+        self.bias.lend("bias", FieldKind::Parameter, visitor)?;
+        if let Lora::Active(adapter) = &mut self.lora { adapter.visit_mut(visitor) } else { Ok(()) }
+    }
+
+    fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
+        if let Lora::Active(adapter) = &mut self.lora { adapter.named_children_mut() } else { Vec::new() }
+    }
 
     fn own_settings(&self) -> String {
         let LinearOptions { in_features, out_features, bias, .. } = self.options();

@@ -43,6 +43,7 @@ pub use dropout2d::{Dropout2d, Dropout2dOptions};
 pub use embedding::{Embedding, EmbeddingFuncOptions, EmbeddingOptions, embedding};
 pub use flatten::{Flatten, FlattenOptions, Unflatten, UnflattenOptions};
 pub use functional::Functional;
+pub(crate) use linear::{Adapter, AdapterOrigin, Lora};
 pub use linear::{Linear, LinearOptions};
 pub use norm::{
     LayerNorm, LayerNormOptions, RMSNorm, RMSNormOptions, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,

@@ -1,6 +1,6 @@
 //! New parameters, and new layers from templates.
 
-use candle_core::{DType, Device, Result, Shape, Tensor, Var};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::{Init as Hint, VarBuilder};
 
 use crate::init::{Init, fan_in_and_fan_out};
@@ -15,7 +15,7 @@ pub fn parameter(
     device: &Device,
     generator: &mut Generator,
 ) -> Result<Tensor> {
-    Ok(Var::from_tensor(&init.sample(shape, dtype, device, generator)?)?.into_inner())
+    Ok(init.variable(shape.into(), dtype, device, generator)?.into_inner())
 }
 
 /// A tensor of `builder`. One that makes its tensors is asked for what comes nearest to `init`.

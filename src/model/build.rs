@@ -5,6 +5,7 @@ use std::path::Path;
 use candle_core::{DType, Device, Error, Result};
 
 use super::config::{LayerConfig, ModelConfig, at_layer};
+use super::pretrained::build_for;
 use super::sequential::Sequential;
 use super::{check, shapes};
 use crate::activation::Dropout;
@@ -13,7 +14,6 @@ use crate::config::{Checked, Invalid};
 use crate::layer::started;
 use crate::random::Generator;
 use crate::tensor::check_float;
-use crate::tree::{AsLayer, load_from};
 
 impl ModelConfig {
     /// A new model in training mode. With the same seed it starts as the same `nn.Sequential` does.
@@ -55,7 +55,7 @@ impl LayerConfig {
 }
 
 impl Sequential {
-    /// Opens a model from its checkpoint alone, in the file's dtype and in training mode.
+    /// Opens a model from its checkpoint alone, in training mode. Its dtype is the file's, or holds all of the file's.
     ///
     /// [`save`](crate::Layer::save) puts the config in the file whenever [`ModelConfig::describing`] finds one.
     pub fn open(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
@@ -75,11 +75,9 @@ impl Sequential {
                 format_args!("its config has {wanted} parameters, but it holds only {held}"),
             ));
         }
-        let dtypes: Vec<DType> = source.entries.values().map(|entry| entry.dtype()).collect::<Result<_>>()?;
-        let dtype = dtypes.into_iter().find(DType::is_float).unwrap_or(DType::F32);
-        let mut model =
-            config.build(dtype, device, &mut Generator::default()).map_err(|cause| file_error(&source.path, cause))?;
-        load_from(model.as_layer_mut(), &source, &LoadOptions::default())?;
-        Ok(model)
+        let dtype = source.float_dtype()?.unwrap_or(DType::F32);
+        let build =
+            || config.build(dtype, device, &mut Generator::default()).map_err(|cause| file_error(&source.path, cause));
+        Ok(build_for(&source, &LoadOptions::default(), build)?.0)
     }
 }

@@ -81,10 +81,14 @@ impl Sequential {
         for step in &self.steps {
             let layer = step.as_layer();
             let training = mode.or_else(|| stored_mode_of(layer)).unwrap_or(self.mode.is_training());
-            x = match layer.downcast_ref::<Self>() {
+            x = if let Some(nested) = layer.downcast_ref::<Self>() {
                 // `forward_t` would give all its layers one mode.
-                Some(nested) => nested.run(&x, mode)?,
-                None => forward_of_stock(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?,
+                nested.run(&x, mode)?
+            } else if let Some(linear) = layer.downcast_ref::<Linear>() {
+                // `forward_t` would drop the mode, which an adapter needs.
+                linear.forward_in(&x, training)?
+            } else {
+                forward_of_stock(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?
             };
         }
         Ok(x)
@@ -118,6 +122,10 @@ impl Layer for Sequential {
         steps.try_for_each(|(index, step)| visitor(&index.to_string(), MemberMut::Child(step.as_layer_mut())))
     }
 
+    fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
+        self.steps.iter_mut().enumerate().map(|(index, step)| (index.to_string(), step.as_layer_mut())).collect()
+    }
+
     fn config_record(&self) -> Option<String> {
         serde_json::to_string(&ModelConfig::describing(self)?).ok()
     }
@@ -138,14 +146,15 @@ impl fmt::Debug for Sequential {
 }
 
 impl ModelConfig {
-    /// The config that builds a model like this one. `None` if it has tied weights, or a layer of another kind.
+    /// The config that builds a model like this one. `None` if it has tied weights, adapters, or a layer of another kind.
     pub fn describing(model: &Sequential) -> Option<Self> {
         if has_ties(model.as_layer()) {
             return None;
         }
         let describe = |layer: &dyn Layer| {
             let centred = |norm: &&LayerNorm| norm.remove_mean();
-            (layer.downcast_ref().map(Linear::options).map(LayerConfig::Linear))
+            let plain = |linear: &&Linear| linear.active_adapter().is_none();
+            (layer.downcast_ref().filter(plain).map(Linear::options).map(LayerConfig::Linear))
                 .or_else(|| layer.downcast_ref().map(Dropout::options).copied().map(LayerConfig::Dropout))
                 .or_else(|| {
                     layer.downcast_ref().filter(centred).map(LayerNorm::options).cloned().map(LayerConfig::LayerNorm)

@@ -1,5 +1,7 @@
 //! Gradients summed over micro-batches. candle tensors have no gradient field, so `zero_grad` lives here.
 
+use std::collections::HashMap;
+
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::Optimizer;
@@ -9,9 +11,9 @@ use super::adamw::AdamW;
 use super::base::{AnyOptimizer, Known};
 use super::clip::{clip, clip_on_device, norm, scale};
 use super::finite::check_gradients;
-use super::listing::listing;
 use crate::autograd::backward_keeping_graph;
 use crate::backend::{self, add, first_not_finite};
+use crate::config::listing;
 use crate::tensor::{Heir, Watch, Watcher, compute_dtype};
 use crate::tree::Layer;
 
@@ -44,6 +46,7 @@ unsafe impl LifetimeFree for AdamW {}
 #[derive(Clone, Debug)]
 pub struct Accumulator {
     entries: Vec<Entry>,
+    index_by_name: HashMap<String, usize>,
     allow_missing: bool,
     /// Whether that has been found since the last gradient was added.
     are_finite: bool,
@@ -67,6 +70,7 @@ impl Accumulator {
             model.named_parameters().into_iter().partition(|(_, tensor)| tensor.is_variable());
         let variables = trainable.iter().map(|(_, parameter)| parameter.clone()).collect();
         Self {
+            index_by_name: trainable.iter().map(|(name, _)| name.clone()).zip(0..).collect(),
             entries: trainable.into_iter().map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(),
             watch: Watch::new(Watcher::Accumulator, variables, &frozen),
             replaced: Vec::new(),
@@ -126,7 +130,7 @@ impl Accumulator {
 
     /// The summed gradient of the parameter with this name, if it has one.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.entries.iter().find(|entry| entry.name == name)?.sum.as_ref()
+        self.entries[*self.index_by_name.get(name)?].sum.as_ref()
     }
 
     /// The trainable parameters that have had no gradient since [`zero_grad`](Self::zero_grad).

@@ -10,12 +10,11 @@ use candle_nn::Optimizer;
 use super::config::OptimizerConfig;
 use super::finite::check_gradients;
 use super::groups::Place;
-use super::listing::listing;
 use super::schedule::Schedule;
 use super::slot::{Slot, step_all};
 use super::state_file::{self, Owed, Saved, named};
 use crate::autograd::backward_keeping_graph;
-use crate::config::Setting;
+use crate::config::{Setting, listing};
 use crate::tensor::{Heir, Watch, Watcher};
 use crate::tree::Layer;
 

@@ -3,11 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use candle_core::{Tensor, TensorId};
-use wildmatch::WildMatch;
 
 use super::config::{OptimizerConfig, at_group};
-use crate::config::{Checked, Invalid, Json};
-use crate::tensor::storage_address;
+use crate::config::{Checked, Invalid, Json, PathPattern};
+use crate::tensor::ties;
 use crate::tree::{Kind, Layer, Member, tensors};
 
 /// Where a parameter stands in an optimiser.
@@ -28,15 +27,17 @@ impl Place {
 /// The place of each parameter by its name. A tied one is in the first group that matches any of its names.
 pub fn places(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<String, Place>> {
     let parameters = tensors(model, Kind::Parameter);
-    let mut groups: HashMap<usize, usize> = HashMap::new();
+    let ties = ties(&parameters);
+    let mut groups: Vec<Option<usize>> = vec![None; ties.len()];
     for (index, group) in config.groups.iter().enumerate() {
         for path in &group.params {
-            let pattern = WildMatch::new(path.trim_end_matches('.'));
-            let matched = Vec::from_iter(parameters.iter().filter(|(name, _)| is_at_or_below(&pattern, name)));
-            for (_, tensor) in &matched {
-                groups.entry(storage_address(tensor)).or_insert(index + 1);
+            let pattern = PathPattern::new(path);
+            let is_matched = |&tie: &usize| ties[tie].members().any(|(name, _)| pattern.matches(name));
+            let matched = Vec::from_iter((0..ties.len()).filter(is_matched));
+            for &tie in &matched {
+                groups[tie].get_or_insert(index + 1);
             }
-            if !matched.iter().any(|(_, tensor)| groups[&storage_address(tensor)] == index + 1) {
+            if !matched.iter().any(|&tie| groups[tie] == Some(index + 1)) {
                 let cause = match parameters.first() {
                     _ if !matched.is_empty() => "matches only parameters of earlier groups".into(),
                     Some((name, _)) => format!("matches no parameter; their paths look like {name:?}"),
@@ -49,18 +50,16 @@ pub fn places(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<St
     }
 
     let of_norms = parameters_of_norms(model);
-    let place = |(name, tensor): &(String, Tensor)| {
-        let is_bias = name.rsplit('.').next().is_some_and(|last| last.contains("bias"));
-        let is_spared = is_bias || tensor.rank() < 2 || of_norms.contains(&tensor.id());
-        let group = groups.get(&storage_address(tensor)).copied().unwrap_or(0);
-        (name.clone(), Place { group, decays: config.decay_biases_and_norms || !is_spared })
-    };
-    Ok(parameters.iter().map(place).collect())
-}
-
-fn is_at_or_below(pattern: &WildMatch, name: &str) -> bool {
-    let mut layers = name.match_indices('.').map(|(dot, _)| &name[..dot]);
-    pattern.matches(name) || layers.any(|path| pattern.matches(path))
+    let mut places = HashMap::new();
+    for (tie, group) in ties.iter().zip(groups) {
+        for (name, tensor) in tie.members() {
+            let is_bias = name.rsplit('.').next().is_some_and(|last| last.contains("bias"));
+            let is_spared = is_bias || tensor.rank() < 2 || of_norms.contains(&tensor.id());
+            let decays = config.decay_biases_and_norms || !is_spared;
+            places.insert(name.clone(), Place { group: group.unwrap_or(0), decays });
+        }
+    }
+    Ok(places)
 }
 
 /// By the type's name, so that a user's own norm counts. Its children don't.

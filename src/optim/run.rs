@@ -7,13 +7,13 @@ use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 
 use super::base::AnyOptimizer;
-use super::listing::listing;
 use super::run_folder::{Folder, StateName};
 use super::scaler::GradScaler;
 use super::schedule::Schedule;
 use super::state_file::Saved;
 use crate::backend::first_not_finite;
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error};
+use crate::config::listing;
 use crate::random::Generator;
 use crate::tensor::{check_float, elements};
 use crate::tree::{Kind, Layer, load_from, save_with, tensors};
@@ -106,7 +106,7 @@ impl Run {
         };
         let name = record.state_name();
         let records = vec![(RECORD, serde_json::to_string(&record).map_err(Error::wrap)?)];
-        let options = SaveOptions { metadata: self.metadata.clone() };
+        let options = SaveOptions { metadata: self.metadata.clone(), ..SaveOptions::default() };
 
         let folder = Folder::create(folder.as_ref())?;
         let there = Source::open(&folder.model()).and_then(|source| source.record::<Record>(RECORD));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::Result;
 
-use crate::checkpoint::{PARTIAL_PREFIX, file_error, sync_folder};
+use crate::checkpoint::{PARTIAL_PREFIX, file_error, staging_in, sync_folder};
 
 const MODEL: &str = "model.safetensors";
 const STATES: &str = "optimiser";
@@ -91,7 +91,7 @@ impl Folder {
         let is_anothers = own.is_none() && (self.model().exists() || !old_states.is_empty());
 
         // All that takes room is written first, so a full disk changes nothing that was there.
-        let staging = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(self.states()).map_err(in_folder)?;
+        let staging = staging_in(&self.states()).map_err(in_folder)?;
         let staged_state = staging.path().join(STATES);
         let staged_model = staging.path().join(MODEL);
         write_state(&staged_state)?;

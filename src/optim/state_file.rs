@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::adam::AdamWOptions;
 use super::config::OptimizerConfig;
 use super::groups::{Place, places};
-use super::listing::listing;
 use super::slot::{REMAINDER, Slot};
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
-use crate::config::Setting;
+use crate::config::{Setting, listing};
 use crate::tensor::{bytes, download, storage_address};
 use crate::tree::Layer;
 

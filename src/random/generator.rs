@@ -54,6 +54,10 @@ impl Generator {
         draw(self).inspect_err(|_| *self = before)
     }
 
+    pub(crate) fn seed_for_another(&mut self) -> u64 {
+        self.word().into()
+    }
+
     pub(crate) fn stream(&mut self) -> Stream {
         self.streams = self.streams.wrapping_add(1);
         Stream::new(Some(derive(self.seed, self.streams)))

@@ -3,9 +3,12 @@
 use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, WithDType, bail};
 
+use super::bytes::bytes_of_mut;
+use super::dims::check_size;
 use super::order::Order;
+use super::pages::reserve;
 
 /// A kernel's output, not yet a tensor, so that it can still become a node of the graph.
 pub struct Fresh {
@@ -55,6 +58,11 @@ impl Fresh {
         Self { shape, ..self }
     }
 
+    pub(crate) fn host_bytes_mut(&mut self) -> Result<&mut [u8]> {
+        let Storage::Cpu(storage) = &mut self.storage else { bail!("the tensor is not on the CPU") };
+        bytes_of_mut(storage)
+    }
+
     /// A tensor that autograd does not track.
     pub fn into_tensor(self) -> Tensor {
         self.order.logical_view(Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false))
@@ -62,6 +70,29 @@ impl Fresh {
 
     pub(crate) fn into_variable(self) -> Tensor {
         Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), true)
+    }
+}
+
+/// `Tensor::zeros` on the CPU, with an error where that would abort for lack of memory.
+pub fn zeros_on_host(dims: &[usize], dtype: DType) -> Result<Tensor> {
+    fn zeros<T: WithDType>(dims: &[usize]) -> Result<Tensor> {
+        let count = dims.iter().product();
+        let mut values = reserve(count)?;
+        values.resize(count, T::zero());
+        Tensor::from_vec(values, dims, &Device::Cpu)
+    }
+    check_size(dims)?;
+    match dtype {
+        DType::U8 => zeros::<u8>(dims),
+        DType::U32 => zeros::<u32>(dims),
+        DType::I16 => zeros::<i16>(dims),
+        DType::I32 => zeros::<i32>(dims),
+        DType::I64 => zeros::<i64>(dims),
+        DType::BF16 => zeros::<half::bf16>(dims),
+        DType::F16 => zeros::<half::f16>(dims),
+        DType::F32 => zeros::<f32>(dims),
+        DType::F64 => zeros::<f64>(dims),
+        _ => bail!("dtype {} is not supported", dtype.as_str()),
     }
 }
 

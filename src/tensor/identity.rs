@@ -1,4 +1,4 @@
-//! When two tensors are the same.
+//! When two tensors lie in one storage. Whether they are one weight is for `ties.rs` to say.
 
 use candle_core::{Storage, Tensor};
 

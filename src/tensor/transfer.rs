@@ -10,6 +10,7 @@ use candle_core::{Result, Storage, Tensor, WithDType, bail};
 
 use super::bytes::bytes_of;
 use super::device::Backend;
+use super::footprint::storage_order;
 use super::tally::count;
 
 /// Before the pooled uploads pass this size, the host waits for the device, which frees those that were dropped.
@@ -97,11 +98,14 @@ pub fn overwrite(target: &Tensor, values: &Tensor) -> Result<()> {
     if target.elem_count() == 0 {
         return Ok(());
     }
-    if !target.is_contiguous() {
-        bail!("a tensor that is not contiguous can't be filled in place")
-    }
+    let Some(order) = storage_order(target) else {
+        bail!("a tensor with gaps or repeats, which is not contiguous in any order, can't be filled in place")
+    };
     if target.shape() != values.shape() {
         bail!("a tensor of shape {:?} can't be filled with values of shape {:?}", target.dims(), values.dims())
+    }
+    if !target.is_contiguous() {
+        return overwrite(&target.detach().permute(&order[..])?, &values.permute(order)?);
     }
     // Metal's copy doesn't check the dtype.
     let values = values.to_dtype(target.dtype())?.contiguous()?;

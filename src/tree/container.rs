@@ -1,5 +1,7 @@
 //! A layer whose members are chosen at run time.
 
+use std::collections::HashMap;
+
 use candle_core::{Result, Tensor, Var, bail};
 
 use super::derive::Field;
@@ -13,7 +15,15 @@ use super::node::FieldKind;
 pub struct Container {
     tensors: Vec<(String, Tensor, FieldKind)>,
     modules: Vec<(String, Box<dyn Layer>)>,
+    places: HashMap<String, Place>,
     mode: Mode,
+}
+
+/// An index into one of the two lists.
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Tensor(usize),
+    Module(usize),
 }
 
 impl Container {
@@ -24,7 +34,8 @@ impl Container {
 
     /// Adds a child. A name must be new, not empty, and free of dots.
     pub fn register_module(&mut self, name: &str, layer: impl Layer) -> Result<()> {
-        self.modules.push((self.free_name(name)?, Box::new(layer)));
+        self.claim(name, Place::Module(self.modules.len()))?;
+        self.modules.push((name.to_owned(), Box::new(layer)));
         Ok(())
     }
 
@@ -34,47 +45,56 @@ impl Container {
             bail!("the parameter {name:?} has dtype {}, and only floats can be learnt", tensor.dtype().as_str())
         }
         let parameter = Var::from_tensor(tensor)?.into_inner();
-        self.tensors.push((self.free_name(name)?, parameter.clone(), FieldKind::Parameter));
+        self.claim(name, Place::Tensor(self.tensors.len()))?;
+        self.tensors.push((name.to_owned(), parameter.clone(), FieldKind::Parameter));
         Ok(parameter)
     }
 
     /// Adds a tensor that is saved but not learnt.
     pub fn register_buffer(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        self.tensors.push((self.free_name(name)?, tensor.clone(), FieldKind::Buffer));
+        self.claim(name, Place::Tensor(self.tensors.len()))?;
+        self.tensors.push((name.to_owned(), tensor.clone(), FieldKind::Buffer));
         Ok(())
     }
 
     /// Removes a child and returns it.
     pub fn unregister_module(&mut self, name: &str) -> Result<Box<dyn Layer>> {
-        match self.modules.iter().position(|(known, _)| known == name) {
-            Some(index) => Ok(self.modules.remove(index).1),
-            None => bail!("no module is registered as {name:?}"),
+        let Some(&Place::Module(index)) = self.places.get(name) else { bail!("no module is registered as {name:?}") };
+        self.places.remove(name);
+        let (_, layer) = self.modules.remove(index);
+        for (index, (name, _)) in self.modules.iter().enumerate().skip(index) {
+            self.places.insert(name.clone(), Place::Module(index));
         }
+        Ok(layer)
     }
 
     /// The child of this name.
     pub fn module(&self, name: &str) -> Option<&dyn Layer> {
-        self.modules.iter().find(|(known, _)| known == name).map(|(_, layer)| &**layer)
+        let &Place::Module(index) = self.places.get(name)? else { return None };
+        Some(&*self.modules[index].1)
     }
 
-    /// The child of this name, mutably.
+    /// The child of this name, mutably. [`get_disjoint_mut`](Layer::get_disjoint_mut) gives several at once.
     pub fn module_mut(&mut self, name: &str) -> Option<&mut dyn Layer> {
-        self.modules.iter_mut().find(|(known, _)| known == name).map(|(_, layer)| &mut **layer)
+        let &Place::Module(index) = self.places.get(name)? else { return None };
+        Some(&mut *self.modules[index].1)
     }
 
     /// The parameter or buffer of this name.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.tensors.iter().find(|(known, ..)| known == name).map(|(_, tensor, _)| tensor)
+        let &Place::Tensor(index) = self.places.get(name)? else { return None };
+        Some(&self.tensors[index].1)
     }
 
-    fn free_name(&self, name: &str) -> Result<String> {
+    fn claim(&mut self, name: &str, place: Place) -> Result<()> {
         if name.is_empty() || name.contains('.') {
             bail!("the name {name:?} must not be empty or contain a dot")
         }
-        if self.module(name).is_some() || self.tensor(name).is_some() {
+        if self.places.contains_key(name) {
             bail!("the name {name:?} is already registered")
         }
-        Ok(name.to_owned())
+        self.places.insert(name.to_owned(), place);
+        Ok(())
     }
 }
 
@@ -89,6 +109,10 @@ impl Layer for Container {
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
         self.tensors.iter_mut().try_for_each(|(name, tensor, kind)| tensor.lend(name, *kind, visitor))?;
         self.modules.iter_mut().try_for_each(|(name, layer)| layer.lend(name, FieldKind::Parameter, visitor))
+    }
+
+    fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
+        self.modules.iter_mut().map(|(name, layer)| (name.clone(), &mut **layer)).collect()
     }
 }
 

@@ -21,14 +21,30 @@ use super::node::FieldKind;
 ///
 /// impl_layer!(Block { up, act, heads, scale }, buffers: { mask }, training: training);
 /// ```
+///
+/// `as` gives a field the name that checkpoints have for it. A generic struct takes the whole header of an `impl`.
+///
+/// ```
+/// use candle_layers::{Layer, LayerNorm, impl_layer};
+///
+/// #[derive(Clone)]
+/// struct Residual<A> { inner: A, norm: LayerNorm }
+///
+/// impl_layer!(impl<A: Layer + Clone> Layer for Residual<A> { inner as "self", norm as "LayerNorm" });
+/// ```
 #[macro_export]
 macro_rules! impl_layer {
+    (impl $($rest:tt)+) => {
+        $crate::impl_layer!(@header [impl] $($rest)+);
+    };
     (
-        $type:ty { $($field:ident),* $(,)? }
-        $(, buffers: { $($buffer:ident),* $(,)? })? $(, training: $training:ident)? $(,)?
+        @header [$($header:tt)+] { $($field:ident $(as $name:literal)?),* $(,)? }
+        $(, buffers: { $($buffer:ident $(as $buffer_name:literal)?),* $(,)? })? $(, training: $training:ident)? $(,)?
     ) => {
-        impl $crate::Layer for $type {
-            $crate::impl_layer!(@members $($field: Parameter,)* $($($buffer: Buffer,)*)?);
+        $($header)+ {
+            $crate::impl_layer!(
+                @members $($field $(as $name)?: Parameter,)* $($($buffer $(as $buffer_name)?: Buffer,)*)?
+            );
 
             $(
                 fn own_mode(&self) -> ::std::option::Option<bool> {
@@ -41,22 +57,45 @@ macro_rules! impl_layer {
             )?
         }
     };
-    (@members $($field:ident: $kind:ident,)*) => {
+    (@header [$($header:tt)+] $next:tt $($rest:tt)*) => {
+        $crate::impl_layer!(@header [$($header)+ $next] $($rest)*);
+    };
+    (@header [$($header:tt)+]) => {
+        compile_error!(r#"expected `Type { field, field as "name" }, buffers: { field }, training: field`"#);
+    };
+    (@name $field:ident) => { stringify!($field).trim_start_matches("r#") };
+    (@name $field:ident $name:literal) => { $name };
+    (@members $($field:ident $(as $name:literal)?: $kind:ident,)*) => {
         fn visit<'a>(&'a self, _visitor: $crate::Visitor<'_, 'a>) {
             $(
-                let name = stringify!($field).trim_start_matches("r#");
+                let name = $crate::impl_layer!(@name $field $($name)?);
                 $crate::__Field::show(&self.$field, name, $crate::__FieldKind::$kind, _visitor);
             )*
         }
 
         fn visit_mut(&mut self, _visitor: $crate::VisitorMut) -> $crate::__Result<()> {
             $(
-                let name = stringify!($field).trim_start_matches("r#");
+                let name = $crate::impl_layer!(@name $field $($name)?);
                 $crate::__Field::lend(&mut self.$field, name, $crate::__FieldKind::$kind, _visitor)?;
             )*
             ::std::result::Result::Ok(())
         }
+
+        fn named_children_mut(&mut self) -> ::std::vec::Vec<(::std::string::String, &mut dyn $crate::Layer)> {
+            $crate::__children(::std::vec![$(
+                ($crate::impl_layer!(@name $field $($name)?), $crate::__Field::as_child(&mut self.$field)),
+            )*])
+        }
     };
+    ($type:ty { $($fields:tt)* } $($rest:tt)*) => {
+        $crate::impl_layer!(@header [impl $crate::Layer for $type] { $($fields)* } $($rest)*);
+    };
+}
+
+/// Those of some fields that are layers.
+#[doc(hidden)]
+pub fn children<'a>(fields: Vec<(&str, Option<&'a mut dyn Layer>)>) -> Vec<(String, &'a mut dyn Layer)> {
+    fields.into_iter().filter_map(|(name, child)| Some((name.to_owned(), child?))).collect()
 }
 
 impl FieldKind {
@@ -78,6 +117,10 @@ pub trait Field {
     fn show<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>);
     /// Gives the field to a [`Layer::visit_mut`], which may replace it.
     fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()>;
+    /// The field, if it is a layer.
+    fn as_child(&mut self) -> Option<&mut dyn Layer> {
+        None
+    }
 }
 
 impl Field for Tensor {
@@ -101,6 +144,10 @@ impl<L: Layer> Field for L {
     fn lend(&mut self, name: &str, _: FieldKind, visitor: VisitorMut) -> Result<()> {
         visitor(name, MemberMut::Child(self))
     }
+
+    fn as_child(&mut self) -> Option<&mut dyn Layer> {
+        Some(self)
+    }
 }
 
 impl<F: Field> Field for Option<F> {
@@ -112,5 +159,9 @@ impl<F: Field> Field for Option<F> {
 
     fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
         self.as_mut().map_or(Ok(()), |field| field.lend(name, kind, visitor))
+    }
+
+    fn as_child(&mut self) -> Option<&mut dyn Layer> {
+        self.as_mut()?.as_child()
     }
 }

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 
+use super::bonds::Bonds;
 use super::node::{ChildVisitor, FieldKind};
 use super::walk::{self, Kind};
-use super::{node, persist, print, rebind};
+use super::{borrow, node, persist, print, rebind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source};
 use crate::ops::Unary;
 use crate::random::{Generator, Stream};
@@ -69,7 +70,7 @@ impl<L: Layer + Clone> AsLayer for L {
 /// [`visit_mut`](Layer::visit_mut), and the methods with `own` in their names if they apply; the rest follows.
 ///
 /// Names are dotted paths, in PyTorch's order: a layer's own tensors, then its children's. A tensor that several
-/// layers hold is *tied*, and stays so. As everywhere in candle, `Clone` shares tensors; see
+/// layers hold, whole or as views, is *tied*, and stays so. As everywhere in candle, `Clone` shares tensors; see
 /// [`deep_clone`](Layer::deep_clone).
 pub trait Layer: AsLayer + Any + Send + Sync {
     /// The name of the type.
@@ -92,6 +93,12 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     /// Calls `visitor` on the same members as [`visit`](Layer::visit), and keeps what it puts in their place.
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
         self.wrapped_mut().map_or(Ok(()), |inner| inner.visit_mut(visitor))
+    }
+
+    /// The direct children with their names, all mutable at once. [`impl_layer!`](crate::impl_layer) writes it; a layer
+    /// that is written by hand gives none unless it does so too.
+    fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
+        self.wrapped_mut().map(Layer::named_children_mut).unwrap_or_default()
     }
 
     /// Whether this layer itself is in training mode, if it stores a mode.
@@ -142,6 +149,12 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     #[doc(hidden)]
     fn stream_mut(&mut self) -> Option<&mut Stream> {
         self.wrapped_mut()?.stream_mut()
+    }
+
+    /// Where the layer remembers its ties to its siblings.
+    #[doc(hidden)]
+    fn bonds(&self) -> Option<&Bonds> {
+        self.wrapped()?.bonds()
     }
 
     /// The next call as an elementwise formula, if the layer is one. It counts as that call.
@@ -212,6 +225,23 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     /// This layer and all below it, parents first.
     fn modules(&self) -> Vec<&dyn Layer> {
         walk::unnamed(self.named_modules())
+    }
+
+    /// The layers at some paths, all mutable at once. None may be within another.
+    ///
+    /// ```
+    /// # use candle_layers::{Dropout, Layer, Sequential};
+    /// let mut model = Sequential::new().with(Dropout::default()).with(Sequential::new().with(Dropout::default()));
+    /// let [first, inner] = model.get_disjoint_mut(["0", "1.0"])?;
+    /// inner.eval();
+    /// first.set_training(inner.is_training());
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    fn get_disjoint_mut<const N: usize>(&mut self, paths: [&str; N]) -> Result<[&mut dyn Layer; N]>
+    where
+        Self: Sized,
+    {
+        borrow::disjoint(self.as_layer_mut(), paths)
     }
 
     /// Calls `function` with the path of this layer and of each below it, parents first.
@@ -303,7 +333,15 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.save_with(path.as_ref(), &SaveOptions::default())
     }
 
-    /// [`save`](Layer::save), with metadata.
+    /// [`save`](Layer::save), with metadata or in shards.
+    fn save_to(&self, path: impl AsRef<Path>, options: &SaveOptions) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.save_with(path.as_ref(), options)
+    }
+
+    /// [`save_to`](Layer::save_to), in the form that a `dyn Layer` has too.
     fn save_with(&self, path: &Path, options: &SaveOptions) -> Result<()> {
         persist::save_with(self.as_layer(), path, options, Vec::new())
     }
@@ -318,6 +356,14 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     }
 
     /// [`load`](Layer::load), with options and a report.
+    fn load_from(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<LoadReport>
+    where
+        Self: Sized,
+    {
+        self.load_with(path.as_ref(), options)
+    }
+
+    /// [`load_from`](Layer::load_from), in the form that a `dyn Layer` has too.
     fn load_with(&mut self, path: &Path, options: &LoadOptions) -> Result<LoadReport> {
         persist::load_from(self.as_layer_mut(), &Source::open(path)?, options)
     }
@@ -384,6 +430,10 @@ impl node::Node for dyn Layer {
         Layer::stream_mut(self)
     }
 
+    fn bonds(&self) -> Option<&Bonds> {
+        Layer::bonds(self)
+    }
+
     fn boxed(&self) -> Box<Self> {
         AsLayer::boxed(self)
     }
@@ -396,6 +446,10 @@ impl node::Node for dyn Layer {
             }
         });
         children
+    }
+
+    fn own_children_mut(&mut self) -> Vec<(String, &mut Self)> {
+        self.named_children_mut()
     }
 
     fn own_tensors(&self) -> Vec<(String, Tensor, FieldKind)> {
@@ -415,10 +469,10 @@ impl node::Node for dyn Layer {
         })
     }
 
-    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) -> Result<()> {
-        self.visit_mut(&mut |_, member| {
+    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&str, &mut Tensor)) -> Result<()> {
+        self.visit_mut(&mut |name, member| {
             if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member {
-                visitor(tensor);
+                visitor(name, tensor);
             }
             Ok(())
         })

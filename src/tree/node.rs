@@ -4,6 +4,7 @@
 
 use candle_core::{Result, Tensor};
 
+use super::bonds::Bonds;
 use crate::random::Stream;
 
 /// What a tensor in a field is.
@@ -26,10 +27,12 @@ pub trait Node {
     fn config_record(&self) -> Option<String>;
     fn stream(&self) -> Option<&Stream>;
     fn stream_mut(&mut self) -> Option<&mut Stream>;
+    fn bonds(&self) -> Option<&Bonds>;
     fn boxed(&self) -> Box<Self>;
 
     fn own_children(&self) -> Vec<(String, &Self)>;
+    fn own_children_mut(&mut self) -> Vec<(String, &mut Self)>;
     fn own_tensors(&self) -> Vec<(String, Tensor, FieldKind)>;
     fn visit_children_mut(&mut self, visitor: ChildVisitor<Self>) -> Result<()>;
-    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) -> Result<()>;
+    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&str, &mut Tensor)) -> Result<()>;
 }

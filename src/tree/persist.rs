@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use candle_core::{Error, Result, bail};
+use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 
 use super::node::Node;
@@ -49,19 +49,31 @@ pub fn save_with<N: Node + ?Sized>(
 }
 
 pub fn load_from<N: Node + ?Sized>(layer: &mut N, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
+    load_after(layer, source, options, |_| Ok(()))
+}
+
+/// Runs `preparation` between the checks and the copies, on the tensors that will be overwritten.
+pub fn load_after<N: Node + ?Sized>(
+    layer: &mut N,
+    source: &Source,
+    options: &LoadOptions,
+    preparation: impl FnOnce(Vec<&Tensor>) -> Result<()>,
+) -> Result<LoadReport> {
     check_serializable(layer)?;
     let states: Option<BTreeMap<String, StreamState>> =
         if options.random_state { source.record(RANDOM_STATE)? } else { None };
-    // With the dot, a layer's path is renamed as the names of its tensors would be.
-    let renamed = |(path, state): (String, _)| (options.renamed(&format!("{path}.")), state);
-    let states: HashMap<String, StreamState> = states.into_iter().flatten().map(renamed).collect();
 
-    rebind::make_contiguous(layer)?;
-    let report = source.load_into(&walk::tensors(layer, Kind::Saved), options)?;
+    rebind::make_fillable(layer)?;
+    let targets = walk::tensors(layer, Kind::Saved);
+    let load = source.prepare(&targets, options)?;
+    let renamed = |(path, state): (String, _)| (load.renamed_layer(&path), state);
+    let states: HashMap<String, StreamState> = states.into_iter().flatten().map(renamed).collect();
+    preparation(load.targets().collect())?;
+    let report = load.run()?;
 
     let mut restored: HashMap<usize, Stream> = HashMap::new();
     walk::apply(layer, "", &mut |path, layer| {
-        if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(&format!("{path}."))) {
+        if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(path)) {
             *stream =
                 restored.entry(state.counter).or_insert_with(|| Stream::resumed((state.seed, state.calls))).clone();
         }

@@ -12,12 +12,23 @@ pub fn short_name(type_name: &str) -> String {
     path.rsplit("::").next().unwrap_or(path).to_owned()
 }
 
-/// One line for each layer, with its parameter count if it has any.
+/// Whether two children, each a name and a printout, are numbered in a row and print alike.
+fn is_repeat((name, printout): &(String, String), (next_name, next_printout): &(String, String)) -> bool {
+    name.parse::<u32>().is_ok_and(|number| (u64::from(number) + 1).to_string() == *next_name)
+        && printout == next_printout
+}
+
+/// One line for each layer, with its parameter count if it has any. A run of equal layers is shown once.
 pub fn tree<N: Node + ?Sized>(layer: &N) -> String {
     let mut text = format!("{}({}", layer.name(), layer.own_settings());
-    let children = layer.own_children();
-    for (name, child) in &children {
-        text += &format!("\n({name}): {}", tree(*child)).replace('\n', "\n  ");
+    let children = Vec::from_iter(layer.own_children().into_iter().map(|(name, child)| (name, tree(child))));
+    for run in children.chunk_by(is_repeat) {
+        let (first, child) = &run[0];
+        let line = match run {
+            [_, .., (last, _)] => format!("\n({first}-{last}): {} x {child}", run.len()),
+            _ => format!("\n({first}): {child}"),
+        };
+        text += &line.replace('\n', "\n  ");
     }
     text += if children.is_empty() { ")" } else { "\n)" };
 

@@ -5,51 +5,52 @@ use std::collections::{HashMap, HashSet};
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 
 use super::node::Node;
-use super::walk::{self, Kind};
+use super::walk::{self, Census, Kind};
 use crate::random::Stream;
-use crate::tensor::{check_float, convert, download, record_heir, storage_address, transfer, upload};
+use crate::tensor::{Named, Tie, check_float, convert, download, record_heir, storage_address, storage_order, ties};
+use crate::tensor::{transfer, upload};
 
-fn all_tensors<N: Node + ?Sized>(layer: &N) -> Vec<(String, Tensor)> {
-    walk::distinct([Kind::Parameter, Kind::Buffer].map(|kind| walk::tensors(layer, kind)).concat())
-}
+/// The new tensors, by the ids of the old.
+type Replacements = HashMap<TensorId, Tensor>;
 
-/// [`replace`], for new tensors that are still the same parameters. An optimiser that holds the old ones can then tell.
-fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tensor) -> Result<Option<Tensor>>) -> Result<()> {
-    let tensors = all_tensors(layer);
-    let replacements = replace(layer, &tensors, change)?;
-    for (name, old) in &tensors {
-        if let Some(new) = replacements.get(&old.id()) {
-            record_heir(name, old, new);
+/// Replaces what `change` says of each tie. If anything fails, the tree is left as it was.
+///
+/// The new tensors are still the same parameters, which an optimiser that holds the old ones is told.
+fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tie) -> Result<Replacements>) -> Result<()> {
+    let Census { tensors, tied_outside, .. } = walk::census(layer, |_| true);
+    let replacements = gather(&tensors, change)?;
+    let changes = tensors.iter().filter_map(|(name, old)| Some((name, old, replacements.get(&old.id())?)));
+    for (name, old, new) in changes.clone() {
+        if let Some(names) = tied_outside.get(name).filter(|_| storage_address(old) != storage_address(new)) {
+            bail!(
+                "{name} is tied to a tensor outside this {} ({names}), and would come apart from it; \
+                 call this on the model that holds both, or on a `deep_clone`",
+                layer.name()
+            )
         }
+    }
+    replace(layer, &replacements)?;
+    let mut recorded = HashSet::new();
+    for (name, old, new) in changes.filter(|(_, old, _)| recorded.insert(old.id())) {
+        record_heir(name, old, new);
     }
     Ok(())
 }
 
-/// Replaces each of the tree's `tensors` for which `change` gives another. It is asked once for a tied tensor, and if
-/// anything fails the tree is left as it was.
-fn replace<N: Node + ?Sized>(
-    layer: &mut N,
-    tensors: &[(String, Tensor)],
-    change: impl Fn(&Tensor) -> Result<Option<Tensor>>,
-) -> Result<HashMap<TensorId, Tensor>> {
+fn gather(tensors: &[Named], change: impl Fn(&Tie) -> Result<Replacements>) -> Result<Replacements> {
     let mut replacements = HashMap::new();
-    for (_, old) in tensors {
-        replacements.extend(change(old)?.map(|new| (old.id(), new)));
+    for tie in ties(tensors) {
+        replacements.extend(change(&tie)?);
     }
+    Ok(replacements)
+}
+
+fn replace<N: Node + ?Sized>(layer: &mut N, replacements: &Replacements) -> Result<()> {
     if replacements.is_empty() {
-        return Ok(replacements);
-    }
-    // A view of a variable, such as its transpose, can be frozen with it. Nothing else can be done to it.
-    for (name, view) in tensors.iter().filter(|(_, tensor)| tensor.track_op() && !tensor.is_variable()) {
-        let shares = |tensor: &Tensor| storage_address(tensor) == storage_address(view);
-        let is_base_replaced =
-            || tensors.iter().any(|(_, other)| shares(other) && replacements.contains_key(&other.id()));
-        if replacements.get(&view.id()).map_or_else(is_base_replaced, |new| !shares(new)) {
-            bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
-        }
+        return Ok(());
     }
     let mut swap = |_: &str, layer: &mut N| {
-        layer.visit_tensors_mut(&mut |tensor| {
+        layer.visit_tensors_mut(&mut |_, tensor| {
             if let Some(new) = replacements.get(&tensor.id()) {
                 *tensor = new.clone();
             }
@@ -57,58 +58,76 @@ fn replace<N: Node + ?Sized>(
     };
     // A layer may refuse a replacement, so a clone goes first.
     walk::apply(&mut *layer.boxed(), "", &mut swap)?;
-    walk::apply(layer, "", &mut swap)?;
-    Ok(replacements)
+    walk::apply(layer, "", &mut swap)
 }
 
-/// `new`, as a variable if `old` is one.
-fn in_place_of(old: &Tensor, new: Tensor) -> Result<Tensor> {
-    if old.is_variable() { Ok(Var::from_tensor(&new)?.into_inner()) } else { Ok(new) }
+/// Moves a whole tie to `copy`, a copy of its base. Each member that `is_tracked` hangs from it as a variable.
+fn moved_to(tie: &Tie, copy: Tensor, is_tracked: impl Fn(&Named) -> bool) -> Result<Replacements> {
+    let computed = tie.members().find(|(_, member)| member.track_op());
+    if let Some((name, _)) = computed.filter(|_| !tie.base().1.is_variable()) {
+        bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
+    }
+    let copy = if tie.members().any(&is_tracked) { Var::from_tensor(&copy)?.into_inner() } else { copy };
+    let frozen = copy.detach();
+    let moved = |member| tie.view_like(member, if is_tracked(member) { &copy } else { &frozen });
+    tie.members().map(|member| Ok((member.1.id(), moved(member)?))).collect()
+}
+
+fn is_tracked((_, tensor): &Named) -> bool {
+    tensor.track_op()
 }
 
 pub fn to_dtype<N: Node + ?Sized>(layer: &mut N, dtype: DType) -> Result<()> {
     check_float("to_dtype", dtype)?;
-    rebind(layer, |old| {
-        if !old.dtype().is_float() || old.dtype() == dtype {
-            return Ok(None);
+    rebind(layer, |tie| {
+        let (_, base) = tie.base();
+        if !base.dtype().is_float() || base.dtype() == dtype {
+            return Ok(Replacements::new());
         }
-        in_place_of(old, convert(&old.detach(), dtype)?).map(Some)
+        moved_to(tie, convert(&base.detach(), dtype)?, is_tracked)
     })
 }
 
 pub fn to_device<N: Node + ?Sized>(layer: &mut N, device: &Device) -> Result<()> {
-    rebind(layer, |old| {
-        if old.device().same_device(device) {
-            return Ok(None);
+    rebind(layer, |tie| {
+        let (_, base) = tie.base();
+        if base.device().same_device(device) {
+            return Ok(Replacements::new());
         }
-        in_place_of(old, transfer(&old.detach(), device)?).map(Some)
+        moved_to(tie, transfer(&base.detach(), device)?, is_tracked)
     })
 }
 
 pub fn set_trainable<N: Node + ?Sized>(layer: &mut N, path: &str, trainable: bool) -> Result<()> {
     let path = path.trim_end_matches('.');
-    let is_below = |name: &str| {
-        name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'))
-    };
-    let parameters = walk::tensors(layer, Kind::Parameter);
-    let chosen: HashSet<TensorId> =
-        parameters.iter().filter(|(name, _)| is_below(name)).map(|(_, tensor)| tensor.id()).collect();
+    let parameters: HashSet<String> = walk::tensors(layer, Kind::Parameter).into_iter().map(|(name, _)| name).collect();
+    let chosen: HashSet<&String> = parameters.iter().filter(|name| walk::holds(path, name)).collect();
     if chosen.is_empty() && !walk::modules(layer, |_| true).iter().any(|(name, _)| name == path) {
         bail!("{} has no layer or parameter at {path:?}", layer.name())
     }
-    rebind(layer, |old| match (chosen.contains(&old.id()) && old.track_op() != trainable, trainable) {
-        (true, true) => Ok(Some(Var::from_tensor(old)?.into_inner())),
-        (true, false) => Ok(Some(old.detach())),
-        (false, _) => Ok(None),
+    rebind(layer, |tie| {
+        let is_to_change = |member: &Named| parameters.contains(&member.0) && is_tracked(member) != trainable;
+        let changing = tie.members().filter(|member| is_to_change(member));
+        let (_, base) = tie.base();
+        if !tie.members().any(|(name, _)| chosen.contains(name)) || !tie.members().any(is_to_change) {
+            Ok(Replacements::new())
+        } else if !trainable {
+            Ok(changing.map(|(_, member)| (member.id(), member.detach())).collect())
+        } else if base.is_variable() {
+            changing.map(|member| Ok((member.1.id(), tie.view_like(member, base)?))).collect()
+        } else {
+            moved_to(tie, base.clone(), |(name, _)| parameters.contains(name))
+        }
     })
 }
 
+/// Gives the tree tensors and random streams of its own.
 pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
-    // Making a variable copies, with no link to the original.
-    replace(layer, &all_tensors(layer), |old| {
-        let copy = Var::from_tensor(&old.detach())?;
-        Ok(Some(if old.is_variable() { copy.into_inner() } else { copy.as_detached_tensor() }))
+    let replacements = gather(&walk::census(layer, |_| true).tensors, |tie| {
+        // Making a variable copies, with no link to the original.
+        moved_to(tie, Var::from_tensor(&tie.base().1.detach())?.into_inner(), is_tracked)
     })?;
+    replace(layer, &replacements)?;
     let mut copies = HashMap::new();
     walk::apply(layer, "", &mut |_, layer| {
         if let Some(stream) = layer.stream_mut() {
@@ -121,20 +140,14 @@ pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
     })
 }
 
-/// Gives each untracked strided or broadcast tensor storage of its own, so that it can be filled in place.
-/// A view of another of the tree's tensors stays one.
-pub fn make_contiguous<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
-    let tensors = all_tensors(layer);
-    let bases: HashSet<usize> = tensors
-        .iter()
-        .filter(|(_, tensor)| tensor.is_contiguous())
-        .map(|(_, tensor)| storage_address(tensor))
-        .collect();
-    rebind(layer, |old| {
-        if old.track_op() || bases.contains(&storage_address(old)) {
-            return Ok(None);
+/// Gives each untracked weight that has gaps or repeats storage of its own, so that it can be filled in place.
+pub fn make_fillable<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
+    rebind(layer, |tie| {
+        let (_, base) = tie.base();
+        if storage_order(base).is_some() || tie.members().any(is_tracked) {
+            return Ok(Replacements::new());
         }
         // On the host, since candle's GPUs have no strided copy for some dtypes.
-        upload(&download(old)?.contiguous()?, old.device()).map(Some)
+        moved_to(tie, upload(&download(base)?.contiguous()?, base.device())?, is_tracked)
     })
 }

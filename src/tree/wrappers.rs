@@ -36,4 +36,8 @@ impl<L: Layer + Clone> Layer for Vec<L> {
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
         self.iter_mut().enumerate().try_for_each(|(index, layer)| visitor(&index.to_string(), MemberMut::Child(layer)))
     }
+
+    fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
+        self.iter_mut().enumerate().map(|(index, layer)| (index.to_string(), layer as &mut dyn Layer)).collect()
+    }
 }

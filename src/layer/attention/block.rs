@@ -226,6 +226,7 @@ impl Pass {
         activation: &Activation,
         dropout: &Dropout,
     ) -> Result<Tensor> {
-        linear2.forward(&self.through(dropout, &self.through(activation, &linear1.forward(x)?)?)?)
+        let hidden = self.through(activation, &linear1.forward_in(x, self.is_training(linear1))?)?;
+        linear2.forward_in(&self.through(dropout, &hidden)?, self.is_training(linear2))
     }
 }

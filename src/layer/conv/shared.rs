@@ -49,6 +49,7 @@ macro_rules! convolution {
             options: $options<D>,
             weight: Tensor,
             bias: Option<Tensor>,
+            bonds: crate::tree::Bonds,
             mode: Mode,
         }
 
@@ -60,7 +61,7 @@ macro_rules! convolution {
                 let bias_scheme = self.bias_init.clone().unwrap_or_else(|| Init::default_bias(self.fan_in()));
                 let weight = parameter(&weight_scheme, self.weight_dims(), dtype, device, generator)?;
                 let bias = self.bias.then(|| parameter(&bias_scheme, self.out_channels, dtype, device, generator));
-                Ok($name { options, weight, bias: bias.transpose()?, mode: Mode::default() })
+                Ok($name { options, weight, bias: bias.transpose()?, bonds: Default::default(), mode: Mode::default() })
             }
 
             /// A layer around the `weight` and the `bias` of `builder`. It is the builder that starts any new ones, by
@@ -71,7 +72,7 @@ macro_rules! convolution {
                 let hint = candle_nn::Init::Uniform { lo: -bound, up: bound };
                 let weight = builder.get_with_hints(self.weight_dims(), "weight", hint)?;
                 let bias = self.bias.then(|| builder.get_with_hints(self.out_channels, "bias", hint));
-                Ok($name { options, weight, bias: bias.transpose()?, mode: Mode::default() })
+                Ok($name { options, weight, bias: bias.transpose()?, bonds: Default::default(), mode: Mode::default() })
             }
 
             fn fan_in(&self) -> usize {
@@ -109,6 +110,7 @@ macro_rules! convolution {
 
         impl<const D: usize> Layer for $name<D> {
             stored_mode!();
+            crate::tree::stored_bonds!();
             crate::impl_layer!(@members weight: Parameter, bias: Parameter,);
 
             fn name(&self) -> String {

@@ -3,6 +3,7 @@
 /// The first few, and how many more there are.
 pub fn listing(names: &[impl AsRef<str>]) -> String {
     const MOST: usize = 12;
-    let shown = Vec::from_iter(names.iter().take(MOST).map(AsRef::as_ref)).join(", ");
+    const LONGEST: usize = 300;
+    let shown = Vec::from_iter(names.iter().take(MOST).map(|name| format!("{:.LONGEST$}", name.as_ref()))).join(", ");
     if names.len() > MOST { format!("{shown} and {} more", names.len() - MOST) } else { shown }
 }

@@ -1,0 +1,123 @@
+//! One tensor of a file, read whole or a run at a time.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use candle_core::{DType, Error, Result, Tensor};
+use safetensors::tensor::TensorInfo;
+
+use super::dtypes::{decode, first_misfit, may_overflow, read_as};
+use super::error::file_error;
+use crate::tensor::{Backend, bytes, overwrite, saturating_product, zeros_on_host};
+
+/// Values that must be converted or checked pass through memory this many at a time.
+const RUN: usize = 1 << 17;
+/// Each upload may make the host wait.
+const RUN_TO_A_GPU: usize = 1 << 24;
+
+/// An open file. It stays the same file even if a save replaces it meanwhile.
+pub struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+    pub data_start: u64,
+}
+
+/// A tensor that has not been read yet.
+pub struct Entry {
+    shard: Rc<Shard>,
+    name: String,
+    info: TensorInfo,
+}
+
+impl Entry {
+    pub fn new(shard: Rc<Shard>, name: String, info: TensorInfo) -> Self {
+        Self { shard, name, info }
+    }
+
+    pub fn dims(&self) -> &[usize] {
+        &self.info.shape
+    }
+
+    /// The dtype that it is read as.
+    pub fn dtype(&self) -> Result<DType> {
+        read_as(self.info.dtype)
+            .ok_or_else(|| file_error(&self.shard.path, bytes::unsupported(&self.name, self.info.dtype)))
+    }
+
+    /// A new CPU tensor.
+    pub fn read(&self) -> Result<Tensor> {
+        let tensor = zeros_on_host(self.dims(), self.dtype()?).map_err(|cause| self.error(cause))?;
+        self.read_into(&tensor)?;
+        Ok(tensor)
+    }
+
+    /// Overwrites a tensor of the same shape.
+    pub fn read_into(&self, target: &Tensor) -> Result<()> {
+        if !target.is_contiguous() {
+            return overwrite(target, &self.read()?);
+        }
+        let is_on_gpu = Backend::of(target.device()).is_gpu();
+        if !is_on_gpu && self.info.dtype == target.dtype().into() {
+            return bytes::with_bytes_mut(target, |bytes| self.read_bytes(0, bytes));
+        }
+        let flat = target.detach().flatten_all()?;
+        for run in self.runs(if is_on_gpu { RUN_TO_A_GPU } else { RUN }) {
+            overwrite(&flat.narrow(0, run.start, run.len())?, &self.read_run(run)?)?;
+        }
+        Ok(())
+    }
+
+    /// Refuses values that `dtype` can't hold.
+    pub fn check_fits(&self, dtype: DType) -> Result<()> {
+        if !may_overflow(self.dtype()?, dtype) && self.info.dtype != safetensors::Dtype::U64 {
+            return Ok(());
+        }
+        for run in self.runs(RUN) {
+            if let Some(value) = first_misfit(&self.read_run(run)?, dtype)? {
+                return Err(self.error(format_args!("it holds {value:?}, which the model's {} can't", dtype.as_str())));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has_same_values(&self, other: &Self) -> Result<bool> {
+        if self.dims() != other.dims() {
+            return Ok(false);
+        }
+        for run in self.runs(RUN) {
+            let first = self.read_run(run.clone())?;
+            let second = other.read_run(run)?.to_dtype(first.dtype())?;
+            if bytes::with_bytes(&first, |first| bytes::with_bytes(&second, |second| Ok(first != second)))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn runs(&self, length: usize) -> impl Iterator<Item = Range<usize>> {
+        let count = saturating_product(self.dims().iter().copied());
+        (0..count).step_by(length).map(move |start| start..count.min(start + length))
+    }
+
+    fn read_run(&self, run: Range<usize>) -> Result<Tensor> {
+        self.dtype()?;
+        let size = self.info.dtype.bitsize() / 8;
+        let mut bytes = vec![0; run.len() * size];
+        self.read_bytes(run.start * size, &mut bytes)?;
+        decode(self.info.dtype, &bytes).map_err(|cause| self.error(cause))
+    }
+
+    fn read_bytes(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let mut file = &self.shard.file;
+        let start = SeekFrom::Start(self.shard.data_start + (self.info.data_offsets.0 + offset) as u64);
+        file.seek(start).and_then(|_| file.read_exact(bytes)).map_err(|cause| self.error(cause))
+    }
+
+    fn error(&self, cause: impl Display) -> Error {
+        file_error(&self.shard.path, format_args!("{}: {cause}", self.name))
+    }
+}

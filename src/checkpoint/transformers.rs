@@ -1,0 +1,117 @@
+//! What `transformers` forgives in a checkpoint.
+
+use std::collections::HashSet;
+
+use super::renaming::{Renaming, best_prefixes};
+
+/// Buffers that are computed from the config, and that only some versions save.
+const COMPUTED: [&str; 8] = [
+    "position_ids",
+    "token_type_ids",
+    "inv_freq",
+    "attn.bias",
+    "attention.bias",
+    "crossattention.bias",
+    "masked_bias",
+    "causal_mask",
+];
+
+/// What stands beside a base model, for one task or another.
+const HEADS: [&str; 14] = [
+    "classification_head",
+    "classifier",
+    "cls",
+    "discriminator_predictions",
+    "embed_out",
+    "final_logits_bias",
+    "lm_head",
+    "pre_classifier",
+    "proj_out",
+    "qa_outputs",
+    "score",
+    "vocab_layer_norm",
+    "vocab_projector",
+    "vocab_transform",
+];
+
+/// The preset, fitted to one file and one model.
+pub struct Forgiveness<'a> {
+    names: HashSet<&'a str>,
+    /// The paths of the model's layers that hold tensors.
+    layers: HashSet<&'a str>,
+    pub prefix: Option<Renaming>,
+}
+
+impl<'a> Forgiveness<'a> {
+    pub fn new(in_file: &[&str], in_model: &[&'a str]) -> Self {
+        let names: HashSet<&str> = in_model.iter().copied().collect();
+        let file_names: HashSet<&str> = in_file.iter().copied().collect();
+        let modern = Vec::from_iter(in_file.iter().filter_map(|name| modern_name(name)));
+        let unexpected = in_file.iter().copied().chain(modern.iter().map(String::as_str));
+        let unexpected = Vec::from_iter(unexpected.filter(|name| !names.contains(name)));
+        let missing = Vec::from_iter(in_model.iter().copied().filter(|name| !file_names.contains(name)));
+        let matched = in_model.len() - missing.len();
+        let prefix = match best_prefixes(&unexpected, &missing, 1) {
+            // A base model is most of a model. Between an encoder and a decoder that fit alike, the user must choose.
+            (prefixes, count) if count > matched && prefixes.len() == 1 => {
+                Some(Renaming::Prefix { from: prefixes[0].0.into(), to: prefixes[0].1.into() })
+            }
+            _ => None,
+        };
+        Self { names, layers: in_model.iter().map(|name| layer_of(name)).collect(), prefix }
+    }
+
+    /// The model's name for one of the file's that it lacks.
+    pub fn renamed(&self, name: &str) -> Option<String> {
+        if self.names.contains(name) {
+            return None;
+        }
+        let moved = self.moved(name);
+        let modern = modern_name(moved.as_deref().unwrap_or(name));
+        [moved, modern].into_iter().flatten().find(|name| self.names.contains(name.as_str()))
+    }
+
+    /// Whether a tensor of the file is one that the model lacks, and that doesn't matter.
+    pub fn ignores(&self, name: &str) -> bool {
+        if self.names.contains(name) {
+            return false;
+        }
+        let is_of_head = name.split('.').next().is_some_and(|first| HEADS.contains(&first));
+        let is_of_pooler = name.split('.').take(2).any(|part| part == "pooler");
+        let is_of_known_layer = |name: &str| !layer_of(name).is_empty() && self.layers.contains(layer_of(name));
+        if is_of_known_layer(name) || self.moved(name).is_some_and(|name| is_of_known_layer(&name)) {
+            // A bias that the model's layer lacks would change the results.
+            return is_computed(name) && !name.ends_with(".bias");
+        }
+        is_computed(name) || is_of_head || is_of_pooler
+    }
+
+    /// Whether a tensor of the model that the file lacks doesn't matter.
+    pub fn excuses(&self, name: &str) -> bool {
+        let is_a_real_bias =
+            name.ends_with(".bias") && self.names.contains(format!("{}.weight", layer_of(name)).as_str());
+        is_computed(name) && !is_a_real_bias
+    }
+
+    fn moved(&self, name: &str) -> Option<String> {
+        self.prefix.as_ref()?.apply(name)
+    }
+}
+
+fn layer_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(layer, _)| layer)
+}
+
+fn is_computed(name: &str) -> bool {
+    let ends_with = |parts| name.strip_suffix(parts).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+    COMPUTED.into_iter().any(ends_with)
+}
+
+/// TensorFlow's names for a norm's parameters, in PyTorch's.
+fn modern_name(name: &str) -> Option<String> {
+    match name.rsplit_once('.')? {
+        (layer, "gamma") => Some(format!("{layer}.weight")),
+        (layer, "beta") => Some(format!("{layer}.bias")),
+        _ => None,
+    }
+}

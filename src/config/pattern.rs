@@ -1,0 +1,17 @@
+//! Patterns of dotted paths.
+
+use wildmatch::WildMatch;
+
+/// A path, in which `*` stands for any text. It matches what is at that path, and all below it.
+pub struct PathPattern(WildMatch);
+
+impl PathPattern {
+    pub fn new(pattern: &str) -> Self {
+        Self(WildMatch::new(pattern.trim_end_matches('.')))
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        let mut layers = name.match_indices('.').map(|(dot, _)| &name[..dot]);
+        self.0.matches(name) || layers.any(|path| self.0.matches(path))
+    }
+}

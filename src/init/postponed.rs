@@ -1,0 +1,58 @@
+//! Puts off the drawing of weights that a checkpoint is about to overwrite.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+
+use candle_core::Tensor;
+
+use super::scheme::Init;
+use crate::random::Generator;
+use crate::tensor::{storage_address, with_value};
+
+thread_local!(static POSTPONED: Cell<Option<Postponed>> = const { Cell::new(None) });
+
+#[derive(Default)]
+struct Postponed {
+    draws: Vec<PostponedDraw>,
+    storages: HashSet<usize>,
+}
+
+/// A fill that was put off.
+pub struct PostponedDraw {
+    pub init: Init,
+    pub target: Tensor,
+    pub seed: u64,
+}
+
+/// Runs `build`, in which new random parameters are NaN. Gives the fills that would make them right, in order.
+pub fn postponing<T>(build: impl FnOnce() -> T) -> (T, Vec<PostponedDraw>) {
+    let (built, postponed) = with_value(&POSTPONED, Some(Postponed::default()), build);
+    (built, postponed.unwrap_or_default().draws)
+}
+
+pub fn is_postponing() -> bool {
+    with_postponed(|_| ()).is_some()
+}
+
+/// Whether `tensor` waits for a draw, after which any other fill of it must come.
+pub fn is_postponed(tensor: &Tensor) -> bool {
+    with_postponed(|postponed| postponed.storages.contains(&storage_address(tensor))).unwrap_or(false)
+}
+
+pub fn postpone(init: &Init, target: &Tensor, generator: &mut Generator) {
+    with_postponed(|postponed| {
+        postponed.storages.insert(storage_address(target));
+        postponed.draws.push(PostponedDraw {
+            init: init.clone(),
+            target: target.clone(),
+            seed: generator.seed_for_another(),
+        });
+    });
+}
+
+fn with_postponed<T>(visit: impl FnOnce(&mut Postponed) -> T) -> Option<T> {
+    let mut postponed = POSTPONED.take();
+    let result = postponed.as_mut().map(visit);
+    POSTPONED.set(postponed);
+    result
+}

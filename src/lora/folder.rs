@@ -1,0 +1,107 @@
+//! The folders that PEFT reads and writes.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::attach::adapters;
+use super::peft_config;
+use super::plan::{Plan, named_factors};
+use crate::checkpoint::{self, SaveOptions, Source, file_error, replace_with_json, staging_in, sync_folder};
+use crate::random::Generator;
+use crate::tensor::Named;
+use crate::tree::{Kind, Layer, join, tensors};
+
+const CONFIG: &str = "adapter_config.json";
+const WEIGHTS: &str = "adapter_model.safetensors";
+const PICKLED_WEIGHTS: &str = "adapter_model.bin";
+/// Where PEFT keeps the model, and so the start of every name in the file.
+const PREFIX: &str = "base_model.model.";
+
+/// Attaches the adapters of a folder that PEFT or [`save`] wrote, ready to train, and freezes the rest of the model.
+///
+/// The model's paths must be those of PEFT's base model. Loading is strict, and if it fails nothing changes. An option
+/// that this crate lacks, such as DoRA, is an error.
+pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
+    let folder = folder.as_ref();
+    let config = folder.join(CONFIG);
+    let options = peft_config::read(&config)?;
+    let has_only_a_pickle = !folder.join(WEIGHTS).exists() && folder.join(PICKLED_WEIGHTS).exists();
+    let source = Source::open(&folder.join(if has_only_a_pickle { PICKLED_WEIGHTS } else { WEIGHTS }))?;
+    // A small file must not be able to ask for huge adapters.
+    if !source.entries.values().any(|entry| entry.dims().contains(&options.r)) {
+        return Err(file_error(&config, format_args!("r is {}, but no tensor of {WEIGHTS} has that rank", options.r)));
+    }
+    let plan = Plan::new(model, &options, &mut Generator::default()).map_err(|cause| file_error(&config, cause))?;
+
+    // PEFT saves the embeddings too, where they are a target or were resized.
+    let mut targets: HashMap<String, Tensor> =
+        plan.tensors().into_iter().map(|(name, tensor)| (key(&name), tensor)).collect();
+    let mut overwritten = Vec::new();
+    for (name, tensor) in tensors(model, Kind::Saved) {
+        let keys = [key(&name), key(&within_base_layer(&name))];
+        if let Some(key) = keys.into_iter().find(|key| source.entries.contains_key(key) && !targets.contains_key(key)) {
+            targets.insert(key, tensor);
+            overwritten.push(name);
+        }
+    }
+    let mut targets = Vec::from_iter(targets);
+    targets.sort_by(|(first, _), (second, _)| first.cmp(second));
+    source.load_exactly(&targets)?;
+    plan.carry_out(model, overwritten)
+}
+
+/// Writes the adapters and the `modules_to_save`, as `PeftModel.from_pretrained` reads them. The folder is made if it is
+/// missing. Both files are on disk before either replaces an old one.
+pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
+    let folder = folder.as_ref();
+    let adapters = adapters(model)?;
+    let origin = &adapters[0].2.origin;
+    let is_as_attached = adapters.iter().map(|(path, ..)| path).eq(&origin.targets);
+    if !is_as_attached || !adapters.iter().all(|(.., adapter)| Arc::ptr_eq(&adapter.origin, origin)) {
+        bail!(
+            "lora: the adapters were not attached to this {} as a whole; save the layer that they were attached to",
+            model.name()
+        )
+    }
+
+    let mut saved: Vec<Named> =
+        adapters.iter().flat_map(|(path, _, adapter)| named_factors(path, &adapter.down, &adapter.up)).collect();
+    let mut all: HashMap<String, Tensor> = tensors(model, Kind::Saved).into_iter().collect();
+    for name in &origin.companions {
+        let Some(tensor) = all.remove(name) else { bail!("lora: {name} is to be saved, but has left the model") };
+        let owner = adapters.iter().find(|(path, ..)| name.rsplit_once('.').is_some_and(|(layer, _)| layer == path));
+        match owner {
+            Some((_, linear, _)) if linear.active_adapter().is_none() => {
+                bail!("lora: {name} is to be saved without its adapter's update; call `lora::unmerge` first")
+            }
+            Some(_) => saved.push((within_base_layer(name), tensor)),
+            None => saved.push((name.clone(), tensor)),
+        }
+    }
+    let saved = Vec::from_iter(saved.into_iter().map(|(name, tensor)| (key(&name), tensor)));
+
+    let write = || -> Result<()> {
+        let staging = staging_in(folder)?;
+        checkpoint::save(&saved, staging.path().join(WEIGHTS), &SaveOptions::default())?;
+        replace_with_json(&staging.path().join(CONFIG), &origin.config)?;
+        for name in [WEIGHTS, CONFIG] {
+            fs::rename(staging.path().join(name), folder.join(name))?;
+        }
+        Ok(sync_folder(folder)?)
+    };
+    write().map_err(|cause| file_error(folder, cause))
+}
+
+fn key(name: &str) -> String {
+    format!("{PREFIX}{name}")
+}
+
+/// PEFT's name for an adapted layer's own tensor.
+fn within_base_layer(name: &str) -> String {
+    let (layer, own) = name.rsplit_once('.').unwrap_or(("", name));
+    join(layer, &format!("base_layer.{own}"))
+}

@@ -1,0 +1,95 @@
+//! LoRA's options, under PEFT's names.
+
+use crate::config::{Checked, Json, Setting, expected, options, require};
+
+/// Far above any that is used, and low enough to be allocated.
+const MAX_RANK: usize = 1 << 16;
+
+options! {
+    /// The options of [`attach`](super::attach), as PEFT's `LoraConfig` has them.
+    LoraOptions(
+        /// Which `Linear` layers get an adapter.
+        target_modules: TargetModules as impl Into<TargetModules>,
+    ) {
+        /// The rank of each update.
+        r: usize = 8,
+        /// The update is scaled by `lora_alpha / r`.
+        lora_alpha: f64 = 8.0,
+        /// The chance that an element of the adapter's input is zeroed, in training.
+        lora_dropout: f64 = 0.0,
+        /// Whether the scale is `lora_alpha / √r` instead.
+        use_rslora: bool = false,
+        /// Whether PEFT's model stores these weights transposed, as GPT-2 does. It changes nothing here.
+        fan_in_fan_out: bool = false,
+        /// The endings of the paths of layers that are trained whole and saved with the adapters, such as a new head.
+        modules_to_save: Vec<String> = Vec::new(),
+        /// What PEFT's `AutoPeftModel` reads to choose a class, such as `CAUSAL_LM`.
+        task_type: Option<String> as impl Into<String> => Some = None,
+        /// Where PEFT's `AutoPeftModel` finds the base model.
+        base_model_name_or_path: Option<String> as impl Into<String> => Some = None,
+    }
+    check {
+        require!((1..=MAX_RANK).contains(&r), r, "from 1 to {MAX_RANK}");
+        require!(lora_alpha.is_finite(), lora_alpha, "finite");
+        require!((0.0..=1.0).contains(&lora_dropout), lora_dropout, "from 0 to 1");
+        require!(target_modules != TargetModules::Names(Vec::new()), target_modules, "at least one name");
+        require!(!modules_to_save.iter().any(String::is_empty), modules_to_save, "names that aren't empty");
+    }
+}
+
+impl LoraOptions {
+    pub(super) fn scale(&self) -> f64 {
+        let rank = self.r as f64;
+        self.lora_alpha / if self.use_rslora { rank.sqrt() } else { rank }
+    }
+}
+
+/// The layers to adapt. As in PEFT, a list holds names and one string is a regular expression.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TargetModules {
+    /// Paths, or their last parts: `q_proj` is every layer of that name.
+    Names(Vec<String>),
+    /// A regular expression that matches the whole of each path.
+    Regex(String),
+    /// `"all-linear"`: every `Linear` but a language model's `lm_head`.
+    AllLinear,
+}
+
+const ALL_LINEAR: &str = "all-linear";
+
+impl From<&str> for TargetModules {
+    fn from(text: &str) -> Self {
+        if text.eq_ignore_ascii_case(ALL_LINEAR) { Self::AllLinear } else { Self::Regex(text.into()) }
+    }
+}
+
+impl<S: Into<String>> From<Vec<S>> for TargetModules {
+    fn from(names: Vec<S>) -> Self {
+        Self::Names(names.into_iter().map(Into::into).collect())
+    }
+}
+
+impl<S: Into<String>, const N: usize> From<[S; N]> for TargetModules {
+    fn from(names: [S; N]) -> Self {
+        Vec::from(names).into()
+    }
+}
+
+impl Setting for TargetModules {
+    fn read(json: Json) -> Checked<Self> {
+        match json {
+            Json::Text(text) => Ok(text.as_str().into()),
+            Json::List(_) => Vec::read(json).map(Self::Names),
+            other => Err(expected("a list of names, or a regular expression", &other)),
+        }
+    }
+
+    fn write(&self) -> Json {
+        match self {
+            Self::Names(names) => names.write(),
+            Self::Regex(pattern) => pattern.write(),
+            Self::AllLinear => Json::Text(ALL_LINEAR.into()),
+        }
+    }
+}

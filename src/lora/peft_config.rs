@@ -1,0 +1,88 @@
+//! PEFT's `adapter_config.json`.
+
+use std::path::Path;
+
+use candle_core::{Error, Result};
+use serde_json::Value;
+
+use super::options::LoraOptions;
+use crate::checkpoint::{file_error, read_text};
+use crate::config::{Checked, Invalid, Json, Setting, expected};
+
+const MAX_MIB: u64 = 16;
+
+const SUPPORTED: [&str; 9] = [
+    "target_modules",
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "fan_in_fan_out",
+    "modules_to_save",
+    "task_type",
+    "base_model_name_or_path",
+];
+
+/// They say nothing about the results, or only beside a field that is refused.
+const BOOKKEEPING: [&str; 9] = [
+    "auto_mapping",
+    "eva_config",
+    "inference_mode",
+    "layers_pattern",
+    "megatron_core",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+];
+
+/// The other ways to start an adapter, such as PiSSA, change the base weights too.
+const HARMLESS_STARTS: [&str; 3] = ["eva", "gaussian", "orthogonal"];
+
+pub fn read(path: &Path) -> Result<LoraOptions> {
+    let json = serde_json::from_str(&read_text(path, MAX_MIB)?).map_err(|cause| file_error(path, cause))?;
+    options_in(json).map_err(|cause| file_error(path, cause))
+}
+
+fn options_in(json: Json) -> Checked<LoraOptions> {
+    let Json::Object(mut fields) = json else { return Err(expected("an object", &json)) };
+    fields.retain(|(_, value)| *value != Json::Null);
+    // Another method's own fields would be a less clear complaint.
+    fields.sort_by_key(|(name, _)| name != "peft_type");
+    let (supported, others): (Vec<_>, Vec<_>) =
+        fields.into_iter().partition(|(name, _)| SUPPORTED.contains(&name.as_str()));
+    if let Some((name, value)) = others.iter().find(|(name, value)| !changes_nothing(name, value)) {
+        let reason = format!("{} is not supported, and would change the results", value.brief());
+        return Err(Invalid::new(reason).within(format_args!("{name:.60}")));
+    }
+    LoraOptions::read(Json::Object(supported))
+}
+
+/// PEFT gains fields with every release, and each is off by default.
+fn changes_nothing(name: &str, value: &Json) -> bool {
+    match (name, value) {
+        _ if BOOKKEEPING.contains(&name) => true,
+        ("peft_type", Json::Text(text)) => text.eq_ignore_ascii_case("lora"),
+        ("bias", Json::Text(text)) => text == "none",
+        ("init_lora_weights", Json::Bool(_)) => true,
+        ("init_lora_weights", Json::Text(text)) => HARMLESS_STARTS.contains(&text.to_ascii_lowercase().as_str()),
+        (_, Json::Bool(is_on)) => !is_on,
+        (_, Json::List(items)) => items.is_empty(),
+        (_, Json::Object(fields)) => fields.is_empty(),
+        _ => false,
+    }
+}
+
+/// Only fields that every release of PEFT since rsLoRA knows.
+pub fn written(options: &LoraOptions) -> Result<Value> {
+    let mut config = serde_json::to_value(options).map_err(Error::wrap)?;
+    config["peft_type"] = "LORA".into();
+    if options.modules_to_save.is_empty() {
+        config["modules_to_save"] = Value::Null;
+    }
+    // PEFT declares an integer, and some servers insist on one.
+    if f64::from(options.lora_alpha as i32) == options.lora_alpha {
+        config["lora_alpha"] = (options.lora_alpha as i32).into();
+    }
+    Ok(config)
+}

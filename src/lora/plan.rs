@@ -1,0 +1,128 @@
+//! Adapters that are made beside a model, so that nothing changes in it until all is ready.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor, bail};
+
+use super::options::{LoraOptions, TargetModules};
+use super::{peft_config, targets};
+use crate::activation::{Dropout, DropoutOptions};
+use crate::init::Init;
+use crate::layer::{Adapter, AdapterOrigin, Linear, LinearOptions, Lora};
+use crate::random::Generator;
+use crate::tensor::{Named, check_float, compute_dtype};
+use crate::tree::{Kind, Layer, MemberMut, census, join, tensors, unshare};
+
+pub struct Plan {
+    options: LoraOptions,
+    /// By the path of the layer, in the tree's order.
+    factors: Vec<(String, Factors)>,
+    /// The tensors of the layers that are trained whole. As in PEFT they are copies, tied to nothing outside the layer.
+    copies: Vec<Named>,
+}
+
+struct Factors {
+    down: Linear,
+    up: Linear,
+    dropout: Option<Dropout>,
+}
+
+impl Plan {
+    pub fn new(model: &dyn Layer, options: &LoraOptions, generator: &mut Generator) -> Result<Self> {
+        let modules = model.named_modules();
+        let is_adapted = |layer: &dyn Layer| layer.downcast_ref().and_then(Linear::active_adapter).is_some();
+        if let Some((path, _)) = modules.iter().find(|(_, layer)| is_adapted(*layer)) {
+            bail!("{path} has an adapter already; call `lora::merge` or `lora::remove` first")
+        }
+        // On a clone, to learn whether the model can be frozen.
+        model.boxed().freeze("")?;
+
+        let saved_whole = targets::saved_whole(model, options);
+        let adapted = targets::adapted(model, &options.target_modules, &saved_whole)?;
+        let mut options = options.clone();
+        if options.target_modules == TargetModules::AllLinear {
+            options.target_modules = Vec::from_iter(adapted.iter().map(|(path, _)| path)).into();
+        }
+
+        let mut copies = Vec::new();
+        for (path, layer) in modules.iter().filter(|(path, _)| saved_whole.contains(path)) {
+            let mut copy = layer.boxed();
+            copy.freeze("")?;
+            unshare(&mut *copy)?;
+            copy.unfreeze("")?;
+            copies.extend(tensors(&*copy, Kind::Saved).into_iter().map(|(name, tensor)| (join(path, &name), tensor)));
+        }
+        let factors = adapted.into_iter().map(|(path, layer)| Ok((path, Factors::new(layer, &options, generator)?)));
+        Ok(Self { factors: factors.collect::<Result<_>>()?, options, copies })
+    }
+
+    /// The new tensors, by the paths that they will have.
+    pub fn tensors(&self) -> Vec<Named> {
+        let factors = self.factors.iter().flat_map(|(path, factors)| named_factors(path, &factors.down, &factors.up));
+        factors.chain(self.copies.iter().cloned()).collect()
+    }
+
+    /// Freezes the model and puts all in place. `overwritten` names base tensors that belong with the adapters too.
+    pub fn carry_out(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
+        let Self { options, factors, copies } = self;
+        let origin = Arc::new(AdapterOrigin {
+            config: peft_config::written(&options)?,
+            targets: factors.iter().map(|(path, _)| path.clone()).collect(),
+            companions: copies.iter().map(|(name, _)| name.clone()).chain(overwritten).collect(),
+        });
+        let mut factors: HashMap<String, Factors> = factors.into_iter().collect();
+        let copies: HashMap<String, Tensor> = copies.into_iter().collect();
+
+        model.freeze("")?;
+        model.apply(&mut |path, layer| {
+            layer.visit_mut(&mut |name, member| {
+                if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member
+                    && let Some(copy) = copies.get(&join(path, name))
+                {
+                    *tensor = copy.clone();
+                }
+                Ok(())
+            })?;
+            let Some(linear) = layer.downcast_mut::<Linear>() else { return Ok(()) };
+            // What was merged earlier is now a part of the base.
+            linear.lora = Lora::None;
+            if let Some(Factors { down, up, dropout }) = factors.remove(path) {
+                let mut adapter = Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone() };
+                adapter.set_training(linear.is_training());
+                linear.lora = Lora::Active(Box::new(adapter));
+            }
+            Ok(())
+        })?;
+        // The copies' layers learn that they are tied no more.
+        census(model, |_| true);
+        Ok(())
+    }
+}
+
+pub fn named_factors(path: &str, down: &Linear, up: &Linear) -> [Named; 2] {
+    [(join(path, "lora_A.weight"), down.weight().clone()), (join(path, "lora_B.weight"), up.weight().clone())]
+}
+
+impl Factors {
+    fn new(layer: &Linear, options: &LoraOptions, generator: &mut Generator) -> Result<Self> {
+        let weight = layer.weight();
+        check_float("LoRA", weight.dtype())?;
+        let (out_features, in_features) = weight.dims2()?;
+        let mut build =
+            |layer: LinearOptions| layer.bias(false).build(compute_dtype(weight.dtype()), weight.device(), generator);
+        // PEFT draws both as any linear layer, and then starts them anew. So a seed gives its weights.
+        let down = LinearOptions::new(in_features, options.r);
+        let up = LinearOptions::new(options.r, out_features);
+        build(down.clone())?;
+        build(up.clone())?;
+        let down = build(down)?;
+        let up = build(up.init(Init::Zeros))?;
+
+        let mut dropout = None;
+        if options.lora_dropout > 0.0 {
+            dropout.insert(Dropout::new(DropoutOptions::default().p(options.lora_dropout))?).reset(generator)?;
+        }
+        Ok(Self { down, up, dropout })
+    }
+}

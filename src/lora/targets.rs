@@ -1,0 +1,109 @@
+//! Finds the layers that the options name, as PEFT does.
+
+use candle_core::{Result, bail};
+use fancy_regex::Regex;
+
+use super::options::{LoraOptions, TargetModules};
+use crate::config::listing;
+use crate::layer::{Linear, MultiheadAttention};
+use crate::tree::{Layer, holds, join};
+
+type Module<'a> = (String, &'a dyn Layer);
+
+/// The outermost layers that are trained whole. Unlike a target's, such a name may start in the middle of a part.
+pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> Vec<String> {
+    let mut paths: Vec<String> = Vec::new();
+    for (path, _) in model.named_modules() {
+        let is_within_last = paths.last().is_some_and(|last| holds(last, &path));
+        if !is_within_last && options.modules_to_save.iter().any(|ending| path.ends_with(ending)) {
+            paths.push(path);
+        }
+    }
+    paths
+}
+
+/// The layers that get an adapter, in the tree's order.
+pub fn adapted<'a>(
+    model: &'a dyn Layer,
+    targets: &TargetModules,
+    saved_whole: &[String],
+) -> Result<Vec<(String, &'a Linear)>> {
+    let mut modules = model.named_modules();
+    // PyTorch's attention reads this layer's weight and never calls it, so PEFT's adapter there has no effect.
+    let attentions = modules.iter().filter(|(_, layer)| layer.downcast_ref::<MultiheadAttention>().is_some());
+    let bypassed = Vec::from_iter(attentions.map(|(path, _)| join(path, "out_proj")));
+    modules.retain(|(path, _)| !path.is_empty());
+
+    let is_chosen = match targets {
+        TargetModules::Names(names) => by_names(&modules, names)?,
+        TargetModules::Regex(pattern) => by_regex(&modules, pattern)?,
+        TargetModules::AllLinear => {
+            let is_wanted =
+                |(path, layer): &Module| is_linear(*layer) && !ends_in(path, "lm_head") && !bypassed.contains(path);
+            modules.iter().map(is_wanted).collect()
+        }
+    };
+    let mut adapted = Vec::new();
+    for ((path, layer), _) in modules.iter().zip(is_chosen).filter(|(_, is_chosen)| *is_chosen) {
+        if saved_whole.iter().any(|saved| holds(saved, path)) {
+            continue;
+        }
+        let Some(linear) = layer.downcast_ref::<Linear>() else {
+            let is_stock = layer.downcast_ref::<candle_nn::Linear>().is_some();
+            let found = if is_stock {
+                "candle-nn's, which `.into()` converts".into()
+            } else {
+                format!("of type {}", layer.name())
+            };
+            bail!("target_modules: only this crate's Linear takes an adapter, and {path} is {found}")
+        };
+        if bypassed.contains(path) {
+            bail!("target_modules: {path} is within a MultiheadAttention, where PEFT would never use its adapter")
+        }
+        adapted.push((path.clone(), linear));
+    }
+    if adapted.is_empty() {
+        bail!("target_modules: {} has no such Linear layer outside its modules_to_save", model.name())
+    }
+    Ok(adapted)
+}
+
+fn is_linear(layer: &dyn Layer) -> bool {
+    layer.downcast_ref::<Linear>().is_some() || layer.downcast_ref::<candle_nn::Linear>().is_some()
+}
+
+fn ends_in(path: &str, parts: &str) -> bool {
+    path.strip_suffix(parts).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+fn by_names(modules: &[Module], names: &[String]) -> Result<Vec<bool>> {
+    if let Some(name) = names.iter().find(|name| !modules.iter().any(|(path, _)| ends_in(path, name))) {
+        bail!("target_modules: {name:?} matches no layer; {}", choices(modules))
+    }
+    Ok(modules.iter().map(|(path, _)| names.iter().any(|name| ends_in(path, name))).collect())
+}
+
+fn by_regex(modules: &[Module], pattern: &str) -> Result<Vec<bool>> {
+    let search = || {
+        // Alone first, so that an error's position is the user's.
+        Regex::new(pattern)?;
+        let whole = Regex::new(&format!(r"\A(?:{pattern})\z"))?;
+        modules.iter().map(|(path, _)| whole.is_match(path)).collect::<fancy_regex::Result<Vec<bool>>>()
+    };
+    match search() {
+        Err(cause) => bail!("target_modules: {pattern:?} is not a usable regular expression: {cause}"),
+        Ok(is_chosen) if is_chosen.contains(&true) => Ok(is_chosen),
+        Ok(_) => bail!(
+            "target_modules: the regular expression {pattern:?} matches no layer's whole path (names go in a list); {}",
+            choices(modules)
+        ),
+    }
+}
+
+fn choices(modules: &[Module]) -> String {
+    let linears = Vec::from_iter(modules.iter().filter(|(_, layer)| is_linear(*layer)).map(|(path, _)| path));
+    if linears.is_empty() {
+        return "the model has no Linear layer to adapt".into();
+    }
+    format!("the Linear layers to choose from are {}", listing(&linears))
+}

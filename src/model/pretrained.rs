@@ -1,0 +1,70 @@
+//! Builds a model in order to load it.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use candle_core::{Result, Tensor, bail};
+
+use crate::checkpoint::{LoadOptions, LoadReport, Source};
+use crate::init::{PostponedDraw, postponing};
+use crate::random::Generator;
+use crate::tensor::{covers, elements, storage_address};
+use crate::tree::{Layer, census, load_after};
+
+/// Builds a model and loads a checkpoint into it, without drawing the weights that the checkpoint has.
+///
+/// While `build` runs, the random parameters of this crate's layers and of
+/// [`Init::var_builder`](crate::Init::var_builder) are NaN. Those that the file doesn't fill are then drawn as their
+/// layers ask, from seeds that their generator gave. So build in the final dtype and on the final device, and compute
+/// nothing from the weights: what is made of them there is NaN, and an error if it stays so in the tree.
+///
+/// ```
+/// use candle_core::{DType, Device};
+/// use candle_layers::{Generator, LoadOptions, ModelConfig, build_and_load};
+///
+/// let config = ModelConfig::from_file("models/digits/config.json")?;
+/// let build = || config.build(DType::F32, &Device::Cpu, &mut Generator::new(0));
+/// let (model, report) = build_and_load("models/digits", &LoadOptions::default(), build)?;
+/// println!("{report}");
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn build_and_load<L: Layer>(
+    path: impl AsRef<Path>,
+    options: &LoadOptions,
+    build: impl FnOnce() -> Result<L>,
+) -> Result<(L, LoadReport)> {
+    build_for(&Source::open(path.as_ref())?, options, build)
+}
+
+pub fn build_for<L: Layer>(
+    source: &Source,
+    options: &LoadOptions,
+    build: impl FnOnce() -> Result<L>,
+) -> Result<(L, LoadReport)> {
+    let (model, draws) = postponing(build);
+    let mut model = model?;
+    let report = load_after(model.as_layer_mut(), source, options, |overwritten| draw_the_rest(draws, overwritten))?;
+
+    let loaded: HashSet<&String> = report.loaded.iter().collect();
+    for (name, tensor) in census(model.as_layer(), |_| true).tensors {
+        if !loaded.contains(&name) && tensor.dtype().is_float() && elements::<f32>(&tensor)?.iter().any(|x| x.is_nan())
+        {
+            bail!(
+                "{name} was neither loaded nor initialised: it is a copy of a weight that wasn't drawn yet; \
+                 cast, move or copy the model after `build_and_load`"
+            )
+        }
+    }
+    Ok((model, report))
+}
+
+fn draw_the_rest(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result<()> {
+    let by_storage: HashMap<usize, &Tensor> =
+        overwritten.into_iter().map(|tensor| (storage_address(tensor), tensor)).collect();
+    for PostponedDraw { init, target, seed } in draws {
+        if !by_storage.get(&storage_address(&target)).is_some_and(|whole| covers(whole, &target)) {
+            init.fill(&target, &mut Generator::new(seed))?;
+        }
+    }
+    Ok(())
+}

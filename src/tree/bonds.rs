@@ -1,0 +1,93 @@
+//! Lets a layer know that a tensor of its own is tied to a sibling's, which a call on the layer alone can't see.
+//!
+//! A walk over a tree gives the tied layers one shared bond. If a later walk finds fewer holders than the bond has, the
+//! rest are outside that tree.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::config::listing;
+use crate::tensor::{Named, ties};
+
+/// The names of its holders, as the tree that tied them has them.
+type Bond = Arc<String>;
+
+/// One layer's bonds, by the names of its tensors.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Bonds(Mutex<Vec<(String, Bond)>>);
+
+/// A clone is in no tree yet.
+impl Clone for Bonds {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl fmt::Debug for Bonds {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+/// One tensor of a layer that keeps bonds.
+pub struct Holder<'a> {
+    pub bonds: &'a Bonds,
+    pub name: String,
+}
+
+impl Holder<'_> {
+    fn all(&self) -> MutexGuard<'_, Vec<(String, Bond)>> {
+        self.bonds.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn read<T>(&self, look: impl FnOnce(&Bond) -> T) -> Option<T> {
+        self.all().iter().find(|(name, _)| *name == self.name).map(|(_, bond)| look(bond))
+    }
+
+    fn set(&self, bond: Option<Bond>) {
+        let mut all = self.all();
+        all.retain(|(name, _)| *name != self.name);
+        all.extend(bond.map(|bond| (self.name.clone(), bond)));
+    }
+}
+
+/// Bonds the tied ones among a whole tree's `tensors`, each of which has an entry in `holders`. Gives, by the name of
+/// each tensor that is tied to one outside the tree, the names in that tie.
+pub fn renew(tensors: &[Named], holders: &[Option<Holder>]) -> HashMap<String, String> {
+    let mut found: HashMap<*const String, usize> = HashMap::new();
+    for address in holders.iter().flatten().filter_map(|holder| holder.read(Arc::as_ptr)) {
+        *found.entry(address).or_default() += 1;
+    }
+    let names_if_outside = |bond: &Bond| {
+        let inside = found.get(&Arc::as_ptr(bond)).copied().unwrap_or(0);
+        (inside < Arc::strong_count(bond)).then(|| bond.to_string())
+    };
+
+    let mut outside = HashMap::new();
+    let mut inside = Vec::new();
+    for tie in ties(tensors) {
+        let names = || tie.members().map(|(name, _)| name);
+        let held = Vec::from_iter(tie.indexes().filter_map(|index| holders[index].as_ref()));
+        match held.iter().find_map(|holder| holder.read(names_if_outside).flatten()) {
+            Some(all_names) => outside.extend(names().map(|name| (name.clone(), all_names.clone()))),
+            None if held.len() > 1 => inside.push((held, Some(Arc::new(listing(&Vec::from_iter(names())))))),
+            None => inside.push((held, None)),
+        }
+    }
+    for (held, bond) in inside {
+        held.iter().for_each(|holder| holder.set(bond.clone()));
+    }
+    outside
+}
+
+/// The [`Layer`](crate::Layer) method of a type whose `bonds` field is [`Bonds`].
+macro_rules! stored_bonds {
+    () => {
+        fn bonds(&self) -> Option<&$crate::tree::Bonds> {
+            Some(&self.bonds)
+        }
+    };
+}
+pub(crate) use stored_bonds;
