@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each example uses a part")]
 
 pub mod data;
+pub mod hub;
 pub mod plot;
 
 use std::path::{Path, PathBuf};

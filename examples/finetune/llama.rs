@@ -2,8 +2,10 @@
 
 use candle_core::{D, Device, Module, Result, Tensor, bail};
 use candle_layers::functional::{add, cat, narrow, reshape, transpose};
-use candle_layers::loss::linear_cross_entropy;
-use candle_layers::{Activation, AttentionOptions, CausalAlignment, Embedding, Linear, RMSNorm, RotaryEmbedding};
+use candle_layers::loss::{cross_entropy, linear_cross_entropy};
+use candle_layers::{
+    Activation, AttentionOptions, CausalAlignment, Embedding, Layer, Linear, RMSNorm, RotaryEmbedding,
+};
 use candle_layers::{RotaryEmbeddingOptions, autograd, embedding, impl_layer, rms_norm, scaled_dot_product_attention};
 use candle_nn::VarBuilder;
 use serde::Deserialize;
@@ -214,7 +216,13 @@ impl Llama {
             let forward = move |[x]: [&Tensor; 1]| block.forward(x, &mut Cache::default());
             x = if recompute { autograd::recompute([&x], forward)? } else { forward([&x])? };
         }
-        linear_cross_entropy(&self.model.norm.forward(&x)?, self.lm_head.weight(), &tokens.narrow(1, 1, length)?)
+        let x = self.model.norm.forward(&x)?;
+        let targets = tokens.narrow(1, 1, length)?;
+        // The fused loss reads only the head's weight, and would pass an adapter by.
+        if self.lm_head.children().is_empty() {
+            return linear_cross_entropy(&x, self.lm_head.weight(), &targets);
+        }
+        cross_entropy(&reshape(&self.lm_head.forward(&x)?, (targets.elem_count(), ()))?, &targets.flatten_all()?)
     }
 
     /// `prompt`, followed `count` times by the likeliest next token.

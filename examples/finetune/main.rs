@@ -3,24 +3,27 @@
 //! ```sh
 //! hf download HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include model.safetensors --local-dir out/smollm2
 //! cargo run --release --example finetune -- out/smollm2 notes.txt --freeze model.embed_tokens --freeze-blocks 20
+//! cargo run --release --example finetune -- out/smollm2 notes.txt --lora
 //! ```
 
+mod adapters;
 #[path = "../common/mod.rs"]
 mod common;
-mod folder;
 mod llama;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use adapters::LoraArgs;
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_layers::optim::{Accumulator, AdamW};
-use candle_layers::{Generator, Layer, SaveOptions, autograd, checkpoint, defer_checks};
+use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, autograd, build_and_load, defer_checks, lora};
+use candle_nn::VarMap;
 use clap::Parser;
+use common::hub::{Folder, check_finite, save_step};
 use common::read_text;
-use folder::Folder;
 use indicatif::{ProgressBar, ProgressStyle};
 use llama::Llama;
 use tokenizers::Tokenizer;
@@ -35,9 +38,9 @@ struct Args {
     model: PathBuf,
     /// The text to learn from
     text: PathBuf,
-    /// The folder to save the tuned model in. A model that is there is replaced
-    #[arg(long, default_value = "out/finetuned")]
-    out: PathBuf,
+    /// The folder to save the tuned model in. A model that is there is replaced [default: out/finetuned, or out/adapter]
+    #[arg(long)]
+    out: Option<PathBuf>,
     /// A layer or parameter to leave as it is, such as model.embed_tokens, with whatever is tied to it. May be
     /// repeated
     #[arg(long)]
@@ -81,6 +84,8 @@ struct Args {
     /// A safetensors file to write the first step's tokens, loss and gradients to
     #[arg(long)]
     first_step: Option<PathBuf>,
+    #[command(flatten)]
+    lora: LoraArgs,
 }
 
 fn tokenise(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
@@ -109,20 +114,23 @@ fn freeze(model: &mut Llama, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn save_first_step(
-    path: &Path,
-    tokens: &Tensor,
-    loss: &Tensor,
-    model: &Llama,
-    gradients: &Accumulator,
-) -> candle_core::Result<()> {
-    let mut tensors = vec![("tokens".to_owned(), tokens.to_dtype(DType::I64)?), ("loss".to_owned(), loss.clone())];
-    for (name, _) in model.named_parameters() {
-        if let Some(gradient) = gradients.get(&name) {
-            tensors.push((name, gradient.clone()));
-        }
+fn load_model(folder: &Folder, args: &Args) -> Result<Llama> {
+    let config = folder.read_config()?;
+    let mut generator = Generator::new(args.seed);
+    let init = Init::Normal(NormalOptions::default());
+    let build = || Llama::new(&config, init.var_builder(&VarMap::new(), args.dtype, &args.device, &mut generator));
+    Ok(build_and_load(folder.path, &LoadOptions::transformers(), build)?.0)
+}
+
+fn save(model: &mut Llama, folder: &Folder, out: &Path, args: &Args) -> Result<()> {
+    if args.lora.saves_adapters() {
+        check_finite(model)?;
+        return Ok(lora::save(model, out)?);
     }
-    checkpoint::save(&tensors, path, &SaveOptions::default())
+    if args.lora.merge {
+        lora::merge(model)?;
+    }
+    folder.save_like(model, args.dtype, out)
 }
 
 /// Gives the tokens per second between each two showings of the loss.
@@ -146,7 +154,7 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
             gradients.zero_grad();
         };
         if let (1, Some(path)) = (step, &args.first_step) {
-            save_first_step(path, &tokens, &loss, model, &gradients)?;
+            save_step(path, &[("tokens", &tokens.to_dtype(DType::I64)?), ("loss", &loss)], model, &gradients)?;
         }
         let norm = gradients.clip_norm_on_device(MAX_GRADIENT_NORM)?;
         gradients.step(&mut optimiser)?;
@@ -192,25 +200,28 @@ fn main() -> Result<()> {
         None => tokens.into_iter().take(TOKENS_IN_THE_DEFAULT_PROMPT).collect(),
     };
     ensure!(!prompt.is_empty(), "the prompt is empty");
-    std::fs::create_dir_all(&args.out).with_context(|| args.out.display().to_string())?;
+    let default_out = if args.lora.saves_adapters() { "out/adapter" } else { "out/finetuned" };
+    let out = args.out.as_deref().unwrap_or(Path::new(default_out));
+    std::fs::create_dir_all(out).with_context(|| out.display().to_string())?;
 
-    let mut model = folder.load_model(args.dtype, &args.device)?;
+    let mut model = load_model(&folder, &args)?;
+    args.lora.apply(&mut model, &args.model, args.seed)?;
     freeze(&mut model, &args)?;
-    let show_sample = |when: &str| -> Result<()> {
+    let show_sample = |when: &str, model: &Llama| -> Result<()> {
         if args.sample_tokens > 0 {
-            let text = folder.tokenizer.decode(&model.generate(&prompt, args.sample_tokens)?, false);
+            let text = folder.tokenizer.decode(&model.inference_copy()?.generate(&prompt, args.sample_tokens)?, false);
             println!("{when}: {:?}", text.map_err(Error::msg)?);
         }
         Ok(())
     };
 
-    show_sample("before")?;
+    show_sample("before", &model)?;
     let trainable: usize = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
     println!("training {trainable} of {} parameters on {} sequences", model.parameter_count(), sequences.dim(0)?);
     let mut speeds = train(&model, &sequences, &args)?;
-    folder.save_like(&model, args.dtype, &args.out)?;
-    println!("saved in {}", args.out.display());
-    show_sample("after")?;
+    save(&mut model, &folder, out, &args)?;
+    println!("saved in {}", out.display());
+    show_sample("after", &model)?;
 
     speeds.sort_by(f64::total_cmp);
     if let Some(median) = speeds.get(speeds.len() / 2) {

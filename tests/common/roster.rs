@@ -6,14 +6,18 @@ use candle_core::{DType, Device, Tensor};
 use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 
 use super::bounds::Check;
-use super::step::{faults, optimiser_steps, training_steps};
+use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
 use super::{LAYOUTS, Layout, Trial, place, random, recipe, transformers, values, vector, vision};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
-const STEPS: [(&str, Steps); 3] =
-    [("AdamW", optimiser_steps), ("a training step", training_steps), ("faults in a step", faults)];
+const STEPS: [(&str, Steps); 4] = [
+    ("AdamW", optimiser_steps),
+    ("a training step", training_steps),
+    ("faults in a step", faults),
+    ("LoRA", adapted_pass),
+];
 
 pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Check<'_>> {
     let mut checks = edge_checks(dtype, flushes_subnormals);

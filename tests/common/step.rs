@@ -2,10 +2,13 @@
 
 use anyhow::{Result, bail, ensure};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Tensor};
-use candle_layers::loss::cross_entropy;
+use candle_core::{DType, Device, Module, Tensor, Var};
+use candle_layers::lora::{self, LoraOptions};
+use candle_layers::loss::{cross_entropy, mse_loss};
 use candle_layers::optim::{Accumulator, AdamW, Optimizer, ParamsAdamW};
-use candle_layers::{Container, Generator, Layer, ModelConfig, Sequential, autograd, defer_checks};
+use candle_layers::{
+    Container, Generator, Init, Layer, LinearOptions, ModelConfig, NormalOptions, Sequential, autograd, defer_checks,
+};
 use serde_json::{Value, json};
 
 use super::{place, random, values};
@@ -86,6 +89,24 @@ pub fn optimiser_steps(device: &Device, dtype: DType, seed: u64) -> Result<Vec<V
         accumulator.step(&mut optimiser)?;
     }
     Ok(vec![values(&weight)])
+}
+
+/// An adapted layer's output in training, the gradients of its input and its factors, and its merged weight.
+pub fn adapted_pass(device: &Device, dtype: DType, seed: u64) -> Result<Vec<Vec<f64>>> {
+    let generator = &mut Generator::new(seed);
+    let mut layers = vec![LinearOptions::new(24, 13).build(dtype, device, generator)?];
+    lora::attach(&mut layers, &LoraOptions::new(["0"]).r(3).lora_dropout(0.25), generator)?;
+    let factors = layers.trainable_variables();
+    Init::Normal(NormalOptions::default().std(0.25)).fill(&factors[1], generator)?;
+
+    let x = Var::from_tensor(&place(&random((7, 24), seed), device, dtype))?;
+    let y = layers[0].forward(&x)?;
+    let gradients = autograd::backward(&mse_loss(&y, &place(&random((7, 13), seed + 1), device, dtype))?)?;
+    let mut tensors = vec![values(&y)];
+    tensors.extend(factors.iter().chain([&x]).map(|variable| values(gradients.get(variable).expect("it is used"))));
+    lora::merge(&mut layers)?;
+    tensors.push(values(layers[0].weight()));
+    Ok(tensors)
 }
 
 /// Fails unless a wrong target and a NaN gradient are both named. Gives the loss of a sound batch.

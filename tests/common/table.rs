@@ -56,6 +56,15 @@ fn gated_slope(z: f64, w: f64) -> f64 {
     logistic(z) * (1.0 + w * logistic(-z))
 }
 
+fn normal_density(x: f64) -> f64 {
+    (-0.5 * x * x).exp() / (2.0 * PI).sqrt()
+}
+
+#[allow(clippy::approx_constant, reason = "`transformers` rounds it so")]
+pub fn laplace_score(x: f64) -> f64 {
+    (x - 0.707107) / 0.282095
+}
+
 fn tanhshrink(x: f64) -> f64 {
     if x.abs() < 0.01 { x * x * x * (1.0 / 3.0 - x * x * (2.0 / 15.0 - x * x * 17.0 / 315.0)) } else { x - x.tanh() }
 }
@@ -93,9 +102,12 @@ pub const ELEMENTWISE: &[Elementwise] = &[
     row(r#"{"type": "tanh"}"#, f64::tanh, |x| x.cosh().powi(-2)),
     row(r#"{"type": "tanhshrink"}"#, tanhshrink, |x| x.tanh().powi(2)),
     row(r#"{"type": "softsign"}"#, |x| x / (1.0 + x.abs()), |x| (1.0 + x.abs()).powi(-2)),
-    row(r#"{"type": "gelu"}"#, |x| x * normal_cdf(x), |x| normal_cdf(x) + x * (-0.5 * x * x).exp() / (2.0 * PI).sqrt()),
+    row(r#"{"type": "gelu"}"#, |x| x * normal_cdf(x), |x| normal_cdf(x) + x * normal_density(x)),
     row(r#"{"type": "gelu", "approximate": "tanh"}"#, |x| x * logistic(gelu_argument(x, 1.0)), |x| gated_slope(gelu_argument(x, 1.0), gelu_argument(x, 3.0))),
     row(r#"{"type": "quick_gelu"}"#, |x| x * logistic(1.702 * x), |x| gated_slope(1.702 * x, 1.702 * x)),
+    row(r#"{"type": "gelu_10"}"#, |x| (x * normal_cdf(x)).min(10.0), |x| pick(x > 10.0, 0.0, normal_cdf(x) + x * normal_density(x))),
+    row(r#"{"type": "laplace"}"#, |x| normal_cdf(laplace_score(x)), |x| normal_density(laplace_score(x)) / 0.282095),
+    row(r#"{"type": "sqrtsoftplus"}"#, |x| pick(x > 20.0, x, soft(x)).sqrt(), |x| pick(x > 20.0, 0.5 / x.sqrt(), pick(x < -700.0, 0.0, 0.5 * logistic(x) / soft(x).sqrt()))),
 ];
 
 /// The activations that mix elements. They are given an even size in every dimension that they halve.

@@ -27,6 +27,9 @@ def gated(function, dim=-1, gate_first=True, **options):
 NOT_IN_PYTORCH = {
     "relu2": lambda: Function(lambda x: x.relu().square()),
     "quickgelu": lambda: Function(lambda x: x * torch.sigmoid(1.702 * x)),
+    "gelu10": lambda: Function(lambda x: F.gelu(x).clip(-10, 10)),
+    "laplace": lambda: Function(lambda x: 0.5 * torch.erfc((0.707107 - x) / (0.282095 * 2**0.5))),
+    "sqrtsoftplus": lambda: Function(lambda x: F.softplus(x).sqrt()),
     "swiglu": lambda **options: gated(F.silu, **options),
     "reglu": lambda **options: gated(F.relu, **options),
     "geglu": lambda **options: gated(F.gelu, **options),

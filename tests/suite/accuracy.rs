@@ -6,7 +6,7 @@ use candle_layers::{Custom, Formula, Real};
 use half::{bf16, f16};
 
 use crate::CPU;
-use crate::common::table::{ELEMENTWISE, Elementwise, logistic, soft};
+use crate::common::table::{ELEMENTWISE, Elementwise, laplace_score, logistic, soft};
 use crate::common::values;
 
 /// A dtype's digits, its least normal exponent, and the least magnitude that rounds to infinity.
@@ -34,7 +34,7 @@ impl Format {
 struct Errors {
     value_ulps: f64,
     slope_ulps: f64,
-    /// Of the GELUs' values and slopes, outside the range in which they are held to ULPs.
+    /// Of the GELUs' and Laplace's values and slopes, outside the range in which they are held to ULPs.
     tail_relative: f64,
     /// Of the slopes that cross zero, near there.
     slope_absolute: f64,
@@ -49,18 +49,21 @@ fn raise(worst: &mut f64, error: f64) {
 impl Errors {
     fn add(&mut self, row: &Elementwise, x: &[f32], with_slopes: bool) -> Result<()> {
         let is_gelu = row.json.contains("gelu");
+        let is_in_tail = |x: f32| {
+            if row.json.contains("laplace") { laplace_score(x.into()).abs() > 1.0 } else { is_gelu && x < -1.0 }
+        };
         let crosses_zero = is_gelu || row.json.contains("silu") || row.json.contains("mish");
         let (input, layer) = (Tensor::new(x, CPU)?, row.activation());
         for (&x, y) in x.iter().zip(layer.forward_t(&input, false)?.to_vec1::<f32>()?) {
             let (exact, y) = ((row.value)(x.into()), f64::from(y));
-            if is_gelu && x < -1.0 { self.add_tail(y, exact) } else { raise(&mut self.value_ulps, F32.ulps(y, exact)) }
+            if is_in_tail(x) { self.add_tail(y, exact) } else { raise(&mut self.value_ulps, F32.ulps(y, exact)) }
         }
         if with_slopes {
             for (&x, slope) in x.iter().zip(slopes(&layer, &input)?) {
                 let exact = (row.slope)(x.into());
                 if crosses_zero && (-2.0..-0.25).contains(&x) {
                     raise(&mut self.slope_absolute, (slope - exact).abs());
-                } else if is_gelu && x < -1.0 {
+                } else if is_in_tail(x) {
                     self.add_tail(slope, exact);
                 } else {
                     raise(&mut self.slope_ulps, F32.ulps(slope, exact));

@@ -10,10 +10,9 @@ use candle_layers::*;
 use tempfile::tempdir;
 
 use crate::common::*;
-use crate::tree::Tied;
 use crate::{CPU, network, snapshot};
 
-fn pair(first: &str, second: &str) -> Result<Container> {
+pub fn pair(first: &str, second: &str) -> Result<Container> {
     let mut model = Container::new();
     model.register_parameter(first, &random(2, 0))?;
     model.register_parameter(second, &random(3, 1))?;
@@ -21,7 +20,7 @@ fn pair(first: &str, second: &str) -> Result<Container> {
 }
 
 /// Writes a file with candle's own writer. Each tensor is all sevens.
-fn write(path: PathBuf, sizes: &[(&str, usize)]) -> Result<PathBuf> {
+pub fn write(path: PathBuf, sizes: &[(&str, usize)]) -> Result<PathBuf> {
     let tensors = sizes.iter().map(|&(name, size)| (name, vector(&vec![7.0; size], CPU, DType::F32)));
     candle_core::safetensors::save(&tensors.collect(), &path)?;
     Ok(path)
@@ -118,26 +117,6 @@ fn strided_tensors_save_and_load() -> Result<()> {
         loaded.load(file.path())?;
         assert_eq!(values(&loaded.buffers()[0]), values(&saved.buffers()[0]), "{layout:?}");
     }
-    Ok(())
-}
-
-#[test]
-fn tied_weights_load_from_either_name_or_both() -> Result<()> {
-    let (file, saved) = (tempfile::NamedTempFile::new()?, Tied::new(0)?);
-    saved.save(file.path())?;
-    let all = checkpoint::read(file.path(), CPU)?;
-    assert!(all.contains_key("embed.weight") && all.contains_key("head.weight"), "PyTorch's strict loading wants both");
-    for dropped in ["embed.weight", "head.weight", ""] {
-        let kept = Vec::from_iter(all.clone().into_iter().filter(|(name, _)| name != dropped));
-        checkpoint::save(&kept, file.path(), &SaveOptions::default())?;
-        let mut model = Tied::new(1)?;
-        model.load(file.path())?;
-        assert!(model.is_tied() && snapshot(&model) == snapshot(&saved) && values(&model.buffers()[0]) == [0.0]);
-    }
-    let mut untied = all;
-    untied.insert("head.weight".into(), random((5, 2), 9));
-    checkpoint::save(&Vec::from_iter(untied), file.path(), &SaveOptions::default())?;
-    assert_refused(Tied::new(1)?.load(file.path()), &["embed.weight and head.weight", "differ"]);
     Ok(())
 }
 
@@ -293,23 +272,6 @@ fn saving_follows_the_umask_and_keeps_permissions_and_links() -> Result<()> {
     symlink(&path, &link)?;
     pair("x", "y")?.save(&link)?;
     assert!(link.is_symlink() && mode(&path)? == 0o640 && checkpoint::read(&path, CPU)?.contains_key("x"));
-    Ok(())
-}
-
-#[test]
-fn a_tied_transpose_loads_and_is_never_cut_loose() -> Result<()> {
-    let autoencoder = |seed| -> Result<Sequential> {
-        let encoder = LinearOptions::new(3, 2).build(DType::F32, CPU, &mut Generator::new(seed))?;
-        Ok(Sequential::new().with(encoder.clone()).with(Linear::new(encoder.weight().t()?, None)))
-    };
-    let (file, saved, mut model) = (tempfile::NamedTempFile::new()?, autoencoder(0)?, autoencoder(1)?);
-    saved.save(file.path())?;
-    model.load(file.path())?;
-    assert_eq!(snapshot(&model.inference_copy()?), snapshot(&saved));
-    for refused in [model.deep_clone().map(drop), model.to_dtype(DType::F16), model.freeze("0")] {
-        assert_refused(refused, &["1.weight", "lose its link"]);
-    }
-    assert_refused(Sequential::open(file.path(), CPU), &["no model config"]);
     Ok(())
 }
 

@@ -155,3 +155,13 @@ fn any_activation_can_gate() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn hugging_faces_rarer_activations_give_its_values() -> anyhow::Result<()> {
+    let cases =
+        [("gelu_10", [0.3457312, 10.0]), ("laplace", [0.2314211, 1.0]), ("sqrtsoftplus", [0.9869534, 3.4641025])];
+    cases.iter().try_for_each(|(name, expected)| {
+        let y = name.parse::<Activation>()?.forward(&vector(&[0.5, 12.0], CPU, DType::F64))?;
+        check_close(&values(&y), expected, 0.0, 5e-8)
+    })
+}

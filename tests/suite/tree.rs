@@ -137,6 +137,7 @@ fn a_container_registers_members_at_run_time() -> Result<()> {
     let mut container = Container::new();
     container.register_module("act", Activation::from(PReLU::default()))?;
     container.register_module("spare", SiLU::default())?;
+    container.register_module("last", Tanh::default())?;
     let gain = container.register_parameter("gain", &random(2, 0))?;
     container.register_buffer("mask", &random(2, 1))?;
     assert!(gain.is_variable() && container.tensor("gain").unwrap().id() == gain.id());
@@ -152,6 +153,7 @@ fn a_container_registers_members_at_run_time() -> Result<()> {
     );
     assert_eq!(container.unregister_module("spare")?.to_string(), "SiLU()");
     assert_refused(container.unregister_module("spare"), &["\"spare\""]);
+    assert_eq!(container.module("last").unwrap().name(), "Tanh");
 
     let mut boxed: Box<dyn Layer> = Box::new(container);
     let file = tempfile::NamedTempFile::new()?;
@@ -205,5 +207,63 @@ fn candle_nn_layers_keep_their_settings_through_the_tree() -> Result<()> {
     assert!(!copy.is_training() && run(&copy)? != run(&block)?);
     assert!(!block.inference_copy()?.bn.forward(&random((1, 2, 2), 0))?.track_op());
     assert_refused(map.clone().to_dtype(DType::F16), &["VarMap"]);
+    Ok(())
+}
+
+#[derive(Clone)]
+struct Stack<L, const DEPTH: usize>
+where
+    L: Clone,
+{
+    inner: Vec<L>,
+    norm: LayerNorm,
+    ids: Tensor,
+}
+
+impl_layer!(
+    impl<L, const DEPTH: usize> Layer for Stack<L, DEPTH> where L: Layer + Clone { inner as "self", norm as "LayerNorm" },
+    buffers: { ids as "position_ids" },
+);
+
+fn stack() -> Result<Stack<Linear, 4>> {
+    let linear = |outputs| LinearOptions::new(2, outputs).bias(false).build(DType::F32, CPU, &mut Generator::new(0));
+    let inner = [2, 2, 2, 3].map(linear).into_iter().collect::<candle_core::Result<_>>()?;
+    Ok(Stack { inner, norm: LayerNormOptions::new(vec![2]).build(DType::F32, CPU)?, ids: random(2, 0) })
+}
+
+#[test]
+fn a_generic_struct_joins_the_tree_under_other_names() -> Result<()> {
+    let model = stack()?;
+    assert_eq!(names(model.named_parameters())[3..], ["self.3.weight", "LayerNorm.weight", "LayerNorm.bias"]);
+    assert_eq!((model.name(), names(model.named_buffers())), ("Stack".into(), vec!["position_ids".into()]));
+    Ok(())
+}
+
+#[test]
+fn the_printout_folds_equal_layers() -> Result<()> {
+    let mut model = stack()?.inner;
+    let expected = "\
+ModuleList(
+  (0-2): 3 x Linear(in_features=2, out_features=2, bias=false)  # 4 parameters
+  (3): Linear(in_features=2, out_features=3, bias=false)  # 6 parameters
+)  # 18 parameters";
+    assert_eq!(model.summary(), expected);
+    model.freeze("0")?;
+    assert!(model.summary().contains("(1-2): 2 x Linear"));
+    Ok(())
+}
+
+#[test]
+fn several_layers_can_be_changed_at_once() -> Result<()> {
+    let mut model = Container::new();
+    model.register_module("stack", stack()?)?;
+    model.register_module("chain", Sequential::new().with(stack()?.inner.remove(0)))?;
+    let [first, second] = model.get_disjoint_mut(["stack.self.3", "chain.0"])?;
+    std::mem::swap(first.downcast_mut::<Linear>().unwrap(), second.downcast_mut().unwrap());
+    assert_eq!(model.parameters().last().unwrap().dims(), [3, 2]);
+
+    assert_refused(model.get_disjoint_mut(["stack", "stack.self"]), &["overlap"]);
+    assert_refused(model.get_disjoint_mut(["chain", "chain"]), &["overlap"]);
+    assert_refused(model.get_disjoint_mut(["chain.1"]), &["no layer at \"chain.1\""]);
     Ok(())
 }

@@ -1,0 +1,92 @@
+//! A model's folder, as `transformers` reads and writes it.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Error, Result, ensure};
+use candle_core::{DType, Tensor};
+use candle_layers::optim::Accumulator;
+use candle_layers::{Layer, SaveOptions, checkpoint};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokenizers::Tokenizer;
+
+use super::read_text;
+
+/// Those that a tuned model takes over as they are, where the original has them.
+const COPIED_FILES: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.txt",
+    "chat_template.jinja",
+];
+
+pub struct Folder<'a> {
+    pub path: &'a Path,
+    pub config: Value,
+    pub tokenizer: Tokenizer,
+}
+
+impl<'a> Folder<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        let config: serde_json::Map<_, _> =
+            serde_json::from_str(&read_text(&path.join("config.json"))?).context("config.json")?;
+        let mut tokenizer: Tokenizer =
+            read_text(&path.join("tokenizer.json"))?.parse().map_err(Error::msg).context("tokenizer.json")?;
+        // A saved limit would cut the text short.
+        tokenizer.with_padding(None).with_truncation(None).map_err(Error::msg)?;
+        Ok(Self { path, config: config.into(), tokenizer })
+    }
+
+    pub fn read_config<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_value(self.config.clone()).context("config.json")
+    }
+
+    /// Fills the folder `out` like this one, but with the weights of `model`, which are in `dtype`.
+    pub fn save_like(&self, model: &dyn Layer, dtype: DType, out: &Path) -> Result<()> {
+        check_finite(model)?;
+        // Each tensor once: `transformers` ties the head again from the config.
+        checkpoint::save(&model.named_parameters(), out.join("model.safetensors"), &SaveOptions::default())?;
+        let mut config = self.config.clone();
+        for key in ["torch_dtype", "dtype"] {
+            if let Some(name) = config.get_mut(key) {
+                *name = dtype.as_str().replace('f', "float").into();
+            }
+        }
+        fs::write(out.join("config.json"), serde_json::to_string_pretty(&config)?)?;
+        for name in COPIED_FILES {
+            // Read whole first, because the two folders may be one.
+            if let Ok(bytes) = fs::read(self.path.join(name)) {
+                fs::write(out.join(name), bytes)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a model whose training has diverged.
+pub fn check_finite(model: &dyn Layer) -> Result<()> {
+    for (name, weight) in model.named_parameters().iter().filter(|(_, weight)| weight.is_variable()) {
+        let sum = weight.detach().to_dtype(DType::F32)?.sum_all()?.to_scalar::<f32>()?;
+        ensure!(sum.is_finite(), "{name} is not finite, so nothing was saved; try a lower --lr");
+    }
+    Ok(())
+}
+
+/// Writes what a check against PyTorch needs of one step: some named tensors, and the gradients.
+pub fn save_step(
+    path: &Path,
+    named: &[(&str, &Tensor)],
+    model: &dyn Layer,
+    gradients: &Accumulator,
+) -> candle_core::Result<()> {
+    let mut tensors = Vec::from_iter(named.iter().map(|&(name, tensor)| (name.to_owned(), tensor.clone())));
+    for (name, _) in model.named_parameters() {
+        if let Some(gradient) = gradients.get(&name) {
+            tensors.push((name, gradient.clone()));
+        }
+    }
+    checkpoint::save(&tensors, path, &SaveOptions::default())
+}

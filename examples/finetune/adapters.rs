@@ -1,0 +1,64 @@
+//! The flags for LoRA.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use candle_layers::Generator;
+use candle_layers::lora::{self, LoraOptions, TargetModules};
+
+use crate::llama::Llama;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "LoRA", group(clap::ArgGroup::new("adapters").conflicts_with_all(["freeze", "freeze_blocks"])))]
+pub struct LoraArgs {
+    /// Train new LoRA adapters on a frozen model, and save them as PEFT does
+    #[arg(long, group = "adapters")]
+    lora: bool,
+    /// Go on training the adapters in this folder, which PEFT or --lora wrote
+    #[arg(long, group = "adapters")]
+    adapter: Option<PathBuf>,
+    /// The layers to adapt, such as q_proj,v_proj [default: all of the blocks' linear layers]
+    #[arg(long, requires = "lora", conflicts_with = "adapter", value_delimiter = ',')]
+    lora_targets: Vec<String>,
+    /// The rank of each adapter
+    #[arg(long, requires = "lora", conflicts_with = "adapter", default_value_t = 8)]
+    lora_rank: usize,
+    /// An adapter's update is scaled by this over its rank
+    #[arg(long, requires = "lora", conflicts_with = "adapter", default_value_t = 16.0)]
+    lora_alpha: f64,
+    /// The dropout on an adapter's input
+    #[arg(long, requires = "lora", conflicts_with = "adapter", default_value_t = 0.0)]
+    lora_dropout: f64,
+    /// Save the whole model with the adapters merged in, and not the adapters
+    #[arg(long, requires = "adapters")]
+    pub merge: bool,
+}
+
+impl LoraArgs {
+    /// Whether the adapters alone are saved.
+    pub fn saves_adapters(&self) -> bool {
+        (self.lora || self.adapter.is_some()) && !self.merge
+    }
+
+    /// Attaches or loads adapters, if the flags ask for any. `base` is the model's folder.
+    pub fn apply(&self, model: &mut Llama, base: &Path, seed: u64) -> Result<()> {
+        if let Some(folder) = &self.adapter {
+            lora::load(model, folder)?;
+        } else if self.lora {
+            let targets =
+                if self.lora_targets.is_empty() { TargetModules::AllLinear } else { self.lora_targets.clone().into() };
+            let options = LoraOptions::new(targets)
+                .r(self.lora_rank)
+                .lora_alpha(self.lora_alpha)
+                .lora_dropout(self.lora_dropout)
+                .task_type("CAUSAL_LM")
+                .base_model_name_or_path(base.to_string_lossy());
+            lora::attach(model, &options, &mut Generator::new(seed))?;
+        }
+        if self.merge {
+            // Better to learn before the training that it can't be done.
+            lora::merge(&mut model.clone())?;
+        }
+        Ok(())
+    }
+}
