@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Device};
-use candle_layers::Layer;
+use candle_layers::{Generator, Layer, Linear, LinearOptions, LoadOptions, build_and_load};
 use candle_nn::{Init, VarMap};
 use clap::Parser;
 use common::{Args, Peer, ROUNDS, Table, memory_mib};
@@ -16,10 +16,24 @@ use serde_json::json;
 /// 10 MB of f32.
 const TENSOR: (usize, usize) = (2500, 1000);
 
+const ACTIONS: [&str; 8] = [
+    "save: VarMap",
+    "save: VarMap, then fsync",
+    "save: ours",
+    "load: VarMap",
+    "load: ours",
+    "build, then load",
+    "build_and_load",
+    "build_and_load, cast to bf16",
+];
+
 /// Answers one request with the seconds that the action took and the MiB that its peak added to the model.
 fn contend(action: &str) -> Result<()> {
     let (tensors, path): (usize, String) =
         serde_json::from_str(&std::io::stdin().lines().next().transpose()?.unwrap_or_default())?;
+    if action.starts_with("build") {
+        return build(action, tensors, &path);
+    }
     let mut map = VarMap::new();
     for index in 0..tensors {
         map.get(TENSOR, &format!("{index}.weight"), Init::Uniform { lo: -1.0, up: 1.0 }, DType::F32, &Device::Cpu)?;
@@ -36,6 +50,26 @@ fn contend(action: &str) -> Result<()> {
     Ok(())
 }
 
+/// The same for a model that is yet to be made. Its weights don't count as extra memory.
+fn build(action: &str, tensors: usize, path: &str) -> Result<()> {
+    let dtype = if action.ends_with("bf16") { DType::BF16 } else { DType::F32 };
+    let layer = LinearOptions::new(TENSOR.1, TENSOR.0).bias(false);
+    let mut generator = Generator::new(0);
+    let mut layers = || (0..tensors).map(|_| layer.build(dtype, &Device::Cpu, &mut generator)).collect();
+    let before = memory_mib("VmRSS");
+    let start = Instant::now();
+    let model: Vec<Linear> = if action.starts_with("build_and_load") {
+        build_and_load(path, &LoadOptions::default(), layers)?.0
+    } else {
+        let mut model: Vec<Linear> = layers()?;
+        model.load(path)?;
+        model
+    };
+    let weights = (model.parameter_count() * dtype.size_in_bytes()) as f64 / f64::from(1 << 20);
+    println!("{} {}", start.elapsed().as_secs_f64(), memory_mib("VmHWM") - before - weights);
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
     if let Some(action) = &args.child {
@@ -45,7 +79,7 @@ fn main() -> Result<()> {
     let path = folder.path().join("model.safetensors");
     let mut table = Table::new(&["Model of 10 MB tensors", "time, ms", "peak extra memory, MiB"]);
     for (size, tensors) in [("100 MB", 10), ("1 GB", 100)].into_iter().filter(|(size, _)| args.wants(size)) {
-        for action in ["save: VarMap", "save: VarMap, then fsync", "save: ours", "load: VarMap", "load: ours"] {
+        for action in ACTIONS {
             let (mut seconds, mut memory) = (f64::NAN, f64::NAN);
             for _ in 0..ROUNDS {
                 if action.starts_with("save") && path.exists() {

@@ -293,6 +293,7 @@ mod manual {
         initialisation,
         tree,
         checkpoints,
+        lora,
         configs,
         training,
         losses,

@@ -1,6 +1,7 @@
 """Checks the finetune example against transformers, and measures both. Linux only.
 
-Usage: check_finetune.py FOLDER_OF_BUILT_EXAMPLES [--short]    (--short makes fewer checks, and measures nothing)
+Usage: check_finetune.py FOLDER_OF_BUILT_EXAMPLES [--short | --lora]
+--short makes fewer checks, and measures nothing. --lora only measures LoRA, beside PEFT.
 """
 
 import json
@@ -23,9 +24,19 @@ CHECKS = {
     "the last 10 blocks": (2, 128, FIRST_BLOCKS, []),
     "every layer, 1,024 tokens": (1, 1024, [], []),
 }
-# Each row's batch, length, dtype, and whether it recomputes.
-MEASUREMENTS = [(2, 128, "f32", False), (1, 1024, "f32", False), (1, 1024, "f32", True), (1, 1024, "bf16", False)]
+# Each row's batch, length, dtype, and other flags.
+MEASUREMENTS = [(2, 128, "f32", []), (1, 1024, "f32", []), (1, 1024, "f32", ["--recompute"]), (1, 1024, "bf16", [])]
+TWO_TARGETS = "--lora-targets=q_proj,v_proj"
+LORA_MEASUREMENTS = [
+    (1, 1024, "f32", ["--lora"]),
+    (1, 1024, "f32", ["--lora", "--recompute"]),
+    (1, 1024, "f32", ["--lora", TWO_TARGETS]),
+    (1, 1024, "f32", ["--lora", TWO_TARGETS, "--recompute"]),
+    (1, 1024, "bf16", ["--lora"]),
+]
+DESCRIPTIONS = {"--recompute": "recomputed", "--lora": "LoRA", TWO_TARGETS: "q and v only"}
 ROUNDS = 2
+MYSELF = (sys.executable, __file__)
 
 
 def load(folder, frozen, dtype):
@@ -50,13 +61,19 @@ def time_pytorch(folder, batch, length, dtype, *flags):
     model = load(folder, [], {"f32": torch.float32, "bf16": torch.bfloat16}[dtype]).train()
     if "--recompute" in flags:
         model.gradient_checkpointing_enable()
+    if "--lora" in flags:
+        from peft import LoraConfig, get_peft_model
+
+        targets = ["q_proj", "v_proj"] if TWO_TARGETS in flags else "all-linear"
+        model = get_peft_model(model, LoraConfig(target_modules=targets, r=8, lora_alpha=16))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     tokens = torch.randint(1000, (int(batch), int(length) + 1))
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     seconds = []
     for _ in range(STEPS):
         start = time.perf_counter()
         loss_of(model, tokens).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
         seconds.append(time.perf_counter() - start)
@@ -163,8 +180,7 @@ def run(*command):
 
 
 def main(examples, *flags):
-    myself = (sys.executable, __file__)
-    folder, _ = run(*myself, "download")
+    folder, _ = run(*MYSELF, "download")
     is_short = "--short" in flags
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -172,28 +188,31 @@ def main(examples, *flags):
             sizes = (f"--batch={batch}", f"--length={length}", f"--steps={STEPS}")
             return run(Path(examples, "finetune"), folder, TEXT, f"--out={scratch}/tuned", *sizes, *flags)
 
+        if "--lora" in flags:
+            return measure(finetune, folder, LORA_MEASUREMENTS, "PEFT")
         for name, (batch, length, frozen, others) in list(CHECKS.items())[: 1 if is_short else None]:
             finetune(batch, length, f"--first-step={scratch}/first", *others, *(f"--freeze={path}" for path in frozen))
-            print(f"{name}: {run(*myself, 'compare', folder, scratch, *frozen)[0]}", flush=True)
-        print(f"the sample: {run(*myself, 'check_sample', examples, folder, scratch)[0]}\n")
-        if is_short:
-            return
-        print(run(*myself, "compare_dtypes", examples, folder, scratch)[0] + "\n")
+            print(f"{name}: {run(*MYSELF, 'compare', folder, scratch, *frozen)[0]}", flush=True)
+        print(f"the sample: {run(*MYSELF, 'check_sample', examples, folder, scratch)[0]}\n")
+        if not is_short:
+            print(run(*MYSELF, "compare_dtypes", examples, folder, scratch)[0] + "\n")
+            measure(finetune, folder, MEASUREMENTS, "`transformers`")
 
-        print("| Step | ours, tokens/s | `transformers` | × its speed | ours, MiB | `transformers` |")
-        print("|---|---:|---:|---:|---:|---:|")
-        for batch, length, dtype, recomputes in MEASUREMENTS:
-            extra = ["--recompute"] * recomputes
-            turns = [
-                (
-                    finetune(batch, length, f"--dtype={dtype}", *extra),
-                    run(*myself, "time_pytorch", folder, str(batch), str(length), dtype, *extra),
-                )
-                for _ in range(ROUNDS)
-            ]
-            (ours, our_mib), (theirs, their_mib) = map(best_speed_and_most_memory, zip(*turns, strict=True))
-            name = f"{batch} × {length:,} tokens, {dtype}" + ", recomputed" * recomputes
-            print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | {our_mib} | {their_mib} |", flush=True)
+
+def measure(finetune, folder, rows, peer):
+    print(f"| Step | ours, tokens/s | {peer} | × its speed | ours, MiB | {peer} |")
+    print("|---|---:|---:|---:|---:|---:|")
+    for batch, length, dtype, flags in rows:
+        turns = [
+            (
+                finetune(batch, length, f"--dtype={dtype}", *flags),
+                run(*MYSELF, "time_pytorch", folder, str(batch), str(length), dtype, *flags),
+            )
+            for _ in range(ROUNDS)
+        ]
+        (ours, our_mib), (theirs, their_mib) = map(best_speed_and_most_memory, zip(*turns, strict=True))
+        name = ", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])
+        print(f"| {name} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} | {our_mib} | {their_mib} |", flush=True)
 
 
 def best_speed_and_most_memory(turns):
