@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Tensor};
 use candle_layers::optim::{Accumulator, AdamWOptions, OptimizerConfig};
-use candle_layers::{Dropout, Generator, Init, Layer, LoadOptions, NormalOptions, autograd, build_and_load, loss};
+use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, autograd, build_and_load, loss};
 use candle_nn::VarMap;
 use serde_json::{Value, json};
 
 use crate::common::hub::{Folder, save_step};
+use crate::common::seed_dropouts;
 use crate::model::{Batch, Classifier, Config};
 use crate::text::{Encoder, Sample, read_labelled};
 
@@ -63,7 +64,7 @@ fn load(
         LoadOptions::transformers().ignore("classifier").allow_missing("classifier").allow_missing("bert.pooler");
     let (mut model, report) = build_and_load(folder.path, &options, build)?;
     println!("{report}");
-    model.apply(&mut |_, layer| layer.downcast_mut::<Dropout>().map_or(Ok(()), |dropout| dropout.reset(generator)))?;
+    seed_dropouts(&mut model, generator)?;
     Ok(model)
 }
 

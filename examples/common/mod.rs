@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_layers::optim::{GradScaler, GradScalerOptions};
+use candle_layers::{Dropout, Generator, Layer};
 
 /// Reads `cpu`, `cuda` or `metal`, with an optional `:index`.
 pub fn parse_device(name: &str) -> Result<Device> {
@@ -53,6 +54,11 @@ pub fn parse_dtype(name: &str) -> Result<DType> {
 /// One that scales only in f16, whose gradients would underflow.
 pub fn scaler_for(dtype: DType) -> Result<GradScaler> {
     Ok(GradScaler::new(GradScalerOptions::default().enabled(dtype == DType::F16))?)
+}
+
+/// Gives each `Dropout` a seed from `generator`, and leaves the weights alone.
+pub fn seed_dropouts(model: &mut dyn Layer, generator: &mut Generator) -> candle_core::Result<()> {
+    model.apply(&mut |_, layer| layer.downcast_mut::<Dropout>().map_or(Ok(()), |dropout| dropout.reset(generator)))
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_layers::Generator;
 use candle_layers::lora::{self, LoraOptions, TargetModules};
 
+use crate::common::seed_dropouts;
 use crate::llama::Llama;
 
 #[derive(clap::Args)]
@@ -44,6 +45,7 @@ impl LoraArgs {
     pub fn apply(&self, model: &mut Llama, base: &Path, seed: u64) -> Result<()> {
         if let Some(folder) = &self.adapter {
             lora::load(model, folder)?;
+            seed_dropouts(model, &mut Generator::new(seed))?;
         } else if self.lora {
             let targets =
                 if self.lora_targets.is_empty() { TargetModules::AllLinear } else { self.lora_targets.clone().into() };
@@ -55,10 +57,11 @@ impl LoraArgs {
                 .base_model_name_or_path(base.to_string_lossy());
             lora::attach(model, &options, &mut Generator::new(seed))?;
         }
-        if self.merge {
-            // Better to learn before the training that it can't be done.
-            lora::merge(&mut model.clone())?;
-        }
+        // Better to learn it before the training.
+        ensure!(
+            !(self.merge && model.has_adapter_on_tied_head()),
+            "lm_head is tied to the embedding, so its adapter can't be merged"
+        );
         Ok(())
     }
 }

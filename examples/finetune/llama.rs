@@ -206,6 +206,14 @@ impl Llama {
         Ok(Self { model, lm_head })
     }
 
+    pub fn has_own_head(&self) -> bool {
+        self.named_parameters().iter().any(|(name, _)| name == "lm_head.weight")
+    }
+
+    pub fn has_adapter_on_tied_head(&self) -> bool {
+        !self.lm_head.children().is_empty() && !self.has_own_head()
+    }
+
     /// The mean loss of predicting each of `tokens`, of shape `(batch, length + 1)`, from those before it. With
     /// `recompute`, each block keeps only its input, and runs again in the backward pass.
     pub fn loss(&self, tokens: &Tensor, recompute: bool) -> Result<Tensor> {

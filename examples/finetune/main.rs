@@ -63,7 +63,7 @@ struct Args {
     /// The learning rate
     #[arg(long, default_value_t = 1e-4)]
     lr: f64,
-    /// The seed of the order in which the text is read
+    /// The seed of the order in which the text is read, of new adapters and of their dropout
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// f32, bf16, f16 or f64: that of the weights, the activations and the saved model
@@ -122,7 +122,7 @@ fn load_model(folder: &Folder, args: &Args) -> Result<Llama> {
     Ok(build_and_load(folder.path, &LoadOptions::transformers(), build)?.0)
 }
 
-fn save(model: &mut Llama, folder: &Folder, out: &Path, args: &Args) -> Result<()> {
+fn save(model: &mut Llama, folder: &mut Folder, out: &Path, args: &Args) -> Result<()> {
     if args.lora.saves_adapters() {
         check_finite(model)?;
         return Ok(lora::save(model, out)?);
@@ -130,6 +130,8 @@ fn save(model: &mut Llama, folder: &Folder, out: &Path, args: &Args) -> Result<(
     if args.lora.merge {
         lora::merge(model)?;
     }
+    // An adapter's `modules_to_save` may have untied it.
+    folder.config["tie_word_embeddings"] = (!model.has_own_head()).into();
     folder.save_like(model, args.dtype, out)
 }
 
@@ -192,7 +194,7 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let folder = Folder::open(&args.model)?;
+    let mut folder = Folder::open(&args.model)?;
     let tokens = tokenise(&folder.tokenizer, &read_text(&args.text)?)?;
     let sequences = sequences(&tokens, &args)?;
     let prompt = match &args.prompt {
@@ -207,7 +209,7 @@ fn main() -> Result<()> {
     let mut model = load_model(&folder, &args)?;
     args.lora.apply(&mut model, &args.model, args.seed)?;
     freeze(&mut model, &args)?;
-    let show_sample = |when: &str, model: &Llama| -> Result<()> {
+    let show_sample = |when: &str, model: &Llama, folder: &Folder| -> Result<()> {
         if args.sample_tokens > 0 {
             let text = folder.tokenizer.decode(&model.inference_copy()?.generate(&prompt, args.sample_tokens)?, false);
             println!("{when}: {:?}", text.map_err(Error::msg)?);
@@ -215,13 +217,13 @@ fn main() -> Result<()> {
         Ok(())
     };
 
-    show_sample("before", &model)?;
+    show_sample("before", &model, &folder)?;
     let trainable: usize = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
     println!("training {trainable} of {} parameters on {} sequences", model.parameter_count(), sequences.dim(0)?);
     let mut speeds = train(&model, &sequences, &args)?;
-    save(&mut model, &folder, out, &args)?;
+    save(&mut model, &mut folder, out, &args)?;
     println!("saved in {}", out.display());
-    show_sample("after", &model)?;
+    show_sample("after", &model, &folder)?;
 
     speeds.sort_by(f64::total_cmp);
     if let Some(median) = speeds.get(speeds.len() / 2) {

@@ -47,7 +47,8 @@ elementwise! {
     value(x) { root_of_softplus(x) }
     backward(x, grad) {
         let root = root_of_softplus(x);
-        let inner_slope = R::select(x.greater(20.0), 1.0, x.sigmoid());
+        // The threshold is treated as in `Softplus`.
+        let inner_slope = R::select(x.greater(20.0), 1.0, R::select(x.less(20.0), x, 20.0).sigmoid());
         grad * (R::select(x.less(PURELY_EXPONENTIAL), root, inner_slope / root) * 0.5)
     }
 }

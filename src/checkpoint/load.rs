@@ -33,13 +33,12 @@ impl Source {
     }
 
     /// A strict [`load_into`](Self::load_into), for a caller whose own caller can give no rules.
-    pub fn load_exactly(&self, targets: &[Named]) -> Result<()> {
-        let options = LoadOptions::default();
-        let matching = Matching::new(self, targets, &options)?;
+    pub fn load_without_hints(&self, targets: &[Named], options: &LoadOptions) -> Result<()> {
+        let matching = Matching::new(self, targets, options)?;
         if matching.fault_count() > 0 {
             return Err(file_error(&self.path, faults(&matching)));
         }
-        self.load_into(targets, &options).map(drop)
+        self.load_into(targets, options).map(drop)
     }
 
     /// The checks of [`load_into`](Self::load_into).

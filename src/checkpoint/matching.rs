@@ -66,6 +66,8 @@ impl<'a> Matching<'a> {
         matching.rename(&mut offers)?;
         matching.ignore(&mut offers);
         let forgiveness = matching.forgive(&mut offers, targets);
+        // The preset has renamed too.
+        matching.ignore(&mut offers);
         matching.transpose(&mut offers);
 
         let mut by_name = BTreeMap::new();

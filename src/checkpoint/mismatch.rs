@@ -37,19 +37,25 @@ pub fn faults(matching: &Matching) -> String {
 fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &LoadOptions) -> Vec<String> {
     let report = &matching.report;
     let mut hints = Vec::new();
-    let mut forgiving = options.clone();
-    forgiving.rules.push(LoadRule::Transformers);
     let faults = matching.fault_count();
-    let faults_left = Matching::new(source, targets, &forgiving).map_or(faults, |matching| matching.fault_count());
-    if faults_left < faults {
-        hints.push(format!("starting from LoadOptions::transformers() would mend {} of these", faults - faults_left));
+    let mended_by = |rule: LoadRule| {
+        let mut options = options.clone();
+        options.rules.push(rule);
+        Matching::new(source, targets, &options).map_or(0, |matching| faults.saturating_sub(matching.fault_count()))
+    };
+    let forgiven = mended_by(LoadRule::Transformers);
+    if forgiven > 0 {
+        hints.push(format!("starting from LoadOptions::transformers() would mend {forgiven} of these"));
     }
 
     let missing = Vec::from_iter(report.missing.iter().map(String::as_str));
     let unexpected = Vec::from_iter(report.unexpected.iter().map(String::as_str));
     let in_model = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()));
     let found = Vec::from_iter(report.loaded.iter().chain(&report.mismatched).map(String::as_str));
-    if let Some((rule, count)) = best_renaming(&unexpected, &missing) {
+    // A pair that matches mends two faults, and only one if their shapes differ.
+    if let Some((rule, count)) =
+        best_renaming(&unexpected, &missing).filter(|(rule, count)| mended_by(rule.clone()) > *count)
+    {
         hints.push(format!("LoadOptions' {rule} would match {count} more"));
     } else {
         let ignore = patterns(&unexpected, &in_model).into_iter().map(LoadRule::Ignore);

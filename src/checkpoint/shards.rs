@@ -22,6 +22,9 @@ pub fn write_shards(tensors: &[Named], folder: &Path, metadata: &BTreeMap<String
     {
         bail!("shards are saved in a folder, and this is the name of a file")
     }
+    if folder.join(WEIGHTS).is_dir() {
+        bail!("it holds a folder named {WEIGHTS}, which would hide the shards")
+    }
     let shards = split(tensors, limit);
     let names = free_names(folder, shards.len());
     let index = index(&shards, &names)?;

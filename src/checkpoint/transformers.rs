@@ -37,7 +37,7 @@ const HEADS: [&str; 14] = [
 /// The preset, fitted to one file and one model.
 pub struct Forgiveness<'a> {
     names: HashSet<&'a str>,
-    /// The paths of the model's layers that hold tensors.
+    /// The paths of the model's layers that hold tensors, themselves or below.
     layers: HashSet<&'a str>,
     pub prefix: Option<Renaming>,
 }
@@ -58,7 +58,8 @@ impl<'a> Forgiveness<'a> {
             }
             _ => None,
         };
-        Self { names, layers: in_model.iter().map(|name| layer_of(name)).collect(), prefix }
+        let layers = in_model.iter().flat_map(|name| name.match_indices('.').map(|(dot, _)| &name[..dot])).collect();
+        Self { names, layers, prefix }
     }
 
     /// The model's name for one of the file's that it lacks.
@@ -76,21 +77,24 @@ impl<'a> Forgiveness<'a> {
         if self.names.contains(name) {
             return false;
         }
+        let moved = self.moved(name);
+        let layers = Vec::from_iter([name].into_iter().chain(moved.as_deref()).map(layer_of));
+        if is_computed(name) {
+            return !layers.iter().any(|layer| self.is_a_real_bias(name, layer));
+        }
         let is_of_head = name.split('.').next().is_some_and(|first| HEADS.contains(&first));
         let is_of_pooler = name.split('.').take(2).any(|part| part == "pooler");
-        let is_of_known_layer = |name: &str| !layer_of(name).is_empty() && self.layers.contains(layer_of(name));
-        if is_of_known_layer(name) || self.moved(name).is_some_and(|name| is_of_known_layer(&name)) {
-            // A bias that the model's layer lacks would change the results.
-            return is_computed(name) && !name.ends_with(".bias");
-        }
-        is_computed(name) || is_of_head || is_of_pooler
+        (is_of_head || is_of_pooler) && !layers.iter().any(|layer| self.layers.contains(layer))
     }
 
     /// Whether a tensor of the model that the file lacks doesn't matter.
     pub fn excuses(&self, name: &str) -> bool {
-        let is_a_real_bias =
-            name.ends_with(".bias") && self.names.contains(format!("{}.weight", layer_of(name)).as_str());
-        is_computed(name) && !is_a_real_bias
+        is_computed(name) && !self.is_a_real_bias(name, layer_of(name))
+    }
+
+    /// GPT-2 calls its mask `bias`. Beside a weight, that name means what it says.
+    fn is_a_real_bias(&self, name: &str, layer: &str) -> bool {
+        name.ends_with(".bias") && self.names.contains(format!("{layer}.weight").as_str())
     }
 
     fn moved(&self, name: &str) -> Option<String> {

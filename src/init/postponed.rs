@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::collections::HashSet;
 
-use candle_core::Tensor;
+use candle_core::{Result, Tensor};
 
 use super::scheme::Init;
 use crate::random::Generator;
-use crate::tensor::{storage_address, with_value};
+use crate::tensor::{elements, storage_address, with_value};
 
 thread_local!(static POSTPONED: Cell<Option<Postponed>> = const { Cell::new(None) });
 
@@ -35,8 +35,14 @@ pub fn is_postponing() -> bool {
 }
 
 /// Whether `tensor` waits for a draw, after which any other fill of it must come.
-pub fn is_postponed(tensor: &Tensor) -> bool {
-    with_postponed(|postponed| postponed.storages.contains(&storage_address(tensor))).unwrap_or(false)
+pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
+    let is_listed = with_postponed(|postponed| postponed.storages.contains(&storage_address(tensor)));
+    if is_listed != Some(true) || tensor.elem_count() == 0 {
+        return Ok(false);
+    }
+    // It may have been loaded since.
+    let first = (0..tensor.rank()).try_fold(tensor.detach(), |part, dim| part.narrow(dim, 0, 1))?;
+    Ok(elements::<f32>(&first)?[0].is_nan())
 }
 
 pub fn postpone(init: &Init, target: &Tensor, generator: &mut Generator) {

@@ -75,7 +75,7 @@ impl Init {
 
     /// Overwrites a `Var`, or any contiguous tensor, in place: whatever holds it sees the new values.
     pub fn fill(&self, target: &Tensor, generator: &mut Generator) -> Result<()> {
-        if is_postponed(target) {
+        if is_postponed(target)? {
             self.check_for(target.shape(), target.dtype())?;
             postpone(self, target, generator);
             return Ok(());

@@ -65,8 +65,8 @@ pub(crate) enum Lora {
     #[default]
     None,
     Active(Box<Adapter>),
-    /// The weight holds the update. The adapter is outside the tree, so copies of the layer share it.
-    Merged(Arc<Adapter>),
+    /// The weight holds the update, and the adapter is outside the tree.
+    Merged(Box<Adapter>),
 }
 
 /// A low-rank update, whose layers have PEFT's names in the tree.
@@ -124,8 +124,8 @@ impl Linear {
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
     }
 
-    /// The forward pass, with an adapter's dropout in this mode.
-    pub(crate) fn forward_in(&self, x: &Tensor, training: bool) -> Result<Tensor> {
+    /// The forward pass, with a [LoRA](crate::lora) adapter's dropout in this mode. candle's `ModuleT` would drop the flag.
+    pub fn forward_t(&self, x: &Tensor, training: bool) -> Result<Tensor> {
         let Some(Adapter { dropout, down, up, scale, .. }) = self.active_adapter() else {
             return linear(x, &self.weight, self.bias());
         };
@@ -159,7 +159,7 @@ impl From<candle_nn::Linear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.forward_in(x, self.mode.is_training())
+        self.forward_t(x, self.mode.is_training())
     }
 }
 
@@ -183,6 +183,13 @@ impl Layer for Linear {
 
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
         if let Lora::Active(adapter) = &mut self.lora { adapter.named_children_mut() } else { Vec::new() }
+    }
+
+    fn unshare_hidden(&mut self) -> Result<()> {
+        if let Lora::Merged(adapter) = &mut self.lora {
+            *adapter = adapter.deep_clone()?;
+        }
+        Ok(())
     }
 
     fn own_settings(&self) -> String {

@@ -40,8 +40,7 @@ pub(super) fn adapters(model: &dyn Layer) -> Result<Vec<(String, &Linear, &Adapt
         let Some(linear) = layer.downcast_ref::<Linear>() else { continue };
         match &linear.lora {
             Lora::None => {}
-            Lora::Active(adapter) => adapters.push((path, linear, &**adapter)),
-            Lora::Merged(adapter) => adapters.push((path, linear, &**adapter)),
+            Lora::Active(adapter) | Lora::Merged(adapter) => adapters.push((path, linear, &**adapter)),
         }
     }
     if adapters.is_empty() {

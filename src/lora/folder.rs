@@ -10,7 +10,9 @@ use candle_core::{Result, Tensor, bail};
 use super::attach::adapters;
 use super::peft_config;
 use super::plan::{Plan, named_factors};
-use crate::checkpoint::{self, SaveOptions, Source, file_error, replace_with_json, staging_in, sync_folder};
+use crate::checkpoint::{
+    self, LoadOptions, SaveOptions, Source, file_error, replace_with_json, staging_in, sync_folder,
+};
 use crate::random::Generator;
 use crate::tensor::Named;
 use crate::tree::{Kind, Layer, join, tensors};
@@ -24,7 +26,8 @@ const PREFIX: &str = "base_model.model.";
 /// Attaches the adapters of a folder that PEFT or [`save`] wrote, ready to train, and freezes the rest of the model.
 ///
 /// The model's paths must be those of PEFT's base model. Loading is strict, and if it fails nothing changes. An option
-/// that this crate lacks, such as DoRA, is an error.
+/// that this crate lacks, such as DoRA, is an error. Embeddings that PEFT saved beside the adapters are loaded in place, so
+/// a clone of the model gets them too. The mode stays as it was: call [`eval`](Layer::eval) to predict.
 pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
     let config = folder.join(CONFIG);
@@ -50,7 +53,11 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     }
     let mut targets = Vec::from_iter(targets);
     targets.sort_by(|(first, _), (second, _)| first.cmp(second));
-    source.load_exactly(&targets)?;
+    // Beside the embeddings, it also saves both halves of its wrapper around any that are trained whole.
+    source.load_without_hints(
+        &targets,
+        &LoadOptions::default().ignore("*.original_module").ignore("*.modules_to_save"),
+    )?;
     plan.carry_out(model, overwritten)
 }
 

@@ -1,7 +1,6 @@
 //! Folds adapters into their weights, and takes them out again.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use candle_core::{Result, Tensor, Var, bail};
 
@@ -18,35 +17,56 @@ use crate::tree::{Layer, census, join};
 ///
 /// A weight that is tied can't take an update without another layer's taking it too, and is an error.
 pub fn merge(model: &mut dyn Layer) -> Result<()> {
-    check(model, |lora| matches!(lora, Lora::Active(_)), 1.0)?;
-    for_each_linear(model, |path, linear| {
-        let Some(adapter) = linear.active_adapter().cloned() else { return Ok(()) };
-        update(path, linear, &adapter, 1.0)?;
-        linear.lora = Lora::Merged(Arc::new(adapter));
-        Ok(())
-    })
+    turn(model, Direction::In)
 }
 
 /// Undoes [`merge`], by subtracting. Each weight may be off by a rounding of its dtype afterwards.
 ///
-/// The adapters are the same variables as before, unless the model was moved or copied meanwhile.
+/// The adapters are the same variables as before, unless the model was moved meanwhile.
 pub fn unmerge(model: &mut dyn Layer) -> Result<()> {
-    check(model, |lora| matches!(lora, Lora::Merged(_)), -1.0)?;
+    turn(model, Direction::Out)
+}
+
+/// Whether the updates go into the weights or out of them.
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    In,
+    Out,
+}
+
+impl Direction {
+    /// The layer's adapter, if it has yet to go this way.
+    fn pending(self, linear: &Linear) -> Option<&Adapter> {
+        match (self, &linear.lora) {
+            (Self::In, Lora::Active(adapter)) | (Self::Out, Lora::Merged(adapter)) => Some(adapter),
+            _ => None,
+        }
+    }
+}
+
+fn turn(model: &mut dyn Layer, direction: Direction) -> Result<()> {
+    check(model, direction)?;
     for_each_linear(model, |path, linear| {
-        let Lora::Merged(merged) = &linear.lora else { return Ok(()) };
-        let mut adapter = if Arc::strong_count(merged) > 1 { merged.deep_clone()? } else { Adapter::clone(merged) };
-        adapter.to_device(linear.weight().device())?;
+        let Some(adapter) = direction.pending(linear) else { return Ok(()) };
+        let mut weight = updated(linear, adapter, direction)?;
+        if linear.weight().is_variable() {
+            weight = Var::from_tensor(&weight)?.into_inner();
+        }
+        let mut adapter = Box::new(adapter.clone());
+        adapter.to_device(weight.device())?;
         adapter.set_training(linear.is_training());
-        update(path, linear, &adapter, -1.0)?;
-        linear.lora = Lora::Active(Box::new(adapter));
+
+        record_heir(&join(path, "weight"), linear.weight(), &weight);
+        linear.set_weight(weight);
+        linear.lora = if direction == Direction::In { Lora::Merged(adapter) } else { Lora::Active(adapter) };
         Ok(())
     })
 }
 
 /// All that can refuse comes before the first change. Keeping the new weights meanwhile would double the memory.
-fn check(model: &dyn Layer, is_to_change: impl Fn(&Lora) -> bool, sign: f64) -> Result<()> {
+fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     let mut changing = adapters(model)?;
-    changing.retain(|(_, linear, _)| is_to_change(&linear.lora));
+    changing.retain(|(_, linear, _)| direction.pending(linear).is_some());
     let weights: HashSet<String> = changing.iter().map(|(path, ..)| join(path, "weight")).collect();
     let census = census(model, |_| true);
     for tie in ties(&census.tensors) {
@@ -54,12 +74,12 @@ fn check(model: &dyn Layer, is_to_change: impl Fn(&Lora) -> bool, sign: f64) -> 
         let Some(name) = names.iter().find(|name| weights.contains(**name)) else { continue };
         let outside = census.tied_outside.get(*name);
         if names.len() > 1 || outside.is_some() {
-            let names = outside.cloned().unwrap_or_else(|| listing(&names));
+            let names = outside.map_or_else(|| listing(&names), |tie| tie.names.clone());
             bail!("lora: {name} can't take its adapter's update, because it is tied ({names})")
         }
     }
     for (path, linear, adapter) in changing {
-        if first_not_finite(&[&updated(linear, adapter, sign)?])?.is_some() {
+        if first_not_finite(&[&updated(linear, adapter, direction)?])?.is_some() {
             bail!(
                 "lora: with its adapter's update, {path}.weight would not be finite in {}",
                 linear.weight().dtype().as_str()
@@ -69,18 +89,9 @@ fn check(model: &dyn Layer, is_to_change: impl Fn(&Lora) -> bool, sign: f64) -> 
     Ok(())
 }
 
-fn updated(linear: &Linear, adapter: &Adapter, sign: f64) -> Result<Tensor> {
+fn updated(linear: &Linear, adapter: &Adapter, direction: Direction) -> Result<Tensor> {
     let weight = linear.weight();
     let beside_weight = |factor: &Linear| transfer(&factor.weight().detach(), weight.device());
-    updated_weight(weight, &beside_weight(&adapter.down)?, &beside_weight(&adapter.up)?, sign * adapter.scale)
-}
-
-fn update(path: &str, linear: &mut Linear, adapter: &Adapter, sign: f64) -> Result<()> {
-    let mut weight = updated(linear, adapter, sign)?;
-    if linear.weight().is_variable() {
-        weight = Var::from_tensor(&weight)?.into_inner();
-    }
-    record_heir(&join(path, "weight"), linear.weight(), &weight);
-    linear.set_weight(weight);
-    Ok(())
+    let scale = if direction == Direction::In { adapter.scale } else { -adapter.scale };
+    updated_weight(weight, &beside_weight(&adapter.down)?, &beside_weight(&adapter.up)?, scale)
 }

@@ -5,6 +5,16 @@ use crate::config::{Checked, Json, Setting, expected, options, require};
 /// Far above any that is used, and low enough to be allocated.
 const MAX_RANK: usize = 1 << 16;
 
+/// PEFT's tasks, each with the names that its head may have.
+const TASKS: [(&str, &[&str]); 6] = [
+    ("CAUSAL_LM", &[]),
+    ("FEATURE_EXTRACTION", &[]),
+    ("QUESTION_ANS", &["qa_outputs"]),
+    ("SEQ_2_SEQ_LM", &[]),
+    ("SEQ_CLS", &["classifier", "score"]),
+    ("TOKEN_CLS", &["classifier", "score"]),
+];
+
 options! {
     /// The options of [`attach`](super::attach), as PEFT's `LoraConfig` has them.
     LoraOptions(
@@ -23,7 +33,7 @@ options! {
         fan_in_fan_out: bool = false,
         /// The endings of the paths of layers that are trained whole and saved with the adapters, such as a new head.
         modules_to_save: Vec<String> = Vec::new(),
-        /// What PEFT's `AutoPeftModel` reads to choose a class, such as `CAUSAL_LM`.
+        /// One of PEFT's tasks, such as `CAUSAL_LM`. As there, one that has a new head adds it to the `modules_to_save`.
         task_type: Option<String> as impl Into<String> => Some = None,
         /// Where PEFT's `AutoPeftModel` finds the base model.
         base_model_name_or_path: Option<String> as impl Into<String> => Some = None,
@@ -34,10 +44,19 @@ options! {
         require!((0.0..=1.0).contains(&lora_dropout), lora_dropout, "from 0 to 1");
         require!(target_modules != TargetModules::Names(Vec::new()), target_modules, "at least one name");
         require!(!modules_to_save.iter().any(String::is_empty), modules_to_save, "names that aren't empty");
+        let tasks = TASKS.map(|(task, _)| task);
+        require!(task_type.as_deref().is_none_or(|task| tasks.contains(&task)), task_type, "one of {}", tasks.join(", "));
     }
 }
 
 impl LoraOptions {
+    /// The endings of the paths of the layers that are trained whole.
+    pub(super) fn saved_endings(&self) -> impl Iterator<Item = &str> {
+        let heads =
+            TASKS.iter().filter(|(task, _)| self.task_type.as_deref() == Some(task)).flat_map(|(_, heads)| *heads);
+        self.modules_to_save.iter().map(String::as_str).chain(heads.copied())
+    }
+
     pub(super) fn scale(&self) -> f64 {
         let rank = self.r as f64;
         self.lora_alpha / if self.use_rslora { rank.sqrt() } else { rank }

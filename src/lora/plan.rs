@@ -12,7 +12,7 @@ use crate::init::Init;
 use crate::layer::{Adapter, AdapterOrigin, Linear, LinearOptions, Lora};
 use crate::random::Generator;
 use crate::tensor::{Named, check_float, compute_dtype};
-use crate::tree::{Kind, Layer, MemberMut, census, join, tensors, unshare};
+use crate::tree::{Kind, Layer, MemberMut, join, tensors, unshare};
 
 pub struct Plan {
     options: LoraOptions,
@@ -42,7 +42,7 @@ impl Plan {
         let adapted = targets::adapted(model, &options.target_modules, &saved_whole)?;
         let mut options = options.clone();
         if options.target_modules == TargetModules::AllLinear {
-            options.target_modules = Vec::from_iter(adapted.iter().map(|(path, _)| path)).into();
+            options.target_modules = targets::exactly(model, adapted.iter().map(|(path, _)| path.as_str()).collect());
         }
 
         let mut copies = Vec::new();
@@ -93,10 +93,7 @@ impl Plan {
                 linear.lora = Lora::Active(Box::new(adapter));
             }
             Ok(())
-        })?;
-        // The copies' layers learn that they are tied no more.
-        census(model, |_| true);
-        Ok(())
+        })
     }
 }
 
@@ -119,10 +116,11 @@ impl Factors {
         let down = build(down)?;
         let up = build(up.init(Init::Zeros))?;
 
-        let mut dropout = None;
-        if options.lora_dropout > 0.0 {
-            dropout.insert(Dropout::new(DropoutOptions::default().p(options.lora_dropout))?).reset(generator)?;
+        if options.lora_dropout == 0.0 {
+            return Ok(Self { down, up, dropout: None });
         }
-        Ok(Self { down, up, dropout })
+        let mut dropout = Dropout::new(DropoutOptions::default().p(options.lora_dropout))?;
+        dropout.reset(generator)?;
+        Ok(Self { down, up, dropout: Some(dropout) })
     }
 }

@@ -1,7 +1,9 @@
 //! Finds the layers that the options name, as PEFT does.
 
+use std::collections::HashSet;
+
 use candle_core::{Result, bail};
-use fancy_regex::Regex;
+use fancy_regex::{Regex, escape};
 
 use super::options::{LoraOptions, TargetModules};
 use crate::config::listing;
@@ -15,7 +17,7 @@ pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> Vec<String> {
     let mut paths: Vec<String> = Vec::new();
     for (path, _) in model.named_modules() {
         let is_within_last = paths.last().is_some_and(|last| holds(last, &path));
-        if !is_within_last && options.modules_to_save.iter().any(|ending| path.ends_with(ending)) {
+        if !is_within_last && options.saved_endings().any(|ending| path.ends_with(ending)) {
             paths.push(path);
         }
     }
@@ -68,6 +70,19 @@ pub fn adapted<'a>(
     Ok(adapted)
 }
 
+/// Targets that choose exactly these paths, in PEFT too.
+pub fn exactly(model: &dyn Layer, paths: Vec<&str>) -> TargetModules {
+    let chosen: HashSet<&str> = paths.iter().copied().collect();
+    let is_caught_too = |(path, _): &Module| {
+        let mut endings = path.match_indices('.').map(|(dot, _)| &path[dot + 1..]);
+        !chosen.contains(path.as_str()) && endings.any(|ending| chosen.contains(ending))
+    };
+    if model.named_modules().iter().any(is_caught_too) {
+        return TargetModules::Regex(Vec::from_iter(paths.into_iter().map(escape)).join("|"));
+    }
+    paths.into()
+}
+
 fn is_linear(layer: &dyn Layer) -> bool {
     layer.downcast_ref::<Linear>().is_some() || layer.downcast_ref::<candle_nn::Linear>().is_some()
 }
@@ -78,7 +93,7 @@ fn ends_in(path: &str, parts: &str) -> bool {
 
 fn by_names(modules: &[Module], names: &[String]) -> Result<Vec<bool>> {
     if let Some(name) = names.iter().find(|name| !modules.iter().any(|(path, _)| ends_in(path, name))) {
-        bail!("target_modules: {name:?} matches no layer; {}", choices(modules))
+        bail!("target_modules: {name:?} matches no layer, so correct or remove it; {}", choices(modules))
     }
     Ok(modules.iter().map(|(path, _)| names.iter().any(|name| ends_in(path, name))).collect())
 }

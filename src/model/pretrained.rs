@@ -1,5 +1,6 @@
 //! Builds a model in order to load it.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
@@ -8,7 +9,7 @@ use candle_core::{Result, Tensor, bail};
 use crate::checkpoint::{LoadOptions, LoadReport, Source};
 use crate::init::{PostponedDraw, postponing};
 use crate::random::Generator;
-use crate::tensor::{covers, elements, storage_address};
+use crate::tensor::{covers, download, elements, storage_address};
 use crate::tree::{Layer, census, load_after};
 
 /// Builds a model and loads a checkpoint into it, without drawing the weights that the checkpoint has.
@@ -47,10 +48,9 @@ pub fn build_for<L: Layer>(
 
     let loaded: HashSet<&String> = report.loaded.iter().collect();
     for (name, tensor) in census(model.as_layer(), |_| true).tensors {
-        if !loaded.contains(&name) && tensor.dtype().is_float() && elements::<f32>(&tensor)?.iter().any(|x| x.is_nan())
-        {
+        if !loaded.contains(&name) && tensor.dtype().is_float() && count_nan(&tensor)? > 0 {
             bail!(
-                "{name} was neither loaded nor initialised: it is a copy of a weight that wasn't drawn yet; \
+                "{name} was neither loaded nor initialised: it is a copy of a weight that wasn't drawn yet, or was only partly set; \
                  cast, move or copy the model after `build_and_load`"
             )
         }
@@ -61,10 +61,30 @@ pub fn build_for<L: Layer>(
 fn draw_the_rest(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result<()> {
     let by_storage: HashMap<usize, &Tensor> =
         overwritten.into_iter().map(|tensor| (storage_address(tensor), tensor)).collect();
+    let mut is_blank = HashMap::new();
     for PostponedDraw { init, target, seed } in draws {
-        if !by_storage.get(&storage_address(&target)).is_some_and(|whole| covers(whole, &target)) {
+        let storage = storage_address(&target);
+        if by_storage.get(&storage).is_some_and(|whole| covers(whole, &target)) {
+            continue;
+        }
+        // A storage's first draw is of all of it. The closure may have loaded that from another file.
+        if let Entry::Vacant(unseen) = is_blank.entry(storage) {
+            unseen.insert(count_nan(&target)? == target.elem_count());
+        }
+        if is_blank[&storage] {
             init.fill(&target, &mut Generator::new(seed))?;
         }
     }
     Ok(())
+}
+
+fn count_nan(tensor: &Tensor) -> Result<usize> {
+    const RUN: usize = 1 << 17;
+    let flat = download(&tensor.detach())?.flatten_all()?;
+    let mut count = 0;
+    for start in (0..flat.elem_count()).step_by(RUN) {
+        let run = flat.narrow(0, start, RUN.min(flat.elem_count() - start))?;
+        count += elements::<f32>(&run)?.iter().filter(|value| value.is_nan()).count();
+    }
+    Ok(count)
 }

@@ -85,8 +85,8 @@ impl Sequential {
                 // `forward_t` would give all its layers one mode.
                 nested.run(&x, mode)?
             } else if let Some(linear) = layer.downcast_ref::<Linear>() {
-                // `forward_t` would drop the mode, which an adapter needs.
-                linear.forward_in(&x, training)?
+                // candle's `forward_t` would drop the mode, which an adapter needs.
+                linear.forward_t(&x, training)?
             } else {
                 forward_of_stock(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?
             };

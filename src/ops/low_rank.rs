@@ -7,6 +7,14 @@ use crate::autograd::{Op, Term, Terms, prefers_stock_ops};
 use crate::backend::{add, cast, dense, product, reshaped, scaled, stock_matmul, sum_columns, sum_of_products};
 use crate::tensor::{check_float, check_same_device, check_same_dtype, compute_dtype};
 
+// The op's inputs, in order.
+const X: usize = 0;
+const WEIGHT: usize = 1;
+const INPUT: usize = 2;
+const DOWN: usize = 3;
+const UP: usize = 4;
+const BIAS: usize = 5;
+
 /// `scale · input · downᵀ · upᵀ`.
 pub struct Update<'a> {
     /// The layer's input, after any dropout.
@@ -16,7 +24,7 @@ pub struct Update<'a> {
     pub scale: f64,
 }
 
-/// `x · weightᵀ + bias + update`, whose factors may be of a wider dtype than the rest. The sum is rounded once.
+/// `x · weightᵀ + bias + update`, whose factors may be of a wider dtype than the rest. The CPU rounds the sum once.
 pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update: Update) -> Result<Tensor> {
     const NAME: &str = "linear with LoRA";
     let Update { input, down, up, scale } = update;
@@ -43,10 +51,10 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
     let y = sum_of_products([&x_rows, &weight.t()?], bias, [&hidden, &up.t()?])?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
-    let [wants_x, wants_input, wants_up] = [0, 2, 4].map(|index| op.wants(index));
-    let for_weight = op.wants(1).then_some(x_rows);
-    let for_down = op.wants(3).then_some(input_rows);
-    let wants_bias = bias.map(|_| op.wants(5));
+    let [wants_x, wants_input, wants_up] = [X, INPUT, UP].map(|index| op.wants(index));
+    let for_weight = op.wants(WEIGHT).then_some(x_rows);
+    let for_down = op.wants(DOWN).then_some(input_rows);
+    let wants_bias = bias.map(|_| op.wants(BIAS));
     op.record(y, move |grad| {
         let grad = reshaped(&grad, (rows, out_features))?;
         let wide_grad = dense(&grad, wide)?;
@@ -57,23 +65,23 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
             shape: shape.clone(),
         };
 
-        let mut terms: Terms = Vec::from_iter((0..5).map(|_| None));
+        let mut terms: Terms = Vec::from_iter((X..BIAS).map(|_| None));
         if wants_x {
-            terms[0] = Some(term(grad.clone(), &weight, &x_shape));
+            terms[X] = Some(term(grad.clone(), &weight, &x_shape));
         }
         if let Some(x_rows) = &for_weight {
-            terms[1] = Some(term(grad.t()?, x_rows, weight.shape()));
+            terms[WEIGHT] = Some(term(grad.t()?, x_rows, weight.shape()));
         }
         if wants_input && wide == grad.dtype() {
-            terms[2] = Some(term(of_hidden.clone(), &down, &x_shape));
+            terms[INPUT] = Some(term(of_hidden.clone(), &down, &x_shape));
         } else if wants_input {
-            terms[2] = Some(cast(&product(&of_hidden, &down)?, grad.dtype())?.with_shape(&x_shape).into());
+            terms[INPUT] = Some(cast(&product(&of_hidden, &down)?, grad.dtype())?.with_shape(&x_shape).into());
         }
         if let Some(input_rows) = &for_down {
-            terms[3] = Some(term(of_hidden.t()?, &dense(input_rows, wide)?, down.shape()));
+            terms[DOWN] = Some(term(of_hidden.t()?, &dense(input_rows, wide)?, down.shape()));
         }
         if wants_up {
-            terms[4] = Some(term(wide_grad.t()?, &hidden, up.shape()));
+            terms[UP] = Some(term(wide_grad.t()?, &hidden, up.shape()));
         }
         match wants_bias {
             Some(true) => terms.push(Some(sum_columns(&grad, grad.dtype())?.into())),

@@ -34,18 +34,35 @@ fn overlapping(indexes: Vec<usize>, tensors: &[Named]) -> Vec<Vec<usize>> {
     if indexes.len() == 1 {
         return vec![indexes];
     }
-    let mut groups: Vec<(Vec<Footprint>, Vec<usize>)> = Vec::new();
-    for index in indexes {
-        let footprint = Footprint::of(&tensors[index].1);
-        if let Some((_, members)) = groups.iter_mut().find(|(known, _)| known.contains(&footprint)) {
-            members.push(index);
+    let mut placed = Vec::from_iter(indexes.into_iter().map(|index| (Footprint::of(&tensors[index].1), index)));
+    placed.sort_by_key(|(footprint, _)| footprint.start);
+    let mut finished = Vec::new();
+    let mut open: Vec<Group> = Vec::new();
+    for (footprint, index) in placed {
+        finished
+            .extend(open.extract_if(.., |group| group.footprints.iter().all(|known| known.end() <= footprint.start)));
+        if let Some(group) = open.iter_mut().find(|group| group.footprints.iter().any(|known| known.covers(&footprint)))
+        {
+            group.indexes.push(index);
             continue;
         }
-        let met = groups.extract_if(.., |(known, _)| known.iter().any(|other| other.may_meet(&footprint)));
-        let (footprints, members): (Vec<_>, Vec<_>) = met.unzip();
-        groups.push(([footprints.concat(), vec![footprint]].concat(), [members.concat(), vec![index]].concat()));
+        let mut joined = Group::default();
+        for group in open.extract_if(.., |group| group.footprints.iter().any(|known| known.may_meet(&footprint))) {
+            joined.footprints.extend(group.footprints);
+            joined.indexes.extend(group.indexes);
+        }
+        joined.footprints.push(footprint);
+        joined.indexes.push(index);
+        open.push(joined);
     }
-    groups.into_iter().map(|(_, members)| members).collect()
+    finished.into_iter().chain(open).map(|group| group.indexes).collect()
+}
+
+#[derive(Default)]
+struct Group {
+    /// Together they cover all the members.
+    footprints: Vec<Footprint>,
+    indexes: Vec<usize>,
 }
 
 impl<'a> Tie<'a> {
@@ -74,6 +91,11 @@ impl<'a> Tie<'a> {
     /// Where the members are in the list that they came from.
     pub fn indexes(&self) -> impl Iterator<Item = usize> {
         self.members.iter().map(|&(index, _)| index)
+    }
+
+    /// Whether some member is more than a clone of the base.
+    pub fn has_views(&self) -> bool {
+        self.members().any(|(_, member)| member.layout() != self.base.1.layout())
     }
 
     /// The base, and any member that reaches outside it.

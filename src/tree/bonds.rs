@@ -10,8 +10,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::config::listing;
 use crate::tensor::{Named, ties};
 
-/// The names of its holders, as the tree that tied them has them.
-type Bond = Arc<String>;
+type Bond = Arc<TieFacts>;
+
+/// A tie, as the tree that holds all of it saw it.
+#[derive(Clone)]
+pub struct TieFacts {
+    pub names: String,
+    pub has_views: bool,
+}
 
 /// One layer's bonds, by the names of its tensors.
 #[doc(hidden)]
@@ -54,15 +60,15 @@ impl Holder<'_> {
 }
 
 /// Bonds the tied ones among a whole tree's `tensors`, each of which has an entry in `holders`. Gives, by the name of
-/// each tensor that is tied to one outside the tree, the names in that tie.
-pub fn renew(tensors: &[Named], holders: &[Option<Holder>]) -> HashMap<String, String> {
-    let mut found: HashMap<*const String, usize> = HashMap::new();
+/// each tensor that is tied to one outside the tree, the facts of that tie.
+pub fn renew(tensors: &[Named], holders: &[Option<Holder>]) -> HashMap<String, TieFacts> {
+    let mut found: HashMap<*const TieFacts, usize> = HashMap::new();
     for address in holders.iter().flatten().filter_map(|holder| holder.read(Arc::as_ptr)) {
         *found.entry(address).or_default() += 1;
     }
-    let names_if_outside = |bond: &Bond| {
+    let facts_if_outside = |bond: &Bond| {
         let inside = found.get(&Arc::as_ptr(bond)).copied().unwrap_or(0);
-        (inside < Arc::strong_count(bond)).then(|| bond.to_string())
+        (inside < Arc::strong_count(bond)).then(|| TieFacts::clone(bond))
     };
 
     let mut outside = HashMap::new();
@@ -70,9 +76,12 @@ pub fn renew(tensors: &[Named], holders: &[Option<Holder>]) -> HashMap<String, S
     for tie in ties(tensors) {
         let names = || tie.members().map(|(name, _)| name);
         let held = Vec::from_iter(tie.indexes().filter_map(|index| holders[index].as_ref()));
-        match held.iter().find_map(|holder| holder.read(names_if_outside).flatten()) {
-            Some(all_names) => outside.extend(names().map(|name| (name.clone(), all_names.clone()))),
-            None if held.len() > 1 => inside.push((held, Some(Arc::new(listing(&Vec::from_iter(names())))))),
+        match held.iter().find_map(|holder| holder.read(facts_if_outside).flatten()) {
+            Some(facts) => outside.extend(names().map(|name| (name.clone(), facts.clone()))),
+            None if held.len() > 1 => {
+                let facts = TieFacts { names: listing(&Vec::from_iter(names())), has_views: tie.has_views() };
+                inside.push((held, Some(Arc::new(facts))));
+            }
             None => inside.push((held, None)),
         }
     }

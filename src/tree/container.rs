@@ -1,6 +1,6 @@
 //! A layer whose members are chosen at run time.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use candle_core::{Result, Tensor, Var, bail};
 
@@ -15,7 +15,7 @@ use super::node::FieldKind;
 pub struct Container {
     tensors: Vec<(String, Tensor, FieldKind)>,
     modules: Vec<(String, Box<dyn Layer>)>,
-    places: HashMap<String, Place>,
+    places: BTreeMap<String, Place>,
     mode: Mode,
 }
 
@@ -61,11 +61,14 @@ impl Container {
     pub fn unregister_module(&mut self, name: &str) -> Result<Box<dyn Layer>> {
         let Some(&Place::Module(index)) = self.places.get(name) else { bail!("no module is registered as {name:?}") };
         self.places.remove(name);
-        let (_, layer) = self.modules.remove(index);
-        for (index, (name, _)) in self.modules.iter().enumerate().skip(index) {
-            self.places.insert(name.clone(), Place::Module(index));
+        for place in self.places.values_mut() {
+            if let Place::Module(later) = place
+                && *later > index
+            {
+                *later -= 1;
+            }
         }
-        Ok(layer)
+        Ok(self.modules.remove(index).1)
     }
 
     /// The child of this name.
@@ -74,7 +77,7 @@ impl Container {
         Some(&*self.modules[index].1)
     }
 
-    /// The child of this name, mutably. [`get_disjoint_mut`](Layer::get_disjoint_mut) gives several at once.
+    /// The child of this name, mutably. [`modules_at_mut`](Layer::modules_at_mut) gives several at once.
     pub fn module_mut(&mut self, name: &str) -> Option<&mut dyn Layer> {
         let &Place::Module(index) = self.places.get(name)? else { return None };
         Some(&mut *self.modules[index].1)

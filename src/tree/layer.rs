@@ -157,6 +157,12 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.wrapped()?.bonds()
     }
 
+    /// Copies any tensors that the layer holds outside the tree.
+    #[doc(hidden)]
+    fn unshare_hidden(&mut self) -> Result<()> {
+        self.wrapped_mut().map_or(Ok(()), Layer::unshare_hidden)
+    }
+
     /// The next call as an elementwise formula, if the layer is one. It counts as that call.
     #[doc(hidden)]
     fn next_call(&self, training: bool) -> Option<Unary> {
@@ -232,12 +238,12 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     /// ```
     /// # use candle_layers::{Dropout, Layer, Sequential};
     /// let mut model = Sequential::new().with(Dropout::default()).with(Sequential::new().with(Dropout::default()));
-    /// let [first, inner] = model.get_disjoint_mut(["0", "1.0"])?;
+    /// let [first, inner] = model.modules_at_mut(["0", "1.0"])?;
     /// inner.eval();
     /// first.set_training(inner.is_training());
     /// # Ok::<(), candle_core::Error>(())
     /// ```
-    fn get_disjoint_mut<const N: usize>(&mut self, paths: [&str; N]) -> Result<[&mut dyn Layer; N]>
+    fn modules_at_mut<const N: usize>(&mut self, paths: [&str; N]) -> Result<[&mut dyn Layer; N]>
     where
         Self: Sized,
     {
@@ -434,6 +440,10 @@ impl node::Node for dyn Layer {
         Layer::bonds(self)
     }
 
+    fn unshare_hidden(&mut self) -> Result<()> {
+        Layer::unshare_hidden(self)
+    }
+
     fn boxed(&self) -> Box<Self> {
         AsLayer::boxed(self)
     }
@@ -469,10 +479,10 @@ impl node::Node for dyn Layer {
         })
     }
 
-    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&str, &mut Tensor)) -> Result<()> {
-        self.visit_mut(&mut |name, member| {
+    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) -> Result<()> {
+        self.visit_mut(&mut |_, member| {
             if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member {
-                visitor(name, tensor);
+                visitor(tensor);
             }
             Ok(())
         })

@@ -28,11 +28,12 @@ pub trait Node {
     fn stream(&self) -> Option<&Stream>;
     fn stream_mut(&mut self) -> Option<&mut Stream>;
     fn bonds(&self) -> Option<&Bonds>;
+    fn unshare_hidden(&mut self) -> Result<()>;
     fn boxed(&self) -> Box<Self>;
 
     fn own_children(&self) -> Vec<(String, &Self)>;
     fn own_children_mut(&mut self) -> Vec<(String, &mut Self)>;
     fn own_tensors(&self) -> Vec<(String, Tensor, FieldKind)>;
     fn visit_children_mut(&mut self, visitor: ChildVisitor<Self>) -> Result<()>;
-    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&str, &mut Tensor)) -> Result<()>;
+    fn visit_tensors_mut(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) -> Result<()>;
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 
+use super::bonds::TieFacts;
 use super::node::Node;
 use super::walk::{self, Census, Kind};
 use crate::random::Stream;
@@ -21,7 +22,9 @@ fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tie) -> Result<Repla
     let replacements = gather(&tensors, change)?;
     let changes = tensors.iter().filter_map(|(name, old)| Some((name, old, replacements.get(&old.id())?)));
     for (name, old, new) in changes.clone() {
-        if let Some(names) = tied_outside.get(name).filter(|_| storage_address(old) != storage_address(new)) {
+        let Some(TieFacts { names, has_views }) = tied_outside.get(name) else { continue };
+        // A view outside would go on tracking a variable that no layer holds.
+        if storage_address(old) != storage_address(new) || *has_views && old.is_variable() {
             bail!(
                 "{name} is tied to a tensor outside this {} ({names}), and would come apart from it; \
                  call this on the model that holds both, or on a `deep_clone`",
@@ -50,7 +53,7 @@ fn replace<N: Node + ?Sized>(layer: &mut N, replacements: &Replacements) -> Resu
         return Ok(());
     }
     let mut swap = |_: &str, layer: &mut N| {
-        layer.visit_tensors_mut(&mut |_, tensor| {
+        layer.visit_tensors_mut(&mut |tensor| {
             if let Some(new) = replacements.get(&tensor.id()) {
                 *tensor = new.clone();
             }
@@ -116,7 +119,9 @@ pub fn set_trainable<N: Node + ?Sized>(layer: &mut N, path: &str, trainable: boo
         } else if base.is_variable() {
             changing.map(|member| Ok((member.1.id(), tie.view_like(member, base)?))).collect()
         } else {
-            moved_to(tie, base.clone(), |(name, _)| parameters.contains(name))
+            // By id, as a buffer may be the very tensor that a parameter is.
+            let thawing: HashSet<TensorId> = changing.map(|(_, member)| member.id()).collect();
+            moved_to(tie, base.clone(), |(_, member)| thawing.contains(&member.id()))
         }
     })
 }
@@ -130,6 +135,7 @@ pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
     replace(layer, &replacements)?;
     let mut copies = HashMap::new();
     walk::apply(layer, "", &mut |_, layer| {
+        layer.unshare_hidden()?;
         if let Some(stream) = layer.stream_mut() {
             // The original is kept so that no other stream can take its address.
             let (_, copy) =

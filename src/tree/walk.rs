@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use candle_core::Result;
 
-use super::bonds::{self, Holder};
+use super::bonds::{self, Holder, TieFacts};
 use super::node::{ChildVisitor, FieldKind, Node};
 use crate::tensor::{Named, ties};
 
@@ -52,8 +52,8 @@ pub fn has_ties<N: Node + ?Sized>(layer: &N) -> bool {
 pub struct Census {
     pub tensors: Vec<Named>,
     kinds: Vec<FieldKind>,
-    /// For each tensor that is known to be tied to one outside the tree, the names in that tie.
-    pub tied_outside: HashMap<String, String>,
+    /// By the name of each tensor that is known to be tied to one outside the tree.
+    pub tied_outside: HashMap<String, TieFacts>,
 }
 
 /// Taking it tells the layers of their ties.

@@ -17,6 +17,8 @@ CASES = {
     "names": {"target_modules": ["up", "blocks.1.down"], "r": 2, "lora_alpha": 5, "lora_dropout": 0.25},
     "regex": {"target_modules": r"(?!.*\.0\.).*\.(up|down)", "r": 3, "use_rslora": True},
     "all-linear": {"target_modules": "all-linear", "r": 1, "modules_to_save": ["norm", "head"]},
+    "embeddings": {"target_modules": ["up"], "modules_to_save": ["embed", "head"]},
+    "tied-head": {"target_modules": ["head"]},
 }
 
 
@@ -40,6 +42,12 @@ class Model(nn.Module):
         self.norm = nn.LayerNorm(4)
         self.head = nn.Linear(4, 5, bias=False)
         self.head.weight = self.embed.weight
+
+    def get_input_embeddings(self):
+        return self.embed
+
+    def get_output_embeddings(self):
+        return self.head
 
     def forward(self, ids):
         return self.head(self.norm(self.blocks(self.embed(ids))))
@@ -69,7 +77,7 @@ def write(folder):
         answers = {f"initial/{name}": parameter.detach().clone() for name, parameter in trained(model).items()}
         for parameter in trained(model).values():
             parameter.data.normal_(std=0.5)
-        model.save_pretrained(folder / case)
+        model.save_pretrained(folder / case, save_embedding_layers=case in ("embeddings", "tied-head"))
         (folder / case / "README.md").unlink()
 
         y = model.double()(IDS)

@@ -165,7 +165,7 @@ fn every_half_is_within_one_ulp() -> Result<()> {
                     let is_right = if x.is_nan() {
                         actual.is_nan()
                     } else {
-                        format.ulps(actual, exact(x.clamp(-1e60, 1e60))) <= 1.0
+                        format.ulps(actual, exact(x.clamp(-1e80, 1e80))) <= 1.0
                     };
                     ensure!(
                         is_right,

@@ -58,7 +58,9 @@ fn infinities_give_the_limit_and_nan_gives_nan() -> Result<()> {
         for row in ELEMENTWISE {
             let limit = |y: f64| if y.abs() > 1e40 { y * INF } else { y };
             for (actual, exact) in run(&row.activation(), &x, 1.0)?.iter().zip([row.value, row.slope]) {
-                let expected = [limit(exact(1e60)), limit(exact(-1e60)), f64::NAN];
+                // A square root takes longer to get there.
+                let far = if row.json.contains("sqrt") { 1e250 } else { 1e60 };
+                let expected = [limit(exact(far)), limit(exact(-far)), f64::NAN];
                 check_close(actual, &expected, 2.0 * epsilon(dtype), 1e-100)
                     .with_context(|| format!("{}, {dtype:?}", row.json))?;
             }

@@ -16,7 +16,7 @@ use crate::common::*;
 use crate::{CPU, network, snapshot};
 
 const FOLDER: &str = "tests/data/peft";
-const CASES: [&str; 3] = ["names", "regex", "all-linear"];
+const CASES: [&str; 5] = ["names", "regex", "all-linear", "embeddings", "tied-head"];
 
 #[derive(Clone)]
 struct Block {
@@ -96,6 +96,8 @@ fn options_of(case: &str) -> LoraOptions {
     match case {
         "names" => LoraOptions::new(["up", "blocks.1.down"]).r(2).lora_alpha(5.0).lora_dropout(0.25),
         "regex" => LoraOptions::new(r"(?!.*\.0\.).*\.(up|down)").r(3).use_rslora(true),
+        "embeddings" => LoraOptions::new(["up"]).modules_to_save(vec!["embed".into(), "head".into()]),
+        "tied-head" => LoraOptions::new(["head"]),
         _ => LoraOptions::new(TargetModules::AllLinear).r(1).modules_to_save(vec!["norm".into(), "head".into()]),
     }
 }
@@ -205,6 +207,7 @@ fn merging_keeps_the_outputs_and_can_be_undone() -> Result<()> {
         let mut copy = model.deep_clone()?;
         lora::unmerge(&mut copy)?;
         assert!(copy.trained().values().all(|tensor| !variables.contains(&tensor.id())));
+        let _alive = model.inference_copy()?;
         lora::unmerge(&mut model)?;
         check_near(&model.run()?, expected, dtype)?;
         assert_eq!(Vec::from_iter(model.trained().values().map(Tensor::id)), variables);
@@ -287,6 +290,7 @@ fn a_target_that_cannot_be_adapted_is_an_error() -> Result<()> {
         (LoraOptions::new("up"), "whole path"),
         (LoraOptions::new("(up"), "not a usable regular expression"),
         (LoraOptions::new(["embed"]), "embed is of type Embedding"),
+        (LoraOptions::new(["up"]).task_type("causal_lm"), "CAUSAL_LM"),
         (LoraOptions::new(["up"]).r(0), "r: must be"),
         (LoraOptions::new(Vec::<String>::new()), "at least one name"),
         (LoraOptions::new(["up"]).modules_to_save(vec!["score".into()]), "\"score\" matches no layer"),
@@ -302,6 +306,50 @@ fn a_target_that_cannot_be_adapted_is_an_error() -> Result<()> {
     let mut chain = network(0, DType::F32, CPU);
     lora::attach(&mut chain, &LoraOptions::new("all-linear"), &mut Generator::new(0))?;
     assert!(chain.named_parameters().iter().all(|(name, tensor)| tensor.is_variable() == name.contains("lora_")));
+    Ok(())
+}
+
+#[test]
+fn all_linear_is_saved_so_that_it_chooses_the_same_layers_again() -> Result<()> {
+    let folder = tempdir()?;
+    let linear = || LinearOptions::new(2, 2).build(DType::F32, CPU, &mut Generator::new(0));
+    let base = Sequential::new().with(linear()?).with(Sequential::new().with(ReLU::default()).with(linear()?));
+    let mut model = base.clone();
+    lora::attach(&mut model, &LoraOptions::new("all-linear"), &mut Generator::new(0))?;
+    lora::save(&model, folder.path())?;
+    let mut loaded = base;
+    lora::load(&mut loaded, folder.path())?;
+    assert_eq!(snapshot(&loaded), snapshot(&model));
+    Ok(())
+}
+
+#[test]
+fn a_classifying_task_trains_its_head_whole() -> Result<()> {
+    let mut model = Container::new();
+    for name in ["body", "pre_classifier", "classifier"] {
+        model.register_module(
+            name,
+            LinearOptions::new(2, 2).bias(false).build(DType::F32, CPU, &mut Generator::new(0))?,
+        )?;
+    }
+    lora::attach(&mut model, &LoraOptions::new("all-linear").task_type("SEQ_CLS"), &mut Generator::new(0))?;
+    let trained = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.is_variable()).map(|(name, _)| name);
+    assert_eq!(
+        Vec::from_iter(trained),
+        ["body.lora_A.weight", "body.lora_B.weight", "pre_classifier.weight", "classifier.weight"]
+    );
+    Ok(())
+}
+
+#[test]
+fn embeddings_that_peft_saved_are_saved_again() -> Result<()> {
+    let folder = tempdir()?;
+    lora::save(&Model::adapted("tied-head", DType::F32, CPU)?, folder.path())?;
+    let read = |folder: &Path| -> Result<Vec<_>> {
+        Ok(checkpoint::read(folder, CPU)?.into_iter().map(|(name, tensor)| (name, values(&tensor))).collect())
+    };
+    let ours = read(folder.path())?;
+    assert!(ours == read(&Path::new(FOLDER).join("tied-head"))? && ours.len() > 2);
     Ok(())
 }
 

@@ -133,7 +133,11 @@ fn the_preset_forgives_what_transformers_does_and_no_more() -> Result<()> {
         [0.0, 1.0, 2.0]
     );
 
-    let unforgiven: [(&[&str], &[&str], &str); 6] = [
+    let renewing = preset.clone().ignore("a").allow_missing("a");
+    assert_eq!(places(&["bert.a.w", "bert.b.w"], &["a.w", "b.w"], &renewing)?, [-1.0, 1.0]);
+
+    let unforgiven: [(&[&str], &[&str], &str); 7] = [
+        (&["cls.p.bias", "cls.p.dense.w"], &["cls.p.dense.w"], "unexpected: cls.p.bias"),
         (&["a.w"], &["a.w", "classifier.weight"], "missing: classifier.weight"),
         (&["h.0.w", "h.1.w"], &["h.0.w"], "unexpected: h.1.w"),
         (&["classifier.weight", "classifier.bias"], &["classifier.weight"], "unexpected: classifier.bias"),
@@ -218,5 +222,22 @@ fn what_the_file_lacks_is_drawn_as_its_layer_asks() -> Result<()> {
     let cast = || build(0).and_then(|mut model| model.to_dtype(DType::F16).map(|()| model));
     assert_refused(build_and_load(&path, &options, cast), &["1.weight was neither loaded nor initialised"]);
     assert!(snapshot(&network(0, DType::F32, CPU))[0].1[0].is_finite(), "afterwards, layers draw again");
+    Ok(())
+}
+
+#[test]
+fn what_the_closure_loads_itself_is_kept() -> Result<()> {
+    let folder = tempdir()?;
+    let encoder = network(0, DType::F32, CPU);
+    encoder.save(folder.path().join("encoder"))?;
+    let build = || {
+        let mut model = network(1, DType::F32, CPU);
+        model.load(folder.path().join("encoder"))?;
+        Init::Ones.fill(&model.parameters()[0], &mut Generator::new(0))?;
+        Ok(model)
+    };
+    let (model, _) = build_and_load(save(&folder, &[])?, &LoadOptions::default().allow_missing("*"), build)?;
+    assert_eq!(snapshot(&model)[1..], snapshot(&encoder)[1..]);
+    assert!(snapshot(&model)[0].1.iter().all(|&value| value == 1.0));
     Ok(())
 }

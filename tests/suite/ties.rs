@@ -38,7 +38,7 @@ impl Pair {
         Init::Normal(NormalOptions::default()).fill(self.a.weight(), &mut Generator::new(seed))?;
         ensure!(values(self.b.weight()) == values(&(self.view)(self.a.weight())?), "the values have come apart");
         ensure!(self.a.weight().dtype() == self.b.weight().dtype() && self.parameter_count() == 12);
-        if self.a.weight().track_op() && self.b.weight().track_op() {
+        if self.b.weight().track_op() {
             let variables = self.trainable_variables();
             let gradients = self.b.weight().to_dtype(DType::F32)?.sum_all()?.backward()?;
             ensure!(variables.len() == 1 && gradients.get(&variables[0]).is_some(), "the gradient goes elsewhere");
@@ -59,6 +59,7 @@ fn after_any_sequence_a_tie_holds_or_the_call_failed_and_changed_nothing() -> Re
         let mut generator = Generator::new(seed);
         let mut choose = |count: u32| generator.permutation(count)[0] as usize;
         let mut model = Pair::new(VIEWS[seed as usize % VIEWS.len()], seed)?;
+        // This also shows the children their tie, as any first use of the whole model does.
         model.check_tied(0)?;
         let mut history = Vec::new();
         for round in 0..12 {
@@ -202,5 +203,16 @@ fn tied_weights_load_from_either_name_or_both() -> Result<()> {
     untied.insert("head.weight".into(), random((5, 2), 9));
     checkpoint::save(&Vec::from_iter(untied), file.path(), &SaveOptions::default())?;
     assert_refused(Tied::new(1)?.load(file.path()), &["embed.weight and head.weight", "differ"]);
+    Ok(())
+}
+
+#[test]
+fn a_parameter_that_is_a_buffer_too_thaws() -> Result<()> {
+    let mut model = Container::new();
+    let weight = model.register_parameter("weight", &random(2, 0))?;
+    model.register_buffer("alias", &weight)?;
+    model.freeze("")?;
+    model.unfreeze("")?;
+    assert_eq!(model.trainable_variables().len(), 1);
     Ok(())
 }

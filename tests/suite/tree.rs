@@ -258,12 +258,12 @@ fn several_layers_can_be_changed_at_once() -> Result<()> {
     let mut model = Container::new();
     model.register_module("stack", stack()?)?;
     model.register_module("chain", Sequential::new().with(stack()?.inner.remove(0)))?;
-    let [first, second] = model.get_disjoint_mut(["stack.self.3", "chain.0"])?;
+    let [first, second] = model.modules_at_mut(["stack.self.3", "chain.0"])?;
     std::mem::swap(first.downcast_mut::<Linear>().unwrap(), second.downcast_mut().unwrap());
     assert_eq!(model.parameters().last().unwrap().dims(), [3, 2]);
 
-    assert_refused(model.get_disjoint_mut(["stack", "stack.self"]), &["overlap"]);
-    assert_refused(model.get_disjoint_mut(["chain", "chain"]), &["overlap"]);
-    assert_refused(model.get_disjoint_mut(["chain.1"]), &["no layer at \"chain.1\""]);
+    assert_refused(model.modules_at_mut(["stack", "stack.self"]), &["overlap"]);
+    assert_refused(model.modules_at_mut(["chain", "chain"]), &["overlap"]);
+    assert_refused(model.modules_at_mut(["chain.1"]), &["no layer at \"chain.1\""]);
     Ok(())
 }

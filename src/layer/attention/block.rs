@@ -226,7 +226,7 @@ impl Pass {
         activation: &Activation,
         dropout: &Dropout,
     ) -> Result<Tensor> {
-        let hidden = self.through(activation, &linear1.forward_in(x, self.is_training(linear1))?)?;
-        linear2.forward_in(&self.through(dropout, &hidden)?, self.is_training(linear2))
+        let hidden = self.through(activation, &linear1.forward_t(x, self.is_training(linear1))?)?;
+        linear2.forward_t(&self.through(dropout, &hidden)?, self.is_training(linear2))
     }
 }
