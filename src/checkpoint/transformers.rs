@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::renaming::{Renaming, best_prefixes};
+use crate::config::ends_in;
 
 /// Buffers that are computed from the config, and that only some versions save.
 const COMPUTED: [&str; 8] = [
@@ -107,8 +108,7 @@ fn layer_of(name: &str) -> &str {
 }
 
 fn is_computed(name: &str) -> bool {
-    let ends_with = |parts| name.strip_suffix(parts).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-    COMPUTED.into_iter().any(ends_with)
+    COMPUTED.into_iter().any(|parts| ends_in(name, parts))
 }
 
 /// TensorFlow's names for a norm's parameters, in PyTorch's.

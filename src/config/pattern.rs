@@ -15,3 +15,8 @@ impl PathPattern {
         self.0.matches(name) || layers.any(|path| self.0.matches(path))
     }
 }
+
+/// Whether `parts` are the last of `path`, from a dot on.
+pub fn ends_in(path: &str, parts: &str) -> bool {
+    path.strip_suffix(parts).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}

@@ -73,7 +73,7 @@ impl Init {
         drawn.to_dtype(dtype)
     }
 
-    /// Overwrites a `Var`, or any contiguous tensor, in place: whatever holds it sees the new values.
+    /// Overwrites a `Var`, or any tensor with no gaps or repeats, in place: whatever holds it sees the new values.
     pub fn fill(&self, target: &Tensor, generator: &mut Generator) -> Result<()> {
         if is_postponed(target)? {
             self.check_for(target.shape(), target.dtype())?;

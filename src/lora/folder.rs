@@ -54,10 +54,8 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let mut targets = Vec::from_iter(targets);
     targets.sort_by(|(first, _), (second, _)| first.cmp(second));
     // Beside the embeddings, it also saves both halves of its wrapper around any that are trained whole.
-    source.load_without_hints(
-        &targets,
-        &LoadOptions::default().ignore("*.original_module").ignore("*.modules_to_save"),
-    )?;
+    let rules = LoadOptions::default().ignore("*.original_module").ignore("*.modules_to_save");
+    source.load_without_hints(&targets, &rules)?;
     plan.carry_out(model, overwritten)
 }
 

@@ -6,7 +6,7 @@ use candle_core::{Result, bail};
 use fancy_regex::{Regex, escape};
 
 use super::options::{LoraOptions, TargetModules};
-use crate::config::listing;
+use crate::config::{ends_in, listing};
 use crate::layer::{Linear, MultiheadAttention};
 use crate::tree::{Layer, holds, join};
 
@@ -85,10 +85,6 @@ pub fn exactly(model: &dyn Layer, paths: Vec<&str>) -> TargetModules {
 
 fn is_linear(layer: &dyn Layer) -> bool {
     layer.downcast_ref::<Linear>().is_some() || layer.downcast_ref::<candle_nn::Linear>().is_some()
-}
-
-fn ends_in(path: &str, parts: &str) -> bool {
-    path.strip_suffix(parts).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 fn by_names(modules: &[Module], names: &[String]) -> Result<Vec<bool>> {

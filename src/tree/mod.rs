@@ -1,5 +1,6 @@
 //! The module tree: the [`Layer`] trait, and all that follows from its two traversals.
 
+mod as_node;
 mod bonds;
 mod borrow;
 mod container;

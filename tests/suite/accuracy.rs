@@ -141,7 +141,9 @@ fn every_f32_is_within_the_bounds() -> Result<()> {
         );
         errors.check(row)
     };
-    let queue = std::sync::Mutex::new(rows_at_defaults());
+    let only = std::env::var("ONLY").unwrap_or_default();
+    let is_wanted = |row: &&Elementwise| only.split(',').any(|name| row.json.contains(name));
+    let queue = std::sync::Mutex::new(rows_at_defaults().filter(is_wanted));
     let work = || Vec::from_iter(std::iter::from_fn(|| queue.lock().unwrap().next()).map(measure));
     std::thread::scope(|scope| {
         let threads: Vec<_> = (0..std::thread::available_parallelism()?.get()).map(|_| scope.spawn(work)).collect();
