@@ -1,6 +1,6 @@
 """Times PyTorch on the ops and steps that `check_device --times FILE` timed, and prints how many times faster we are.
 
-Usage: time_twins.py FILE DEVICE    (DEVICE is cuda, mps or cpu)
+Usage: time_twins.py FILE DEVICE [DTYPE...]    (DEVICE is cuda, mps or cpu; with no DTYPE, it times all)
 """
 
 import json
@@ -64,13 +64,15 @@ def time_step(record):
 
 
 def main():
-    path, device = sys.argv[1:]
+    path, device, *dtypes = sys.argv[1:]
     torch.set_default_device(device)
     print(f"PyTorch {torch.__version__} on {device}\n ours, ms  PyTorch  × PyTorch")
     ratios = defaultdict(list)
     failures = 0
     for record in json.loads(Path(path).read_text()):
         dtype = record.get("dtype", "f32")
+        if dtypes and dtype not in dtypes:
+            continue
         try:
             theirs = time_step(record) if "step" in record else time_op(record)
         except NotImplementedError as error:
