@@ -1,6 +1,7 @@
 """Compiles every .cu file in a folder to a cubin with NVRTC, which needs no GPU and no driver.
 
-Usage: compile_cubins.py LIBNVRTC FOLDER
+Usage: compile_cubins.py LIBNVRTC FOLDER [--short]
+--short compiles every kernel for the oldest GPU, and every tenth for the newer one.
 """
 
 import ctypes
@@ -9,10 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-ARCHITECTURES = ("sm_75", "sm_90")
+OLDEST, NEWER = "sm_75", "sm_90"
 
 
-def problems(library: str, path: Path) -> list[str]:
+def problems(library: str, architecture: str, path: Path) -> list[str]:
     nvrtc = ctypes.CDLL(library)
     source = path.read_bytes()
 
@@ -24,34 +25,35 @@ def problems(library: str, path: Path) -> list[str]:
         return buffer.raw
 
     found = []
-    for architecture in ARCHITECTURES:
-        program = ctypes.c_void_p()
-        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, path.name.encode(), 0, None, None)
-        options = (ctypes.c_char_p * 2)(f"--gpu-architecture={architecture}".encode(), b"--fmad=false")
-        if nvrtc.nvrtcCompileProgram(program, len(options), options) != 0:
-            found.append(fetch(program, "ProgramLog").decode())
-        elif not fetch(program, "CUBIN").startswith(b"\x7fELF"):
-            found.append("no cubin came out")
-        else:
-            ptx = fetch(program, "PTX")
-            if b"uint4*)" in source and b".v4." not in ptx and b".v2." not in ptx:
-                found.append("its packs do not move 16 bytes at a time")
-            if b"typedef float real" in source and b".local" in ptx:
-                found.append("it spills to local memory")
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return [f"{path.name}: {problem}" for problem in found]
+    program = ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, path.name.encode(), 0, None, None)
+    options = (ctypes.c_char_p * 2)(f"--gpu-architecture={architecture}".encode(), b"--fmad=false")
+    if nvrtc.nvrtcCompileProgram(program, len(options), options) != 0:
+        found.append(fetch(program, "ProgramLog").decode())
+    elif not fetch(program, "CUBIN").startswith(b"\x7fELF"):
+        found.append("no cubin came out")
+    else:
+        ptx = fetch(program, "PTX")
+        if b"uint4*)" in source and b".v4." not in ptx and b".v2." not in ptx:
+            found.append("its packs do not move 16 bytes at a time")
+        if b"typedef float real" in source and b".local" in ptx:
+            found.append("it spills to local memory")
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return [f"{path.name} for {architecture}: {problem}" for problem in found]
 
 
 def main() -> None:
-    library, folder = sys.argv[1:]
+    library, folder, *flags = sys.argv[1:]
     paths = sorted(Path(folder).glob("*.cu"))
     if not paths:
         sys.exit(f"no kernels in {folder}")
-    with ProcessPoolExecutor() as pool:
-        found = [problem for each in pool.map(partial(problems, library), paths, chunksize=8) for problem in each]
-    if found:
-        sys.exit("\n".join(found))
-    print(f"{len(paths)} kernels compiled for {' and '.join(ARCHITECTURES)}")
+    for architecture, chosen in {OLDEST: paths, NEWER: paths[::10] if "--short" in flags else paths}.items():
+        with ProcessPoolExecutor() as pool:
+            results = pool.map(partial(problems, library, architecture), chosen, chunksize=8)
+            found = [problem for each in results for problem in each]
+        if found:
+            sys.exit("\n".join(found))
+        print(f"{len(chosen)} kernels compiled for {architecture}")
 
 
 if __name__ == "__main__":
