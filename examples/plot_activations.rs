@@ -11,7 +11,11 @@ use serde_json::json;
 /// The first output and its slope as one input varies. Any `others` are held beside it, along the last dimension.
 fn panel(activation: serde_json::Value, others: &[f32], varies_first: bool) -> Result<Panel> {
     let activation: Activation = serde_json::from_value(activation)?;
-    let reach = if activation.name() == "ReLU6" { 8.0 } else { 4.0 };
+    let reach = match activation.name().as_str() {
+        "GELU10" => 12.0,
+        "ReLU6" => 8.0,
+        _ => 4.0,
+    };
     let points: Vec<f32> = (-120..=120).map(|step| step as f32 * reach / 120.0).collect();
     let x = Var::from_slice(&points, (points.len(), 1), &Device::Cpu)?;
     let held = Tensor::new(others, &Device::Cpu)?.broadcast_left(points.len())?;
@@ -30,7 +34,8 @@ fn panel(activation: serde_json::Value, others: &[f32], varies_first: bool) -> R
 
 fn main() -> Result<()> {
     let elementwise = "relu relu6 relu2 leaky_relu rrelu prelu hardtanh hardsigmoid hardswish hardshrink softshrink elu \
-        selu celu sigmoid logsigmoid softplus silu mish tanh tanhshrink softsign gelu gelu_new quick_gelu identity";
+        selu celu sigmoid logsigmoid softplus silu mish tanh tanhshrink softsign gelu gelu_new quick_gelu gelu_10 \
+        laplace sqrtsoftplus identity";
     let named = elementwise.split_whitespace().map(|name| json!(name));
     let all = named.chain([json!({"type": "threshold", "threshold": 1, "value": -1})]);
     let panels: Vec<Panel> = all.map(|activation| panel(activation, &[], true)).collect::<Result<_>>()?;

@@ -115,15 +115,28 @@ elementwise! {
 const LAPLACE_MEAN: f64 = 0.707_107;
 const LAPLACE_DEVIATION: f64 = 0.282_095;
 
+/// `(x − mean) / deviation`. Each constant comes in two parts, since rounding them to f32 would cost 2 ULP of Φ.
+#[inline(always)]
+fn laplace_score<R: Real>(x: R) -> R {
+    const MEAN_HIGH: f64 = LAPLACE_MEAN as f32 as f64;
+    const SLOPE: f64 = 1.0 / LAPLACE_DEVIATION;
+    const SLOPE_HIGH: f64 = SLOPE as f32 as f64;
+
+    let offset = x.clamp(-R::FAR, R::FAR) - MEAN_HIGH;
+    let correction = offset.mul_add(SLOPE - SLOPE_HIGH, (MEAN_HIGH - LAPLACE_MEAN) * SLOPE);
+    offset.mul_add(SLOPE_HIGH, correction)
+}
+
 elementwise! {
     /// `Φ((x − 0.707107) / 0.282095)`, which MEGA has in its attention.
     Laplace, laplace, LaplaceOptions {};
     value(x) {
-        let tail = distance((x - LAPLACE_MEAN) / LAPLACE_DEVIATION).scaled_normal_tail() * R::UNSCALE;
-        R::select(x.less(LAPLACE_MEAN), tail, R::from(1.0) - tail)
+        let score = laplace_score(x);
+        let tail = distance(score).scaled_normal_tail() * R::UNSCALE;
+        R::select(score.less(0.0), tail, R::from(1.0) - tail)
     }
     backward(x, grad) {
-        let density = scaled_normal_density(distance((x - LAPLACE_MEAN) / LAPLACE_DEVIATION));
+        let density = scaled_normal_density(distance(laplace_score(x)));
         grad * (density / LAPLACE_DEVIATION * R::UNSCALE)
     }
 }

@@ -19,6 +19,9 @@ pub fn disjoint<'a, N: Node + ?Sized, const COUNT: usize>(
         }
     }
 
+    // So that none of them cuts a tie to a layer that it can't see.
+    walk::census(root, |_| true);
+
     let mut found = paths.map(|_| None);
     let mut open = vec![(String::new(), root)];
     while let Some((path, layer)) = open.pop() {

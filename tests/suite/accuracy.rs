@@ -120,6 +120,15 @@ fn a_sweep_of_f32_is_within_the_bounds() -> Result<()> {
     })
 }
 
+/// Its worst inputs are too rare for the sweep to meet.
+#[test]
+fn laplace_is_within_the_bounds_at_every_f32_in_the_deviation_below_its_mean() -> Result<()> {
+    let row = rows_at_defaults().find(|row| row.json.contains("laplace")).unwrap();
+    let mut errors = Errors::default();
+    errors.add(row, &finite(0.425f32.to_bits()..0.708f32.to_bits()), false)?;
+    errors.check(row)
+}
+
 /// Prints the table in the docs. Values are checked at every f32, and slopes at every seventh.
 #[test]
 #[ignore = "takes about 45 minutes of CPU time, with --release"]
@@ -143,6 +152,7 @@ fn every_f32_is_within_the_bounds() -> Result<()> {
     };
     let only = std::env::var("ONLY").unwrap_or_default();
     let is_wanted = |row: &&Elementwise| only.split(',').any(|name| row.json.contains(name));
+    ensure!(rows_at_defaults().any(|row| is_wanted(&row)), "ONLY={only} matches no activation");
     let queue = std::sync::Mutex::new(rows_at_defaults().filter(is_wanted));
     let work = || Vec::from_iter(std::iter::from_fn(|| queue.lock().unwrap().next()).map(measure));
     std::thread::scope(|scope| {

@@ -128,6 +128,16 @@ fn a_child_that_is_frozen_alone_stays_tied_and_frozen() -> Result<()> {
 }
 
 #[test]
+fn a_new_model_tells_the_children_that_it_lends_of_their_tie() -> Result<()> {
+    for mut model in [Pair::new(SAME, 0)?, Pair::new(TRANSPOSED, 0)?.clone()] {
+        let [child] = model.modules_at_mut(["a"])?;
+        assert_refused(child.to_dtype(DType::F16), &["would come apart"]);
+        model.check_tied(0)?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_view_with_gaps_is_refused_and_not_cut_loose() -> Result<()> {
     let mut model = Pair::new(COLUMNS, 0)?;
     assert_refused(model.to_dtype(DType::F16), &["b.weight is tied to a.weight", "forward pass"]);
