@@ -8,7 +8,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "src"
 FOLDERS = (
     *("config", "random", "tensor", "formula", "backend", "autograd", "ops"),
-    *("checkpoint", "tree", "activation", "init", "layer", "model", "loss", "optim", "lora"),
+    *("checkpoint", "tree", "activation", "init", "layer", "model", "loss", "optim", "lora", "parallel"),
 )
 
 

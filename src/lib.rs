@@ -83,6 +83,7 @@ pub mod autograd {
     mod replay;
     mod scope;
     mod sharing;
+    mod staged;
     mod token;
 
     pub use backward::backward;
@@ -95,6 +96,7 @@ pub mod autograd {
     pub(crate) use op::Op;
     pub(crate) use replay::replayable_key;
     pub(crate) use scope::{keeps_backward_graph, prefers_stock_ops, wants_gradient};
+    pub(crate) use staged::StagedPass;
 }
 
 /// Functions of tensors whose gradients go straight to this crate's other ops.
@@ -263,6 +265,25 @@ pub mod optim {
         ReduceLROnPlateauOptions, Schedule, StepLROptions, ThresholdMode,
     };
     pub use sgd::SGDOptions;
+}
+
+/// Data-parallel training on several processes, GPUs or machines, as PyTorch's `DistributedDataParallel` has it.
+///
+/// With the `mpi` or `nccl` feature, `mpirun` or `srun` starts the ranks. Without, the same program runs as one process.
+/// Start at [`run`](parallel::run) and [`Replica`](parallel::Replica).
+pub mod parallel {
+    mod agreement;
+    mod align;
+    mod buckets;
+    mod local_loss;
+    mod replica;
+    mod sampler;
+    mod world;
+
+    pub use local_loss::LocalLoss;
+    pub use replica::Replica;
+    pub use sampler::Sampler;
+    pub use world::{World, run};
 }
 
 // For `impl_layer!`, tests, benchmarks and `check_device`.

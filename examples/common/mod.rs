@@ -6,23 +6,45 @@ pub mod data;
 pub mod hub;
 pub mod plot;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_layers::optim::{GradScaler, GradScalerOptions};
+use candle_layers::parallel::World;
 use candle_layers::{Dropout, Generator, Layer};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 /// Reads `cpu`, `cuda` or `metal`, with an optional `:index`.
 pub fn parse_device(name: &str) -> Result<Device> {
-    let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
+    device_for_rank(name, 0)
+}
+
+/// The same, where `cuda` with no index is the GPU of this rank on its machine.
+pub fn device_for_rank(name: &str, local_rank: usize) -> Result<Device> {
+    let (kind, index) = match name.split_once(':') {
+        Some((kind, index)) => (kind, Some(index.parse()?)),
+        None => (name, None),
+    };
     match kind.to_ascii_lowercase().as_str() {
         "cpu" => Ok(Device::Cpu),
-        "cuda" if cfg!(feature = "cuda") => Ok(Device::new_cuda(index.parse()?)?),
-        "cuda" => bail!("build with `--features cuda`"),
-        "metal" | "mps" => open_metal(index.parse()?),
+        "cuda" => open_cuda(index, local_rank),
+        "metal" | "mps" => open_metal(index.unwrap_or(0)),
         _ => bail!("expected cpu, cuda or metal"),
     }
+}
+
+/// A scheduler may show each rank only its own GPU.
+#[cfg(feature = "cuda")]
+fn open_cuda(index: Option<usize>, local_rank: usize) -> Result<Device> {
+    let visible = candle_core::cuda::cudarc::driver::CudaContext::device_count()?.max(1) as usize;
+    Ok(Device::new_cuda(index.unwrap_or(local_rank % visible))?)
+}
+
+#[cfg(not(feature = "cuda"))]
+fn open_cuda(_: Option<usize>, _: usize) -> Result<Device> {
+    bail!("build with `--features cuda`")
 }
 
 /// candle would panic on an older system, or without such a GPU.
@@ -59,6 +81,19 @@ pub fn scaler_for(dtype: DType) -> Result<GradScaler> {
 /// Gives each `Dropout` a seed from `generator`, and leaves the weights alone.
 pub fn seed_dropouts(model: &mut dyn Layer, generator: &mut Generator) -> candle_core::Result<()> {
     model.apply(&mut |_, layer| layer.downcast_mut::<Dropout>().map_or(Ok(()), |dropout| dropout.reset(generator)))
+}
+
+/// A bar that only rank 0 draws.
+pub fn progress_bar(world: &World, length: usize, template: &str) -> Result<ProgressBar> {
+    let target = if world.rank() == 0 { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+    Ok(ProgressBar::with_draw_target(Some(length as u64), target).with_style(ProgressStyle::with_template(template)?))
+}
+
+/// Prints a line, on rank 0 only.
+pub fn report(world: &World, line: impl Display) {
+    if world.rank() == 0 {
+        println!("{line}");
+    }
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

@@ -5,6 +5,8 @@
 //! cargo run --release --example finetune -- out/smollm2 notes.txt --freeze model.embed_tokens --freeze-blocks 20
 //! cargo run --release --example finetune -- out/smollm2 notes.txt --lora
 //! ```
+//!
+//! Built with `--features mpi` or `nccl`, it also runs under `mpirun`.
 
 mod adapters;
 #[path = "../common/mod.rs"]
@@ -17,14 +19,14 @@ use std::time::Instant;
 
 use adapters::LoraArgs;
 use anyhow::{Context, Error, Result, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, IndexOp, Tensor};
 use candle_layers::optim::{Accumulator, AdamW};
-use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, autograd, build_and_load, defer_checks, lora};
+use candle_layers::parallel::{self, LocalLoss, Replica, World};
+use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, build_and_load, defer_checks, lora};
 use candle_nn::VarMap;
 use clap::Parser;
 use common::hub::{Folder, check_finite, save_step};
-use common::read_text;
-use indicatif::{ProgressBar, ProgressStyle};
+use common::{read_text, report};
 use llama::Llama;
 use tokenizers::Tokenizer;
 
@@ -54,7 +56,7 @@ struct Args {
     /// Show the loss once in this many steps. Each time waits for a GPU
     #[arg(long, default_value = "1")]
     log_every: NonZeroUsize,
-    /// Sequences in a step
+    /// Sequences in a step, on all ranks together
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
     /// Tokens in a sequence
@@ -79,8 +81,8 @@ struct Args {
     #[arg(long, default_value_t = 32)]
     sample_tokens: usize,
     /// cpu, cuda or metal
-    #[arg(long, default_value = "cpu", value_parser = common::parse_device)]
-    device: Device,
+    #[arg(long, default_value = "cpu")]
+    device: String,
     /// A safetensors file to write the first step's tokens, loss and gradients to
     #[arg(long)]
     first_step: Option<PathBuf>,
@@ -93,7 +95,7 @@ fn tokenise(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
 }
 
 /// The tokens cut into rows of `length + 1`: each input, shifted by one, is its target.
-fn sequences(tokens: &[u32], args: &Args) -> Result<Tensor> {
+fn sequences(tokens: &[u32], args: &Args, device: &Device) -> Result<Tensor> {
     let length = usize::from(args.length) + 1;
     let count = tokens.len() / length;
     ensure!(
@@ -102,7 +104,7 @@ fn sequences(tokens: &[u32], args: &Args) -> Result<Tensor> {
         args.text.display(),
         tokens.len()
     );
-    Ok(Tensor::from_slice(&tokens[..count * length], (count, length), &args.device)?)
+    Ok(Tensor::from_slice(&tokens[..count * length], (count, length), device)?)
 }
 
 fn freeze(model: &mut Llama, args: &Args) -> Result<()> {
@@ -114,11 +116,11 @@ fn freeze(model: &mut Llama, args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn load_model(folder: &Folder, args: &Args) -> Result<Llama> {
+fn load_model(folder: &Folder, args: &Args, device: &Device) -> Result<Llama> {
     let config = folder.read_config()?;
     let mut generator = Generator::new(args.seed);
     let init = Init::Normal(NormalOptions::default());
-    let build = || Llama::new(&config, init.var_builder(&VarMap::new(), args.dtype, &args.device, &mut generator));
+    let build = || Llama::new(&config, init.var_builder(&VarMap::new(), args.dtype, device, &mut generator));
     Ok(build_and_load(folder.path, &LoadOptions::transformers(), build)?.0)
 }
 
@@ -135,28 +137,47 @@ fn save(model: &mut Llama, folder: &mut Folder, out: &Path, args: &Args) -> Resu
     folder.save_like(model, args.dtype, out)
 }
 
+/// From the loss of this rank's share. It waits for a GPU.
+fn loss_of_batch(loss: &Tensor, args: &Args, world: &World) -> candle_core::Result<f32> {
+    let weight = world.share(args.batch.into()).len() as f64 / f64::from(args.batch);
+    let [loss] = world.sum([weight * f64::from(loss.to_dtype(DType::F32)?.to_scalar::<f32>()?)])?;
+    Ok(loss as f32)
+}
+
 /// Gives the tokens per second between each two showings of the loss.
-fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
+fn train(model: &mut Llama, sequences: &Tensor, args: &Args, world: &World) -> Result<Vec<f64>> {
+    let mut replica = Replica::new(world, model)?;
+    let model = &*model;
     let mut optimiser = AdamW::new_lr(model.trainable_variables(), args.lr)?;
     let mut gradients = Accumulator::new(model);
     let mut scaler = common::scaler_for(args.dtype)?;
     let mut generator = Generator::new(args.seed);
     let count = u32::try_from(sequences.dim(0)?)?;
     let mut order = std::iter::repeat_with(|| generator.permutation(count)).flatten();
+    let share = world.share(args.batch.into());
+    let local = LocalLoss::MeanOf(share.len() as f64);
     let mut take_step = |step| {
-        let chosen = Tensor::from_iter(order.by_ref().take(args.batch.into()), &args.device)?;
-        let tokens = sequences.index_select(&chosen, 0)?;
+        let batch = Tensor::from_iter(order.by_ref().take(args.batch.into()), sequences.device())?;
+        let batch = sequences.index_select(&batch, 0)?;
         // Gradients that overflow f16 lower the scale, and the batch is tried again.
         let loss = loop {
-            let loss = model.loss(&tokens, args.recompute)?;
-            gradients.add(&autograd::backward(&scaler.scale(&loss)?)?)?;
+            let loss = if share.is_empty() {
+                replica.average(local, &mut gradients)?;
+                Tensor::zeros((), DType::F32, batch.device())?
+            } else {
+                let loss = model.loss(&batch.i(share.clone())?, args.recompute)?;
+                replica.backward(&scaler.scale(&loss)?, local, &mut gradients)?;
+                loss
+            };
             if scaler.unscale(&mut gradients)? {
                 break loss;
             }
             gradients.zero_grad();
         };
         if let (1, Some(path)) = (step, &args.first_step) {
-            save_step(path, &[("tokens", &tokens.to_dtype(DType::I64)?), ("loss", &loss)], model, &gradients)?;
+            let loss = Tensor::new(loss_of_batch(&loss, args, world)?, &Device::Cpu)?;
+            let named = [("tokens", &batch.to_dtype(DType::I64)?), ("loss", &loss)];
+            world.on_rank_0(|| save_step(path, &named, model, &gradients))?;
         }
         let norm = gradients.clip_norm_on_device(MAX_GRADIENT_NORM)?;
         gradients.step(&mut optimiser)?;
@@ -164,8 +185,7 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
         Ok([loss.detach(), norm])
     };
 
-    let style = ProgressStyle::with_template("{bar:24} step {pos}/{len}, {eta} left  {msg}")?;
-    let bar = ProgressBar::new(args.steps as u64).with_style(style);
+    let bar = common::progress_bar(world, args.steps, "{bar:24} step {pos}/{len}, {eta} left  {msg}")?;
     bar.tick();
     let mut speeds = Vec::new();
     for first in (1..=args.steps).step_by(args.log_every.get()) {
@@ -178,7 +198,7 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
             }
             take_step(last)
         })?;
-        let loss = loss.to_dtype(DType::F32)?.to_scalar::<f32>()?;
+        let loss = loss_of_batch(&loss, args, world)?;
         let norm = norm.to_dtype(DType::F32)?.to_scalar::<f32>()?;
         let tokens = f64::from(args.batch) * f64::from(args.length) * (last - first + 1) as f64;
         let speed = tokens / start.elapsed().as_secs_f64();
@@ -186,17 +206,18 @@ fn train(model: &Llama, sequences: &Tensor, args: &Args) -> Result<Vec<f64>> {
 
         bar.set_position(last as u64);
         bar.set_message(format!("loss {loss:.4}, {speed:.0} tokens/s"));
-        bar.suspend(|| println!("step {last}: loss {loss:.4}, gradient norm {norm:.3}, {speed:.0} tokens/s"));
+        let line = format!("step {last}: loss {loss:.4}, gradient norm {norm:.3}, {speed:.0} tokens/s");
+        bar.suspend(|| report(world, line));
     }
     bar.finish_and_clear();
     Ok(speeds)
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
+fn finetune(args: &Args, world: &World) -> Result<()> {
+    let device = common::device_for_rank(&args.device, world.local_rank()).context("--device")?;
     let mut folder = Folder::open(&args.model)?;
     let tokens = tokenise(&folder.tokenizer, &read_text(&args.text)?)?;
-    let sequences = sequences(&tokens, &args)?;
+    let sequences = sequences(&tokens, args, &device)?;
     let prompt = match &args.prompt {
         Some(prompt) => tokenise(&folder.tokenizer, prompt)?,
         None => tokens.into_iter().take(TOKENS_IN_THE_DEFAULT_PROMPT).collect(),
@@ -204,13 +225,13 @@ fn main() -> Result<()> {
     ensure!(!prompt.is_empty(), "the prompt is empty");
     let default_out = if args.lora.saves_adapters() { "out/adapter" } else { "out/finetuned" };
     let out = args.out.as_deref().unwrap_or(Path::new(default_out));
-    std::fs::create_dir_all(out).with_context(|| out.display().to_string())?;
+    world.on_rank_0(|| std::fs::create_dir_all(out).with_context(|| out.display().to_string()))?;
 
-    let mut model = load_model(&folder, &args)?;
+    let mut model = load_model(&folder, args, &device)?;
     args.lora.apply(&mut model, &args.model, args.seed)?;
-    freeze(&mut model, &args)?;
+    freeze(&mut model, args)?;
     let show_sample = |when: &str, model: &Llama, folder: &Folder| -> Result<()> {
-        if args.sample_tokens > 0 {
+        if args.sample_tokens > 0 && world.rank() == 0 {
             let text = folder.tokenizer.decode(&model.inference_copy()?.generate(&prompt, args.sample_tokens)?, false);
             println!("{when}: {:?}", text.map_err(Error::msg)?);
         }
@@ -219,15 +240,21 @@ fn main() -> Result<()> {
 
     show_sample("before", &model, &folder)?;
     let trainable: usize = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
-    println!("training {trainable} of {} parameters on {} sequences", model.parameter_count(), sequences.dim(0)?);
-    let mut speeds = train(&model, &sequences, &args)?;
-    save(&mut model, &mut folder, out, &args)?;
-    println!("saved in {}", out.display());
+    let all = model.parameter_count();
+    report(world, format!("training {trainable} of {all} parameters on {} sequences", sequences.dim(0)?));
+    let mut speeds = train(&mut model, &sequences, args, world)?;
+    world.on_rank_0(|| save(&mut model, &mut folder, out, args))?;
+    report(world, format!("saved in {}", out.display()));
     show_sample("after", &model, &folder)?;
 
     speeds.sort_by(f64::total_cmp);
     if let Some(median) = speeds.get(speeds.len() / 2) {
-        println!("{median:.1} tokens per second");
+        report(world, format!("{median:.1} tokens per second"));
     }
     Ok(())
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    parallel::run(|world| finetune(&args, world))
 }

@@ -1,5 +1,8 @@
 //! Trains a classifier, saves it, reloads it, and prints its accuracy on held-out data.
+//!
+//! Built with `--features mpi` or `nccl`, it also runs under `mpirun`.
 
+mod batches;
 #[path = "../common/mod.rs"]
 mod common;
 mod recipe;
@@ -9,14 +12,15 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, ModuleT, Tensor};
+use candle_core::{DType, Device, IndexOp, ModuleT, Tensor};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::{Accumulator, Run};
-use candle_layers::{Generator, Layer, ModelConfig, Sequential, autograd, checkpoint, defer_checks};
+use candle_layers::parallel::{self, LocalLoss, Replica, World};
+use candle_layers::{Generator, Layer, ModelConfig, Sequential, checkpoint, defer_checks};
 use clap::Parser;
 use common::data::Dataset;
 use common::plot::{self, Panel};
-use indicatif::{ProgressBar, ProgressStyle};
+use common::report;
 use recipe::Recipe;
 use serde::{Deserialize, Serialize};
 
@@ -38,8 +42,8 @@ struct Args {
     #[arg(long)]
     data: Option<PathBuf>,
     /// cpu, cuda or metal
-    #[arg(long, default_value = "cpu", value_parser = common::parse_device)]
-    device: Device,
+    #[arg(long, default_value = "cpu")]
+    device: String,
     /// f32, bf16, f16 or f64 [default: f32]
     #[arg(long, value_parser = common::parse_dtype)]
     dtype: Option<DType>,
@@ -49,7 +53,7 @@ struct Args {
     /// Without a recipe, AdamW's rate in the first epoch. It falls by 7% each epoch, to a hundredth
     #[arg(long, default_value_t = 3e-3)]
     lr: f64,
-    /// Samples in a step
+    /// Samples in a step, on all ranks together
     #[arg(long, default_value = "32")]
     batch_size: NonZeroUsize,
     /// The number of epochs, counting those before a resume
@@ -76,27 +80,25 @@ struct Progress {
     generator: Option<Generator>,
 }
 
+struct Split {
+    learnt: Dataset,
+    held_out: Dataset,
+}
+
 struct Training {
     model: Sequential,
     run: Run,
     progress: Progress,
 }
 
-/// Each one's start and size. A lone last sample joins the batch before it, since BatchNorm can't train on one.
-fn batches(count: usize, size: usize) -> impl Iterator<Item = (usize, usize)> {
-    let starts_end = if count % size == 1 { count - 1 } else { count };
-    let starts = (0..starts_end).step_by(size);
-    starts.map(move |start| (start, if starts_end - start <= size { count - start } else { size }))
-}
-
 impl Training {
-    fn start(args: &Args, setup: String) -> Result<Self> {
+    fn start(args: &Args, device: &Device, setup: String) -> Result<Self> {
         let recipe = args.recipe.as_deref().map_or_else(|| Recipe::with_rate(args.lr), Recipe::read)?;
         let path = args.config.clone().unwrap_or_else(|| common::digits(CONFIG));
         let dtype = args.dtype.unwrap_or(DType::F32);
         let mut generator = Generator::new(args.seed);
         let mut model = ModelConfig::from_file(&path)?
-            .build(DType::F32, &args.device, &mut generator)
+            .build(DType::F32, device, &mut generator)
             .with_context(|| path.display().to_string())?;
         model.to_dtype(dtype)?;
         let mut run = Run::new(recipe.optimiser.build(&model)?, recipe.schedule, generator);
@@ -104,9 +106,9 @@ impl Training {
         Ok(Self { model, run, progress: Progress { setup, losses: Vec::new(), generator: None } })
     }
 
-    fn resume(args: &Args, setup: String) -> Result<Self> {
+    fn resume(args: &Args, device: &Device, setup: String) -> Result<Self> {
         let weights = args.out.join(WEIGHTS);
-        let mut model = Sequential::open(&weights, &args.device).context("no run can be resumed")?;
+        let mut model = Sequential::open(&weights, device).context("no run can be resumed")?;
         let metadata = checkpoint::metadata(&weights)?;
         let mut progress: Progress =
             serde_json::from_str(metadata.get(PROGRESS_KEY).context("this example did not save that model")?)?;
@@ -151,30 +153,46 @@ impl Training {
         Ok(earlier)
     }
 
-    /// Gives the batch's loss.
-    fn step(&mut self, batch: &Dataset) -> candle_core::Result<Tensor> {
+    /// Gives the loss of this rank's `share` of a batch, if it has one.
+    fn step(&mut self, replica: &mut Replica, share: Option<Dataset>) -> candle_core::Result<Option<Tensor>> {
         let Run { optimiser, scaler, .. } = &mut self.run;
-        let loss = cross_entropy(&self.model.forward_t(&batch.inputs, true)?, &batch.labels)?;
         let mut gradients = Accumulator::new(&self.model);
-        gradients.add(&autograd::backward(&scaler.scale(&loss)?)?)?;
+        let loss = if let Some(share) = share {
+            let loss = cross_entropy(&self.model.forward_t(&share.inputs, true)?, &share.labels)?;
+            replica.backward(&scaler.scale(&loss)?, LocalLoss::MeanOf(share.count() as f64), &mut gradients)?;
+            Some(loss.detach().to_dtype(DType::F32)?)
+        } else {
+            replica.average(LocalLoss::MeanOf(0.0), &mut gradients)?;
+            None
+        };
         if scaler.unscale(&mut gradients)? {
             gradients.step(optimiser)?;
         }
-        loss.detach().to_dtype(DType::F32)
+        Ok(loss)
     }
 
-    fn epoch(&mut self, args: &Args, training: &Dataset, held_out: &Dataset) -> Result<[f32; 2]> {
-        let order = training.shuffled_indices(&mut self.run.generator)?;
+    /// Gives the sum of this rank's losses.
+    fn learn(&mut self, args: &Args, world: &World, replica: &mut Replica, data: &Dataset) -> Result<f32> {
+        let order = data.shuffled_indices(&mut self.run.generator)?;
         // On a GPU the host waits only when the epoch ends, so the sum of the losses stays there too.
         let total = defer_checks(|| {
-            let mut total = Tensor::zeros((), DType::F32, &args.device)?;
-            for (start, size) in batches(training.count(), args.batch_size.get()) {
-                let loss = self.step(&training.select(&order.narrow(0, start, size)?)?)?;
-                total = (total + loss * size as f64)?;
+            let mut total = Tensor::zeros((), DType::F32, order.device())?;
+            for places in batches::shares(data.count(), args.batch_size.get(), world) {
+                let size = places.len();
+                let share = (size > 0).then(|| data.select(&order.i(places)?)).transpose()?;
+                if let Some(loss) = self.step(replica, share)? {
+                    total = (total + loss * size as f64)?;
+                }
             }
             Ok(total)
         })?;
-        let losses = [total.to_scalar::<f32>()? / training.count() as f32, self.loss(held_out)?];
+        Ok(total.to_scalar()?)
+    }
+
+    /// Gives the mean training loss and the held-out loss.
+    fn epoch(&mut self, args: &Args, world: &World, replica: &mut Replica, data: &Split) -> Result<[f32; 2]> {
+        let [total] = world.sum([self.learn(args, world, replica, &data.learnt)?.into()])?;
+        let losses = [total as f32 / data.learnt.count() as f32, self.loss(&data.held_out)?];
         ensure!(losses.iter().all(|loss| loss.is_finite()), "the training and held-out losses are {losses:?}");
         self.progress.losses.push(losses);
         self.run.schedule.observe(losses[1].into());
@@ -223,42 +241,54 @@ fn resume_format_1(model: &Sequential, generator: Generator, epochs: usize, args
     Ok(run)
 }
 
-fn main() -> Result<()> {
-    let args = Args::parse();
-    let mut data =
-        Dataset::read(&args.data.clone().unwrap_or_else(|| common::digits("data.safetensors")), &args.device)?;
+fn train(args: &Args, world: &World) -> Result<()> {
+    let device = common::device_for_rank(&args.device, world.local_rank()).context("--device")?;
+    let mut data = Dataset::read(&args.data.clone().unwrap_or_else(|| common::digits("data.safetensors")), &device)?;
     let Args { seed, lr, batch_size, .. } = args;
     let setup = format!("--seed {seed} --lr {lr} --batch-size {batch_size} on {}", data.fingerprint()?);
-    let mut training = if args.resume { Training::resume(&args, setup)? } else { Training::start(&args, setup)? };
+    let begin = if args.resume { Training::resume } else { Training::start };
+    let mut training = begin(args, &device, setup)?;
+    let mut replica = Replica::new(world, &mut training.model)?;
     data.inputs = data.inputs.to_dtype(training.dtype())?;
     training.loss(&data).context("the model does not fit the data, whose samples are flattened")?;
     let (learnt, held_out) = data.split()?;
-    println!("{}\n{} samples to train on, {} held out", training.model, learnt.count(), held_out.count());
+    report(world, &training.model);
+    report(world, format!("{} samples to train on, {} held out", learnt.count(), held_out.count()));
+    let data = Split { learnt, held_out };
 
-    fs::create_dir_all(&args.out).with_context(|| format!("{} can't be a folder", args.out.display()))?;
-    let style = ProgressStyle::with_template("{bar:40} epoch {pos}/{len}  {msg}")?;
-    let bar = ProgressBar::new(args.epochs as u64).with_style(style).with_position(training.run.step as u64);
+    let folder = args.out.display();
+    world.on_rank_0(|| fs::create_dir_all(&args.out).with_context(|| format!("{folder} can't be a folder")))?;
+    let bar = common::progress_bar(world, args.epochs, "{bar:40} epoch {pos}/{len}  {msg}")?;
+    let bar = bar.with_position(training.run.step as u64);
     let save = |training: &mut Training| -> Result<()> {
-        if let Some(earlier) = training.save(&args.out)? {
+        if let Some(earlier) = world.on_rank_0(|| training.save(&args.out))?.flatten() {
             bar.suspend(|| println!("moved the earlier run to {}", earlier.display()));
         }
         Ok(())
     };
     if training.run.step >= args.epochs {
-        bar.suspend(|| println!("no epoch is left to train; for more, raise --epochs"));
+        bar.suspend(|| report(world, "no epoch is left to train; for more, raise --epochs"));
         save(&mut training)?;
     }
     for epoch in training.run.step + 1..=args.epochs {
-        let losses = training.epoch(&args, &learnt, &held_out).with_context(|| format!("epoch {epoch} failed"))?;
+        let losses =
+            training.epoch(args, world, &mut replica, &data).with_context(|| format!("epoch {epoch} failed"))?;
         save(&mut training)?;
         bar.set_message(format!("loss {:.4}, held out {:.4}", losses[0], losses[1]));
         bar.inc(1);
     }
     bar.finish();
-    training.plot(&args.out.join(CURVE))?;
-    println!("saved {CONFIG}, {WEIGHTS} and {CURVE} in {}", args.out.display());
 
-    let reloaded = Sequential::open(args.out.join(WEIGHTS), &args.device)?;
-    println!("accuracy {:.1}%", held_out.accuracy(&reloaded.inference_copy()?)?);
+    if world.rank() == 0 {
+        training.plot(&args.out.join(CURVE))?;
+        println!("saved {CONFIG}, {WEIGHTS} and {CURVE} in {folder}");
+        let reloaded = Sequential::open(args.out.join(WEIGHTS), &device)?;
+        println!("accuracy {:.1}%", data.held_out.accuracy(&reloaded.inference_copy()?)?);
+    }
     Ok(())
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    parallel::run(|world| train(&args, world))
 }

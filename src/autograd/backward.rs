@@ -80,7 +80,7 @@ pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, frees: bool) -> Result<HashMap
 }
 
 /// Only candle can run its own ops, so it leads, and its tokens run ours.
-fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
+pub fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
     let guest = Guest::keeping_variables(pass);
     let root = root(edges, guest.clone())?;
     let mut by_stock_ops = root.backward()?;

@@ -70,7 +70,12 @@ impl Pass {
 
     /// Runs every node that gradients reach, the latest first. There must be no stock op between them.
     pub fn run_all(&mut self) -> Result<()> {
-        while let Some((_, inbox)) = self.inboxes.last_key_value() {
+        self.run_back_to(0)
+    }
+
+    /// The same, as far as the node with this number.
+    pub fn run_back_to(&mut self, first: Serial) -> Result<()> {
+        while let Some((_, inbox)) = self.inboxes.range(first..).next_back() {
             let node = inbox.node.clone();
             self.run(&node)?;
         }

@@ -176,9 +176,10 @@ impl Map<1, 1, 1> for Scaled {
     }
 }
 
+pub(super) static SCALED: Kernel = Kernel::map::<Scaled, _, _, _>();
+
 /// `x · factor` in `dtype`.
 pub fn scaled(x: &Tensor, factor: f64, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::map::<Scaled, _, _, _>();
-    let [product] = Launch::new("mul", &KERNEL, x).options(&[factor]).read(x)?.write(dtype).run()?;
+    let [product] = Launch::new("mul", &SCALED, x).options(&[factor]).read(x)?.write(dtype).run()?;
     Ok(product)
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 mod basic;
+pub(crate) mod collective;
 mod conv;
 mod cpu;
 mod dispatch;

@@ -63,6 +63,15 @@ struct Entry {
     sum: Option<Tensor>,
 }
 
+impl Entry {
+    fn check_shape(&self, gradient: &Tensor) -> Result<()> {
+        if gradient.shape() != self.parameter.shape() {
+            bail!("the gradient of {} has shape {:?}, not {:?}", self.name, gradient.dims(), self.parameter.dims())
+        }
+        Ok(())
+    }
+}
+
 impl Accumulator {
     /// An empty accumulator for the parameters that are trainable now. `model` may be a `VarMap`.
     pub fn new(model: &dyn Layer) -> Self {
@@ -93,24 +102,46 @@ impl Accumulator {
 
     /// Adds the gradients of one backward pass.
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
-        for Entry { name, parameter, .. } in &self.entries {
-            if let Some(gradient) = gradients.get(parameter).filter(|gradient| gradient.shape() != parameter.shape()) {
-                bail!("the gradient of {name} has shape {:?}, not {:?}", gradient.dims(), parameter.dims())
+        for entry in &self.entries {
+            gradients.get(&entry.parameter).map_or(Ok(()), |gradient| entry.check_shape(gradient))?;
+        }
+        self.look_for_replaced(gradients);
+        for index in 0..self.entries.len() {
+            if let Some(gradient) = gradients.get(&self.entries[index].parameter) {
+                self.add_at(index, gradient)?;
             }
         }
+        Ok(())
+    }
+
+    /// The trainable parameters, in the order that indexes count.
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.entries.iter().map(|entry| (entry.name.as_str(), &entry.parameter))
+    }
+
+    pub(crate) fn add_at(&mut self, index: usize, gradient: &Tensor) -> Result<()> {
+        let entry = &self.entries[index];
+        entry.check_shape(gradient)?;
+        let sum = match &entry.sum {
+            Some(sum) => add(sum, gradient, compute_dtype(entry.parameter.dtype()))?.into_tensor(),
+            None => gradient.detach(),
+        };
+        self.replace_at(index, Some(sum));
+        Ok(())
+    }
+
+    /// Gives the sum that was there.
+    pub(crate) fn replace_at(&mut self, index: usize, sum: Option<Tensor>) -> Option<Tensor> {
+        self.are_finite = false;
+        std::mem::replace(&mut self.entries[index].sum, sum)
+    }
+
+    /// Remembers, for the next step to refuse, the parameters whose `gradients` went to newer variables.
+    pub(crate) fn look_for_replaced(&mut self, gradients: &GradStore) {
         if self.replaced.is_empty() {
             let name = |heir: Heir| heir.of.map_or(heir.path, |index| self.entries[index].name.clone());
             self.replaced = self.watch.usurpers(gradients).into_iter().map(name).collect();
         }
-        self.are_finite = false;
-        for Entry { parameter, sum, .. } in &mut self.entries {
-            let Some(gradient) = gradients.get(parameter) else { continue };
-            *sum = Some(match sum {
-                Some(sum) => add(sum, gradient, compute_dtype(parameter.dtype()))?.into_tensor(),
-                None => gradient.detach(),
-            });
-        }
-        Ok(())
     }
 
     /// Multiplies the gradients by `factor`, such as one over the number of tokens whose losses were summed.

@@ -12,7 +12,7 @@ use super::groups::{Place, places};
 use super::slot::{REMAINDER, Slot};
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
 use crate::config::{Setting, listing};
-use crate::tensor::{bytes, download, storage_address};
+use crate::tensor::{crc32_of, storage_address};
 use crate::tree::Layer;
 
 const RECORD: &str = "optimiser";
@@ -49,17 +49,6 @@ impl Fingerprint {
     fn of(weight: &Tensor) -> Result<Self> {
         Ok(Self { dtype: weight.dtype().as_str().into(), crc32: crc32_of([Ok(weight.clone())])? })
     }
-}
-
-fn crc32_of(tensors: impl IntoIterator<Item = Result<Tensor>>) -> Result<u32> {
-    let mut hasher = crc32fast::Hasher::new();
-    for tensor in tensors {
-        bytes::with_bytes(&download(&tensor?.detach())?.contiguous()?, |bytes| {
-            hasher.update(bytes);
-            Ok(())
-        })?;
-    }
-    Ok(hasher.finalize())
 }
 
 #[derive(Deserialize)]

@@ -34,5 +34,5 @@ pub(crate) use scoped::with_value;
 pub(crate) use tally::count;
 pub use tally::{Tally, tally};
 pub(crate) use ties::{Named, Tie, covers, ties};
-pub(crate) use transfer::{convert, download, elements, increment, overwrite, transfer, upload};
+pub(crate) use transfer::{convert, crc32_of, download, elements, increment, overwrite, transfer, upload};
 pub(crate) use unwritten::Unwritten;

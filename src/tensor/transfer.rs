@@ -8,7 +8,7 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp2, Layout, MetalStorage};
 use candle_core::{Result, Storage, Tensor, WithDType, bail};
 
-use super::bytes::bytes_of;
+use super::bytes::{bytes_of, with_bytes};
 use super::device::Backend;
 use super::footprint::storage_order;
 use super::tally::count;
@@ -82,6 +82,18 @@ pub fn download(tensor: &Tensor) -> Result<Tensor> {
 /// All the elements, in order, as `T`.
 pub fn elements<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
     download(&tensor.detach())?.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()
+}
+
+/// Of the elements' bytes, on any device.
+pub fn crc32_of(tensors: impl IntoIterator<Item = Result<Tensor>>) -> Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    for tensor in tensors {
+        with_bytes(&download(&tensor?.detach())?.contiguous()?, |bytes| {
+            hasher.update(bytes);
+            Ok(())
+        })?;
+    }
+    Ok(hasher.finalize())
 }
 
 /// `to_dtype`. On Metal, candle's panics on an empty tensor.

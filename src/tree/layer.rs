@@ -399,7 +399,7 @@ impl dyn Layer {
 
 fn reset_tree(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
     if let Some(stream) = layer.stream_mut() {
-        *stream = generator.stream();
+        *stream = stream.resumed(generator.stream().position());
     }
     layer.reset_own(generator)?;
     node::Node::visit_children_mut(layer, &mut |_, child| reset_tree(child, generator))?;

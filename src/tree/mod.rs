@@ -24,5 +24,5 @@ pub use layer::{AsLayer, Layer, Member, MemberMut, Visitor, VisitorMut};
 pub(crate) use mode::{Mode, stored_mode};
 pub use node::FieldKind;
 pub(crate) use persist::{load_after, load_from, save_with};
-pub(crate) use rebind::unshare;
+pub(crate) use rebind::{make_fillable, unshare};
 pub(crate) use walk::{Kind, census, has_ties, holds, join, stored_mode_of, tensors};

@@ -75,7 +75,7 @@ pub fn load_after<N: Node + ?Sized>(
     walk::apply(layer, "", &mut |path, layer| {
         if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(path)) {
             *stream =
-                restored.entry(state.counter).or_insert_with(|| Stream::resumed((state.seed, state.calls))).clone();
+                restored.entry(state.counter).or_insert_with(|| stream.resumed((state.seed, state.calls))).clone();
         }
         Ok(())
     })?;

@@ -7,7 +7,6 @@ use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use super::bonds::TieFacts;
 use super::node::Node;
 use super::walk::{self, Census, Kind};
-use crate::random::Stream;
 use crate::tensor::{Named, Tie, check_float, convert, download, record_heir, storage_address, storage_order, ties};
 use crate::tensor::{transfer, upload};
 
@@ -139,7 +138,7 @@ pub fn unshare<N: Node + ?Sized>(layer: &mut N) -> Result<()> {
         if let Some(stream) = layer.stream_mut() {
             // The original is kept so that no other stream can take its address.
             let (_, copy) =
-                copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), Stream::resumed(stream.position())));
+                copies.entry(stream.identity()).or_insert_with(|| (stream.clone(), stream.resumed(stream.position())));
             *stream = copy.clone();
         }
         Ok(())

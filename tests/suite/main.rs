@@ -17,6 +17,7 @@ mod init;
 mod layouts;
 mod lora;
 mod modules;
+mod parallel;
 mod pytorch;
 mod randomness;
 mod recipe;

@@ -1,0 +1,15 @@
+//! Moves tensors between the processes of a job.
+
+mod engine;
+#[cfg(feature = "mpi")]
+mod mpi;
+#[cfg(feature = "nccl")]
+mod nccl;
+mod pack;
+mod start;
+#[cfg(feature = "mpi")]
+mod threads;
+
+pub use engine::{Engine, Pending, Place};
+pub use pack::pack;
+pub use start::start;

@@ -1,0 +1,46 @@
+//! Makes every rank's model rank 0's.
+
+use candle_core::{Result, Tensor};
+
+use super::agreement::describe;
+use crate::backend::collective::Engine;
+use crate::random::Stream;
+use crate::tree::Layer;
+
+/// Each layer with its options, and then each tensor.
+pub fn facts_of(model: &dyn Layer) -> Vec<String> {
+    let layer = |(path, layer): (String, &dyn Layer)| {
+        format!("the layer {}({}) at {path:?}", layer.name(), layer.own_settings())
+    };
+    let parameter = |(name, tensor): (String, Tensor)| {
+        describe(if tensor.is_variable() { "parameter" } else { "frozen parameter" }, &name, &tensor)
+    };
+    let mut facts = Vec::from_iter(model.named_modules().into_iter().map(layer));
+    facts.extend(model.named_parameters().into_iter().map(parameter));
+    facts.extend(model.named_buffers().iter().map(|(name, tensor)| describe("buffer", name, tensor)));
+    facts.push(format!("{} layers that draw random numbers", streams_of(model).len()));
+    facts
+}
+
+pub fn streams_of(model: &dyn Layer) -> Vec<Stream> {
+    model.modules().into_iter().filter_map(Layer::stream).cloned().collect()
+}
+
+/// The seeds are rank 0's too, since only its are saved. Each rank draws other numbers from them.
+pub fn copy_rank_0(peers: &dyn Engine, model: &mut dyn Layer) -> Result<()> {
+    for tensor in model.parameters().iter().chain(&model.buffers()) {
+        peers.broadcast(tensor)?;
+    }
+
+    let own = Vec::from_iter(streams_of(model).iter().map(|stream| <[u64; 2]>::from(stream.position())));
+    let bytes = peers.bytes_from(0, bytemuck::cast_slice(&own).into())?;
+    let mut positions = bytes.chunks(size_of::<[u64; 2]>()).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
+    model.apply(&mut |_, layer| {
+        if let Some(stream) = layer.stream_mut()
+            && let Some(position) = positions.next()
+        {
+            stream.branch_off(position.into(), peers.place().rank);
+        }
+        Ok(())
+    })
+}

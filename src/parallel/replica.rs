@@ -1,0 +1,161 @@
+//! One rank's copy of a model, kept in step with the others'.
+
+use candle_core::{Result, Tensor};
+
+use super::agreement::describe;
+use super::align::{copy_rank_0, facts_of, streams_of};
+use super::buckets::Exchange;
+use super::local_loss::LocalLoss;
+use super::world::World;
+use crate::autograd::{self, StagedPass};
+use crate::backend::collective::Engine;
+use crate::optim::Accumulator;
+use crate::random::Stream;
+use crate::tensor::crc32_of;
+use crate::tree::{Layer, make_fillable};
+
+/// Large enough that a message's latency hardly counts, and small enough that most of a small model overlaps.
+const DEFAULT_BUCKET_BYTES: usize = 8 << 20;
+
+/// PyTorch's `DistributedDataParallel`: it averages an [`Accumulator`]'s gradients over the ranks.
+///
+/// Make it after casting, moving or loading the model. In each optimiser step, call [`backward`](Self::backward) or
+/// [`average`](Self::average) once, before unscaling and clipping. Every rank then holds the same gradients, and takes
+/// the same step.
+///
+/// ```
+/// # use candle_core::{DType, Device, Module, Tensor};
+/// # use candle_layers::optim::{Accumulator, AdamW};
+/// # use candle_layers::{Generator, Layer, LinearOptions, loss::mse_loss};
+/// use candle_layers::parallel::{self, LocalLoss, Replica};
+///
+/// parallel::run(|world| {
+///     # let mut model = LinearOptions::new(4, 4).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
+///     # let x = Tensor::ones((8, 4), DType::F32, &Device::Cpu)?;
+///     let mut replica = Replica::new(world, &mut model)?;
+///     let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1e-3)?;
+///     let mut gradients = Accumulator::new(&model);
+///     replica.backward(&mse_loss(&model.forward(&x)?, &x)?, LocalLoss::MeanOf(8.0), &mut gradients)?;
+///     gradients.step(&mut optimiser)
+/// })?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Replica<'w> {
+    world: &'w World,
+    buffers: Vec<Tensor>,
+    streams: Vec<Stream>,
+    bucket_bytes: usize,
+    broadcasts_buffers: bool,
+    steps: u64,
+}
+
+impl<'w> Replica<'w> {
+    /// Overwrites the parameters and buffers of `model` with rank 0's, in place, and gives its Dropout masks of this
+    /// rank's own. If the ranks' models differ in a layer, an option, a shape, a dtype or in what is frozen, each gets
+    /// an error that names the first difference.
+    pub fn new(world: &'w World, model: &mut dyn Layer) -> Result<Self> {
+        if let Some(peers) = world.peers() {
+            make_fillable(model)?;
+            world.meet("`Replica::new`", facts_of(model), 0.0)?;
+            world.without_a_break(|| copy_rank_0(peers, model))?;
+        }
+        Ok(Self {
+            world,
+            buffers: model.buffers(),
+            streams: streams_of(model),
+            bucket_bytes: DEFAULT_BUCKET_BYTES,
+            broadcasts_buffers: true,
+            steps: 0,
+        })
+    }
+
+    /// The most gradients in one message, 8 MiB by default. A larger parameter travels alone.
+    #[must_use]
+    pub fn bucket_bytes(self, bucket_bytes: usize) -> Self {
+        Self { bucket_bytes, ..self }
+    }
+
+    /// Whether each step gives all ranks rank 0's buffers, such as BatchNorm's running statistics, as it does by
+    /// default. Turn it off if they are large and never change.
+    #[must_use]
+    pub fn broadcast_buffers(self, broadcasts_buffers: bool) -> Self {
+        Self { broadcasts_buffers, ..self }
+    }
+
+    /// Adds the gradients of `loss`, the step's last micro-batch, and does what [`average`](Self::average) does. The
+    /// later layers' gradients travel while those of the earlier ones are computed.
+    ///
+    /// It frees the graph, as [`autograd::backward`](autograd::backward()) does.
+    pub fn backward(&mut self, loss: &Tensor, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
+        self.step(Some(loss), local, gradients)
+    }
+
+    /// Replaces `gradients` by their average over the ranks, in f32 for half-precision parameters. A parameter that
+    /// only some ranks used counts as zero on the others, and one that none used still has no gradient.
+    ///
+    /// A rank that has no samples in a step calls this, with a count of 0, while the others call
+    /// [`backward`](Self::backward).
+    pub fn average(&mut self, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
+        self.step(None, local, gradients)
+    }
+
+    fn step(&mut self, loss: Option<&Tensor>, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
+        let count = local.count()?;
+        let Some(peers) = self.world.peers() else { return step_alone(loss, local.factor(count), gradients) };
+        self.steps += 1;
+        let total = self.world.meet("a step of its `Replica`", self.facts(gradients)?, count)?;
+        self.world.without_a_break(|| self.exchange(peers, loss, local.factor(total), gradients))
+    }
+
+    fn facts(&self, gradients: &Accumulator) -> Result<Vec<String>> {
+        let mut facts = vec![
+            format!("reached step {} of its `Replica`", self.steps),
+            format!("buckets of {} bytes", self.bucket_bytes),
+            format!("`broadcast_buffers({})`", self.broadcasts_buffers),
+        ];
+        facts.extend(gradients.parameters().map(|(name, tensor)| describe("trainable parameter", name, tensor)));
+        // Reading every weight is slow, and waits for a GPU, so it is done ever more rarely.
+        if self.steps.is_power_of_two() {
+            for (name, weight) in gradients.parameters() {
+                let checksum = crc32_of([Ok(weight.clone())])?;
+                facts.push(format!("values with checksum {checksum:08x} in {name} before step {}", self.steps));
+            }
+        }
+        Ok(facts)
+    }
+
+    fn exchange(
+        &self,
+        peers: &dyn Engine,
+        loss: Option<&Tensor>,
+        factor: f64,
+        gradients: &mut Accumulator,
+    ) -> Result<()> {
+        let pass = loss.map(StagedPass::begin).transpose()?;
+        let exchange = Exchange::start(peers, gradients, pass, factor, self.bucket_bytes)?;
+
+        // Ranks may have drawn unequally often. All go on from the furthest, so rank 0's file can resume each of them.
+        let mut words = Vec::from_iter(self.streams.iter().map(Stream::calls));
+        words.extend(exchange.had_gradient.iter().map(|&had| u64::from(had)));
+        let words = peers.maximum(words)?;
+        let (calls, used) = words.split_at(self.streams.len());
+        for (stream, &calls) in self.streams.iter().zip(calls) {
+            stream.skip_to(calls);
+        }
+        exchange.finish(gradients, |index| used[index] == 1)?;
+
+        if self.broadcasts_buffers {
+            self.buffers.iter().try_for_each(|buffer| peers.broadcast(buffer))?;
+        }
+        Ok(())
+    }
+}
+
+/// A mean's gradients stay as they are, so they have the bits of a loop without a replica.
+fn step_alone(loss: Option<&Tensor>, factor: f64, gradients: &mut Accumulator) -> Result<()> {
+    if let Some(loss) = loss {
+        gradients.add(&autograd::backward(loss)?)?;
+    }
+    if factor == 1.0 { Ok(()) } else { gradients.scale(factor) }
+}

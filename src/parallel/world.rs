@@ -1,0 +1,134 @@
+//! The processes of a job, and what they do together.
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use candle_core::{Device, Error, Result, Tensor, bail};
+
+use super::agreement::agree;
+use crate::backend::collective::{self, Engine, Place};
+use crate::tensor::elements;
+
+/// Ranks often fail alike. The others hold back this long, so that rank 0's report has ended the job before theirs.
+const HEAD_START: Duration = Duration::from_secs(1);
+
+/// Runs `work` as one rank of the job that `mpirun` or `srun` has started, or as the only one.
+///
+/// Call it once, before any tensor op, and return its error from `main`. A rank that fails, panics or is killed then
+/// ends the whole job. Unless `RAYON_NUM_THREADS` is set, each rank gets its share of its machine's cores.
+pub fn run<T, E: From<Error>>(work: impl FnOnce(&World) -> std::result::Result<T, E>) -> std::result::Result<T, E> {
+    let engine = collective::start()?;
+    let place = engine.as_ref().map_or(Place::ALONE, |engine| engine.place());
+    let world = World { engine, place, is_mid_exchange: Cell::new(false) };
+    let outcome = work(&world).and_then(|result| {
+        world.meet("the end of its work", Vec::new(), 0.0)?;
+        Ok(result)
+    });
+    // A rank that is alone keeps no other waiting.
+    if let Some(engine) = world.engine.filter(|_| outcome.is_ok() || place.size == 1) {
+        engine.finish()?;
+    } else if place.rank != 0 {
+        std::thread::sleep(HEAD_START);
+    }
+    outcome
+}
+
+/// This process's place in its job. [`run`] lends it.
+///
+/// All ranks must call [`sum`](Self::sum), [`on_rank_0`](Self::on_rank_0) and a [`Replica`](super::Replica)'s methods in
+/// the same order. If they don't, each gets an error that says where they parted.
+pub struct World {
+    engine: Option<Box<dyn Engine>>,
+    place: Place,
+    /// It stays set if this rank fails half-way, when the others await messages that will never come.
+    is_mid_exchange: Cell<bool>,
+}
+
+impl World {
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.place.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.place.size
+    }
+
+    /// This process's number among those on its machine, by which to choose a GPU.
+    pub fn local_rank(&self) -> usize {
+        self.place.local_rank
+    }
+
+    /// This rank's part of `0..count`. The parts differ in length by at most one, and the longer come first.
+    pub fn share(&self, count: usize) -> Range<usize> {
+        let start = |rank: usize| rank * (count / self.size()) + rank.min(count % self.size());
+        start(self.rank())..start(self.rank() + 1)
+    }
+
+    /// Sums an array or a `Vec` over the ranks, element by element, and gives each rank the result.
+    ///
+    /// ```
+    /// # candle_layers::parallel::run(|world| {
+    /// # let (right, seen) = (30.0, 32.0);
+    /// let [right, seen] = world.sum([right, seen])?;
+    /// let accuracy = right / seen;
+    /// # assert_eq!(accuracy, 0.9375);
+    /// # Ok::<(), candle_core::Error>(())
+    /// # }).unwrap();
+    /// ```
+    pub fn sum<T: AsMut<[f64]>>(&self, mut values: T) -> Result<T> {
+        let Some(peers) = self.peers() else { return Ok(values) };
+        let own = values.as_mut();
+        self.meet("`sum`", vec![format!("{} values to sum", own.len())], 0.0)?;
+        let wait_for_sum = peers.start_sum(Tensor::new(&*own, &Device::Cpu)?)?;
+        own.copy_from_slice(&elements::<f64>(&wait_for_sum()?)?);
+        Ok(values)
+    }
+
+    /// Runs `work`, such as a save, on rank 0 alone. The others wait for it and get `None`, or an error if it fails.
+    pub fn on_rank_0<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> std::result::Result<Option<T>, E> {
+        let outcome = (self.rank() == 0).then(work).transpose();
+        let failures = self.meet("`on_rank_0`", Vec::new(), f64::from(outcome.is_err()));
+        let result = outcome?;
+        if failures? > 0.0 {
+            return Err(Error::msg("parallel: rank 0 failed in `on_rank_0`").into());
+        }
+        Ok(result)
+    }
+
+    /// The way to the other ranks, if there are any.
+    pub(super) fn peers(&self) -> Option<&dyn Engine> {
+        self.engine.as_deref().filter(|_| self.size() > 1)
+    }
+
+    /// Waits until all ranks have reached `call` with the same `facts`, and gives the sum of their `number`s.
+    pub(super) fn meet(&self, call: &str, mut facts: Vec<String>, number: f64) -> Result<f64> {
+        let Some(peers) = self.peers() else { return Ok(number) };
+        if self.is_mid_exchange.get() {
+            bail!("parallel: rank {} failed while exchanging tensors, so the job can't go on", self.rank())
+        }
+        facts.insert(0, format!("reached {call}"));
+        agree(peers, &facts, number)
+    }
+
+    /// Runs `exchange`, which sends several messages. If it fails, so does every later meeting.
+    pub(super) fn without_a_break(&self, exchange: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.is_mid_exchange.set(true);
+        exchange()?;
+        self.is_mid_exchange.set(false);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Place { rank, size, local_rank } = self.place;
+        f.debug_struct("World").field("rank", &rank).field("size", &size).field("local_rank", &local_rank).finish()
+    }
+}
