@@ -17,7 +17,7 @@ mod text;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, SaveOptions, SoftmaxOptions};
 use candle_layers::{build_and_load, checkpoint, softmax};
@@ -73,7 +73,7 @@ fn open<L: Layer + Clone>(args: &Args, new: impl FnOnce(VarBuilder) -> candle_co
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let folder = Folder::open(&args.model)?;
+    let folder = Folder::open(&args.model, "bert")?;
     let config: Config = folder.read_config()?;
     let encoder = Encoder::new(&folder.tokenizer, args.max_length.min(config.max_position_embeddings), &args.device)?;
     let encode = |sentences: &[String]| encoder.batch(sentences.iter().map(String::as_str).collect());
@@ -95,6 +95,7 @@ fn main() -> Result<()> {
         Task::Classify { sentences } => {
             let labels = folder.config["id2label"].as_object();
             let labels = labels.context("config.json has no id2label; give a folder that `finetune` saved")?;
+            ensure!(labels.len() > 1, "config.json has fewer than two labels, so the model is no classifier");
             let model = open(&args, |builder| Classifier::new(&config, labels.len(), builder))?;
             let chances = softmax(&model.forward(&encode(sentences)?, 0)?, SoftmaxOptions::default().dim(1))?;
             for (sentence, chances) in sentences.iter().zip(chances.to_vec2::<f32>()?) {

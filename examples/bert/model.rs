@@ -10,7 +10,6 @@ use serde::Deserialize;
 /// The part of `config.json` that the model needs.
 #[derive(Deserialize)]
 pub struct Config {
-    model_type: String,
     vocab_size: usize,
     hidden_size: usize,
     intermediate_size: usize,
@@ -228,9 +227,8 @@ impl_layer!(Bert { embeddings, blocks as "encoder.layer", pooler });
 impl Bert {
     /// One with no pooler.
     pub fn new(config: &Config, builder: VarBuilder) -> Result<Self> {
-        if config.model_type != "bert" || config.position_embedding_type.as_ref().is_some_and(|kind| kind != "absolute")
-        {
-            bail!("this example runs only BERT models, with absolute positions")
+        if config.position_embedding_type.as_ref().is_some_and(|kind| kind != "absolute") {
+            bail!("this example runs only BERT models with absolute positions")
         }
         if config.num_attention_heads == 0 {
             bail!("num_attention_heads must be at least 1")

@@ -30,9 +30,16 @@ pub struct Folder<'a> {
 }
 
 impl<'a> Folder<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
+    /// Refuses a model of another `model_type`.
+    pub fn open(path: &'a Path, model_type: &str) -> Result<Self> {
+        ensure!(path.is_dir(), "{} is not a folder; `hf download NAME --local-dir FOLDER` makes one", path.display());
         let config: serde_json::Map<_, _> =
             serde_json::from_str(&read_text(&path.join("config.json"))?).context("config.json")?;
+        let found = config.get("model_type").unwrap_or(&Value::Null);
+        ensure!(
+            found == model_type,
+            "config.json has the model_type {found}, and this example runs only {model_type:?}"
+        );
         let mut tokenizer: Tokenizer =
             read_text(&path.join("tokenizer.json"))?.parse().map_err(Error::msg).context("tokenizer.json")?;
         // A saved limit would cut the text short.

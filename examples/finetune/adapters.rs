@@ -41,14 +41,25 @@ impl LoraArgs {
         (self.lora || self.adapter.is_some()) && !self.merge
     }
 
+    /// Given a folder with both, `transformers` would put the adapters on the model, even one that has them merged in.
+    pub fn check_output(&self, out: &Path) -> Result<()> {
+        let other = out.join(if self.saves_adapters() { "model.safetensors" } else { "adapter_config.json" });
+        ensure!(
+            !other.exists(),
+            "{} exists, and a folder holds a model or adapters; give another --out",
+            other.display()
+        );
+        Ok(())
+    }
+
     /// Attaches or loads adapters, if the flags ask for any. `base` is the model's folder.
     pub fn apply(&self, model: &mut Llama, base: &Path, seed: u64) -> Result<()> {
         if let Some(folder) = &self.adapter {
             lora::load(model, folder)?;
             seed_dropouts(model, &mut Generator::new(seed))?;
         } else if self.lora {
-            let targets =
-                if self.lora_targets.is_empty() { TargetModules::AllLinear } else { self.lora_targets.clone().into() };
+            let is_all = self.lora_targets.is_empty() || self.lora_targets == ["all-linear"];
+            let targets = if is_all { TargetModules::AllLinear } else { self.lora_targets.clone().into() };
             let options = LoraOptions::new(targets)
                 .r(self.lora_rank)
                 .lora_alpha(self.lora_alpha)

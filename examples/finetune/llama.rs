@@ -13,7 +13,6 @@ use serde::Deserialize;
 /// The part of `config.json` that the model needs.
 #[derive(Deserialize)]
 pub struct Config {
-    model_type: String,
     vocab_size: usize,
     hidden_size: usize,
     intermediate_size: usize,
@@ -188,8 +187,8 @@ impl_layer!(Llama { model, lm_head });
 
 impl Llama {
     pub fn new(config: &Config, builder: VarBuilder) -> Result<Self> {
-        if config.model_type != "llama" || config.num_attention_heads == 0 {
-            bail!("this example runs only Llama models")
+        if config.num_attention_heads == 0 {
+            bail!("num_attention_heads must be at least 1")
         }
         let inner = builder.pp("model");
         let blocks = (0..config.num_hidden_layers).map(|index| Block::new(config, inner.pp("layers").pp(index)));

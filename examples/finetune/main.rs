@@ -215,7 +215,7 @@ fn train(model: &mut Llama, sequences: &Tensor, args: &Args, world: &World) -> R
 
 fn finetune(args: &Args, world: &World) -> Result<()> {
     let device = common::device_for_rank(&args.device, world.local_rank()).context("--device")?;
-    let mut folder = Folder::open(&args.model)?;
+    let mut folder = Folder::open(&args.model, "llama")?;
     let tokens = tokenise(&folder.tokenizer, &read_text(&args.text)?)?;
     let sequences = sequences(&tokens, args, &device)?;
     let prompt = match &args.prompt {
@@ -225,6 +225,7 @@ fn finetune(args: &Args, world: &World) -> Result<()> {
     ensure!(!prompt.is_empty(), "the prompt is empty");
     let default_out = if args.lora.saves_adapters() { "out/adapter" } else { "out/finetuned" };
     let out = args.out.as_deref().unwrap_or(Path::new(default_out));
+    args.lora.check_output(out)?;
     world.on_rank_0(|| std::fs::create_dir_all(out).with_context(|| out.display().to_string()))?;
 
     let mut model = load_model(&folder, args, &device)?;

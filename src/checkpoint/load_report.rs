@@ -44,6 +44,10 @@ impl RuleReport {
     pub(super) fn new(rule: LoadRule) -> Self {
         Self { rule, renamed: Vec::new(), transposed: Vec::new(), ignored: Vec::new(), excused: Vec::new() }
     }
+
+    pub(super) fn did_nothing(&self) -> bool {
+        self.renamed.is_empty() && self.transposed.is_empty() && self.ignored.is_empty() && self.excused.is_empty()
+    }
 }
 
 impl fmt::Display for LoadReport {
@@ -72,7 +76,7 @@ impl fmt::Display for RuleReport {
         if !self.excused.is_empty() {
             deeds.push(format!("excused {}", listing(&self.excused)));
         }
-        if deeds.is_empty() {
+        if self.did_nothing() {
             deeds.push("did nothing".into());
         }
         write!(f, "{} {}", self.rule, deeds.join("; "))

@@ -50,7 +50,13 @@ fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &Load
 
     let missing = Vec::from_iter(report.missing.iter().map(String::as_str));
     let unexpected = Vec::from_iter(report.unexpected.iter().map(String::as_str));
-    let in_model = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()));
+    if unexpected.iter().any(|name| name.contains(".lora_A.")) {
+        hints.push("it holds LoRA adapters: call `lora::attach` first, or give PEFT's folder to `lora::load`".into());
+        return hints;
+    }
+    // `ignore` matches a name as the file has it too.
+    let in_file = matching.offers.iter().flatten().map(|offer| offer.name_in_file);
+    let in_use = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()).chain(in_file));
     let found = Vec::from_iter(report.loaded.iter().chain(&report.mismatched).map(String::as_str));
     // A pair that matches mends two faults, and only one if their shapes differ.
     if let Some((rule, count)) =
@@ -58,7 +64,7 @@ fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &Load
     {
         hints.push(format!("LoadOptions' {rule} would match {count} more"));
     } else {
-        let ignore = patterns(&unexpected, &in_model).into_iter().map(LoadRule::Ignore);
+        let ignore = patterns(&unexpected, &in_use).into_iter().map(LoadRule::Ignore);
         hints.extend(calls(ignore).map(|calls| format!("if the model has no use for them, add LoadOptions' {calls}")));
         let allow = patterns(&missing, &found).into_iter().map(LoadRule::AllowMissing);
         hints.extend(calls(allow).map(|calls| format!("if they are to be learnt anew, add LoadOptions' {calls}")));
@@ -76,6 +82,9 @@ fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &Load
     let renew = patterns(&resized, &loaded).into_iter().take(MOST_RULES_IN_A_HINT / 2);
     let renew = renew.flat_map(|pattern| [LoadRule::Ignore(pattern.clone()), LoadRule::AllowMissing(pattern)]);
     hints.extend(calls(renew).map(|calls| format!("to learn them anew in their new shapes, add LoadOptions' {calls}")));
+
+    let idle = report.rules.iter().filter(|rule| rule.did_nothing()).map(|rule| rule.rule.clone());
+    hints.extend(calls(idle).map(|calls| format!("{calls} matched nothing")));
     hints
 }
 

@@ -43,6 +43,7 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     // PEFT saves the embeddings too, where they are a target or were resized.
     let mut targets: HashMap<String, Tensor> =
         plan.tensors().into_iter().map(|(name, tensor)| (key(&name), tensor)).collect();
+    check_some_paths_meet(&source, &targets)?;
     let mut overwritten = Vec::new();
     for (name, tensor) in tensors(model, Kind::Saved) {
         let keys = [key(&name), key(&within_base_layer(&name))];
@@ -57,6 +58,22 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let rules = LoadOptions::default().ignore("*.original_module").ignore("*.modules_to_save");
     source.load_without_hints(&targets, &rules)?;
     plan.carry_out(model, overwritten)
+}
+
+/// A model often lacks the prefix of PEFT's, which `LoadOptions::transformers` forgave when its base was loaded.
+fn check_some_paths_meet(source: &Source, targets: &HashMap<String, Tensor>) -> Result<()> {
+    let is_adapter = |key: &&String| key.contains(".lora_A.");
+    if let Some(in_file) = source.entries.keys().filter(is_adapter).min()
+        && let Some(wanted) = targets.keys().filter(is_adapter).min()
+        && !targets.keys().filter(is_adapter).any(|key| source.entries.contains_key(key))
+    {
+        let cause = format_args!(
+            "it has {in_file}, where this model needs {wanted}; the model's paths must be those of PEFT's base model, \
+             prefix included, and `impl_layer!` can rename a field"
+        );
+        return Err(file_error(&source.path, cause));
+    }
+    Ok(())
 }
 
 /// Writes the adapters and the `modules_to_save`, as `PeftModel.from_pretrained` reads them. The folder is made if it is

@@ -324,6 +324,19 @@ fn all_linear_is_saved_so_that_it_chooses_the_same_layers_again() -> Result<()> 
 }
 
 #[test]
+fn adapters_under_another_prefix_are_refused_with_the_reason() -> Result<()> {
+    let folder = tempdir()?;
+    let mut bare = Container::new();
+    bare.register_module("q", LinearOptions::new(2, 2).build(DType::F32, CPU, &mut Generator::new(0))?)?;
+    let mut wrapped = Container::new();
+    wrapped.register_module("bert", bare.clone())?;
+    lora::attach(&mut wrapped, &LoraOptions::new(["q"]), &mut Generator::new(0))?;
+    lora::save(&wrapped, folder.path())?;
+    assert_refused(lora::load(&mut bare, folder.path()), &["model.bert.q.lora_A", "model.q.lora_A", "prefix included"]);
+    Ok(())
+}
+
+#[test]
 fn a_classifying_task_trains_its_head_whole() -> Result<()> {
     let mut model = Container::new();
     for name in ["body", "pre_classifier", "classifier"] {

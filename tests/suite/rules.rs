@@ -167,6 +167,19 @@ fn a_mismatch_suggests_the_rule_that_mends_it() {
 }
 
 #[test]
+fn no_hint_throws_away_what_loads_or_was_trained() {
+    let in_file = ["transformer.h.0.w", "transformer.h.1.w"];
+    let options = LoadOptions::transformers().transpose("w");
+    assert_refused(
+        places(&in_file, &["h.0.w"], &options),
+        &[r#"ignore("transformer.h.1")"#, r#"transpose("w") matched nothing"#],
+    );
+
+    let refusal = message(places(&["a.weight", "a.lora_A.weight"], &["a.weight"], &LoadOptions::default()));
+    assert!(refusal.contains("`lora::attach`") && !refusal.contains("ignore("), "{refusal}");
+}
+
+#[test]
 fn a_mismatch_of_very_many_tensors_is_short() -> Result<()> {
     let folder = tempdir()?;
     let one = random(1, 0);
