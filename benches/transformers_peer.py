@@ -5,6 +5,7 @@ Usage: transformers_peer.py THREADS
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ WIDTH = 256
 CLASSES = 10
 
 
-def encoder_step(work: dict[str, Any]) -> Call:
+def encoder_step(work: dict[str, Any], wrap: Callable[[nn.Module], nn.Module] = lambda model: model) -> Call:
     options = {"dropout": work["dropout"], "activation": "gelu", "batch_first": True, "norm_first": True}
     layers = [nn.TransformerEncoderLayer(WIDTH, 4, 1024, **options) for _ in range(4)]
-    model = nn.Sequential(*layers, nn.Linear(WIDTH, CLASSES))
+    model = wrap(nn.Sequential(*layers, nn.Linear(WIDTH, CLASSES)))
     x = torch.randn(work["batch"], work["length"], WIDTH)
     targets = torch.arange(work["batch"] * work["length"]) % CLASSES
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)

@@ -41,3 +41,9 @@ use_timm() {
     conda_env timm python=3.13 pytorch-cpu=2.10.0 'torchvision=*=cpu*' timm=1.0.27 scikit-learn
     TIMM_PYTHON=$TOOLS/timm/bin/python
 }
+
+# Open MPI, and the libclang with which the mpi crate reads its header.
+use_mpi() {
+    debian_packages libopenmpi-dev openmpi-bin libclang-dev
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+}

@@ -317,6 +317,7 @@ mod manual {
         lora,
         configs,
         training,
+        parallel,
         losses,
         recurrent,
         autograd,

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each benchmark uses a part")]
 
+pub mod encoder;
 pub mod turns;
 
 use std::io::{BufRead, BufReader, Write};

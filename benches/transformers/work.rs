@@ -2,22 +2,18 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
-use candle_layers::loss::cross_entropy;
-use candle_layers::{AttentionOptions, Generator, ModelConfig, autograd, functional, scaled_dot_product_attention};
+use candle_layers::{AttentionOptions, autograd, scaled_dot_product_attention};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-use crate::common::random;
 use crate::common::turns::{Step, training_step};
+use crate::common::{encoder, random};
 
 const CPU: &Device = &Device::Cpu;
-const WIDTH: usize = 256;
-const CLASSES: usize = 10;
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Work {
-    /// A step of AdamW on four encoder layers and a linear one, with a class for each token.
+    /// A step of AdamW on the encoder.
     Encoder {
         batch: usize,
         length: usize,
@@ -60,18 +56,8 @@ impl Work {
 }
 
 fn encoder_step(batch: usize, length: usize, dropout: f64) -> Result<Step> {
-    let layer = json!({
-        "type": "TransformerEncoderLayer", "d_model": WIDTH, "nhead": 4, "dim_feedforward": 1024, "dropout": dropout,
-        "activation": "gelu", "batch_first": true, "norm_first": true,
-    });
-    let head = json!({"type": "Linear", "in_features": WIDTH, "out_features": CLASSES});
-    let config: ModelConfig = serde_json::from_value(json!({"layers": [layer, layer, layer, layer, head]}))?;
-    let model = config.build(DType::F32, CPU, &mut Generator::new(0))?;
-    let x = random((batch, length, WIDTH), DType::F32, 0)?;
-    let targets = Tensor::from_iter((0..batch * length).map(|token| (token % CLASSES) as u32), CPU)?;
-    Ok(training_step(model, move |model| {
-        cross_entropy(&functional::reshape(&model.forward(&x)?, ((), CLASSES))?, &targets)
-    }))
+    let batch = encoder::Batch::new(batch, length, 0)?;
+    Ok(training_step(encoder::model(dropout)?, move |model| batch.loss(model)))
 }
 
 impl Attention {
