@@ -35,7 +35,7 @@ pub fn device_for_rank(name: &str, local_rank: usize) -> Result<Device> {
     }
 }
 
-/// A scheduler may show each rank only its own GPU.
+/// Without NCCL, ranks may share a GPU.
 #[cfg(feature = "cuda")]
 fn open_cuda(index: Option<usize>, local_rank: usize) -> Result<Device> {
     let visible = candle_core::cuda::cudarc::driver::CudaContext::device_count()?.max(1) as usize;

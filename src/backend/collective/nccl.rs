@@ -4,6 +4,7 @@
 
 use std::cell::OnceCell;
 use std::ffi::c_char;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::result::stream::{self, StreamKind};
@@ -19,8 +20,9 @@ use crate::tensor::{StorageMut, with_storages_mut};
 
 pub struct Nccl {
     mpi: Mpi,
-    /// Made for the first tensor on CUDA, which all ranks meet in the same call.
-    communicator: OnceCell<Comm>,
+    /// Made for the first tensor on CUDA, which all ranks meet in the same call. Dropping it waits for the other
+    /// ranks to drop theirs, so a rank that has failed would hang.
+    communicator: OnceCell<ManuallyDrop<Comm>>,
 }
 
 /// A tensor that NCCL is working on. Once this is dropped, candle's stream waits for that work, so the tensor may be
@@ -52,7 +54,7 @@ impl Nccl {
             Some(known) => known,
             None => {
                 let new = self.connect(device)?;
-                self.communicator.get_or_init(|| new)
+                self.communicator.get_or_init(|| ManuallyDrop::new(new))
             }
         };
         let ordinal = device.cuda_stream().context().ordinal();
@@ -78,7 +80,8 @@ impl Nccl {
         let stream = stream::create(StreamKind::NonBlocking).w()?;
         // SAFETY: the stream was just made in this context, and is never destroyed.
         let stream = unsafe { context.wrap_borrowed_stream(stream) };
-        Comm::from_rank(stream, rank, size, id).map_err(failed)
+        let advice = "each rank needs a GPU of its own; with the `cuda` and `mpi` features they can share one";
+        Comm::from_rank(stream, rank, size, id).map_err(|error| failed(error).context(advice))
     }
 
     /// Queues `collective` on the storage of `tensor`, behind all that candle has queued.
@@ -172,10 +175,11 @@ impl Engine for Nccl {
 
     fn finish(self: Box<Self>) -> Result<()> {
         let Self { mpi, communicator } = *self;
-        // Dropping it aborts whatever it has under way, here and so for the other ranks.
         if let Some(communicator) = communicator.into_inner() {
+            // Dropping it aborts what is under way, so every rank's work must have ended.
             communicator.stream().synchronize().w()?;
             mpi.gather(vec![0])?;
+            drop(ManuallyDrop::into_inner(communicator));
         }
         Box::new(mpi).finish()
     }

@@ -12,7 +12,7 @@ pub fn start() -> Result<Option<Box<dyn Engine>>> {
     if launched > 1 && engine.as_ref().is_none_or(|engine| engine.place().size == 1) {
         let remedy = match engine {
             Some(_) => "use the launcher of the MPI that it was built with, or give srun `--mpi=pmix` or `--mpi=pmi2`",
-            None => "build it with the `mpi` feature of candle-layers",
+            None => "build it with the `mpi` feature of candle-layers, or for separate runs give srun `--mpi=none`",
         };
         bail!("parallel: this program was launched as {launched} ranks, but they can't reach each other; {remedy}")
     }
@@ -28,7 +28,8 @@ fn engine() -> Result<Option<Box<dyn Engine>>> {
 fn engine() -> Result<Option<Box<dyn Engine>>> {
     if launched_ranks() > 1 {
         // Open MPI's name, and MPICH's. Slurm confines each task to its own cores.
-        super::threads::share_cores(first_count(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]));
+        let on_machine = count_in("OMPI_COMM_WORLD_LOCAL_SIZE").or(count_in("MPI_LOCALNRANKS"));
+        super::threads::share_cores(on_machine.unwrap_or(1));
     }
     let engine = super::mpi::Mpi::start()?;
     #[cfg(feature = "nccl")]
@@ -37,12 +38,13 @@ fn engine() -> Result<Option<Box<dyn Engine>>> {
 }
 
 fn launched_ranks() -> usize {
-    let by_mpirun = first_count(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]);
-    // srun also starts sweeps of separate programs, and one that was built without MPI is likely such.
-    if cfg!(feature = "mpi") && by_mpirun == 1 { first_count(&["SLURM_STEP_NUM_TASKS"]) } else { by_mpirun }
+    let is_set = |name| std::env::var_os(name).is_some();
+    // srun also starts shells, and sweeps of separate programs.
+    let is_slurm_rank = !is_set("SLURM_PTY_PORT") && (cfg!(feature = "mpi") || is_set("PMIX_RANK"));
+    let by_slurm = count_in("SLURM_STEP_NUM_TASKS").filter(|_| is_slurm_rank);
+    count_in("OMPI_COMM_WORLD_SIZE").or(count_in("PMI_SIZE")).or(by_slurm).unwrap_or(1)
 }
 
-/// The first of these environment variables that is set, or 1.
-fn first_count(variables: &[&str]) -> usize {
-    variables.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()).unwrap_or(1).max(1)
+fn count_in(variable: &str) -> Option<usize> {
+    std::env::var(variable).ok()?.parse().ok().filter(|&count| count > 0)
 }
