@@ -91,7 +91,7 @@ pub mod autograd {
     pub use replay::is_recomputing;
     pub use scope::no_grad;
 
-    pub(crate) use backward::backward_keeping_graph;
+    pub(crate) use backward::{backward_keeping_graph, check_reached_a_variable};
     pub(crate) use gradient::{Gradient, Term, Terms};
     pub(crate) use op::Op;
     pub(crate) use replay::replayable_key;

@@ -62,15 +62,21 @@ impl<'a> Folder<'a> {
                 *name = dtype.as_str().replace('f', "float").into();
             }
         }
-        fs::write(out.join("config.json"), serde_json::to_string_pretty(&config)?)?;
+        write_whole(out, "config.json", &serde_json::to_vec_pretty(&config)?)?;
         for name in COPIED_FILES {
-            // Read whole first, because the two folders may be one.
             if let Ok(bytes) = fs::read(self.path.join(name)) {
-                fs::write(out.join(name), bytes)?;
+                write_whole(out, name, &bytes)?;
             }
         }
         Ok(())
     }
+}
+
+/// A process that is killed half-way leaves the file as it was.
+fn write_whole(folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
+    let unfinished = folder.join(format!(".{name}.part"));
+    fs::write(&unfinished, bytes)?;
+    Ok(fs::rename(unfinished, folder.join(name))?)
 }
 
 /// Refuses a model whose training has diverged.

@@ -33,13 +33,18 @@ use crate::backend::cast;
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
     // A second derivative goes through the first one's graph again.
     let gradients = gradients_of(loss, !keeps_backward_graph())?;
+    check_reached_a_variable(&gradients)?;
+    Ok(gradients)
+}
+
+pub fn check_reached_a_variable(gradients: &GradStore) -> Result<()> {
     if gradients.get_ids().next().is_none() {
         bail!(
             "backward: the loss depends on no variable; is the model frozen, did it run under `no_grad`, \
              or is the loss a gradient that was made without CANDLE_GRAD_DO_NOT_DETACH=1?"
         )
     }
-    Ok(gradients)
+    Ok(())
 }
 
 /// Like [`backward`], but the graph stays whole, and a loss that depends on no variable has no gradients.

@@ -1,13 +1,25 @@
 //! Makes every rank's model rank 0's.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 use super::agreement::describe;
 use crate::backend::collective::Engine;
+use crate::layer::Embedding;
 use crate::random::Stream;
-use crate::tree::Layer;
+use crate::tensor::ties;
+use crate::tree::{Layer, census};
 
-/// Each layer with its options, and then each tensor.
+/// Refuses a layer whose forward pass changes its weights, since each rank would change others.
+pub fn check_replicable(model: &dyn Layer) -> Result<()> {
+    for (path, layer) in model.named_modules() {
+        if layer.downcast_ref::<Embedding>().is_some_and(|embedding| embedding.options().max_norm.is_some()) {
+            bail!("Replica: the Embedding at {path:?} has a max_norm, by which each rank would shrink other rows")
+        }
+    }
+    Ok(())
+}
+
+/// Each layer with its options, then each tie, and then each tensor.
 pub fn facts_of(model: &dyn Layer) -> Vec<String> {
     let layer = |(path, layer): (String, &dyn Layer)| {
         format!("the layer {}({}) at {path:?}", layer.name(), layer.own_settings())
@@ -16,9 +28,25 @@ pub fn facts_of(model: &dyn Layer) -> Vec<String> {
         describe(if tensor.is_variable() { "parameter" } else { "frozen parameter" }, &name, &tensor)
     };
     let mut facts = Vec::from_iter(model.named_modules().into_iter().map(layer));
+    facts.push("no more layers".into());
+    facts.extend(facts_of_ties(model));
+    facts.push("no more ties".into());
     facts.extend(model.named_parameters().into_iter().map(parameter));
     facts.extend(model.named_buffers().iter().map(|(name, tensor)| describe("buffer", name, tensor)));
     facts.push(format!("{} layers that draw random numbers", streams_of(model).len()));
+    facts
+}
+
+fn facts_of_ties(model: &dyn Layer) -> Vec<String> {
+    let tensors = census(model, |_| true).tensors;
+    let mut facts = Vec::new();
+    for tie in ties(&tensors) {
+        let (base_name, base) = tie.base();
+        for (name, member) in tie.members().filter(|(name, _)| name != base_name) {
+            let offset = member.layout().start_offset() as isize - base.layout().start_offset() as isize;
+            facts.push(format!("{name} tied to {base_name}, at offset {offset} with strides {:?}", member.stride()));
+        }
+    }
     facts
 }
 

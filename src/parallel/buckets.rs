@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
-use crate::autograd::StagedPass;
+use crate::autograd::{StagedPass, check_reached_a_variable};
 use crate::backend::collective::{Engine, Pending, pack};
 use crate::backend::filled;
 use crate::optim::Accumulator;
@@ -65,14 +64,22 @@ impl Exchange {
                 for index in bucket.clone() {
                     let Some(gradient) = pass.take(&exchange.parameters[index])? else { continue };
                     gradients.add_at(index, &gradient)?;
-                    reached.push(index);
+                    reached.push(exchange.parameters[index].clone());
                 }
             }
             let pending = exchange.send(peers, bucket.clone(), gradients, factor)?;
             exchange.buckets.push((bucket, pending));
         }
         if let Some(pass) = pass {
-            exchange.look_for_replaced(gradients, &reached, pass.finish()?);
+            // Both checks ask only which variables had gradients, so each parameter stands in for its own.
+            let mut all = pass.finish()?;
+            for parameter in reached {
+                all.insert(&parameter, parameter.clone());
+            }
+            gradients.look_for_replaced(&all);
+            if factor != 0.0 {
+                check_reached_a_variable(&all)?;
+            }
         }
         Ok(exchange)
     }
@@ -101,23 +108,15 @@ impl Exchange {
         if vector.elem_count() == 0 { Ok(Box::new(|| Ok(vector))) } else { peers.start_sum(vector) }
     }
 
-    /// The accumulator asks only which variables had gradients, so each parameter stands in for its own.
-    fn look_for_replaced(&self, gradients: &mut Accumulator, reached: &[usize], mut others: GradStore) {
-        for parameter in reached.iter().map(|&index| &self.parameters[index]) {
-            others.insert(parameter, parameter.clone());
-        }
-        gradients.look_for_replaced(&others);
-    }
-
     /// Waits for the sums, and gives them to `gradients` for each parameter that `is_used` by some rank.
-    pub fn finish(self, gradients: &mut Accumulator, is_used: impl Fn(usize) -> bool) -> Result<()> {
+    pub fn finish(self, gradients: &mut Accumulator, is_used: &[bool]) -> Result<()> {
         for (bucket, wait_for_sum) in self.buckets {
             let vector = wait_for_sum()?;
             let mut start = 0;
             for index in bucket {
                 let shape = self.parameters[index].shape();
                 let sum = vector.narrow(0, start, shape.elem_count())?.reshape(shape)?;
-                gradients.replace_at(index, is_used(index).then_some(sum));
+                gradients.replace_at(index, is_used[index].then_some(sum));
                 start += shape.elem_count();
             }
         }
@@ -127,9 +126,25 @@ impl Exchange {
 
 #[cfg(test)]
 mod tests {
-    use candle_core::{DType, Device};
+    use candle_core::{DType, Device, Module};
 
     use super::*;
+    use crate::{Generator, LinearOptions};
+
+    /// A pass through an op that has run is an error, which tells how far the first pass has come.
+    #[test]
+    fn a_later_layers_gradient_is_ready_before_an_earlier_layer_has_run() -> Result<()> {
+        let layer = || LinearOptions::new(1, 1).build(DType::F32, &Device::Cpu, &mut Generator::new(0));
+        let (early, late) = (layer()?, layer()?);
+        let hidden = early.forward(&Tensor::ones((1, 1), DType::F32, &Device::Cpu)?)?;
+        let loss = late.forward(&hidden)?;
+        let mut pass = StagedPass::begin(&loss)?;
+        assert!(pass.take(late.weight())?.is_some());
+        assert!(crate::autograd::backward_keeping_graph(&hidden).is_ok());
+        assert!(pass.take(early.weight())?.is_some());
+        assert!(crate::autograd::backward_keeping_graph(&hidden).is_err());
+        Ok(())
+    }
 
     #[test]
     fn buckets_run_backwards_and_break_at_their_size_and_at_a_wider_dtype() -> Result<()> {

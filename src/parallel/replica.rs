@@ -1,14 +1,17 @@
 //! One rank's copy of a model, kept in step with the others'.
 
-use candle_core::{Result, Tensor};
+use std::collections::HashSet;
+
+use candle_core::{Result, Tensor, TensorId, bail};
 
 use super::agreement::describe;
-use super::align::{copy_rank_0, facts_of, streams_of};
+use super::align::{check_replicable, copy_rank_0, facts_of, streams_of};
 use super::buckets::Exchange;
 use super::local_loss::LocalLoss;
 use super::world::World;
 use crate::autograd::{self, StagedPass};
 use crate::backend::collective::Engine;
+use crate::backend::filled;
 use crate::optim::Accumulator;
 use crate::random::Stream;
 use crate::tensor::crc32_of;
@@ -16,12 +19,17 @@ use crate::tree::{Layer, make_fillable};
 
 /// Large enough that a message's latency hardly counts, and small enough that most of a small model overlaps.
 const DEFAULT_BUCKET_BYTES: usize = 8 << 20;
+/// Reading every weight is slow, and waits for a GPU. It is done at each power of two, and at least this often.
+const STEPS_BETWEEN_CHECKSUMS: u64 = 256;
+
+const NEW: &str = "`Replica::new`";
+const STEP: &str = "a step of its `Replica`";
 
 /// PyTorch's `DistributedDataParallel`: it averages an [`Accumulator`]'s gradients over the ranks.
 ///
-/// Make it after casting, moving or loading the model. In each optimiser step, call [`backward`](Self::backward) or
-/// [`average`](Self::average) once, before unscaling and clipping. Every rank then holds the same gradients, and takes
-/// the same step.
+/// Make it after the model has been loaded, cast, moved, unfrozen or given adapters. In each optimiser step, call
+/// [`backward`](Self::backward) or [`average`](Self::average) once, before unscaling and clipping. Every rank then holds
+/// the same gradients, and takes the same step.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -43,6 +51,7 @@ const DEFAULT_BUCKET_BYTES: usize = 8 << 20;
 #[derive(Debug)]
 pub struct Replica<'w> {
     world: &'w World,
+    parameters: HashSet<TensorId>,
     buffers: Vec<Tensor>,
     streams: Vec<Stream>,
     bucket_bytes: usize,
@@ -52,16 +61,19 @@ pub struct Replica<'w> {
 
 impl<'w> Replica<'w> {
     /// Overwrites the parameters and buffers of `model` with rank 0's, in place, and gives its Dropout masks of this
-    /// rank's own. If the ranks' models differ in a layer, an option, a shape, a dtype or in what is frozen, each gets
-    /// an error that names the first difference.
+    /// rank's own. If the ranks' models differ in a layer, an option, a shape, a dtype, a tie or in what is frozen, each
+    /// gets an error that names the first difference.
     pub fn new(world: &'w World, model: &mut dyn Layer) -> Result<Self> {
+        world.check_can_meet(NEW)?;
         if let Some(peers) = world.peers() {
             make_fillable(model)?;
-            world.meet("`Replica::new`", facts_of(model), 0.0)?;
+            world.meet(NEW, facts_of(model), 0.0)?;
+            check_replicable(model)?;
             world.without_a_break(|| copy_rank_0(peers, model))?;
         }
         Ok(Self {
             world,
+            parameters: model.parameters().iter().map(Tensor::id).collect(),
             buffers: model.buffers(),
             streams: streams_of(model),
             bucket_bytes: DEFAULT_BUCKET_BYTES,
@@ -102,10 +114,23 @@ impl<'w> Replica<'w> {
 
     fn step(&mut self, loss: Option<&Tensor>, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
         let count = local.count()?;
+        self.world.check_can_meet(STEP)?;
+        self.check_knows(gradients)?;
         let Some(peers) = self.world.peers() else { return step_alone(loss, local.factor(count), gradients) };
         self.steps += 1;
-        let total = self.world.meet("a step of its `Replica`", self.facts(gradients)?, count)?;
+        let total = self.world.meet(STEP, self.facts(gradients)?, count)?;
         self.world.without_a_break(|| self.exchange(peers, loss, local.factor(total), gradients))
+    }
+
+    /// Nothing has made a newer parameter equal on all ranks, and the model's buffers may be newer too.
+    fn check_knows(&self, gradients: &Accumulator) -> Result<()> {
+        match gradients.parameters().find(|(_, parameter)| !self.parameters.contains(&parameter.id())) {
+            Some((name, _)) => bail!(
+                "Replica: its model had no such variable as {name}; \
+                 make it again after casting, moving, unfreezing or attaching adapters"
+            ),
+            None => Ok(()),
+        }
     }
 
     fn facts(&self, gradients: &Accumulator) -> Result<Vec<String>> {
@@ -115,8 +140,7 @@ impl<'w> Replica<'w> {
             format!("`broadcast_buffers({})`", self.broadcasts_buffers),
         ];
         facts.extend(gradients.parameters().map(|(name, tensor)| describe("trainable parameter", name, tensor)));
-        // Reading every weight is slow, and waits for a GPU, so it is done ever more rarely.
-        if self.steps.is_power_of_two() {
+        if self.steps.is_power_of_two() || self.steps.is_multiple_of(STEPS_BETWEEN_CHECKSUMS) {
             for (name, weight) in gradients.parameters() {
                 let checksum = crc32_of([Ok(weight.clone())])?;
                 facts.push(format!("values with checksum {checksum:08x} in {name} before step {}", self.steps));
@@ -134,21 +158,24 @@ impl<'w> Replica<'w> {
     ) -> Result<()> {
         let pass = loss.map(StagedPass::begin).transpose()?;
         let exchange = Exchange::start(peers, gradients, pass, factor, self.bucket_bytes)?;
-
-        // Ranks may have drawn unequally often. All go on from the furthest, so rank 0's file can resume each of them.
-        let mut words = Vec::from_iter(self.streams.iter().map(Stream::calls));
-        words.extend(exchange.had_gradient.iter().map(|&had| u64::from(had)));
-        let words = peers.maximum(words)?;
-        let (calls, used) = words.split_at(self.streams.len());
-        for (stream, &calls) in self.streams.iter().zip(calls) {
-            stream.skip_to(calls);
-        }
-        exchange.finish(gradients, |index| used[index] == 1)?;
-
+        let is_used = self.pool_progress(peers, &exchange.had_gradient)?;
+        exchange.finish(gradients, &is_used)?;
         if self.broadcasts_buffers {
             self.buffers.iter().try_for_each(|buffer| peers.broadcast(buffer))?;
         }
         Ok(())
+    }
+
+    /// One message tells which parameters had a gradient on any rank, and how often any has drawn from each stream.
+    /// All go on from the furthest draw, so that rank 0's file can resume each of them.
+    fn pool_progress(&self, peers: &dyn Engine, had_gradient: &[bool]) -> Result<Vec<bool>> {
+        let own_calls = self.streams.iter().map(Stream::calls);
+        let words = peers.maximum(own_calls.chain(had_gradient.iter().map(|&had| had.into())).collect())?;
+        let (calls, used) = words.split_at(self.streams.len());
+        for (stream, &calls) in self.streams.iter().zip(calls) {
+            stream.skip_to(calls);
+        }
+        Ok(used.iter().map(|&used| used == 1).collect())
     }
 }
 
@@ -157,5 +184,19 @@ fn step_alone(loss: Option<&Tensor>, factor: f64, gradients: &mut Accumulator) -
     if let Some(loss) = loss {
         gradients.add(&autograd::backward(loss)?)?;
     }
-    if factor == 1.0 { Ok(()) } else { gradients.scale(factor) }
+    match factor {
+        1.0 => Ok(()),
+        0.0 => replace_by_zeros(gradients),
+        _ => gradients.scale(factor),
+    }
+}
+
+/// The gradient of a mean over nothing may be NaN, which no factor would mend.
+fn replace_by_zeros(gradients: &mut Accumulator) -> Result<()> {
+    for index in 0..gradients.parameters().count() {
+        if let Some(sum) = gradients.replace_at(index, None) {
+            gradients.replace_at(index, Some(filled(0.0, sum.shape(), sum.dtype(), sum.device())?));
+        }
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use crate::backend::collective::{self, Engine, Place};
 use crate::tensor::elements;
 
 /// Ranks often fail alike. The others hold back this long, so that rank 0's report has ended the job before theirs.
-const HEAD_START: Duration = Duration::from_secs(1);
+const HEAD_START: Duration = Duration::from_secs(3);
 
 /// Runs `work` as one rank of the job that `mpirun` or `srun` has started, or as the only one.
 ///
@@ -21,7 +21,7 @@ const HEAD_START: Duration = Duration::from_secs(1);
 pub fn run<T, E: From<Error>>(work: impl FnOnce(&World) -> std::result::Result<T, E>) -> std::result::Result<T, E> {
     let engine = collective::start()?;
     let place = engine.as_ref().map_or(Place::ALONE, |engine| engine.place());
-    let world = World { engine, place, is_mid_exchange: Cell::new(false) };
+    let world = World { engine, place, obstacle: Cell::new(None) };
     let outcome = work(&world).and_then(|result| {
         world.meet("the end of its work", Vec::new(), 0.0)?;
         Ok(result)
@@ -42,8 +42,8 @@ pub fn run<T, E: From<Error>>(work: impl FnOnce(&World) -> std::result::Result<T
 pub struct World {
     engine: Option<Box<dyn Engine>>,
     place: Place,
-    /// It stays set if this rank fails half-way, when the others await messages that will never come.
-    is_mid_exchange: Cell<bool>,
+    /// Why this rank can't meet the others now.
+    obstacle: Cell<Option<&'static str>>,
 }
 
 impl World {
@@ -80,20 +80,26 @@ impl World {
     /// # }).unwrap();
     /// ```
     pub fn sum<T: AsMut<[f64]>>(&self, mut values: T) -> Result<T> {
-        let Some(peers) = self.peers() else { return Ok(values) };
         let own = values.as_mut();
         self.meet("`sum`", vec![format!("{} values to sum", own.len())], 0.0)?;
-        let wait_for_sum = peers.start_sum(Tensor::new(&*own, &Device::Cpu)?)?;
-        own.copy_from_slice(&elements::<f64>(&wait_for_sum()?)?);
+        if let Some(peers) = self.peers() {
+            let wait_for_sum = peers.start_sum(Tensor::new(&*own, &Device::Cpu)?)?;
+            own.copy_from_slice(&elements::<f64>(&wait_for_sum()?)?);
+        }
         Ok(values)
     }
 
     /// Runs `work`, such as a save, on rank 0 alone. The others wait for it and get `None`, or an error if it fails.
+    ///
+    /// As they are waiting, `work` can't [`sum`](Self::sum) with them or take a replica's step.
     pub fn on_rank_0<T, E: From<Error>>(
         &self,
         work: impl FnOnce() -> std::result::Result<T, E>,
     ) -> std::result::Result<Option<T>, E> {
+        self.check_can_meet("`on_rank_0`")?;
+        self.obstacle.set(Some("it is within `on_rank_0`, whose work the other ranks don't do"));
         let outcome = (self.rank() == 0).then(work).transpose();
+        self.obstacle.set(None);
         let failures = self.meet("`on_rank_0`", Vec::new(), f64::from(outcome.is_err()));
         let result = outcome?;
         if failures? > 0.0 {
@@ -109,19 +115,26 @@ impl World {
 
     /// Waits until all ranks have reached `call` with the same `facts`, and gives the sum of their `number`s.
     pub(super) fn meet(&self, call: &str, mut facts: Vec<String>, number: f64) -> Result<f64> {
+        self.check_can_meet(call)?;
         let Some(peers) = self.peers() else { return Ok(number) };
-        if self.is_mid_exchange.get() {
-            bail!("parallel: rank {} failed while exchanging tensors, so the job can't go on", self.rank())
-        }
         facts.insert(0, format!("reached {call}"));
         agree(peers, &facts, number)
     }
 
-    /// Runs `exchange`, which sends several messages. If it fails, so does every later meeting.
+    /// A lone rank asks too, so that a program's mistake shows before it is launched on many.
+    pub(super) fn check_can_meet(&self, call: &str) -> Result<()> {
+        match self.obstacle.get() {
+            Some(obstacle) => bail!("parallel: rank {} can't go on to {call}: {obstacle}", self.rank()),
+            None => Ok(()),
+        }
+    }
+
+    /// Runs `exchange`, which sends several messages. If it fails, the others await one that will never come, so every
+    /// later meeting fails.
     pub(super) fn without_a_break(&self, exchange: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.is_mid_exchange.set(true);
+        self.obstacle.set(Some("it has failed while exchanging tensors"));
         exchange()?;
-        self.is_mid_exchange.set(false);
+        self.obstacle.set(None);
         Ok(())
     }
 }

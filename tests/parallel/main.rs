@@ -1,7 +1,8 @@
 //! Data-parallel training, in real processes. `.ci/check-mpi` runs this under `mpirun`.
 //!
 //! With no argument it runs every check. Each rank also trains a model by itself on the whole batches, with no
-//! `Replica`, and that is the expected answer. `fail`, `panic` or `leave` makes the last rank do so in mid-training.
+//! `Replica`, and that is the expected answer. `fail`, `panic`, `leave` or `detach` (its loss) makes the last rank do so
+//! in mid-training.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -56,14 +57,15 @@ fn break_down(world: &World, how: &str) -> Result<()> {
     let mut model = build(json!([linear(2, 2)]), 0)?;
     let mut replica = Replica::new(world, &mut model)?;
     for step in 0..5 {
+        let mut loss = model.forward(&Tensor::ones((1, 2), DType::F32, CPU)?)?;
         if step == 3 && is_last(world) {
             match how {
                 "fail" => bail!("the last rank fails"),
                 "panic" => panic!("the last rank panics"),
+                "detach" => loss = loss.detach(),
                 _ => return Ok(()),
             }
         }
-        let loss = model.forward(&Tensor::ones((1, 2), DType::F32, CPU)?)?;
         replica.backward(&loss, LocalLoss::MeanOf(1.0), &mut Accumulator::new(&model))?;
     }
     Ok(())

@@ -36,6 +36,7 @@ def ends_soon_with(command, *phrases, **options):
     job = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_TO_END, check=False, **options)
     assert job.returncode != 0 and all(phrase in job.stderr for phrase in phrases), job
     print(f"a job ends {time.monotonic() - start:.1f} s after its start, with: {' … '.join(phrases)}")
+    return job.stderr
 
 
 def weights(folder, name="model.safetensors"):
@@ -100,9 +101,11 @@ def a_killed_rank_ends_the_job_and_loses_nothing(scratch):
 def faults_end_the_job(scratch):
     ends_soon_with(launched(2, CHECKS, "fail"), "the last rank fails")
     ends_soon_with(launched(2, CHECKS, "panic"), "the last rank panics")
+    ends_soon_with(launched(2, CHECKS, "detach"), "the loss depends on no variable")
     ends_soon_with(launched(3, CHECKS, "leave"), "rank 2 has reached the end of its work")
     narrow, wide = (["-n", "1", TRAIN, *train_flags(scratch, [], width), "--out", scratch / "odd"] for width in (8, 9))
-    ends_soon_with(["mpirun", *narrow, ":", *wide], "the ranks differ", "out_features=8", "out_features=9")
+    said = ends_soon_with(["mpirun", *narrow, ":", *wide], "the ranks differ", "out_features=8", "out_features=9")
+    assert said.count("the ranks differ") == 1, "only rank 0 prints"
     # As under another MPI's launcher.
     ends_soon_with([TRAIN, "--out", scratch / "odd"], "launched as 2 ranks", env={**os.environ, "PMI_SIZE": "2"})
 

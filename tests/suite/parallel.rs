@@ -1,10 +1,10 @@
 //! A parallel program as one process. `tests/parallel` has the checks on several.
 
 use anyhow::Result;
-use candle_core::Module;
+use candle_core::{DType, Module, Tensor};
 use candle_layers::optim::Accumulator;
 use candle_layers::parallel::{self, LocalLoss, Replica, Sampler, World};
-use candle_layers::{Generator, LinearOptions};
+use candle_layers::{Generator, Layer, Linear, LinearOptions};
 
 use crate::CPU;
 use crate::common::*;
@@ -17,14 +17,20 @@ fn alone_a_rank_is_the_whole_job() -> Result<()> {
         assert_eq!(world.sum([1.5, 2.0])?, [1.5, 2.0]);
         assert_eq!(world.on_rank_0(|| anyhow::Ok(3))?, Some(3));
         a_sum_is_divided_by_its_count(world)?;
+        a_count_of_0_gives_zeros(world)?;
+        mistakes_show_before_a_launch_on_many(world)?;
         the_sampler_has_pytorchs_order(world)
     })
 }
 
+fn linear() -> Result<Linear> {
+    Ok(LinearOptions::new(1, 1).build(DType::F32, CPU, &mut Generator::new(0))?)
+}
+
 fn a_sum_is_divided_by_its_count(world: &World) -> Result<()> {
-    let mut model = LinearOptions::new(1, 1).build(candle_core::DType::F32, CPU, &mut Generator::new(0))?;
+    let mut model = linear()?;
     let mut replica = Replica::new(world, &mut model)?;
-    let x = candle_core::Tensor::new(&[[1f32], [5.0]], CPU)?;
+    let x = Tensor::new(&[[1f32], [5.0]], CPU)?;
     for (local, expected) in [(LocalLoss::MeanOf(2.0), 6.0), (LocalLoss::SumOf(2.0), 3.0)] {
         let mut gradients = Accumulator::new(&model);
         replica.backward(&model.forward(&x)?, local, &mut gradients)?;
@@ -33,6 +39,27 @@ fn a_sum_is_divided_by_its_count(world: &World) -> Result<()> {
         }
         assert_eq!(values(gradients.get("weight").unwrap()), [expected]);
     }
+    Ok(())
+}
+
+fn a_count_of_0_gives_zeros(world: &World) -> Result<()> {
+    let mut model = linear()?;
+    let mut replica = Replica::new(world, &mut model)?;
+    let mut gradients = Accumulator::new(&model);
+    replica.backward(&model.forward(&Tensor::new(&[[f32::NAN]], CPU)?)?, LocalLoss::MeanOf(0.0), &mut gradients)?;
+    assert_eq!(values(gradients.get("weight").unwrap()), [0.0]);
+    Ok(())
+}
+
+fn mistakes_show_before_a_launch_on_many(world: &World) -> Result<()> {
+    let mut model = linear()?;
+    let mut replica = Replica::new(world, &mut model)?;
+    let mut step = |model: &Linear| replica.average(LocalLoss::MeanOf(1.0), &mut Accumulator::new(model));
+    assert_refused(world.on_rank_0(|| step(&model)), &["a step", "within `on_rank_0`"]);
+    assert_refused(world.on_rank_0(|| world.sum([1.0])), &["`sum`", "within `on_rank_0`"]);
+    step(&model)?;
+    model.to_dtype(DType::F64)?;
+    assert_refused(step(&model), &["weight", "make it again"]);
     Ok(())
 }
 
