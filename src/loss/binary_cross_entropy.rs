@@ -125,21 +125,27 @@ impl RowMap<2, 0> for CountOutOfRange {
     }
 }
 
+/// `ln x` and `ln(1 − x)`, each at least [`LOWEST_LOGARITHM`].
+#[inline(always)]
+fn bounded_logarithms<R: Real>(x: R) -> [R; 2] {
+    [x.ln().max(LOWEST_LOGARITHM), (-x).ln_1p().max(LOWEST_LOGARITHM)]
+}
+
 /// While its check is put off, an element that is out of range has no loss and no slopes.
 struct OfProbabilities;
 
 impl Pointwise<3> for OfProbabilities {
     #[inline(always)]
     fn loss<R: Real>([x, target, weight]: [R; 3], _: [R; 3], share: R) -> R {
-        let of_yes = x.ln().max(LOWEST_LOGARITHM);
-        let of_no = (-x).ln_1p().max(LOWEST_LOGARITHM);
+        let [of_yes, of_no] = bounded_logarithms(x);
         R::select(is_out_of_range(x, target), 0.0, ((target - 1.0) * of_no - target * of_yes) * (weight * share))
     }
 
     #[inline(always)]
     fn slopes<R: Real>([x, target, weight]: [R; 3], _: [R; 3]) -> [R; 2] {
         let variance = (x * (R::from(1.0) - x)).max(LOWEST_VARIANCE);
-        let along_target = (-x).ln_1p().max(LOWEST_LOGARITHM) - x.ln().max(LOWEST_LOGARITHM);
+        let [of_yes, of_no] = bounded_logarithms(x);
+        let along_target = of_no - of_yes;
         let is_wrong = is_out_of_range(x, target);
         [R::select(is_wrong, 0.0, (x - target) / variance * weight), R::select(is_wrong, 0.0, along_target * weight)]
     }

@@ -29,7 +29,8 @@ options! {
     }
 }
 
-/// Each reads the logits, the targets, and the classes' weights if there are such.
+/// Each reads the logits, the targets, and the classes' weights if there are such. So in their formulas those are
+/// `inputs[0]`, `inputs[1]` and `inputs[2]`. The launch adds the number of the element's class, as `inputs[I - 1]`.
 pub struct Kernels {
     /// Gives the sample's share of the loss.
     pub loss: Kernel,
@@ -53,9 +54,9 @@ impl Kernels {
 pub struct ClassLoss {
     pub targets: Targets,
     pub kernels: &'static Kernels,
-    /// Those of the kernels.
+    /// The kernels' options: the smoothing, each sample's share of the loss, and the index to ignore.
     pub options: [f64; 3],
-    /// A vector.
+    /// One for each class.
     pub weights: Option<Tensor>,
 }
 

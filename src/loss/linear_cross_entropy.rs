@@ -54,7 +54,7 @@ pub fn linear_cross_entropy_with(
         loss,
         wanted: [0, 1, 2].map(|index| op.wants(index)),
     };
-    // Each sample's gradient is then known but for one factor.
+    // A mean or a sum has one gradient for all samples, so theirs can be summed now, while the logits are at hand.
     let is_early = head.wanted.contains(&true) && head.loss.targets.reduction != Reduction::None;
     let (losses, early) = if is_early {
         let (losses, sums) = head.losses_and_sums(None)?;
@@ -67,15 +67,18 @@ pub fn linear_cross_entropy_with(
     let shapes = Vec::from_iter(inputs.iter().map(|input| input.shape().clone()));
     let early = Mutex::new(early);
     op.record(loss, move |grad| {
-        // The first backward pass overwrites them, and another computes them again.
+        // The first backward pass overwrites the early sums, and another computes them again.
         let early = early.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let gradients = head.gradients(early, &grad)?.into_iter().zip(&shapes);
-        let term = |gradient: Tensor, shape| Ok(Term::from(Gradient::exclusive(gradient.reshape(shape)?)));
-        gradients.map(|(gradient, shape)| gradient.map(|gradient| term(gradient, shape)).transpose()).collect()
+        let mut terms = Vec::new();
+        for (gradient, shape) in head.gradients(early, &grad)?.into_iter().zip(&shapes) {
+            let gradient = gradient.map(|gradient| gradient.reshape(shape)).transpose()?;
+            terms.push(gradient.map(|gradient| Term::from(Gradient::exclusive(gradient))));
+        }
+        Ok(terms)
     })
 }
 
-/// For the input, the weight and the bias.
+/// The gradients of the input, the weight and the bias, where they are wanted.
 type Sums = [Option<Tensor>; 3];
 
 struct Head {
@@ -86,6 +89,7 @@ struct Head {
     /// A column.
     classes: Tensor,
     loss: ClassLoss,
+    /// In the order of [`Sums`].
     wanted: [bool; 3],
 }
 
@@ -100,7 +104,7 @@ fn rows(matrix: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
 }
 
 impl Head {
-    /// They are nearly equal, and there is at least one.
+    /// Ranges of samples, of nearly equal lengths. There is at least one.
     fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
         let samples = self.classes.elem_count();
         let fitting = Backend::of(self.x.device()).logits_in_a_chunk() / self.weight.dims()[0].max(1);
@@ -168,7 +172,10 @@ impl Head {
         if self.loss.targets.reduction == Reduction::None {
             of_samples = Some(reshaped(grad, self.classes.shape())?);
         } else {
-            [grad].into_iter().chain(&self.loss.targets.correction).try_for_each(|other| mul_into(&factor, other))?;
+            mul_into(&factor, grad)?;
+            if let Some(correction) = &self.loss.targets.correction {
+                mul_into(&factor, correction)?;
+            }
         }
         let sums = match early {
             Some(sums) => sums,

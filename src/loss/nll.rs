@@ -68,8 +68,11 @@ impl Criterion for NLLOptions {
         let shape = input.shape().clone();
         Op::new(NAME, &[input]).record(loss, move |grad| {
             let of_samples = weighed(&grad, compute_dtype(dtype))?.into_tensor();
-            targets.correction.iter().try_for_each(|factor| mul_into(&of_samples, factor))?;
-            Ok(vec![Some(Gradient::exclusive(choice.place(&of_samples, &shape, dtype)?).into())])
+            if let Some(correction) = &targets.correction {
+                mul_into(&of_samples, correction)?;
+            }
+            let gradient = choice.place(&of_samples, &shape, dtype)?;
+            Ok(vec![Some(Gradient::exclusive(gradient).into())])
         })
     }
 }

@@ -66,7 +66,9 @@ impl Targets {
         let mut correction = None;
         if indices.are_deferred() {
             let all_over_counted = indices.check_on_device::<W>(compute_dtype(input.dtype()))?;
-            correction = is_mean.then(|| transfer(&all_over_counted, input.device())).transpose()?;
+            if is_mean {
+                correction = Some(transfer(&all_over_counted, input.device())?);
+            }
         } else {
             counted = indices.check_on_host::<W>()?.iter().filter(|&&index| index != ignore_index).count();
         }
@@ -77,7 +79,10 @@ impl Targets {
         if let Some(of_classes) = of_classes {
             let choice = Choice { indices: classes.clone(), dim: classes.rank(), ignored: ignore_index };
             let of_samples = choice.look_up(&of_classes)?;
-            correction = is_mean.then(|| correction_by(&of_samples, share)).transpose()?;
+            if is_mean {
+                // An ignored sample weighs nothing, so this takes the place of any correction for those.
+                correction = Some(correction_by(&of_samples, share)?);
+            }
             weights = Some(ClassWeights { of_classes, of_samples });
         }
         Ok(Self { classes, weights, reduction, share, correction })
@@ -86,10 +91,9 @@ impl Targets {
     /// The result in `dtype`, from the samples' losses.
     pub fn combine(&self, losses: Fresh, dtype: DType) -> Result<Fresh> {
         let shape = self.classes.shape();
-        match &self.correction {
-            Some(factor) => mul(&self.reduction.combine(losses, shape, factor.dtype())?.into_tensor(), factor, dtype),
-            None => self.reduction.combine(losses, shape, dtype),
-        }
+        let Some(correction) = &self.correction else { return self.reduction.combine(losses, shape, dtype) };
+        let uncorrected = self.reduction.combine(losses, shape, correction.dtype())?.into_tensor();
+        mul(&uncorrected, correction, dtype)
     }
 }
 

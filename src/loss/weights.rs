@@ -31,7 +31,7 @@ impl Weights {
     }
 
     /// `weights` as an operand beside `input`, or a 1 if there are none. `op` and `field` name them in an error.
-    pub(super) fn operand(weights: &Option<Self>, input: &Tensor, op: &str, field: &str) -> Result<Tensor> {
+    fn operand(weights: &Option<Self>, input: &Tensor, op: &str, field: &str) -> Result<Tensor> {
         let dtype = compute_dtype(input.dtype());
         let Some(weights) = weights else { return filled(1.0, (), dtype, input.device()) };
         if wants_gradient(weights.tensor()) {
@@ -81,7 +81,8 @@ impl From<Tensor> for Weights {
 impl From<Vec<f64>> for Weights {
     fn from(values: Vec<f64>) -> Self {
         let has_nan = values.iter().any(|value| value.is_nan());
-        Self { is_listed: true, has_nan, ..Tensor::new(values, &Device::Cpu).expect("a list is a vector").into() }
+        let tensor = Tensor::new(values, &Device::Cpu).expect("a list is a vector");
+        Self { is_listed: true, has_nan, ..tensor.into() }
     }
 }
 
