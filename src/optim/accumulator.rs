@@ -48,7 +48,7 @@ pub struct Accumulator {
     entries: Vec<Entry>,
     index_by_name: HashMap<String, usize>,
     allow_missing: bool,
-    /// Whether that has been found since the last gradient was added.
+    /// Whether the sums have been found finite since the last gradient was added, so that a step needn't look again.
     are_finite: bool,
     watch: Watch,
     /// The parameters whose gradients went to variables that are newer than the accumulator.
@@ -102,8 +102,11 @@ impl Accumulator {
 
     /// Adds the gradients of one backward pass.
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
+        // All shapes are checked first, so that a refused pass adds nothing.
         for entry in &self.entries {
-            gradients.get(&entry.parameter).map_or(Ok(()), |gradient| entry.check_shape(gradient))?;
+            if let Some(gradient) = gradients.get(&entry.parameter) {
+                entry.check_shape(gradient)?;
+            }
         }
         self.look_for_replaced(gradients);
         for index in 0..self.entries.len() {

@@ -24,12 +24,13 @@ fn config_of(&ParamsAdamW { lr, beta1, beta2, eps, weight_decay }: &ParamsAdamW)
     OptimizerConfig::new(AdamWOptions::default().lr(lr).betas([beta1, beta2]).eps(eps).weight_decay(weight_decay))
 }
 
-/// `None` if they can't say all that `config` does.
+/// `None` if candle-nn's parameters can't say all that `config` does.
 fn params_of(config: &OptimizerConfig) -> Option<ParamsAdamW> {
     let Algorithm::AdamW(AdamWOptions { lr, betas: [beta1, beta2], eps, weight_decay, .. }) = config.algorithm else {
         return None;
     };
-    Some(ParamsAdamW { lr, beta1, beta2, eps, weight_decay }).filter(|params| config_of(params) == *config)
+    let params = ParamsAdamW { lr, beta1, beta2, eps, weight_decay };
+    if config_of(&params) == *config { Some(params) } else { None }
 }
 
 impl Optimizer for AdamW {

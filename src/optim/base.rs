@@ -77,7 +77,7 @@ impl AnyOptimizer {
     /// anything doesn't fit, nothing changes.
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
         let saved = Saved::open(path.as_ref())?;
-        saved.owed(&named(&self.slots, model, self.name())?).check()?;
+        saved.owed(&self.named_slots(model)?).check()?;
         self.restore(model, saved)
     }
 
@@ -88,25 +88,31 @@ impl AnyOptimizer {
 
     pub(super) fn to_save(&self, model: &dyn Layer) -> Result<state_file::Draft> {
         self.check_ready()?;
-        state_file::Draft::new(&self.config, &self.rates, &named(&self.slots, model, self.name())?)
+        state_file::Draft::new(&self.config, &self.rates, &self.named_slots(model)?)
     }
 
     /// Loads the state, whatever weights the model has.
     pub(super) fn restore(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
-        (self.config, self.rates, self.slots) = saved.fill(named(&self.slots, model, self.name())?, model)?;
+        (self.config, self.rates, self.slots) = saved.fill(self.named_slots(model)?, model)?;
         self.owed = None;
         Ok(())
     }
 
     /// [`load`](Self::load), where the model's weights may follow before the next step.
     pub(super) fn load_ahead(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
-        let owed = saved.owed(&named(&self.slots, model, self.name())?);
+        let owed = saved.owed(&self.named_slots(model)?);
         self.restore(model, saved)?;
-        self.owed = owed.check().is_err().then_some(owed);
+        if owed.check().is_err() {
+            self.owed = Some(owed);
+        }
         Ok(())
     }
 
-    pub(super) fn holds(&self) -> HashSet<TensorId> {
+    fn named_slots(&self, model: &dyn Layer) -> Result<Vec<(String, Slot)>> {
+        named(&self.slots, model, self.name())
+    }
+
+    pub(super) fn weight_ids(&self) -> HashSet<TensorId> {
         self.slots.iter().map(|slot| slot.weight.id()).collect()
     }
 
@@ -115,7 +121,7 @@ impl AnyOptimizer {
     }
 
     pub(super) fn name(&self) -> &'static str {
-        self.config.method(0).name()
+        self.config.name()
     }
 
     fn check_ready(&self) -> Result<()> {
@@ -171,9 +177,13 @@ impl AnyOptimizer {
                 listing(&replaced)
             )
         }
-        let due = self.slots.iter().enumerate().filter_map(|(index, slot)| Some((index, gradients.get(&slot.weight)?)));
-        let due = Vec::from_iter(due);
-        due.iter().try_for_each(|&(index, gradient)| self.check_fit(index, gradient, known))?;
+        let mut due = Vec::new();
+        for (index, slot) in self.slots.iter().enumerate() {
+            if let Some(gradient) = gradients.get(&slot.weight) {
+                self.check_fit(index, gradient, known)?;
+                due.push((index, gradient));
+            }
+        }
         if !known.are_finite {
             let tensors = Vec::from_iter(due.iter().map(|&(_, gradient)| gradient));
             check_gradients(name, &tensors, |place| self.label(due[place].0, known))?;
@@ -192,18 +202,19 @@ impl Optimizer for AnyOptimizer {
     /// Variables have no paths, so groups need [`OptimizerConfig::build`]. A variable that is given twice is updated
     /// once, and one that is not a float is left out.
     fn new(variables: Vec<Var>, config: OptimizerConfig) -> Result<Self> {
-        let name = config.method(0).name();
+        let name = config.name();
         config.check().map_err(|error| error.of(name))?;
         if !config.groups.is_empty() {
             bail!("{name}: groups are chosen by path, and variables have none; use `OptimizerConfig::build`")
         }
         let mut seen = HashSet::new();
-        let weights = variables.into_iter().map(Var::into_inner);
-        let slots = weights.filter(|weight| weight.dtype().is_float() && seen.insert(weight.id())).map(|weight| {
-            let place = Place::of_unnamed(&weight, &config);
-            Slot::new(None, weight, place).equipped(&config)
-        });
-        let slots = slots.collect::<Result<_>>()?;
+        let mut slots = Vec::new();
+        for weight in variables.into_iter().map(Var::into_inner) {
+            if weight.dtype().is_float() && seen.insert(weight.id()) {
+                let place = Place::of_unnamed(&weight, &config);
+                slots.push(Slot::new(None, weight, place).equipped(&config)?);
+            }
+        }
         Ok(Self::of_slots(config, slots, &[]))
     }
 

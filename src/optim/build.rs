@@ -26,7 +26,8 @@ impl OptimizerConfig {
         let by_name: HashMap<_, _> = earlier.slots.iter().map(|slot| (&slot.name, slot)).collect();
         let mut optimiser = self.build_with(model, |slot| {
             let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
-            let [now, then] = [self.method(slot.place.group), earlier.config.method(same.place.group)];
+            let now = self.method(slot.place.group);
+            let then = earlier.config.method(same.place.group);
             let fits = now.name() == then.name() && now.state_names() == then.state_names();
             if fits && slot.weight.shape() == same.weight.shape() { slot.take_over(same) } else { Ok(()) }
         })?;
@@ -37,7 +38,7 @@ impl OptimizerConfig {
     }
 
     fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
-        let name = self.method(0).name();
+        let name = self.name();
         let places = self.check().and_then(|()| places(model, self)).map_err(|error| error.of(name))?;
         let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
         let (trainable, frozen): (Vec<_>, Vec<_>) = floats.partition(|(_, tensor)| tensor.is_variable());

@@ -68,7 +68,8 @@ fn clip_by_total(gradients: &mut [&mut Tensor], total: &Tensor, max_norm: f64) -
 
     let options = [max_norm];
     let launch = Launch::new(NAME, &FACTOR, total).options(&options).read(total)?;
-    let results = (0..3).fold(launch, |launch, _| launch.write(total.dtype())).run()?;
+    let dtype = total.dtype();
+    let results = launch.write(dtype).write(dtype).write(dtype).run()?;
     let [norm, factor, failed] = results.map(|result| result.into_tensor());
     Check { op: NAME, limit: 0, describe: |_, [norm, _]| not_finite(norm) }.defer(&failed, [&norm, &norm])?;
 

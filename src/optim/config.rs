@@ -67,8 +67,8 @@ impl OptimizerConfig {
     /// Adds a [`ParamGroup`].
     #[must_use]
     pub fn group(mut self, params: impl IntoIterator<Item: Into<String>>, algorithm: impl Into<Algorithm>) -> Self {
-        self.groups
-            .push(ParamGroup { params: params.into_iter().map(Into::into).collect(), algorithm: algorithm.into() });
+        let params = params.into_iter().map(Into::into).collect();
+        self.groups.push(ParamGroup { params, algorithm: algorithm.into() });
         self
     }
 
@@ -80,10 +80,16 @@ impl OptimizerConfig {
 
     /// That of group `index`, where the parameters that are in none count as group 0.
     pub(super) fn method(&self, index: usize) -> &dyn Method {
-        index.checked_sub(1).map_or(&self.algorithm, |index| &self.groups[index].algorithm).inner()
+        let algorithm = if index == 0 { &self.algorithm } else { &self.groups[index - 1].algorithm };
+        algorithm.inner()
     }
 
-    /// Each group's own learning rate, in the same order.
+    /// What errors call the optimiser.
+    pub(super) fn name(&self) -> &'static str {
+        self.method(0).name()
+    }
+
+    /// Each group's own learning rate, as [`method`](Self::method) counts them.
     pub(super) fn base_rates(&self) -> impl Iterator<Item = f64> {
         (0..=self.groups.len()).map(|index| self.method(index).common().lr)
     }
@@ -101,12 +107,13 @@ fn check_group_count(count: usize) -> Checked {
 }
 
 impl ParamGroup {
-    fn read(json: Json, others: &Algorithm) -> Checked<Self> {
+    /// Without a `type`, the group takes the options that it leaves out from `inherited`.
+    fn read(json: Json, inherited: &Algorithm) -> Checked<Self> {
         let mut fields = Fields::of_any(json)?;
         let params = fields.required("params")?;
         let Json::Object(own) = fields.rest() else { unreachable!("fields are an object") };
         let has_type = own.iter().any(|(name, _)| name == "type");
-        let options = if has_type { Json::Object(own) } else { others.write().with_fields(own) };
+        let options = if has_type { Json::Object(own) } else { inherited.write().with_fields(own) };
         Ok(Self { params, algorithm: Algorithm::read(options).map_err(|error| error.or_fields("params"))? })
     }
 

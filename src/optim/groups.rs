@@ -30,14 +30,16 @@ pub fn places(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<St
     let ties = ties(&parameters);
     let mut groups: Vec<Option<usize>> = vec![None; ties.len()];
     for (index, group) in config.groups.iter().enumerate() {
+        // Group 0 is that of the parameters that nothing matches.
+        let number = index + 1;
         for path in &group.params {
             let pattern = PathPattern::new(path);
             let is_matched = |&tie: &usize| ties[tie].members().any(|(name, _)| pattern.matches(name));
             let matched = Vec::from_iter((0..ties.len()).filter(is_matched));
             for &tie in &matched {
-                groups[tie].get_or_insert(index + 1);
+                groups[tie].get_or_insert(number);
             }
-            if !matched.iter().any(|&tie| groups[tie] == Some(index + 1)) {
+            if !matched.iter().any(|&tie| groups[tie] == Some(number)) {
                 let cause = match parameters.first() {
                     _ if !matched.is_empty() => "matches only parameters of earlier groups".into(),
                     Some((name, _)) => format!("matches no parameter; their paths look like {name:?}"),

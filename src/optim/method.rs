@@ -57,17 +57,20 @@ pub trait Rule<const S: usize>: 'static {
 }
 
 /// A [`Rule`], compiled for weights without a remainder and with one. [`kernels!`] makes it.
-pub struct Kernels(pub [Kernel; 2]);
+pub struct Kernels {
+    pub plain: Kernel,
+    pub with_remainder: Kernel,
+}
 
 /// `kernels!(Rule, S)`. Stable Rust can't add to a generic constant.
 macro_rules! kernels {
     ($rule:ty, $state:literal) => {{
         use $crate::backend::Kernel;
         use $crate::optim::method::{Kernels, Step};
-        static KERNELS: Kernels = Kernels([
-            Kernel::map::<Step<$rule, $state>, { $state + 2 }, { $state + 1 }, _>(),
-            Kernel::map::<Step<$rule, $state>, { $state + 3 }, { $state + 2 }, _>(),
-        ]);
+        static KERNELS: Kernels = Kernels {
+            plain: Kernel::map::<Step<$rule, $state>, { $state + 2 }, { $state + 1 }, _>(),
+            with_remainder: Kernel::map::<Step<$rule, $state>, { $state + 3 }, { $state + 2 }, _>(),
+        };
         &KERNELS
     }};
 }
@@ -78,13 +81,15 @@ impl Update<'_> {
     pub fn apply(self, kernels: &'static Kernels, options: &[f64]) -> Result<()> {
         let Common { lr, weight_decay, is_decoupled, maximize } = self.common;
         let sign = if maximize { -1.0 } else { 1.0 };
-        let [penalty, shrinkage] = if is_decoupled { [0.0, lr * weight_decay] } else { [weight_decay, 0.0] };
+        let penalty = if is_decoupled { 0.0 } else { weight_decay };
+        let shrinkage = if is_decoupled { lr * weight_decay } else { 0.0 };
+        // `Step` takes five options of its own, and hands the other six to the rule.
         let mut all = [0.0; 11];
         all[..3].copy_from_slice(&[sign, penalty, shrinkage]);
         all[3..5].copy_from_slice(&rounding_of(self.weight.dtype()));
         all[5..][..options.len()].copy_from_slice(options);
 
-        let kernel = &kernels.0[usize::from(self.remainder.is_some())];
+        let kernel = if self.remainder.is_some() { &kernels.with_remainder } else { &kernels.plain };
         let launch = Launch::new(self.name, kernel, self.weight).options(&all).read(self.gradient)?;
         let mut updated = std::iter::once(self.weight).chain(self.state).chain(self.remainder);
         let [] = updated.try_fold(launch, Launch::update)?.run()?;

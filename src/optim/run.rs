@@ -109,12 +109,7 @@ impl Run {
         let options = SaveOptions { metadata: self.metadata.clone(), ..SaveOptions::default() };
 
         let folder = Folder::create(folder.as_ref())?;
-        let there = Source::open(&folder.model()).and_then(|source| source.record::<Record>(RECORD));
-        let own = there
-            .ok()
-            .flatten()
-            .map(|record| record.state_name())
-            .filter(|name| self.own.get(folder.identity()) == Some(name));
+        let own = self.own_save_in(&folder);
         let set_aside =
             folder.replace(own, name, |path| state.write(path), |path| save_with(model, path, &options, records))?;
         self.own.insert(folder.identity().into(), name);
@@ -132,10 +127,8 @@ impl Run {
         let name = record.state_name();
         let state = folder.state(name);
         if !state.exists() {
-            return Err(file_error(
-                &state,
-                "the optimiser's state is missing, so the model can be loaded but not resumed",
-            ));
+            let cause = "the optimiser's state is missing, so the model can be loaded but not resumed";
+            return Err(file_error(&state, cause));
         }
         let saved = Saved::open(&state)?;
         saved.check_beside(&source, name.crc32)?;
@@ -155,8 +148,16 @@ impl Run {
         Folder::open(folder.as_ref()).is_ok_and(|folder| folder.model().exists())
     }
 
+    /// The save that `folder` holds, if this run made it or resumed from it. One that can't be read counts as another's.
+    fn own_save_in(&self, folder: &Folder) -> Option<StateName> {
+        let source = Source::open(&folder.model()).ok()?;
+        let record = source.record::<Record>(RECORD).ok().flatten()?;
+        let own = *self.own.get(folder.identity())?;
+        if record.state_name() == own { Some(own) } else { None }
+    }
+
     fn check_resumable(&self, model: &dyn Layer) -> Result<()> {
-        let held = self.optimiser.holds();
+        let held = self.optimiser.weight_ids();
         let trainable = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.is_variable());
         let lacking = trainable.filter(|(_, tensor)| tensor.dtype().is_float() && !held.contains(&tensor.id()));
         let lacking = Vec::from_iter(lacking.map(|(name, _)| name));

@@ -85,9 +85,9 @@ impl Folder {
     ) -> Result<Option<PathBuf>> {
         let in_folder = |cause| file_error(&self.path, cause);
         self.remove_unfinished(own).map_err(in_folder)?;
-        let mut old_states = self.among_states(|name| name.ends_with(EXTENSION)).map_err(in_folder)?;
+        let mut old_states = self.list_states(|name| name.ends_with(EXTENSION)).map_err(in_folder)?;
         old_states.retain(|state| state.is_file());
-        // Its model may have been renamed.
+        // States without a model are another run's too: its model may have been renamed.
         let is_anothers = own.is_none() && (self.model().exists() || !old_states.is_empty());
 
         // All that takes room is written first, so a full disk changes nothing that was there.
@@ -99,7 +99,7 @@ impl Folder {
 
         let state = self.state(new);
         let commit = || {
-            let set_aside = is_anothers.then(|| self.set_aside(&old_states, staging.path())).transpose()?;
+            let set_aside = if is_anothers { Some(self.set_aside(&old_states, staging.path())?) } else { None };
             fs::rename(staged_state, &state)?;
             sync_folder(&self.states())?;
             // A link is replaced, and not its target, which may be another run's model.
@@ -116,7 +116,8 @@ impl Folder {
         self.path.join(STATES)
     }
 
-    fn among_states(&self, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
+    /// The entries of the states' folder whose names are wanted.
+    fn list_states(&self, is_wanted: impl Fn(&str) -> bool) -> io::Result<Vec<PathBuf>> {
         let entries: Vec<_> = fs::read_dir(self.states())?.collect::<io::Result<_>>()?;
         let wanted = entries.iter().filter(|entry| is_wanted(&entry.file_name().to_string_lossy()));
         Ok(wanted.map(fs::DirEntry::path).collect())
@@ -125,7 +126,9 @@ impl Folder {
     /// Frees the room that killed saves took.
     fn remove_unfinished(&self, own: Option<StateName>) -> io::Result<()> {
         let is_superseded = |name: &str| own.is_some_and(|own| StateName::parse(name).is_some_and(|name| name != own));
-        self.among_states(|name| name.starts_with(PARTIAL_PREFIX) || is_superseded(name)).map(remove_all)
+        let unfinished = self.list_states(|name| name.starts_with(PARTIAL_PREFIX) || is_superseded(name))?;
+        remove_all(unfinished);
+        Ok(())
     }
 
     /// Gives the model and `states` second names under `previous`. So the folder itself stays whole meanwhile.
@@ -143,8 +146,9 @@ impl Folder {
 
         let previous = self.path.join(PREVIOUS);
         if previous.symlink_metadata().is_ok() {
-            let mut older = (1..).map(|number| self.path.join(format!("{PREVIOUS}-{number}")));
-            fs::rename(&previous, older.find(|path| path.symlink_metadata().is_err()).expect("one is free"))?;
+            let mut numbered = (1..).map(|number| self.path.join(format!("{PREVIOUS}-{number}")));
+            let free = numbered.find(|path| path.symlink_metadata().is_err()).expect("one is free");
+            fs::rename(&previous, free)?;
         }
         fs::rename(copy, &previous)?;
         sync_folder(&self.path)?;

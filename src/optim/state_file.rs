@@ -120,13 +120,13 @@ impl Draft {
     pub fn new(config: &OptimizerConfig, rates: &[f64], slots: &[(String, Slot)]) -> Result<Self> {
         let mut parameters = BTreeMap::new();
         for (name, slot) in slots {
-            parameters
-                .insert(name.clone(), Parameter { steps: slot.steps, weight: Some(Fingerprint::of(&slot.weight)?) });
+            let weight = Some(Fingerprint::of(&slot.weight)?);
+            parameters.insert(name.clone(), Parameter { steps: slot.steps, weight });
         }
         let tensors = BTreeMap::from_iter(slots.iter().flat_map(|(name, slot)| state_of(name, slot, config)));
         let state_crc32 = Some(crc32_of(tensors.values().cloned().map(Ok))?);
-        let tensors = Vec::from_iter(tensors);
-        Ok(Self { record: Record { config: config.clone(), rates: rates.into(), parameters, state_crc32 }, tensors })
+        let record = Record { config: config.clone(), rates: rates.into(), parameters, state_crc32 };
+        Ok(Self { record, tensors: Vec::from_iter(tensors) })
     }
 
     pub fn checksum(&self) -> Result<u32> {
@@ -185,15 +185,14 @@ impl Saved {
             if let (Some(saved), Some(entry)) = (&parameter.weight, model.entries.get(name))
                 && *saved != Fingerprint::of(&entry.read()?)?
             {
-                return Err(file_error(
-                    &model.path,
-                    format_args!("the file is damaged: {name} has changed since it was saved"),
-                ));
+                let cause = format!("the file is damaged: {name} has changed since it was saved");
+                return Err(file_error(&model.path, cause));
             }
         }
         Ok(())
     }
 
+    /// That of the saved weight, unless the slot's has another dtype.
     fn fingerprint(&self, name: &str, slot: &Slot) -> Option<&Fingerprint> {
         let fingerprint = self.record.parameters.get(name)?.weight.as_ref();
         fingerprint.filter(|fingerprint| fingerprint.dtype == slot.weight.dtype().as_str())
@@ -251,10 +250,9 @@ impl Saved {
 
     fn check_names(&self, slots: &[(String, Slot)]) -> Result<()> {
         let held: HashSet<&String> = slots.iter().map(|(name, _)| name).collect();
-        let absent = Vec::from_iter(
-            slots.iter().map(|(name, _)| name).filter(|&name| !self.record.parameters.contains_key(name)),
-        );
-        let unexpected = Vec::from_iter(self.record.parameters.keys().filter(|name| !held.contains(name)));
+        let saved = &self.record.parameters;
+        let absent = Vec::from_iter(slots.iter().map(|(name, _)| name).filter(|&name| !saved.contains_key(name)));
+        let unexpected = Vec::from_iter(saved.keys().filter(|name| !held.contains(name)));
         let cause = match (&absent[..], &unexpected[..]) {
             ([], []) => return Ok(()),
             ([], names) => format!("the file has state for {}, which the optimiser doesn't train", listing(names)),

@@ -4,7 +4,7 @@ use super::rate::Rate;
 use crate::config::{choice, options, require};
 use crate::optim::method::require_amounts;
 
-/// They are replayed for each rate, so a file must not be able to ask for many more.
+/// The reductions are replayed for each rate, so a file must not be able to ask for many more.
 const MAX_REDUCTIONS: usize = 1 << 20;
 
 choice! {
@@ -77,9 +77,17 @@ impl Rate for ReduceLROnPlateauOptions {
 }
 
 impl ReduceLROnPlateauOptions {
-    pub(super) fn reduced(&self, rate: f64, state: &PlateauState) -> f64 {
-        let next = |&rate: &f64| Some((rate * self.factor).max(self.min_lr)).filter(|lower| rate - lower > self.eps);
-        std::iter::successors(Some(rate), next).take(state.reductions + 1).last().unwrap_or(rate)
+    /// `rate` after the reductions so far.
+    pub(super) fn reduced(&self, mut rate: f64, state: &PlateauState) -> f64 {
+        for _ in 0..state.reductions {
+            let lower = (rate * self.factor).max(self.min_lr);
+            let is_worth_taking = rate - lower > self.eps;
+            if !is_worth_taking {
+                break;
+            }
+            rate = lower;
+        }
+        rate
     }
 
     pub(super) fn observe(&self, metric: f64, state: &mut PlateauState) {
