@@ -148,7 +148,7 @@ impl Run {
         Folder::open(folder.as_ref()).is_ok_and(|folder| folder.model().exists())
     }
 
-    /// The save that `folder` holds, if this run made it or resumed from it. One that can't be read counts as another's.
+    /// The save that `folder` holds, if this run made it or resumed from it. An unreadable one is another's.
     fn own_save_in(&self, folder: &Folder) -> Option<StateName> {
         let source = Source::open(&folder.model()).ok()?;
         let record = source.record::<Record>(RECORD).ok().flatten()?;
