@@ -25,7 +25,7 @@ impl Invalid {
         self
     }
 
-    /// Adds to the fields that an unknown one's error lists those that were taken before the rest were read.
+    /// An unknown field's error lists only its own type's fields. This adds `names`, which every type takes.
     pub(crate) fn or_fields(mut self, names: &str) -> Self {
         if self.reason.starts_with(UNKNOWN_FIELD) {
             self.reason = format!("{}; and for any type: {names}", self.reason);

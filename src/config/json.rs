@@ -8,6 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// How deep lists and objects may nest. It keeps every recursion over a config within the stack.
 const MAX_DEPTH: usize = 100;
+/// How much of a text or a key an error quotes.
+pub(super) const MAX_QUOTED_CHARS: usize = 60;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Json {
@@ -34,7 +36,7 @@ impl Json {
     /// The value as an error quotes it: never at length.
     pub(crate) fn brief(&self) -> String {
         match self {
-            Self::Text(text) => format!("{:?}", text.chars().take(60).collect::<String>()),
+            Self::Text(text) => format!("{:?}", text.chars().take(MAX_QUOTED_CHARS).collect::<String>()),
             Self::List(_) => "a list".into(),
             Self::Object(_) => "an object".into(),
             other => other.to_string(),
@@ -133,7 +135,11 @@ impl<'de> Visitor<'de> for Reader {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Json, A::Error> {
-        std::iter::from_fn(|| items.next_element_seed(self).transpose()).collect::<Result<_, _>>().map(Json::List)
+        let mut list = Vec::new();
+        while let Some(item) = items.next_element_seed(self)? {
+            list.push(item);
+        }
+        Ok(Json::List(list))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Json, A::Error> {

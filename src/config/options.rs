@@ -44,8 +44,10 @@ pub(crate) use serde_by_setting;
 
 /// Declares a struct with public fields, chained setters and checked serde.
 ///
-/// Fields in parentheses have no default and become the arguments of `new`. `as Type` gives a setter another
-/// argument type, and `=> Some` after that wraps what it converts to. `<D>` makes the struct generic over a number of axes. The `check` block sees each field as a variable, after NaN has been refused.
+/// - `<D>` after the name makes the struct generic over a number of axes.
+/// - Fields in parentheses have no default, and become the arguments of `new`. With none, the struct is `Default`.
+/// - `as Type` gives a setter another argument type, and `=> Some` after that wraps what it converts to.
+/// - The `check` block sees each field as a variable, after NaN has been refused.
 macro_rules! options {
     (
         $(#[$attribute:meta])*
@@ -64,11 +66,15 @@ macro_rules! options {
         }
 
         $crate::config::options!(
-            @constructor $name [$($axes)?] [$($($required: [$($required_argument,)? $required_type]),+)?] [$($field: $default),*]
+            @constructor $name [$($axes)?]
+            [$($($required: [$($required_argument,)? $required_type]),+)?]
+            [$($field: $default),*]
         );
 
         impl$(<const $axes: usize>)? $name$(<$axes>)? {
-            $($($crate::config::options!(@setter [$(#[$required_doc])*] $required, $($required_argument,)? $required_type);)+)?
+            $($($crate::config::options!(
+                @setter [$(#[$required_doc])*] $required, $($required_argument,)? $required_type
+            );)+)?
             $($crate::config::options!(@setter [$(#[$doc])*] $field $($(=> $wrap)?)?, $($argument,)? $type);)*
         }
 
@@ -125,6 +131,7 @@ macro_rules! options {
             }
         }
     };
+    // Of the types that it is given, the first is the argument's: the one after `as`, or else the field's own.
     (@setter [$(#[$doc:meta])*] $field:ident $(=> $wrap:ident)?, $argument:ty $(, $type:ty)?) => {
         $(#[$doc])*
         #[must_use]

@@ -11,8 +11,8 @@ impl PathPattern {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        let mut layers = name.match_indices('.').map(|(dot, _)| &name[..dot]);
-        self.0.matches(name) || layers.any(|path| self.0.matches(path))
+        let mut ancestors = name.match_indices('.').map(|(dot, _)| &name[..dot]);
+        self.0.matches(name) || ancestors.any(|path| self.0.matches(path))
     }
 }
 

@@ -68,7 +68,10 @@ impl<T: Copy> OneOrEach<T> {
     }
 
     pub(crate) fn along(&self, axis: usize) -> T {
-        self.values()[if self.axes().is_some() { axis } else { 0 }]
+        match self {
+            Self::One(value) => *value,
+            Self::Each(values) => values[axis],
+        }
     }
 
     pub(crate) fn values(&self) -> &[T] {

@@ -1,7 +1,7 @@
 //! Conversions between [`Json`] and the types that options are made of.
 
 use super::invalid::{Checked, Invalid, UNKNOWN_FIELD};
-use super::json::Json;
+use super::json::{Json, MAX_QUOTED_CHARS};
 
 pub(crate) trait Setting: Sized {
     /// Reads a value that passes [`Setting::check`].
@@ -147,19 +147,19 @@ impl Fields {
     /// Refuses any field that is not `known`.
     pub(crate) fn new(json: Json, known: &[&str]) -> Checked<Self> {
         let Json::Object(entries) = json else { return Err(expected("an object", &json)) };
-        match entries.iter().find(|(key, _)| !known.contains(&key.as_str())) {
-            None => Ok(Self(entries)),
-            Some((key, _)) => {
-                let known =
-                    if known.is_empty() { "there are none".into() } else { format!("expected {}", known.join(", ")) };
-                Err(Invalid::new(format!("{UNKNOWN_FIELD}; {known}"))
-                    .within(key.escape_debug().take(60).collect::<String>()))
-            }
+        if let Some((key, _)) = entries.iter().find(|(key, _)| !known.contains(&key.as_str())) {
+            let hint =
+                if known.is_empty() { "there are none".into() } else { format!("expected {}", known.join(", ")) };
+            let shown_key: String = key.escape_debug().take(MAX_QUOTED_CHARS).collect();
+            return Err(Invalid::new(format!("{UNKNOWN_FIELD}; {hint}")).within(shown_key));
         }
+        Ok(Self(entries))
     }
 
     pub(crate) fn take(&mut self, name: &str) -> Option<Json> {
-        Some(self.0.swap_remove(self.0.iter().position(|(key, _)| key == name)?).1)
+        let place = self.0.iter().position(|(key, _)| key == name)?;
+        let (_, value) = self.0.swap_remove(place);
+        Some(value)
     }
 
     pub(crate) fn optional<T: Setting>(&mut self, name: &str) -> Checked<Option<T>> {
@@ -195,11 +195,15 @@ pub(crate) fn same_name(typed: &str, name: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|c| !matches!(c, '_' | '-')).map(|c| c.to_ascii_lowercase())
     }
-    let paths = ["torch.", "nn.", "functional.", "init.", "optim.", "lr_scheduler."];
-    letters(paths.iter().fold(typed.trim(), |rest, path| rest.strip_prefix(path).unwrap_or(rest))).eq(letters(name))
+    let mut bare = typed.trim();
+    for module in ["torch.", "nn.", "functional.", "init.", "optim.", "lr_scheduler."] {
+        bare = bare.strip_prefix(module).unwrap_or(bare);
+    }
+    letters(bare).eq(letters(name))
 }
 
 pub(crate) fn unknown_name<'a>(kind: &str, typed: &str, known: impl IntoIterator<Item = &'a str>) -> Invalid {
-    let known: Vec<_> = known.into_iter().collect();
-    Invalid::new(format!("unknown {kind} {}; expected one of {}", Json::Text(typed.into()).brief(), known.join(", ")))
+    let quoted = Json::Text(typed.into()).brief();
+    let known = Vec::from_iter(known).join(", ");
+    Invalid::new(format!("unknown {kind} {quoted}; expected one of {known}"))
 }

@@ -15,14 +15,16 @@ pub(crate) fn without_inert(fields: Json, inert: &[Inert]) -> Checked<Json> {
     for Inert { name, only } in inert {
         let Some(place) = entries.iter().position(|(key, _)| key == name) else { continue };
         let (_, value) = entries.remove(place);
-        if let Some(only) = only.as_ref().filter(|&only| *only != value) {
+        if let Some(only) = only
+            && *only != value
+        {
             return Err(Invalid::new(format!("only {only} is supported, but it is {}", value.brief())).within(name));
         }
     }
     Ok(Json::Object(entries))
 }
 
-/// Declares an enum with a variant for each type of options. They all implement `$trait`, as which `inner` gives them.
+/// Declares an enum with a variant for each type of options. `inner` gives any of them as a `dyn $trait`.
 macro_rules! tagged {
     (
         $(#[$attribute:meta])*

@@ -17,7 +17,7 @@ pub(crate) trait Draw: WithDType + Default {
     fn fused(self, factor: Self, addend: Self) -> Self;
 
     /// Two normals from two uniforms, by Box and Muller's method.
-    fn normal_pair(first: Self, second: Self) -> [Self; 2];
+    fn normal_pair(for_radius: Self, for_angle: Self) -> [Self; 2];
 }
 
 macro_rules! draw {
@@ -33,9 +33,9 @@ macro_rules! draw {
             }
 
             // libm gives the same bits on every platform.
-            fn normal_pair(first: Self, second: Self) -> [Self; 2] {
-                let radius = (-2.0 * $log(1.0 - first)).sqrt();
-                let (sine, cosine) = $sincos(TAU as Self * second);
+            fn normal_pair(for_radius: Self, for_angle: Self) -> [Self; 2] {
+                let radius = (-2.0 * $log(1.0 - for_radius)).sqrt();
+                let (sine, cosine) = $sincos(TAU as Self * for_angle);
                 [radius * cosine, radius * sine]
             }
         }
@@ -58,29 +58,36 @@ impl Generator {
 
     pub(crate) fn fill_normal<T: Draw>(&mut self, values: &mut [T], mean: f64, std: f64) {
         if values.len() < BLOCK {
-            return values.fill_with(|| T::from_f64(self.normal() * std + mean));
+            values.fill_with(|| T::from_f64(self.normal() * std + mean));
+            return;
         }
-        let transform = |block: &mut [T]| {
+        let mean = T::from_f64(mean);
+        let std = T::from_f64(std);
+        let uniforms_to_normals = |block: &mut [T]| {
             for index in 0..BLOCK / 2 {
-                let pair = T::normal_pair(block[index], block[index + BLOCK / 2]);
-                [block[index], block[index + BLOCK / 2]] = pair.map(|z| z.fused(T::from_f64(std), T::from_f64(mean)));
+                let partner = index + BLOCK / 2;
+                let pair = T::normal_pair(block[index], block[partner]);
+                [block[index], block[partner]] = pair.map(|z| z.fused(std, mean));
             }
         };
         values.fill_with(|| T::unit(self));
-        values.chunks_exact_mut(BLOCK).for_each(transform);
+        values.chunks_exact_mut(BLOCK).for_each(uniforms_to_normals);
         if !values.len().is_multiple_of(BLOCK) {
+            // PyTorch draws a whole block again, over the end of the one before.
             let last = values.len() - BLOCK;
             values[last..].fill_with(|| T::unit(self));
-            transform(&mut values[last..]);
+            uniforms_to_normals(&mut values[last..]);
         }
     }
 
     fn normal(&mut self) -> f64 {
-        self.spare_normal.take().unwrap_or_else(|| {
-            let angle = f64::unit(self);
-            let [first, second] = f64::normal_pair(f64::unit(self), angle);
-            self.spare_normal = Some(second);
-            first
-        })
+        if let Some(spare) = self.spare_normal.take() {
+            return spare;
+        }
+        let for_angle = f64::unit(self);
+        let for_radius = f64::unit(self);
+        let [first, second] = f64::normal_pair(for_radius, for_angle);
+        self.spare_normal = Some(second);
+        first
     }
 }

@@ -26,6 +26,7 @@ pub struct Generator {
     upcoming: VecDeque<u32>,
     /// The second of a pair of normals.
     pub(super) spare_normal: Option<f64>,
+    /// How many it has handed out.
     streams: u64,
 }
 
@@ -39,7 +40,8 @@ impl Generator {
     pub fn permutation(&mut self, length: u32) -> Vec<u32> {
         let mut order: Vec<u32> = (0..length).collect();
         for index in 0..length.saturating_sub(1) {
-            order.swap(index as usize, (index + self.word() % (length - index)) as usize);
+            let other = index + self.word() % (length - index);
+            order.swap(index as usize, other as usize);
         }
         order
     }
@@ -51,7 +53,11 @@ impl Generator {
     /// Runs `draw`, and takes back all that it drew if it fails.
     pub(crate) fn unless_refused<T, E>(&mut self, draw: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
         let before = self.clone();
-        draw(self).inspect_err(|_| *self = before)
+        let result = draw(self);
+        if result.is_err() {
+            *self = before;
+        }
+        result
     }
 
     pub(crate) fn seed_for_another(&mut self) -> u64 {
@@ -105,8 +111,11 @@ impl TryFrom<State> for Generator {
                 "the generator's format version is {version}, and this release reads {FORMAT_VERSION}"
             ));
         }
-        let twister = Mt::recover(upcoming.iter().copied()).ok().filter(|_| upcoming.iter().any(|&word| word != 0));
-        let twister = twister.ok_or(format!("upcoming: expected {STATE_WORDS} words, not all zero"))?;
-        Ok(Self { seed, twister, upcoming, spare_normal, streams })
+        // A twister of zeros would give zeros for ever.
+        let is_all_zero = upcoming.iter().all(|&word| word == 0);
+        match Mt::recover(upcoming.iter().copied()) {
+            Ok(twister) if !is_all_zero => Ok(Self { seed, twister, upcoming, spare_normal, streams }),
+            _ => Err(format!("upcoming: expected {STATE_WORDS} words, not all zero")),
+        }
     }
 }
