@@ -71,13 +71,17 @@ pub fn checksum(tensor: &Tensor) -> Result<Option<u64>> {
     with_bytes(&tensor.detach().contiguous()?, |bytes| {
         let (words, rest) = bytes.as_chunks();
         let words = words.iter().map(|&word| u64::from_le_bytes(word));
-        Ok(Some(words.chain(rest.iter().map(|&byte| byte.into())).fold(0, mix)))
+        let rest = rest.iter().map(|&byte| u64::from(byte));
+        Ok(Some(words.chain(rest).fold(0, mix)))
     })
 }
 
 /// Lends the bytes of a contiguous CPU tensor, to be overwritten.
 pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -> Result<()> {
-    struct Fill<F>(F, DType);
+    struct Fill<F> {
+        fill: F,
+        dtype: DType,
+    }
 
     impl<F: Fn(&mut [u8]) -> Result<()>> InplaceOp1 for Fill<F> {
         fn name(&self) -> &'static str {
@@ -85,12 +89,12 @@ pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-            match bytes_of_mut(storage)?.get_mut(byte_range(layout, self.1)?) {
-                Some(bytes) => self.0(bytes),
+            match bytes_of_mut(storage)?.get_mut(byte_range(layout, self.dtype)?) {
+                Some(bytes) => (self.fill)(bytes),
                 None => bail!("the tensor's shape reaches past its stored elements"),
             }
         }
     }
 
-    if tensor.elem_count() == 0 { Ok(()) } else { tensor.inplace_op1(&Fill(fill, tensor.dtype())) }
+    if tensor.elem_count() == 0 { Ok(()) } else { tensor.inplace_op1(&Fill { fill, dtype: tensor.dtype() }) }
 }

@@ -30,8 +30,8 @@ impl Fresh {
         Ok(Self { storage, shape, order: Order::RowMajor })
     }
 
-    /// A scalar whose value means nothing, and that nothing writes. It isn't empty, because candle's GPU back ends can't
-    /// fill an empty tensor, and its sum of two is untracked.
+    /// A scalar whose value means nothing, and that nothing writes. It isn't empty, because candle's GPU back ends
+    /// can't fill an empty tensor, and its sum of two is untracked.
     pub(crate) fn placeholder(device: &Device) -> Result<Self> {
         let shape = Shape::from(());
         let storage = match device {

@@ -88,16 +88,23 @@ impl Watch {
         let watcher = family.watcher;
         drop(family);
 
-        let holds =
-            |family: &Family, heir: &Heir| family.watcher == watcher && family.by_storage.contains_key(&heir.storage);
-        heirs.retain(|heir| heir.of.is_some() || !all_families().iter().any(|other| holds(&locked(other), heir)));
+        heirs.retain(|heir| heir.of.is_some() || !is_watched_by(watcher, heir.storage));
         heirs
     }
 }
 
+/// Whether any watcher of this kind has a variable in `storage`. It locks each family, so the caller must hold none.
+fn is_watched_by(watcher: Watcher, storage: usize) -> bool {
+    all_families().iter().any(|family| {
+        let family = locked(family);
+        family.watcher == watcher && family.by_storage.contains_key(&storage)
+    })
+}
+
 /// Tells every watch that `new` has taken the place of `old` at `path`.
 pub fn record_heir(path: &str, old: &Tensor, new: &Tensor) {
-    let [old_storage, storage] = [old, new].map(storage_address);
+    let old_storage = storage_address(old);
+    let storage = storage_address(new);
     for family in all_families() {
         let mut family = locked(&family);
         let of = match (family.by_storage.get(&old_storage), family.by_id.get(&old.id())) {

@@ -23,9 +23,7 @@ impl Nesting {
 
     /// Where each dimension is among the stored ones.
     pub fn places(&self) -> Vec<usize> {
-        let mut places = Vec::from_iter(0..self.0.len());
-        places.sort_by_key(|&place| self.0[place]);
-        places
+        inverse_permutation(&self.0)
     }
 
     pub fn stored_dims(&self, dims: &[usize]) -> Vec<usize> {
@@ -34,8 +32,9 @@ impl Nesting {
 
     /// That of a tensor with no gaps.
     pub fn layout(&self, dims: &[usize]) -> Layout {
-        let stored = contiguous_strides(&self.stored_dims(dims));
-        Layout::new(dims.into(), self.places().into_iter().map(|place| stored[place]).collect(), 0)
+        let stored_strides = contiguous_strides(&self.stored_dims(dims));
+        let strides = self.places().into_iter().map(|place| stored_strides[place]).collect();
+        Layout::new(dims.into(), strides, 0)
     }
 
     pub fn stored_view(&self, tensor: &Tensor) -> Result<Tensor> {
@@ -46,4 +45,11 @@ impl Nesting {
     pub fn logical_view(&self, stored: &Tensor) -> Result<Tensor> {
         stored.permute(self.places())
     }
+}
+
+/// The permutation that undoes `order`.
+pub fn inverse_permutation(order: &[usize]) -> Vec<usize> {
+    let mut places = Vec::from_iter(0..order.len());
+    places.sort_by_key(|&place| order[place]);
+    places
 }

@@ -6,11 +6,15 @@ use std::thread::LocalKey;
 /// Runs `work` with `value` in `slot`, and gives what the slot held at its end too. The earlier value comes back after
 /// a panic as well.
 pub fn with_value<V, T>(slot: &'static LocalKey<Cell<V>>, value: V, work: impl FnOnce() -> T) -> (T, V) {
-    struct Restore<V: 'static>(&'static LocalKey<Cell<V>>, Option<V>);
+    struct Restore<V: 'static> {
+        slot: &'static LocalKey<Cell<V>>,
+        earlier: Option<V>,
+    }
 
     impl<V> Restore<V> {
         fn swap_back(&mut self) -> Option<V> {
-            Some(self.0.replace(self.1.take()?))
+            let earlier = self.earlier.take()?;
+            Some(self.slot.replace(earlier))
         }
     }
 
@@ -20,7 +24,7 @@ pub fn with_value<V, T>(slot: &'static LocalKey<Cell<V>>, value: V, work: impl F
         }
     }
 
-    let mut restore = Restore(slot, Some(slot.replace(value)));
+    let mut restore = Restore { slot, earlier: Some(slot.replace(value)) };
     let result = work();
     (result, restore.swap_back().expect("nothing else swaps it"))
 }

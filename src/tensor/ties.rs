@@ -7,6 +7,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::footprint::{Footprint, storage_order};
 use super::identity::storage_address;
+use super::nesting::inverse_permutation;
 
 pub type Named = (String, Tensor);
 
@@ -23,14 +24,14 @@ pub fn ties(tensors: &[Named]) -> Vec<Tie<'_>> {
     for (index, (_, tensor)) in tensors.iter().enumerate() {
         by_storage.entry(storage_address(tensor)).or_default().push(index);
     }
-    let groups = by_storage.into_values().flat_map(|indexes| overlapping(indexes, tensors));
+    let groups = by_storage.into_values().flat_map(|indexes| split_by_overlap(indexes, tensors));
     let mut ties = Vec::from_iter(groups.map(|indexes| Tie::new(indexes, tensors)));
     ties.sort_by_key(|tie| tie.members[0].0);
     ties
 }
 
 /// Splits tensors of one storage, such as the slices of a fused weight, into groups that share no element.
-fn overlapping(indexes: Vec<usize>, tensors: &[Named]) -> Vec<Vec<usize>> {
+fn split_by_overlap(indexes: Vec<usize>, tensors: &[Named]) -> Vec<Vec<usize>> {
     if indexes.len() == 1 {
         return vec![indexes];
     }
@@ -39,15 +40,13 @@ fn overlapping(indexes: Vec<usize>, tensors: &[Named]) -> Vec<Vec<usize>> {
     let mut finished = Vec::new();
     let mut open: Vec<Group> = Vec::new();
     for (footprint, index) in placed {
-        finished
-            .extend(open.extract_if(.., |group| group.footprints.iter().all(|known| known.end() <= footprint.start)));
-        if let Some(group) = open.iter_mut().find(|group| group.footprints.iter().any(|known| known.covers(&footprint)))
-        {
+        finished.extend(open.extract_if(.., |group| group.ends_before(&footprint)));
+        if let Some(group) = open.iter_mut().find(|group| group.covers(&footprint)) {
             group.indexes.push(index);
             continue;
         }
         let mut joined = Group::default();
-        for group in open.extract_if(.., |group| group.footprints.iter().any(|known| known.may_meet(&footprint))) {
+        for group in open.extract_if(.., |group| group.may_meet(&footprint)) {
             joined.footprints.extend(group.footprints);
             joined.indexes.extend(group.indexes);
         }
@@ -65,16 +64,31 @@ struct Group {
     indexes: Vec<usize>,
 }
 
+impl Group {
+    fn ends_before(&self, footprint: &Footprint) -> bool {
+        self.footprints.iter().all(|known| known.end() <= footprint.start)
+    }
+
+    fn covers(&self, footprint: &Footprint) -> bool {
+        self.footprints.iter().any(|known| known.covers(footprint))
+    }
+
+    fn may_meet(&self, footprint: &Footprint) -> bool {
+        self.footprints.iter().any(|known| known.may_meet(footprint))
+    }
+}
+
 impl<'a> Tie<'a> {
     fn new(mut indexes: Vec<usize>, tensors: &'a [Named]) -> Self {
         indexes.sort_unstable();
-        let rank = |(_, tensor): &&Named| {
-            let filled = storage_order(tensor).map(|_| tensor.elem_count());
-            Reverse((tensor.is_variable(), filled, tensor.is_contiguous()))
+        // Reversed, because `max_by_key` would take the last of equals.
+        let best_first = |(_, tensor): &&Named| {
+            let size_if_dense = storage_order(tensor).map(|_| tensor.elem_count());
+            Reverse((tensor.is_variable(), size_if_dense, tensor.is_contiguous()))
         };
         let base = match indexes[..] {
             [only] => &tensors[only],
-            _ => indexes.iter().map(|&index| &tensors[index]).min_by_key(rank).expect("a tie has a member"),
+            _ => indexes.iter().map(|&index| &tensors[index]).min_by_key(best_first).expect("a tie has a member"),
         };
         Self { members: indexes.into_iter().map(|index| (index, &tensors[index])).collect(), base }
     }
@@ -103,7 +117,7 @@ impl<'a> Tie<'a> {
         self.members().filter(|&member| std::ptr::eq(member, self.base) || !covers(&self.base.1, &member.1))
     }
 
-    /// What `member` is to the base, of a `copy` of the base. It shares the copy's storage.
+    /// Given a `copy` of the base, the view of it that `member` is of the base. It shares the copy's storage.
     pub fn view_like(&self, (name, member): &Named, copy: &Tensor) -> Result<Tensor> {
         let (base_name, base) = self.base;
         if member.layout() == base.layout() {
@@ -116,10 +130,9 @@ impl<'a> Tie<'a> {
             )
         };
         let start = member.layout().start_offset() - base.layout().start_offset();
-        let stored = copy.flatten_all()?.narrow(0, start, member.elem_count())?;
-        let mut inverse = Vec::from_iter(0..order.len());
-        inverse.sort_by_key(|&place| order[place]);
-        stored.reshape(member.layout().permute(&order)?.shape())?.permute(inverse)
+        let run = copy.flatten_all()?.narrow(0, start, member.elem_count())?;
+        let stored = run.reshape(member.layout().permute(&order)?.shape())?;
+        stored.permute(inverse_permutation(&order))
     }
 }
 

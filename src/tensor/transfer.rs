@@ -20,7 +20,8 @@ pub(super) const PAGE_BYTES: usize = 16 << 10;
 
 thread_local!(static POOLED_BYTES: Cell<usize> = const { Cell::new(0) });
 
-/// `to_device`. candle's fails on an empty tensor and between two Metal devices, and moves all the storage behind a view.
+/// `to_device`. candle's fails on an empty tensor and between two Metal devices, and moves all the storage behind a
+/// view.
 pub fn transfer(tensor: &Tensor, device: &Device) -> Result<Tensor> {
     match (tensor.device(), device) {
         (from, to) if from.same_device(to) => Ok(tensor.clone()),
