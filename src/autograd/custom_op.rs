@@ -14,8 +14,8 @@ pub const MAX_PARENTS: usize = 3;
 /// One entry for each parent, and `None` in the rest.
 pub type ParentGradients = [Option<Tensor>; MAX_PARENTS];
 
-/// Makes `output`, in its stored shape, a tensor that depends on `parents`. `backward` takes the parents and the output's gradient, and
-/// lives as long as the tensor does.
+/// Makes `output`, in its stored shape, a tensor that depends on `parents`. `backward` takes the parents and the
+/// output's gradient, and lives as long as the tensor does.
 pub fn attach(
     name: &'static str,
     parents: &[&Tensor],

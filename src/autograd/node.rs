@@ -79,13 +79,15 @@ impl Node {
     pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Arc<Backward>) -> Self {
         let mut parents = Vec::from_iter(inputs.iter().filter_map(Edge::producer));
         parents.sort_by_key(|parent| Reverse(parent.node.main_chain.length));
+        let longest = parents.first().copied();
+        let next_longest = parents.get(1).copied().or(longest);
         Self {
             name,
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             output_count,
             follows_stock_op: inputs.iter().any(Edge::follows_stock_op),
-            main_chain: Chain::after(parents.first().copied(), |node| &node.main_chain),
-            side_chain: Chain::after(parents.get(1).or(parents.first()).copied(), |node| &node.side_chain),
+            main_chain: Chain::after(longest, |node| &node.main_chain),
+            side_chain: Chain::after(next_longest, |node| &node.side_chain),
             backward: Mutex::new(Some(backward)),
             inputs,
         }
@@ -124,15 +126,15 @@ struct Chain {
 }
 
 impl Chain {
-    /// The one that goes on from `parent`'s. `of` finds it in a node.
-    fn after(parent: Option<&Producer>, of: fn(&Node) -> &Self) -> Self {
+    /// The one that goes on from `parent`'s.
+    fn after(parent: Option<&Producer>, chain_of: fn(&Node) -> &Self) -> Self {
         let Some(parent) = parent else { return Self::default() };
-        let first = of(&parent.node);
-        let length = first.length + 1;
-        match first.skip.as_ref().map(|ancestor| of(&ancestor.node)) {
+        let at_parent = chain_of(&parent.node);
+        let length = at_parent.length + 1;
+        match at_parent.skip.as_ref().map(|ancestor| chain_of(&ancestor.node)) {
             // Myers' rule: two skips of equal length merge into one, so the lengths count in skew binary.
-            Some(second) if second.skip_length == first.skip_length => {
-                Self { length, skip: second.skip.clone(), skip_length: 2 * first.skip_length + 1 }
+            Some(at_skip) if at_skip.skip_length == at_parent.skip_length => {
+                Self { length, skip: at_skip.skip.clone(), skip_length: 2 * at_parent.skip_length + 1 }
             }
             _ => Self { length, skip: Some(parent.clone()), skip_length: 1 },
         }
@@ -147,7 +149,9 @@ impl Chain {
 impl Drop for Node {
     fn drop(&mut self) {
         let skips = [self.main_chain.skip.take(), self.side_chain.skip.take()];
-        drop_without_recursion((std::mem::take(&mut self.inputs), skips, lock(&self.backward).take()));
+        let inputs = std::mem::take(&mut self.inputs);
+        let backward = lock(&self.backward).take();
+        drop_without_recursion((inputs, skips, backward));
     }
 }
 

@@ -140,9 +140,13 @@ impl Op {
 }
 
 fn of_one_output(backward: impl Fn(Gradient) -> Result<Terms>) -> impl Fn(Vec<Option<Gradient>>) -> Result<Terms> {
-    move |mut gradients| gradients.pop().flatten().map_or(Ok(Vec::new()), &backward)
+    move |mut gradients| match gradients.pop().flatten() {
+        Some(gradient) => backward(gradient),
+        None => Ok(Vec::new()),
+    }
 }
 
+/// A copy of `term` that depends on `sources`, and is an error to differentiate.
 fn refusing_derivative(name: &'static str, sources: &[&Tensor], term: Term) -> Result<Term> {
     let gradient = term.evaluate()?;
     let guarded = Op::new(name, sources).record_final("second", cast(&gradient, gradient.dtype())?)?;

@@ -64,7 +64,8 @@ pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor
     let stored = attach(node.name, &[&producer.token], values, move |parents, grad| {
         let _held = &held;
         let guest = Guest::of(grad);
-        guest.pass().deposit_for_output(&node, index, Gradient::shared(order.logical_view(grad.clone())).into())?;
+        let gradient = Gradient::shared(order.logical_view(grad.clone()));
+        guest.pass().deposit_for_output(&node, index, gradient.into())?;
         Ok([guest.wake(parents[0])?, None, None])
     })?;
     let tensor = order.logical_view(stored);

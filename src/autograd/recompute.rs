@@ -68,19 +68,20 @@ pub fn recompute<const N: usize, O: Outputs>(
         return function(inputs);
     }
     let tracked = inputs.map(wants_gradient);
-    let run = move |inputs: [&Tensor; N], is_second: bool| -> Result<(Vec<Leaf>, Vec<Tensor>)> {
-        let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| Leaf::new(input, tracked, is_second));
+    let run = move |inputs: [&Tensor; N], is_second_run: bool| -> Result<(Vec<Leaf>, Vec<Tensor>)> {
+        let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| Leaf::new(input, tracked, is_second_run));
         let leaves: Vec<Leaf> = leaves.collect::<Result<_>>()?;
         let outputs = function(std::array::from_fn(|index| &leaves[index].copy))?;
         Ok((leaves, outputs.into_tensors()))
     };
 
-    let first = next_serial();
+    let first_inside = next_serial();
     let ((leaves, outputs), keys) = run_first(|| run(inputs, false))?;
     outputs.iter().try_for_each(|output| check_float("recompute", output.dtype()))?;
-    let variables = captured_variables(&outputs, &leaves, first)?;
+    let variables = captured_variables(&outputs, &leaves, first_inside)?;
     let sources = Vec::from_iter(inputs.into_iter().chain(&variables));
-    check_one_device(sources.iter().copied().filter(|source| wants_gradient(source)).chain(&outputs))?;
+    let tracked_sources = sources.iter().copied().filter(|source| wants_gradient(source));
+    check_one_device(tracked_sources.chain(&outputs))?;
     let checksums = checksums_of(&outputs)?;
     let values = outputs.iter().map(|output| cast(output, output.dtype())).collect::<Result<_>>()?;
 
@@ -143,8 +144,9 @@ fn checksums_of(outputs: &[Tensor]) -> Result<Vec<Option<u64>>> {
     outputs.iter().map(checksum).collect()
 }
 
-/// The variables that `outputs` depend on, besides the ends of `leaves`. Our ops among them must all be from `first` on.
-fn captured_variables(outputs: &[Tensor], leaves: &[Leaf], first: Serial) -> Result<Vec<Tensor>> {
+/// The variables that `outputs` depend on, besides the ends of `leaves`. It is an error if they depend on an op of ours
+/// that is older than `first_inside`.
+fn captured_variables(outputs: &[Tensor], leaves: &[Leaf], first_inside: Serial) -> Result<Vec<Tensor>> {
     let mut seen: HashSet<_> = leaves.iter().flat_map(|leaf| &leaf.end).map(Tensor::id).collect();
     let mut variables = Vec::new();
     let mut nodes = Vec::new();
@@ -156,9 +158,10 @@ fn captured_variables(outputs: &[Tensor], leaves: &[Leaf], first: Serial) -> Res
         }
     }
 
-    let inside = ancestors_since(first, nodes.clone());
+    let inside = ancestors_since(first_inside, nodes.clone());
     let producers = inside.iter().flat_map(|node| &node.inputs).filter_map(Edge::producer);
-    if let Some(older) = producers.map(|producer| &producer.node).chain(&nodes).find(|node| node.serial < first) {
+    let mut reached = producers.map(|producer| &producer.node).chain(&nodes);
+    if let Some(older) = reached.find(|node| node.serial < first_inside) {
         bail!("recompute: the closure captured a tracked tensor that comes from {}; pass it as an input", older.name)
     }
     Ok(variables)

@@ -26,6 +26,7 @@ pub fn is_recomputing() -> bool {
 /// The key that `draw` gives, or in a second run the one that it gave at this point of the first.
 pub fn replayable_key(draw: impl FnOnce() -> u64) -> u64 {
     RUNS.with_borrow_mut(|runs| {
+        // A second run hides its draws from the runs around it.
         let innermost_again = runs.iter().rposition(|run| matches!(run, Run::Again(_)));
         let runs = &mut runs[innermost_again.unwrap_or(0)..];
         let key = match runs.first_mut() {
@@ -55,15 +56,17 @@ pub fn run_again<T>(keys: Vec<u64>, function: impl FnOnce() -> Result<T>) -> Res
 
 fn within<T>(run: Run, function: impl FnOnce() -> T) -> (T, Option<Run>) {
     /// Ends the run after a panic too.
-    struct Unwind(usize);
+    struct Unwind {
+        outer_runs: usize,
+    }
 
     impl Drop for Unwind {
         fn drop(&mut self) {
-            RUNS.with_borrow_mut(|runs| runs.truncate(self.0));
+            RUNS.with_borrow_mut(|runs| runs.truncate(self.outer_runs));
         }
     }
 
-    let _unwind = Unwind(RUNS.with_borrow(Vec::len));
+    let _unwind = Unwind { outer_runs: RUNS.with_borrow(Vec::len) };
     RUNS.with_borrow_mut(|runs| runs.push(run));
     let result = function();
     (result, RUNS.with_borrow_mut(Vec::pop))

@@ -41,11 +41,11 @@ impl Parent {
 /// Gives `node`, which must have a tracked input, its token.
 pub fn producer(node: Node) -> Result<Producer> {
     let node = Arc::new(node);
-    let first = node.far_ancestors().map(Parent::token);
-    let parents = first.chain(node.inputs.iter().filter_map(Parent::of)).collect();
+    let far_ancestors = node.far_ancestors().map(Parent::token);
+    let parents = far_ancestors.chain(node.inputs.iter().filter_map(Parent::of)).collect();
     // The token holds the node, and the node its parents, so dropping a token drops no other before the node does.
     let held = node.clone();
-    let token = hang(node.name, parents, move |grad| {
+    let token = token_tree(node.name, parents, move |grad| {
         let guest = Guest::that_woke(grad)?;
         guest.pass().run(&held)?;
         Ok(guest)
@@ -55,14 +55,14 @@ pub fn producer(node: Node) -> Result<Producer> {
 
 /// A tensor whose `backward` carries on the pass of `guest`, which has the gradients of `edges`.
 pub fn root(edges: &[Edge], guest: Arc<Guest>) -> Result<Tensor> {
-    hang("backward", edges.iter().filter_map(Parent::of).collect(), move |grad| {
+    token_tree("backward", edges.iter().filter_map(Parent::of).collect(), move |grad| {
         guest.enter(grad);
         Ok(guest.clone())
     })
 }
 
 /// A token with any number of parents. Where one custom op can't take them all, they hang from a balanced tree.
-fn hang(
+fn token_tree(
     name: &'static str,
     mut parents: Vec<Parent>,
     run: impl Fn(&Tensor) -> Result<Arc<Guest>> + Send + Sync + 'static,
@@ -70,10 +70,10 @@ fn hang(
     let mut seen = HashSet::new();
     parents.retain(|parent| seen.insert(parent.tensor.id()));
     while parents.len() + usize::from(needs_variable(&parents)) > MAX_PARENTS {
-        let pairs = parents.chunks(2).map(|pair| link(name, pair.to_vec(), Guest::that_woke));
-        parents = pairs.map(|token| Ok(Parent::token(&token?))).collect::<Result<_>>()?;
+        let tokens = parents.chunks(2).map(|pair| single_token(name, pair.to_vec(), Guest::that_woke));
+        parents = tokens.map(|token| Ok(Parent::token(&token?))).collect::<Result<_>>()?;
     }
-    link(name, parents, run)
+    single_token(name, parents, run)
 }
 
 /// A token that candle passed over would leave its gradient, and so the pass, in the caller's `GradStore`.
@@ -82,7 +82,7 @@ fn needs_variable(parents: &[Parent]) -> bool {
 }
 
 /// One custom op. Going back it calls `run` with candle's gradient, and then serves its parents.
-fn link(
+fn single_token(
     name: &'static str,
     mut parents: Vec<Parent>,
     run: impl Fn(&Tensor) -> Result<Arc<Guest>> + Send + Sync + 'static,
