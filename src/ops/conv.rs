@@ -38,8 +38,9 @@ fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tens
     let inputs = Vec::from_iter(known.iter().map(|(_, tensor)| *tensor).chain(bias));
     let op = Op::new(shape.name, &inputs).twice_differentiable();
     // Each of the two gradients reads only the other tensor.
-    let kept =
-        [(0, known[1]), (1, known[0])].map(|(index, (part, other))| op.wants(index).then(|| (part, op.keep(other))));
+    let keep = |(part, tensor): (Part, &Tensor)| (part, op.keep(tensor));
+    let for_first = op.wants(0).then(|| keep(known[1]));
+    let for_second = op.wants(1).then(|| keep(known[0]));
     let wants_bias = op.wants(2);
     let shape = shape.clone();
     op.record(values, move |grad| {
@@ -49,10 +50,11 @@ fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tens
             grad = channels_last(&grad, grad.dtype())?;
         }
         let term = |(part, other): &(Part, Tensor)| third_part(&shape, [(third, &grad), (*part, other)], None);
-        let [first, second] = kept.each_ref().map(|kept| kept.as_ref().map(term));
-        let by_bias = wants_bias.then(|| sum_over_pixels(&grad));
-        let terms = [first, second, by_bias].into_iter();
-        terms.map(|term| Ok(term.transpose()?.map(|tensor| Term::from(Gradient::made_by_op(tensor))))).collect()
+        let by_first = for_first.as_ref().map(term).transpose()?;
+        let by_second = for_second.as_ref().map(term).transpose()?;
+        let by_bias = if wants_bias { Some(sum_over_pixels(&grad)?) } else { None };
+        let gradients = [by_first, by_second, by_bias].into_iter();
+        Ok(gradients.map(|gradient| gradient.map(Gradient::made_by_op).map(Term::from)).collect())
     })
 }
 

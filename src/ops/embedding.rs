@@ -43,7 +43,9 @@ impl Lookup {
         let rows = Rows::checked(ids, count, weight.device())?;
         let op = Op::new(NAME, &[weight]);
         let weight = weight.detach();
-        if let Some(max_norm) = self.max_norm.filter(|_| !is_recomputing()) {
+        if let Some(max_norm) = self.max_norm
+            && !is_recomputing()
+        {
             const KERNEL: Kernel = Kernel::rows::<Renorm, _, _>();
             let uses = rows.uses(weight.dtype())?;
             let options = [max_norm, self.norm_type];
@@ -111,20 +113,18 @@ impl Rows {
         const KERNEL: Kernel = Kernel::map::<InRange, _, _, _>();
         let indices = Indices { tensor: ids, choices: count, ignored: None };
         if count == 0 || !indices.are_deferred() {
-            let numbers = indices.check_on_host::<Lookup>()?.into_iter().map(|id| id as u32);
-            return Ok(Self {
-                numbers: upload(&Tensor::from_iter(numbers, &Device::Cpu)?, device)?,
-                count,
-                are_valid: None,
-            });
+            let on_host = indices.check_on_host::<Lookup>()?;
+            let numbers = Tensor::from_iter(on_host.into_iter().map(|id| id as u32), &Device::Cpu)?;
+            return Ok(Self { numbers: upload(&numbers, device)?, count, are_valid: None });
         }
         indices.check_on_device::<Lookup>(DType::F32)?;
         let options = [count as f64];
         let launch = Launch::new(NAME, &KERNEL, ids).options(&options).read(ids)?;
-        let results = launch.write(DType::F32).write(DType::F32).run()?;
-        let [numbers, are_valid] =
-            results.map(|result| transfer(&result.with_shape(ids.elem_count()).into_tensor(), device));
-        Ok(Self { numbers: numbers?.to_dtype(DType::U32)?, count, are_valid: Some(are_valid?.unsqueeze(1)?) })
+        let [numbers, are_valid] = launch.write(DType::F32).write(DType::F32).run()?;
+        let flat_on_device = |result: Fresh| transfer(&result.with_shape(ids.elem_count()).into_tensor(), device);
+        let numbers = flat_on_device(numbers)?;
+        let are_valid = flat_on_device(are_valid)?;
+        Ok(Self { numbers: numbers.to_dtype(DType::U32)?, count, are_valid: Some(are_valid.unsqueeze(1)?) })
     }
 
     fn sums(&self, of_ids: &Tensor) -> Result<Tensor> {

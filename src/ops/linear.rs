@@ -27,20 +27,15 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let weight_shape = weight.shape().clone();
     let for_x = op.wants(0).then_some(weight);
     let for_weight = op.wants(1).then_some(x_rows);
-    let wants_bias = bias.map(|_| op.wants(2));
+    let wants_bias = op.wants(2);
     op.record(y, move |grad| {
         let grad = reshaped(&grad, (rows, out_features))?;
         let transposed = grad.t()?;
-        let mut terms = vec![
-            for_x.clone().map(|right| Term::Product { left: grad.clone(), right, shape: x_shape.clone() }),
-            for_weight.clone().map(|right| Term::Product { left: transposed, right, shape: weight_shape.clone() }),
-        ];
-        match wants_bias {
-            Some(true) => terms.push(Some(sum_columns(&grad, grad.dtype())?.into())),
-            Some(false) => terms.push(None),
-            None => {}
-        }
-        Ok(terms)
+        let by_x = for_x.clone().map(|right| Term::Product { left: grad.clone(), right, shape: x_shape.clone() });
+        let by_weight =
+            for_weight.clone().map(|right| Term::Product { left: transposed, right, shape: weight_shape.clone() });
+        let by_bias = if wants_bias { Some(Term::from(sum_columns(&grad, grad.dtype())?)) } else { None };
+        Ok(vec![by_x, by_weight, by_bias])
     })
 }
 

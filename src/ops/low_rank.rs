@@ -51,10 +51,9 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
     let y = sum_of_products([&x_rows, &weight.t()?], bias, [&hidden, &up.t()?])?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
-    let [wants_x, wants_input, wants_up] = [X, INPUT, UP].map(|index| op.wants(index));
+    let [wants_x, wants_input, wants_up, wants_bias] = [X, INPUT, UP, BIAS].map(|index| op.wants(index));
     let for_weight = op.wants(WEIGHT).then_some(x_rows);
     let for_down = op.wants(DOWN).then_some(input_rows);
-    let wants_bias = bias.map(|_| op.wants(BIAS));
     op.record(y, move |grad| {
         let grad = reshaped(&grad, (rows, out_features))?;
         let wide_grad = dense(&grad, wide)?;
@@ -65,7 +64,7 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
             shape: shape.clone(),
         };
 
-        let mut terms: Terms = Vec::from_iter((X..BIAS).map(|_| None));
+        let mut terms: Terms = Vec::from_iter((X..=BIAS).map(|_| None));
         if wants_x {
             terms[X] = Some(term(grad.clone(), &weight, &x_shape));
         }
@@ -83,10 +82,8 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
         if wants_up {
             terms[UP] = Some(term(wide_grad.t()?, &hidden, up.shape()));
         }
-        match wants_bias {
-            Some(true) => terms.push(Some(sum_columns(&grad, grad.dtype())?.into())),
-            Some(false) => terms.push(None),
-            None => {}
+        if wants_bias {
+            terms[BIAS] = Some(sum_columns(&grad, grad.dtype())?.into());
         }
         Ok(terms)
     })

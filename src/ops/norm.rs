@@ -64,11 +64,12 @@ impl Normalisation<'_> {
         };
 
         let kernels = if shift.is_some() { &FULL } else { &PLAIN };
-        let options = [eps, f64::from(u8::from(centred))];
+        let options = [eps, f64::from(centred)];
         let launch = Launch::new(name, &kernels.forward, &rows).options(&options).read(&rows)?.read(&scale)?;
-        let [y] = shift.iter().try_fold(launch, Launch::read)?.write(x.dtype()).run()?;
+        let [y] = launch.read_all(&shift)?.write(x.dtype()).run()?;
 
-        let parameters = [weight.map(|_| op.wants(1)), bias.map(|_| op.wants(1 + usize::from(weight.is_some())))];
+        let bias_index = if weight.is_some() { 2 } else { 1 };
+        let parameters = [weight.map(|_| op.wants(1)), bias.map(|_| op.wants(bias_index))];
         let kept = Kept {
             name,
             kernels,

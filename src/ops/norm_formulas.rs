@@ -19,10 +19,12 @@ impl<R: Real, const CENTRED: bool> Moments<R, CENTRED> {
     fn of<const I: usize>(row: &mut impl Row<R, I>, [eps, centre]: [R; 2]) -> Self {
         const SAFE_SIZE: f64 = (1u64 << 30) as f64;
         let share = R::from(1.0) / row.length();
-        let [size, mean] = pass!(row.sums(|inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)]));
-        let shrink = (R::from(SAFE_SIZE) / size).min(1.0);
+        let [half_size, half_mean] =
+            pass!(row.sums(|inputs| [inputs[0].abs() * (share * 0.5), inputs[0] * (share * 0.5)]));
+        let shrink = (R::from(SAFE_SIZE) / half_size).min(1.0);
         let zero = R::from(0.0);
-        let mut moments = Self { shrink, rough_mean: mean * shrink * 2.0 * centre, drift: zero, inverse_std: zero };
+        let rough_mean = half_mean * shrink * 2.0 * centre;
+        let mut moments = Self { shrink, rough_mean, drift: zero, inverse_std: zero };
 
         let [drift, square] = pass!(row.sums(|inputs| {
             let deviation = moments.deviation(inputs[0]);
@@ -33,8 +35,8 @@ impl<R: Real, const CENTRED: bool> Moments<R, CENTRED> {
         }
         let variance = (square / row.length() - moments.drift.square()).max(0.0);
         // The floor keeps a constant row finite when eps is zero or has shrunk away.
-        moments.inverse_std =
-            R::from(1.0) / (variance + eps * shrink * shrink).max(if R::IS_F64 { 1e-300 } else { 1e-37 }).sqrt();
+        let floor: f64 = if R::IS_F64 { 1e-300 } else { 1e-37 };
+        moments.inverse_std = R::from(1.0) / (variance + eps * shrink * shrink).max(floor).sqrt();
         moments
     }
 

@@ -25,17 +25,19 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         )
     }
     check_same_dtype("prelu", ("input", x), ("weight", weight))?;
-    let spread = Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 }));
+    let slope_dims = Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 }));
     if prefers_stock_ops() && x.dtype().is_float() && x.elem_count() > 0 {
         // Plain ops, whose backward passes are in the graph too.
-        let factor =
-            x.detach().gt(0.0)?.where_cond(&x.ones_like()?, &weight.reshape(spread)?.broadcast_as(x.shape())?)?;
+        let is_positive = x.detach().gt(0.0)?;
+        let ones = x.ones_like()?;
+        let slopes = weight.reshape(slope_dims)?.broadcast_as(x.shape())?;
+        let factor = is_positive.where_cond(&ones, &slopes)?;
         return x * factor;
     }
     let op = Op::new("prelu", &[x, weight]);
     let order = Order::inherited(&[x]);
     let x = op.keep(x);
-    let slopes = op.keep(weight).reshape(spread)?;
+    let slopes = op.keep(weight).reshape(slope_dims)?;
     let dtype = x.dtype();
     let [y] = Launch::new("prelu", &FORWARD, &x).read(&x)?.read(&slopes)?.write_in(order, dtype).run()?;
 

@@ -94,9 +94,9 @@ impl AttentionCall {
         let mut share = 1.0;
         if averaged {
             let mut dims = shape.dims().to_vec();
-            let heads = &mut dims[shape.rank() - 3];
-            share /= *heads as f64;
-            *heads = 1;
+            let heads_dim = shape.rank() - 3;
+            share /= dims[heads_dim] as f64;
+            dims[heads_dim] = 1;
             weights = sum_to_shape(&weights, &dims.into(), weights.dtype())?.into_tensor();
         }
         let share = filled(share, (), weights.dtype(), weights.device())?;

@@ -38,7 +38,8 @@ pub fn fit(
 /// Undoes whatever repeated or broadcast an input of `shape`, and rounds once.
 pub fn input_gradient(mut sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
     if let &[.., heads, _, _] = shape.dims()
-        && ![1, sum.dims()[sum.rank() - 3]].contains(&heads)
+        && heads != 1
+        && heads != sum.dims()[sum.rank() - 3]
     {
         sum = fold_heads(&sum, heads)?;
     }
@@ -110,7 +111,8 @@ fn repeat_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
 /// The reverse of [`repeat_heads`], for a gradient.
 fn fold_heads(sum: &Tensor, heads: usize) -> Result<Tensor> {
     let dim = sum.rank() - 3;
-    let (samples, matrix) = (&sum.dims()[..dim], &sum.dims()[dim + 1..]);
+    let samples = &sum.dims()[..dim];
+    let matrix = &sum.dims()[dim + 1..];
     let copies = reshaped(sum, [samples, &[heads, sum.dim(dim)? / heads], matrix].concat())?;
     Ok(sum_rows(&copies, dim + 1, sum.dtype())?.with_shape([samples, &[heads], matrix].concat()).into_tensor())
 }
@@ -131,8 +133,9 @@ fn broadcast(given: [&Tensor; 3], rank: usize, groups_heads: bool) -> Result<[Te
         // Grouped heads have been checked against the query's.
         let is_grouped = is_heads && (groups_heads || sizes[1..] == [1, 1]);
         let agreeing = if is_grouped { 1..3 } else { 0..3 };
-        let size = sizes[agreeing.clone()].iter().copied().find(|&size| size != 1).unwrap_or(1);
-        if sizes[agreeing.clone()].iter().any(|other| ![1, size].contains(other)) {
+        let agreeing_sizes = &sizes[agreeing.clone()];
+        let size = agreeing_sizes.iter().copied().find(|&size| size != 1).unwrap_or(1);
+        if agreeing_sizes.iter().any(|&other| other != 1 && other != size) {
             let [query, key, value] = given.map(Tensor::dims);
             let hint = if is_heads && sizes[0] > sizes[1] { "; for grouped queries, set enable_gqa" } else { "" };
             bail!("{NAME}: the query {query:?}, the key {key:?} and the value {value:?} don't broadcast{hint}")

@@ -34,8 +34,10 @@ impl Kept {
         const SUM_GRADIENTS: Kernel = Kernel::rows::<SumGradients, _, _>();
         const BY_PARAMETERS: Kernel = Kernel::map::<ByParameters, _, _, _>();
         let Self { sets, moments, .. } = self;
-        let by_fixed_scale = |scale| Result::Ok(Term::from(mul(&grad, &sets.spread(scale)?, grad.dtype())?));
-        let by_input = self.fixed_scale.as_ref().filter(|_| self.wants_input).map(by_fixed_scale).transpose()?;
+        let by_input = match &self.fixed_scale {
+            Some(scale) if self.wants_input => Some(Term::from(mul(&grad, &sets.spread(scale)?, grad.dtype())?)),
+            _ => None,
+        };
         let mut terms = vec![by_input];
         let Some(x) = &self.x else { return Ok(terms) };
 
@@ -63,17 +65,15 @@ impl Kept {
         let inputs = [&sets.sum_groups(&total)?, &sets.sum_groups(&along)?, drift, inverse_std];
         let [slope, constant] = sets.map(&CORRECTION, &[sets.size() as f64, f64::from(self.centred)], &inputs)?;
 
-        let of_channels =
-            [shrink, centre, &self.weight, &slope, &constant, inverse_std].map(|values| sets.spread(values));
-        let of_channels: Vec<Tensor> = of_channels.into_iter().collect::<Result<_>>()?;
-        let (before, after) = of_channels.split_at(2);
-        let launch = before.iter().try_fold(Launch::new(sets.name, &BY_INPUT, x).read(x)?, Launch::read)?;
+        let before_grad = sets.spread_all(&[shrink, centre])?;
+        let after_grad = sets.spread_all(&[&self.weight, &slope, &constant, inverse_std])?;
+        let launch = Launch::new(sets.name, &BY_INPUT, x).read(x)?.read_all(&before_grad)?;
         let order = Order::of(x);
         if grad.is_exclusive() && order.holds(&grad) {
-            let [] = after.iter().try_fold(launch.update(&grad)?, Launch::read)?.run()?;
+            let [] = launch.update(&grad)?.read_all(&after_grad)?.run()?;
             return Ok(grad.into());
         }
-        let [by_input] = after.iter().try_fold(launch.read(&grad)?, Launch::read)?.write_in(order, x.dtype()).run()?;
+        let [by_input] = launch.read(&grad)?.read_all(&after_grad)?.write_in(order, x.dtype()).run()?;
         Ok(by_input.into())
     }
 }

@@ -36,7 +36,7 @@ impl ChannelNorm<'_> {
         let sets = Sets::new(self.name, x, self.groups.filter(|_| fixed.is_none()))?;
         if x.elem_count() == 0 {
             following.map_or(Ok(()), Running::count_batch)?;
-            return self.of_nothing(x);
+            return self.empty_output(x);
         }
         if let Some(running) = fixed {
             return self.normalise(sets, x, running.moments(sets, self.eps)?, fixed);
@@ -70,17 +70,16 @@ impl ChannelNorm<'_> {
         let bias = self.bias.map_or_else(|| constant(0.0), |bias| Ok(bias.detach()))?;
         let scale = mul(&moments.inverse_std, &weight, sets.wide)?.into_tensor();
 
-        let of_channels =
-            [&moments.shrink, &moments.centre, &moments.drift, &scale, &bias].map(|values| sets.spread(values));
-        let of_channels: Vec<Tensor> = of_channels.into_iter().collect::<Result<_>>()?;
-        let launch = of_channels.iter().try_fold(Launch::new(self.name, &NORMALISE, x).read(x)?, Launch::read)?;
+        let of_channels = sets.spread_all(&[&moments.shrink, &moments.centre, &moments.drift, &scale, &bias])?;
+        let launch = Launch::new(self.name, &NORMALISE, x).read(x)?.read_all(&of_channels)?;
         let [y] = launch.write_in(Order::inherited(&[x]), x.dtype()).run()?;
 
-        let parameters = [(Parameter::Weight, self.weight), (Parameter::Bias, self.bias)];
-        let parameters = parameters.into_iter().filter_map(|(role, tensor)| Some((role, tensor?)));
-        let wanted =
-            parameters.zip(1..).map(|((role, tensor), index)| op.wants(index).then_some((role, tensor.dtype())));
-        let parameters = Vec::from_iter(wanted);
+        let mut parameters = Vec::new();
+        for (role, tensor) in [(Parameter::Weight, self.weight), (Parameter::Bias, self.bias)] {
+            let Some(tensor) = tensor else { continue };
+            let input_index = 1 + parameters.len();
+            parameters.push(op.wants(input_index).then_some((role, tensor.dtype())));
+        }
         let reads_input = fixed.is_none() || parameters.iter().any(Option::is_some);
         let kept = Kept {
             sets,
@@ -95,8 +94,8 @@ impl ChannelNorm<'_> {
         op.record(y, move |grad| kept.terms(grad))
     }
 
-    /// An empty output, whose gradients are zeros.
-    fn of_nothing(&self, x: &Tensor) -> Result<Tensor> {
+    /// For an input with no elements. All its gradients are zeros.
+    fn empty_output(&self, x: &Tensor) -> Result<Tensor> {
         let inputs = self.inputs(x);
         let op = Op::new(self.name, &inputs);
         let inputs = Vec::from_iter(inputs.into_iter().map(Tensor::detach));
@@ -114,24 +113,21 @@ impl ChannelNorm<'_> {
         if let Some(groups) = self.groups.filter(|&groups| groups == 0 || !channels.is_multiple_of(groups)) {
             return Err(unfit(name, x, format_args!("its {channels} channels can't form {groups} groups")));
         }
-        let running = [self.running.map(|running| running.mean), self.running.map(|running| running.variance)];
-        let roles =
-            [("weight", self.weight), ("bias", self.bias), ("running_mean", running[0]), ("running_var", running[1])];
+        let mean = self.running.map(|running| running.mean);
+        let variance = self.running.map(|running| running.variance);
+        let roles = [("weight", self.weight), ("bias", self.bias), ("running_mean", mean), ("running_var", variance)];
         for (role, tensor) in roles {
             let Some(tensor) = tensor else { continue };
             if tensor.dims() != [channels] {
-                return Err(unfit(
-                    name,
-                    x,
-                    format_args!("the {role} is for {:?} channels, not {channels}", tensor.dims()),
-                ));
+                let cause = format!("the {role} is for {:?} channels, not {channels}", tensor.dims());
+                return Err(unfit(name, x, cause));
             }
             if !(is_half(x.dtype()) && tensor.dtype() == DType::F32) {
                 check_same_dtype(name, ("input", x), (role, tensor))?;
             }
             check_same_device(name, ("input", x), (role, tensor))?;
         }
-        if let [Some(mean), Some(variance)] = running
+        if let Some(Running { mean, variance, .. }) = self.running
             && self.training
             && !(stands_alone(mean, [x, variance]) && stands_alone(variance, [x, mean]))
         {

@@ -50,11 +50,15 @@ impl Sets {
         values.reshape(dims)
     }
 
+    pub fn spread_all(self, all: &[&Tensor]) -> Result<Vec<Tensor>> {
+        all.iter().map(|values| self.spread(values)).collect()
+    }
+
     /// The two sums of a row formula over each channel of each run. `inputs` broadcast to the first.
     pub fn sum_pixels(self, kernel: &'static Kernel, options: &[f64], inputs: &[&Tensor]) -> Result<[Tensor; 2]> {
         let rows = inputs.iter().map(|input| Order::ChannelsLast.stored_view(input));
         let rows: Vec<Tensor> = rows.collect::<Result<_>>()?;
-        let launch = rows.iter().try_fold(Launch::new(self.name, kernel, &rows[0]).options(options), Launch::read)?;
+        let launch = Launch::new(self.name, kernel, &rows[0]).options(options).read_all(&rows)?;
         let partials =
             launch.column_sums_in_runs(self.pixels_per_run).column_sums_in_runs(self.pixels_per_run).run()?;
         let [first, second] = partials.map(|partials| -> Result<Tensor> {
@@ -81,8 +85,8 @@ impl Sets {
         options: &[f64],
         inputs: &[&Tensor],
     ) -> Result<[Tensor; N]> {
-        let launch = inputs.iter().copied().try_fold(Launch::new(self.name, kernel, inputs[0]), Launch::read)?;
-        let outputs = (0..N).fold(launch.options(options), |launch, _| launch.write(self.wide)).run()?;
+        let launch = Launch::new(self.name, kernel, inputs[0]).options(options).read_all(inputs.iter().copied())?;
+        let outputs = (0..N).fold(launch, |launch, _| launch.write(self.wide)).run()?;
         Ok(outputs.map(|output| output.into_tensor()))
     }
 }

@@ -17,7 +17,9 @@ pub fn normalise(
     let spread = |values: &Tensor| sets.spread(&values.to_dtype(sets.wide)?);
     let mut y = x.to_dtype(sets.wide)?;
     if let Some(Running { mean, variance, .. }) = running {
-        y = y.broadcast_sub(&spread(&mean.detach())?)?.broadcast_div(&(spread(&variance.detach())? + eps)?.sqrt()?)?;
+        y = y.broadcast_sub(&spread(&mean.detach())?)?;
+        let std = (spread(&variance.detach())? + eps)?.sqrt()?;
+        y = y.broadcast_div(&std)?;
     } else {
         let groups = sets.channels / sets.channels_per_group;
         y = y.reshape((sets.runs, x.dim(0)? / sets.runs, groups, ()))?;
@@ -25,7 +27,8 @@ pub fn normalise(
         if centred {
             y = y.broadcast_sub(&mean(&y)?)?;
         }
-        y = y.broadcast_div(&(mean(&y.sqr()?)? + eps)?.sqrt()?)?.reshape(x.shape())?;
+        let std = (mean(&y.sqr()?)? + eps)?.sqrt()?;
+        y = y.broadcast_div(&std)?.reshape(x.shape())?;
     }
     if let Some(weight) = weight {
         y = y.broadcast_mul(&spread(weight)?)?;

@@ -47,9 +47,12 @@ impl Cell for GruCell {
 
 /// The three gates, from the input's parts and then the hidden state's.
 #[inline(always)]
-fn open<R: Real>(parts: [R; 6]) -> [R; 3] {
-    let reset = (parts[0] + parts[3]).sigmoid();
-    [reset, (parts[1] + parts[4]).sigmoid(), reset.mul_add(parts[5], parts[2]).tanh()]
+fn gate_values<R: Real>(parts: [R; 6]) -> [R; 3] {
+    let [input_reset, input_update, input_candidate, hidden_reset, hidden_update, hidden_candidate] = parts;
+    let reset = (input_reset + hidden_reset).sigmoid();
+    let update = (input_update + hidden_update).sigmoid();
+    let candidate = reset.mul_add(hidden_candidate, input_candidate).tanh();
+    [reset, update, candidate]
 }
 
 /// From the gates' parts and the hidden state to the next.
@@ -58,7 +61,7 @@ struct Step;
 impl Map<7, 1, 0> for Step {
     #[inline(always)]
     fn apply<R: Real>([parts @ .., hidden]: [R; 7], _: [R; 0]) -> [R; 1] {
-        let [_, update, candidate] = open(parts);
+        let [_, update, candidate] = gate_values(parts);
         [(hidden - candidate).mul_add(update, candidate)]
     }
 }
@@ -69,9 +72,10 @@ struct StepBack;
 impl Map<8, 7, 0> for StepBack {
     #[inline(always)]
     fn apply<R: Real>([parts @ .., hidden, grad]: [R; 8], _: [R; 0]) -> [R; 7] {
-        let [reset, update, candidate] = open(parts);
+        let [reset, update, candidate] = gate_values(parts);
+        let [.., hidden_candidate] = parts;
         let of_candidate = grad.mul_add(-update, grad) * tanh_slope(candidate);
-        let of_reset = of_candidate * parts[5] * sigmoid_slope(reset);
+        let of_reset = of_candidate * hidden_candidate * sigmoid_slope(reset);
         let of_update = grad * (hidden - candidate) * sigmoid_slope(update);
         [of_reset, of_update, of_candidate, of_reset, of_update, of_candidate * reset, grad * update]
     }

@@ -71,13 +71,13 @@ impl Map<7, 5, 0> for StepBack {
         let forget = forget.sigmoid();
         let candidate = candidate.tanh();
         let output = output.sigmoid();
-        let shown = forget.mul_add(memory, input * candidate).tanh();
-        let of_memory = (of_hidden * output).mul_add(tanh_slope(shown), of_memory);
+        let memory_tanh = forget.mul_add(memory, input * candidate).tanh();
+        let of_memory = (of_hidden * output).mul_add(tanh_slope(memory_tanh), of_memory);
         [
             of_memory * candidate * sigmoid_slope(input),
             of_memory * memory * sigmoid_slope(forget),
             of_memory * input * tanh_slope(candidate),
-            of_hidden * shown * sigmoid_slope(output),
+            of_hidden * memory_tanh * sigmoid_slope(output),
             of_memory * forget,
         ]
     }

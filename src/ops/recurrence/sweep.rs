@@ -61,17 +61,20 @@ impl Recurrence<'_> {
         let op = Op::new(self.cell.name(), &inputs);
 
         let dtype = self.x.dtype();
-        let (sweep, hiddens, last) = Sweep::forward(&self, std::array::from_fn(|index| op.wants(index)))?;
+        let wanted: [bool; INPUTS] = std::array::from_fn(|index| op.wants(index));
+        let (sweep, hiddens, last) = Sweep::forward(&self, wanted)?;
         let (length, batch, _) = self.x.dims3()?;
         let mut sequence = concatenate(&Vec::from_iter(&hiddens), 0)?;
         if is_half(dtype) {
             sequence = cast(&sequence.into_tensor(), dtype)?;
         }
         let mut outputs = vec![sequence.with_shape((length, batch, last.hidden.dim(1)?))];
-        outputs.extend(last.memory.map(|memory| cast(&memory, dtype)).transpose()?);
+        if let Some(memory) = last.memory {
+            outputs.push(cast(&memory, dtype)?);
+        }
 
-        let mut outputs =
-            op.record_many(outputs, move |gradients| sweep.terms(sweep.backward(gradients)?))?.into_iter();
+        let recorded = op.record_many(outputs, move |gradients| sweep.terms(sweep.backward(gradients)?))?;
+        let mut outputs = recorded.into_iter();
         Ok((outputs.next().expect("it was recorded"), outputs.next()))
     }
 }
@@ -103,8 +106,7 @@ struct Flows {
     of_hidden_gates: Tensor,
     of_hiddens: Tensor,
     of_first_hidden: Tensor,
-    /// That of the first.
-    of_memory: Option<Tensor>,
+    of_first_memory: Option<Tensor>,
 }
 
 fn joined<'a>(matrices: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
@@ -187,13 +189,18 @@ impl Sweep {
                 hidden = product(&hidden, projection)?;
             }
             let grad = State { hidden, memory: of_memory };
-            let Backward { gates, hidden_gates, hidden, memory } =
+            let Backward { gates, hidden_gates, hidden: past_the_gates, memory } =
                 self.cell.backward(&rows(&self.gates, time)?, before, kept.as_ref(), &grad)?;
             of_memory = memory;
 
-            let earlier = times.get(turn + 1).map_or(Ok(of_first_hidden.clone()), |&time| rows(&of_hiddens, time))?;
-            add_product_into(&earlier, hidden_gates.as_ref().unwrap_or(&gates), &self.weights.hidden)?;
-            hidden.iter().try_for_each(|direct| add_into(&earlier, direct))?;
+            let of_earlier_hidden = match times.get(turn + 1) {
+                Some(&earlier) => rows(&of_hiddens, earlier)?,
+                None => of_first_hidden.clone(),
+            };
+            add_product_into(&of_earlier_hidden, hidden_gates.as_ref().unwrap_or(&gates), &self.weights.hidden)?;
+            if let Some(term) = &past_the_gates {
+                add_into(&of_earlier_hidden, term)?;
+            }
             of_gates.push((gates, hidden_gates));
         }
         if !self.is_reversed {
@@ -201,15 +208,16 @@ impl Sweep {
         }
 
         let of_input_gates = joined(of_gates.iter().map(|(gates, _)| gates))?;
-        let of_hidden_gates = match self.cell.sums_its_parts() {
-            true => of_input_gates.clone(),
-            false => joined(of_gates.iter().flat_map(|(_, gates)| gates))?,
+        let of_hidden_gates = if self.cell.sums_its_parts() {
+            of_input_gates.clone()
+        } else {
+            joined(of_gates.iter().flat_map(|(_, gates)| gates))?
         };
-        Ok(Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_memory })
+        Ok(Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_first_memory: of_memory })
     }
 
     fn terms(&self, flows: Flows) -> Result<Terms> {
-        let Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_memory } = flows;
+        let Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_first_memory } = flows;
         let term = |operand: Operand, gradient: &dyn Fn() -> Result<Tensor>| -> Result<Option<Term>> {
             if !self.wanted[operand as usize] {
                 return Ok(None);
@@ -220,7 +228,7 @@ impl Sweep {
         Ok(vec![
             term(Operand::Sequence, &|| product(&of_input_gates, &self.weights.input)?.reshape(&self.shape))?,
             term(Operand::Hidden, &|| Ok(of_first_hidden.clone()))?,
-            term(Operand::Memory, &|| Ok(of_memory.clone().expect("only a memory wants one")))?,
+            term(Operand::Memory, &|| Ok(of_first_memory.clone().expect("only a memory wants one")))?,
             term(Operand::InputWeight, &|| product(&of_input_gates.t()?, &self.x))?,
             term(Operand::HiddenWeight, &|| {
                 product(&of_hidden_gates.t()?, &joined(self.steps.iter().map(|step| &step.before.hidden))?)
