@@ -178,9 +178,10 @@ impl Activation {
 pub(super) fn gain_of(call: Unary, name: &dyn Display) -> Result<f64> {
     const REACH: f64 = 8.0;
     const CELL: f64 = 1.0 / 8192.0;
-    let points: Vec<f64> =
-        (0..(2.0 * REACH / CELL) as u32).map(|cell| (f64::from(cell) + 0.5) * CELL - REACH).collect();
-    let values = elements::<f64>(&call.apply(&Tensor::new(&points[..], &Device::Cpu)?, false)?)?;
+    let cells = (2.0 * REACH / CELL) as u32;
+    let points: Vec<f64> = (0..cells).map(|cell| (f64::from(cell) + 0.5) * CELL - REACH).collect();
+    let inputs = Tensor::new(&points[..], &Device::Cpu)?;
+    let values = elements::<f64>(&call.apply(&inputs, false)?)?;
     let integral: f64 = points.iter().zip(values).map(|(z, value)| value * value * libm::exp(-0.5 * z * z)).sum();
     let mean_square = integral * CELL / std::f64::consts::TAU.sqrt();
     if !mean_square.is_normal() {

@@ -28,18 +28,17 @@ const ALIASES: &[(&str, &str, bool)] = &[
 impl Activation {
     /// `None` if no activation has that name or alias.
     pub(crate) fn named(name: &str, mut fields: Json) -> Option<Checked<Self>> {
-        let Some(&(_, name, tanh)) = ALIASES.iter().find(|(alias, ..)| same_name(name, alias)) else {
+        let Some(&(_, type_name, is_tanh)) = ALIASES.iter().find(|(alias, ..)| same_name(name, alias)) else {
             return Self::from_fields(name, fields);
         };
-        if let (true, Json::Object(fields)) = (tanh, &mut fields) {
+        if is_tanh && let Json::Object(fields) = &mut fields {
             if fields.iter().any(|(key, _)| key == "approximate") {
-                return Some(
-                    Err(Invalid::new("this name already says which; use the type gelu").within("approximate")),
-                );
+                let conflict = Invalid::new("this name already says which; use the type gelu");
+                return Some(Err(conflict.within("approximate")));
             }
             fields.push(("approximate".into(), GELUApproximation::Tanh.write()));
         }
-        Self::from_fields(name, fields)
+        Self::from_fields(type_name, fields)
     }
 }
 

@@ -104,11 +104,12 @@ options! {
 impl RReLUOptions {
     fn call(self, training: bool, stream: &Stream) -> Option<Unary> {
         const KERNELS: UnaryKernels = UnaryKernels::of::<RandomSlope, 3, true>();
-        Some(if training {
-            Unary::with_kernels(&KERNELS, &[self.lower, self.upper - self.lower], replayable_key(|| stream.next_key()))
-        } else {
-            LeakyReLUOptions::default().negative_slope(self.lower.midpoint(self.upper)).unary()
-        })
+        if !training {
+            let mean_slope = self.lower.midpoint(self.upper);
+            return Some(LeakyReLUOptions::default().negative_slope(mean_slope).unary());
+        }
+        let noise_key = replayable_key(|| stream.next_key());
+        Some(Unary::with_kernels(&KERNELS, &[self.lower, self.upper - self.lower], noise_key))
     }
 }
 
@@ -177,7 +178,8 @@ impl DropoutOptions {
         if !training || self.p == 0.0 {
             return None;
         }
-        Some(Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], replayable_key(|| stream.next_key())))
+        let noise_key = replayable_key(|| stream.next_key());
+        Some(Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], noise_key))
     }
 }
 

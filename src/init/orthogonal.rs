@@ -23,7 +23,8 @@ fn orthonormalise_rows(matrix: &Tensor) -> Result<Tensor> {
         // A second round removes what rounding left of the first.
         for _ in 0..2 {
             let overlaps = matmul(&block, &done.t()?, None)?.into_tensor();
-            let mut values = elements(&(&block - matmul(&overlaps, &done, None)?.into_tensor())?)?;
+            let along_done = matmul(&overlaps, &done, None)?.into_tensor();
+            let mut values = elements(&(&block - along_done)?)?;
             gram_schmidt(&mut values, length);
             block = Tensor::from_vec(values, block.shape(), block.device())?;
         }

@@ -147,7 +147,9 @@ impl<T: Draw> Sampler<'_, T> {
             Init::Zeros => {}
             Init::Eye => {
                 let (rows, columns) = self.matrix()?;
-                (0..rows.min(columns)).for_each(|index| self.values[index * columns + index] = T::one());
+                for index in 0..rows.min(columns) {
+                    self.values[index * columns + index] = T::one();
+                }
             }
         }
         Ok(())
@@ -174,7 +176,8 @@ impl<T: Draw> Sampler<'_, T> {
     }
 
     fn centred_uniform(&mut self, std: f64) -> Result<()> {
-        self.uniform(-(3f64.sqrt() * std), 3f64.sqrt() * std)
+        let bound = 3f64.sqrt() * std;
+        self.uniform(-bound, bound)
     }
 
     fn uniform(&mut self, low: f64, high: f64) -> Result<()> {
@@ -191,7 +194,11 @@ impl<T: Draw> Sampler<'_, T> {
             // Rounding to a half type must not reach the excluded bound either.
             let low = T::from_f64(low);
             let high = stored(high);
-            self.values.iter_mut().filter(|value| stored(value.to_f64()) == high).for_each(|value| *value = low);
+            for value in &mut self.values {
+                if stored(value.to_f64()) == high {
+                    *value = low;
+                }
+            }
         }
         Ok(())
     }
@@ -203,16 +210,17 @@ impl<T: Draw> Sampler<'_, T> {
         // At that rate, only rounding can keep an element pending so long.
         const MAX_ROUNDS: usize = 100_000;
         let score = |x: f64| (x - mean) / std;
-        let above = |x: f64| 0.5 * libm::erfc(score(x) * FRAC_1_SQRT_2);
-        let from_normal = above(a) - above(b) > 0.3;
+        let weight_above = |x: f64| 0.5 * libm::erfc(score(x) * FRAC_1_SQRT_2);
+        let from_normal = weight_above(a) - weight_above(b) > 0.3;
         let peak = score(mean.clamp(a, b));
         // The density falls from its peak within about this distance.
         let reach = std * (TAU.sqrt() / 2.0).min(1.0 / peak.abs());
-        if !(from_normal || reach >= MIN_ACCEPTANCE * (b - a) && T::from_f64(b - a).to_f64().is_finite()) {
+        let fits = |x: f64| T::from_f64(x).to_f64().is_finite();
+        let uniform_would_do = reach >= MIN_ACCEPTANCE * (b - a) && fits(b - a);
+        if !from_normal && !uniform_would_do {
             bail!("N({mean}, {std}²) puts too little weight between a = {a} and b = {b}; narrow the bounds")
         }
-
-        if !T::from_f64(mean.abs() + std).to_f64().is_finite() {
+        if !fits(mean.abs() + std) {
             bail!("a mean of {mean} and a std of {std} are too large for {}", self.dtype.as_str())
         }
 
@@ -244,17 +252,26 @@ impl<T: Draw> Sampler<'_, T> {
     }
 
     fn dirac(&mut self, groups: usize) -> Result<()> {
-        let (&[outputs, inputs, ref kernel @ ..], 3..=5) = (self.dims, self.dims.len()) else {
+        if !(3..=5).contains(&self.dims.len()) {
             bail!("the shape must have 3, 4 or 5 dimensions, but is {:?}", self.dims)
-        };
+        }
+        let outputs = self.dims[0];
+        let inputs = self.dims[1];
+        let kernel = &self.dims[2..];
         if !outputs.is_multiple_of(groups) {
             bail!("groups ({groups}) must divide the {outputs} output channels")
         }
-        let size = kernel.iter().product::<usize>();
+        if self.values.is_empty() {
+            return Ok(());
+        }
+        let kernel_size = kernel.iter().product::<usize>();
         let per_group = outputs / groups;
         let centre = kernel.iter().fold(0, |offset, length| offset * length + length / 2);
-        for output in (0..outputs).filter(|output| size > 0 && output % per_group < inputs) {
-            self.values[(output * inputs + output % per_group) * size + centre] = T::one();
+        for output in 0..outputs {
+            let input = output % per_group;
+            if input < inputs {
+                self.values[(output * inputs + input) * kernel_size + centre] = T::one();
+            }
         }
         Ok(())
     }
@@ -266,7 +283,8 @@ impl<T: Draw> Sampler<'_, T> {
         if !self.values.is_empty() {
             self.normal(0.0, 1.0);
             let matrix = Tensor::from_slice(&self.values, (rows, self.values.len() / rows), &Device::Cpu)?;
-            self.values = elements(&(orthonormalise(&matrix.to_dtype(DType::F64)?)? * gain)?)?;
+            let orthonormal = orthonormalise(&matrix.to_dtype(DType::F64)?)?;
+            self.values = elements(&(orthonormal * gain)?)?;
         }
         Ok(())
     }
@@ -274,9 +292,12 @@ impl<T: Draw> Sampler<'_, T> {
     fn sparse(&mut self, SparseOptions { sparsity, std }: SparseOptions) -> Result<()> {
         let (rows, columns) = self.matrix()?;
         self.normal(0.0, std);
-        let count = (sparsity * rows as f64).ceil() as usize;
-        for column in (0..columns).take(self.values.len()) {
-            for row in self.generator.permutation(rows as u32).into_iter().take(count) {
+        if self.values.is_empty() {
+            return Ok(());
+        }
+        let zeros_per_column = (sparsity * rows as f64).ceil() as usize;
+        for column in 0..columns {
+            for row in self.generator.permutation(rows as u32).into_iter().take(zeros_per_column) {
                 self.values[row as usize * columns + column] = T::zero();
             }
         }
