@@ -4,14 +4,13 @@
 
 use candle_core::Result;
 
-use super::loops::{Loop, Span};
+use super::loops::Loop;
 use super::memory::Buffers;
+use super::rows::Band;
 use super::simd::InstructionSet;
-use super::stage::{Compute, Scratch, Tile};
+use super::stage::{Scratch, Tile};
 use super::threads;
-use crate::backend::geometry::Role;
 use crate::backend::job::Job;
-use crate::backend::signature::MAX_OPERANDS;
 
 /// The sums have another order here, so the choice depends on the length alone.
 pub const LONGEST_ROW: usize = 32;
@@ -33,42 +32,23 @@ pub fn run(job: &Job, buffers: &Buffers, body: Loop<f32>) -> Result<()> {
         for task in tasks {
             let row_in_plane = task % bands_per_plane * ROWS_IN_A_BAND;
             let first_row = task / bands_per_plane * plane + row_in_plane;
-            let mut span =
-                Span { columns, rows: ROWS_IN_A_BAND.min(plane - row_in_plane), ..f32::span(job, instructions) };
-            let mut staged_outputs = [None; MAX_OPERANDS];
+            let rows = ROWS_IN_A_BAND.min(plane - row_in_plane);
+            let mut band = Band::<f32>::new(job, instructions, rows, columns);
             for (index, operand) in geometry.operands.iter().enumerate() {
                 let step = operand.column_stride();
                 let tile = Tile {
                     start: buffers.address(index, operand.dtype, geometry.row_offset(operand, first_row)),
                     dtype: operand.dtype,
                     rows: if step == 0 { 1 } else { columns },
-                    columns: span.rows,
+                    columns: rows,
                     row_stride: step,
                     column_stride: operand.row_stride(),
                 };
-                if operand.dtype == f32::DTYPE && tile.has_contiguous_rows() {
-                    span.operands[index] = tile.start.cast();
-                    span.row_strides[index] = step;
-                    continue;
-                }
-                span.operands[index] = scratch.block(index, tile.rows * tile.columns);
-                span.row_strides[index] = if step == 0 { 0 } else { tile.columns };
-                if operand.role == Role::Input {
-                    // SAFETY: `Buffers` checked the bounds, and the block is the tile's size.
-                    unsafe { tile.gather(span.operands[index], instructions) };
-                } else {
-                    staged_outputs[index] = Some(tile);
-                }
+                // SAFETY: `Buffers` checked the bounds.
+                unsafe { band.set_operand(index, operand.role, tile, &mut scratch) };
             }
-            // SAFETY: every operand is now in bounds as the span describes it, and each band belongs to one task.
-            unsafe {
-                body(&span);
-                for (tile, block) in staged_outputs.iter().zip(span.operands) {
-                    if let Some(tile) = tile {
-                        tile.scatter(block, instructions);
-                    }
-                }
-            }
+            // SAFETY: every operand is set, and each band belongs to one task.
+            unsafe { band.run(body) };
         }
     })
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::Result;
 
-use super::loops::Loop;
+use super::loops::{Loop, Span};
 use super::memory::Buffers;
 use super::passes::additions_in_a_row;
 use super::simd::InstructionSet;
@@ -14,10 +14,10 @@ use crate::backend::geometry::Role;
 use crate::backend::job::{Job, RowGroups};
 use crate::backend::signature::MAX_OPERANDS;
 
-/// The elements in a band, unless one row is longer.
-const BAND: usize = 4096;
+/// Unless one row is longer.
+const ELEMENTS_IN_A_BAND: usize = 4096;
 /// The same where rows are strided, so that neighbouring rows share the cache lines that they fetch.
-const STRIDED_BAND: usize = 65536;
+const ELEMENTS_IN_A_STRIDED_BAND: usize = 65536;
 const PARALLEL_FROM: usize = 16384;
 
 pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()> {
@@ -28,8 +28,8 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     let instructions = InstructionSet::current()?;
     job.count_launch(additions_in_a_row(columns));
     let strided = geometry.operands.iter().any(|operand| operand.column_stride() > 1);
-    let fewest_rows = if strided { (STRIDED_BAND / columns).clamp(1, 16) } else { 1 };
-    let height = (BAND / columns).max(fewest_rows);
+    let fewest_rows = if strided { (ELEMENTS_IN_A_STRIDED_BAND / columns).clamp(1, 16) } else { 1 };
+    let height = (ELEMENTS_IN_A_BAND / columns).max(fewest_rows);
     let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
     let groups = if has_sums { job.groups } else { RowGroups { rows_per_group: height, rows_per_run: rows } };
 
@@ -40,7 +40,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
             while row < end {
                 let count = height.min(end - row).min(plane - row % plane);
                 // SAFETY: `Buffers` checked the bounds, and each row and group belongs to one task.
-                unsafe { band(job, buffers, body, instructions, &mut scratch, group, row..row + count) };
+                unsafe { run_band(job, buffers, body, instructions, &mut scratch, group, row..row + count) };
                 row += count;
             }
         }
@@ -49,7 +49,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
 
 /// # Safety
 /// The rows must lie within one plane and within `group`, and no other thread may have that group.
-unsafe fn band<T: Compute>(
+unsafe fn run_band<T: Compute>(
     job: &Job,
     buffers: &Buffers,
     body: Loop<T>,
@@ -60,18 +60,15 @@ unsafe fn band<T: Compute>(
 ) {
     let geometry = &job.geometry;
     let columns = geometry.columns();
-    let mut span = T::span(job, instructions);
-    span.rows = rows.len();
-    span.columns = columns;
-    let mut staged_outputs = [None; MAX_OPERANDS];
+    let mut band = Band::<T>::new(job, instructions, rows.len(), columns);
     for (index, operand) in geometry.operands.iter().enumerate() {
         let dtype = operand.dtype;
         let row_stride = operand.row_stride();
         if operand.role == Role::ColumnSums {
-            span.operands[index] = buffers.address(index, dtype, group * columns).cast();
+            band.span.operands[index] = buffers.address(index, dtype, group * columns).cast();
             if rows.start == job.groups.rows_of(group).start {
                 // SAFETY: the launch allocated one row of sums for each group.
-                unsafe { span.operands[index].write_bytes(0, columns) };
+                unsafe { band.span.operands[index].write_bytes(0, columns) };
             }
             continue;
         }
@@ -84,26 +81,54 @@ unsafe fn band<T: Compute>(
             row_stride,
             column_stride: operand.column_stride(),
         };
-        if dtype == T::DTYPE && tile.has_contiguous_rows() {
+        // SAFETY: the tile is in bounds.
+        unsafe { band.set_operand(index, operand.role, tile, scratch) };
+    }
+    // SAFETY: every operand is set, and the rows are this thread's.
+    unsafe { band.run(body) };
+}
+
+/// One call of a loop. The operands that it can't take where they lie go through scratch blocks.
+pub struct Band<T> {
+    span: Span<T>,
+    staged_outputs: [Option<Tile>; MAX_OPERANDS],
+}
+
+impl<T: Compute> Band<T> {
+    pub fn new(job: &Job, instructions: InstructionSet, rows: usize, columns: usize) -> Self {
+        Self { span: Span { rows, columns, ..T::span(job, instructions) }, staged_outputs: [None; MAX_OPERANDS] }
+    }
+
+    /// # Safety
+    /// The tile must be in bounds.
+    pub unsafe fn set_operand(&mut self, index: usize, role: Role, tile: Tile, scratch: &mut Scratch<T>) {
+        let span = &mut self.span;
+        if tile.dtype == T::DTYPE && tile.has_contiguous_rows() {
             span.operands[index] = tile.start.cast();
-            span.row_strides[index] = row_stride;
-            continue;
+            span.row_strides[index] = tile.row_stride;
+            return;
         }
         span.operands[index] = scratch.block(index, tile.rows * tile.columns);
-        span.row_strides[index] = if row_stride == 0 { 0 } else { tile.columns };
-        if operand.role == Role::Input {
-            // SAFETY: the tile is in bounds and the block is its size.
-            unsafe { tile.gather(span.operands[index], instructions) };
+        span.row_strides[index] = if tile.row_stride == 0 { 0 } else { tile.columns };
+        if role == Role::Input {
+            // SAFETY: passed on to the caller, and the block is the tile's size.
+            unsafe { tile.gather(span.operands[index], span.instructions) };
         } else {
-            staged_outputs[index] = Some(tile);
+            self.staged_outputs[index] = Some(tile);
         }
     }
-    // SAFETY: every operand now has contiguous rows of `T`.
-    unsafe {
-        body(&span);
-        for (tile, block) in staged_outputs.iter().zip(span.operands) {
-            if let Some(tile) = tile {
-                tile.scatter(block, instructions);
+
+    /// # Safety
+    /// Every operand must be set as `body` takes it, with its scratch block intact, and no other thread may have the
+    /// outputs.
+    pub unsafe fn run(&self, body: Loop<T>) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            body(&self.span);
+            for (tile, block) in self.staged_outputs.iter().zip(self.span.operands) {
+                if let Some(tile) = tile {
+                    tile.scatter(block, self.span.instructions);
+                }
             }
         }
     }
