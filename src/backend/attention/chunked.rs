@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use candle_core::{D, Result, Tensor};
 
-use super::formulas::{Dropped, Hide, Scaled, ScoresGradient, Weights};
+use super::formulas::{Dropped, Hide, ScoresGradient, Weights};
 use super::job::{Attention, Chunk, Gradients, NAME, QUERIES_IN_A_CHUNK};
-use crate::backend::basic::{add_into, cast, concatenate, dense, filled, numbers};
+use crate::backend::basic::{SCALED, add_into, cast, concatenate, dense, filled, numbers};
 use crate::backend::kernel::Kernel;
 use crate::backend::launch::Launch;
 use crate::backend::matmul::stacked_product;
@@ -50,9 +50,11 @@ fn part(tensor: &Tensor, chunk: &Chunk) -> Result<Tensor> {
 
 impl<'a> Chunked<'a> {
     pub fn new(job: &'a Attention) -> Result<Self> {
-        let zero = filled(0.0, (), job.compute_dtype(), job.query.device())?;
-        let numbers = numbers(job.queries().min(QUERIES_IN_A_CHUNK), zero.dtype(), zero.device())?.unsqueeze(1)?;
-        let key = dense(&job.key, zero.dtype())?.reshape((job.key_heads(), job.keys(), job.size()))?;
+        let dtype = job.compute_dtype();
+        let device = job.query.device();
+        let zero = filled(0.0, (), dtype, device)?;
+        let numbers = numbers(job.queries().min(QUERIES_IN_A_CHUNK), dtype, device)?.unsqueeze(1)?;
+        let key = dense(&job.key, dtype)?.reshape((job.key_heads(), job.keys(), job.size()))?;
         Ok(Self { job, key, numbers, zero })
     }
 
@@ -131,9 +133,8 @@ impl<'a> Chunked<'a> {
     }
 
     fn scaled(&self, x: &Tensor) -> Result<Fresh> {
-        const SCALED: Kernel = Kernel::map::<Scaled, _, _, _>();
-        let [scaled] =
-            Launch::new(NAME, &SCALED, x).options(&[self.job.scale]).read(x)?.write(self.zero.dtype()).run()?;
+        let dtype = self.job.compute_dtype();
+        let [scaled] = Launch::new(NAME, &SCALED, x).options(&[self.job.scale]).read(x)?.write(dtype).run()?;
         Ok(scaled)
     }
 
@@ -154,7 +155,8 @@ impl<'a> Chunked<'a> {
     /// Before dropout.
     fn weights(&self, chunk: &Chunk, scaled_queries: &Tensor) -> Result<Tensor> {
         const WEIGHTS: Kernel = Kernel::rows::<Weights, _, _>();
-        let scores = self.unstacked(chunk, &stacked_product(scaled_queries, &rows(&self.key, &chunk.keys)?.t()?)?)?;
+        let keys = rows(&self.key, &chunk.keys)?;
+        let scores = self.unstacked(chunk, &stacked_product(scaled_queries, &keys.t()?)?)?;
         let bias = self.bias(chunk)?;
         let numbers = self.numbers.narrow(0, 0, chunk.queries.len())?;
         let shift = chunk.queries.start as f64 - chunk.keys.start as f64;
@@ -168,7 +170,7 @@ impl<'a> Chunked<'a> {
         const HIDE: Kernel = Kernel::map::<Hide, _, _, _>();
         let Some(mask) = &self.job.mask else { return Ok(self.zero.clone()) };
         let mask = part(mask, chunk)?;
-        let dtype = self.zero.dtype();
+        let dtype = self.job.compute_dtype();
         if mask.dtype().is_int() {
             let options = [u8::from(self.job.zeros_hide).into()];
             let [bias] = Launch::new(NAME, &HIDE, &mask).options(&options).read(&mask)?.write(dtype).run()?;

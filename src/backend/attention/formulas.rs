@@ -56,12 +56,3 @@ impl Map<1, 1, 3> for Dropped {
         [mul_or_zero(x, R::select(draw.less(p), 0.0, scale))]
     }
 }
-
-pub struct Scaled;
-
-impl Map<1, 1, 1> for Scaled {
-    #[inline(always)]
-    fn apply<R: Real>([x]: [R; 1], [scale]: [R; 1]) -> [R; 1] {
-        [x * scale]
-    }
-}

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::shape::{ConvShape, Direction};
-use crate::backend::basic::{cast, channels_last};
+use crate::backend::basic::{cast, channels_last, dense};
 use crate::backend::cpu;
 use crate::tensor::{Fresh, Order, elements};
 
@@ -14,8 +14,7 @@ pub fn convolve(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Fresh> {
-    let is_ready = weight.dtype() == DType::F32 && weight.is_contiguous();
-    let weight = if is_ready { weight.clone() } else { cast(weight, DType::F32)?.into_tensor() };
+    let weight = dense(weight, DType::F32)?;
     let bias = bias.map(elements::<f32>).transpose()?;
     let target = cpu::convolve(shape, direction, &pixels(source)?, &weight, bias.as_deref())?;
     Ok(rounded(target, source.dtype())?.stored_as(Order::ChannelsLast))
