@@ -139,7 +139,8 @@ impl Plan {
             bail!("{}: {rows} rows are more than a GPU launch can cover", job.name)
         }
         // Each thread sums its share of the row, and then the group sums in a tree.
-        job.count_launch(columns.div_ceil(threads_per_group * width) * width + threads_per_group.ilog2() as usize);
+        let share = columns.div_ceil(threads_per_group * width) * width;
+        job.count_launch(share + threads_per_group.ilog2() as usize);
         Ok(Self { variant, arguments: arguments(job), groups, threads_per_group })
     }
 
@@ -161,8 +162,8 @@ impl Plan {
         let mut arguments =
             Arguments { rows: job.pixels() as u32, columns: job.channels as u32, ..Arguments::zeroed() };
         let [depth, height, width] = job.sizes;
-        fill(&mut arguments.dims, &[depth, height, width, job.sources_per_sample, job.partners_per_sample]);
-        fill(&mut arguments.offsets, &Vec::from_iter(job.read.iter().map(|buffer| buffer.offset)));
+        copy_as_words(&mut arguments.dims, &[depth, height, width, job.sources_per_sample, job.partners_per_sample]);
+        copy_as_words(&mut arguments.offsets, &Vec::from_iter(job.read.iter().map(|buffer| buffer.offset)));
         Ok(Self { variant, arguments, groups: elements.div_ceil(MAX_THREADS), threads_per_group: MAX_THREADS })
     }
 }
@@ -170,8 +171,8 @@ impl Plan {
 /// Buffers start on a multiple of 16 bytes, so alignment follows from the offsets.
 fn can_pack(operand: &Operand, width: usize) -> bool {
     let outer = &operand.strides[..operand.strides.len() - 1];
-    operand.role == Role::ColumnSums
-        || operand.column_stride() == 1 && outer.iter().chain([&operand.offset]).all(|n| n.is_multiple_of(width))
+    let rows_are_aligned = outer.iter().chain([&operand.offset]).all(|n| n.is_multiple_of(width));
+    operand.role == Role::ColumnSums || (operand.column_stride() == 1 && rows_are_aligned)
 }
 
 fn check_limits(job: &Job, dialect: Dialect) -> Result<()> {
@@ -196,7 +197,7 @@ fn check_dtype_and_extent(name: &str, in_f64: bool, extent: usize, dialect: Dial
     Ok(())
 }
 
-fn fill(words: &mut [u32], values: &[usize]) {
+fn copy_as_words(words: &mut [u32], values: &[usize]) {
     words.iter_mut().zip(values).for_each(|(word, &value)| *word = value as u32);
 }
 
@@ -215,13 +216,14 @@ fn arguments(job: &Job) -> Arguments {
         ..Arguments::zeroed()
     };
     if !job.computes_in_f64() {
-        bytemuck::cast_slice_mut(&mut arguments.options)[..MAX_OPTIONS].copy_from_slice(&job.options.map(|x| x as f32));
+        let floats: &mut [f32] = bytemuck::cast_slice_mut(&mut arguments.options);
+        floats[..MAX_OPTIONS].copy_from_slice(&job.options.map(|x| x as f32));
     }
-    fill(&mut arguments.dims, &geometry.dims[..rank]);
+    copy_as_words(&mut arguments.dims, &geometry.dims[..rank]);
     for (index, operand) in geometry.operands.iter().enumerate() {
         arguments.offsets[index] = operand.offset as u32;
         arguments.column_strides[index] = operand.column_stride() as u32;
-        fill(&mut arguments.strides[index], &operand.strides[..rank]);
+        copy_as_words(&mut arguments.strides[index], &operand.strides[..rank]);
     }
     arguments
 }

@@ -77,6 +77,10 @@ fn buffer_name(slot: Slot) -> String {
     }
 }
 
+fn constness(slot: Slot) -> &'static str {
+    if matches!(slot, Slot::Read(_)) { "const " } else { "" }
+}
+
 struct Printer<'a> {
     variant: &'a Variant,
     trace: &'a Trace,
@@ -104,23 +108,18 @@ impl Printer<'_> {
         let width = self.variant.width;
         let packed = self.variant.operands.iter().filter(|access| access.packed);
         // Packs move as built-in vectors, which every dialect copies between address spaces in one instruction.
-        for (element, size) in
-            packed.map(|access| (c_type(access.dtype), access.dtype.size_in_bytes())).collect::<BTreeSet<_>>()
-        {
-            emit!(
-                self,
-                "union {element}_pack {{ uint4 words[{}]; {element} lanes[{width}]; }};",
-                width * size / PACK_BYTES
-            );
+        let types: BTreeSet<_> = packed.map(|access| (c_type(access.dtype), access.dtype.size_in_bytes())).collect();
+        for (element, size) in types {
+            let words = width * size / PACK_BYTES;
+            emit!(self, "union {element}_pack {{ uint4 words[{words}]; {element} lanes[{width}]; }};");
         }
     }
 
     fn signature(&mut self) {
         let buffers = self.variant.buffers();
-        let parameters = buffers.iter().map(|&(slot, dtype)| {
-            let constness = if matches!(slot, Slot::Read(_)) { "const " } else { "" };
-            format!("GLOBAL {constness}{}* {}", c_type(dtype), buffer_name(slot))
-        });
+        let parameters = buffers
+            .iter()
+            .map(|&(slot, dtype)| format!("GLOBAL {}{}* {}", constness(slot), c_type(dtype), buffer_name(slot)));
         match self.variant.dialect {
             #[cfg(any(test, feature = "cuda"))]
             Dialect::Cuda => {
@@ -159,7 +158,6 @@ impl Printer<'_> {
     }
 
     fn rows(&mut self) {
-        let width = self.variant.width;
         emit!(self, "SHARED real partial[{MAX_THREADS}];");
         self.line("const uint runs_before = group / args.groups_per_run;");
         self.line("const uint run_end = (runs_before + 1u) * args.rows_per_run;");
@@ -168,27 +166,23 @@ impl Printer<'_> {
         self.line("for (uint row = first_row; row < run_end && row - first_row < args.rows_per_group; row++) {");
         self.row_starts();
         for step in &self.trace.steps {
-            let along = format!(
-                "for (uint column = member * {width}u; column < args.columns; column += members * {width}u) {{"
-            );
             match step {
                 Step::Reduce(reduction, pairs) => {
                     let identity = if *reduction == Reduction::Sum { "0.0f" } else { "from_bits(0xff800000u)" };
-                    pairs.iter().for_each(|(_, total)| emit!(self, "real v{total} = {identity};"));
-                    self.line(&along);
-                    self.visit(step, width);
-                    self.line("}");
-                    pairs.iter().for_each(|&(_, total)| self.combine(*reduction, total));
+                    for (_, total) in pairs {
+                        emit!(self, "real v{total} = {identity};");
+                    }
+                    self.along_the_row(step);
+                    for &(_, total) in pairs {
+                        self.combine(*reduction, total);
+                    }
                 }
-                Step::Write(_) => {
-                    self.line(&along);
-                    self.visit(step, width);
-                    self.line("}");
-                }
+                Step::Write(_) => self.along_the_row(step),
                 Step::Finish(results) => {
                     self.line("if (member == 0u) {");
                     self.define(&self.needed(results), 1);
-                    for (index, result) in (self.variant.operands.len() - results.len()..).zip(results) {
+                    let first_result = self.variant.operands.len() - results.len();
+                    for (index, result) in (first_result..).zip(results) {
                         let Access { slot, dtype, .. } = self.variant.operands[index];
                         emit!(self, "{}[start{index}] = store_{}(v{result});", buffer_name(slot), dtype.as_str());
                     }
@@ -196,6 +190,14 @@ impl Printer<'_> {
                 }
             }
         }
+        self.line("}");
+    }
+
+    /// Takes one step for a whole row, with the group's threads side by side.
+    fn along_the_row(&mut self, step: &Step) {
+        let width = self.variant.width;
+        emit!(self, "for (uint column = member * {width}u; column < args.columns; column += members * {width}u) {{");
+        self.visit(step, width);
         self.line("}");
     }
 
@@ -244,7 +246,8 @@ impl Printer<'_> {
             Value::Input(index) => Some(index),
             _ => None,
         });
-        for index in inputs.chain(outputs.iter().map(|((index, _), _)| *index)).collect::<Vec<_>>() {
+        let touched: Vec<usize> = inputs.chain(outputs.iter().map(|((index, _), _)| *index)).collect();
+        for index in touched {
             let Access { role, dtype, packed, .. } = self.variant.operands[index];
             if packed && width > 1 {
                 emit!(self, "{}_pack pack{index} = {{}};", c_type(dtype));
@@ -274,15 +277,16 @@ impl Printer<'_> {
         }
         self.line("}");
         for &((index, _), _) in &outputs {
-            self.words(index, width).into_iter().for_each(|(word, place)| emit!(self, "{place} = {word};"));
+            for (word, place) in self.words(index, width) {
+                emit!(self, "{place} = {word};");
+            }
         }
     }
 
     /// Each 16 bytes of an operand's pack, and their place in memory. There are none if it isn't packed.
     fn words(&self, index: usize, width: usize) -> Vec<(String, String)> {
         let Access { slot, dtype, packed, .. } = self.variant.operands[index];
-        let constness = if matches!(slot, Slot::Read(_)) { "const " } else { "" };
-        let address = format!("(GLOBAL {constness}uint4*)({} + start{index} + column)", buffer_name(slot));
+        let address = format!("(GLOBAL {}uint4*)({} + start{index} + column)", constness(slot), buffer_name(slot));
         let count = if packed { width * dtype.size_in_bytes() / PACK_BYTES } else { 0 };
         (0..count).map(|word| (format!("pack{index}.words[{word}]"), format!("({address})[{word}]"))).collect()
     }
@@ -302,7 +306,8 @@ impl Printer<'_> {
         let mut needed = BTreeSet::new();
         let mut open = results.to_vec();
         while let Some(id) = open.pop() {
-            if let (true, Value::Code { arguments, .. }) = (needed.insert(id), &self.trace.values[id]) {
+            let is_new = needed.insert(id);
+            if is_new && let Value::Code { arguments, .. } = &self.trace.values[id] {
                 open.extend(arguments);
             }
         }

@@ -14,7 +14,7 @@ pub type Id = usize;
 pub enum Value {
     /// The current element of an input.
     Input(usize),
-    /// The result of the reduction that a [`Step`] names it in.
+    /// The result of the reduction that a [`Step`] names it in. It holds its own id, so that no two are equal.
     Reduced(Id),
     /// C code of a C type, with a `#` for each argument.
     Code { c_type: &'static str, code: String, arguments: Vec<Id> },
@@ -110,7 +110,10 @@ fn rows<M: RowMap<I, P>, const IS_F64: bool, const I: usize, const P: usize>() {
 }
 
 fn reduce<const IS_F64: bool, const K: usize>(reduction: Reduction, terms: [Traced<IS_F64>; K]) -> [Traced<IS_F64>; K] {
-    let pairs = terms.map(|term| (term.0, intern(Value::Reduced(TRACE.with_borrow(|trace| trace.values.len())))));
+    let pairs = terms.map(|term| {
+        let unused_id = TRACE.with_borrow(|trace| trace.values.len());
+        (term.0, intern(Value::Reduced(unused_id)))
+    });
     step(Step::Reduce(reduction, pairs.into()));
     pairs.map(|(_, total)| Traced(total))
 }

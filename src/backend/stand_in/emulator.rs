@@ -74,9 +74,8 @@ fn execute(work: &dyn Work, program: &Path, plan: Plan, read: &[&Storage], writt
     let written: Vec<&mut [u8]> = written.collect();
 
     let mut request = [plan.groups, plan.threads_per_group, read.len(), written.len()].map(usize::to_ne_bytes).concat();
-    for buffer in
-        read.iter().copied().chain(written.iter().map(|buffer| &**buffer)).chain([bytemuck::bytes_of(&plan.arguments)])
-    {
+    let buffers = read.iter().copied().chain(written.iter().map(|buffer| &**buffer));
+    for buffer in buffers.chain([bytemuck::bytes_of(&plan.arguments)]) {
         request.extend(buffer.len().to_ne_bytes());
         request.extend(buffer);
     }
@@ -105,20 +104,21 @@ fn build(work: &dyn Work, variant: &Variant) -> Result<PathBuf> {
     std::fs::write(&kernel, work.source(variant)?)?;
 
     let buffers = variant.buffers();
-    let pointers =
-        buffers.iter().enumerate().map(|(i, (_, dtype))| format!("({}*)buffers[{i}], ", source::c_type(*dtype)));
-    let call =
-        format!("{}({}*(Arguments*)buffers[{}]{position})", source::ENTRY, pointers.collect::<String>(), buffers.len());
+    let mut pointers = String::new();
+    for (index, &(_, dtype)) in buffers.iter().enumerate() {
+        pointers += &format!("({}*)buffers[{index}], ", source::c_type(dtype));
+    }
+    let call = format!("{}({pointers}*(Arguments*)buffers[{}]{position})", source::ENTRY, buffers.len());
+    let dialect_flags: &[&str] = match variant.dialect {
+        Dialect::Cuda => &[],
+        Dialect::Metal => &["-Wdouble-promotion", "-DFLUSHES_SUBNORMALS"],
+    };
     compile(
         Command::new("g++")
             .args(["-std=c++14", "-O0", "-ffp-contract=off", "-fno-strict-aliasing", "-I", SUPPORT])
             .args(["-Wall", "-Werror", "-Wno-attributes", "-Wno-unknown-pragmas", "-Wno-unused"])
             .args(["-fsanitize=alignment,bounds,shift", "-fsanitize-undefined-trap-on-error"])
-            .args(if variant.dialect == Dialect::Metal {
-                &["-Wdouble-promotion", "-DFLUSHES_SUBNORMALS"][..]
-            } else {
-                &[]
-            })
+            .args(dialect_flags)
             .args(["-include", header, "-include"])
             .arg(&kernel)
             .arg(format!("-DCALL={call}"))
