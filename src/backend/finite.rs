@@ -1,6 +1,6 @@
 //! Finds the first of some tensors that holds NaN or infinity.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::basic::{dense, filled};
 use super::cpu;
@@ -21,12 +21,13 @@ pub fn first_not_finite(tensors: &[&Tensor]) -> Result<Option<usize>> {
 }
 
 /// One more than its index, or zero if there is none, as a scalar on `device`.
-pub fn number_of_first_not_finite(tensors: &[&Tensor], device: &candle_core::Device) -> Result<Tensor> {
+pub fn number_of_first_not_finite(tensors: &[&Tensor], device: &Device) -> Result<Tensor> {
     let zero = filled(0.0, (), DType::F32, device)?;
     let mut first = zero.clone();
     for (index, tensor) in tensors.iter().enumerate() {
         let mut rows = in_rows(&tensor.detach())?;
         if rows.dim(0)? > 1 {
+            // A row that is not finite leaves an infinity, for the next launch to find.
             rows = marks(&rows, &zero, f64::INFINITY)?;
         }
         if rows.elem_count() > 0 {

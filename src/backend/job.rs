@@ -60,7 +60,6 @@ impl Job {
         });
     }
 
-    /// Whether to compute in f64.
     pub fn computes_in_f64(&self) -> bool {
         self.geometry.operands.iter().any(|operand| operand.dtype == DType::F64)
     }

@@ -40,14 +40,16 @@ pub fn unrounded_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Resul
         return Ok(cpu_product(a, b, bias, compute_dtype(a.dtype()))?.into_tensor());
     }
     let product = gpu_product(a, b)?;
-    bias.map_or(Ok(()), |bias| add_into(&product, bias))?;
+    if let Some(bias) = bias {
+        add_into(&product, bias)?;
+    }
     Ok(product)
 }
 
 /// The product of each pair of matrices in two stacks, of f32 or f64. Each matrix is dense, or the transpose of one.
 pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let (count, rows, _) = a.dims3()?;
-    let shape = (count, rows, b.dim(2)?);
+    let (pairs, rows, _) = a.dims3()?;
+    let shape = (pairs, rows, b.dim(2)?);
     if a.elem_count() == 0 || b.elem_count() == 0 {
         return Ok(Fresh::zeros(shape.into(), a.dtype(), a.device())?.into_tensor());
     }
@@ -56,7 +58,7 @@ pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     match a.device() {
         #[cfg(any(test, feature = "cuda", feature = "metal"))]
         candle_core::Device::Cpu if is_on_gpu(a) => {
-            let products = (0..count).map(|index| super::stand_in::product(&matrix(a, index)?, &matrix(b, index)?));
+            let products = (0..pairs).map(|index| super::stand_in::product(&matrix(a, index)?, &matrix(b, index)?));
             return Tensor::stack(&products.collect::<Result<Vec<_>>>()?, 0);
         }
         _ if is_on_gpu(a) => return a.matmul(b),
@@ -64,7 +66,7 @@ pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let mut output = Unwritten::new(shape.into(), a.dtype(), a.device())?;
     let StorageMut::UnwrittenCpu(bytes) = output.storage_mut() else { bail!("matmul: a tensor is not on the CPU") };
-    for (index, room) in bytes.chunks_mut(bytes.len() / count).enumerate() {
+    for (index, room) in bytes.chunks_mut(bytes.len() / pairs).enumerate() {
         let room = &mut StorageMut::UnwrittenCpu(room);
         cpu::matmul(&matrix(a, index)?, &matrix(b, index)?, Addend::Nothing, room, a.dtype())?;
     }

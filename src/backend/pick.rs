@@ -30,7 +30,7 @@ impl Choice {
             let [picked] = launch.read(x)?.read(&indices)?.row_results(dtype).run()?;
             return Ok(picked.with_shape(self.indices.shape()).into_tensor());
         }
-        self.on_cpu(x.dims())?.pick(&dense(x, x.dtype())?)?.to_dtype(dtype)
+        self.cpu_picker(x.dims())?.pick(&dense(x, x.dtype())?)?.to_dtype(dtype)
     }
 
     /// [`pick`](Self::pick), where every row is the same `vector` of f32 or f64.
@@ -64,12 +64,12 @@ impl Choice {
             return Ok(placed.into_tensor());
         }
         let placed = filled(0.0, shape, dtype, device)?;
-        self.on_cpu(shape.dims())?.place(&dense(values, dtype)?, &placed)?;
+        self.cpu_picker(shape.dims())?.place(&dense(values, dtype)?, &placed)?;
         Ok(placed)
     }
 
     /// A GPU has threads to spare, and reads whole rows instead.
-    fn on_cpu(&self, dims: &[usize]) -> Result<Picker> {
+    fn cpu_picker(&self, dims: &[usize]) -> Result<Picker> {
         let run = dims[self.dim + 1..].iter().product();
         Picker::new(&self.indices, self.ignored, Spacing { choices: dims[self.dim], run, block: dims[self.dim] * run })
     }

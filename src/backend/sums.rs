@@ -41,14 +41,15 @@ pub fn total(
     dtype: DType,
 ) -> Result<Fresh> {
     let shape = operands[0].shape();
-    let cut = |operand: &&Tensor| match operand.elem_count() {
+    let as_rows = |operand: &&Tensor| match operand.elem_count() {
         1 => operand.detach().reshape(1),
         _ => in_rows(&operand.detach().broadcast_as(shape)?),
     };
-    let operands: Vec<Tensor> = operands.iter().map(cut).collect::<Result<_>>()?;
+    let operands: Vec<Tensor> = operands.iter().map(as_rows).collect::<Result<_>>()?;
     let launch = Launch::new(name, kernel, &operands[0]).options(options).read_all(&operands)?;
     if operands[0].dims()[0] == 1 {
-        return launch.row_results(dtype).run().map(|[sum]| sum.with_shape(()));
+        let [sum] = launch.row_results(dtype).run()?;
+        return Ok(sum.with_shape(()));
     }
     let [sums] = launch.row_results(compute_dtype(dtype)).run()?;
     Ok(sum_rows(&sums.into_tensor(), 0, dtype)?.with_shape(()))

@@ -160,6 +160,7 @@ impl Attention {
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        (0..if self.has_no_scores() { 0 } else { self.chunk_count() }).map(|index| self.chunk(index))
+        let count = if self.has_no_scores() { 0 } else { self.chunk_count() };
+        (0..count).map(|index| self.chunk(index))
     }
 }

@@ -47,12 +47,8 @@ impl Attention {
             return self.gradients_in_chunks(Upstream::OfOutput(grad), wanted);
         };
         let sums = self.zero_gradients(wanted)?;
-        cpu::add_attention_gradients(
-            self,
-            [output, statistics],
-            grad,
-            [&sums.query, &sums.key, &sums.value].map(Option::as_ref),
-        )?;
+        let targets = [&sums.query, &sums.key, &sums.value].map(Option::as_ref);
+        cpu::add_attention_gradients(self, [output, statistics], grad, targets)?;
         Ok(sums)
     }
 
@@ -80,7 +76,7 @@ impl Attention {
     /// Each lies as its input does.
     fn zero_gradients(&self, wanted: Inputs<bool>) -> Result<Gradients> {
         let zeros_like = |input: Option<&Tensor>, is_wanted: bool| {
-            let (Some(input), true) = (input, is_wanted) else { return Ok(None) };
+            let Some(input) = input.filter(|_| is_wanted) else { return Ok(None) };
             let nesting = Nesting::of(input);
             nesting.logical_view(&self.zeros(&nesting.stored_dims(input.dims()))?).map(Some)
         };

@@ -28,7 +28,7 @@ impl Method {
     }
 }
 
-/// The output from the input, or the reverse, with its channels last. `bias` has a value for each of those.
+/// The output from the input, or the reverse, with its channels last. `bias` has a value for each channel.
 pub fn convolve(
     shape: &ConvShape,
     direction: Direction,
@@ -42,7 +42,9 @@ pub fn convolve(
         check(shape, &[(source, &source_dims), (bias, &target_dims[1..2])])?;
     }
     check_size(&target_dims)?;
-    let (source, weight, bias) = (&source.detach(), &weight.detach(), bias.map(Tensor::detach));
+    let source = &source.detach();
+    let weight = &weight.detach();
+    let bias = bias.map(Tensor::detach);
     if source_dims.contains(&0) || target_dims.contains(&0) {
         return only_bias(&target_dims, bias.as_ref(), source);
     }

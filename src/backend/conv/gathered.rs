@@ -20,7 +20,7 @@ pub fn convolve(
     bias: Option<&Tensor>,
 ) -> Result<Fresh> {
     let dtype = source.dtype();
-    let source = five_dims(source)?;
+    let source = as_volumes(source)?;
     let [_, dims] = shape.source_and_target_dims(direction);
     let [sources, targets] = shape.channels_in_a_group(direction);
     let bias = match bias {
@@ -30,9 +30,9 @@ pub fn convolve(
     let mut target = Unwritten::new(Order::ChannelsLast.stored(dims.clone()).into(), dtype, source.device())?;
 
     for phase in Phase::all(shape, direction)? {
-        let phase = cut(shape, phase, &source, targets)?;
+        let phase = cut_for_patches(shape, phase, &source, targets)?;
         let filters = if phase.taps() > 0 { Some(filters(shape, direction, &phase, weight)?) } else { None };
-        for block in (0..phase.block_count()).map(|index| phase.block(index)) {
+        for block in phase.blocks() {
             let padded = Padded::of(&source, &phase, &block)?;
             let (offset, strides) = phase.targets(&block, pixel_strides(&dims));
             let block_dims = Vec::from_iter(block.iter().map(|range| range.len()).chain([targets]));
@@ -59,14 +59,15 @@ pub fn convolve(
 
 pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<Fresh> {
     let dtype = input.dtype();
-    let (input, output) = (five_dims(input)?, five_dims(output)?);
+    let input = as_volumes(input)?;
+    let output = as_volumes(output)?;
     let [inputs, outputs] = shape.channels_in_a_group(Direction::ToOutput);
     let sums_shape = (shape.out_channels, shape.kernel_taps() * inputs);
     let sums = filled(0.0, sums_shape, compute_dtype(dtype), input.device())?;
 
     for phase in Phase::all(shape, Direction::ToOutput)? {
-        let phase = cut(shape, phase, &input, outputs)?;
-        for block in (0..phase.block_count()).map(|index| phase.block(index)) {
+        let phase = cut_for_patches(shape, phase, &input, outputs)?;
+        for block in phase.blocks() {
             let padded = Padded::of(&input, &phase, &block)?;
             let pixels = part(&output, block.clone().map(|range| (range.start, range.len())))?;
             for group in 0..shape.groups {
@@ -82,14 +83,15 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
 }
 
 /// Contiguous, with the samples, three axes and the channels.
-fn five_dims(tensor: &Tensor) -> Result<Tensor> {
+fn as_volumes(tensor: &Tensor) -> Result<Tensor> {
     let dims = tensor.dims();
     let [depth, height, width] = three(&dims[2..], 1);
     let stored = Order::ChannelsLast.stored_view(&channels_last(tensor, tensor.dtype())?)?;
     stored.reshape((dims[0], depth, height, width, dims[1]))
 }
 
-fn cut(shape: &ConvShape, phase: Phase, source: &Tensor, targets: usize) -> Result<Phase> {
+/// Into blocks whose patches fit the room that the back end allows them.
+fn cut_for_patches(shape: &ConvShape, phase: Phase, source: &Tensor, targets: usize) -> Result<Phase> {
     let channels = source.dim(4)?;
     let per_pixel = (phase.taps() * channels / shape.groups).max(channels).max(targets);
     phase.cut(shape.name, Backend::of(source.device()).patch_elements() / per_pixel, channels)
@@ -104,7 +106,7 @@ fn part(tensor: &Tensor, ranges: [(usize, usize); 4]) -> Result<Tensor> {
 /// For each group, a matrix with a row for each of the phase's taps and source channels.
 fn filters(shape: &ConvShape, direction: Direction, phase: &Phase, weight: &Tensor) -> Result<Tensor> {
     let [inputs, outputs] = shape.channels_in_a_group(Direction::ToOutput);
-    let by_tap = |weight: &Tensor| five_dims(weight)?.reshape((shape.groups, outputs, phase.taps(), inputs));
+    let by_tap = |weight: &Tensor| as_volumes(weight)?.reshape((shape.groups, outputs, phase.taps(), inputs));
     if direction == Direction::ToOutput {
         return by_tap(weight)?.flatten_from(2)?.transpose(1, 2);
     }
@@ -137,7 +139,8 @@ impl Padded {
             let dims = Vec::from_iter(reach.iter().map(|reach| reach.length).chain([source.dim(4)?]));
             whole = filled(0.0, dims, source.dtype(), source.device())?;
             first = 0;
-            add_into(&part(&whole, reach.each_ref().map(|reach| (reach.zeros_before, reach.inside.len())))?, &inside)?;
+            let middle = part(&whole, reach.each_ref().map(|reach| (reach.zeros_before, reach.inside.len())))?;
+            add_into(&middle, &inside)?;
         }
         let strides = std::array::from_fn(|dim| whole.dims()[dim + 1..].iter().product());
         Ok(Self {

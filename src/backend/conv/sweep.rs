@@ -131,8 +131,9 @@ impl Phase {
             self.cuts[dim] = count.div_ceil(room);
             room = (room / count).max(1);
         }
-        let largest = self.block(0);
-        if self.reach(&largest).iter().fold(channels, |size, reach| size.saturating_mul(reach.length)) > MAX_REACH {
+        let largest = self.reach(&self.block(0));
+        let elements = largest.iter().fold(channels, |size, reach| size.saturating_mul(reach.length));
+        if elements > MAX_REACH {
             bail!("{name}: with its dilation and stride the kernel spans more than the limit of {MAX_REACH} elements")
         }
         Ok(self)
@@ -160,6 +161,10 @@ impl Phase {
         let places = unravel(index, self.cuts);
         let counts = self.counts();
         std::array::from_fn(|dim| share(counts[dim], places[dim], self.cuts[dim]))
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        (0..self.block_count()).map(|index| self.block(index))
     }
 
     /// Along the batch and each axis.

@@ -15,7 +15,7 @@ pub struct LaneRows<'a, V, const I: usize> {
     pub count: usize,
     /// Those that are operands. The outputs follow them.
     pub inputs: usize,
-    /// The operand that it is read from.
+    /// The operand that the first input is read from: the first output, once `sum_and_keep` has put terms there.
     pub first_input: usize,
     pub vector: PhantomData<V>,
 }

@@ -81,14 +81,15 @@ impl Picker {
         elements_per_block: usize,
         work: impl Fn(usize, &[i64], &mut [T]) + Sync,
     ) -> Result<()> {
-        let blocks = ROWS_IN_A_TASK.div_ceil(self.spacing.run);
+        let blocks_in_a_task = ROWS_IN_A_TASK.div_ceil(self.spacing.run);
         with_bytes(&self.indices, |indices| {
-            let indices = cast_slice(indices).chunks(blocks * self.spacing.run);
-            let parts = Vec::from_iter(indices.zip(output.chunks_mut(blocks * elements_per_block).map(Mutex::new)));
+            let indices = cast_slice(indices).chunks(blocks_in_a_task * self.spacing.run);
+            let outputs = output.chunks_mut(blocks_in_a_task * elements_per_block).map(Mutex::new);
+            let parts = Vec::from_iter(indices.zip(outputs));
             threads::spread("pick", parts.len(), true, &|tasks| {
                 for task in tasks {
                     let (indices, output) = &parts[task];
-                    work(task * blocks, indices, &mut output.lock().unwrap_or_else(PoisonError::into_inner));
+                    work(task * blocks_in_a_task, indices, &mut output.lock().unwrap_or_else(PoisonError::into_inner));
                 }
             })
         })

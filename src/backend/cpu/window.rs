@@ -43,6 +43,7 @@ fn run<T: Compute>(
         Ok(start)
     };
 
+    // Floats follow the table's starts and taps.
     let mut floats = [std::ptr::null::<T>(); 4];
     for ((buffer, bytes), float) in job.read.iter().zip(&bytes).skip(2).zip(&mut floats) {
         let tile = Tile::run(bytes.as_ptr().cast_mut(), buffer.dtype, buffer.length);
@@ -57,8 +58,8 @@ fn run<T: Compute>(
     let mut outputs = [std::ptr::null_mut::<T>(); 2];
     let mut to_round = Vec::new();
     for ((storage, &dtype), output) in written.iter_mut().zip(&job.written).zip(&mut outputs) {
-        let Some((start, _)) = storage.host_bytes().filter(|(_, bytes)| *bytes == elements * dtype.size_in_bytes())
-        else {
+        let wanted_bytes = elements * dtype.size_in_bytes();
+        let Some((start, _)) = storage.host_bytes().filter(|(_, bytes)| *bytes == wanted_bytes) else {
             bail!("{}: an output doesn't fit the window", job.name)
         };
         let tile = Tile::run(start, dtype, elements);
@@ -72,7 +73,8 @@ fn run<T: Compute>(
     let starts = bytemuck::cast_slice(bytes[0]);
     let taps = bytemuck::cast_slice(bytes[1]);
     let operands = Operands { starts, taps, weights, source, partner, bias, outputs };
-    let per_task = (TERMS_IN_A_TASK / job.channels.saturating_mul(job.most_taps.max(1))).max(1);
+    let terms_in_a_pixel = job.channels.saturating_mul(job.most_taps.max(1));
+    let per_task = (TERMS_IN_A_TASK / terms_in_a_pixel).max(1);
     threads::spread(job.name, job.pixels().div_ceil(per_task), true, &|tasks| {
         let mut outer_taps = Vec::new();
         for task in tasks {

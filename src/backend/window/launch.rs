@@ -118,7 +118,8 @@ impl Window<'_> {
     /// Refuses operands that the table would reach past.
     fn check(self, fold: Fold, operands: &[&Tensor]) -> Result<()> {
         let source = operands[0];
-        let (batch, channels) = (source.dim(0)?, source.dim(1)?);
+        let batch = source.dim(0)?;
+        let channels = source.dim(1)?;
         let has_shape =
             |tensor: &Tensor, batch, role| tensor.dims() == [&[batch, channels], &self.sizes(role)[..]].concat();
         let others_fit = match (fold, &operands[1..]) {

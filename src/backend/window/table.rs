@@ -82,10 +82,7 @@ impl Table {
     /// `dtype` is that of the weights.
     pub fn of(name: &str, axes: [Axis; 3], rows: Rows, dtype: DType, device: &Device) -> Result<Rc<Self>> {
         let key = Key { axes, rows, dtype, backend: Backend::of(device) };
-        let fits = |(known, table): &(Key, Rc<Self>)| *known == key && table.starts.device().same_device(device);
-        let known = KEPT.with_borrow_mut(|kept| kept.remove(kept.iter().position(fits)?));
-        if let Some((key, table)) = known {
-            KEPT.with_borrow_mut(|kept| kept.push_front((key, table.clone())));
+        if let Some(table) = recall(&key, device) {
             return Ok(table);
         }
         let table = Rc::new(Self::new(name, &key, device)?);
@@ -109,7 +106,7 @@ impl Table {
         if [Role::Row, Role::Source, Role::Partner].into_iter().any(|role| pixels(role) > MAX_PIXELS) {
             bail!("{name}: an input, an output or a kernel has more than the limit of {MAX_PIXELS} pixels")
         }
-        if row_count > MAX_ENTRIES || !has_few_taps(&axes) {
+        if row_count > MAX_ENTRIES || !taps_fit_in_a_table(&axes) {
             bail!("{name}: the windows along the axes have more than the limit of {MAX_ENTRIES} taps")
         }
 
@@ -117,7 +114,7 @@ impl Table {
         let mut starts = zeros::<u32>(row_count + 1)?;
         each_tap(&axes, rows, |row, _, _| starts[row + 1] += 1);
         let mut lengths = starts[1..].iter();
-        let longest =
+        let longest_row_of_each_axis =
             counts(Role::Row).map(|rows| lengths.by_ref().take(rows).max().map_or(0, |&length| length as usize));
         for row in 0..row_count {
             starts[row + 1] += starts[row];
@@ -137,7 +134,7 @@ impl Table {
             starts: upload(&Tensor::new(starts, &Device::Cpu)?, device)?,
             taps: upload(&Tensor::new(taps.into_flattened(), &Device::Cpu)?, device)?,
             weights: upload(&Tensor::new(weights, &Device::Cpu)?.to_dtype(dtype)?, device)?,
-            most_taps: longest.iter().product(),
+            most_taps: longest_row_of_each_axis.iter().product(),
         })
     }
 }
@@ -146,6 +143,16 @@ fn zeros<T: Default>(count: usize) -> Result<Vec<T>> {
     let mut values = reserve(count)?;
     values.resize_with(count, T::default);
     Ok(values)
+}
+
+/// A kept table, which becomes the latest.
+fn recall(key: &Key, device: &Device) -> Option<Rc<Table>> {
+    KEPT.with_borrow_mut(|kept| {
+        let place = kept.iter().position(|(known, table)| known == key && table.starts.device().same_device(device))?;
+        let (key, table) = kept.remove(place)?;
+        kept.push_front((key, table.clone()));
+        Some(table)
+    })
 }
 
 fn forget_the_oldest(kept: &mut VecDeque<(Key, Rc<Table>)>) {
@@ -158,7 +165,7 @@ fn forget_the_oldest(kept: &mut VecDeque<(Key, Rc<Table>)>) {
 }
 
 /// It stops counting at the limit.
-fn has_few_taps(axes: &[Axis; 3]) -> bool {
+fn taps_fit_in_a_table(axes: &[Axis; 3]) -> bool {
     let mut count = 0;
     let mut places = axes.iter().flat_map(|axis| (0..axis.output).map(move |place| (axis, place)));
     places.all(|(axis, place)| {

@@ -176,7 +176,7 @@ impl<'a> Worker<'a> {
             for BothWays { rows, columns } in [&mut strip.scaled_query, &mut strip.grad] {
                 columns.transpose(rows);
             }
-            // That block is free until the first tile.
+            // The weights' block is free until the first tile.
             let output = &mut self.weights;
             output.transpose(&self.spare);
             instructions.run(DotColumns { left: output, right: &strip.grad.columns, dots: mean_gradient });
@@ -205,8 +205,10 @@ impl<'a> Worker<'a> {
             }
         }
         for (sum, term) in [(&self.pass.by_key, &self.by_key), (&self.pass.by_value, &self.by_value)] {
-            // SAFETY: passed on to the caller.
-            sum.iter().for_each(|sum| unsafe { term.add_to(of_tile(sum)) });
+            if let Some(sum) = sum {
+                // SAFETY: passed on to the caller.
+                unsafe { term.add_to(of_tile(sum)) };
+            }
         }
     }
 

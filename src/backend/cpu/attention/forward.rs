@@ -99,12 +99,8 @@ impl<'a> Worker<'a> {
                 instructions.run(Weigh { scores: &mut self.scores, running });
                 self.masking.drop_some(&mut self.scores);
                 let earlier = Start::OutputTimes(&running.correction);
-                self.value.with_rows(keys).transposed().multiply(
-                    &self.scores,
-                    earlier,
-                    sums.values_mut(),
-                    instructions,
-                );
+                let values = self.value.with_rows(keys).transposed();
+                values.multiply(&self.scores, earlier, sums.values_mut(), instructions);
             }
         }
     }

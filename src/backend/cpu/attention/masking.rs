@@ -81,7 +81,7 @@ impl<'a> Masking<'a> {
         let Some(drops) = self.operands.job.dropout else { return };
         let key = drops.noise_key_of(chunk);
         self.by_query.resize(queries.len(), keys.len());
-        // In order, because each row may be overrun by the one before.
+        // In order, because a row's draws may overrun into the next row.
         for (index, query) in queries.clone().enumerate() {
             let row = head * chunk.queries.len() + query - chunk.queries.start;
             let first = row as u64 * chunk.keys.len() as u64 + (keys.start - chunk.keys.start) as u64;

@@ -123,8 +123,8 @@ impl Vectorised for DotColumns<'_> {
         let queries = self.left.columns;
         for first in (0..queries).step_by(V::LANES) {
             let mut sum = V::from(0.0);
-            for (left, right) in self.left.values().chunks_exact(queries).zip(self.right.values().chunks_exact(queries))
-            {
+            let right_rows = self.right.values().chunks_exact(queries);
+            for (left, right) in self.left.values().chunks_exact(queries).zip(right_rows) {
                 sum = load::<V>(&left[first..]).mul_add(load::<V>(&right[first..]), sum);
             }
             store(sum, &mut self.dots[first..]);

@@ -26,7 +26,8 @@ const PIXELS_IN_A_STEP: usize = 448;
 /// Both tensors are contiguous, with the channels as their last dimension.
 pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<Fresh> {
     let instructions = InstructionSet::current()?;
-    let (input_dims, output_dims) = (shape.input_dims(), shape.output_dims());
+    let input_dims = shape.input_dims();
+    let output_dims = shape.output_dims();
     let input_storage = input.storage_and_layout().0;
     let output_storage = output.storage_and_layout().0;
     let input = room::values(input, &input_storage, &input_dims)?;
@@ -37,7 +38,8 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
 
     let strip_count = filters.strip_count();
     let segment_length = strip_count * filters.strip_length();
-    let segments = 1 << (MOST_PARTIAL_SUMS / segment_length).clamp(1, MOST_SEGMENTS.min(phase.block_count())).ilog2();
+    let most_segments = (MOST_PARTIAL_SUMS / segment_length).clamp(1, MOST_SEGMENTS.min(phase.block_count()));
+    let segments = 1 << most_segments.ilog2();
     let tiles = filters.rows().div_ceil(ROWS_IN_A_TILE);
     let bands = (2 * threads::count()).div_ceil(segments * strip_count).min(tiles);
     let is_parallel = phase.pixels().saturating_mul(segment_length) >= PARALLEL_FROM;
@@ -63,9 +65,8 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
                 let (first, _) = phase.targets(&phase.block(block), pixel_strides(&output_dims));
                 let pixels = output[first..].chunks(shape.out_channels).take(source.pixels.len());
                 let strip = packed(pixels, channels.clone(), filters.width, &mut scratch);
-                for (terms, strip) in
-                    source.pixels.chunks(PIXELS_IN_A_STEP).zip(strip.chunks(PIXELS_IN_A_STEP * filters.width))
-                {
+                let strip_steps = strip.chunks(PIXELS_IN_A_STEP * filters.width);
+                for (terms, strip) in source.pixels.chunks(PIXELS_IN_A_STEP).zip(strip_steps) {
                     instructions.run(Product {
                         left: source.start,
                         rows: &source.terms[rows.clone()],

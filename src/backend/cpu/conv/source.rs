@@ -68,7 +68,7 @@ impl<'a> Source<'a> {
         let pitch = self.channels + gap;
         let [samples, depth, height, width] = reach.each_ref().map(|reach| reach.length);
         let copy = self.copy.values(samples * depth * height * width * pitch);
-        let along = &reach[3];
+        let along_line = &reach[3];
 
         for (index, line) in copy.chunks_mut(width * pitch).enumerate() {
             let places = unravel(index, [samples, depth, height]);
@@ -76,12 +76,12 @@ impl<'a> Source<'a> {
                 places[dim].checked_sub(reach[dim].zeros_before).filter(|&place| place < reach[dim].inside.len())
             };
             let offset: Option<usize> = (0..3).map(|dim| Some(inside(dim)? * self.strides[dim])).sum();
-            let Some(offset) = offset.filter(|_| !along.inside.is_empty()) else {
+            let Some(offset) = offset.filter(|_| !along_line.inside.is_empty()) else {
                 line.fill(0.0);
                 continue;
             };
-            let (before, rest) = line.split_at_mut(along.zeros_before * pitch);
-            let (middle, after) = rest.split_at_mut(along.inside.len() * pitch);
+            let (before, rest) = line.split_at_mut(along_line.zeros_before * pitch);
+            let (middle, after) = rest.split_at_mut(along_line.inside.len() * pitch);
             before.fill(0.0);
             after.fill(0.0);
             let from = &self.values[first + offset..];

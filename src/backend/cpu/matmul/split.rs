@@ -41,8 +41,8 @@ pub struct Part {
 impl Split {
     /// The output must not be empty.
     pub fn new(rows: usize, columns: usize, depth: usize, threads: usize) -> Self {
-        let room = (depth / FEWEST_TERMS_IN_A_SEGMENT).min(MOST_PARTIAL_SUMS / (rows * columns));
-        let segments = 1 << room.clamp(1, MOST_SEGMENTS).ilog2();
+        let affordable = (depth / FEWEST_TERMS_IN_A_SEGMENT).min(MOST_PARTIAL_SUMS / (rows * columns));
+        let segments = 1 << affordable.clamp(1, MOST_SEGMENTS).ilog2();
 
         let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
         let is_tall = rows >= columns && depth.saturating_mul(columns) <= CACHED_BLOCK;

@@ -32,7 +32,8 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
 
     let bands = rows.div_ceil(SIDE);
     let height = rows.div_ceil(bands);
-    let width = columns.div_ceil(FEWEST_BLOCKS.div_ceil(bands)).next_multiple_of(FEWEST_COLUMNS).min(SIDE);
+    let fewest_strips = FEWEST_BLOCKS.div_ceil(bands);
+    let width = columns.div_ceil(fewest_strips).next_multiple_of(FEWEST_COLUMNS).min(SIDE);
     let strips = columns.div_ceil(width);
     let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
     threads::spread(NAME, bands * strips, is_parallel, &|tasks| {
