@@ -69,7 +69,7 @@ impl EmbeddingOptions {
         let options = self.checked("Embedding")?;
         let weight =
             parameter(&standard_normal(), (self.num_embeddings, self.embedding_dim), dtype, device, generator)?;
-        let layer = Embedding { options, weight, bonds: Bonds::default(), mode: Mode::default() };
+        let layer = Embedding::around(weight, options);
         layer.clear_padding(generator).map(|()| layer)
     }
 
@@ -78,7 +78,7 @@ impl EmbeddingOptions {
         let options = self.checked("Embedding")?;
         let shape = vec![self.num_embeddings, self.embedding_dim];
         let weight = stored_parameter(&builder, "weight", shape, &standard_normal())?;
-        Ok(Embedding { options, weight, bonds: Bonds::default(), mode: Mode::default() })
+        Ok(Embedding::around(weight, options))
     }
 }
 
@@ -98,7 +98,7 @@ impl Embedding {
     /// A layer around a weight of shape `(num_embeddings, hidden_size)`, made as candle-nn's is.
     pub fn new(weight: Tensor, hidden_size: usize) -> Self {
         let options = EmbeddingOptions::new(weight.dim(0).unwrap_or_default(), hidden_size);
-        Self { options, weight, bonds: Bonds::default(), mode: Mode::default() }
+        Self::around(weight, options)
     }
 
     /// A layer around a weight that exists, such as one that is tied to an output layer. Its padding row stays as it is.
@@ -116,7 +116,7 @@ impl Embedding {
             scale_grad_by_freq,
             sparse,
         };
-        Ok(Self { options: options.checked("Embedding")?, weight, bonds: Bonds::default(), mode: Mode::default() })
+        Ok(Self::around(weight, options.checked("Embedding")?))
     }
 
     /// The options.
@@ -137,6 +137,10 @@ impl Embedding {
     /// candle-nn's name for `embedding_dim`.
     pub fn hidden_size(&self) -> usize {
         self.options.embedding_dim
+    }
+
+    fn around(weight: Tensor, options: EmbeddingOptions) -> Self {
+        Self { options, weight, bonds: Bonds::default(), mode: Mode::default() }
     }
 
     fn clear_padding(&self, generator: &mut Generator) -> Result<()> {

@@ -70,12 +70,12 @@ impl UnflattenOptions {
 }
 
 fn reshape_as(name: &str, x: &Tensor, options: &impl Outline) -> Result<Tensor> {
-    let dims =
-        options.output_dims(x.dims().iter().copied().map(Some).collect()).map_err(|cause| unfit(name, x, cause))?;
-    reshape(x, Vec::from_iter(dims.into_iter().flatten()))
+    let input: Dims = x.dims().iter().copied().map(Some).collect();
+    let output = options.output_dims(input).map_err(|cause| unfit(name, x, cause))?;
+    reshape(x, Vec::from_iter(output.into_iter().flatten()))
 }
 
-fn index(field: &str, dim: isize, rank: usize) -> Fitted<usize> {
+fn resolve_dim(field: &str, dim: isize, rank: usize) -> Fitted<usize> {
     let rank = rank as isize;
     if (-rank..rank).contains(&dim) { Ok(dim.rem_euclid(rank) as usize) } else { Err(format!("{field} is {dim}")) }
 }
@@ -89,12 +89,13 @@ impl Outline for FlattenOptions {
         if dims.is_empty() {
             dims.push(Some(1));
         }
-        let merged = index("start_dim", self.start_dim, dims.len())?..=index("end_dim", self.end_dim, dims.len())?;
-        if merged.is_empty() {
+        let first = resolve_dim("start_dim", self.start_dim, dims.len())?;
+        let last = resolve_dim("end_dim", self.end_dim, dims.len())?;
+        if first > last {
             return Err(format!("start_dim ({}) comes after end_dim ({})", self.start_dim, self.end_dim));
         }
-        let sizes: Option<Vec<usize>> = dims[merged.clone()].iter().copied().collect();
-        dims.splice(merged, [sizes.map(saturating_product)]);
+        let sizes: Option<Vec<usize>> = dims[first..=last].iter().copied().collect();
+        dims.splice(first..=last, [sizes.map(saturating_product)]);
         Ok(dims)
     }
 }
@@ -105,7 +106,7 @@ impl Outline for UnflattenOptions {
     }
 
     fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
-        let dim = index("dim", self.dim, dims.len())?;
+        let dim = resolve_dim("dim", self.dim, dims.len())?;
         let sizes = Vec::from_iter(self.unflattened_size.iter().map(|&size| usize::try_from(size).ok()));
         let known = saturating_product(sizes.iter().flatten().copied());
         let rest = dims[dim].and_then(|whole| whole.checked_div(known));

@@ -133,12 +133,8 @@ impl Linear {
         check_linear("linear", x, &self.weight, self.bias())?;
         let dropped = dropout.as_ref().map(|dropout| dropout.forward_t(x, training)).transpose()?;
         let input = dropped.as_ref().unwrap_or(x);
-        updated_linear(
-            x,
-            &self.weight,
-            self.bias(),
-            Update { input, down: &down.weight, up: &up.weight, scale: *scale },
-        )
+        let update = Update { input, down: &down.weight, up: &up.weight, scale: *scale };
+        updated_linear(x, &self.weight, self.bias(), update)
     }
 
     pub(crate) fn active_adapter(&self) -> Option<&Adapter> {

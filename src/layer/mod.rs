@@ -2,12 +2,12 @@
 
 mod attention;
 mod channel_norm;
+mod closure;
 mod conv;
 mod declare;
 mod dropout2d;
 mod embedding;
 mod flatten;
-mod functional;
 pub mod functions;
 mod linear;
 mod norm;
@@ -30,6 +30,7 @@ pub use channel_norm::{
     InstanceNorm2d, InstanceNorm2dOptions, InstanceNorm3d, InstanceNorm3dOptions, InstanceNormNd,
     InstanceNormNdOptions, NormFuncOptions, batch_norm, group_norm,
 };
+pub use closure::Functional;
 pub(crate) use conv::forward_of_stock;
 pub use conv::{
     Conv1d, Conv1dFuncOptions, Conv1dOptions, Conv2d, Conv2dFuncOptions, Conv2dOptions, Conv3d, Conv3dFuncOptions,
@@ -42,13 +43,12 @@ pub use conv::{
 pub use dropout2d::{Dropout2d, Dropout2dOptions};
 pub use embedding::{Embedding, EmbeddingFuncOptions, EmbeddingOptions, embedding};
 pub use flatten::{Flatten, FlattenOptions, Unflatten, UnflattenOptions};
-pub use functional::Functional;
 pub(crate) use linear::{Adapter, AdapterOrigin, Lora};
 pub use linear::{Linear, LinearOptions};
 pub use norm::{
     LayerNorm, LayerNormOptions, RMSNorm, RMSNormOptions, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
-pub(crate) use parameter::started;
+pub(crate) use parameter::fresh_copy;
 pub use pool::{
     AdaptiveAvgPool1d, AdaptiveAvgPool1dOptions, AdaptiveAvgPool2d, AdaptiveAvgPool2dOptions, AdaptiveAvgPool3d,
     AdaptiveAvgPool3dOptions, AdaptiveAvgPoolNd, AdaptiveAvgPoolNdOptions, AvgPool1d, AvgPool1dOptions, AvgPool2d,

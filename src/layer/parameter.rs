@@ -18,7 +18,8 @@ pub fn parameter(
     Ok(init.variable(shape.into(), dtype, device, generator)?.into_inner())
 }
 
-/// A tensor of `builder`. One that makes its tensors is asked for what comes nearest to `init`.
+/// A tensor of `builder`. One that makes its tensors is asked for `init` if that is a normal, a uniform or a Xavier,
+/// whose gain is left out. For any other it is asked for zeros.
 pub fn stored_parameter(builder: &VarBuilder, name: &str, shape: Vec<usize>, init: &Init) -> Result<Tensor> {
     let xavier_std = || fan_in_and_fan_out(&shape[..]).map(|(ins, outs)| (2.0 / (ins as f64 + outs as f64)).sqrt());
     let hint = match init {
@@ -35,7 +36,12 @@ pub fn stored_parameter(builder: &VarBuilder, name: &str, shape: Vec<usize>, ini
 }
 
 /// A new layer like `template`, in training mode, with tensors and a seed of its own.
-pub fn started<L: Layer + Clone>(template: &L, dtype: DType, device: &Device, generator: &mut Generator) -> Result<L> {
+pub fn fresh_copy<L: Layer + Clone>(
+    template: &L,
+    dtype: DType,
+    device: &Device,
+    generator: &mut Generator,
+) -> Result<L> {
     let mut layer = template.deep_clone()?;
     layer.to_dtype(dtype)?;
     layer.to_device(device)?;

@@ -122,11 +122,12 @@ fn check_window<const D: usize>(
 }
 
 /// `slide` with the number of outputs that fit. With `ceil_mode` the last may reach further, but starts in the input.
-fn fitted(slide: Slide, axis: usize, ceil_mode: bool) -> Fitted<Slide> {
+fn with_output_size(slide: Slide, axis: usize, ceil_mode: bool) -> Fitted<Slide> {
     let Slide { input, kernel, stride, dilation, padding, .. } = slide;
     let span = (kernel - 1) * dilation + 1;
     let padded = input + 2 * padding;
-    let Some(travel) = (padded + if ceil_mode { stride - 1 } else { 0 }).checked_sub(span) else {
+    let overhang = if ceil_mode { stride - 1 } else { 0 };
+    let Some(travel) = (padded + overhang).checked_sub(span) else {
         return Err(format!("the window spans {span} along spatial axis {axis}, and the padded input only {padded}"));
     };
     let steps = travel / stride;
@@ -154,7 +155,7 @@ impl<const D: usize> MaxPoolNdOptions<D> {
         let stride = self.stride.map_or(kernel, |stride| stride[axis]);
         let slide =
             Slide { input, output: 0, kernel, stride, dilation: self.dilation[axis], padding: self.padding[axis] };
-        fitted(slide, axis, self.ceil_mode).map(Axis::from)
+        with_output_size(slide, axis, self.ceil_mode).map(Axis::from)
     }
 
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
@@ -170,7 +171,7 @@ impl<const D: usize> AvgPoolNdOptions<D> {
         }
         let stride = self.stride.map_or(kernel, |stride| stride[axis]);
         let slide = Slide { input, output: 0, kernel, stride, dilation: 1, padding: self.padding[axis] };
-        let slide = fitted(slide, axis, self.ceil_mode)?;
+        let slide = with_output_size(slide, axis, self.ceil_mode)?;
         let divisor = match self.divisor_override {
             // The axes' divisors multiply.
             Some(divisor) => Divisor::Fixed(if axis == 0 { divisor as f64 } else { 1.0 }),

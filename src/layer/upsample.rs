@@ -126,16 +126,22 @@ impl UpsampleOptions {
 
 impl Outline for UpsampleOptions {
     fn ranks(&self) -> RangeInclusive<usize> {
-        let listed =
-            self.size.as_ref().and_then(OneOrEach::axes).or(self.scale_factor.as_ref().and_then(OneOrEach::axes));
-        listed.or(self.mode.axes()).map_or(3..=5, |axes| axes + 2..=axes + 2)
+        let axes_of_size = self.size.as_ref().and_then(OneOrEach::axes);
+        let axes_of_factor = self.scale_factor.as_ref().and_then(OneOrEach::axes);
+        match axes_of_size.or(axes_of_factor).or(self.mode.axes()) {
+            Some(axes) => axes + 2..=axes + 2,
+            None => 3..=5,
+        }
     }
 
-    fn output_dims(&self, dims: Dims) -> Fitted<Dims> {
+    fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
         let axes = dims.len() - 2;
-        match &self.size {
-            Some(size) => Ok(dims[..2].iter().copied().chain((0..axes).map(|axis| Some(size.along(axis)))).collect()),
-            None => resize_axes(dims, axes, |axis, input| Ok(self.axis(axis, input)?.output)),
+        let Some(size) = &self.size else {
+            return resize_axes(dims, axes, |axis, input| Ok(self.axis(axis, input)?.output));
+        };
+        for axis in 0..axes {
+            dims[2 + axis] = Some(size.along(axis));
         }
+        Ok(dims)
     }
 }

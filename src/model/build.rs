@@ -11,7 +11,7 @@ use super::{check, shapes};
 use crate::activation::Dropout;
 use crate::checkpoint::{LoadOptions, Source, file_error};
 use crate::config::{Checked, Invalid};
-use crate::layer::started;
+use crate::layer::fresh_copy;
 use crate::random::Generator;
 use crate::tensor::check_float;
 
@@ -38,10 +38,10 @@ impl LayerConfig {
         let added = match self {
             Self::Linear(options) => options.build(dtype, device, generator).map(|layer| model.push(layer)),
             Self::Activation(activation) => {
-                started(activation, dtype, device, generator).map(|layer| model.push(layer))
+                fresh_copy(activation, dtype, device, generator).map(|layer| model.push(layer))
             }
             Self::Dropout(options) => Dropout::new(*options)
-                .and_then(|layer| started(&layer, dtype, device, generator))
+                .and_then(|layer| fresh_copy(&layer, dtype, device, generator))
                 .map(|layer| model.push(layer)),
             Self::LayerNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
             Self::RMSNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),

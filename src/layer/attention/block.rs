@@ -9,7 +9,7 @@ use crate::activation::{Activation, Dropout, DropoutOptions, PReLU};
 use crate::config::{Checked, require};
 use crate::layer::linear::{Linear, LinearOptions};
 use crate::layer::norm::{LayerNorm, LayerNormOptions, layer_norm};
-use crate::layer::parameter::started;
+use crate::layer::parameter::fresh_copy;
 use crate::ops::add;
 use crate::random::Generator;
 use crate::tree::Layer;
@@ -151,29 +151,27 @@ impl Parts {
 
     pub fn activation(&self, source: &mut Source) -> Result<Activation> {
         match (source, &self.activation) {
-            (Source::Drawn { dtype, device, generator }, template) => started(template, *dtype, device, generator),
+            (Source::Drawn { dtype, device, generator }, template) => fresh_copy(template, *dtype, device, generator),
             (Source::Stored(builder), Activation::PReLU(template)) => {
                 let init = candle_nn::Init::Const(template.options().init);
                 Ok(PReLU::from_weight(builder.pp("activation").get_with_hints(1, "weight", init)?)?.into())
             }
             (Source::Stored(builder), template) => {
-                started(template, builder.dtype(), builder.device(), &mut Generator::default())
+                fresh_copy(template, builder.dtype(), builder.device(), &mut Generator::default())
             }
         }
     }
 
-    /// Those of a layer with this many attentions.
+    /// The elements of the parameters of a layer with this many attentions.
     pub fn stored_elements(&self, attentions: usize) -> usize {
         let width = self.attention.embed_dim;
         let bias = usize::from(self.attention.bias);
-        let counts = [
-            self.attention.stored_elements().saturating_mul(attentions),
-            width.saturating_add(bias).saturating_mul(self.dim_feedforward),
-            self.dim_feedforward.saturating_add(bias).saturating_mul(width),
-            width.saturating_mul((1 + bias) * (attentions + 1)),
-            self.activation.parameter_count(),
-        ];
-        counts.into_iter().fold(0, usize::saturating_add)
+        let attention = self.attention.stored_elements().saturating_mul(attentions);
+        let linear1 = width.saturating_add(bias).saturating_mul(self.dim_feedforward);
+        let linear2 = self.dim_feedforward.saturating_add(bias).saturating_mul(width);
+        let norms = width.saturating_mul((1 + bias) * (attentions + 1));
+        let activation = self.activation.parameter_count();
+        [attention, linear1, linear2, norms, activation].into_iter().fold(0, usize::saturating_add)
     }
 }
 

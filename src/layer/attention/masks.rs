@@ -24,7 +24,7 @@ pub struct AttentionMasks<'a> {
     pub is_causal: bool,
 }
 
-/// Those of one call.
+/// The sizes of one call.
 #[derive(Clone, Copy)]
 pub struct Sizes {
     /// `None` if the input has no batch.
@@ -90,9 +90,9 @@ impl<'a> AttentionMasks<'a> {
         }
 
         let dtype = compute_dtype(query.dtype());
-        let mut sum = to_add(&masks[0], dtype)?;
+        let mut sum = additive(&masks[0], dtype)?;
         if let Some(second) = masks.get(1) {
-            sum = add(&sum, &to_add(second, dtype)?)?;
+            sum = add(&sum, &additive(second, dtype)?)?;
         }
         if extra_keys > 0 {
             let zeros = filled(0.0, [&sum.dims()[..sum.rank() - 1], &[extra_keys]].concat(), dtype, sum.device())?;
@@ -102,7 +102,8 @@ impl<'a> AttentionMasks<'a> {
     }
 }
 
-fn to_add(mask: &Tensor, dtype: DType) -> Result<Tensor> {
+/// `mask` as what is added to the scores: a u8 one becomes −∞ where it hides a key.
+fn additive(mask: &Tensor, dtype: DType) -> Result<Tensor> {
     const KERNEL: Kernel = Kernel::map::<Hidden, _, _, _>();
     if mask.dtype().is_float() {
         return convert(mask, dtype);

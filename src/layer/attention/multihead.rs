@@ -227,12 +227,15 @@ impl MultiheadAttention {
 
         let [batch_dim, length_dim] = if sizes.batch.is_some() { self.batch_and_length_dims() } else { [0, 1] };
         let [query, key, value] = self.projections.apply(inputs, num_heads)?;
-        let [query, key, value] = [query, key, value].map(|x| permute(&x, &[batch_dim, 2, length_dim, 3]));
-        let key = self.projections.with_extras(key?, "bias_k", add_zero_attn)?;
-        let value = self.projections.with_extras(value?, "bias_v", add_zero_attn)?;
+        let heads_first = |x: Tensor| permute(&x, &[batch_dim, 2, length_dim, 3]);
+        let query = heads_first(query)?;
+        let key = heads_first(key)?;
+        let value = heads_first(value)?;
+        let key = self.projections.with_extras(key, "bias_k", add_zero_attn)?;
+        let value = self.projections.with_extras(value, "bias_v", add_zero_attn)?;
 
         let options = AttentionOptions::default().dropout_p(if train { dropout } else { 0.0 });
-        let mut call = options.call(&query?, &key, &value, mask.as_ref(), || self.stream.next_key())?;
+        let mut call = options.call(&query, &key, &value, mask.as_ref(), || self.stream.next_key())?;
         call.invert_mask();
         if masks.is_causal {
             call.set_band(self.extra_keys() as isize, usize::MAX, 0);

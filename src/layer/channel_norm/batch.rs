@@ -71,7 +71,7 @@ impl<const D: usize> ModuleT for BatchNormNd<D> {
             let spatial = if D == 1 { "at most 1 spatial size".into() } else { format!("{D} spatial sizes") };
             return Err(unfit(name, x, format_args!("it needs a batch, channels and {spatial}")));
         }
-        options.expect(&mut Some(x.dim(1)?)).map_err(|cause| unfit(name, x, cause))?;
+        options.expect_features(&mut Some(x.dim(1)?)).map_err(|cause| unfit(name, x, cause))?;
         normalise(name, x, [self.weight(), self.bias()], self.tensors.running(options.momentum), train, options.eps)
     }
 }
@@ -86,6 +86,6 @@ impl<const D: usize> Outline for BatchNormNdOptions<D> {
     }
 
     fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
-        self.expect(&mut dims[1]).map(|()| dims)
+        self.expect_features(&mut dims[1]).map(|()| dims)
     }
 }

@@ -60,7 +60,7 @@ impl<const D: usize> ModuleT for InstanceNormNd<D> {
         let options = self.options;
         let running = self.tensors.running(options.momentum).map(|running| Running { batches: None, ..running });
         with_batch(name, x, D, |batched| {
-            options.expect(&mut Some(batched.dim(1)?)).map_err(|cause| unfit(name, x, cause))?;
+            options.expect_features(&mut Some(batched.dim(1)?)).map_err(|cause| unfit(name, x, cause))?;
             normalise(name, batched, [self.weight(), self.bias()], running, train, options.eps)
         })
     }
@@ -77,6 +77,6 @@ impl<const D: usize> Outline for InstanceNormNdOptions<D> {
 
     fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
         let channels = dims.len() - D - 1;
-        self.expect(&mut dims[channels]).map(|()| dims)
+        self.expect_features(&mut dims[channels]).map(|()| dims)
     }
 }

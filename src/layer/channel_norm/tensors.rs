@@ -42,11 +42,13 @@ impl Wanted {
         let get = |name: &str, init: Init| {
             builder.get_with_hints(self.channels, name, candle_nn::Init::Const(f64::from(init == Init::Ones)))
         };
-        let counter = || match builder.contains_tensor(COUNTER) {
-            true => {
-                builder.get_with_hints_dtype((), COUNTER, Default::default(), DType::I64)?.detach().affine(1.0, 0.0)
+        let counter = || {
+            if !builder.contains_tensor(COUNTER) {
+                return Tensor::zeros((), DType::I64, builder.device());
             }
-            false => Tensor::zeros((), DType::I64, builder.device()),
+            let stored = builder.get_with_hints_dtype((), COUNTER, Default::default(), DType::I64)?;
+            // A copy, because training counts in place.
+            stored.detach().affine(1.0, 0.0)
         };
         self.gather(get, counter)
     }
@@ -57,20 +59,20 @@ impl Wanted {
         counter: impl Fn() -> Result<Tensor>,
     ) -> Result<Tensors> {
         // A variable stays shared, so that a `VarMap` saves what training has made of it. Other tensors are copied.
-        let buffer = |name, init| match get(name, init)? {
-            variable if variable.is_variable() => Result::Ok(variable.detach()),
-            values => Ok(cast(&values, values.dtype())?.into_tensor()),
+        let buffer = |name: &str, init: Init| -> Result<Tensor> {
+            let values = get(name, init)?;
+            if values.is_variable() { Ok(values.detach()) } else { Ok(cast(&values, values.dtype())?.into_tensor()) }
         };
-        let statistics = || {
+        let weight = if self.affine { Some(get("weight", Init::Ones)?) } else { None };
+        let bias = if self.affine && self.bias { Some(get("bias", Init::Zeros)?) } else { None };
+        let statistics = if self.statistics {
             let mean = buffer("running_mean", Init::Zeros)?;
-            Result::Ok(Statistics { mean, variance: buffer("running_var", Init::Ones)?, batches: counter()? })
+            let variance = buffer("running_var", Init::Ones)?;
+            Some(Statistics { mean, variance, batches: counter()? })
+        } else {
+            None
         };
-        Ok(Tensors {
-            weight: self.affine.then(|| get("weight", Init::Ones)).transpose()?,
-            bias: (self.affine && self.bias).then(|| get("bias", Init::Zeros)).transpose()?,
-            statistics: self.statistics.then(statistics).transpose()?,
-            borrows_statistics: false,
-        })
+        Ok(Tensors { weight, bias, statistics, borrows_statistics: false })
     }
 }
 
@@ -98,7 +100,8 @@ impl Tensors {
     pub fn reset(&self, generator: &mut Generator) -> Result<()> {
         reset_affine(self.weight.as_ref(), self.bias.as_ref(), generator)?;
         let Some(Statistics { mean, variance, batches }) = &self.statistics else { return Ok(()) };
-        reset_affine(Some(variance), Some(mean), generator)?;
+        Init::Ones.fill(variance, generator)?;
+        Init::Zeros.fill(mean, generator)?;
         overwrite(batches, &Tensor::new(0i64, &Device::Cpu)?)
     }
 }
@@ -119,7 +122,9 @@ impl Field for Tensors {
         self.weight.lend("weight", FieldKind::Parameter, visitor)?;
         self.bias.lend("bias", FieldKind::Parameter, visitor)?;
         let Some(Statistics { mean, variance, batches }) = &mut self.statistics else { return Ok(()) };
-        let mut buffers = [("running_mean", mean), ("running_var", variance), (COUNTER, batches)].into_iter();
-        buffers.try_for_each(|(name, buffer)| buffer.lend(name, FieldKind::Buffer, visitor))
+        for (name, buffer) in [("running_mean", mean), ("running_var", variance), (COUNTER, batches)] {
+            buffer.lend(name, FieldKind::Buffer, visitor)?;
+        }
+        Ok(())
     }
 }

@@ -85,8 +85,11 @@ macro_rules! tracking_norm {
             }
 
             /// As in PyTorch, a layer without tensors takes any number of channels.
-            fn expect(&self, channels: &mut Option<usize>) -> Fitted<()> {
-                if self.wanted().elements() == 0 { Ok(()) } else { expect_channels(channels, "num_features", self.num_features) }
+            fn expect_features(&self, channels: &mut Option<usize>) -> Fitted<()> {
+                if self.wanted().elements() == 0 {
+                    return Ok(());
+                }
+                expect_channels(channels, "num_features", self.num_features)
             }
         }
 

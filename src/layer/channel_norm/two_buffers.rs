@@ -6,6 +6,7 @@ use candle_core::{ModuleT, Result, Tensor};
 use candle_nn::{BatchNormConfig, VarBuilder};
 
 use super::batch::check_has_variance;
+use crate::init::Init;
 use crate::layer::norm::reset_affine;
 use crate::ops::{ChannelNorm, Running};
 use crate::random::Generator;
@@ -47,14 +48,14 @@ impl BatchNorm {
 
     /// Each tensor's name, the tensor, and whether it is learnt.
     fn tensors(&self) -> Vec<(&'static str, Tensor, bool)> {
-        let affine = self
-            .inner
-            .weight_and_bias()
-            .into_iter()
-            .flat_map(|(weight, bias)| [("weight", weight, true), ("bias", bias, true)]);
-        let statistics =
-            [("running_mean", self.inner.running_mean(), false), ("running_var", self.inner.running_var(), false)];
-        affine.chain(statistics).map(|(name, tensor, learnt)| (name, tensor.clone(), learnt)).collect()
+        let mut tensors = Vec::new();
+        if let Some((weight, bias)) = self.inner.weight_and_bias() {
+            tensors.push(("weight", weight.clone(), true));
+            tensors.push(("bias", bias.clone(), true));
+        }
+        tensors.push(("running_mean", self.inner.running_mean().clone(), false));
+        tensors.push(("running_var", self.inner.running_var().clone(), false));
+        tensors
     }
 
     fn rebuilt_from(&self, tensors: HashMap<String, Tensor>) -> Result<candle_nn::BatchNorm> {
@@ -87,8 +88,8 @@ impl Layer for BatchNorm {
     stored_mode!();
 
     fn own_settings(&self) -> String {
-        let (features, BatchNormConfig { eps, momentum, affine, .. }) =
-            (self.inner.running_mean().elem_count(), self.config);
+        let features = self.inner.running_mean().elem_count();
+        let BatchNormConfig { eps, momentum, affine, .. } = self.config;
         format!("num_features={features}, eps={eps:e}, momentum={momentum}, affine={affine}")
     }
 
@@ -115,7 +116,8 @@ impl Layer for BatchNorm {
     fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
         let (weight, bias) = self.inner.weight_and_bias().unzip();
         reset_affine(weight, bias, generator)?;
-        reset_affine(Some(self.inner.running_var()), Some(self.inner.running_mean()), generator)
+        Init::Ones.fill(self.inner.running_var(), generator)?;
+        Init::Zeros.fill(self.inner.running_mean(), generator)
     }
 }
 

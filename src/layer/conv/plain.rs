@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::padding::{Padding, PaddingMode};
-use super::shared::{check_parameters, convolution, split_weight};
+use super::shared::{check_channels, check_parameters, convolution, split_weight};
 use crate::backend::{Axis, ConvShape, Direction, MAX_EXTENT, Slide};
 use crate::config::{Options, PerAxis, Setting, options, require};
 use crate::init::{Init, fill_like_linear};
@@ -48,9 +48,7 @@ options! {
     check {
         ConvNdFuncOptions { stride, padding, dilation, groups }.check()?;
         require_extents!(kernel_size, 1);
-        let splits = |channels: usize| channels > 0 && channels.is_multiple_of(groups);
-        require!(splits(in_channels), in_channels, "a positive multiple of groups ({groups})");
-        require!(splits(out_channels), out_channels, "a positive multiple of groups ({groups})");
+        check_channels(in_channels, out_channels, groups)?;
         require!(bias || bias_init.is_none(), bias, "true when there is a bias_init");
     }
 }
@@ -106,7 +104,7 @@ impl<const D: usize> ConvNd<D> {
 }
 
 impl<const D: usize> ConvNdOptions<D> {
-    fn of_function(&self) -> ConvNdFuncOptions<D> {
+    fn func_options(&self) -> ConvNdFuncOptions<D> {
         let Self { stride, padding, dilation, groups, .. } = *self;
         ConvNdFuncOptions { stride, padding, dilation, groups }
     }
@@ -116,7 +114,7 @@ impl<const D: usize> ConvNdOptions<D> {
     }
 
     fn apply(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.of_function().apply_padding_with(self.padding_mode, x, weight, bias)
+        self.func_options().apply_padding_with(self.padding_mode, x, weight, bias)
     }
 }
 
@@ -188,7 +186,8 @@ impl<const D: usize> Outline for ConvNdOptions<D> {
         expect_channels(&mut dims[channels], "in_channels", self.in_channels)?;
         dims[channels] = Some(self.out_channels);
         resize_axes(dims, D, |axis, input| {
-            Ok(self.of_function().slide(self.padding_mode, axis, input, self.kernel_size[axis])?.0.output)
+            let (slide, _) = self.func_options().slide(self.padding_mode, axis, input, self.kernel_size[axis])?;
+            Ok(slide.output)
         })
     }
 }

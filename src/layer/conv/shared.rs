@@ -3,12 +3,20 @@
 use candle_core::{Result, Tensor, bail};
 
 use crate::backend::MAX_EXTENT;
+use crate::config::{Checked, require};
 use crate::tensor::{check_same_device, check_same_dtype};
 
 /// The weight's first two sizes and its kernel's. Those that it lacks are 0, which the forward pass refuses.
 pub fn split_weight<const D: usize>(weight: &Tensor) -> ([usize; 2], [usize; D]) {
     let size = |dim: usize| weight.dims().get(dim).copied().unwrap_or(0);
     ([size(0), size(1)], std::array::from_fn(|axis| size(2 + axis)))
+}
+
+pub fn check_channels(in_channels: usize, out_channels: usize, groups: usize) -> Checked {
+    let splits = |channels: usize| channels > 0 && channels.is_multiple_of(groups);
+    require!(splits(in_channels), in_channels, "a positive multiple of groups ({groups})");
+    require!(splits(out_channels), out_channels, "a positive multiple of groups ({groups})");
+    Ok(())
 }
 
 /// Checks all but the number of the input's channels. `out_channels` takes the weight's first two sizes.

@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::padding::PaddingMode;
-use super::shared::{check_parameters, convolution, split_weight};
+use super::shared::{check_channels, check_parameters, convolution, split_weight};
 use crate::backend::{ConvShape, Direction, MAX_EXTENT, Slide};
 use crate::config::{Options, PerAxis, Setting, options, require};
 use crate::init::{Init, fill_like_linear};
@@ -50,9 +50,7 @@ options! {
     check {
         ConvTransposeNdFuncOptions { stride, padding, output_padding, groups, dilation }.check()?;
         require_extents!(kernel_size, 1);
-        let splits = |channels: usize| channels > 0 && channels.is_multiple_of(groups);
-        require!(splits(in_channels), in_channels, "a positive multiple of groups ({groups})");
-        require!(splits(out_channels), out_channels, "a positive multiple of groups ({groups})");
+        check_channels(in_channels, out_channels, groups)?;
         require!(padding_mode == PaddingMode::Zeros, padding_mode, "zeros");
         require!(bias || bias_init.is_none(), bias, "true when there is a bias_init");
     }
@@ -115,7 +113,7 @@ impl<const D: usize> ConvTransposeNd<D> {
 }
 
 impl<const D: usize> ConvTransposeNdOptions<D> {
-    fn of_function(&self) -> ConvTransposeNdFuncOptions<D> {
+    fn func_options(&self) -> ConvTransposeNdFuncOptions<D> {
         let Self { stride, padding, output_padding, groups, dilation, .. } = *self;
         ConvTransposeNdFuncOptions { stride, padding, output_padding, groups, dilation }
     }
@@ -125,7 +123,7 @@ impl<const D: usize> ConvTransposeNdOptions<D> {
     }
 
     fn apply(&self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.of_function().apply(x, weight, bias)
+        self.func_options().apply(x, weight, bias)
     }
 }
 
@@ -146,7 +144,7 @@ impl<const D: usize> ConvTransposeNdFuncOptions<D> {
         })
     }
 
-    /// That of the convolution whose output has the size `given`.
+    /// The slide of the plain convolution that this one reverses: its output is our input, of the size `given`.
     fn slide(self, axis: usize, given: usize, kernel: usize) -> Fitted<Slide> {
         let stride = self.stride[axis];
         let dilation = self.dilation[axis];
@@ -173,6 +171,6 @@ impl<const D: usize> Outline for ConvTransposeNdOptions<D> {
         let channels = dims.len() - D - 1;
         expect_channels(&mut dims[channels], "in_channels", self.in_channels)?;
         dims[channels] = Some(self.out_channels);
-        resize_axes(dims, D, |axis, given| Ok(self.of_function().slide(axis, given, self.kernel_size[axis])?.input))
+        resize_axes(dims, D, |axis, given| Ok(self.func_options().slide(axis, given, self.kernel_size[axis])?.input))
     }
 }

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::declare::recurrent_layer;
 use super::plan::{Plan, check_options};
-use super::stack::{States, run_without_dropout};
+use super::stack::run_without_dropout;
 use crate::config::{Options, options, require};
 use crate::ops::LstmCell;
 
@@ -73,8 +73,8 @@ impl LSTMState {
         state.into_iter().flat_map(|state| [&state.h, &state.c]).collect()
     }
 
-    fn after((output, states): (Tensor, States)) -> (Tensor, Self) {
-        (output, Self { h: states[0].clone(), c: states[1].clone() })
+    fn from_parts(states: &[Tensor]) -> Self {
+        Self { h: states[0].clone(), c: states[1].clone() }
     }
 }
 
@@ -97,7 +97,8 @@ impl LSTM {
         state: Option<&LSTMState>,
         train: bool,
     ) -> Result<(Tensor, LSTMState)> {
-        self.stack.forward(&self.options.plan(), x, &LSTMState::parts(state), train).map(LSTMState::after)
+        let (output, states) = self.stack.forward(&self.options.plan(), x, &LSTMState::parts(state), train)?;
+        Ok((output, LSTMState::from_parts(&states)))
     }
 }
 
@@ -108,5 +109,7 @@ pub fn lstm(
     parameters: &[Tensor],
     options: LSTMOptions,
 ) -> Result<(Tensor, LSTMState)> {
-    run_without_dropout(&options.checked("lstm")?.plan(), x, &LSTMState::parts(state), parameters).map(LSTMState::after)
+    let plan = options.checked("lstm")?.plan();
+    let (output, states) = run_without_dropout(&plan, x, &LSTMState::parts(state), parameters)?;
+    Ok((output, LSTMState::from_parts(&states)))
 }

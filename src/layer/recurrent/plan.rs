@@ -37,7 +37,7 @@ impl Plan {
         1 + usize::from(self.bidirectional)
     }
 
-    /// That of one direction's hidden state.
+    /// The size of one direction's hidden state.
     pub fn output_size(&self) -> usize {
         if self.proj_size > 0 { self.proj_size } else { self.hidden_size }
     }
@@ -80,7 +80,8 @@ impl Plan {
             biases: self.bias.then(|| [own[2].clone(), own[3].clone()]),
             projection: own.last().filter(|_| self.proj_size > 0).cloned(),
         };
-        Ok(parameters.chunks(parameters.len() / (self.num_layers * self.directions())).map(of_one).collect())
+        let per_direction = parameters.len() / (self.num_layers * self.directions());
+        Ok(parameters.chunks(per_direction).map(of_one).collect())
     }
 
     pub fn check_tensor(&self, x: &Tensor, role: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
@@ -105,7 +106,8 @@ impl Plan {
     pub fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
         let last = dims.len() - 1;
         expect_channels(&mut dims[last], "input_size", self.input_size)?;
-        let length = dims[usize::from(self.batch_first && last == 2)];
+        let has_batch = dims.len() == 3;
+        let length = if self.batch_first && has_batch { dims[1] } else { dims[0] };
         if length.is_some_and(|length| !(1..=MAX_LENGTH).contains(&length)) {
             return Err(format!("the sequence must have from 1 to {MAX_LENGTH} steps"));
         }

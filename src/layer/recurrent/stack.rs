@@ -23,7 +23,7 @@ pub struct Stack {
 /// The hidden states, and then any memories. Each has a slice for each layer and direction.
 pub type States = Vec<Tensor>;
 
-fn first_values(plan: &Plan) -> Init {
+fn initialiser(plan: &Plan) -> Init {
     let bound = (plan.hidden_size as f64).sqrt().recip();
     Init::Uniform(UniformOptions::default().a(-bound).b(bound))
 }
@@ -32,12 +32,12 @@ impl Stack {
     pub fn new(plan: &Plan, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Self> {
         generator.unless_refused(|generator| {
             let stream = generator.stream();
-            Self::make(plan, stream, |_, shape| parameter(&first_values(plan), shape, dtype, device, generator))
+            Self::make(plan, stream, |_, shape| parameter(&initialiser(plan), shape, dtype, device, generator))
         })
     }
 
     pub fn from_builder(plan: &Plan, builder: &VarBuilder) -> Result<Self> {
-        Self::make(plan, Stream::default(), |name, shape| stored_parameter(builder, name, shape, &first_values(plan)))
+        Self::make(plan, Stream::default(), |name, shape| stored_parameter(builder, name, shape, &initialiser(plan)))
     }
 
     fn make(plan: &Plan, stream: Stream, mut make: impl FnMut(&str, Vec<usize>) -> Result<Tensor>) -> Result<Self> {
@@ -47,7 +47,7 @@ impl Stack {
     }
 
     pub fn reset(&self, plan: &Plan, generator: &mut Generator) -> Result<()> {
-        self.tensors.iter().try_for_each(|tensor| first_values(plan).fill(tensor, generator))
+        self.tensors.iter().try_for_each(|tensor| initialiser(plan).fill(tensor, generator))
     }
 
     pub fn forward(&self, plan: &Plan, x: &Tensor, states: &[&Tensor], train: bool) -> Result<(Tensor, States)> {
@@ -101,9 +101,10 @@ fn run(
     };
     let (length, batch, _) = sequence.dims3()?;
 
-    let sizes = &[plan.output_size(), plan.hidden_size][..1 + usize::from(plan.cell.has_memory())];
+    let has_memory = plan.cell.has_memory();
+    let sizes = if has_memory { vec![plan.output_size(), plan.hidden_size] } else { vec![plan.output_size()] };
     let state_shape = |size| if x.rank() == 2 { vec![weights.len(), size] } else { vec![weights.len(), batch, size] };
-    for ((state, &size), role) in states.iter().zip(sizes).zip(["the hidden state", "the cell state"]) {
+    for ((state, &size), role) in states.iter().zip(&sizes).zip(["the hidden state", "the cell state"]) {
         plan.check_tensor(x, role, state, &state_shape(size))?;
     }
     let first_state = |kind: usize, index| match states.get(kind) {
@@ -113,10 +114,10 @@ fn run(
 
     let mut last_states = vec![Vec::new(); sizes.len()];
     for (layer, directions) in weights.chunks(plan.directions()).enumerate() {
-        let dropout = stream
-            .filter(|_| layer > 0)
-            .and_then(|stream| DropoutOptions::default().p(plan.dropout).call(true, stream));
-        if let Some(dropout) = dropout {
+        if layer > 0
+            && let Some(stream) = stream
+            && let Some(dropout) = DropoutOptions::default().p(plan.dropout).call(true, stream)
+        {
             sequence = dropout.apply(&sequence, false)?;
         }
         let mut outputs = Vec::new();
@@ -124,7 +125,7 @@ fn run(
             let index = layer * plan.directions() + direction;
             let is_reversed = direction == 1;
             let hidden = first_state(0, index)?;
-            let memory = plan.cell.has_memory().then(|| first_state(1, index)).transpose()?;
+            let memory = if has_memory { Some(first_state(1, index)?) } else { None };
             let call = Recurrence {
                 cell: plan.cell,
                 weights,
@@ -134,7 +135,8 @@ fn run(
                 is_reversed,
             };
             let (output, memory) = call.run()?;
-            last_states[0].push(narrow(&output, 0, if is_reversed { 0 } else { length - 1 }, 1)?);
+            let last_step = if is_reversed { 0 } else { length - 1 };
+            last_states[0].push(narrow(&output, 0, last_step, 1)?);
             if let Some(memory) = memory {
                 last_states[1].push(memory);
             }
@@ -148,6 +150,10 @@ fn run(
     }
     let mut dims = x.dims().to_vec();
     dims[x.rank() - 1] = sequence.dim(2)?;
-    let stacked = |(parts, &size): (&Vec<Tensor>, _)| reshape(&cat(parts, 0)?, state_shape(size));
-    Ok((reshape(&sequence, dims)?, last_states.iter().zip(sizes).map(stacked).collect::<Result<_>>()?))
+    let output = reshape(&sequence, dims)?;
+    let mut stacked = Vec::new();
+    for (parts, &size) in last_states.iter().zip(&sizes) {
+        stacked.push(reshape(&cat(parts.as_slice(), 0)?, state_shape(size))?);
+    }
+    Ok((output, stacked))
 }
