@@ -19,23 +19,23 @@ pub struct Tally {
     slopes: usize,
 }
 
-impl Tally {
-    pub fn enter(depth: usize) -> Checked {
-        if depth > MAX_NESTING {
-            return Err(Invalid::new(format!("nested deeper than the limit of {MAX_NESTING} levels")));
-        }
-        Ok(())
+pub fn check_nesting(depth: usize) -> Checked {
+    if depth > MAX_NESTING {
+        return Err(Invalid::new(format!("nested deeper than the limit of {MAX_NESTING} levels")));
     }
+    Ok(())
+}
 
+impl Tally {
     /// Counts a layer, but not the layers inside it.
     pub fn add(&mut self, layer: &LayerConfig) -> Checked {
         let size = |dims: &[usize]| saturating_product(dims.iter().copied());
         let parameters = match layer {
             LayerConfig::Linear(linear) => {
-                size(&[linear.in_features.saturating_add(linear.bias.into()), linear.out_features])
+                linear.in_features.saturating_add(linear.bias.into()).saturating_mul(linear.out_features)
             }
             LayerConfig::LayerNorm(norm) if norm.elementwise_affine => {
-                size(&[size(&norm.normalized_shape), 1 + usize::from(norm.bias)])
+                size(&norm.normalized_shape).saturating_mul(1 + usize::from(norm.bias))
             }
             LayerConfig::RMSNorm(norm) if norm.elementwise_affine => size(&norm.normalized_shape),
             LayerConfig::Activation(Activation::PReLU(prelu)) => {
@@ -51,25 +51,27 @@ impl Tally {
             (self.parameters, MAX_PARAMETERS, "parameters"),
             (self.slopes, MAX_SLOPES, "PReLU slopes"),
         ];
-        match counts.into_iter().find(|(count, limit, _)| count > limit) {
-            Some((_, limit, things)) => {
-                Err(Invalid::new(format!("the model has more than the limit of {limit} {things}")))
+        for (count, limit, things) in counts {
+            if count > limit {
+                return Err(Invalid::new(format!("the model has more than the limit of {limit} {things}")));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
     fn add_all(&mut self, config: &ModelConfig, depth: usize) -> Checked {
-        Self::enter(depth)?;
-        config.layers.iter().enumerate().try_for_each(|(index, layer)| {
-            let nested =
-                if let LayerConfig::Sequential(nested) = layer { self.add_all(nested, depth + 1) } else { Ok(()) };
-            nested.and_then(|()| self.add(layer)).map_err(at_layer(index))
-        })
+        check_nesting(depth)?;
+        for (index, layer) in config.layers.iter().enumerate() {
+            if let LayerConfig::Sequential(nested) = layer {
+                self.add_all(nested, depth + 1).map_err(at_layer(index))?;
+            }
+            self.add(layer).map_err(at_layer(index))?;
+        }
+        Ok(())
     }
 }
 
-/// The number of parameters, if the config is within the limits.
+/// The number of parameters and running statistics, if the config is within the limits.
 pub fn parameter_count(config: &ModelConfig) -> Checked<usize> {
     let mut tally = Tally::default();
     tally.add_all(config, 0).map(|()| tally.parameters)

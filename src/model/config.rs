@@ -19,12 +19,13 @@ pub struct ModelConfig {
     pub layers: Vec<LayerConfig>,
 }
 
-/// Takes a layer of any type.
+/// `Sequential::push`. Naming that type here would make the two files import each other.
 pub trait Push {
     fn push_layer(&mut self, layer: impl Layer + ModuleT + Clone);
 }
 
-/// Declares the enum. Each row is a layer whose options have an [`Outline`] and a `build` with three arguments.
+/// Declares the enum. Each row is a layer that has `options()`, and whose options have an [`Outline`] and a
+/// `build(dtype, device, generator)`. The first six variants aren't rows: the files beside this one match on them.
 macro_rules! layer_configs {
     ($($name:ident($options:ident) = $type:literal,)+) => {
         /// One layer of a [`ModelConfig`].
@@ -69,7 +70,10 @@ macro_rules! layer_configs {
             }
 
             pub(super) fn describing_row(layer: &dyn Layer) -> Option<Self> {
-                None$(.or_else(|| Some(Self::$name(layer.downcast_ref::<layer::$name>()?.options().clone()))))+
+                $(if let Some(found) = layer.downcast_ref::<layer::$name>() {
+                    return Some(Self::$name(found.options().clone()));
+                })+
+                None
             }
 
             pub(super) fn push_row(
@@ -80,7 +84,10 @@ macro_rules! layer_configs {
                 generator: &mut Generator,
             ) -> Option<Result<()>> {
                 match self {
-                    $(Self::$name(options) => Some(options.build(dtype, device, generator).map(|layer| model.push_layer(layer))),)+
+                    $(Self::$name(options) => {
+                        let built = options.build(dtype, device, generator);
+                        Some(built.map(|layer| model.push_layer(layer)))
+                    })+
                     _ => None,
                 }
             }

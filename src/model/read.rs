@@ -4,7 +4,7 @@ use std::path::Path;
 
 use candle_core::Result;
 
-use super::check::Tally;
+use super::check::{Tally, check_nesting};
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
 use crate::checkpoint::{file_error, read_text};
@@ -13,11 +13,12 @@ use crate::config::{
 };
 
 const MAX_FILE_MIB: u64 = 16;
+/// The types that are neither a row of `layer_configs!` nor an activation.
 const TYPES: [&str; 5] = ["linear", "dropout", "layer_norm", "rms_norm", "sequential"];
 
 /// The limits are held while reading, because a PReLU takes its memory then.
 fn read_model(json: Json, tally: &mut Tally, depth: usize) -> Checked<ModelConfig> {
-    Tally::enter(depth)?;
+    check_nesting(depth)?;
     let layers = match Fields::new(json, &["layers"])?.take("layers") {
         Some(Json::List(layers)) => layers,
         Some(other) => return Err(Invalid::new(format!("expected a list, found {}", other.brief())).within("layers")),
@@ -36,14 +37,20 @@ fn read_layer(json: Json, tally: &mut Tally, depth: usize) -> Checked<LayerConfi
         Some("layer_norm") => LayerConfig::LayerNorm(Setting::read(fields)?),
         Some("rms_norm") => LayerConfig::RMSNorm(Setting::read(fields)?),
         Some(_) => LayerConfig::Sequential(read_model(fields, tally, depth + 1)?),
-        None => {
-            let activation = |fields| Some(Activation::named(&name, fields)?.map(LayerConfig::Activation));
-            let known = TYPES.iter().chain(LayerConfig::ROW_TYPES).chain(Activation::TYPES).copied();
-            let layer = LayerConfig::read_row(&name, &fields).or_else(|| activation(fields));
-            layer.unwrap_or_else(|| Err(unknown_name("layer", &name, known).within("type")))?
-        }
+        None => read_row_or_activation(&name, fields)?,
     };
     tally.add(&layer).map(|()| layer)
+}
+
+fn read_row_or_activation(name: &str, fields: Json) -> Checked<LayerConfig> {
+    if let Some(row) = LayerConfig::read_row(name, &fields) {
+        return row;
+    }
+    if let Some(activation) = Activation::named(name, fields) {
+        return activation.map(LayerConfig::Activation);
+    }
+    let known = TYPES.iter().chain(LayerConfig::ROW_TYPES).chain(Activation::TYPES).copied();
+    Err(unknown_name("layer", name, known).within("type"))
 }
 
 impl ModelConfig {

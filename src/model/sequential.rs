@@ -111,15 +111,16 @@ impl Layer for Sequential {
     stored_mode!();
 
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.steps
-            .iter()
-            .enumerate()
-            .for_each(|(index, step)| visitor(&index.to_string(), Member::Child(step.as_layer())));
+        for (index, step) in self.steps.iter().enumerate() {
+            visitor(&index.to_string(), Member::Child(step.as_layer()));
+        }
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        let mut steps = self.steps.iter_mut().enumerate();
-        steps.try_for_each(|(index, step)| visitor(&index.to_string(), MemberMut::Child(step.as_layer_mut())))
+        for (index, step) in self.steps.iter_mut().enumerate() {
+            visitor(&index.to_string(), MemberMut::Child(step.as_layer_mut()))?;
+        }
+        Ok(())
     }
 
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
@@ -151,19 +152,33 @@ impl ModelConfig {
         if has_ties(model.as_layer()) {
             return None;
         }
-        let describe = |layer: &dyn Layer| {
-            let centred = |norm: &&LayerNorm| norm.remove_mean();
-            let plain = |linear: &&Linear| linear.active_adapter().is_none();
-            (layer.downcast_ref().filter(plain).map(Linear::options).map(LayerConfig::Linear))
-                .or_else(|| layer.downcast_ref().map(Dropout::options).copied().map(LayerConfig::Dropout))
-                .or_else(|| {
-                    layer.downcast_ref().filter(centred).map(LayerNorm::options).cloned().map(LayerConfig::LayerNorm)
-                })
-                .or_else(|| layer.downcast_ref().map(RMSNorm::options).cloned().map(LayerConfig::RMSNorm))
-                .or_else(|| layer.downcast_ref().and_then(Self::describing).map(LayerConfig::Sequential))
-                .or_else(|| Activation::from_layer(layer).map(LayerConfig::Activation))
-                .or_else(|| LayerConfig::describing_row(layer))
-        };
-        Some(Self { layers: model.children().into_iter().map(describe).collect::<Option<_>>()? })
+        let layers = model.children().into_iter().map(config_of);
+        Some(Self { layers: layers.collect::<Option<_>>()? })
     }
+}
+
+fn config_of(layer: &dyn Layer) -> Option<LayerConfig> {
+    if let Some(linear) = layer.downcast_ref::<Linear>()
+        && linear.active_adapter().is_none()
+    {
+        return Some(LayerConfig::Linear(linear.options()));
+    }
+    if let Some(dropout) = layer.downcast_ref::<Dropout>() {
+        return Some(LayerConfig::Dropout(*dropout.options()));
+    }
+    if let Some(norm) = layer.downcast_ref::<LayerNorm>()
+        && norm.remove_mean()
+    {
+        return Some(LayerConfig::LayerNorm(norm.options().clone()));
+    }
+    if let Some(norm) = layer.downcast_ref::<RMSNorm>() {
+        return Some(LayerConfig::RMSNorm(norm.options().clone()));
+    }
+    if let Some(nested) = layer.downcast_ref::<Sequential>() {
+        return ModelConfig::describing(nested).map(LayerConfig::Sequential);
+    }
+    if let Some(activation) = Activation::from_layer(layer) {
+        return Some(LayerConfig::Activation(activation));
+    }
+    LayerConfig::describing_row(layer)
 }

@@ -7,7 +7,7 @@ use crate::activation::Activation;
 use crate::config::{Checked, Invalid};
 use crate::layer::outline::Dims;
 
-/// The most dimensions that are followed.
+/// The most dimensions that an input is tried with. A shape that grows to more than twice as many is given up.
 const MAX_RANK: usize = 16;
 
 pub fn check(config: &ModelConfig) -> Checked {
@@ -33,23 +33,39 @@ fn through_row(name: &str, options: &dyn AnyOptions, shapes: Vec<Dims>) -> Check
         Invalid::new(format!("{name} gets the shape {} from the layers before it, but {cause}", printed(dims)))
     };
     let ranks = options.ranks();
-    let of_a_rank = those_that_fit(shapes, |dims| match (ranks.contains(&dims.len()), dims.len() < *ranks.start()) {
-        (true, _) => Ok(dims),
-        (_, true) => Err(misfit(&dims, format!("it takes at least {} dimensions", ranks.start()))),
-        (_, false) => Err(misfit(&dims, format!("it takes at most {} dimensions", ranks.end()))),
-    })?;
-    let mut outputs =
-        those_that_fit(of_a_rank, |dims| options.output_dims(dims.clone()).map_err(|cause| misfit(&dims, cause)))?;
+    let check_rank = |dims: Dims| {
+        if dims.len() < *ranks.start() {
+            Err(misfit(&dims, format!("it takes at least {} dimensions", ranks.start())))
+        } else if dims.len() > *ranks.end() {
+            Err(misfit(&dims, format!("it takes at most {} dimensions", ranks.end())))
+        } else {
+            Ok(dims)
+        }
+    };
+    let output_of = |dims: Dims| options.output_dims(dims.clone()).map_err(|cause| misfit(&dims, cause));
+    let inputs = those_that_fit(shapes, check_rank)?;
+    let mut outputs = those_that_fit(inputs, output_of)?;
     // With none left, nothing more is checked.
     outputs.retain(|dims| dims.len() <= 2 * MAX_RANK);
     Ok(outputs)
 }
 
-/// If none does, the error is that of the likeliest input: the one with a batch, and with no needless dimensions.
+/// The outputs of the shapes that `through` accepts. If it accepts none, the error is that of the likeliest input: the
+/// one with a batch, and with no needless dimensions.
 fn those_that_fit(shapes: Vec<Dims>, through: impl Fn(Dims) -> Checked<Dims>) -> Checked<Vec<Dims>> {
     let likeliest = shapes.iter().position(|dims| matches!(dims[..], [None, _, ..])).unwrap_or(0);
-    let (fitting, errors): (Vec<_>, Vec<_>) = shapes.into_iter().map(through).partition(Result::is_ok);
-    if fitting.is_empty() { errors.into_iter().skip(likeliest).collect() } else { fitting.into_iter().collect() }
+    let mut fitting = Vec::new();
+    let mut errors = Vec::new();
+    for dims in shapes {
+        match through(dims) {
+            Ok(output) => fitting.push(output),
+            Err(error) => errors.push(error),
+        }
+    }
+    if fitting.is_empty() && !errors.is_empty() {
+        return Err(errors.swap_remove(likeliest));
+    }
+    Ok(fitting)
 }
 
 fn printed(dims: &Dims) -> String {
@@ -85,7 +101,8 @@ fn through_last_dimension(layer: &LayerConfig, mut dims: Dims) -> Checked<Dims> 
     };
     dims[rank - 1] = match layer {
         LayerConfig::Linear(linear) => {
-            expect("in_features", Some(linear.in_features)).and(Ok(Some(linear.out_features)))
+            expect("in_features", Some(linear.in_features))?;
+            Ok(Some(linear.out_features))
         }
         LayerConfig::LayerNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
         LayerConfig::RMSNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
