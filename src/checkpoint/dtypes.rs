@@ -61,7 +61,9 @@ pub fn first_misfit(values: &Tensor, dtype: DType) -> Result<Option<f64>> {
     }
     let is_lost =
         |&(old, new): &(f64, f64)| if dtype.is_float() { old.is_finite() && !new.is_finite() } else { old != new };
-    Ok(elements::<f64>(values)?.into_iter().zip(elements(&cast)?).find(is_lost).map(|(old, _)| old))
+    let before = elements::<f64>(values)?;
+    let after = elements::<f64>(&cast)?;
+    Ok(before.into_iter().zip(after).find(is_lost).map(|(old, _)| old))
 }
 
 /// The narrowest dtype that holds every value of both.

@@ -73,7 +73,9 @@ impl Entry {
 
     /// Refuses values that `dtype` can't hold.
     pub fn check_fits(&self, dtype: DType) -> Result<()> {
-        if !may_overflow(self.dtype()?, dtype) && self.info.dtype != safetensors::Dtype::U64 {
+        // It is read as i64, which can fail before any cast.
+        let is_u64 = self.info.dtype == safetensors::Dtype::U64;
+        if !may_overflow(self.dtype()?, dtype) && !is_u64 {
             return Ok(());
         }
         for run in self.runs(RUN) {
@@ -104,6 +106,7 @@ impl Entry {
     }
 
     fn read_run(&self, run: Range<usize>) -> Result<Tensor> {
+        // `decode` takes only the dtypes that this accepts.
         self.dtype()?;
         let size = self.info.dtype.bitsize() / 8;
         let mut bytes = vec![0; run.len() * size];

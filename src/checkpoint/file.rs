@@ -17,7 +17,7 @@ pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The header's length is the file's first word.
 const LENGTH_BYTES: u64 = 8;
 
-/// Reads the header, and checks it against the file's length.
+/// The tensors, still unread, and the metadata. The header is checked against the file's length.
 pub fn open(path: &Path) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
     let (shard, header) = read_header(path).map_err(|cause| file_error(path, cause))?;
     let shard = Rc::new(shard);
@@ -39,9 +39,8 @@ fn read_header(path: &Path) -> std::result::Result<(Shard, Metadata), Box<dyn st
 
     let length = start.first_chunk().map(|&word| u64::from_le_bytes(word));
     let starts_as_json = matches!(start.get(8..).unwrap_or_default().trim_ascii_start(), [] | [b'{', ..]);
-    let length = match length.filter(|&length| length <= MAX_HEADER_BYTES && starts_as_json) {
-        Some(length) => length,
-        None => return Err(diagnose(&start).unwrap_or_else(|| cut_off(LENGTH_BYTES)).into()),
+    let Some(length) = length.filter(|&length| length <= MAX_HEADER_BYTES && starts_as_json) else {
+        return Err(diagnose(&start).unwrap_or_else(|| cut_off(LENGTH_BYTES)).into());
     };
     let data_start = LENGTH_BYTES + length;
     if size < data_start {

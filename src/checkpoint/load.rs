@@ -63,8 +63,9 @@ impl Source {
 
     /// The fewest of one tie's fills that do the work of all. They must agree where they meet.
     fn needed<'a>(&self, mut offered: Vec<Fill<'a>>) -> Result<Vec<Fill<'a>>> {
+        // Those that are likeliest to cover the others go first.
         offered
-            .sort_by_key(|fill| Reverse((fill.is_possible(), fill.target.elem_count(), fill.target.is_contiguous())));
+            .sort_by_key(|fill| Reverse((fill.is_writable(), fill.target.elem_count(), fill.target.is_contiguous())));
         let mut needed: Vec<Fill> = Vec::new();
         for fill in offered {
             for earlier in &needed {
@@ -77,7 +78,7 @@ impl Source {
             if needed.iter().any(|earlier| covers(&earlier.target, &fill.target)) {
                 continue;
             }
-            if !fill.is_possible() {
+            if !fill.is_writable() {
                 let cause = format!("{} can't be loaded, because the model holds it as a strided view", fill.name);
                 return Err(file_error(&self.path, cause));
             }
@@ -88,16 +89,17 @@ impl Source {
 }
 
 impl Fill<'_> {
-    fn is_possible(&self) -> bool {
+    /// A view with gaps or repeats is not.
+    fn is_writable(&self) -> bool {
         storage_order(&self.target).is_some()
     }
 
-    /// Whether `other` has the same value for each element that both would write. This one must be possible.
+    /// Whether `other` has the same value for each element that both would write. This one must be writable.
     fn agrees_with(&self, other: &Self) -> Result<bool> {
         if self.target.layout() == other.target.layout() {
             return self.entry.has_same_values(other.entry);
         }
-        let order = storage_order(&self.target).expect("it is possible");
+        let order = storage_order(&self.target).expect("it is writable");
         let as_stored = self.entry.read()?.permute(order)?.contiguous()?;
         let others = other.entry.read()?.to_dtype(as_stored.dtype())?;
         let start = Footprint::of(&self.target).start;

@@ -1,6 +1,7 @@
 //! Pairs a file's tensors with a model's by their names and shapes, under a load's rules. It reads no values.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 
 use candle_core::{Result, Tensor};
 
@@ -14,18 +15,20 @@ use super::transformers::Forgiveness;
 use crate::config::PathPattern;
 use crate::tensor::{Named, covers, ties};
 
-/// PyTorch's BatchNorm counts its batches, and candle's doesn't.
-const TOLERATED: &str = "num_batches_tracked";
-
 /// One of the file's tensors, as the rules leave it.
 pub struct Offer<'a> {
     pub name_in_file: &'a str,
     pub entry: &'a Entry,
     pub is_transposed: bool,
+    /// After the renaming so far.
     name: String,
 }
 
-impl Offer<'_> {
+impl<'a> Offer<'a> {
+    fn new(name: &'a str, entry: &'a Entry) -> Self {
+        Self { name_in_file: name, entry, is_transposed: false, name: name.to_owned() }
+    }
+
     pub fn dims(&self) -> Vec<usize> {
         let dims = self.entry.dims().iter().copied();
         if self.is_transposed { dims.rev().collect() } else { dims.collect() }
@@ -55,13 +58,7 @@ impl<'a> Matching<'a> {
         let rules = options.all_rules().map(RuleReport::new).collect();
         let report = LoadReport { rules, metadata: source.user_metadata(), ..LoadReport::default() };
         let mut matching = Self { offers: Vec::new(), wrong_shapes: Vec::new(), report, renamings: Vec::new() };
-        let offer = |(name, entry): (&'a String, _)| Offer {
-            name_in_file: name,
-            entry,
-            is_transposed: false,
-            name: name.clone(),
-        };
-        let mut offers = Vec::from_iter(source.entries.iter().map(offer));
+        let mut offers = Vec::from_iter(source.entries.iter().map(|(name, entry)| Offer::new(name, entry)));
 
         matching.rename(&mut offers)?;
         matching.ignore(&mut offers);
@@ -70,17 +67,8 @@ impl<'a> Matching<'a> {
         matching.ignore(&mut offers);
         matching.transpose(&mut offers);
 
-        let mut by_name = BTreeMap::new();
-        for offer in offers {
-            let name = offer.name_in_file;
-            if let Some(Offer { name_in_file: other, .. }) = by_name.insert(offer.name.clone(), offer) {
-                return Err(file_error(
-                    &source.path,
-                    format_args!("renaming gives {other:?} and {name:?} the same name"),
-                ));
-            }
-        }
-        matching.pair_up(by_name, targets);
+        let misshapen = matching.pair_up(by_name(offers, &source.path)?, targets);
+        matching.find_loaded_and_missing(targets, &misshapen);
         matching.excuse(forgiveness.as_ref());
         matching.renamings.extend(forgiveness.and_then(|forgiveness| forgiveness.prefix));
         Ok(matching)
@@ -118,7 +106,8 @@ impl<'a> Matching<'a> {
     fn forgive<'m>(&mut self, offers: &mut Vec<Offer>, targets: &'m [Named]) -> Option<Forgiveness<'m>> {
         let rule = self.report.rules.iter_mut().find(|rule| rule.rule == LoadRule::Transformers)?;
         let in_model = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()));
-        let forgiveness = Forgiveness::new(&Vec::from_iter(offers.iter().map(|offer| offer.name.as_str())), &in_model);
+        let in_file = Vec::from_iter(offers.iter().map(|offer| offer.name.as_str()));
+        let forgiveness = Forgiveness::new(&in_file, &in_model);
         rename_each(offers, rule, |name| forgiveness.renamed(name));
         ignore_each(offers, rule, |offer| forgiveness.ignores(&offer.name));
         Some(forgiveness)
@@ -137,7 +126,8 @@ impl<'a> Matching<'a> {
         }
     }
 
-    fn pair_up(&mut self, mut offers: BTreeMap<String, Offer<'a>>, targets: &[Named]) {
+    /// Gives the indexes of the targets that have another shape in the file.
+    fn pair_up(&mut self, mut offers: BTreeMap<String, Offer<'a>>, targets: &[Named]) -> HashSet<usize> {
         let mut misshapen = HashSet::new();
         for (index, (name, target)) in targets.iter().enumerate() {
             let mut offer = offers.remove(name);
@@ -148,9 +138,14 @@ impl<'a> Matching<'a> {
             }
             self.offers.push(offer);
         }
+        self.report.unexpected = offers.into_keys().filter(|name| !is_batch_count(name)).collect();
+        misshapen
+    }
 
-        // A tied tensor need not be in the file, if one that holds all of it is.
+    /// A tied tensor need not be in the file, if one that holds all of it is.
+    fn find_loaded_and_missing(&mut self, targets: &[Named], misshapen: &HashSet<usize>) {
         let mut loaded = HashSet::new();
+        // A wrong shape is fault enough, so these don't count as missing too.
         let mut explained = misshapen.clone();
         for tie in ties(targets) {
             let offered = Vec::from_iter(tie.indexes().filter(|&index| self.offers[index].is_some()));
@@ -160,15 +155,13 @@ impl<'a> Matching<'a> {
             loaded.extend(tie.indexes().filter(|&index| !misshapen.contains(&index) && is_within(&offered, index)));
             explained.extend(tie.indexes().filter(|&index| is_within(&wrong, index)));
         }
-        let matters = |name: &String| name.rsplit('.').next() != Some(TOLERATED);
         for (index, (name, _)) in targets.iter().enumerate() {
             if loaded.contains(&index) {
                 self.report.loaded.push(name.clone());
-            } else if matters(name) && !explained.contains(&index) {
+            } else if !is_batch_count(name) && !explained.contains(&index) {
                 self.report.missing.push(name.clone());
             }
         }
-        self.report.unexpected = offers.into_keys().filter(matters).collect();
     }
 
     fn excuse(&mut self, forgiveness: Option<&Forgiveness>) {
@@ -186,10 +179,27 @@ impl<'a> Matching<'a> {
     }
 }
 
+fn by_name<'a>(offers: Vec<Offer<'a>>, path: &Path) -> Result<BTreeMap<String, Offer<'a>>> {
+    let mut named = BTreeMap::new();
+    for offer in offers {
+        let name = offer.name_in_file;
+        if let Some(Offer { name_in_file: other, .. }) = named.insert(offer.name.clone(), offer) {
+            return Err(file_error(path, format_args!("renaming gives {other:?} and {name:?} the same name")));
+        }
+    }
+    Ok(named)
+}
+
+/// PyTorch's BatchNorm counts its batches, and candle's doesn't. So either side may lack the count.
+fn is_batch_count(name: &str) -> bool {
+    name.rsplit('.').next() == Some("num_batches_tracked")
+}
+
 fn rename_each(offers: &mut [Offer], rule: &mut RuleReport, renamed: impl Fn(&str) -> Option<String>) {
     for offer in offers {
         if let Some(name) = renamed(&offer.name) {
-            rule.renamed.push((std::mem::replace(&mut offer.name, name.clone()), name));
+            let old = std::mem::replace(&mut offer.name, name.clone());
+            rule.renamed.push((old, name));
         }
     }
 }

@@ -37,55 +37,85 @@ pub fn faults(matching: &Matching) -> String {
 fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &LoadOptions) -> Vec<String> {
     let report = &matching.report;
     let mut hints = Vec::new();
-    let faults = matching.fault_count();
+    let fault_count = matching.fault_count();
     let mended_by = |rule: LoadRule| {
         let mut options = options.clone();
         options.rules.push(rule);
-        Matching::new(source, targets, &options).map_or(0, |matching| faults.saturating_sub(matching.fault_count()))
+        Matching::new(source, targets, &options).map_or(0, |retry| fault_count.saturating_sub(retry.fault_count()))
     };
     let forgiven = mended_by(LoadRule::Transformers);
     if forgiven > 0 {
         hints.push(format!("starting from LoadOptions::transformers() would mend {forgiven} of these"));
     }
 
-    let missing = Vec::from_iter(report.missing.iter().map(String::as_str));
-    let unexpected = Vec::from_iter(report.unexpected.iter().map(String::as_str));
+    let missing = as_strs(&report.missing);
+    let unexpected = as_strs(&report.unexpected);
     if unexpected.iter().any(|name| name.contains(".lora_A.")) {
         hints.push("it holds LoRA adapters: call `lora::attach` first, or give PEFT's folder to `lora::load`".into());
         return hints;
     }
+    match best_renaming(&unexpected, &missing) {
+        // A pair that matches mends two faults, and only one if their shapes differ.
+        Some((rule, count)) if mended_by(rule.clone()) > count => {
+            hints.push(format!("LoadOptions' {rule} would match {count} more"));
+        }
+        _ => hints.extend(hints_for_unpaired(matching, targets)),
+    }
+    hints.extend(hints_for_shapes(matching));
+
+    let idle = report.rules.iter().filter(|rule| rule.did_nothing()).map(|rule| rule.rule.clone());
+    if let Some(calls) = calls(idle) {
+        hints.push(format!("{calls} matched nothing"));
+    }
+    hints
+}
+
+/// Rules that let the unexpected and the missing tensors pass, and touch no other.
+fn hints_for_unpaired(matching: &Matching, targets: &[Named]) -> Vec<String> {
+    let report = &matching.report;
+    let mut hints = Vec::new();
+
     // `ignore` matches a name as the file has it too.
     let in_file = matching.offers.iter().flatten().map(|offer| offer.name_in_file);
     let in_use = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()).chain(in_file));
-    let found = Vec::from_iter(report.loaded.iter().chain(&report.mismatched).map(String::as_str));
-    // A pair that matches mends two faults, and only one if their shapes differ.
-    if let Some((rule, count)) =
-        best_renaming(&unexpected, &missing).filter(|(rule, count)| mended_by(rule.clone()) > *count)
-    {
-        hints.push(format!("LoadOptions' {rule} would match {count} more"));
-    } else {
-        let ignore = patterns(&unexpected, &in_use).into_iter().map(LoadRule::Ignore);
-        hints.extend(calls(ignore).map(|calls| format!("if the model has no use for them, add LoadOptions' {calls}")));
-        let allow = patterns(&missing, &found).into_iter().map(LoadRule::AllowMissing);
-        hints.extend(calls(allow).map(|calls| format!("if they are to be learnt anew, add LoadOptions' {calls}")));
+    let ignore = patterns(&as_strs(&report.unexpected), &in_use).into_iter().map(LoadRule::Ignore);
+    if let Some(calls) = calls(ignore) {
+        hints.push(format!("if the model has no use for them, add LoadOptions' {calls}"));
     }
 
+    let found = Vec::from_iter(report.loaded.iter().chain(&report.mismatched).map(String::as_str));
+    let allow = patterns(&as_strs(&report.missing), &found).into_iter().map(LoadRule::AllowMissing);
+    if let Some(calls) = calls(allow) {
+        hints.push(format!("if they are to be learnt anew, add LoadOptions' {calls}"));
+    }
+    hints
+}
+
+fn hints_for_shapes(matching: &Matching) -> Vec<String> {
+    let report = &matching.report;
+    let mut hints = Vec::new();
     let is_flipped = |[file, model]: &[Vec<usize>; 2]| file.len() == 2 && file.iter().rev().eq(model);
     let shapes = report.mismatched.iter().zip(&matching.wrong_shapes);
     let (flipped, resized): (Vec<_>, Vec<_>) = shapes.partition(|(_, shapes)| is_flipped(shapes));
-    let transpose = flipped.iter().map(|(name, _)| LoadRule::Transpose(by_its_ending(name)));
-    hints.extend(calls(transpose).map(|calls| {
-        format!("LoadOptions' {calls} would fit them; a square matrix fits either way, so see that those are named too")
-    }));
-    let resized = Vec::from_iter(resized.iter().map(|(name, _)| name.as_str()));
-    let loaded = Vec::from_iter(report.loaded.iter().map(String::as_str));
-    let renew = patterns(&resized, &loaded).into_iter().take(MOST_RULES_IN_A_HINT / 2);
-    let renew = renew.flat_map(|pattern| [LoadRule::Ignore(pattern.clone()), LoadRule::AllowMissing(pattern)]);
-    hints.extend(calls(renew).map(|calls| format!("to learn them anew in their new shapes, add LoadOptions' {calls}")));
 
-    let idle = report.rules.iter().filter(|rule| rule.did_nothing()).map(|rule| rule.rule.clone());
-    hints.extend(calls(idle).map(|calls| format!("{calls} matched nothing")));
+    let transpose = flipped.iter().map(|(name, _)| LoadRule::Transpose(by_its_ending(name)));
+    if let Some(calls) = calls(transpose) {
+        hints.push(format!(
+            "LoadOptions' {calls} would fit them; a square matrix fits either way, so see that those are named too"
+        ));
+    }
+
+    let resized = Vec::from_iter(resized.iter().map(|(name, _)| name.as_str()));
+    let renew = patterns(&resized, &as_strs(&report.loaded)).into_iter().take(MOST_RULES_IN_A_HINT / 2);
+    let renew = renew.flat_map(|pattern| [LoadRule::Ignore(pattern.clone()), LoadRule::AllowMissing(pattern)]);
+    if let Some(calls) = calls(renew) {
+        hints.push(format!("to learn them anew in their new shapes, add LoadOptions' {calls}"));
+    }
     hints
+}
+
+fn as_strs(names: &[String]) -> Vec<&str> {
+    names.iter().map(String::as_str).collect()
 }
 
 /// The first few different rules, as chained calls.
@@ -123,7 +153,9 @@ fn is_number(part: &str) -> bool {
 fn patterns(names: &[&str], others: &[&str]) -> Vec<String> {
     let mut patterns = Vec::new();
     let mut unmatched = names.to_vec();
-    while let Some(&name) = unmatched.first().filter(|_| patterns.len() < MOST_RULES_IN_A_HINT) {
+    while patterns.len() < MOST_RULES_IN_A_HINT
+        && let Some(&name) = unmatched.first()
+    {
         let paths = name.match_indices('.').take(MOST_PARTS).map(|(dot, _)| &name[..dot]).chain([name]);
         let spares_others = |pattern: &String| {
             let pattern = PathPattern::new(pattern);

@@ -18,8 +18,9 @@ pub fn write_shards(tensors: &[Named], folder: &Path, metadata: &BTreeMap<String
     if limit == 0 {
         bail!("max_shard_size must be at least 1")
     }
-    if folder.extension().is_some_and(|extension| extension == "safetensors" || extension == "json") || folder.is_file()
-    {
+    let is_named_as_file =
+        folder.extension().is_some_and(|extension| extension == "safetensors" || extension == "json");
+    if is_named_as_file || folder.is_file() {
         bail!("shards are saved in a folder, and this is the name of a file")
     }
     if folder.join(WEIGHTS).is_dir() {
@@ -37,8 +38,15 @@ pub fn write_shards(tensors: &[Named], folder: &Path, metadata: &BTreeMap<String
     replace_with_json(&staging.path().join(INDEX), &index)?;
 
     let move_in = |name: &str| fs::rename(staging.path().join(name), folder.join(name));
-    let moved = names.iter().try_for_each(|name| move_in(name)).and_then(|()| sync_folder(folder));
-    if let Err(error) = moved.and_then(|()| move_in(INDEX)) {
+    let publish = || -> std::io::Result<()> {
+        for name in &names {
+            move_in(name)?;
+        }
+        // The shards must be on disk before an index names them.
+        sync_folder(folder)?;
+        move_in(INDEX)
+    };
+    if let Err(error) = publish() {
         remove_all(folder, &names);
         return Err(error.into());
     }

@@ -49,7 +49,7 @@ impl Source {
             if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
                 return Err(file_error(&path, format_args!("the shard {shard:?} is outside the index's folder")));
             }
-            let (tensors, notes) = file::open(&path.with_file_name(shard))?;
+            let (tensors, shard_metadata) = file::open(&path.with_file_name(shard))?;
             let is_at_home = |(name, _): &(String, Entry)| weight_map.get(name).is_none_or(|home| home == shard);
             for (name, entry) in tensors.into_iter().filter(is_at_home) {
                 if let Some(twin) = entries.get(&name)
@@ -60,14 +60,12 @@ impl Source {
                 }
                 entries.insert(name, entry);
             }
-            metadata.extend(notes);
+            metadata.extend(shard_metadata);
         }
-        match weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
-            Some((name, shard)) => {
-                Err(file_error(&path, format_args!("the index puts {name:?} in {shard:?}, which lacks it")))
-            }
-            None => Ok(Self { path, entries, metadata }),
+        if let Some((name, shard)) = weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
+            return Err(file_error(&path, format_args!("the index puts {name:?} in {shard:?}, which lacks it")));
         }
+        Ok(Self { path, entries, metadata })
     }
 
     /// The narrowest dtype that holds all its floats as they are.
@@ -115,14 +113,14 @@ fn choose_in(folder: &Path) -> Result<String> {
         names.iter().map(String::as_str).filter(|name| endings.iter().any(|ending| name.ends_with(ending))).collect()
     };
     let standard = [WEIGHTS, INDEX].into_iter().filter(|name| names.contains(*name)).collect();
-    let kinds: [Vec<&str>; 3] = [standard, ending(&[".safetensors.index.json"]), ending(&[".safetensors"])];
-    let cause =
-        match (kinds.iter().find(|kind| !kind.is_empty()).map(Vec::as_slice), ending(&[".bin", ".pt", ".pth"]).first())
-        {
-            (Some(&[name]), _) => return Ok(name.to_owned()),
-            (Some(several), _) => format!("the folder holds several checkpoints; name one of {}", several.join(", ")),
-            (None, Some(pickle)) => format!("the folder holds only {pickle}, which is {PICKLE}"),
-            (None, None) => "the folder holds no safetensors file and no shard index".into(),
-        };
+    let by_preference: [Vec<&str>; 3] = [standard, ending(&[".safetensors.index.json"]), ending(&[".safetensors"])];
+    let candidates = by_preference.into_iter().find(|kind| !kind.is_empty()).unwrap_or_default();
+    let pickles = ending(&[".bin", ".pt", ".pth"]);
+    let cause = match (candidates.as_slice(), pickles.first()) {
+        (&[name], _) => return Ok(name.to_owned()),
+        ([], Some(pickle)) => format!("the folder holds only {pickle}, which is {PICKLE}"),
+        ([], None) => "the folder holds no safetensors file and no shard index".into(),
+        (several, _) => format!("the folder holds several checkpoints; name one of {}", several.join(", ")),
+    };
     Err(file_error(folder, cause))
 }

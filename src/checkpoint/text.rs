@@ -1,5 +1,7 @@
 //! Configs and shard indexes.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use candle_core::Result;
@@ -9,9 +11,11 @@ use super::file::placeholder;
 
 /// Reads a small text file, with or without a byte-order mark.
 pub(crate) fn read_text(path: &Path, limit_mib: u64) -> Result<String> {
+    let limit = limit_mib << 20;
+    let file = File::open(path).map_err(|cause| file_error(path, cause))?;
     let mut bytes = Vec::new();
-    let read = |file| std::io::Read::read_to_end(&mut std::io::Read::take(file, (limit_mib << 20) + 1), &mut bytes);
-    if std::fs::File::open(path).and_then(read).map_err(|cause| file_error(path, cause))? as u64 > limit_mib << 20 {
+    let size = file.take(limit + 1).read_to_end(&mut bytes).map_err(|cause| file_error(path, cause))?;
+    if size as u64 > limit {
         return Err(file_error(path, format_args!("the file is larger than the limit of {limit_mib} MiB")));
     }
     match placeholder(&bytes) {

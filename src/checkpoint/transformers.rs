@@ -37,9 +37,11 @@ const HEADS: [&str; 14] = [
 
 /// The preset, fitted to one file and one model.
 pub struct Forgiveness<'a> {
+    /// Those of the model's tensors.
     names: HashSet<&'a str>,
     /// The paths of the model's layers that hold tensors, themselves or below.
     layers: HashSet<&'a str>,
+    /// Adds or drops a base model's prefix, if only one side has it.
     pub prefix: Option<Renaming>,
 }
 
@@ -52,11 +54,10 @@ impl<'a> Forgiveness<'a> {
         let unexpected = Vec::from_iter(unexpected.filter(|name| !names.contains(name)));
         let missing = Vec::from_iter(in_model.iter().copied().filter(|name| !file_names.contains(name)));
         let matched = in_model.len() - missing.len();
-        let prefix = match best_prefixes(&unexpected, &missing, 1) {
+        let (prefixes, gained) = best_prefixes(&unexpected, &missing, 1);
+        let prefix = match prefixes[..] {
             // A base model is most of a model. Between an encoder and a decoder that fit alike, the user must choose.
-            (prefixes, count) if count > matched && prefixes.len() == 1 => {
-                Some(Renaming::Prefix { from: prefixes[0].0.into(), to: prefixes[0].1.into() })
-            }
+            [(from, to)] if gained > matched => Some(Renaming::Prefix { from: from.into(), to: to.into() }),
             _ => None,
         };
         let layers = in_model.iter().flat_map(|name| name.match_indices('.').map(|(dot, _)| &name[..dot])).collect();
@@ -68,9 +69,9 @@ impl<'a> Forgiveness<'a> {
         if self.names.contains(name) {
             return None;
         }
-        let moved = self.moved(name);
-        let modern = modern_name(moved.as_deref().unwrap_or(name));
-        [moved, modern].into_iter().flatten().find(|name| self.names.contains(name.as_str()))
+        let reprefixed = self.reprefixed(name);
+        let modern = modern_name(reprefixed.as_deref().unwrap_or(name));
+        [reprefixed, modern].into_iter().flatten().find(|name| self.names.contains(name.as_str()))
     }
 
     /// Whether a tensor of the file is one that the model lacks, and that doesn't matter.
@@ -78,8 +79,8 @@ impl<'a> Forgiveness<'a> {
         if self.names.contains(name) {
             return false;
         }
-        let moved = self.moved(name);
-        let layers = Vec::from_iter([name].into_iter().chain(moved.as_deref()).map(layer_of));
+        let reprefixed = self.reprefixed(name);
+        let layers = Vec::from_iter([name].into_iter().chain(reprefixed.as_deref()).map(layer_of));
         if is_computed(name) {
             return !layers.iter().any(|layer| self.is_a_real_bias(name, layer));
         }
@@ -98,7 +99,7 @@ impl<'a> Forgiveness<'a> {
         name.ends_with(".bias") && self.names.contains(format!("{layer}.weight").as_str())
     }
 
-    fn moved(&self, name: &str) -> Option<String> {
+    fn reprefixed(&self, name: &str) -> Option<String> {
         self.prefix.as_ref()?.apply(name)
     }
 }
