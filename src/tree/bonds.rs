@@ -62,17 +62,17 @@ impl Holder<'_> {
 /// Bonds the tied ones among a whole tree's `tensors`, each of which has an entry in `holders`. Gives, by the name of
 /// each tensor that is tied to one outside the tree, the facts of that tie.
 pub fn renew(tensors: &[Named], holders: &[Option<Holder>]) -> HashMap<String, TieFacts> {
-    let mut found: HashMap<*const TieFacts, usize> = HashMap::new();
+    let mut holders_inside: HashMap<*const TieFacts, usize> = HashMap::new();
     for address in holders.iter().flatten().filter_map(|holder| holder.read(Arc::as_ptr)) {
-        *found.entry(address).or_default() += 1;
+        *holders_inside.entry(address).or_default() += 1;
     }
     let facts_if_outside = |bond: &Bond| {
-        let inside = found.get(&Arc::as_ptr(bond)).copied().unwrap_or(0);
+        let inside = holders_inside.get(&Arc::as_ptr(bond)).copied().unwrap_or(0);
         (inside < Arc::strong_count(bond)).then(|| TieFacts::clone(bond))
     };
 
     let mut outside = HashMap::new();
-    let mut inside = Vec::new();
+    let mut renewals = Vec::new();
     for tie in ties(tensors) {
         let names = || tie.members().map(|(name, _)| name);
         let held = Vec::from_iter(tie.indexes().filter_map(|index| holders[index].as_ref()));
@@ -80,12 +80,13 @@ pub fn renew(tensors: &[Named], holders: &[Option<Holder>]) -> HashMap<String, T
             Some(facts) => outside.extend(names().map(|name| (name.clone(), facts.clone()))),
             None if held.len() > 1 => {
                 let facts = TieFacts { names: listing(&Vec::from_iter(names())), has_views: tie.has_views() };
-                inside.push((held, Some(Arc::new(facts))));
+                renewals.push((held, Some(Arc::new(facts))));
             }
-            None => inside.push((held, None)),
+            None => renewals.push((held, None)),
         }
     }
-    for (held, bond) in inside {
+    // Only now, since dropping an old bond changes the counts that `facts_if_outside` compares.
+    for (held, bond) in renewals {
         held.iter().for_each(|holder| holder.set(bond.clone()));
     }
     outside

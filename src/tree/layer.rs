@@ -310,7 +310,8 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     {
         let mut copy = self.clone();
         rebind::unshare(copy.as_layer_mut())?;
-        mark_statistics(copy.as_layer_mut(), false).map(|()| copy)
+        set_borrows_statistics_in(copy.as_layer_mut(), false)?;
+        Ok(copy)
     }
 
     /// A frozen view in evaluation mode, which builds no graph. It shares the weights and the running statistics, so it
@@ -322,7 +323,8 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         let mut copy = self.clone();
         copy.eval();
         copy.freeze("")?;
-        mark_statistics(copy.as_layer_mut(), true).map(|()| copy)
+        set_borrows_statistics_in(copy.as_layer_mut(), true)?;
+        Ok(copy)
     }
 
     /// The nested printout, with parameter counts.
@@ -374,9 +376,9 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     }
 }
 
-fn mark_statistics(root: &mut dyn Layer, as_borrowed: bool) -> Result<()> {
+fn set_borrows_statistics_in(root: &mut dyn Layer, borrows: bool) -> Result<()> {
     root.apply(&mut |_, layer| {
-        layer.set_borrows_statistics(as_borrowed);
+        layer.set_borrows_statistics(borrows);
         Ok(())
     })
 }

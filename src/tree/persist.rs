@@ -37,7 +37,8 @@ pub fn save_with<N: Node + ?Sized>(
     let mut counters = HashMap::new();
     for (path, stream) in modules.iter().filter_map(|(path, layer)| Some((path, layer.stream()?))) {
         let next = counters.len();
-        let (counter, (seed, calls)) = (*counters.entry(stream.identity()).or_insert(next), stream.position());
+        let counter = *counters.entry(stream.identity()).or_insert(next);
+        let (seed, calls) = stream.position();
         states.insert(path, StreamState { seed, calls, counter });
     }
 
@@ -74,8 +75,8 @@ pub fn load_after<N: Node + ?Sized>(
     let mut restored: HashMap<usize, Stream> = HashMap::new();
     walk::apply(layer, "", &mut |path, layer| {
         if let (Some(stream), Some(&state)) = (layer.stream_mut(), states.get(path)) {
-            *stream =
-                restored.entry(state.counter).or_insert_with(|| stream.resumed((state.seed, state.calls))).clone();
+            let shared = restored.entry(state.counter).or_insert_with(|| stream.resumed((state.seed, state.calls)));
+            *stream = shared.clone();
         }
         Ok(())
     })?;

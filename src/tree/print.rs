@@ -3,8 +3,7 @@
 use candle_core::Tensor;
 
 use super::node::Node;
-use super::walk;
-use super::walk::Kind;
+use super::walk::{self, Kind};
 
 /// `Block` for `my_crate::model::Block<f32>`.
 pub fn short_name(type_name: &str) -> String {

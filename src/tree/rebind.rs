@@ -22,8 +22,10 @@ fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tie) -> Result<Repla
     let changes = tensors.iter().filter_map(|(name, old)| Some((name, old, replacements.get(&old.id())?)));
     for (name, old, new) in changes.clone() {
         let Some(TieFacts { names, has_views }) = tied_outside.get(name) else { continue };
+        let is_moved = storage_address(old) != storage_address(new);
         // A view outside would go on tracking a variable that no layer holds.
-        if storage_address(old) != storage_address(new) || *has_views && old.is_variable() {
+        let strands_a_view = *has_views && old.is_variable();
+        if is_moved || strands_a_view {
             bail!(
                 "{name} is tied to a tensor outside this {} ({names}), and would come apart from it; \
                  call this on the model that holds both, or on a `deep_clone`",
@@ -33,8 +35,10 @@ fn rebind<N: Node + ?Sized>(layer: &mut N, change: impl Fn(&Tie) -> Result<Repla
     }
     replace(layer, &replacements)?;
     let mut recorded = HashSet::new();
-    for (name, old, new) in changes.filter(|(_, old, _)| recorded.insert(old.id())) {
-        record_heir(name, old, new);
+    for (name, old, new) in changes {
+        if recorded.insert(old.id()) {
+            record_heir(name, old, new);
+        }
     }
     Ok(())
 }
@@ -63,15 +67,17 @@ fn replace<N: Node + ?Sized>(layer: &mut N, replacements: &Replacements) -> Resu
     walk::apply(layer, "", &mut swap)
 }
 
-/// Moves a whole tie to `copy`, a copy of its base. Each member that `is_tracked` hangs from it as a variable.
-fn moved_to(tie: &Tie, copy: Tensor, is_tracked: impl Fn(&Named) -> bool) -> Result<Replacements> {
-    let computed = tie.members().find(|(_, member)| member.track_op());
-    if let Some((name, _)) = computed.filter(|_| !tie.base().1.is_variable()) {
+/// Moves a whole tie to `copy`, a copy of its base. Each member that `will_track` hangs from it as a variable.
+fn moved_to(tie: &Tie, copy: Tensor, will_track: impl Fn(&Named) -> bool) -> Result<Replacements> {
+    let (_, base) = tie.base();
+    if !base.is_variable()
+        && let Some((name, _)) = tie.members().find(|(_, member)| member.track_op())
+    {
         bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
     }
-    let copy = if tie.members().any(&is_tracked) { Var::from_tensor(&copy)?.into_inner() } else { copy };
+    let copy = if tie.members().any(&will_track) { Var::from_tensor(&copy)?.into_inner() } else { copy };
     let frozen = copy.detach();
-    let moved = |member| tie.view_like(member, if is_tracked(member) { &copy } else { &frozen });
+    let moved = |member| tie.view_like(member, if will_track(member) { &copy } else { &frozen });
     tie.members().map(|member| Ok((member.1.id(), moved(member)?))).collect()
 }
 
@@ -109,11 +115,13 @@ pub fn set_trainable<N: Node + ?Sized>(layer: &mut N, path: &str, trainable: boo
     }
     rebind(layer, |tie| {
         let is_to_change = |member: &Named| parameters.contains(&member.0) && is_tracked(member) != trainable;
+        let is_chosen = tie.members().any(|(name, _)| chosen.contains(name));
+        if !is_chosen || !tie.members().any(is_to_change) {
+            return Ok(Replacements::new());
+        }
         let changing = tie.members().filter(|member| is_to_change(member));
         let (_, base) = tie.base();
-        if !tie.members().any(|(name, _)| chosen.contains(name)) || !tie.members().any(is_to_change) {
-            Ok(Replacements::new())
-        } else if !trainable {
+        if !trainable {
             Ok(changing.map(|(_, member)| (member.id(), member.detach())).collect())
         } else if base.is_variable() {
             changing.map(|member| Ok((member.1.id(), tie.view_like(member, base)?))).collect()
