@@ -15,38 +15,45 @@ use crate::tree::Layer;
 pub fn attach(model: &mut dyn Layer, options: &LoraOptions, generator: &mut Generator) -> Result<()> {
     let options = options.clone().checked("lora")?;
     let paths = Vec::from_iter(model.named_modules().into_iter().map(|(path, _)| path));
-    if let Some(ending) =
-        options.modules_to_save.iter().find(|ending| !paths.iter().any(|path| path.ends_with(*ending)))
-    {
+    let matches_a_layer = |ending: &str| paths.iter().any(|path| path.ends_with(ending));
+    if let Some(ending) = options.modules_to_save.iter().find(|ending| !matches_a_layer(ending)) {
         bail!("lora: modules_to_save: {ending:?} matches no layer")
     }
     let plan = generator.unless_refused(|generator| Plan::new(model, &options, generator));
-    plan.map_err(|cause| Error::msg(format!("lora: {cause}")))?.carry_out(model, Vec::new())
+    let plan = plan.map_err(|cause| Error::msg(format!("lora: {cause}")))?;
+    plan.carry_out(model, Vec::new())
 }
 
 /// Drops the adapters. What was merged stays in the weights, and the base stays frozen.
 pub fn remove(model: &mut dyn Layer) -> Result<()> {
-    adapters(model)?;
+    adapted_layers(model)?;
     for_each_linear(model, |_, linear| {
         linear.lora = Lora::None;
         Ok(())
     })
 }
 
-/// Those that are merged too, with the paths of their layers. Having none is an error.
-pub(super) fn adapters(model: &dyn Layer) -> Result<Vec<(String, &Linear, &Adapter)>> {
-    let mut adapters = Vec::new();
+/// A layer that has an adapter, merged or not.
+pub(super) struct Adapted<'a> {
+    pub path: String,
+    pub linear: &'a Linear,
+    pub adapter: &'a Adapter,
+}
+
+/// In the tree's order. Having none is an error.
+pub(super) fn adapted_layers(model: &dyn Layer) -> Result<Vec<Adapted<'_>>> {
+    let mut adapted = Vec::new();
     for (path, layer) in model.named_modules() {
         let Some(linear) = layer.downcast_ref::<Linear>() else { continue };
         match &linear.lora {
             Lora::None => {}
-            Lora::Active(adapter) | Lora::Merged(adapter) => adapters.push((path, linear, &**adapter)),
+            Lora::Active(adapter) | Lora::Merged(adapter) => adapted.push(Adapted { path, linear, adapter }),
         }
     }
-    if adapters.is_empty() {
+    if adapted.is_empty() {
         bail!("lora: this {} has no adapter; call `lora::attach` or `lora::load` first", model.name())
     }
-    Ok(adapters)
+    Ok(adapted)
 }
 
 pub(super) fn for_each_linear(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::attach::adapters;
+use super::attach::{Adapted, adapted_layers};
 use super::peft_config;
 use super::plan::{Plan, named_factors};
 use crate::checkpoint::{
@@ -33,17 +33,19 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let config = folder.join(CONFIG);
     let options = peft_config::read(&config)?;
     let has_only_a_pickle = !folder.join(WEIGHTS).exists() && folder.join(PICKLED_WEIGHTS).exists();
-    let source = Source::open(&folder.join(if has_only_a_pickle { PICKLED_WEIGHTS } else { WEIGHTS }))?;
+    // Opening a pickle fails, with advice on converting it.
+    let weights = if has_only_a_pickle { PICKLED_WEIGHTS } else { WEIGHTS };
+    let source = Source::open(&folder.join(weights))?;
     // A small file must not be able to ask for huge adapters.
     if !source.entries.values().any(|entry| entry.dims().contains(&options.r)) {
         return Err(file_error(&config, format_args!("r is {}, but no tensor of {WEIGHTS} has that rank", options.r)));
     }
     let plan = Plan::new(model, &options, &mut Generator::default()).map_err(|cause| file_error(&config, cause))?;
 
-    // PEFT saves the embeddings too, where they are a target or were resized.
     let mut targets: HashMap<String, Tensor> =
         plan.tensors().into_iter().map(|(name, tensor)| (key(&name), tensor)).collect();
     check_some_paths_meet(&source, &targets)?;
+    // PEFT saves the embeddings too, where they are a target or were resized.
     let mut overwritten = Vec::new();
     for (name, tensor) in tensors(model, Kind::Saved) {
         let keys = [key(&name), key(&within_base_layer(&name))];
@@ -80,31 +82,17 @@ fn check_some_paths_meet(source: &Source, targets: &HashMap<String, Tensor>) -> 
 /// missing. Both files are on disk before either replaces an old one.
 pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
-    let adapters = adapters(model)?;
-    let origin = &adapters[0].2.origin;
-    let is_as_attached = adapters.iter().map(|(path, ..)| path).eq(&origin.targets);
-    if !is_as_attached || !adapters.iter().all(|(.., adapter)| Arc::ptr_eq(&adapter.origin, origin)) {
+    let adapted = adapted_layers(model)?;
+    let origin = &adapted[0].adapter.origin;
+    let has_the_same_paths = adapted.iter().map(|layer| &layer.path).eq(&origin.targets);
+    let has_one_origin = adapted.iter().all(|layer| Arc::ptr_eq(&layer.adapter.origin, origin));
+    if !has_the_same_paths || !has_one_origin {
         bail!(
             "lora: the adapters were not attached to this {} as a whole; save the layer that they were attached to",
             model.name()
         )
     }
-
-    let mut saved: Vec<Named> =
-        adapters.iter().flat_map(|(path, _, adapter)| named_factors(path, &adapter.down, &adapter.up)).collect();
-    let mut all: HashMap<String, Tensor> = tensors(model, Kind::Saved).into_iter().collect();
-    for name in &origin.companions {
-        let Some(tensor) = all.remove(name) else { bail!("lora: {name} is to be saved, but has left the model") };
-        let owner = adapters.iter().find(|(path, ..)| name.rsplit_once('.').is_some_and(|(layer, _)| layer == path));
-        match owner {
-            Some((_, linear, _)) if linear.active_adapter().is_none() => {
-                bail!("lora: {name} is to be saved without its adapter's update; call `lora::unmerge` first")
-            }
-            Some(_) => saved.push((within_base_layer(name), tensor)),
-            None => saved.push((name.clone(), tensor)),
-        }
-    }
-    let saved = Vec::from_iter(saved.into_iter().map(|(name, tensor)| (key(&name), tensor)));
+    let saved = tensors_to_save(model, &adapted, &origin.companions)?;
 
     let write = || -> Result<()> {
         let staging = staging_in(folder)?;
@@ -116,6 +104,27 @@ pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
         Ok(sync_folder(folder)?)
     };
     write().map_err(|cause| file_error(folder, cause))
+}
+
+/// The adapters' factors and their `companions` in the base, under PEFT's keys.
+fn tensors_to_save(model: &dyn Layer, adapted: &[Adapted], companions: &[String]) -> Result<Vec<Named>> {
+    let mut saved: Vec<Named> = Vec::new();
+    for Adapted { path, adapter, .. } in adapted {
+        saved.extend(named_factors(path, &adapter.down, &adapter.up));
+    }
+    let mut all: HashMap<String, Tensor> = tensors(model, Kind::Saved).into_iter().collect();
+    for name in companions {
+        let Some(tensor) = all.remove(name) else { bail!("lora: {name} is to be saved, but has left the model") };
+        let parent = name.rsplit_once('.').map(|(path, _)| path);
+        match adapted.iter().find(|layer| parent == Some(layer.path.as_str())) {
+            Some(owner) if owner.linear.active_adapter().is_none() => {
+                bail!("lora: {name} is to be saved without its adapter's update; call `lora::unmerge` first")
+            }
+            Some(_) => saved.push((within_base_layer(name), tensor)),
+            None => saved.push((name.clone(), tensor)),
+        }
+    }
+    Ok(saved.into_iter().map(|(name, tensor)| (key(&name), tensor)).collect())
 }
 
 fn key(name: &str) -> String {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use candle_core::{Result, Tensor, Var, bail};
 
-use super::attach::{adapters, for_each_linear};
+use super::attach::{Adapted, adapted_layers, for_each_linear};
 use crate::backend::first_not_finite;
 use crate::config::listing;
 use crate::layer::{Adapter, Linear, Lora};
@@ -17,14 +17,14 @@ use crate::tree::{Layer, census, join};
 ///
 /// A weight that is tied can't take an update without another layer's taking it too, and is an error.
 pub fn merge(model: &mut dyn Layer) -> Result<()> {
-    turn(model, Direction::In)
+    move_updates(model, Direction::In)
 }
 
 /// Undoes [`merge`], by subtracting. Each weight may be off by a rounding of its dtype afterwards.
 ///
 /// The adapters are the same variables as before, unless the model was moved meanwhile.
 pub fn unmerge(model: &mut dyn Layer) -> Result<()> {
-    turn(model, Direction::Out)
+    move_updates(model, Direction::Out)
 }
 
 /// Whether the updates go into the weights or out of them.
@@ -44,7 +44,7 @@ impl Direction {
     }
 }
 
-fn turn(model: &mut dyn Layer, direction: Direction) -> Result<()> {
+fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
     check(model, direction)?;
     for_each_linear(model, |path, linear| {
         let Some(adapter) = direction.pending(linear) else { return Ok(()) };
@@ -65,9 +65,9 @@ fn turn(model: &mut dyn Layer, direction: Direction) -> Result<()> {
 
 /// All that can refuse comes before the first change. Keeping the new weights meanwhile would double the memory.
 fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
-    let mut changing = adapters(model)?;
-    changing.retain(|(_, linear, _)| direction.pending(linear).is_some());
-    let weights: HashSet<String> = changing.iter().map(|(path, ..)| join(path, "weight")).collect();
+    let mut changing = adapted_layers(model)?;
+    changing.retain(|layer| direction.pending(layer.linear).is_some());
+    let weights: HashSet<String> = changing.iter().map(|layer| join(&layer.path, "weight")).collect();
     let census = census(model, |_| true);
     for tie in ties(&census.tensors) {
         let names = Vec::from_iter(tie.members().map(|(name, _)| name));
@@ -78,8 +78,9 @@ fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
             bail!("lora: {name} can't take its adapter's update, because it is tied ({names})")
         }
     }
-    for (path, linear, adapter) in changing {
-        if first_not_finite(&[&updated(linear, adapter, direction)?])?.is_some() {
+    for Adapted { path, linear, adapter } in changing {
+        let weight = updated(linear, adapter, direction)?;
+        if first_not_finite(&[&weight])?.is_some() {
             bail!(
                 "lora: with its adapter's update, {path}.weight would not be finite in {}",
                 linear.weight().dtype().as_str()

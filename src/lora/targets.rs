@@ -46,8 +46,8 @@ pub fn adapted<'a>(
         }
     };
     let mut adapted = Vec::new();
-    for ((path, layer), _) in modules.iter().zip(is_chosen).filter(|(_, is_chosen)| *is_chosen) {
-        if saved_whole.iter().any(|saved| holds(saved, path)) {
+    for ((path, layer), is_chosen) in modules.iter().zip(is_chosen) {
+        if !is_chosen || saved_whole.iter().any(|saved| holds(saved, path)) {
             continue;
         }
         let Some(linear) = layer.downcast_ref::<Linear>() else {
