@@ -137,7 +137,7 @@ impl Leaf {
 /// An op has one token, which candle joins only to tensors on its device.
 fn check_one_device<'a>(mut tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
     let Some(first) = tensors.next() else { return Ok(()) };
-    tensors.try_for_each(|other| check_same_device("recompute", ("one tensor", first), ("another", other)))
+    tensors.try_for_each(|other| check_same_device("recompute", ("first tensor", first), ("other", other)))
 }
 
 fn checksums_of(outputs: &[Tensor]) -> Result<Vec<Option<u64>>> {

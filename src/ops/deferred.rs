@@ -18,7 +18,7 @@ use crate::tensor::{Backend, Fresh, elements, with_value};
 /// | a target of [`cross_entropy`](crate::loss::cross_entropy) or [`nll_loss`](crate::loss::nll_loss) is out of range | it counts as ignored |
 /// | an id of an [`Embedding`](crate::Embedding) is out of range | it gives zeros, and no gradient |
 /// | the norm in [`clip_norm_on_device`](crate::optim::Accumulator::clip_norm_on_device) isn't finite | all gradients are zero |
-/// | a gradient in one of this crate's optimisers isn't finite | those elements' weights stay, and the others step |
+/// | a gradient in one of this crate's optimisers isn't finite | those elements' weights stay, and the others step. Muon, which mixes the elements, takes their running means instead |
 /// | a value in [`binary_cross_entropy`](crate::loss::binary_cross_entropy) is outside 0 to 1 | it has no loss and no gradient |
 ///
 /// It holds for the calling thread. On Metal, candle keeps every upload until the next wait, so steps that upload their
