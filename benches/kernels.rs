@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use candle_core::{D, DType, Module, ModuleT, Tensor, Var};
-use candle_layers::{Activation, LayerNorm, RMSNorm, swiglu_pair};
+use candle_layers::{Activation, LayerNorm, RMSNorm, autograd, swiglu_pair};
 use clap::Parser;
 use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, peak_memory_growth, random};
 use serde_json::json;
@@ -23,8 +23,10 @@ enum Mode {
     Forward,
     /// The backward kernels alone.
     Backward,
-    /// The forward pass, and then candle's `backward()`.
+    /// The forward pass, and then `autograd::backward`.
     Autograd,
+    /// The forward pass, and then candle's `backward()`.
+    StockAutograd,
     InPlace,
     Transposed,
 }
@@ -67,7 +69,7 @@ impl Cell {
     fn stock(&self) -> Result<Option<Op>> {
         let other = |shape| self.other_input(shape);
         Ok(Some(match (self.op, self.mode) {
-            (_, Mode::Backward | Mode::InPlace) | ("rrelu", _) => return Ok(None),
+            (_, Mode::Backward | Mode::Autograd | Mode::InPlace) | ("rrelu", _) => return Ok(None),
             ("leaky_relu", _) => Box::new(|x| candle_nn::ops::leaky_relu(x, 0.01)),
             ("hardtanh", _) => Box::new(|x| x.clamp(-1f32, 1f32)),
             ("silu", _) => Box::new(candle_nn::ops::silu),
@@ -95,7 +97,7 @@ impl Cell {
             Box::new(move || Ok(call().map(black_box).map(drop)?))
         }
         let x = match self.mode {
-            Mode::Backward | Mode::Autograd => Var::from_tensor(x)?.into_inner(),
+            Mode::Backward | Mode::Autograd | Mode::StockAutograd => Var::from_tensor(x)?.into_inner(),
             Mode::Transposed => x.transpose(D::Minus1, D::Minus2)?,
             _ => x.clone(),
         };
@@ -105,7 +107,8 @@ impl Cell {
                 let (_, backward) = candle_layers::__isolate_backward(move || op(&x))?;
                 timed(move || backward(&grad))
             }
-            Mode::Autograd => timed(move || op(&x)?.backward()),
+            Mode::Autograd => timed(move || autograd::backward(&op(&x)?)),
+            Mode::StockAutograd => timed(move || op(&x)?.backward()),
             _ => timed(move || op(&x)),
         })
     }
@@ -197,18 +200,20 @@ fn others() -> Vec<Cell> {
     };
     let (square, f32) = (&[1024, 1024], DType::F32);
     let mut cells = vec![
-        cell("1M, forward and `backward()`", "leaky_relu", Mode::Autograd, f32, square),
-        cell("1M, forward and `backward()`", "silu", Mode::Autograd, f32, square),
-        cell("1M, forward and `backward()`", "gelu", Mode::Autograd, f32, square),
-        cell("f16 1M", "leaky_relu", Mode::Forward, DType::F16, square),
-        cell("f16 1M", "silu", Mode::Forward, DType::F16, square),
-        cell("f16 1M", "gelu", Mode::Forward, DType::F16, square),
         cell("1M, in place", "hardtanh", Mode::InPlace, f32, square),
         cell("1M, transposed", "leaky_relu", Mode::Transposed, f32, square),
         cell("1M, transposed", "silu", Mode::Transposed, f32, square),
         cell("1M, training", "rrelu", Mode::Forward, f32, square),
         cell("160M", "silu", Mode::Forward, f32, &[10 << 24]),
     ];
+    for (name, mode, dtype) in [
+        ("f16 1M", Mode::Forward, DType::F16),
+        ("f16 1M, backward", Mode::Backward, DType::F16),
+        ("1M, forward and `autograd::backward`", Mode::Autograd, f32),
+        ("1M, forward and `Tensor::backward`", Mode::StockAutograd, f32),
+    ] {
+        cells.extend(["leaky_relu", "silu", "gelu"].map(|op| cell(name, op, mode, dtype, square)));
+    }
     for op in ["swiglu", "softmax", "layer_norm", "rms_norm"] {
         cells.push(cell("4096 × 1024", op, Mode::Forward, f32, &[4096, 1024]));
         cells.push(cell("4096 × 1024, backward", op, Mode::Backward, f32, &[4096, 1024]));

@@ -85,7 +85,7 @@ def kernel(request: dict[str, Any]) -> list[float]:
     )
     if mode == "Backward":
         call = backward_call(op, x)
-    elif mode == "Autograd":
+    elif mode in ("Autograd", "StockAutograd"):
         forward: Any = forward_call(op, x.requires_grad_())
 
         def call() -> object:

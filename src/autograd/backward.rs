@@ -54,7 +54,7 @@ pub fn backward_keeping_graph(loss: &Tensor) -> Result<GradStore> {
 
 fn gradients_of(loss: &Tensor, frees: bool) -> Result<GradStore> {
     let mut store = GradStore::default();
-    for (id, gradient) in propagate(vec![(loss, Gradient::exclusive(loss.ones_like()?))], frees)? {
+    for (id, gradient) in propagate(vec![(loss, Gradient::of_loss(loss)?)], frees)? {
         store.insert_id(id, in_own_storage(gradient)?);
     }
     Ok(store)

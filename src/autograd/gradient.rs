@@ -29,6 +29,14 @@ impl Gradient {
         Self { is_exclusive: !tensor.track_op(), tensor }
     }
 
+    /// Ones, from which a backward pass begins. For a loss of many elements they are one stored value.
+    pub fn of_loss(loss: &Tensor) -> Result<Self> {
+        if loss.elem_count() <= 1 {
+            return Ok(Self::exclusive(loss.ones_like()?));
+        }
+        Ok(Self::shared(Tensor::ones((), loss.dtype(), loss.device())?.broadcast_as(loss.shape())?))
+    }
+
     /// Whether its receiver may overwrite it.
     pub fn is_exclusive(&self) -> bool {
         self.is_exclusive

@@ -24,7 +24,7 @@ impl StagedPass {
     pub fn begin(loss: &Tensor) -> Result<Self> {
         let edge = edge_of(loss);
         let mut pass = Pass::new(!keeps_backward_graph());
-        pass.deposit(&edge, Gradient::exclusive(loss.ones_like()?).into())?;
+        pass.deposit(&edge, Gradient::of_loss(loss)?.into())?;
         let mut first_readers = HashMap::new();
         if edge.follows_stock_op() {
             return Ok(Self { pass: run_inside_candle(pass, &[edge])?, first_readers });

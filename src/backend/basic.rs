@@ -69,14 +69,14 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     let strides = order.strides(&dims);
     let mut whole = Unwritten::new(order.stored(dims).into(), first.dtype(), first.device())?;
     for (part, start) in parts.iter().zip(starts) {
-        copy_into(&mut whole, part, start * strides[dim], strides.clone())?;
+        copy_into(&mut whole, part, start * strides[dim], &strides)?;
     }
     // SAFETY: the parts lie end to end along `dim`, and each spans all other dimensions.
     Ok(unsafe { whole.assume_written() }.stored_as(order))
 }
 
 /// Writes `part` at `offset` and `strides` within `whole`, which has its dtype.
-pub(super) fn copy_into(whole: &mut Unwritten, part: &Tensor, offset: usize, strides: Vec<usize>) -> Result<()> {
+pub(super) fn copy_into(whole: &mut Unwritten, part: &Tensor, offset: usize, strides: &[usize]) -> Result<()> {
     Launch::new("copy", &CAST, part).read(part)?.run_into(whole, part.dtype(), &[offset], strides)
 }
 

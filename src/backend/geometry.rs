@@ -3,6 +3,9 @@
 use std::cmp::Reverse;
 
 use candle_core::DType;
+use smallvec::SmallVec;
+
+use crate::tensor::PerDim;
 
 /// What a kernel does with an operand. Operands are kept in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,7 +31,7 @@ pub struct Operand {
     pub slot: Slot,
     pub dtype: DType,
     pub offset: usize,
-    pub strides: Vec<usize>,
+    pub strides: PerDim,
 }
 
 impl Operand {
@@ -43,7 +46,7 @@ impl Operand {
 
 /// The shape that all operands share. It has at least two dimensions, and the last runs along a row.
 pub struct Geometry {
-    pub dims: Vec<usize>,
+    pub dims: PerDim,
     pub operands: Vec<Operand>,
 }
 
@@ -52,7 +55,7 @@ impl Geometry {
     /// With `along`, that dimension becomes the last and merges with no other.
     pub fn new(shape: &[usize], along: Option<usize>, mut operands: Vec<Operand>) -> Self {
         operands.sort_by_key(|operand| operand.role);
-        let mut merged: Vec<(usize, Option<usize>)> = Vec::with_capacity(shape.len() + 2);
+        let mut merged: SmallVec<[(usize, Option<usize>); 4]> = SmallVec::new();
         for (axis, &size) in shape.iter().enumerate().filter(|&(axis, &size)| size != 1 && Some(axis) != along) {
             match merged.last_mut() {
                 Some((length, Some(outer))) if operands.iter().all(|o| o.strides[*outer] == o.strides[axis] * size) => {
@@ -80,7 +83,7 @@ impl Geometry {
         };
         let mut axes = Vec::from_iter(0..shape.len());
         axes.sort_by_key(|&axis| Reverse(output.strides[axis]));
-        let sorted = |of_each: &[usize]| Vec::from_iter(axes.iter().map(|&axis| of_each[axis]));
+        let sorted = |of_each: &[usize]| PerDim::from_iter(axes.iter().map(|&axis| of_each[axis]));
         for operand in &mut operands {
             operand.strides = sorted(&operand.strides);
         }

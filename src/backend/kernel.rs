@@ -26,10 +26,10 @@ impl Kernel {
         }
     }
 
-    /// Like [`Kernel::map`], with one more loop that spares bf16 data its staging as f32.
-    pub const fn map_with_bf16<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
+    /// Like [`Kernel::map`], with one more loop that spares f16 and bf16 data their staging as f32.
+    pub const fn map_with_halves<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         let mut kernel = Self::map::<M, I, O, P>();
-        kernel.cpu = kernel.cpu.with_bf16::<M, I, O, P>();
+        kernel.cpu = kernel.cpu.with_halves::<M, I, O, P>();
         kernel
     }
 

@@ -1,6 +1,7 @@
 //! One run of a kernel: checks the operands, allocates the outputs and hands over to a device's driver.
 
 use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
+use smallvec::{SmallVec, smallvec};
 
 use super::dispatch::dispatch;
 use super::formula_work::FormulaWork;
@@ -9,9 +10,14 @@ use super::job::{Job, RowGroups};
 use super::kernel::Kernel;
 use super::signature::{MAX_OPTIONS, Signature};
 use crate::tensor::{
-    Backend, Fresh, Order, Unwritten, compute_dtype, contiguous_strides, saturating_product, storage_address,
+    Backend, Fresh, Order, PerDim, Unwritten, compute_dtype, contiguous_strides, saturating_product, storage_address,
     with_storages_mut,
 };
+
+/// A list with an entry for each tensor of a launch. The usual ones need no allocation.
+type Few<T> = SmallVec<[T; 4]>;
+/// A new tensor's stored shape, its dtype and its order.
+type Buffer = (Shape, DType, Order);
 
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
 ///
@@ -27,10 +33,9 @@ pub struct Launch<'a> {
     noise_key: u64,
     groups: RowGroups,
     operands: Vec<Operand>,
-    read: Vec<&'a Tensor>,
+    read: Few<&'a Tensor>,
     updated: Vec<&'a Tensor>,
-    /// Their stored shapes.
-    created: Vec<(Shape, DType, Order)>,
+    created: SmallVec<[Buffer; 1]>,
 }
 
 impl<'a> Launch<'a> {
@@ -46,10 +51,10 @@ impl<'a> Launch<'a> {
             options: &[],
             noise_key: 0,
             groups: RowGroups::SINGLE_ROWS,
-            operands: Vec::new(),
-            read: Vec::new(),
+            operands: Vec::with_capacity(4),
+            read: Few::new(),
             updated: Vec::new(),
-            created: Vec::new(),
+            created: SmallVec::new(),
         }
     }
 
@@ -83,14 +88,14 @@ impl<'a> Launch<'a> {
     }
 
     /// An input that lies at `strides` within the contiguous `tensor`. Its elements may overlap.
-    pub(super) fn read_strided(mut self, tensor: &'a Tensor, strides: Vec<usize>) -> Result<Self> {
-        let steps = self.like.dims().iter().zip(&strides).map(|(size, stride)| size.saturating_sub(1) * stride);
+    pub(super) fn read_strided(mut self, tensor: &'a Tensor, strides: &[usize]) -> Result<Self> {
+        let steps = self.like.dims().iter().zip(strides).map(|(size, stride)| size.saturating_sub(1) * stride);
         if !tensor.is_contiguous() || strides.len() != self.like.rank() || steps.sum::<usize>() >= tensor.elem_count() {
             bail!("{}: strides {strides:?} reach past a tensor of shape {:?}", self.name, tensor.dims())
         }
         let slot = Slot::Read(self.read.len());
         let offset = tensor.layout().start_offset();
-        self.operands.push(Operand { role: Role::Input, slot, dtype: tensor.dtype(), offset, strides });
+        self.operands.push(Operand { role: Role::Input, slot, dtype: tensor.dtype(), offset, strides: strides.into() });
         self.read.push(tensor);
         Ok(self)
     }
@@ -161,13 +166,13 @@ impl<'a> Launch<'a> {
         self.groups = groups;
         let (rows, columns) = self.rows_and_columns();
         let sums = ((groups.count(rows), columns).into(), compute_dtype(self.like.dtype()), Order::RowMajor);
-        let strides = vec![0; self.like.rank()];
+        let strides = smallvec![0; self.like.rank()];
         self.create(Role::ColumnSums, sums, strides, &[0])
     }
 
     /// A new vector with one result for each row.
     pub fn row_results(self, dtype: DType) -> Self {
-        let mut strides = Vec::new();
+        let mut strides = PerDim::new();
         if let Some(dim) = self.along {
             let mut dims = self.like.dims().to_vec();
             dims[dim] = 1;
@@ -180,11 +185,11 @@ impl<'a> Launch<'a> {
 
     /// Runs the kernel and returns the `N` new tensors.
     pub fn run<const N: usize>(self) -> Result<[Fresh; N]> {
-        let name = self.name;
-        match self.run_for_all()?.try_into() {
-            Ok(created) => Ok(created),
-            Err(_) => bail!("{name}: the launch does not make {N} new tensors"),
+        if self.created.len() != N {
+            bail!("{}: the launch does not make {N} new tensors", self.name)
         }
+        let mut created = self.run_for_all()?.into_iter();
+        Ok(std::array::from_fn(|_| created.next().expect("they were counted")))
     }
 
     /// Runs the kernel and returns the new tensors. A sum of nothing is zero.
@@ -192,20 +197,21 @@ impl<'a> Launch<'a> {
         self.check()?;
         let device = self.like.device();
         let created = std::mem::take(&mut self.created);
-        let orders = Vec::from_iter(created.iter().map(|(.., order)| *order));
-        let in_order = |(fresh, order): (Fresh, Order)| fresh.stored_as(order);
         // candle's count of elements wraps round.
         if self.like.dims().contains(&0) {
-            let zeros =
-                created.into_iter().map(|(shape, dtype, order)| Ok((Fresh::zeros(shape, dtype, device)?, order)));
-            return zeros.map(|zeros| zeros.map(in_order)).collect();
+            let zeros = |(shape, dtype, order)| Ok(Fresh::zeros(shape, dtype, device)?.stored_as(order));
+            return created.into_iter().map(zeros).collect();
         }
-        let mut buffers: Vec<_> =
-            created.into_iter().map(|(shape, dtype, _)| Unwritten::new(shape, dtype, device)).collect::<Result<_>>()?;
+        let mut buffers = SmallVec::<[Unwritten; 1]>::new();
+        let mut orders = Few::new();
+        for (shape, dtype, order) in created {
+            buffers.push(Unwritten::new(shape, dtype, device)?);
+            orders.push(order);
+        }
         self.execute(&mut buffers)?;
         // SAFETY: the operands fit the signature, so the kernel wrote each, and they cover the buffers.
         let written = buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() });
-        Ok(written.zip(orders).map(in_order).collect())
+        Ok(written.zip(orders).map(|(fresh, order)| fresh.stored_as(order)).collect())
     }
 
     /// Runs the kernel with outputs, in `dtype`, that lie at `offsets` and `strides` within `whole`.
@@ -214,10 +220,10 @@ impl<'a> Launch<'a> {
         whole: &mut Unwritten,
         dtype: DType,
         offsets: &[usize],
-        strides: Vec<usize>,
+        strides: &[usize],
     ) -> Result<()> {
         for &offset in offsets {
-            let strides = strides.clone();
+            let strides = strides.into();
             self.operands.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
         }
         self.check()?;
@@ -243,8 +249,8 @@ impl<'a> Launch<'a> {
             groups: self.groups,
         };
         let work = FormulaWork { job, kernel: self.kernel };
-        let guards: Vec<_> = self.read.iter().map(|tensor| tensor.storage_and_layout().0).collect();
-        let read: Vec<&Storage> = guards.iter().map(|guard| &**guard).collect();
+        let guards: Few<_> = self.read.iter().map(|tensor| tensor.storage_and_layout().0).collect();
+        let read: Few<&Storage> = guards.iter().map(|guard| &**guard).collect();
         let created = created.iter_mut().map(Unwritten::storage_mut).collect();
         let device = self.like.device();
         with_storages_mut(&self.updated, created, &|written| dispatch(&work, device, &read, written))
@@ -263,9 +269,9 @@ impl<'a> Launch<'a> {
             bail!("{}: the tensors are on two devices, {first:?} and {second:?}", self.name)
         }
         let strides = if tensor.shape() == self.like.shape() {
-            tensor.stride().to_vec()
+            PerDim::from_slice(tensor.stride())
         } else {
-            tensor.layout().broadcast_as(self.like.shape())?.stride().to_vec()
+            PerDim::from_slice(tensor.layout().broadcast_as(self.like.shape())?.stride())
         };
         let offset = tensor.layout().start_offset();
         self.operands.push(Operand { role, slot, dtype: tensor.dtype(), offset, strides });
@@ -273,7 +279,7 @@ impl<'a> Launch<'a> {
     }
 
     /// A new buffer, with an operand at each of `offsets`.
-    fn create(mut self, role: Role, buffer: (Shape, DType, Order), strides: Vec<usize>, offsets: &[usize]) -> Self {
+    fn create(mut self, role: Role, buffer: Buffer, strides: PerDim, offsets: &[usize]) -> Self {
         let dtype = buffer.1;
         let slot = Slot::Written(self.updated.len() + self.created.len());
         let views = std::iter::repeat_n(strides, offsets.len()).zip(offsets);

@@ -90,8 +90,8 @@ pub fn symmetric_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     for first in (0..size).step_by(ROWS_IN_A_BAND) {
         let rows = ROWS_IN_A_BAND.min(size - first);
         let band = product(&a.narrow(0, first, rows)?, &b.narrow(1, 0, first + rows)?)?;
-        copy_into(&mut whole, &band, first * size, vec![size, 1])?;
-        copy_into(&mut whole, &band.narrow(1, 0, first)?, first, vec![1, size])?;
+        copy_into(&mut whole, &band, first * size, &[size, 1])?;
+        copy_into(&mut whole, &band.narrow(1, 0, first)?, first, &[1, size])?;
     }
     // SAFETY: the bands cover the diagonal and all below it, and their mirror images all above.
     Ok(unsafe { whole.assume_written() }.into_tensor())

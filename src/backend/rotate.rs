@@ -29,7 +29,7 @@ pub fn rotate(x: &Tensor, [cos, sin]: [&Tensor; 2], interleaved: bool, direction
     let rest = x.narrow(D::Minus1, 2 * pairs, x.dim(D::Minus1)?.saturating_sub(2 * pairs))?;
     let strides = contiguous_strides(x.dims());
     let mut turned = Unwritten::new(x.shape().clone(), x.dtype(), x.device())?;
-    Launch::new(NAME, &CAST, &rest).read(&rest)?.run_into(&mut turned, x.dtype(), &[2 * pairs], strides.clone())?;
+    Launch::new(NAME, &CAST, &rest).read(&rest)?.run_into(&mut turned, x.dtype(), &[2 * pairs], &strides)?;
 
     let (step, gap) = if interleaved { (2, 1) } else { (1, pairs) };
     let members = |first| -> Result<Tensor> {
@@ -43,7 +43,7 @@ pub fn rotate(x: &Tensor, [cos, sin]: [&Tensor; 2], interleaved: bool, direction
     let options = [direction];
     let launch = Launch::new(NAME, &TURN, &first).options(&options);
     let launch = [&first, &second, cos, sin].into_iter().try_fold(launch, Launch::read)?;
-    launch.run_into(&mut turned, x.dtype(), &[0, gap], [&strides[..x.rank() - 1], &[step]].concat())?;
+    launch.run_into(&mut turned, x.dtype(), &[0, gap], &[&strides[..x.rank() - 1], &[step]].concat())?;
     // SAFETY: the pairs and the rest cover each row.
     Ok(unsafe { turned.assume_written() })
 }

@@ -20,7 +20,7 @@ impl Gate {
     pub const fn of<F: Formula>(name: &'static str) -> Self {
         Self {
             name,
-            forward: Kernel::map_with_bf16::<Gated<F>, 2, 1, 0>(),
+            forward: Kernel::map_with_halves::<Gated<F>, 2, 1, 0>(),
             backward: PairGradients::of::<GatedBackward<F>, 0>(),
         }
     }

@@ -16,7 +16,7 @@ pub struct PairGradients {
 impl PairGradients {
     pub const fn of<M: Map<3, 2, P>, const P: usize>() -> Self {
         Self {
-            both: Kernel::map_with_bf16::<M, 3, 2, P>(),
+            both: Kernel::map_with_halves::<M, 3, 2, P>(),
             first: Kernel::map::<OneOutput<M, 2, 0>, 3, 1, P>(),
             second: Kernel::map::<OneOutput<M, 2, 1>, 3, 1, P>(),
         }

@@ -17,8 +17,8 @@ impl UnaryKernels {
     /// With `RANDOM`, the formula's last option is each element's uniform draw.
     pub const fn of<F: Formula<N>, const N: usize, const RANDOM: bool>() -> Self {
         let derivatives = [
-            Kernel::map_with_bf16::<Derivative<F, 0, RANDOM>, 1, 1, N>(),
-            Kernel::map_with_bf16::<Derivative<F, 1, RANDOM>, 2, 1, N>(),
+            Kernel::map_with_halves::<Derivative<F, 0, RANDOM>, 1, 1, N>(),
+            Kernel::map_with_halves::<Derivative<F, 1, RANDOM>, 2, 1, N>(),
             Kernel::map::<Derivative<F, 2, RANDOM>, 3, 1, N>(),
         ];
         Self { name: F::NAME, derivatives }
@@ -71,12 +71,12 @@ impl Unary {
 
     /// The values, untracked.
     pub fn value(self, x: &Tensor) -> Result<Fresh> {
-        self.derivative(x, &[])
+        self.derivative(&[x])
     }
 
     /// `grad` times the slope at `x`, untracked.
     pub fn gradient(self, x: &Tensor, grad: &Tensor) -> Result<Fresh> {
-        self.derivative(x, &[grad])
+        self.derivative(&[x, grad])
     }
 
     /// Turns `grad`, which nothing else may hold, into the gradient.
@@ -90,11 +90,11 @@ impl Unary {
         launch.options(&self.options[..self.option_count]).noise_key(self.noise_key)
     }
 
-    /// The derivative whose order is the number of `grads`, times all of them.
-    pub fn derivative(self, x: &Tensor, grads: &[&Tensor]) -> Result<Fresh> {
-        let launch = grads.iter().try_fold(self.launch(grads.len(), x).read(x)?, |launch, grad| launch.read(grad))?;
-        let order = Order::inherited(&[&[x], grads].concat());
-        let [output] = launch.write_in(order, x.dtype()).run()?;
+    /// The first of `operands` is the input. The derivative's order is the number of the others, which multiply it.
+    pub fn derivative(self, operands: &[&Tensor]) -> Result<Fresh> {
+        let x = operands[0];
+        let launch = self.launch(operands.len() - 1, x).read_all(operands.iter().copied())?;
+        let [output] = launch.write_in(Order::inherited(operands), x.dtype()).run()?;
         Ok(output)
     }
 
@@ -118,7 +118,7 @@ impl Unary {
         let x = op.keep(x);
         let grad = op.keep(grad);
         op.record(values, move |outer| {
-            let curvature = self.derivative(&x, &[&grad, &outer])?;
+            let curvature = self.derivative(&[&x, &grad, &outer])?;
             let by_x = Op::new(name, &[&x, &grad, &outer]).record_final("third", curvature)?;
             // The gradient is linear in `grad`.
             let by_grad = if wants_grad { Some(self.backward(&x, outer)?) } else { None };

@@ -1,6 +1,10 @@
 //! Dimensions and strides.
 
 use candle_core::{Result, Tensor, bail};
+use smallvec::{SmallVec, smallvec};
+
+/// A size or a stride for each dimension. Allocating these would take most of a small launch's time.
+pub type PerDim = SmallVec<[usize; 4]>;
 
 /// Counts a negative `dim` from the end. As in PyTorch, a scalar has the dimensions 0 and -1.
 pub fn resolve_dim(name: &str, x: &Tensor, dim: isize) -> Result<usize> {
@@ -19,8 +23,8 @@ pub fn check_size(shape: &[usize]) -> Result<()> {
     Ok(())
 }
 
-pub fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1; shape.len()];
+pub fn contiguous_strides(shape: &[usize]) -> PerDim {
+    let mut strides: PerDim = smallvec![1; shape.len()];
     for axis in (1..shape.len()).rev() {
         strides[axis - 1] = strides[axis] * shape[axis];
     }

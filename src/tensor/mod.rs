@@ -21,7 +21,7 @@ mod unwritten;
 pub(crate) use borrow::{StorageMut, with_storages_mut};
 pub(crate) use bytes::{bytes_of, checksum};
 pub(crate) use device::Backend;
-pub(crate) use dims::{check_size, contiguous_strides, resolve_dim, saturating_product};
+pub(crate) use dims::{PerDim, check_size, contiguous_strides, resolve_dim, saturating_product};
 pub(crate) use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
 pub(crate) use footprint::{Footprint, storage_order};
 pub(crate) use fresh::{Fresh, zeros_on_host};

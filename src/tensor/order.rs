@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use candle_core::{Result, Tensor, TensorId};
 
-use super::dims::contiguous_strides;
+use super::dims::{PerDim, contiguous_strides};
 
 /// How many channels-last tensors a thread recognises as this crate's own. What is computed from a forgotten one
 /// is contiguous, which costs time.
@@ -66,10 +66,10 @@ impl Order {
     }
 
     /// Those of a tensor with no gaps.
-    pub fn strides(self, dims: &[usize]) -> Vec<usize> {
+    pub fn strides(self, dims: &[usize]) -> PerDim {
         match self {
             Self::RowMajor => contiguous_strides(dims),
-            Self::ChannelsLast => self.logical(contiguous_strides(&self.stored(dims.iter().copied()))),
+            Self::ChannelsLast => self.logical(contiguous_strides(&self.stored(dims.iter().copied()))).into(),
         }
     }
 

@@ -16,7 +16,7 @@ pub fn pack(parts: &[Tensor], factor: f64, dtype: DType) -> Result<Tensor> {
     for part in parts {
         check_same_device("pack", ("first tensor", first), ("other", part))?;
         let launch = Launch::new("pack", &SCALED, part).options(&options).read(part)?;
-        launch.run_into(&mut vector, dtype, &[start], contiguous_strides(part.dims()))?;
+        launch.run_into(&mut vector, dtype, &[start], &contiguous_strides(part.dims()))?;
         start += part.elem_count();
     }
     // SAFETY: the parts lie end to end.

@@ -49,7 +49,7 @@ pub fn convolve(
                     None => Launch::new(shape.name, &CAST, &bias),
                 };
                 let strides = [&strides[..], &[1]].concat();
-                launch.read(&bias)?.run_into(&mut target, dtype, &[offset + group * targets], strides)?;
+                launch.read(&bias)?.run_into(&mut target, dtype, &[offset + group * targets], &strides)?;
             }
         }
     }
@@ -154,7 +154,8 @@ impl Padded {
     fn patches(&self, first_channel: usize, channels: usize) -> Result<Tensor> {
         let elements = self.elements.narrow(0, first_channel, self.elements.elem_count() - first_channel)?;
         let like = elements.narrow(0, 0, 1)?.broadcast_as([&self.dims[..], &[channels]].concat())?;
-        let launch = Launch::new("gather", &CAST, &like).read_strided(&elements, [&self.strides[..], &[1]].concat())?;
+        let launch =
+            Launch::new("gather", &CAST, &like).read_strided(&elements, &[&self.strides[..], &[1]].concat())?;
         let [patches] = launch.write(like.dtype()).run()?;
         patches.into_tensor().reshape((self.dims[..4].iter().product::<usize>(), ()))
     }

@@ -1,18 +1,21 @@
-//! Converts runs of f16 and bf16 to and from f32.
+//! Converts f16 and bf16 to and from f32.
 //!
-//! Each conversion takes two runs of one length, and fills the second. Plain loops are enough for the compiler to
-//! vectorise.
+//! Each conversion of runs takes two of one length, and fills the second.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{
+    _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph, _mm512_cvtph_ps, _mm512_cvtps_ph,
+};
 use std::mem::MaybeUninit;
+use std::slice;
 
+use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::vector::{F32Vector, Vectorised};
 
-/// `half` converts only into initialised memory, so it fills this many values on the stack at a time.
-const CHUNK: usize = 64;
-
+/// A plain loop is enough for the compiler to vectorise.
 pub struct WidenBf16<'a>(pub &'a [u16], pub &'a mut [MaybeUninit<f32>]);
 
 impl Vectorised for WidenBf16<'_> {
@@ -37,76 +40,84 @@ impl Vectorised for NarrowBf16<'_> {
     }
 }
 
-pub fn widen_f16(half: &[f16], wide: &mut [MaybeUninit<f32>]) {
-    let done = f16c::widen(half, wide);
-    for (half, wide) in half[done..].chunks(CHUNK).zip(wide[done..].chunks_mut(CHUNK)) {
-        let converted = &mut [0.0; CHUNK][..half.len()];
-        half.convert_to_f32_slice(converted);
-        wide.write_copy_of_slice(converted);
+pub struct WidenF16<'a>(pub &'a [f16], pub &'a mut [MaybeUninit<f32>]);
+
+impl Vectorised for WidenF16<'_> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        let mut halves = self.0.chunks_exact(V::LANES);
+        let mut wides = self.1.chunks_exact_mut(V::LANES);
+        for (half, wide) in halves.by_ref().zip(&mut wides) {
+            // SAFETY: each chunk is a vector long.
+            unsafe { V::load_f16(half.as_ptr()).store(wide.as_mut_ptr().cast()) };
+        }
+        for (half, wide) in halves.remainder().iter().zip(wides.into_remainder()) {
+            wide.write(half.to_f32());
+        }
     }
 }
 
-pub fn narrow_f16(wide: &[f32], half: &mut [MaybeUninit<f16>]) {
-    let done = f16c::narrow(wide, half);
-    for (wide, half) in wide[done..].chunks(CHUNK).zip(half[done..].chunks_mut(CHUNK)) {
-        let converted = &mut [f16::ZERO; CHUNK][..wide.len()];
-        converted.convert_from_f32_slice(wide);
-        half.write_copy_of_slice(converted);
+pub struct NarrowF16<'a>(pub &'a [f32], pub &'a mut [MaybeUninit<f16>]);
+
+impl Vectorised for NarrowF16<'_> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        let mut wides = self.0.chunks_exact(V::LANES);
+        let mut halves = self.1.chunks_exact_mut(V::LANES);
+        for (wide, half) in wides.by_ref().zip(&mut halves) {
+            // SAFETY: each chunk is a vector long.
+            unsafe { V::load(wide.as_ptr()).store_f16(half.as_mut_ptr().cast()) };
+        }
+        for (wide, half) in wides.remainder().iter().zip(halves.into_remainder()) {
+            half.write(f16::from_f32(*wide));
+        }
     }
 }
 
-/// On x86 `half` makes a call for every eight values. These convert what they can, and return how many.
-#[cfg(target_arch = "x86_64")]
-mod f16c {
-    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
-    use std::mem::MaybeUninit;
-
-    use bytemuck::cast;
-    use half::f16;
-
-    pub fn widen(half: &[f16], wide: &mut [MaybeUninit<f32>]) -> usize {
-        #[target_feature(enable = "avx,f16c")]
-        fn convert(half: &[[f16; 8]], wide: &mut [[MaybeUninit<f32>; 8]]) -> usize {
-            for (half, wide) in half.iter().zip(wide) {
-                *wide = cast::<_, [f32; 8]>(_mm256_cvtph_ps(cast(*half))).map(MaybeUninit::new);
+/// Fills a register of f32 lanes. On x86 `half` would make a call for every eight values.
+///
+/// # Safety
+/// That many values must be readable, and the CPU must have such registers and F16C with them.
+#[cfg_attr(optimised, inline(always))]
+pub unsafe fn load_f16<Register: Pod>(from: *const f16) -> Register {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match const { size_of::<Register>() / size_of::<f32>() } {
+            #[cfg(target_arch = "x86_64")]
+            16 => bytemuck::cast(_mm512_cvtph_ps(std::ptr::read_unaligned(from.cast()))),
+            #[cfg(target_arch = "x86_64")]
+            8 => bytemuck::cast(_mm256_cvtph_ps(std::ptr::read_unaligned(from.cast()))),
+            lanes => {
+                let mut wide = [Register::zeroed()];
+                slice::from_raw_parts(from, lanes).convert_to_f32_slice(bytemuck::cast_slice_mut(&mut wide));
+                wide[0]
             }
-            8 * half.len()
-        }
-        if is_x86_feature_detected!("f16c") {
-            // SAFETY: the CPU has the feature.
-            unsafe { convert(half.as_chunks().0, wide.as_chunks_mut().0) }
-        } else {
-            0
-        }
-    }
-
-    pub fn narrow(wide: &[f32], half: &mut [MaybeUninit<f16>]) -> usize {
-        #[target_feature(enable = "avx,f16c")]
-        fn convert(wide: &[[f32; 8]], half: &mut [[MaybeUninit<f16>; 8]]) -> usize {
-            for (wide, half) in wide.iter().zip(half) {
-                let narrowed: [f16; 8] = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(*wide)));
-                *half = narrowed.map(MaybeUninit::new);
-            }
-            8 * wide.len()
-        }
-        if is_x86_feature_detected!("f16c") {
-            // SAFETY: the CPU has the feature.
-            unsafe { convert(wide.as_chunks().0, half.as_chunks_mut().0) }
-        } else {
-            0
         }
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-mod f16c {
-    use std::mem::MaybeUninit;
-
-    pub fn widen(_: &[half::f16], _: &mut [MaybeUninit<f32>]) -> usize {
-        0
-    }
-
-    pub fn narrow(_: &[f32], _: &mut [MaybeUninit<half::f16>]) -> usize {
-        0
+/// The reverse of [`load_f16`], rounding to nearest.
+///
+/// # Safety
+/// As for that, with values that are writable.
+#[cfg_attr(optimised, inline(always))]
+pub unsafe fn store_f16<Register: Pod>(wide: Register, to: *mut f16) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match const { size_of::<Register>() / size_of::<f32>() } {
+            #[cfg(target_arch = "x86_64")]
+            16 => {
+                std::ptr::write_unaligned(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(wide)))
+            }
+            #[cfg(target_arch = "x86_64")]
+            8 => {
+                std::ptr::write_unaligned(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(wide)))
+            }
+            lanes => {
+                // `half` converts only into initialised memory.
+                to.write_bytes(0, lanes);
+                slice::from_raw_parts_mut(to, lanes).convert_from_f32_slice(bytemuck::cast_slice(&[wide]));
+            }
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::marker::PhantomData;
 
+use candle_core::DType;
+
 use super::lane_rows::LaneRows;
 use super::passes::CpuRow;
 use super::simd::InstructionSet;
@@ -15,6 +17,8 @@ use crate::formula::{MAX_ROW_RESULTS, Map, RowMap};
 #[derive(Clone, Copy)]
 pub struct Span<T> {
     pub instructions: InstructionSet,
+    /// What the operands really point to: `T`, but for [`Loops::halves`].
+    pub dtype: DType,
     pub options: [T; MAX_OPTIONS],
     pub operands: [*mut T; MAX_OPERANDS],
     pub operand_count: usize,
@@ -32,8 +36,8 @@ pub type Loop<T> = unsafe fn(&Span<T>);
 pub struct Loops {
     pub in_f32: Loop<f32>,
     pub in_f64: Loop<f64>,
-    /// Takes a span whose operands all point to bf16 values.
-    pub bf16: Option<Loop<f32>>,
+    /// Takes a span whose operands all point to bf16 values, or all to f16.
+    pub halves: Option<Loop<f32>>,
     /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next.
     pub across: Option<Loop<f32>>,
 }
@@ -42,15 +46,15 @@ impl Loops {
     pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         Self {
             in_f32: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
-            in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, Plain>(),
-            bf16: None,
+            in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, _>(Plain),
+            halves: None,
             across: None,
         }
     }
 
-    pub const fn with_bf16<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>(mut self) -> Self {
+    pub const fn with_halves<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>(mut self) -> Self {
         if !M::RANDOM {
-            self.bf16 = Some(|span| span.instructions.run(Bf16(MapLoop::<M, _, I, O, P>(span, PhantomData))));
+            self.halves = Some(|span| span.instructions.run(OverHalves(MapLoop::<M, _, I, O, P>(span, PhantomData))));
         }
         self
     }
@@ -59,7 +63,7 @@ impl Loops {
         Self {
             in_f32: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
             in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
-            bf16: None,
+            halves: None,
             across: None,
         }
     }
@@ -80,46 +84,58 @@ fn splat_options<V: Vector, const P: usize>(span: &Span<V::Element>) -> [V; P] {
 }
 
 /// How elements are stored. The methods are as safe as [`Vector::load`] and [`Vector::store`].
-trait Format<V: Vector> {
+trait Format<V: Vector>: Copy {
     const BYTES: usize;
 
-    unsafe fn load(start: *const V::Element, index: usize) -> V;
-    unsafe fn store(start: *mut V::Element, index: usize, value: V);
+    unsafe fn load(self, start: *const V::Element, index: usize) -> V;
+    unsafe fn store(self, start: *mut V::Element, index: usize, value: V);
 }
 
+#[derive(Clone, Copy)]
 struct Plain;
 
 impl<V: Vector> Format<V> for Plain {
     const BYTES: usize = size_of::<V::Element>();
 
     #[inline(always)]
-    unsafe fn load(start: *const V::Element, index: usize) -> V {
+    unsafe fn load(self, start: *const V::Element, index: usize) -> V {
         // SAFETY: passed on to the caller.
         unsafe { V::load(start.add(index)) }
     }
 
     #[inline(always)]
-    unsafe fn store(start: *mut V::Element, index: usize, value: V) {
+    unsafe fn store(self, start: *mut V::Element, index: usize, value: V) {
         // SAFETY: passed on to the caller.
         unsafe { value.store(start.add(index)) }
     }
 }
 
-struct Bf16<L>(L);
+/// One loop serves both half types, which spares build time. The compiler splits a short loop in two, and in a long one
+/// the branch costs nothing.
+#[derive(Clone, Copy)]
+struct Half {
+    is_bf16: bool,
+}
 
-impl<V: F32Vector, L> Format<V> for Bf16<L> {
+impl<V: F32Vector> Format<V> for Half {
     const BYTES: usize = 2;
 
     #[inline(always)]
-    unsafe fn load(start: *const f32, index: usize) -> V {
+    unsafe fn load(self, start: *const f32, index: usize) -> V {
         // SAFETY: passed on to the caller.
-        unsafe { V::load_bf16(start.cast::<u16>().add(index)) }
+        unsafe {
+            let from = start.cast::<u16>().add(index);
+            if self.is_bf16 { V::load_bf16(from) } else { V::load_f16(from.cast()) }
+        }
     }
 
     #[inline(always)]
-    unsafe fn store(start: *mut f32, index: usize, value: V) {
+    unsafe fn store(self, start: *mut f32, index: usize, value: V) {
         // SAFETY: passed on to the caller.
-        unsafe { value.store_bf16(start.cast::<u16>().add(index)) }
+        unsafe {
+            let to = start.cast::<u16>().add(index);
+            if self.is_bf16 { value.store_bf16(to) } else { value.store_f16(to.cast()) }
+        }
     }
 }
 
@@ -128,7 +144,7 @@ struct MapLoop<'a, M, T, const I: usize, const O: usize, const P: usize>(&'a Spa
 
 impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> MapLoop<'_, M, T, I, O, P> {
     #[inline(always)]
-    fn over<V: Vector<Element = T>, F: Format<V>>(self) {
+    fn over<V: Vector<Element = T>, F: Format<V>>(self, format: F) {
         let Span { mut operands, columns, rows, row_strides, .. } = *self.0;
         let mut options = splat_options::<V, P>(self.0);
         for _ in 0..rows {
@@ -138,16 +154,16 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
                 unsafe {
                     let mut inputs = [V::from(0.0); I];
                     for i in 0..I {
-                        inputs[i] = F::load(operands[i], index);
+                        inputs[i] = format.load(operands[i], index);
                     }
                     if M::RANDOM
                         && let Some(draw) = options.last_mut()
                     {
-                        *draw = F::load(operands[I + O], index);
+                        *draw = format.load(operands[I + O], index);
                     }
                     let outputs = M::apply(inputs, options);
                     for o in 0..O {
-                        F::store(operands[I + o], index, outputs[o]);
+                        format.store(operands[I + o], index, outputs[o]);
                     }
                 }
                 index += V::LANES;
@@ -162,16 +178,19 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
 impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised for MapLoop<'_, M, f32, I, O, P> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        self.over::<V, Plain>();
+        self.over::<V, _>(Plain);
     }
 }
 
+struct OverHalves<L>(L);
+
 impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
-    for Bf16<MapLoop<'_, M, f32, I, O, P>>
+    for OverHalves<MapLoop<'_, M, f32, I, O, P>>
 {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        self.0.over::<V, Self>();
+        let Self(body @ MapLoop(span, _)) = self;
+        body.over::<V, _>(Half { is_bf16: span.dtype == DType::BF16 });
     }
 }
 

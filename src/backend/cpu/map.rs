@@ -1,6 +1,6 @@
 //! Runs an elementwise kernel, tile by tile.
 
-use candle_core::{DType, Result};
+use candle_core::Result;
 
 use super::draws::{Draws, OVERRUN};
 use super::loops::{Loop, Span};
@@ -12,6 +12,7 @@ use super::vector::MAX_LANES;
 use crate::backend::geometry::{Geometry, Role};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
+use crate::tensor::is_half;
 
 /// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
 const STAGED_TILE: usize = 2048;
@@ -22,14 +23,15 @@ const TRANSPOSED_TILE: (usize, usize) = (128, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
 const PARALLEL_FROM: usize = 32768;
 
-pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Option<Loop<T>>) -> Result<()> {
+pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, halves: Option<Loop<T>>) -> Result<()> {
     let geometry = &job.geometry;
     let instructions = InstructionSet::current()?;
     job.count_launch(0);
     let lies_as = |dtype| geometry.operands.iter().all(|o| o.dtype == dtype && o.column_stride() == 1);
     let long_rows = stays_in_rows(geometry.columns()) || geometry.rows() == 1;
-    let (body, dtype) = match bf16 {
-        Some(body) if long_rows && lies_as(DType::BF16) => (body, DType::BF16),
+    let first_dtype = geometry.operands[0].dtype;
+    let (body, dtype) = match halves {
+        Some(body) if long_rows && is_half(first_dtype) && lies_as(first_dtype) => (body, first_dtype),
         _ => (plain, T::DTYPE),
     };
     let (height, width) = tile_shape(geometry, long_rows, lies_as(dtype) && !job.random);
@@ -43,9 +45,8 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, bf16: Optio
 
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
-        let span = T::span(job, instructions);
-        let mut worker =
-            Worker { job, buffers, body, dtype, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
+        let span = Span { dtype, ..T::span(job, instructions) };
+        let mut worker = Worker { job, buffers, body, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
         for task in tasks {
             let band = task / tiles_per_band;
             let tile = task % tiles_per_band;
@@ -90,8 +91,6 @@ struct Worker<'a, T> {
     job: &'a Job,
     buffers: &'a Buffers<'a>,
     body: Loop<T>,
-    /// What `body` reads and writes.
-    dtype: DType,
     span: Span<T>,
     scratch: Scratch<T>,
     /// The tile that each input's block holds. One value for each channel is the same tile every time.
@@ -117,7 +116,7 @@ impl<T: Compute> Worker<'_, T> {
             let start = self.buffers.address(index, dtype, geometry.row_offset(operand, row) + column * column_stride);
             let tile = Tile { start, dtype, rows, columns, row_stride, column_stride };
             let runs_are_contiguous = if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() };
-            if dtype == self.dtype && runs_are_contiguous {
+            if dtype == self.span.dtype && runs_are_contiguous {
                 self.span.operands[index] = start.cast();
                 self.span.row_strides[index] = row_stride;
                 continue;
@@ -133,7 +132,7 @@ impl<T: Compute> Worker<'_, T> {
         if self.job.random {
             self.draw(row, column, rows, columns);
         }
-        // SAFETY: every operand now points to `runs` contiguous runs of `self.dtype`.
+        // SAFETY: every operand now points to `runs` contiguous runs of `self.span.dtype`.
         unsafe {
             (self.body)(&self.span);
             if run_length > self.span.columns {
@@ -169,7 +168,7 @@ impl<T: Compute> Worker<'_, T> {
     /// its position.
     unsafe fn finish_run(&self, run: usize, count: usize) {
         let span = &self.span;
-        let size = self.dtype.size_in_bytes();
+        let size = self.span.dtype.size_in_bytes();
         let operands = &self.job.geometry.operands;
         let tail = |index: usize| {
             span.operands[index].wrapping_byte_add((run * span.row_strides[index] + span.columns) * size).cast::<u8>()

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use candle_core::{DType, Result, Storage, bail};
+use smallvec::SmallVec;
 
 use crate::backend::geometry::Slot;
 use crate::backend::job::Job;
@@ -33,7 +34,7 @@ impl<'a> Buffers<'a> {
     pub fn new(job: &Job, read: &'a [&Storage], written: &'a mut [StorageMut]) -> Result<Self> {
         let mut starts = [std::ptr::null_mut(); MAX_OPERANDS];
         // One pointer for each buffer: taking a second would invalidate the first.
-        let written: Vec<_> = written.iter_mut().map(StorageMut::host_bytes).collect();
+        let written: SmallVec<[_; 4]> = written.iter_mut().map(StorageMut::host_bytes).collect();
         for (operand, start) in job.geometry.operands.iter().zip(&mut starts) {
             let buffer = match operand.slot {
                 Slot::Read(index) => match read[index] {

@@ -42,7 +42,7 @@ pub use window::run_window;
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;
     match (job.by_rows, job.computes_in_f64()) {
-        (false, false) => map::run(job, &buffers, loops.in_f32, loops.bf16),
+        (false, false) => map::run(job, &buffers, loops.in_f32, loops.halves),
         (false, true) => map::run(job, &buffers, loops.in_f64, None),
         (true, false) => match loops.across.filter(|_| job.geometry.columns() <= across::LONGEST_ROW) {
             Some(body) => across::run(job, &buffers, body),

@@ -5,8 +5,10 @@
 
 use std::sync::LazyLock;
 
+use half::f16;
 use pulp::Simd;
 
+use super::halves;
 use super::vector::{F32Vector, MAX_LANES, Vector, Vectorised};
 use crate::formula::{Bits, F32Lanes, Primitive, Real, math, operators};
 
@@ -15,7 +17,7 @@ pub enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Avx512(pulp::x86::V4),
     #[cfg(target_arch = "x86_64")]
-    Avx2(pulp::x86::V3),
+    Avx2(Avx2),
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
     Portable,
@@ -28,7 +30,7 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             ("avx512", pulp::x86::V4::try_new().map(Self::Avx512)),
             #[cfg(target_arch = "x86_64")]
-            ("avx2", pulp::x86::V3::try_new().map(Self::Avx2)),
+            ("avx2", Avx2::try_new().map(Self::Avx2)),
             #[cfg(target_arch = "aarch64")]
             ("neon", pulp::aarch64::Neon::try_new().map(Self::Neon)),
             ("portable", Some(Self::Portable)),
@@ -102,7 +104,7 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(set) => Simd::vectorize(set, Call(code)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(set) => Simd::vectorize(set, Call(code)),
+            Self::Avx2(set) => set.run(code),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(set) => Simd::vectorize(set, Call(code)),
             Self::Portable => pulp::Scalar.vectorize(Call(code)),
@@ -116,6 +118,28 @@ impl InstructionSet {
         let result = test();
         FORCED.set(None);
         result
+    }
+}
+
+/// Proof that the CPU has all of x86-64-v3. pulp's leaves out F16C.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+#[cfg(target_arch = "x86_64")]
+impl Avx2 {
+    fn try_new() -> Option<Self> {
+        (pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c")).then_some(Self(()))
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn run(self, code: impl Vectorised) {
+        #[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
+        fn with_features(code: impl Vectorised) {
+            code.run::<Floats<pulp::x86::V3>>();
+        }
+        // SAFETY: `try_new` found the features.
+        unsafe { with_features(code) }
     }
 }
 
@@ -411,5 +435,20 @@ impl<S: Simd> F32Vector for Floats<S> {
         let pairs = simd::<S>().or_u32s(rounded.shift_right(16).0, (rounded & 0xffff_0000).1);
         // SAFETY: as for `load_bf16`.
         unsafe { to.cast::<S::u32s>().write_unaligned(pairs) }
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        // SAFETY: passed on to the caller. Both of x86's instruction sets have F16C.
+        unsafe { Self(halves::load_f16(from), halves::load_f16(from.add(S::F32_LANES))) }
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn store_f16(self, to: *mut f16) {
+        // SAFETY: as for `load_f16`.
+        unsafe {
+            halves::store_f16(self.0, to);
+            halves::store_f16(self.1, to.add(S::F32_LANES));
+        }
     }
 }

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use candle_core::DType;
 use half::{bf16, f16};
 
-use super::halves::{NarrowBf16, WidenBf16, narrow_f16, widen_f16};
+use super::halves::{NarrowBf16, NarrowF16, WidenBf16, WidenF16};
 use super::loops::Span;
 use super::simd::InstructionSet;
 use super::transpose;
@@ -40,6 +40,7 @@ pub trait Compute: Pod + Default + From<f32> + Send + Sync {
     fn span(job: &Job, instructions: InstructionSet) -> Span<Self> {
         Span {
             instructions,
+            dtype: Self::DTYPE,
             options: job.options.map(Self::from_f64),
             operands: [std::ptr::null_mut(); MAX_OPERANDS],
             operand_count: job.geometry.operands.len(),
@@ -127,7 +128,9 @@ impl Tile {
         // SAFETY: passed on to the caller. Each arm names the tile's own element type.
         unsafe {
             match self.dtype {
-                DType::F16 if self.suits_slices::<T>() => self.gather_runs(block.cast(), widen_f16),
+                DType::F16 if self.suits_slices::<T>() => {
+                    self.gather_runs(block.cast(), |half, wide| instructions.run(WidenF16(half, wide)));
+                }
                 DType::BF16 if self.suits_slices::<T>() => {
                     self.gather_runs(block.cast(), |half, wide| instructions.run(WidenBf16(half, wide)));
                 }
@@ -159,7 +162,9 @@ impl Tile {
         // SAFETY: as for `gather`.
         unsafe {
             match self.dtype {
-                DType::F16 if self.suits_slices::<T>() => self.scatter_runs(block.cast(), narrow_f16),
+                DType::F16 if self.suits_slices::<T>() => {
+                    self.scatter_runs(block.cast(), |wide, half| instructions.run(NarrowF16(wide, half)));
+                }
                 DType::BF16 if self.suits_slices::<T>() => {
                     self.scatter_runs(block.cast(), |wide, half| instructions.run(NarrowBf16(wide, half)));
                 }

@@ -1,5 +1,7 @@
 //! What the CPU loops ask of a vector of lanes, whatever the instruction set.
 
+use half::f16;
+
 use crate::formula::{F32Lanes, Real};
 
 /// Every vector's lane count divides this.
@@ -106,6 +108,16 @@ pub trait F32Vector: Vector<Element = f32> + F32Lanes {
     /// # Safety
     /// `LANES` values must be writable.
     unsafe fn store_bf16(self, to: *mut u16);
+
+    /// # Safety
+    /// `LANES` values must be readable.
+    unsafe fn load_f16(from: *const f16) -> Self;
+
+    /// Rounds to nearest, ties to even.
+    ///
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store_f16(self, to: *mut f16);
 }
 
 /// Code that is compiled once for each instruction set.
