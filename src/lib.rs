@@ -72,6 +72,7 @@ pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut
 pub mod autograd {
     mod backward;
     mod custom_op;
+    mod dropping;
     mod gradient;
     mod guest;
     pub(crate) mod isolate;
@@ -82,7 +83,6 @@ pub mod autograd {
     mod recompute;
     mod replay;
     mod scope;
-    mod sharing;
     mod staged;
     mod token;
 
@@ -101,7 +101,7 @@ pub mod autograd {
 
 /// Functions of tensors whose gradients go straight to this crate's other ops.
 ///
-/// They are the layers of `torch.nn.functional`, and arithmetic and views that give the values of candle's own. Going back,
+/// They are convolutions, pools, attention and their kin from `torch.nn.functional`, and arithmetic and views that give the values of candle's own. Going back,
 /// each of those would cost a tensor of zeros and a sum.
 ///
 /// # Channels last

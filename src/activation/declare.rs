@@ -78,7 +78,7 @@ pub(super) use forward_by;
 /// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
 /// the two formulas see each option as a variable, and the formulas' number type is `R`. Options for which the
 /// `function_also_takes` block is true are refused by the module alone. `keeps_output` says that `backward` gives the
-/// same from the output as from the input.
+/// same from the output as from the input. `tabulated` is for a long formula with no options: see `Unary::tabulated`.
 macro_rules! elementwise {
     (
         $(#[doc = $doc:literal])*
@@ -88,6 +88,7 @@ macro_rules! elementwise {
         $(check $check:block)?
         $(function_also_takes($given:ident) $also_takes:block)?
         $(keeps_output = $keeps_output:literal;)?
+        $(tabulated = $tabulated:literal;)?
         value($x:ident) $value:block
         backward($input:ident, $grad:ident) $backward:block
     ) => {
@@ -132,8 +133,11 @@ macro_rules! elementwise {
 
             impl $options {
                 pub(super) fn unary(self) -> $crate::ops::Unary {
-                    $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>([$($(self.$required,)+)? $(self.$field),*])
-                        .keeping_output(false $(|| $keeps_output)?)
+                    let options = [$($(self.$required,)+)? $(self.$field),*];
+                    $(if $tabulated {
+                        return $crate::ops::Unary::tabulated::<FormulaOf<$name>, COUNT>(options);
+                    })?
+                    $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>(options).keeping_output(false $(|| $keeps_output)?)
                 }
             }
 

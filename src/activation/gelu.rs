@@ -32,7 +32,7 @@ options! {
 impl GELUOptions {
     fn unary(self) -> Unary {
         match self.approximate {
-            GELUApproximation::None => Unary::new::<ExactGELU, 0>([]),
+            GELUApproximation::None => Unary::tabulated::<ExactGELU, 0>([]),
             GELUApproximation::Tanh => Unary::new::<TanhGELU, 0>([]),
         }
     }
@@ -107,6 +107,7 @@ impl Formula for TanhGELU {
 elementwise! {
     /// [`GELU`], held to at most 10 for the sake of quantisation. It is Hugging Face's `gelu_10`.
     GELU10, gelu_10, GELU10Options {};
+    tabulated = true;
     value(x) { R::select(x.greater(10.0), 10.0, ExactGELU::value(x, [])) }
     backward(x, grad) { R::select(x.greater(10.0), 0.0, ExactGELU::backward(x, grad, [])) }
 }
@@ -130,6 +131,7 @@ fn laplace_score<R: Real>(x: R) -> R {
 elementwise! {
     /// `Φ((x − 0.707107) / 0.282095)`, which MEGA has in its attention.
     Laplace, laplace, LaplaceOptions {};
+    tabulated = true;
     value(x) {
         let score = laplace_score(x);
         let tail = distance(score).scaled_normal_tail() * R::UNSCALE;

@@ -14,6 +14,7 @@ elementwise! {
 elementwise! {
     /// `ln σ(x)`.
     LogSigmoid, logsigmoid, LogSigmoidOptions {};
+    tabulated = true;
     value(x) { -(-x).softplus() }
     backward(x, grad) { grad * (-x).sigmoid() }
 }
@@ -44,6 +45,7 @@ const PURELY_EXPONENTIAL: f64 = -40.0;
 elementwise! {
     /// The square root of [`Softplus`], by which DeepSeek's routers score their experts.
     SqrtSoftplus, sqrt_softplus, SqrtSoftplusOptions {};
+    tabulated = true;
     value(x) { root_of_softplus(x) }
     backward(x, grad) {
         let root = root_of_softplus(x);
@@ -85,6 +87,7 @@ elementwise! {
 elementwise! {
     /// `x · tanh(softplus(x))`.
     Mish, mish, MishOptions {} + inplace;
+    tabulated = true;
     value(x) {
         // The factor is e·(1 − q) below zero and 1 − q above, where q is rational in e and at most 0.4.
         let decay = Decay::of(x);
@@ -114,8 +117,8 @@ elementwise! {
     Tanh, tanh, TanhOptions {};
     value(x) { x.tanh() }
     backward(x, grad) {
-        let decay = Decay::of(x * 2.0);
-        grad * (decay.multiply(R::from(4.0)) / decay.one_plus().square())
+        let decay = Decay::of(x + x);
+        grad * (decay.scaled * (4.0 * R::UNSCALE) / decay.one_plus().square())
     }
 }
 
@@ -139,6 +142,7 @@ const TANHSHRINK: [f64; 13] = [
 elementwise! {
     /// `x − tanh(x)`.
     Tanhshrink, tanhshrink, TanhshrinkOptions {};
+    tabulated = true;
     value(x) {
         // Neither form subtracts two close numbers.
         let series = polynomial(x * x, &TANHSHRINK[1..if R::IS_F64 { 13 } else { 6 }]).mul_add(x * x, TANHSHRINK[0]);

@@ -5,8 +5,7 @@ use std::sync::Mutex;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, MetalStorage};
 use candle_core::{Result, Shape, Storage, Tensor, bail};
 
-use super::sharing::lock;
-use crate::tensor::Fresh;
+use crate::tensor::{Fresh, lock};
 
 /// The most inputs of one of candle's custom ops.
 pub const MAX_PARENTS: usize = 3;

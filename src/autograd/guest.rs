@@ -16,8 +16,7 @@ use candle_core::{Result, Tensor, TensorId, bail};
 use super::custom_op::attach;
 use super::gradient::Gradient;
 use super::pass::Pass;
-use super::sharing::lock;
-use crate::tensor::Fresh;
+use crate::tensor::{Fresh, lock};
 
 thread_local! {
     /// By the address of candle's gradient.

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::{Result, Tensor, bail};
 
+use super::dropping::drop_without_recursion;
 use super::gradient::{Gradient, Terms};
-use super::sharing::{drop_without_recursion, lock};
+use crate::tensor::lock;
 
 /// From the gradient of each output that has one to the terms of the inputs' gradients.
 pub type Backward = dyn Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync;

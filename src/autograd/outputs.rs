@@ -9,8 +9,7 @@ use super::custom_op::attach;
 use super::gradient::Gradient;
 use super::guest::Guest;
 use super::node::{Edge, Producer};
-use super::sharing::lock;
-use crate::tensor::Fresh;
+use crate::tensor::{Fresh, lock};
 
 /// A view is one of candle's ops too, and candle walks and drops a chain of those by recursion.
 const MAX_VIEWS_IN_A_ROW: usize = 16;

@@ -33,6 +33,15 @@ impl Kernel {
         kernel
     }
 
+    /// Like [`Kernel::map_with_halves`], but the CPU looks f16 and bf16 results up. That is faster than a formula of more
+    /// than about 25 instructions.
+    pub const fn tabulated_map<M: Map<1, 1, P>, const P: usize>() -> Self {
+        assert!(P == 0, "a table holds no options");
+        let mut kernel = Self::map_with_halves::<M, 1, 1, P>();
+        kernel.cpu.is_tabulated = true;
+        kernel
+    }
+
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
         assert!(P <= MAX_OPTIONS, "a formula takes at most 12 options");
         Self {

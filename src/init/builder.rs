@@ -1,6 +1,6 @@
 //! Seeded initialisation for any candle model, through a `VarBuilder`.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::init::NormalOrUniform;
@@ -9,6 +9,7 @@ use candle_nn::{Init as Hint, VarBuilder, VarMap};
 
 use super::scheme::{ConstantOptions, Init, NormalOptions, UniformOptions};
 use crate::random::Generator;
+use crate::tensor::lock;
 
 impl Init {
     /// A `VarBuilder` that creates variables in `map`, all drawn from `generator`.
@@ -55,11 +56,11 @@ impl Seeded<'_> {
 
 impl SimpleBackend for Seeded<'_> {
     fn get(&self, shape: Shape, name: &str, hint: Hint, dtype: DType, device: &Device) -> Result<Tensor> {
-        let mut generator = self.generator.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut generator = lock(&self.generator);
         if !self.contains_tensor(name) && dtype.is_float() {
             let variable = self.scheme(hint, &shape).variable(shape.clone(), dtype, device, &mut generator);
             let variable = variable.map_err(|error| error.context(name.to_owned()))?;
-            self.map.data().lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned(), variable);
+            lock(self.map.data()).insert(name.to_owned(), variable);
         }
         self.map.get(shape, name, hint, dtype, device)
     }

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 
 use super::scheme::Init;
 use crate::random::Generator;
-use crate::tensor::{elements, storage_address, with_value};
+use crate::tensor::{elements, storage_address, visit_value, with_value};
 
 thread_local!(static POSTPONED: Cell<Option<Postponed>> = const { Cell::new(None) });
 
@@ -31,12 +31,12 @@ pub fn postponing<T>(build: impl FnOnce() -> T) -> (T, Vec<PostponedDraw>) {
 }
 
 pub fn is_postponing() -> bool {
-    with_postponed(|_| ()).is_some()
+    visit_value(&POSTPONED, |_| ()).is_some()
 }
 
 /// Whether `tensor` waits for a draw, after which any other fill of it must come.
 pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
-    let is_listed = with_postponed(|postponed| postponed.storages.contains(&storage_address(tensor)));
+    let is_listed = visit_value(&POSTPONED, |postponed| postponed.storages.contains(&storage_address(tensor)));
     if is_listed != Some(true) || tensor.elem_count() == 0 {
         return Ok(false);
     }
@@ -46,7 +46,7 @@ pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
 }
 
 pub fn postpone(init: &Init, target: &Tensor, generator: &mut Generator) {
-    with_postponed(|postponed| {
+    visit_value(&POSTPONED, |postponed| {
         postponed.storages.insert(storage_address(target));
         postponed.draws.push(PostponedDraw {
             init: init.clone(),
@@ -54,11 +54,4 @@ pub fn postpone(init: &Init, target: &Tensor, generator: &mut Generator) {
             seed: generator.seed_for_another(),
         });
     });
-}
-
-fn with_postponed<T>(visit: impl FnOnce(&mut Postponed) -> T) -> Option<T> {
-    let mut postponed = POSTPONED.take();
-    let result = postponed.as_mut().map(visit);
-    POSTPONED.set(postponed);
-    result
 }

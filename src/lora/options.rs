@@ -71,7 +71,7 @@ pub enum TargetModules {
     Names(Vec<String>),
     /// A regular expression that matches the whole of each path.
     Regex(String),
-    /// `"all-linear"`: every `Linear` but a language model's `lm_head`.
+    /// `"all-linear"`: every `Linear` but a language model's `lm_head` and the `out_proj` of a `MultiheadAttention`.
     AllLinear,
 }
 

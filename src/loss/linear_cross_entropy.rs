@@ -1,7 +1,7 @@
 //! An output layer and its cross-entropy together, a chunk of samples at a time.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use candle_core::{Result, Tensor, bail};
 
@@ -12,7 +12,7 @@ use crate::backend::{Launch, add_into, add_product_into, concatenate, filled, mu
 use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
 use crate::config::Options;
 use crate::ops::{Wording, check_linear};
-use crate::tensor::{Backend, Fresh, compute_dtype};
+use crate::tensor::{Backend, Fresh, compute_dtype, lock};
 
 const NAME: &str = "linear_cross_entropy";
 /// Each chunk reads the whole weight, which fewer samples would not repay.
@@ -68,7 +68,7 @@ pub fn linear_cross_entropy_with(
     let early = Mutex::new(early);
     op.record(loss, move |grad| {
         // The first backward pass overwrites the early sums, and another computes them again.
-        let early = early.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let early = lock(&early).take();
         let mut terms = Vec::new();
         for (gradient, shape) in head.gradients(early, &grad)?.into_iter().zip(&shapes) {
             let gradient = gradient.map(|gradient| gradient.reshape(shape)).transpose()?;

@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use crate::backend::{Kernel, Launch};
 use crate::formula::{Map, Real};
-use crate::tensor::{Backend, Fresh, elements, with_value};
+use crate::tensor::{Backend, Fresh, elements, visit_value, with_value};
 
 /// Runs `steps` without waiting for a GPU to check values there. The first fault is the error when `steps` returns,
 /// which takes one readback. On the CPU nothing is put off.
@@ -48,7 +48,7 @@ pub fn defer_checks<T>(steps: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Whether a check of values on `device` should go to [`Check::defer`].
 pub fn is_deferred(device: &Device) -> bool {
-    Backend::of(device).is_gpu() && with_scope(|_| ()).is_some()
+    Backend::of(device).is_gpu() && visit_value(&SCOPE, |_| ()).is_some()
 }
 
 /// One kind of check, and how to word its failure.
@@ -65,7 +65,7 @@ pub struct Check {
 impl Check {
     /// Takes scalars on one device. If `failed` is positive and nothing has failed before, `details` are kept.
     pub fn defer(self, failed: &Tensor, details: [&Tensor; 2]) -> Result<()> {
-        match with_scope(|scope| scope.record(self, failed, details)) {
+        match visit_value(&SCOPE, |scope| scope.record(self, failed, details)) {
             Some(result) => result,
             None => bail!("{}: a check can be put off only within `defer_checks`", self.op),
         }
@@ -73,13 +73,6 @@ impl Check {
 }
 
 thread_local!(static SCOPE: Cell<Option<Scope>> = const { Cell::new(None) });
-
-fn with_scope<T>(visit: impl FnOnce(&mut Scope) -> T) -> Option<T> {
-    let mut scope = SCOPE.take()?;
-    let result = visit(&mut scope);
-    SCOPE.set(Some(scope));
-    Some(result)
-}
 
 #[derive(Default)]
 struct Scope {

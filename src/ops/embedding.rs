@@ -69,7 +69,8 @@ impl Lookup {
         const CLEAR: Kernel = Kernel::map::<Clear, _, _, _>();
         let sums = rows.sums(grad)?;
         if self.scale_grad_by_freq {
-            let [] = Launch::new(NAME, &MEAN, &sums).update(&sums)?.read(&rows.uses(sums.dtype())?)?.run()?;
+            let uses = rows.uses(sums.dtype())?;
+            let [] = Launch::new(NAME, &MEAN, &sums).update(&sums)?.read(&uses)?.run()?;
         }
         if let Some(row) = self.padding_idx.and_then(|index| padding_row(index, rows.count)) {
             let padding = sums.narrow(0, row, 1)?;

@@ -30,7 +30,8 @@ pub static LOG_SOFTMAX: RowFunction = RowFunction {
 impl RowFunction {
     pub fn apply(&'static self, name: &'static str, x: &Tensor, dim: isize, sign: f64) -> Result<Tensor> {
         let dim = resolve_dim(name, x, dim)?;
-        let [y] = Launch::new(name, &self.forward, x).along(dim)?.options(&[sign]).read(x)?.write(x.dtype()).run()?;
+        let options = [sign];
+        let [y] = Launch::new(name, &self.forward, x).along(dim)?.options(&options).read(x)?.write(x.dtype()).run()?;
 
         let backward = move |kernel, kept: &Tensor, grad: Gradient| {
             let options = [sign];

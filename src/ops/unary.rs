@@ -23,6 +23,13 @@ impl UnaryKernels {
         ];
         Self { name: F::NAME, derivatives }
     }
+
+    /// For a long formula with no options, whose values in half types are then looked up.
+    pub const fn tabulated<F: Formula<N>, const N: usize>() -> Self {
+        let mut kernels = Self::of::<F, N, false>();
+        kernels.derivatives[0] = Kernel::tabulated_map::<Derivative<F, 0, false>, N>();
+        kernels
+    }
 }
 
 /// One application of a formula: its options, and the key from which it draws.
@@ -38,6 +45,11 @@ pub struct Unary {
 impl Unary {
     pub fn new<F: Formula<N>, const N: usize>(options: [f64; N]) -> Self {
         Self::with_kernels(const { &UnaryKernels::of::<F, N, false>() }, &options, 0)
+    }
+
+    /// See [`UnaryKernels::tabulated`].
+    pub(crate) fn tabulated<F: Formula<N>, const N: usize>(options: [f64; N]) -> Self {
+        Self::with_kernels(const { &UnaryKernels::tabulated::<F, N>() }, &options, 0)
     }
 
     pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], noise_key: u64) -> Self {

@@ -100,15 +100,17 @@ pub fn zeros_on_host(dims: &[usize], dtype: DType) -> Result<Tensor> {
 #[cfg(feature = "metal")]
 fn shared_zero(device: &candle_core::MetalDevice) -> Result<candle_core::MetalStorage> {
     use std::collections::hash_map::{Entry, HashMap};
-    use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+    use std::sync::{Arc, LazyLock, Mutex};
 
     use candle_core::metal_backend::DeviceId;
     use candle_metal_kernels::metal::Buffer;
 
+    use super::locking::lock;
+
     // Not the storages, which would keep their devices alive.
     static BUFFERS: LazyLock<Mutex<HashMap<DeviceId, Arc<Buffer>>>> = LazyLock::new(Mutex::default);
 
-    let buffer = match BUFFERS.lock().unwrap_or_else(PoisonError::into_inner).entry(device.id()) {
+    let buffer = match lock(&BUFFERS).entry(device.id()) {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(room) => room.insert(device.new_buffer_with_data(&[0f32])?).clone(),
     };

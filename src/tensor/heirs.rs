@@ -1,12 +1,13 @@
 //! Follows parameters to the new variables that casting, moving or unfreezing puts in their place.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use candle_core::backprop::GradStore;
 use candle_core::{Tensor, TensorId};
 
 use super::identity::storage_address;
+use super::locking::lock;
 
 /// A program may cast a clone of its model at every step, so the oldest heirs are forgotten.
 const HEIRS_PER_PARAMETER: usize = 8;
@@ -48,12 +49,8 @@ struct Family {
     most_heirs: usize,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn all_families() -> Vec<Arc<Mutex<Family>>> {
-    locked(&WATCHES).iter().filter_map(Weak::upgrade).collect()
+    lock(&WATCHES).iter().filter_map(Weak::upgrade).collect()
 }
 
 impl Watch {
@@ -66,7 +63,7 @@ impl Watch {
             most_heirs: HEIRS_PER_PARAMETER * (variables.len() + frozen.len()),
             variables,
         }));
-        let mut watches = locked(&WATCHES);
+        let mut watches = lock(&WATCHES);
         watches.retain(|watch| watch.strong_count() > 0);
         watches.push(Arc::downgrade(&family));
         Self(family)
@@ -75,13 +72,13 @@ impl Watch {
     /// Whether `tensor` lies in the storage of a watched variable.
     pub fn has_storage_of(&self, tensor: &Tensor) -> bool {
         let address = storage_address(tensor);
-        locked(&self.0).by_storage.contains_key(&address)
+        lock(&self.0).by_storage.contains_key(&address)
     }
 
     /// The heirs that got a gradient in the place of a watched parameter. One that was frozen at first doesn't count if
     /// another watcher of the same kind has taken it on.
     pub fn usurpers(&self, gradients: &GradStore) -> Vec<Heir> {
-        let family = locked(&self.0);
+        let family = lock(&self.0);
         let is_passed_over = |index: usize| gradients.get(&family.variables[index]).is_none();
         let reached = family.heirs.iter().filter(|heir| heir.is_variable && gradients.get_id(heir.id).is_some());
         let mut heirs = Vec::from_iter(reached.filter(|heir| heir.of.is_none_or(is_passed_over)).cloned());
@@ -96,7 +93,7 @@ impl Watch {
 /// Whether any watcher of this kind has a variable in `storage`. It locks each family, so the caller must hold none.
 fn is_watched_by(watcher: Watcher, storage: usize) -> bool {
     all_families().iter().any(|family| {
-        let family = locked(family);
+        let family = lock(family);
         family.watcher == watcher && family.by_storage.contains_key(&storage)
     })
 }
@@ -106,7 +103,7 @@ pub fn record_heir(path: &str, old: &Tensor, new: &Tensor) {
     let old_storage = storage_address(old);
     let storage = storage_address(new);
     for family in all_families() {
-        let mut family = locked(&family);
+        let mut family = lock(&family);
         let of = match (family.by_storage.get(&old_storage), family.by_id.get(&old.id())) {
             (Some(_), _) if storage == old_storage => continue,
             (Some(&index), _) => Some(index),

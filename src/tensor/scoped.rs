@@ -28,3 +28,11 @@ pub fn with_value<V, T>(slot: &'static LocalKey<Cell<V>>, value: V, work: impl F
     let result = work();
     (result, restore.swap_back().expect("nothing else swaps it"))
 }
+
+/// Calls `visit` on what `slot` holds, if it holds anything. The slot is empty meanwhile.
+pub fn visit_value<V, T>(slot: &'static LocalKey<Cell<Option<V>>>, visit: impl FnOnce(&mut V) -> T) -> Option<T> {
+    let mut value = slot.take()?;
+    let result = visit(&mut value);
+    slot.set(Some(value));
+    Some(result)
+}

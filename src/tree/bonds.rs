@@ -5,10 +5,10 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::config::listing;
-use crate::tensor::{Named, ties};
+use crate::tensor::{Named, lock, ties};
 
 type Bond = Arc<TieFacts>;
 
@@ -45,7 +45,7 @@ pub struct Holder<'a> {
 
 impl Holder<'_> {
     fn all(&self) -> MutexGuard<'_, Vec<(String, Bond)>> {
-        self.bonds.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.bonds.0)
     }
 
     fn read<T>(&self, look: impl FnOnce(&Bond) -> T) -> Option<T> {

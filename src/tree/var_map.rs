@@ -1,17 +1,16 @@
 //! Any model built on a `VarMap`, as a flat layer.
 
-use std::sync::PoisonError;
-
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarMap;
 
 use super::derive::Field;
 use super::layer::{Layer, Visitor, VisitorMut};
 use super::node::FieldKind;
+use crate::tensor::lock;
 
 /// Sorted by name, because the map keeps no order.
 fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
-    let variables = map.data().lock().unwrap_or_else(PoisonError::into_inner);
+    let variables = lock(map.data());
     let kind = |name: &str| match name.rsplit('.').next() {
         Some("running_mean" | "running_var") => FieldKind::Buffer,
         _ => FieldKind::Parameter,

@@ -1,6 +1,7 @@
 """PyTorch's answers for cases such as those of tests/data/vision.json. tests/common/vision.rs takes the same steps.
 
-Usage: vision.py COUNT FILE, which writes that many random cases, with their answers, for the test `vision::random_cases`.
+Usage: vision.py COUNT FILE, which writes that many random cases, with their answers, for the test
+`vision::pytorch::random_cases`.
 """
 
 import json

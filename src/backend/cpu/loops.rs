@@ -11,6 +11,9 @@ use super::vector::{F32Vector, Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::{MAX_ROW_RESULTS, Map, RowMap};
 
+/// The bits of a formula's result in a half type, for the bits of each input.
+pub type Table = [u16; 1 << u16::BITS];
+
 /// Rows of contiguous operands, which a loop can run over as they are.
 ///
 /// For an elementwise loop, their length is a multiple of `MAX_LANES`, and the draws follow the outputs.
@@ -19,6 +22,8 @@ pub struct Span<T> {
     pub instructions: InstructionSet,
     /// What the operands really point to: `T`, but for [`Loops::halves`].
     pub dtype: DType,
+    /// The results, for the loop that looks them up.
+    pub table: Option<&'static Table>,
     pub options: [T; MAX_OPTIONS],
     pub operands: [*mut T; MAX_OPERANDS],
     pub operand_count: usize,
@@ -38,6 +43,8 @@ pub struct Loops {
     pub in_f64: Loop<f64>,
     /// Takes a span whose operands all point to bf16 values, or all to f16.
     pub halves: Option<Loop<f32>>,
+    /// Whether a [`Table`] of the results of `halves` stands in for it.
+    pub is_tabulated: bool,
     /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next.
     pub across: Option<Loop<f32>>,
 }
@@ -48,6 +55,7 @@ impl Loops {
             in_f32: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
             in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, _>(Plain),
             halves: None,
+            is_tabulated: false,
             across: None,
         }
     }
@@ -64,6 +72,7 @@ impl Loops {
             in_f32: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
             in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
             halves: None,
+            is_tabulated: false,
             across: None,
         }
     }

@@ -1,14 +1,14 @@
 //! Runs an elementwise kernel, tile by tile.
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 
 use super::draws::{Draws, OVERRUN};
-use super::loops::{Loop, Span};
+use super::loops::{Loop, Loops, Span, Table};
 use super::memory::Buffers;
 use super::simd::InstructionSet;
 use super::stage::{CACHE_LINE, Compute, Scratch, Tile};
-use super::threads;
 use super::vector::MAX_LANES;
+use super::{table, threads};
 use crate::backend::geometry::{Geometry, Role};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
@@ -19,22 +19,40 @@ const STAGED_TILE: usize = 2048;
 /// The elements in a tile that is used where it lies.
 const DIRECT_TILE: usize = 8192;
 /// The rows and columns of a tile of a transposed operand.
-const TRANSPOSED_TILE: (usize, usize) = (128, 128);
+const TRANSPOSED_TILE: (usize, usize) = (64, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
 const PARALLEL_FROM: usize = 32768;
 
-pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, halves: Option<Loop<T>>) -> Result<()> {
+pub fn run_in_f64(job: &Job, buffers: &Buffers, loops: &Loops) -> Result<()> {
+    run(job, buffers, loops.in_f64, DType::F64, None)
+}
+
+pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops) -> Result<()> {
+    let geometry = &job.geometry;
+    let dtype = geometry.operands[0].dtype;
+    let is_direct = is_half(dtype) && has_long_rows(geometry) && lies_as(geometry, dtype);
+    match loops.halves.filter(|_| is_direct) {
+        Some(body) if loops.is_tabulated => {
+            let table = table::of(body, dtype, InstructionSet::current()?);
+            run(job, buffers, table::look_up, dtype, Some(table))
+        }
+        Some(body) => run(job, buffers, body, dtype, None),
+        None => run(job, buffers, loops.in_f32, DType::F32, None),
+    }
+}
+
+/// `body` reads and writes `dtype`.
+fn run<T: Compute>(
+    job: &Job,
+    buffers: &Buffers,
+    body: Loop<T>,
+    dtype: DType,
+    table: Option<&'static Table>,
+) -> Result<()> {
     let geometry = &job.geometry;
     let instructions = InstructionSet::current()?;
     job.count_launch(0);
-    let lies_as = |dtype| geometry.operands.iter().all(|o| o.dtype == dtype && o.column_stride() == 1);
-    let long_rows = stays_in_rows(geometry.columns()) || geometry.rows() == 1;
-    let first_dtype = geometry.operands[0].dtype;
-    let (body, dtype) = match halves {
-        Some(body) if long_rows && is_half(first_dtype) && lies_as(first_dtype) => (body, first_dtype),
-        _ => (plain, T::DTYPE),
-    };
-    let (height, width) = tile_shape(geometry, long_rows, lies_as(dtype) && !job.random);
+    let (height, width) = tile_shape(geometry, lies_as(geometry, dtype) && !job.random);
 
     let plane = geometry.rows_per_plane();
     let columns = geometry.columns();
@@ -45,7 +63,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, plain: Loop<T>, halves: Opt
 
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
-        let span = Span { dtype, ..T::span(job, instructions) };
+        let span = Span { dtype, table, ..T::span(job, instructions) };
         let mut worker = Worker { job, buffers, body, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
         for task in tasks {
             let band = task / tiles_per_band;
@@ -75,11 +93,20 @@ fn stays_in_rows(columns: usize) -> bool {
     columns >= 8 * MAX_LANES || columns.is_multiple_of(MAX_LANES)
 }
 
-fn tile_shape(geometry: &Geometry, long_rows: bool, direct: bool) -> (usize, usize) {
+fn has_long_rows(geometry: &Geometry) -> bool {
+    stays_in_rows(geometry.columns()) || geometry.rows() == 1
+}
+
+/// Whether every operand has contiguous rows of `dtype`.
+fn lies_as(geometry: &Geometry, dtype: DType) -> bool {
+    geometry.operands.iter().all(|operand| operand.dtype == dtype && operand.column_stride() == 1)
+}
+
+fn tile_shape(geometry: &Geometry, direct: bool) -> (usize, usize) {
     let transposed = geometry.operands.iter().any(|o| (1..o.column_stride()).contains(&o.row_stride()));
     if transposed {
         TRANSPOSED_TILE
-    } else if long_rows {
+    } else if has_long_rows(geometry) {
         let elements = if direct { DIRECT_TILE } else { STAGED_TILE };
         ((elements / geometry.columns()).max(1), elements)
     } else {

@@ -85,36 +85,49 @@ pub struct Product<'a, O> {
 impl<O: Offsets> Vectorised for Product<'_, O> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        if self.columns > V::LANES { self.run_tiles::<V, 2>() } else { self.run_tiles::<V, 1>() }
+        self.run_by::<V>(
+            #[inline(always)]
+            |left, right, sum| left.mul_add(right, sum),
+        );
     }
 }
 
 impl<O: Offsets> Product<'_, O> {
+    /// With another `mul_add(left, right, sum)` than that of f32.
     #[inline(always)]
-    fn run_tiles<V: F32Vector, const VECTORS: usize>(&self) {
+    pub fn run_by<V: F32Vector>(&self, mul_add: impl Fn(V, V, V) -> V + Copy) {
+        if self.columns > V::LANES { self.run_tiles::<V, 2>(mul_add) } else { self.run_tiles::<V, 1>(mul_add) }
+    }
+
+    #[inline(always)]
+    fn run_tiles<V: F32Vector, const VECTORS: usize>(&self, mul_add: impl Fn(V, V, V) -> V + Copy) {
         const ROWS_IN_A_SHORT_TILE: usize = 4;
         let mut first = 0;
         while first < self.rows.count() {
             // Two short tiles waste nothing on eight rows, which is what many powers of two leave.
             if matches!(self.rows.count() - first, 1..=4 | 7 | 8) {
-                self.tile::<V, ROWS_IN_A_SHORT_TILE, VECTORS>(first);
+                self.tile::<V, ROWS_IN_A_SHORT_TILE, VECTORS>(first, mul_add);
                 first += ROWS_IN_A_SHORT_TILE;
             } else {
-                self.tile::<V, ROWS_IN_A_TILE, VECTORS>(first);
+                self.tile::<V, ROWS_IN_A_TILE, VECTORS>(first, mul_add);
                 first += ROWS_IN_A_TILE;
             }
         }
     }
 
     #[inline(always)]
-    fn tile<V: F32Vector, const ROWS: usize, const VECTORS: usize>(&self, first: usize) {
+    fn tile<V: F32Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        first: usize,
+        mul_add: impl Fn(V, V, V) -> V,
+    ) {
         let last = self.rows.count() - 1;
         // A tile that reaches past the last row computes that one again.
         let mut left = [self.left; ROWS];
         for row in 0..ROWS {
             left[row] = self.left.wrapping_add(self.rows.offset(last.min(first + row)));
         }
-        let sums = self.sums::<V, ROWS, VECTORS>(left);
+        let sums = self.sums::<V, ROWS, VECTORS>(left, mul_add);
         // Constant indices keep the sums in registers.
         for row in 0..ROWS {
             if first + row <= last {
@@ -127,6 +140,7 @@ impl<O: Offsets> Product<'_, O> {
     fn sums<V: F32Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         left: [*const f32; ROWS],
+        mul_add: impl Fn(V, V, V) -> V,
     ) -> [[V; VECTORS]; ROWS] {
         let mut sums = [[V::from(0.0); VECTORS]; ROWS];
         let mut strip = self.strip;
@@ -141,7 +155,7 @@ impl<O: Offsets> Product<'_, O> {
                 for row in 0..ROWS {
                     let factor = V::splat(left[row].add(term).read());
                     for vector in 0..VECTORS {
-                        sums[row][vector] = factor.mul_add(right[vector], sums[row][vector]);
+                        sums[row][vector] = mul_add(factor, right[vector], sums[row][vector]);
                     }
                 }
             }

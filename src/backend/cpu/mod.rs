@@ -19,6 +19,7 @@ mod pick;
 mod rows;
 mod simd;
 mod stage;
+mod table;
 mod threads;
 mod transpose;
 mod vector;
@@ -42,8 +43,8 @@ pub use window::run_window;
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;
     match (job.by_rows, job.computes_in_f64()) {
-        (false, false) => map::run(job, &buffers, loops.in_f32, loops.halves),
-        (false, true) => map::run(job, &buffers, loops.in_f64, None),
+        (false, false) => map::run_in_f32(job, &buffers, loops),
+        (false, true) => map::run_in_f64(job, &buffers, loops),
         (true, false) => match loops.across.filter(|_| job.geometry.columns() <= across::LONGEST_ROW) {
             Some(body) => across::run(job, &buffers, body),
             None => rows::run(job, &buffers, loops.in_f32),

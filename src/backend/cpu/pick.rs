@@ -1,13 +1,13 @@
 //! Reads or writes one element of each row of a contiguous tensor.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use candle_core::{DType, Device, Result, Tensor, WithDType};
 
 use super::threads;
 use crate::tensor::bytes::{with_bytes, with_bytes_mut};
-use crate::tensor::count;
+use crate::tensor::{count, lock};
 
 const ROWS_IN_A_TASK: usize = 4096;
 
@@ -89,7 +89,7 @@ impl Picker {
             threads::spread("pick", parts.len(), true, &|tasks| {
                 for task in tasks {
                     let (indices, output) = &parts[task];
-                    work(task * blocks_in_a_task, indices, &mut output.lock().unwrap_or_else(PoisonError::into_inner));
+                    work(task * blocks_in_a_task, indices, &mut lock(output));
                 }
             })
         })

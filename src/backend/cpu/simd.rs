@@ -150,19 +150,23 @@ thread_local!(static FORCED: std::cell::Cell<Option<InstructionSet>> = const { s
 #[cfg_attr(optimised, inline(always))]
 fn simd<S: Simd>() -> S {
     const { assert!(size_of::<S>() == 0) };
-    // SAFETY: the token has no bytes, and the types below are made only by `InstructionSet::run`, which had one.
+    // SAFETY: the token has no bytes, and the types below are used only where the CPU was found to have `S`.
     unsafe { std::mem::zeroed() }
 }
 
 // Each type is two registers: their interleaved instructions hide the latency of a long formula.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Floats<S: Simd>(S::f32s, S::f32s);
+pub struct Floats<S: Simd>(S::f32s, S::f32s);
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Words<S: Simd>(S::u32s, S::u32s);
+pub struct Words<S: Simd>(S::u32s, S::u32s);
 #[derive(Clone, Copy)]
-struct Mask<S: Simd>(S::m32s, S::m32s);
+pub struct Mask<S: Simd>(S::m32s, S::m32s);
+
+/// For code that only a CPU with AVX-512 reaches.
+#[cfg(target_arch = "x86_64")]
+pub type Avx512Floats = Floats<pulp::x86::V4>;
 
 /// Applies one of pulp's operations to both registers.
 macro_rules! both {

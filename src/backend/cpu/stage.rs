@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use super::halves::{NarrowBf16, NarrowF16, WidenBf16, WidenF16};
 use super::loops::Span;
 use super::simd::InstructionSet;
-use super::transpose;
+use super::transpose::Transposition;
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
 
@@ -38,12 +38,18 @@ pub trait Compute: Pod + Default + From<f32> + Send + Sync {
 
     /// A span with the job's options and no operands yet.
     fn span(job: &Job, instructions: InstructionSet) -> Span<Self> {
+        let options = job.options.map(Self::from_f64);
+        Span { options, operand_count: job.geometry.operands.len(), ..Self::empty_span(instructions) }
+    }
+
+    fn empty_span(instructions: InstructionSet) -> Span<Self> {
         Span {
             instructions,
             dtype: Self::DTYPE,
-            options: job.options.map(Self::from_f64),
+            table: None,
+            options: Default::default(),
             operands: [std::ptr::null_mut(); MAX_OPERANDS],
-            operand_count: job.geometry.operands.len(),
+            operand_count: 0,
             columns: 0,
             rows: 1,
             row_strides: [0; MAX_OPERANDS],
@@ -140,7 +146,8 @@ impl Tile {
                     self.gather_runs(block.cast(), |from, to| _ = to.write_copy_of_slice(from));
                 }
                 DType::F32 if T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1 => {
-                    transpose::gather(self.start.cast(), self.column_stride, block.cast(), self.rows, self.columns);
+                    let Self { start, rows, columns, column_stride: stride, .. } = self;
+                    Transposition { from: start.cast(), stride, to: block.cast(), rows, columns }.run(instructions);
                 }
                 DType::F32 => self.each(block, |from: *mut f32, to| to.write(from.read().into())),
                 DType::F64 => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),

@@ -1,44 +1,92 @@
 //! Copies a column-major tile of f32 into a row-major block.
 
-/// How many of the source's runs are read side by side. Each step then fills half a cache line of four rows.
-const RUNS: usize = 8;
+use super::simd::InstructionSet;
 
-/// # Safety
-/// `from` must hold `columns` runs of `rows` values, `stride` apart, and `to` must have room for them all.
-pub unsafe fn gather(from: *const f32, stride: usize, to: *mut f32, rows: usize, columns: usize) {
-    let whole_rows = rows - rows % 4;
-    let whole_columns = columns - columns % RUNS;
-    // SAFETY: every row and column below is within the tile.
-    unsafe {
-        for left in (0..whole_columns).step_by(RUNS) {
-            for row in (0..whole_rows).step_by(4) {
-                for column in [left, left + 4] {
-                    let quad = [0, 1, 2, 3].map(|i| from.add((column + i) * stride + row).cast::<[f32; 4]>().read());
-                    for (i, values) in transpose(quad).into_iter().enumerate() {
-                        to.add((row + i) * columns + column).cast::<[f32; 4]>().write(values);
+/// The rows of the patch that is moved at a time.
+const HEIGHT: usize = 4;
+/// Its columns, which are as many runs of the source, read side by side. More would crowd each other out of the cache.
+const WIDTH: usize = 8;
+
+/// `columns` runs of `rows` values, `stride` apart, and the block that takes them.
+#[derive(Clone, Copy)]
+pub struct Transposition {
+    pub from: *const f32,
+    pub stride: usize,
+    pub to: *mut f32,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Transposition {
+    /// # Safety
+    /// The runs must be readable, and the block must have room for them all.
+    pub unsafe fn run(self, instructions: InstructionSet) {
+        // SAFETY: passed on to the caller. Both of x86's sets include AVX.
+        unsafe {
+            match instructions {
+                #[cfg(target_arch = "x86_64")]
+                InstructionSet::Avx512(_) | InstructionSet::Avx2(_) => self.run_with_avx(),
+                _ => self.by_patches(transpose),
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx")]
+    unsafe fn run_with_avx(self) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.by_patches(|columns| transpose_with_avx(columns)) }
+    }
+
+    #[inline(always)]
+    unsafe fn by_patches(self, transpose: impl Fn([Column; WIDTH]) -> [Row; HEIGHT]) {
+        let Self { from, stride, to, rows, columns } = self;
+        let whole_rows = rows - rows % HEIGHT;
+        let whole_columns = columns - columns % WIDTH;
+        // SAFETY: every row and column below is within the tile.
+        unsafe {
+            for left in (0..whole_columns).step_by(WIDTH) {
+                for top in (0..whole_rows).step_by(HEIGHT) {
+                    let mut patch = [[0.0; HEIGHT]; WIDTH];
+                    for column in 0..WIDTH {
+                        patch[column] = from.add((left + column) * stride + top).cast::<Column>().read();
+                    }
+                    let patch = transpose(patch);
+                    for row in 0..HEIGHT {
+                        to.add((top + row) * columns + left).cast::<Row>().write(patch[row]);
                     }
                 }
             }
-        }
-        for column in 0..columns {
-            for row in if column < whole_columns { whole_rows } else { 0 }..rows {
-                to.add(row * columns + column).write(from.add(column * stride + row).read());
+            for column in 0..columns {
+                let first_row = if column < whole_columns { whole_rows } else { 0 };
+                for row in first_row..rows {
+                    to.add(row * columns + column).write(from.add(column * stride + row).read());
+                }
             }
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+type Column = [f32; HEIGHT];
+type Row = [f32; WIDTH];
+
 #[inline(always)]
-fn transpose(quad: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
-    let [mut a, mut b, mut c, mut d] = bytemuck::cast(quad);
-    // SAFETY: every x86-64 has SSE.
-    unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
-    bytemuck::cast([a, b, c, d])
+fn transpose(columns: [Column; WIDTH]) -> [Row; HEIGHT] {
+    [0, 1, 2, 3].map(|row| columns.map(|column| column[row]))
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-#[inline(always)]
-fn transpose(quad: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
-    [0, 1, 2, 3].map(|row| quad.map(|column| column[row]))
+/// Each half of a register takes part in a transposition of four by four.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+#[inline]
+fn transpose_with_avx(columns: [Column; WIDTH]) -> [Row; HEIGHT] {
+    use std::arch::x86_64::{_mm256_set_m128, _mm256_unpackhi_ps, _mm256_unpacklo_ps};
+
+    use bytemuck::cast;
+
+    let register = |column: usize| _mm256_set_m128(cast(columns[column + HEIGHT]), cast(columns[column]));
+    let interleave = |first, second| [_mm256_unpacklo_ps(first, second), _mm256_unpackhi_ps(first, second)];
+    let [even_top, even_bottom] = interleave(register(0), register(2));
+    let [odd_top, odd_bottom] = interleave(register(1), register(3));
+    cast([interleave(even_top, odd_top), interleave(even_bottom, odd_bottom)])
 }

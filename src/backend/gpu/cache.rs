@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use candle_core::Result;
+
+use crate::tensor::lock;
 
 /// Compiled kernels. Each is built once, however many threads ask, and building one holds up no other.
 pub struct Cache<K, V>(LazyLock<Mutex<HashMap<K, Entry<V>>>>);
@@ -18,8 +20,8 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
 
     /// A failure is not remembered.
     pub fn get_or_build(&self, key: K, build: impl FnOnce() -> Result<V>) -> Result<V> {
-        let entry = self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone();
-        let mut entry = entry.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = lock(&self.0).entry(key).or_default().clone();
+        let mut entry = lock(&entry);
         match &*entry {
             Some(kernel) => Ok(kernel.clone()),
             None => Ok(entry.insert(build()?).clone()),

@@ -73,6 +73,18 @@ fn every_instruction_set_agrees_on_every_half() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_half_that_is_looked_up_is_the_one_that_is_computed() -> Result<()> {
+    let halves = Tensor::from_iter((0..=u16::MAX).map(half::f16::from_bits), CPU)?;
+    let brains = Tensor::from_iter((0..=u16::MAX).map(half::bf16::from_bits), CPU)?;
+    for x in [halves, brains] {
+        let looked_up = gelu(&x, GELUOptions::default())?;
+        let computed = gelu(&x.to_dtype(DType::F32)?, GELUOptions::default())?.to_dtype(x.dtype())?;
+        check_close(&values(&looked_up), &values(&computed), 0.0, 0.0)?;
+    }
+    Ok(())
+}
+
 #[cfg(not(feature = "cuda"))]
 #[test]
 fn a_gpu_tensor_names_the_missing_feature() {

@@ -83,6 +83,10 @@ fn every_pair_of_layouts_is_exact() -> Result<()> {
     for first in LAYOUTS {
         for second in LAYOUTS {
             check([53, 19, 37], [first, second], DType::F32)?;
+            let a = first.store(&integers(&[53, 19], 0, DType::BF16)?)?;
+            let b = second.store(&integers(&[19, 37], 1, DType::BF16)?)?;
+            let expected = exact(&a, &b, &Tensor::new(0f32, CPU)?)?;
+            assert_eq!(values(&unrounded_product(&a, &b, None)?), expected, "bf16, {first:?} and {second:?}");
         }
     }
     Ok(())

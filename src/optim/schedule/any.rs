@@ -21,7 +21,7 @@ const INERT: &[Inert] = &[
 ];
 
 tagged! {
-    /// The options of any of PyTorch's schedulers.
+    /// The options of any of the schedulers.
     Curve: Rate, "schedule", INERT;
     Constant(ConstantRateOptions) = "constant",
     StepLR(StepLROptions) = "step_lr",

@@ -147,7 +147,7 @@ impl<'a> Worker<'a> {
             }
             let Some(sum) = &self.pass.by_query else { continue };
             for strip in &self.strips[..strip_count] {
-                self.spare.transpose(&strip.by_query);
+                self.spare.transpose(&strip.by_query, self.pass.operands.instructions);
                 self.spare.scale(job.scale as f32);
                 // SAFETY: passed on to the caller.
                 unsafe { self.spare.add_to(sum.matrix(head).with_rows(strip.queries.clone())) };
@@ -174,11 +174,11 @@ impl<'a> Worker<'a> {
             }
             strip.scaled_query.rows.scale(job.scale as f32);
             for BothWays { rows, columns } in [&mut strip.scaled_query, &mut strip.grad] {
-                columns.transpose(rows);
+                columns.transpose(rows, instructions);
             }
             // The weights' block is free until the first tile.
             let output = &mut self.weights;
-            output.transpose(&self.spare);
+            output.transpose(&self.spare, instructions);
             instructions.run(DotColumns { left: output, right: &strip.grad.columns, dots: mean_gradient });
             strip.by_query.resize(job.size(), queries.len()).fill(0.0);
             strip.queries = queries;

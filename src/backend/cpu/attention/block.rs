@@ -6,7 +6,7 @@ use crate::backend::cpu::draws::OVERRUN;
 use crate::backend::cpu::microkernel::{Product, Start, Steps};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{CACHE_LINE, Tile};
-use crate::backend::cpu::transpose;
+use crate::backend::cpu::transpose::Transposition;
 
 /// A row-major matrix that starts on a cache line. Whole vectors may reach past its end, by up to [`OVERRUN`].
 #[derive(Default)]
@@ -67,10 +67,13 @@ impl Block {
     }
 
     /// Makes this the transpose of `other`.
-    pub fn transpose(&mut self, other: &Self) {
+    pub fn transpose(&mut self, other: &Self, instructions: InstructionSet) {
         let to = self.resize(other.columns, other.rows).as_mut_ptr();
+        let from = other.values().as_ptr();
         // SAFETY: both blocks have that many values.
-        unsafe { transpose::gather(other.values().as_ptr(), other.columns, to, other.columns, other.rows) };
+        unsafe {
+            Transposition { from, stride: other.columns, to, rows: self.rows, columns: self.columns }.run(instructions)
+        };
     }
 
     pub fn scale(&mut self, factor: f32) {

@@ -119,7 +119,7 @@ impl<'a> Worker<'a> {
             // SAFETY: it is a part of one of the query's matrices.
             unsafe { self.by_query.load(self.operands.query.matrix(head).with_rows(queries.clone()), instructions) };
             self.by_query.scale(job.scale as f32);
-            strip.scaled_query.transpose(&self.by_query);
+            strip.scaled_query.transpose(&self.by_query, instructions);
             strip.sums.resize(job.value_size(), queries.len()).fill(0.0);
             strip.running = Running::START;
             strip.queries = queries;
@@ -133,7 +133,7 @@ impl<'a> Worker<'a> {
         let instructions = self.operands.instructions;
         for (Strip { sums, running, .. }, queries) in self.strips.iter_mut().zip(strips(chunk)) {
             let mut shares = running.total.map(|total| share_of(f64::from(total)) as f32);
-            self.by_query.transpose(sums);
+            self.by_query.transpose(sums, instructions);
             for (row, share) in self.by_query.values_mut().chunks_mut(output.columns).zip(shares) {
                 row.iter_mut().for_each(|value| *value *= share);
             }

@@ -72,7 +72,7 @@ impl<'a> Masking<'a> {
             let rows = self.bias.resize(tile.columns, tile.rows).chunks_mut(tile.rows);
             rows.zip(self.by_query.values()).for_each(|(row, &bias)| row.fill(bias));
         } else if self.has_bias {
-            self.bias.transpose(&self.by_query);
+            self.bias.transpose(&self.by_query, self.operands.instructions);
         }
         true
     }
@@ -88,7 +88,7 @@ impl<'a> Masking<'a> {
             let to = self.by_query.as_mut_ptr().wrapping_add(index * keys.len());
             self.operands.instructions.run(Draws { key, first, length: keys.len(), to });
         }
-        self.draws.transpose(&self.by_query);
+        self.draws.transpose(&self.by_query, self.operands.instructions);
     }
 
     /// Adds the mask to the scores of the place last entered, and hides those outside the band.

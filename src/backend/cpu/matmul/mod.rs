@@ -6,6 +6,8 @@
 #[cfg(feature = "accelerate")]
 mod accelerate;
 mod blocks;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod product;
 mod split;
 mod widened;

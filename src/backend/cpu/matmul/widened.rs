@@ -1,9 +1,11 @@
-//! Products in which some matrix is f16 or bf16. Each thread widens one panel of each operand at a time, and sums a
-//! block of the output in f32.
+//! Products in which some matrix is f16 or bf16. Each thread widens or packs one panel of each operand at a time, and
+//! sums a block of the output in f32.
 
 use candle_core::{DType, Layout, Result, Tensor};
 
 use super::blocks::multiply;
+#[cfg(target_arch = "x86_64")]
+use super::pairs::Pairs;
 use super::product::{Matrix, Product, Start};
 use super::split::PARALLEL_FROM;
 use crate::backend::cpu::matrices::Matrices;
@@ -37,7 +39,12 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
     let strips = columns.div_ceil(width);
     let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
     threads::spread(NAME, bands * strips, is_parallel, &|tasks| {
-        let mut scratch = Scratch::new();
+        let mut worker = Worker {
+            instructions,
+            scratch: Scratch::new(),
+            #[cfg(target_arch = "x86_64")]
+            pairs: Pairs::for_product(a.matrix(0), b.matrix(0), instructions),
+        };
         for task in tasks {
             let top = task % bands * height;
             let left = task / bands * width;
@@ -47,43 +54,54 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
             let b = b.matrix(0).with_columns(columns.clone());
             let output = output.matrix(0).with_rows(rows).with_columns(columns);
             // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one task.
-            unsafe { sum_block(a, b, start.at_column(left), output, &mut scratch, instructions) };
+            unsafe { worker.sum_block(a, b, start.at_column(left), output) };
         }
     })
 }
 
-/// # Safety
-/// The tiles must be in bounds, and no other thread may have the output.
-unsafe fn sum_block(
-    a: Tile,
-    b: Tile,
-    mut start: Start<f32>,
-    output: Tile,
-    scratch: &mut Scratch<f32>,
+struct Worker {
     instructions: InstructionSet,
-) {
-    let sums = scratch.block(0, output.rows * output.columns);
-    let a_panel = scratch.block(1, a.rows * SIDE);
-    let b_panel = scratch.block(2, SIDE * b.columns);
-    // SAFETY: passed on to the caller, and each piece of scratch is large enough for its tile.
-    unsafe {
-        if matches!(start, Start::Output) {
-            output.gather(sums, instructions);
+    scratch: Scratch<f32>,
+    #[cfg(target_arch = "x86_64")]
+    pairs: Option<Pairs>,
+}
+
+impl Worker {
+    /// # Safety
+    /// The tiles must be in bounds, and no other thread may have the output.
+    unsafe fn sum_block(&mut self, a: Tile, b: Tile, mut start: Start<f32>, output: Tile) {
+        let sums = self.scratch.block(0, output.rows * output.columns);
+        // SAFETY: passed on to the caller, and the sums have room for the output.
+        unsafe {
+            if matches!(start, Start::Output) {
+                output.gather(sums, self.instructions);
+            }
+            for first in (0..a.columns.max(1)).step_by(SIDE) {
+                let terms = first..a.columns.min(first + SIDE);
+                self.multiply_panels(a.with_columns(terms.clone()), b.with_rows(terms), start, sums);
+                start = Start::Output;
+            }
+            output.scatter(sums, self.instructions);
         }
-        for first in (0..a.columns.max(1)).step_by(SIDE) {
-            let terms = first..a.columns.min(first + SIDE);
-            let a = widen(a.with_columns(terms.clone()), a_panel, instructions);
-            let b = widen(b.with_rows(terms), b_panel, instructions);
-            let product = Product { a, b, output: sums, output_stride: output.columns, start };
-            start = Start::Output;
+    }
+
+    /// `sums = a · b + start`, where `sums` is contiguous.
+    unsafe fn multiply_panels(&mut self, a: Tile, b: Tile, start: Start<f32>, sums: *mut f32) {
+        // SAFETY: passed on to the caller, and each piece of scratch is large enough for its panel.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(pairs) = &mut self.pairs {
+                return pairs.multiply(a, b, start, sums);
+            }
+            let a = widen(a, self.scratch.block(1, a.rows * SIDE), self.instructions);
+            let b = widen(b, self.scratch.block(2, SIDE * b.columns), self.instructions);
+            let product = Product { a, b, output: sums, output_stride: b.columns, start };
             #[cfg(feature = "accelerate")]
             if let Some(call) = super::accelerate::Call::new(product) {
-                call.run();
-                continue;
+                return call.run();
             }
-            multiply(std::iter::once(product), instructions);
+            multiply(std::iter::once(product), self.instructions);
         }
-        output.scatter(sums, instructions);
     }
 }
 

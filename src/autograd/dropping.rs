@@ -1,13 +1,7 @@
-//! What a graph needs in order to be shared between threads and to be of any depth.
+//! Dropping a graph of any depth.
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A panic in a user's code leaves nothing half-changed behind these locks.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 thread_local! {
     /// `Some` while a drop is under way on this thread.
