@@ -8,19 +8,33 @@
 #![allow(deprecated, reason = "a deprecated name must still work")]
 
 mod activations;
+mod autograd;
 mod check;
 mod checkpoints;
 mod configs;
 mod formulas;
 mod hidden;
+mod hooks;
+mod hub_activations;
 mod init;
 mod layers;
+mod losses;
+mod making;
+mod members;
+mod optimisers;
 mod options;
+mod parallel;
+mod pretrained;
 mod random;
+mod sequences;
+mod settings;
+mod spatial;
 mod training;
 mod tree;
 
 fn main() -> candle_core::Result<()> {
+    // A job must start before any tensor op.
+    parallel::run()?;
     let folder = check::Folder::new()?;
     options::run()?;
     activations::run()?;
@@ -33,6 +47,16 @@ fn main() -> candle_core::Result<()> {
     checkpoints::run(&folder)?;
     training::run(&folder)?;
     hidden::run()?;
+    settings::run()?;
+    hub_activations::run()?;
+    spatial::run()?;
+    sequences::run()?;
+    losses::run()?;
+    optimisers::run(&folder)?;
+    pretrained::run(&folder)?;
+    members::run()?;
+    autograd::run()?;
+    hooks::run()?;
     println!("every released name works");
     Ok(())
 }
