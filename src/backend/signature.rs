@@ -62,6 +62,12 @@ impl Signature {
         signature
     }
 
+    /// Whether this maps that many inputs of floats, and options, to one output, with no draws.
+    pub fn is_plain_map(&self, inputs: usize, options: usize) -> bool {
+        let is_plain = !self.by_rows && !self.random && self.integer_inputs.is_empty();
+        is_plain && [self.inputs, self.options, self.outputs] == [inputs, options, 1]
+    }
+
     /// Refuses operands that the kernel would read past, leave unwritten, or take for another type.
     pub fn check(&self, name: &str, operands: &[Operand], options: usize) -> Result<()> {
         let with_role = |role| operands.iter().filter(move |operand| operand.role == role);

@@ -105,8 +105,15 @@ impl Unary {
     /// The first of `operands` is the input. The derivative's order is the number of the others, which multiply it.
     pub fn derivative(self, operands: &[&Tensor]) -> Result<Fresh> {
         let x = operands[0];
+        let kernel = &self.kernels.derivatives[operands.len() - 1];
+        let order = Order::inherited(operands);
+        if order == Order::RowMajor
+            && let Some(output) = kernel.map_dense(self.kernels.name, &self.options[..self.option_count], operands)?
+        {
+            return Ok(output);
+        }
         let launch = self.launch(operands.len() - 1, x).read_all(operands.iter().copied())?;
-        let [output] = launch.write_in(Order::inherited(operands), x.dtype()).run()?;
+        let [output] = launch.write_in(order, x.dtype()).run()?;
         Ok(output)
     }
 

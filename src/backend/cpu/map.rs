@@ -2,57 +2,44 @@
 
 use candle_core::{DType, Result};
 
+use super::body::Body;
 use super::draws::{Draws, OVERRUN};
-use super::loops::{Loop, Loops, Span, Table};
+use super::loops::{Loop, Loops, Span};
 use super::memory::Buffers;
 use super::simd::InstructionSet;
 use super::stage::{CACHE_LINE, Compute, Scratch, Tile};
+use super::threads;
 use super::vector::MAX_LANES;
-use super::{table, threads};
 use crate::backend::geometry::{Geometry, Role};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
-use crate::tensor::is_half;
 
 /// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
 const STAGED_TILE: usize = 2048;
 /// The elements in a tile that is used where it lies.
-const DIRECT_TILE: usize = 8192;
+pub const DIRECT_TILE: usize = 8192;
 /// The rows and columns of a tile of a transposed operand.
 const TRANSPOSED_TILE: (usize, usize) = (64, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
-const PARALLEL_FROM: usize = 32768;
-
-pub fn run_in_f64(job: &Job, buffers: &Buffers, loops: &Loops) -> Result<()> {
-    run(job, buffers, loops.in_f64, DType::F64, None)
-}
+pub const PARALLEL_FROM: usize = 32768;
 
 pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops) -> Result<()> {
     let geometry = &job.geometry;
     let dtype = geometry.operands[0].dtype;
-    let is_direct = is_half(dtype) && has_long_rows(geometry) && lies_as(geometry, dtype);
-    match loops.halves.filter(|_| is_direct) {
-        Some(body) if loops.is_tabulated => {
-            let table = table::of(body, dtype, InstructionSet::current()?);
-            run(job, buffers, table::look_up, dtype, Some(table))
-        }
-        Some(body) => run(job, buffers, body, dtype, None),
-        None => run(job, buffers, loops.in_f32, DType::F32, None),
+    if has_long_rows(geometry)
+        && lies_as(geometry, dtype)
+        && let Some(body) = Body::direct(loops, dtype, InstructionSet::current()?)
+    {
+        return run(job, buffers, body);
     }
+    run(job, buffers, Body::plain(loops.in_f32))
 }
 
-/// `body` reads and writes `dtype`.
-fn run<T: Compute>(
-    job: &Job,
-    buffers: &Buffers,
-    body: Loop<T>,
-    dtype: DType,
-    table: Option<&'static Table>,
-) -> Result<()> {
+pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>) -> Result<()> {
     let geometry = &job.geometry;
     let instructions = InstructionSet::current()?;
     job.count_launch(0);
-    let (height, width) = tile_shape(geometry, lies_as(geometry, dtype) && !job.random);
+    let (height, width) = tile_shape(geometry, lies_as(geometry, body.dtype) && !job.random);
 
     let plane = geometry.rows_per_plane();
     let columns = geometry.columns();
@@ -63,8 +50,9 @@ fn run<T: Compute>(
 
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
-        let span = Span { dtype, table, ..T::span(job, instructions) };
-        let mut worker = Worker { job, buffers, body, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
+        let span = Span { dtype: body.dtype, table: body.table, ..T::span(job, instructions) };
+        let mut worker =
+            Worker { job, buffers, body: body.run, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
         for task in tasks {
             let band = task / tiles_per_band;
             let tile = task % tiles_per_band;

@@ -2,7 +2,9 @@
 
 mod across;
 mod attention;
+mod body;
 mod conv;
+mod dense;
 mod draws;
 mod finite;
 mod folds;
@@ -31,6 +33,7 @@ use crate::backend::job::Job;
 use crate::tensor::StorageMut;
 pub use attention::{add_attention_gradients, attend};
 pub use conv::{convolve, correlate};
+pub use dense::map as map_dense;
 pub use finite::first_not_finite;
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
@@ -44,7 +47,7 @@ pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMu
     let buffers = memory::Buffers::new(job, read, written)?;
     match (job.by_rows, job.computes_in_f64()) {
         (false, false) => map::run_in_f32(job, &buffers, loops),
-        (false, true) => map::run_in_f64(job, &buffers, loops),
+        (false, true) => map::run(job, &buffers, body::Body::plain(loops.in_f64)),
         (true, false) => match loops.across.filter(|_| job.geometry.columns() <= across::LONGEST_ROW) {
             Some(body) => across::run(job, &buffers, body),
             None => rows::run(job, &buffers, loops.in_f32),

@@ -37,7 +37,7 @@ pub unsafe fn look_up(span: &Span<f32>) {
     for row in 0..span.rows {
         let [input, output] = [0, 1].map(|i| span.operands[i].cast::<u16>().wrapping_add(row * span.row_strides[i]));
         for first in (0..span.columns).step_by(UNROLLED) {
-            for column in first..first + UNROLLED {
+            for column in (0..UNROLLED).map(|lane| first + lane) {
                 // SAFETY: the span is in bounds, and its columns are a multiple of `MAX_LANES`.
                 unsafe { output.add(column).write(table[usize::from(input.add(column).read())]) };
             }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use candle_core::utils::barrier_pool;
 use candle_core::{Result, bail};
+use smallvec::SmallVec;
 
 use crate::backend::panic::panic_message;
 use crate::tensor::with_value;
@@ -81,7 +82,7 @@ fn share_out(tasks: usize, work: impl Fn(Tasks) + Sync) {
     let threads = count();
     let share = tasks.div_ceil(threads);
     let step = share.div_ceil(STEPS_PER_SHARE);
-    let cursors: Vec<_> = (0..threads).map(|owner| Cursor((owner * share).into())).collect();
+    let cursors: SmallVec<[_; 8]> = (0..threads).map(|owner| Cursor((owner * share).into())).collect();
     let claim = |owner: usize| {
         let cursor = &cursors[owner].0;
         let end = tasks.min((owner + 1) * share);

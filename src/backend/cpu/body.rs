@@ -1,0 +1,43 @@
+//! The choice among an elementwise formula's loops.
+
+use candle_core::DType;
+
+use super::loops::{Loop, Loops, Span, Table};
+use super::simd::InstructionSet;
+use super::stage::Compute;
+use super::table;
+use crate::tensor::is_half;
+
+/// A loop, and what its spans must hold.
+#[derive(Clone, Copy)]
+pub struct Body<T> {
+    pub run: Loop<T>,
+    /// What it reads and writes.
+    pub dtype: DType,
+    pub table: Option<&'static Table>,
+}
+
+impl<T: Compute> Body<T> {
+    pub fn plain(run: Loop<T>) -> Self {
+        Self { run, dtype: T::DTYPE, table: None }
+    }
+
+    /// With no options and no operands yet.
+    pub fn span(&self, instructions: InstructionSet) -> Span<T> {
+        Span { dtype: self.dtype, table: self.table, ..T::empty_span(instructions) }
+    }
+}
+
+impl Body<f32> {
+    /// The one that takes operands of `dtype` as they lie, if there is one.
+    pub fn direct(loops: &Loops, dtype: DType, instructions: InstructionSet) -> Option<Self> {
+        if dtype == DType::F32 {
+            return Some(Self::plain(loops.in_f32));
+        }
+        let run = loops.halves.filter(|_| is_half(dtype))?;
+        if loops.is_tabulated {
+            return Some(Self { run: table::look_up, dtype, table: Some(table::of(run, dtype, instructions)) });
+        }
+        Some(Self { run, dtype, table: None })
+    }
+}
