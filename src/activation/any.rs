@@ -4,17 +4,14 @@ use std::fmt::Display;
 
 use candle_core::{Device, ModuleT, Result, Tensor, bail};
 
-use super::exponential::{CELU, ELU, SELU};
-use super::gated::{GLU, GeGLU, ReGLU, SwiGLU, geglu_pair, glu_pair, reglu_pair, swiglu_pair};
-use super::gelu::{GELU, GELU10, Laplace, QuickGELU};
-use super::piecewise::{
-    Hardshrink, Hardsigmoid, Hardswish, Hardtanh, Identity, LeakyReLU, LeakyReLUOptions, ReLU, ReLU6, Softshrink,
-    SquaredReLU, Threshold,
-};
+use super::exponential::*;
+use super::gated::*;
+use super::gelu::*;
+use super::piecewise::*;
 use super::prelu::PReLU;
 use super::random::RReLU;
-use super::sigmoid::{LogSigmoid, Mish, SiLU, Sigmoid, Softplus, Softsign, SqrtSoftplus, Tanh, Tanhshrink};
-use super::softmax::{LogSoftmax, Softmax, Softmax2d, Softmin};
+use super::sigmoid::*;
+use super::softmax::*;
 use crate::config::{Checked, Invalid, Json, Setting, same_name, with_type};
 use crate::ops::{Unary, mul};
 use crate::tensor::elements;

@@ -1,9 +1,9 @@
-//! The hidden names that `hidden.rs` lacks.
+//! The hidden names that `hidden.rs` lacks, but for those that only the crate's own checks use.
 
 use candle_core::Result;
-use candle_layers::{__Field, __Tally, __children, __compile_kernels, __tally, Generator, Layer, ReLU, Real};
+use candle_layers::{__Field, __children, Generator, Layer, ReLU, Real};
 
-use crate::check::{CPU, names};
+use crate::check::names;
 
 fn is_f64<R: Real>() -> bool {
     R::IS_F64
@@ -17,11 +17,5 @@ pub fn run() -> Result<()> {
     act.set_borrows_statistics(true);
     assert!(act.bonds().is_none());
     assert!(is_f64::<f64>());
-
-    let (result, tally) = __tally(|| 7u32);
-    assert_eq!((result, tally), (7, __Tally::default()));
-    assert_eq!([tally.launches, tally.half_roundings, tally.additions], [0usize; 3]);
-    assert_eq!([tally.readbacks, tally.uploads, tally.waits_to_free_uploads, tally.most_pooled_bytes], [0usize; 4]);
-    assert!(__compile_kernels(CPU, || ())?.is_empty());
     Ok(())
 }

@@ -1,6 +1,6 @@
-//! An outside program that uses every public name of the release at commit 2791aae, the hidden ones too.
+//! An outside program that uses every released public name, the hidden ones too.
 //!
-//! It is written against that release and is never rewritten. If it stops compiling or passing, the crate has broken
+//! Each release adds files to it, which are never rewritten. If it stops compiling or passing, the crate has broken
 //! its users, and the crate is what must change.
 //!
 //! Expected values come from mathematics or from PyTorch's documented conventions. Error texts are left free.

@@ -32,19 +32,21 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
     let b = Matrices::reading(NAME, b, &b_storage)?;
     let output = Matrices::writing(NAME, &Layout::contiguous((rows, columns)), dtype, output)?;
 
-    let bands = rows.div_ceil(SIDE);
+    let new_worker = || Worker {
+        instructions,
+        scratch: Scratch::new(),
+        #[cfg(target_arch = "x86_64")]
+        pairs: Pairs::for_product(a.matrix(0), b.matrix(0), instructions),
+    };
+    let side = new_worker().side();
+    let bands = rows.div_ceil(side);
     let height = rows.div_ceil(bands);
     let fewest_strips = FEWEST_BLOCKS.div_ceil(bands);
-    let width = columns.div_ceil(fewest_strips).next_multiple_of(FEWEST_COLUMNS).min(SIDE);
+    let width = columns.div_ceil(fewest_strips).next_multiple_of(FEWEST_COLUMNS).min(side);
     let strips = columns.div_ceil(width);
     let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
     threads::spread(NAME, bands * strips, is_parallel, &|tasks| {
-        let mut worker = Worker {
-            instructions,
-            scratch: Scratch::new(),
-            #[cfg(target_arch = "x86_64")]
-            pairs: Pairs::for_product(a.matrix(0), b.matrix(0), instructions),
-        };
+        let mut worker = new_worker();
         for task in tasks {
             let top = task % bands * height;
             let left = task / bands * width;
@@ -67,6 +69,15 @@ struct Worker {
 }
 
 impl Worker {
+    fn side(&self) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if self.pairs.is_some() {
+            // Their panels have half the bytes, and packing them takes twice the share of the time.
+            return 2 * SIDE;
+        }
+        SIDE
+    }
+
     /// # Safety
     /// The tiles must be in bounds, and no other thread may have the output.
     unsafe fn sum_block(&mut self, a: Tile, b: Tile, mut start: Start<f32>, output: Tile) {
@@ -76,8 +87,8 @@ impl Worker {
             if matches!(start, Start::Output) {
                 output.gather(sums, self.instructions);
             }
-            for first in (0..a.columns.max(1)).step_by(SIDE) {
-                let terms = first..a.columns.min(first + SIDE);
+            for first in (0..a.columns.max(1)).step_by(self.side()) {
+                let terms = first..a.columns.min(first + self.side());
                 self.multiply_panels(a.with_columns(terms.clone()), b.with_rows(terms), start, sums);
                 start = Start::Output;
             }
