@@ -15,6 +15,7 @@ use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, 
 use serde_json::json;
 
 const OPS: [&str; 6] = ["leaky_relu", "hardtanh", "silu", "gelu", "mish", "tanh"];
+const DTYPES: [DType; 2] = [DType::F32, DType::BF16];
 const SIZES: [(&str, usize); 4] = [("1K", 1 << 10), ("64K", 1 << 16), ("1M", 1 << 20), ("16M", 1 << 24)];
 const BUDGET: f64 = 0.08;
 
@@ -113,8 +114,7 @@ impl Cell {
         })
     }
 
-    /// Microseconds for ours, candle-nn, PyTorch and the copy.
-    fn measure(&self, peer: &mut Option<Peer>) -> Result<[f64; 4]> {
+    fn measure(&self, peer: &mut Option<Peer>) -> Result<Times> {
         let x = random(&self.shape[..], self.dtype, 0)?;
         let stock = self.stock()?.map(|op| self.call(op, &x)).transpose()?;
         let copy = (self.mode == Mode::Forward).then(|| copy(x.elem_count() * self.dtype.size_in_bytes()));
@@ -179,7 +179,7 @@ fn extra_memory() -> Result<f64> {
 }
 
 fn grid(mode: Mode) -> Vec<Cell> {
-    let pairs = OPS.into_iter().flat_map(|op| [DType::F32, DType::BF16].map(|dtype| (op, dtype)));
+    let pairs = OPS.into_iter().flat_map(|op| DTYPES.map(|dtype| (op, dtype)));
     let cell = |op, dtype: DType, (size, count)| Cell {
         name: format!("{op} {} {size}", dtype.as_str()),
         op,
@@ -221,48 +221,81 @@ fn others() -> Vec<Cell> {
     cells
 }
 
+/// Microseconds for ours, candle-nn, PyTorch and the copy.
+type Times = [f64; 4];
+
+fn over_pytorch([ours, _, pytorch, _]: &Times) -> f64 {
+    pytorch / ours
+}
+
+fn over_stock([ours, stock, ..]: &Times) -> f64 {
+    stock / ours
+}
+
+/// Prints a row for each cell that is wanted.
+fn measure(args: &Args, section: &str, cells: &[Cell], peer: &mut Option<Peer>) -> Result<(Table, Vec<Times>)> {
+    let mut table = Table::new(&[section, "ours, µs", "candle-nn", "PyTorch", "copy", "× candle-nn", "× PyTorch"]);
+    let mut all_times = Vec::new();
+    for cell in cells.iter().filter(|cell| args.wants(&format!("{section} {}", cell.name))) {
+        let times = cell.measure(peer)?;
+        table.row(&cell.name, &[&times[..], &[over_stock(&times), over_pytorch(&times)]].concat());
+        all_times.push(times);
+    }
+    Ok((table, all_times))
+}
+
+/// The speeds over PyTorch's in two whole grids, with a row for each op and dtype.
+fn summary(forward: &[Times], backward: &[Times]) -> Table {
+    let sizes = SIZES.map(|(size, _)| size);
+    let mut table =
+        Table::new(&[&["× PyTorch's speed", "forward, 1K"], &sizes[1..], &["backward, 1K"], &sizes[1..]].concat());
+    let names = OPS.iter().flat_map(|op| DTYPES.map(|dtype| format!("{op} {}", dtype.as_str())));
+    for ((name, forward), backward) in names.zip(forward.chunks(SIZES.len())).zip(backward.chunks(SIZES.len())) {
+        table.row(&name, &Vec::from_iter(forward.iter().chain(backward).map(over_pytorch)));
+    }
+    let mean = |grid: &[Times], speed: fn(&Times) -> f64| figure(geometric_mean(grid.iter().map(speed)));
+    table.line(format!(
+        "\nThe geometric means are **{}** forward and **{}** backward. Forward, we have {} times candle-nn's speed.",
+        mean(forward, over_pytorch),
+        mean(backward, over_pytorch),
+        mean(forward, over_stock),
+    ));
+    table
+}
+
+/// One for each dtype of a whole grid.
+fn panels(pass: &str, grid: &[Times]) -> [plot::Panel; 2] {
+    std::array::from_fn(|dtype| {
+        let line = |(op, of_op): (&str, &[Times])| {
+            let cells = of_op[dtype * SIZES.len()..].iter().zip(SIZES);
+            let points = cells.map(|(times, (_, count))| (f64::from(count.ilog2()), over_pytorch(times).log2()));
+            (op.to_owned(), points.collect())
+        };
+        plot::Panel {
+            title: format!("{pass}, {}", DTYPES[dtype].as_str()),
+            axes: ["log₂ elements", "log₂ speed over PyTorch's"],
+            lines: OPS.into_iter().zip(grid.chunks(DTYPES.len() * SIZES.len())).map(line).collect(),
+        }
+    })
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
     let mut peer = args.python.as_deref().map(Peer::pytorch).transpose()?;
-    let mut panels = Vec::new();
-    for (section, cells) in [("forward", grid(Mode::Forward)), ("backward", grid(Mode::Backward)), ("others", others())]
-    {
-        let mut table = Table::new(&[section, "ours, µs", "candle-nn", "PyTorch", "copy", "× candle-nn", "× PyTorch"]);
-        let mut ratios = Vec::new();
-        for cell in cells.iter().filter(|cell| args.wants(&format!("{section} {}", cell.name))) {
-            let [ours, stock, pytorch, copy] = cell.measure(&mut peer)?;
-            table.row(&cell.name, &[ours, stock, pytorch, copy, stock / ours, pytorch / ours]);
-            ratios.push([stock / ours, pytorch / ours]);
-        }
-        if section != "others" {
-            let [stock, pytorch] = [0, 1].map(|peer| figure(geometric_mean(ratios.iter().map(|pair| pair[peer]))));
-            table.line(format!("| **geometric mean** | | | | | **{stock}** | **{pytorch}** |"));
-            for (half, dtype) in ["f32", "bf16"].into_iter().enumerate() {
-                let line = |(op, cells): (&str, &[[f64; 2]])| {
-                    let points = cells.iter().skip(half * SIZES.len()).zip(SIZES);
-                    (
-                        op.to_owned(),
-                        points.map(|(pair, (_, count))| (f64::from(count.ilog2()), pair[1].log2())).collect(),
-                    )
-                };
-                let lines = OPS.into_iter().zip(ratios.chunks(2 * SIZES.len())).map(line).collect();
-                panels.push(plot::Panel {
-                    title: format!("{section}, {dtype}"),
-                    axes: ["log₂ elements", "log₂ speed over PyTorch's"],
-                    lines,
-                });
-            }
-        }
-        if section == "others" && args.wants("others memory") {
-            table.line(format!(
-                "\nBeyond its 640 MiB output, SiLU on 160M elements adds {:.1} MiB to the peak memory.",
-                extra_memory()?
-            ));
-        }
-        args.publish(section, &table.0)?;
+    let (_, forward) = measure(&args, "forward", &grid(Mode::Forward), &mut peer)?;
+    let (_, backward) = measure(&args, "backward", &grid(Mode::Backward), &mut peer)?;
+    if [forward.len(), backward.len()] == [OPS.len() * DTYPES.len() * SIZES.len(); 2] {
+        args.publish("activations", &summary(&forward, &backward).0)?;
     }
     if args.write {
+        let panels = Vec::from_iter(panels("forward", &forward).into_iter().chain(panels("backward", &backward)));
         plot::draw("docs/images/kernels.svg", &panels, 2, (440, 320))?;
     }
-    Ok(())
+
+    let (mut table, _) = measure(&args, "others", &others(), &mut peer)?;
+    if args.wants("others memory") {
+        let mib = extra_memory()?;
+        table.line(format!("\nBeyond its 640 MiB output, SiLU on 160M elements adds {mib:.1} MiB to the peak memory."));
+    }
+    args.publish("others", &table.0)
 }

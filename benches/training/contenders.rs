@@ -1,12 +1,11 @@
 //! Each contender's model and step, written as its users would. `peer.py` has PyTorch's.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::AdamW;
 use candle_layers::{
-    Activation, GELU, Generator, Layer, LayerNorm, LayerNormOptions, Linear, LinearOptions, Sequential, SiLU, autograd,
-    impl_layer,
+    Activation, GELU, Generator, Layer, LayerNorm, LayerNormOptions, Linear, LinearOptions, SiLU, impl_layer,
 };
 use candle_nn::{Optimizer, VarBuilder, VarMap};
 use serde::{Deserialize, Serialize};
@@ -18,9 +17,6 @@ const CPU: &Device = &Device::Cpu;
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Contender {
     Struct,
-    /// The struct, with `autograd::backward` in place of `backward_step`.
-    Freeing,
-    Sequential,
     Stock,
     PyTorch,
 }
@@ -101,18 +97,6 @@ impl Network {
         }
         self.head.forward(&x)
     }
-
-    fn into_sequential(self) -> Sequential {
-        let mut model = Sequential::new();
-        for Block { linear, norm, activation } in self.blocks {
-            model.push(linear);
-            if let Some(norm) = norm {
-                model.push(norm);
-            }
-            model.push(activation);
-        }
-        model.with(self.head)
-    }
 }
 
 fn stock_network(widths: &[usize], normalised: bool, builder: VarBuilder) -> Result<candle_nn::Sequential> {
@@ -147,17 +131,10 @@ fn network_step(contender: Contender, batch: usize, widths: &[usize], normalised
     }
 
     let network = Network::new(widths, normalised)?;
-    let sequential = network.clone().into_sequential();
     let mut optimiser = None;
     Ok(Box::new(move || {
         let optimiser = made_once(&mut optimiser, || AdamW::new_lr(network.trainable_variables(), lr))?;
-        let logits = if contender == Contender::Sequential { sequential.forward(&x)? } else { network.forward(&x)? };
-        let loss = cross_entropy(&logits, &targets)?;
-        match contender {
-            Contender::Struct | Contender::Sequential => Ok(optimiser.backward_step(&loss)?),
-            Contender::Freeing => Ok(optimiser.step(&autograd::backward(&loss)?)?),
-            _ => bail!("that contender is not ours"),
-        }
+        Ok(optimiser.backward_step(&cross_entropy(&network.forward(&x)?, &targets)?)?)
     }))
 }
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use clap::Parser;
-use common::{Args, Peer, Table, figure, geometric_mean};
+use common::{Args, Peer, Table};
 use contenders::{Contender, Request, Work};
 
 /// A shared machine slows for seconds at a time, so contenders take many short turns. Each keeps its best median.
@@ -63,15 +63,8 @@ fn measure<const N: usize>(args: &Args, work: &Work, contenders: [Contender; N])
 }
 
 fn compare_networks(args: &Args) -> Result<()> {
-    const CONTENDERS: [(Contender, &str); 5] = [
-        (Contender::Struct, "a struct"),
-        (Contender::Freeing, "a struct, `autograd::backward`"),
-        (Contender::Sequential, "a `Sequential`"),
-        (Contender::Stock, "stock candle"),
-        (Contender::PyTorch, "PyTorch"),
-    ];
-    let mut table = Table::new(&["Batch, widths", "step, ms", "× PyTorch's speed", "memory, MiB", "× PyTorch's"]);
-    let mut speeds = Vec::new();
+    let columns = ["ours, ms", "PyTorch, ms", "× its speed", "ours, MiB", "PyTorch, MiB", "stock candle, ms", "MiB"];
+    let mut table = Table::new(&[&["Batch, widths"], &columns[..]].concat());
     for (batch, widths, normalised) in NETWORKS {
         let widths_text = widths.iter().map(usize::to_string).collect::<Vec<_>>().join("-");
         let name = format!("{batch}, {widths_text}, {}", if normalised { "LayerNorm and GELU" } else { "SiLU" });
@@ -80,17 +73,14 @@ fn compare_networks(args: &Args) -> Result<()> {
         }
         // A small learning rate keeps the one batch from being learnt, which would fill the gradients with subnormals.
         let work = Work::Network { batch, widths: widths.into(), normalised, lr: 1e-6 };
-        let results @ [ours, .., pytorch] = measure(args, &work, CONTENDERS.map(|(contender, _)| contender))?;
-        table.line(format!("| **{name}** | | | | |"));
-        for ((_, name), Measured { milliseconds, mib }) in CONTENDERS.into_iter().zip(results) {
-            table.row(name, &[milliseconds, pytorch.milliseconds / milliseconds, mib, mib / pytorch.mib]);
-        }
-        speeds.push(pytorch.milliseconds / ours.milliseconds);
+        let [ours, pytorch, stock] = measure(args, &work, [Contender::Struct, Contender::PyTorch, Contender::Stock])?;
+        let times = [ours.milliseconds, pytorch.milliseconds, pytorch.milliseconds / ours.milliseconds];
+        table.row(&name, &[&times[..], &[ours.mib, pytorch.mib, stock.milliseconds, stock.mib]].concat());
     }
-    table.line(format!("| **geometric mean of the structs** | | **{}** | | |", figure(geometric_mean(speeds))));
     args.publish("training", &table.0)
 }
 
+/// Shows whether time and memory grow in step with the depth of a graph.
 fn compare_chains(args: &Args) -> Result<()> {
     let columns = ["Chain", "ours, ms", "PyTorch, ms", "× PyTorch's speed", "ours, MiB", "PyTorch, MiB"];
     let mut table = Table::new(&columns);
@@ -103,7 +93,7 @@ fn compare_chains(args: &Args) -> Result<()> {
             table.row(&name, &[ours.milliseconds, pytorch.milliseconds, speed, ours.mib, pytorch.mib]);
         }
     }
-    args.publish("chains", &table.0)
+    Ok(())
 }
 
 fn main() -> Result<()> {
