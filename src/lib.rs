@@ -101,8 +101,8 @@ pub mod autograd {
 
 /// Functions of tensors whose gradients go straight to this crate's other ops.
 ///
-/// They are convolutions, pools, attention and their kin from `torch.nn.functional`, and arithmetic and views that give the values of candle's own. Going back,
-/// each of those would cost a tensor of zeros and a sum.
+/// They are convolutions, pools, attention and their kin from `torch.nn.functional`, and arithmetic and views that give
+/// the values of candle's own. Going back, each of those would cost a tensor of zeros and a sum.
 ///
 /// # Channels last
 ///

@@ -133,11 +133,10 @@ macro_rules! elementwise {
 
             impl $options {
                 pub(super) fn unary(self) -> $crate::ops::Unary {
-                    let options = [$($(self.$required,)+)? $(self.$field),*];
-                    $(if $tabulated {
-                        return $crate::ops::Unary::tabulated::<FormulaOf<$name>, COUNT>(options);
-                    })?
-                    $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>(options).keeping_output(false $(|| $keeps_output)?)
+                    let new = $(if $tabulated { $crate::ops::Unary::tabulated::<FormulaOf<$name>, COUNT> } else)? {
+                        $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>
+                    };
+                    new([$($(self.$required,)+)? $(self.$field),*]).keeping_output(false $(|| $keeps_output)?)
                 }
             }
 

@@ -36,8 +36,8 @@ impl Kernel {
         kernel
     }
 
-    /// Like [`Kernel::map_with_halves`], but the CPU looks f16 and bf16 results up. That is faster than a formula of more
-    /// than about 25 instructions.
+    /// Like [`Kernel::map_with_halves`], but the CPU looks f16 and bf16 results up. That is faster than a formula of
+    /// more than about 25 instructions.
     pub const fn tabulated_map<M: Map<1, 1, P>, const P: usize>() -> Self {
         assert!(P == 0, "a table holds no options");
         let mut kernel = Self::map_with_halves::<M, 1, 1, P>();
@@ -62,8 +62,8 @@ impl Kernel {
         kernel
     }
 
-    /// The contiguous output for `inputs`, without the cost of a launch. `None` unless they are contiguous tensors on the CPU
-    /// that suit [`cpu::map_dense`].
+    /// The contiguous output for `inputs`, without the cost of a launch. `None` unless they are contiguous tensors on
+    /// the CPU that suit [`cpu::map_dense`].
     pub fn map_dense(&self, name: &str, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
         if Backend::of(inputs[0].device()).is_gpu() || !(self.signature)().is_plain_map(inputs.len(), options.len()) {
             return Ok(None);

@@ -87,7 +87,7 @@ fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
             let grad = place(&random(x.shape(), seed + 1), device, dtype);
             let mut tensors = Vec::new();
             for grads in [&[][..], &[&grad], &[&grad, &grad]] {
-                tensors.push(values(&call.derivative(&x, grads)?.into_tensor()));
+                tensors.push(values(&call.derivative(&[&[&x], grads].concat())?.into_tensor()));
             }
             call.apply(&x, true)?;
             tensors.push(values(&x));

@@ -78,7 +78,7 @@ fn the_checker_finds_a_wrong_or_missing_backward() -> Result<()> {
 fn a_panic_in_a_formula_is_an_error_and_breaks_nothing() -> Result<()> {
     formula!(Panicky, |_x| panic!("on purpose"));
     for device in devices() {
-        for count in [3, 200_000] {
+        for count in [3, 33, 200_000] {
             let x = Tensor::ones(count, DType::F32, &device)?;
             assert_refused(Custom::new(Panicky, [])?.forward(&x), &["Panicky", "on purpose"]);
             assert_eq!(values(&ReLU::default().forward(&(&x + &x)?)?), vec![2.0; count]);

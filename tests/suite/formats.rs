@@ -2,8 +2,11 @@
 
 use anyhow::Result;
 use candle_core::DType;
-use candle_layers::optim::{AdamW, Run};
+use candle_layers::optim::{AdamW, Run, Schedule};
 use candle_layers::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::common::*;
 use crate::recipe::runs::train;
@@ -84,4 +87,42 @@ fn a_stored_recurrent_model_goes_on() -> Result<()> {
     let model = Sequential::open(format!("{FOLDER}/recurrent.safetensors"), CPU)?;
     let next = checkpoint::read(format!("{FOLDER}/recurrent-next.safetensors"), CPU)?;
     check_close(&values(&model.forward(&next["x"])?), &values(&next["y"]), 0.0, 1e-5)
+}
+
+/// They were written from `model.safetensors`.
+#[test]
+fn stored_shards_hold_their_model() -> Result<()> {
+    let whole = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
+    let sharded = Sequential::open(format!("{FOLDER}/shards"), CPU)?;
+    assert_eq!(ModelConfig::describing(&sharded), ModelConfig::describing(&whole));
+    assert_eq!(snapshot(&sharded), snapshot(&whole));
+    Ok(())
+}
+
+/// It has rank 2, an alpha of 3, and factors full of 0.5 and 0.25. Its base is the first layer of `model.safetensors`.
+#[test]
+fn a_stored_adapter_adds_what_it_did() -> Result<()> {
+    let mut model = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
+    let first_weight = |model: &Sequential| values(&model.named_parameters()[0].1);
+    let expected = Vec::from_iter(first_weight(&model).iter().map(|base| base + 3.0 / 2.0 * 2.0 * 0.5 * 0.25));
+    lora::load(&mut model, format!("{FOLDER}/adapter"))?;
+    lora::merge(&mut model)?;
+    check_close(&first_weight(&model), &expected, 0.0, 1e-6)
+}
+
+#[test]
+fn stored_losses_and_schedules_lose_no_field() -> Result<()> {
+    fn check<T: Serialize + DeserializeOwned>(name: &str, count: usize) -> Result<()> {
+        let stored: Vec<Value> = serde_json::from_str(&std::fs::read_to_string(format!("{FOLDER}/{name}"))?)?;
+        assert_eq!(stored.len(), count);
+        for stored in stored {
+            let written = serde_json::to_value(T::deserialize(&stored)?)?;
+            for (field, value) in stored.as_object().unwrap() {
+                assert_eq!(&written[field], value, "{field} of {stored}");
+            }
+        }
+        Ok(())
+    }
+    check::<loss::Loss>("losses.json", 14)?;
+    check::<Schedule>("schedules.json", 11)
 }

@@ -36,7 +36,9 @@ impl Body<f32> {
         }
         let run = loops.halves.filter(|_| is_half(dtype))?;
         if loops.is_tabulated {
-            return Some(Self { run: table::look_up, dtype, table: Some(table::of(run, dtype, instructions)) });
+            // SAFETY: only a formula of one input and no options is tabulated.
+            let table = unsafe { table::of(run, dtype, instructions) };
+            return Some(Self { run: table::look_up, dtype, table: Some(table) });
         }
         Some(Self { run, dtype, table: None })
     }

@@ -22,12 +22,13 @@ const MOST_INPUTS: usize = 2;
 pub unsafe fn map(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
     let first = inputs[0];
     let dtype = first.dtype();
-    let length = first.elem_count();
-    let instructions = InstructionSet::current()?;
     let is_like_first = |input: &&Tensor| input.dtype() == dtype && input.shape() == first.shape();
-    if length < MAX_LANES || inputs.len() > MOST_INPUTS || !inputs.iter().all(is_like_first) {
+    let is_dense = inputs.iter().all(|input| input.is_contiguous()) && inputs.iter().all(is_like_first);
+    if !is_dense || inputs.len() > MOST_INPUTS || first.elem_count() < MAX_LANES {
         return Ok(None);
     }
+    let length = first.elem_count();
+    let instructions = InstructionSet::current()?;
     let Some(body) = Body::direct(loops, dtype, instructions) else { return Ok(None) };
 
     let mut span = body.span(instructions);
@@ -78,12 +79,15 @@ impl Run {
         let middle = (length - lead) / MAX_LANES * MAX_LANES;
         // SAFETY: every part is within `length`, and each tile belongs to one task.
         unsafe {
-            if lead > 0 {
-                self.part(0, MAX_LANES);
-            }
-            if lead + middle < length {
-                self.part(length - MAX_LANES, MAX_LANES);
-            }
+            // On this thread, before the middle that they overlap. `spread` turns a formula's panic into an error.
+            threads::spread(name, 1, false, &|_| {
+                if lead > 0 {
+                    self.part(0, MAX_LANES);
+                }
+                if lead + middle < length {
+                    self.part(length - MAX_LANES, MAX_LANES);
+                }
+            })?;
             threads::spread(name, middle.div_ceil(DIRECT_TILE), length >= PARALLEL_FROM, &|tiles| {
                 for first in tiles.map(|tile| tile * DIRECT_TILE) {
                     self.part(lead + first, DIRECT_TILE.min(middle - first));

@@ -9,11 +9,14 @@ use candle_core::DType;
 use super::loops::{Loop, Span, Table};
 use super::simd::InstructionSet;
 use super::stage::Compute;
+use super::vector::MAX_LANES;
 use crate::tensor::lock;
 
-/// The table of a loop over halves, with one input, one output and no options. That loop fills it, so the two agree to
-/// the bit.
-pub fn of(body: Loop<f32>, dtype: DType, instructions: InstructionSet) -> &'static Table {
+/// The table of a loop over halves. That loop fills it, so the two agree to the bit.
+///
+/// # Safety
+/// The loop must take one input, one output and no options.
+pub unsafe fn of(body: Loop<f32>, dtype: DType, instructions: InstructionSet) -> &'static Table {
     type Key = (usize, DType, Discriminant<InstructionSet>);
     static TABLES: LazyLock<Mutex<HashMap<Key, &'static Table>>> = LazyLock::new(Mutex::default);
 
@@ -32,7 +35,7 @@ pub fn of(body: Loop<f32>, dtype: DType, instructions: InstructionSet) -> &'stat
 /// # Safety
 /// As for a [`Loop`].
 pub unsafe fn look_up(span: &Span<f32>) {
-    const UNROLLED: usize = 16;
+    const UNROLLED: usize = MAX_LANES / 2;
     let table = span.table.expect("the span was made for this loop");
     for row in 0..span.rows {
         let [input, output] = [0, 1].map(|i| span.operands[i].cast::<u16>().wrapping_add(row * span.row_strides[i]));

@@ -108,7 +108,8 @@ fn configs_round_trip_and_name_their_faults() -> Result<()> {
 
 #[test]
 fn a_gradient_that_is_not_finite_is_named_and_changes_nothing() -> Result<()> {
-    for (json, bad) in all_configs().into_iter().zip([f64::NAN, f64::INFINITY, f64::NEG_INFINITY, f64::NAN]) {
+    let not_finite = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
+    for (json, bad) in all_configs().into_iter().zip(not_finite.into_iter().cycle()) {
         let [model, twin] = [ones()?, ones()?];
         let config: OptimizerConfig = parse(json);
         let mut optimiser = config.build(&model)?;

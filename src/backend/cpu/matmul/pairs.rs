@@ -1,5 +1,5 @@
-//! Products of bf16 on AMD's Zen 4 and later, where one instruction multiplies two pairs in each lane and adds both to an
-//! f32 sum. It takes subnormal numbers for zero.
+//! Products of bf16 on AMD's Zen 4 and later, where one instruction multiplies two pairs in each lane and adds both to
+//! an f32 sum. It takes subnormal numbers for zero.
 //!
 //! A pair of neighbouring terms has the size of an f32, and travels as one.
 
