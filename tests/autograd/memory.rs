@@ -69,11 +69,10 @@ fn no_gradient_is_computed_that_nobody_wants() -> Result<()> {
     assert_eq!(made_going_back(layer.forward(&data)?), 0);
     assert_eq!(made_going_back(layer.forward(&tracked)?), 1);
 
-    // The pass itself makes one, the gradient of the output.
     let norm = LayerNormOptions::new(vec![WIDTH]).build(data.dtype(), CPU)?;
-    assert_eq!(made_going_back(norm.forward(&data)?), 1);
-    assert_eq!(made_going_back(swiglu_pair(&data, &tracked)?), 2);
-    assert_eq!(made_going_back(swiglu_pair(&tracked, &tracked)?), 3);
+    assert_eq!(made_going_back(norm.forward(&data)?), 0);
+    assert_eq!(made_going_back(swiglu_pair(&data, &tracked)?), 1);
+    assert_eq!(made_going_back(swiglu_pair(&tracked, &tracked)?), 2);
     Ok(())
 }
 
