@@ -185,11 +185,11 @@ impl<'a> Launch<'a> {
 
     /// Runs the kernel and returns the `N` new tensors.
     pub fn run<const N: usize>(self) -> Result<[Fresh; N]> {
-        if self.created.len() != N {
-            bail!("{}: the launch does not make {N} new tensors", self.name)
+        let name = self.name;
+        match self.run_for_all()?.try_into() {
+            Ok(created) => Ok(created),
+            Err(_) => bail!("{name}: the launch does not make {N} new tensors"),
         }
-        let mut created = self.run_for_all()?.into_iter();
-        Ok(std::array::from_fn(|_| created.next().expect("they were counted")))
     }
 
     /// Runs the kernel and returns the new tensors. A sum of nothing is zero.

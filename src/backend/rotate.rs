@@ -42,7 +42,7 @@ pub fn rotate(x: &Tensor, [cos, sin]: [&Tensor; 2], interleaved: bool, direction
     let [first, second] = [members(0)?, members(1)?];
     let options = [direction];
     let launch = Launch::new(NAME, &TURN, &first).options(&options);
-    let launch = [&first, &second, cos, sin].into_iter().try_fold(launch, Launch::read)?;
+    let launch = launch.read_all([&first, &second, cos, sin])?;
     launch.run_into(&mut turned, x.dtype(), &[0, gap], &[&strides[..x.rank() - 1], &[step]].concat())?;
     // SAFETY: the pairs and the rest cover each row.
     Ok(unsafe { turned.assume_written() })

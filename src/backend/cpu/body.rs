@@ -14,7 +14,7 @@ pub struct Body<T> {
     pub run: Loop<T>,
     /// What it reads and writes.
     pub dtype: DType,
-    pub table: Option<&'static Table>,
+    table: Option<&'static Table>,
 }
 
 impl<T: Compute> Body<T> {
@@ -22,9 +22,9 @@ impl<T: Compute> Body<T> {
         Self { run, dtype: T::DTYPE, table: None }
     }
 
-    /// With no options and no operands yet.
-    pub fn span(&self, instructions: InstructionSet) -> Span<T> {
-        Span { dtype: self.dtype, table: self.table, ..T::empty_span(instructions) }
+    /// A [`Compute::span`] for this loop.
+    pub fn span(&self, options: &[f64], operand_count: usize, instructions: InstructionSet) -> Span<T> {
+        Span { dtype: self.dtype, table: self.table, ..T::span(options, operand_count, instructions) }
     }
 }
 

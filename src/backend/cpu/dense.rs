@@ -5,7 +5,7 @@
 use candle_core::{Device, Result, Storage, Tensor};
 
 use super::body::Body;
-use super::loops::{Loops, Span};
+use super::loops::{Loop, Loops, Span};
 use super::map::{DIRECT_TILE, PARALLEL_FROM};
 use super::simd::InstructionSet;
 use super::stage::CACHE_LINE;
@@ -31,8 +31,7 @@ pub unsafe fn map(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]
     let instructions = InstructionSet::current()?;
     let Some(body) = Body::direct(loops, dtype, instructions) else { return Ok(None) };
 
-    let mut span = body.span(instructions);
-    span.options.iter_mut().zip(options).for_each(|(to, &option)| *to = option as f32);
+    let mut span = body.span(options, inputs.len() + 1, instructions);
     let mut guards = [const { None }; MOST_INPUTS];
     for (index, input) in inputs.iter().enumerate() {
         let storage = guards[index].insert(input.storage_and_layout().0);
@@ -42,7 +41,6 @@ pub unsafe fn map(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]
     let mut output = Unwritten::new(first.shape().clone(), dtype, &Device::Cpu)?;
     let (start, _) = output.storage_mut().host_bytes().expect("it is on the CPU");
     span.operands[inputs.len()] = start.cast();
-    span.operand_count = inputs.len() + 1;
     count(|tally| {
         tally.launches += 1;
         tally.half_roundings += usize::from(is_half(dtype));
@@ -50,7 +48,7 @@ pub unsafe fn map(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]
 
     // SAFETY: each operand has `length` elements, and the run writes all of the output's.
     unsafe {
-        Run { body, span }.over(name, length)?;
+        Run { body: body.run, span }.over(name, length)?;
         Ok(Some(output.assume_written()))
     }
 }
@@ -65,7 +63,7 @@ fn contiguous_bytes<'a>(tensor: &Tensor, storage: &'a Storage) -> Result<Option<
 
 /// A span whose last operand is the output, which overlaps no input.
 struct Run {
-    body: Body<f32>,
+    body: Loop<f32>,
     span: Span<f32>,
 }
 
@@ -108,6 +106,6 @@ impl Run {
             *operand = operand.wrapping_byte_add(first * self.span.dtype.size_in_bytes());
         }
         // SAFETY: passed on to the caller.
-        unsafe { (self.body.run)(&span) }
+        unsafe { (self.body)(&span) }
     }
 }

@@ -50,7 +50,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>) -> Result<()
 
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
-        let span = Span { dtype: body.dtype, table: body.table, ..T::span(job, instructions) };
+        let span = body.span(&job.options, geometry.operands.len(), instructions);
         let mut worker =
             Worker { job, buffers, body: body.run, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
         for task in tasks {

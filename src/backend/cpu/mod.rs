@@ -18,6 +18,7 @@ mod memory;
 mod microkernel;
 mod passes;
 mod pick;
+mod registers;
 mod rows;
 mod simd;
 mod stage;

@@ -96,7 +96,8 @@ pub struct Band<T> {
 
 impl<T: Compute> Band<T> {
     pub fn new(job: &Job, instructions: InstructionSet, rows: usize, columns: usize) -> Self {
-        Self { span: Span { rows, columns, ..T::span(job, instructions) }, staged_outputs: [None; MAX_OPERANDS] }
+        let span = Span { rows, columns, ..T::span(&job.options, job.geometry.operands.len(), instructions) };
+        Self { span, staged_outputs: [None; MAX_OPERANDS] }
     }
 
     /// # Safety

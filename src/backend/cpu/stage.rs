@@ -12,8 +12,7 @@ use super::halves::{NarrowBf16, NarrowF16, WidenBf16, WidenF16};
 use super::loops::Span;
 use super::simd::InstructionSet;
 use super::transpose::Transposition;
-use crate::backend::job::Job;
-use crate::backend::signature::MAX_OPERANDS;
+use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 
 pub const CACHE_LINE: usize = 64;
 
@@ -36,20 +35,17 @@ pub trait Compute: Pod + Default + From<f32> + Send + Sync {
     fn from_i64(value: i64) -> Self;
     fn to_f64(self) -> f64;
 
-    /// A span with the job's options and no operands yet.
-    fn span(job: &Job, instructions: InstructionSet) -> Span<Self> {
-        let options = job.options.map(Self::from_f64);
-        Span { options, operand_count: job.geometry.operands.len(), ..Self::empty_span(instructions) }
-    }
-
-    fn empty_span(instructions: InstructionSet) -> Span<Self> {
+    /// A span with these options, whose operands have no addresses yet.
+    fn span(given: &[f64], operand_count: usize, instructions: InstructionSet) -> Span<Self> {
+        let mut options = [Self::default(); MAX_OPTIONS];
+        options.iter_mut().zip(given).for_each(|(option, &value)| *option = Self::from_f64(value));
         Span {
             instructions,
             dtype: Self::DTYPE,
             table: None,
-            options: Default::default(),
+            options,
             operands: [std::ptr::null_mut(); MAX_OPERANDS],
-            operand_count: 0,
+            operand_count,
             columns: 0,
             rows: 1,
             row_strides: [0; MAX_OPERANDS],

@@ -22,7 +22,7 @@ pub unsafe fn of(body: Loop<f32>, dtype: DType, instructions: InstructionSet) ->
 
     lock(&TABLES).entry((body as usize, dtype, discriminant(&instructions))).or_insert_with(|| {
         let mut bits = Vec::from_iter(0..=u16::MAX);
-        let mut span = Span { dtype, columns: bits.len(), ..f32::empty_span(instructions) };
+        let mut span = Span { dtype, columns: bits.len(), ..f32::span(&[], 2, instructions) };
         span.operands[..2].fill(bits.as_mut_ptr().cast());
         // SAFETY: the input and the output are both `bits`, which is that long.
         unsafe { body(&span) };

@@ -60,11 +60,15 @@ fn every_instruction_set_agrees() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn every_instruction_set_agrees_on_every_half() -> Result<()> {
+fn every_half() -> Result<[Tensor; 2]> {
     let halves = Tensor::from_iter((0..=u16::MAX).map(half::f16::from_bits), CPU)?;
     let brains = Tensor::from_iter((0..=u16::MAX).map(half::bf16::from_bits), CPU)?;
-    for x in [halves, brains] {
+    Ok([halves, brains])
+}
+
+#[test]
+fn every_instruction_set_agrees_on_every_half() -> Result<()> {
+    for x in every_half()? {
         let run = || gelu(&x, GELUOptions::default()).map(|y| values(&y));
         for (name, set) in InstructionSet::available() {
             check_close(&set.force(run)?, &run()?, 0.0, 0.0).map_err(|error| error.context(name))?;
@@ -75,9 +79,7 @@ fn every_instruction_set_agrees_on_every_half() -> Result<()> {
 
 #[test]
 fn a_half_that_is_looked_up_is_the_one_that_is_computed() -> Result<()> {
-    let halves = Tensor::from_iter((0..=u16::MAX).map(half::f16::from_bits), CPU)?;
-    let brains = Tensor::from_iter((0..=u16::MAX).map(half::bf16::from_bits), CPU)?;
-    for x in [halves, brains] {
+    for x in every_half()? {
         let looked_up = gelu(&x, GELUOptions::default())?;
         let computed = gelu(&x.to_dtype(DType::F32)?, GELUOptions::default())?.to_dtype(x.dtype())?;
         check_close(&values(&looked_up), &values(&computed), 0.0, 0.0)?;

@@ -11,14 +11,13 @@ use candle_core::DType;
 
 use super::product;
 use crate::backend::cpu::microkernel::{Product, Start, Steps};
-use crate::backend::cpu::simd::{Avx512Floats, InstructionSet};
+use crate::backend::cpu::registers::Avx512Floats;
+use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{Scratch, Tile};
 use crate::backend::cpu::transpose::Transposition;
 
 /// With fewer rows, packing the right side takes longer than widening it.
 const FEWEST_ROWS: usize = 4;
-/// The columns that the microkernel keeps in registers.
-const STRIP: usize = 64;
 /// Keeps the rows of a packed panel out of each other's cache sets.
 const PADDING: usize = 16;
 
@@ -70,8 +69,9 @@ impl Pairs {
                 product::Start::Bias(bias) => Start::Bias(std::slice::from_raw_parts(bias, b.columns)),
                 product::Start::Output => Start::Output,
             };
-            for first in (0..b.columns).step_by(STRIP) {
-                let columns = first..b.columns.min(first + STRIP);
+            let width = self.instructions.strip_width();
+            for first in (0..b.columns).step_by(width) {
+                let columns = first..b.columns.min(first + width);
                 run_over_pairs(&Product {
                     left,
                     rows: Steps { count: a.rows, stride: row_stride },
@@ -90,7 +90,7 @@ impl Pairs {
     /// Packs `tile` pair by pair with no gaps. A whole strip can be read from where any pair starts.
     unsafe fn pack_strip(&mut self, tile: Tile) -> *const f32 {
         let pairs = tile.columns.div_ceil(2);
-        let strip = self.strip.values(pairs * tile.rows + STRIP);
+        let strip = self.strip.values(pairs * tile.rows + self.instructions.strip_width());
         // SAFETY: passed on to the caller, and both pieces of scratch are the tile's size.
         unsafe {
             if tile.row_stride == 1 {
