@@ -4,7 +4,7 @@
 //! are minimax fits of the relative error, with coefficients that are exact in f32. [`Real`] states each
 //! function's worst error, and `tests/suite/accuracy.rs` repeats it.
 
-use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI, SQRT_2};
+use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI};
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use super::real::{Decay, Real, polynomial};
@@ -41,6 +41,9 @@ const LN: [f64; 9] =
 /// `(exp(z²)·erfc(z) / (1 − u) − 1) / u` in `u = z / (z + 2)`.
 const ERFC: [f64; 8] =
     [-1.25675559, 0.486364216, 0.213481605, -0.111941941, -0.0423506238, -0.120059721, 0.165304273, -0.0519189015];
+/// `Φ(−x)·exp(x² / 2)` for `0 ≤ x ≤ 14.6`, as a quotient. The fit is closest near 0, where `exp` adds least error.
+const TAIL_NUMERATOR: [f64; 4] = [0.5, 0.338707924, 0.10617812, 0.0139076561];
+const TAIL_DENOMINATOR: [f64; 5] = [1.0, 1.475299, 0.889493167, 0.265753031, 0.034872558];
 /// `(sin r − r) / r³` in `r²`, for `|r| ≤ π / 2`.
 const SIN: [f64; 5] = [-0.166666672, 0.00833335053, -0.000198430935, 2.76270612e-6, -2.55032884e-8];
 
@@ -134,24 +137,25 @@ pub fn ln_1p<F: F32Lanes>(x: F) -> F {
     logarithm(u, F::from_bits(x.to_bits().wrapping_sub(field)) + quadruple.mul_add(0.25, -1.0), k)
 }
 
-/// `exp(z²)·erfc(z)` for `z = x / stretch ≥ 0`.
+/// `exp(z²)·erfc(z)` for `z ≥ 0`.
 #[inline(always)]
-fn erfc_ratio<F: F32Lanes>(x: F, stretch: f64) -> F {
-    let u = x / (x + 2.0 * stretch);
+fn erfc_ratio<F: F32Lanes>(z: F) -> F {
+    let u = z / (z + 2.0);
     let ratio = polynomial(u, &ERFC).mul_add(u, 1.0);
     (-u).mul_add(ratio, ratio)
 }
 
 #[inline(always)]
 pub fn erfc<F: F32Lanes>(x: F) -> F {
-    let tail = Decay::of(x * x).multiply(erfc_ratio(x.abs().min(12.0), 1.0));
+    let tail = Decay::of(x * x).multiply(erfc_ratio(x.abs().min(12.0)));
     F::select(x.less(0.0), F::from(2.0) - tail, tail)
 }
 
 #[inline(always)]
 pub fn scaled_normal_tail<F: F32Lanes>(x: F) -> F {
+    let ratio = polynomial(x, &TAIL_NUMERATOR) / polynomial(x, &TAIL_DENOMINATOR);
     // The same exponential as the density has, so a formula with both computes it once.
-    scaled_exp(x * (x * -0.5)) * (erfc_ratio(x, SQRT_2) * 0.5)
+    scaled_exp(x.square() * -0.5) * ratio
 }
 
 /// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.

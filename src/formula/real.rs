@@ -183,7 +183,7 @@ pub fn mul_or_zero<R: Real>(a: R, b: R) -> R {
 /// The standard normal density, divided by [`Primitive::UNSCALE`].
 #[inline(always)]
 pub fn scaled_normal_density<R: Real>(x: R) -> R {
-    (x * (x * -0.5)).scaled_exp() * std::f64::consts::TAU.sqrt().recip()
+    (x.square() * -0.5).scaled_exp() * std::f64::consts::TAU.sqrt().recip()
 }
 
 /// A polynomial, with the constant coefficient first. Horner's rule in `x²` over pairs of terms halves the chain of
