@@ -41,9 +41,10 @@ const LN: [f64; 9] =
 /// `(exp(z²)·erfc(z) / (1 − u) − 1) / u` in `u = z / (z + 2)`.
 const ERFC: [f64; 8] =
     [-1.25675559, 0.486364216, 0.213481605, -0.111941941, -0.0423506238, -0.120059721, 0.165304273, -0.0519189015];
-/// `Φ(−x)·exp(x² / 2)` for `0 ≤ x ≤ 14.6`, as a quotient. The fit is closest near 0, where `exp` adds least error.
-const TAIL_NUMERATOR: [f64; 4] = [0.5, 0.338707924, 0.10617812, 0.0139076561];
-const TAIL_DENOMINATOR: [f64; 5] = [1.0, 1.475299, 0.889493167, 0.265753031, 0.034872558];
+/// `Φ(−x)·exp(x² / 2)` as a quotient, from 0 to 14.6, past which `Φ(−x)` rounds to zero. This fit is weighted towards 0:
+/// further out, the rounding of `x²` costs more than it does.
+const TAIL_NUMERATOR: [f64; 4] = [0.5, 0.338707894, 0.10617812, 0.0139076561];
+const TAIL_DENOMINATOR: [f64; 5] = [1.0, 1.475299, 0.889493167, 0.26575312, 0.034872558];
 /// `(sin r − r) / r³` in `r²`, for `|r| ≤ π / 2`.
 const SIN: [f64; 5] = [-0.166666672, 0.00833335053, -0.000198430935, 2.76270612e-6, -2.55032884e-8];
 
@@ -151,11 +152,24 @@ pub fn erfc<F: F32Lanes>(x: F) -> F {
     F::select(x.less(0.0), F::from(2.0) - tail, tail)
 }
 
+/// Plain Horner's rule, which near 0 rounds half as much as [`polynomial`] does.
+#[inline(always)]
+fn horner<F: F32Lanes>(x: F, coefficients: &[f64]) -> F {
+    let highest = coefficients.len() - 1;
+    let mut sum = F::from(coefficients[highest]);
+    for degree in (0..highest).rev() {
+        sum = sum.mul_add(x, coefficients[degree]);
+    }
+    sum
+}
+
 #[inline(always)]
 pub fn scaled_normal_tail<F: F32Lanes>(x: F) -> F {
-    let ratio = polynomial(x, &TAIL_NUMERATOR) / polynomial(x, &TAIL_DENOMINATOR);
-    // The same exponential as the density has, so a formula with both computes it once.
-    scaled_exp(x.square() * -0.5) * ratio
+    // These are the steps of the density's `scaled_exp`, so a formula with both takes them once.
+    let (r, power) = reduce((x.square() * -0.5).max(-F::FAR), F::from(64.0));
+    let numerator = horner(x, &TAIL_NUMERATOR);
+    // Multiplying before the exponential is whole spares a rounding.
+    reduced_exp_m1(r).mul_add(numerator, numerator) * power / horner(x, &TAIL_DENOMINATOR)
 }
 
 /// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.
