@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::DType;
-use candle_layers::optim::{AdamW, Run, Schedule};
+use candle_layers::optim::{AdamW, OptimizerConfig, Run, Schedule};
 use candle_layers::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -111,7 +111,7 @@ fn a_stored_adapter_adds_what_it_did() -> Result<()> {
 }
 
 #[test]
-fn stored_losses_and_schedules_lose_no_field() -> Result<()> {
+fn stored_configs_of_every_type_lose_no_field() -> Result<()> {
     fn check<T: Serialize + DeserializeOwned>(name: &str, count: usize) -> Result<()> {
         let stored: Vec<Value> = serde_json::from_str(&std::fs::read_to_string(format!("{FOLDER}/{name}"))?)?;
         assert_eq!(stored.len(), count);
@@ -123,6 +123,9 @@ fn stored_losses_and_schedules_lose_no_field() -> Result<()> {
         }
         Ok(())
     }
+    check::<LayerConfig>("layers.json", 73)?;
+    check::<Init>("initialisers.json", 14)?;
+    check::<OptimizerConfig>("optimisers.json", 7)?;
     check::<loss::Loss>("losses.json", 14)?;
     check::<Schedule>("schedules.json", 11)
 }
