@@ -78,7 +78,7 @@ pub(super) use forward_by;
 /// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
 /// the two formulas see each option as a variable, and the formulas' number type is `R`. Options for which the
 /// `function_also_takes` block is true are refused by the module alone. `keeps_output` says that `backward` gives the
-/// same from the output as from the input. `tabulated` is for a long formula with no options: see `Unary::tabulated`.
+/// same from the output as from the input. `tabulated` is the argument of `UnaryKernels::tabulated`.
 macro_rules! elementwise {
     (
         $(#[doc = $doc:literal])*
@@ -88,7 +88,7 @@ macro_rules! elementwise {
         $(check $check:block)?
         $(function_also_takes($given:ident) $also_takes:block)?
         $(keeps_output = $keeps_output:literal;)?
-        $(tabulated = $tabulated:literal;)?
+        $(tabulated = $length:ident;)?
         value($x:ident) $value:block
         backward($input:ident, $grad:ident) $backward:block
     ) => {
@@ -128,15 +128,16 @@ macro_rules! elementwise {
 
         const _: () = {
             use $crate::activation::declare::FormulaOf;
+            use $crate::ops::{Unary, UnaryKernels};
 
             const COUNT: usize = <[&str]>::len(&[$($(stringify!($required),)+)? $(stringify!($field)),*]);
 
             impl $options {
-                pub(super) fn unary(self) -> $crate::ops::Unary {
-                    let new = $(if $tabulated { $crate::ops::Unary::tabulated::<FormulaOf<$name>, COUNT> } else)? {
-                        $crate::ops::Unary::new::<FormulaOf<$name>, COUNT>
-                    };
-                    new([$($(self.$required,)+)? $(self.$field),*]).keeping_output(false $(|| $keeps_output)?)
+                pub(super) fn unary(self) -> Unary {
+                    const KERNELS: &UnaryKernels =
+                        &$crate::activation::declare::elementwise!(@kernels $name, COUNT $(, $length)?);
+                    let options = [$($(self.$required,)+)? $(self.$field),*];
+                    Unary::with_kernels(KERNELS, &options, 0).keeping_output(false $(|| $keeps_output)?)
                 }
             }
 
@@ -152,6 +153,10 @@ macro_rules! elementwise {
                 fn backward<R: Real>($input: R, $grad: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $backward
             }
         };
+    };
+    (@kernels $name:ident, $count:ident) => { UnaryKernels::of::<FormulaOf<$name>, $count, false>() };
+    (@kernels $name:ident, $count:ident, $length:ident) => {
+        UnaryKernels::tabulated::<FormulaOf<$name>>($crate::backend::FormulaLength::$length)
     };
     (@default $name:ident) => {
         impl Default for $name {

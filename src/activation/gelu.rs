@@ -6,9 +6,10 @@ use candle_core::{Result, Tensor};
 
 use super::declare::{elementwise, forward_by, module};
 use super::sigmoid::{self_gated, self_gated_slope};
+use crate::backend::FormulaLength;
 use crate::config::{choice, options};
 use crate::formula::{Formula, Real, scaled_normal_density};
-use crate::ops::Unary;
+use crate::ops::{Unary, UnaryKernels};
 
 choice! {
     /// Which function a [`GELU`] computes.
@@ -31,10 +32,11 @@ options! {
 
 impl GELUOptions {
     fn unary(self) -> Unary {
-        match self.approximate {
-            GELUApproximation::None => Unary::tabulated::<ExactGELU, 0>([]),
-            GELUApproximation::Tanh => Unary::new::<TanhGELU, 0>([]),
-        }
+        let kernels = match self.approximate {
+            GELUApproximation::None => const { &UnaryKernels::tabulated::<ExactGELU>(FormulaLength::VeryLong) },
+            GELUApproximation::Tanh => const { &UnaryKernels::tabulated::<TanhGELU>(FormulaLength::Long) },
+        };
+        Unary::with_kernels(kernels, &[], 0)
     }
 }
 
@@ -107,7 +109,7 @@ impl Formula for TanhGELU {
 elementwise! {
     /// [`GELU`], held to at most 10 for the sake of quantisation. It is Hugging Face's `gelu_10`.
     GELU10, gelu_10, GELU10Options {};
-    tabulated = true;
+    // Not tabulated: past 10 even an infinite `grad` gives 0, which no slope would.
     value(x) { R::select(x.greater(10.0), 10.0, ExactGELU::value(x, [])) }
     backward(x, grad) { R::select(x.greater(10.0), 0.0, ExactGELU::backward(x, grad, [])) }
 }
@@ -131,7 +133,7 @@ fn laplace_score<R: Real>(x: R) -> R {
 elementwise! {
     /// `Φ((x − 0.707107) / 0.282095)`, which MEGA has in its attention.
     Laplace, laplace, LaplaceOptions {};
-    tabulated = true;
+    tabulated = VeryLong;
     value(x) {
         let score = laplace_score(x);
         let tail = distance(score).scaled_normal_tail() * R::UNSCALE;
@@ -146,6 +148,7 @@ elementwise! {
 elementwise! {
     /// `x · σ(1.702 x)`, the approximation of GELU that CLIP uses.
     QuickGELU, quick_gelu, QuickGELUOptions {};
+    tabulated = Long;
     value(x) { self_gated(x, x * 1.702) }
     backward(x, grad) { grad * self_gated_slope(x * 1.702, x * 1.702) }
 }

@@ -7,6 +7,7 @@ use crate::formula::{Decay, Real, mul_or_zero, polynomial};
 elementwise! {
     /// `σ(x) = 1 / (1 + e⁻ˣ)`.
     Sigmoid, sigmoid, SigmoidOptions {};
+    tabulated = Long;
     value(x) { x.sigmoid() }
     backward(x, grad) { grad * Decay::of(x).sigmoid_slope() }
 }
@@ -14,7 +15,7 @@ elementwise! {
 elementwise! {
     /// `ln σ(x)`.
     LogSigmoid, logsigmoid, LogSigmoidOptions {};
-    tabulated = true;
+    tabulated = VeryLong;
     value(x) { -(-x).softplus() }
     backward(x, grad) { grad * (-x).sigmoid() }
 }
@@ -45,7 +46,7 @@ const PURELY_EXPONENTIAL: f64 = -40.0;
 elementwise! {
     /// The square root of [`Softplus`], by which DeepSeek's routers score their experts.
     SqrtSoftplus, sqrt_softplus, SqrtSoftplusOptions {};
-    tabulated = true;
+    tabulated = VeryLong;
     value(x) { root_of_softplus(x) }
     backward(x, grad) {
         let root = root_of_softplus(x);
@@ -80,6 +81,7 @@ pub(super) fn self_gated_slope<R: Real>(z: R, w: R) -> R {
 elementwise! {
     /// `x · σ(x)`, also called swish.
     SiLU, silu, SiLUOptions {} + inplace;
+    tabulated = Long;
     value(x) { self_gated(x, x) }
     backward(x, grad) { grad * self_gated_slope(x, x) }
 }
@@ -87,7 +89,7 @@ elementwise! {
 elementwise! {
     /// `x · tanh(softplus(x))`.
     Mish, mish, MishOptions {} + inplace;
-    tabulated = true;
+    tabulated = VeryLong;
     value(x) {
         // The factor is e·(1 − q) below zero and 1 − q above, where q is rational in e and at most 0.4.
         let decay = Decay::of(x);
@@ -115,6 +117,7 @@ elementwise! {
 elementwise! {
     /// `tanh(x)`.
     Tanh, tanh, TanhOptions {};
+    tabulated = Long;
     value(x) { x.tanh() }
     backward(x, grad) {
         let decay = Decay::of(x + x);
@@ -142,7 +145,7 @@ const TANHSHRINK: [f64; 13] = [
 elementwise! {
     /// `x − tanh(x)`.
     Tanhshrink, tanhshrink, TanhshrinkOptions {};
-    tabulated = true;
+    tabulated = VeryLong;
     value(x) {
         // Neither form subtracts two close numbers.
         let series = polynomial(x * x, &TANHSHRINK[1..if R::IS_F64 { 13 } else { 6 }]).mul_add(x * x, TANHSHRINK[0]);

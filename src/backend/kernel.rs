@@ -36,12 +36,17 @@ impl Kernel {
         kernel
     }
 
-    /// Like [`Kernel::map_with_halves`], but the CPU looks f16 and bf16 results up. That is faster than a formula of
-    /// more than about 25 instructions.
-    pub const fn tabulated_map<M: Map<1, 1, P>, const P: usize>() -> Self {
-        assert!(P == 0, "a table holds no options");
-        let mut kernel = Self::map_with_halves::<M, 1, 1, P>();
-        kernel.cpu.is_tabulated = true;
+    /// Like [`Kernel::map_with_halves`], but the CPU looks f16 and bf16 results up where that is faster.
+    pub const fn tabulated_values<M: Map<1, 1, 0>>(length: cpu::FormulaLength) -> Self {
+        let mut kernel = Self::map_with_halves::<M, 1, 1, 0>();
+        kernel.cpu.tabulated = Some(cpu::Tabulated::Values(length));
+        kernel
+    }
+
+    /// The same for a formula whose last step multiplies its second input by a long function of its first.
+    pub const fn tabulated_slopes<M: Map<2, 1, 0>>() -> Self {
+        let mut kernel = Self::map_with_halves::<M, 2, 1, 0>();
+        kernel.cpu.tabulated = Some(cpu::Tabulated::Slopes);
         kernel
     }
 

@@ -33,7 +33,7 @@ pub(crate) use basic::{
 };
 pub(crate) use conv::convolution::{convolve, correlate};
 pub(crate) use conv::shape::{ConvShape, Direction};
-pub(crate) use cpu::side_by_side;
+pub(crate) use cpu::{FormulaLength, side_by_side};
 pub use dispatch::compile_kernels;
 pub(crate) use finite::{first_not_finite, number_of_first_not_finite};
 pub(crate) use kernel::Kernel;

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use crate::autograd::{Gradient, Op, Term, keeps_backward_graph, wants_gradient};
-use crate::backend::{Kernel, Launch, MAX_OPTIONS};
+use crate::backend::{FormulaLength, Kernel, Launch, MAX_OPTIONS};
 use crate::formula::{Derivative, Formula};
 use crate::tensor::{Fresh, Order};
 
@@ -24,10 +24,11 @@ impl UnaryKernels {
         Self { name: F::NAME, derivatives }
     }
 
-    /// For a long formula with no options, whose values in half types are then looked up.
-    pub const fn tabulated<F: Formula<N>, const N: usize>() -> Self {
-        let mut kernels = Self::of::<F, N, false>();
-        kernels.derivatives[0] = Kernel::tabulated_map::<Derivative<F, 0, false>, N>();
+    /// For a long formula whose `backward` is `grad` times a slope. Half types then look both up.
+    pub const fn tabulated<F: Formula>(length: FormulaLength) -> Self {
+        let mut kernels = Self::of::<F, 0, false>();
+        kernels.derivatives[0] = Kernel::tabulated_values::<Derivative<F, 0, false>>(length);
+        kernels.derivatives[1] = Kernel::tabulated_slopes::<Derivative<F, 1, false>>();
         kernels
     }
 }
@@ -45,11 +46,6 @@ pub struct Unary {
 impl Unary {
     pub fn new<F: Formula<N>, const N: usize>(options: [f64; N]) -> Self {
         Self::with_kernels(const { &UnaryKernels::of::<F, N, false>() }, &options, 0)
-    }
-
-    /// See [`UnaryKernels::tabulated`].
-    pub(crate) fn tabulated<F: Formula<N>, const N: usize>(options: [f64; N]) -> Self {
-        Self::with_kernels(const { &UnaryKernels::tabulated::<F, N>() }, &options, 0)
     }
 
     pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], noise_key: u64) -> Self {

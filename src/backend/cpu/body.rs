@@ -2,10 +2,11 @@
 
 use candle_core::DType;
 
-use super::loops::{Loop, Loops, Span, Table};
+use super::loops::{Loop, Loops, Span};
 use super::simd::InstructionSet;
 use super::stage::Compute;
-use super::table;
+use super::table::Table;
+use super::table_loops::{look_up, table_of};
 use crate::tensor::is_half;
 
 /// A loop, and what its spans must hold.
@@ -14,7 +15,7 @@ pub struct Body<T> {
     pub run: Loop<T>,
     /// What it reads and writes.
     pub dtype: DType,
-    table: Option<&'static Table>,
+    table: Option<Table>,
 }
 
 impl<T: Compute> Body<T> {
@@ -35,10 +36,10 @@ impl Body<f32> {
             return Some(Self::plain(loops.in_f32));
         }
         let run = loops.halves.filter(|_| is_half(dtype))?;
-        if loops.is_tabulated {
-            // SAFETY: only a formula of one input and no options is tabulated.
-            let table = unsafe { table::of(run, dtype, instructions) };
-            return Some(Self { run: table::look_up, dtype, table: Some(table) });
+        if let Some(tabulated) = loops.tabulated.filter(|tabulated| tabulated.pays_on(instructions)) {
+            // SAFETY: `Kernel` tabulates only a formula that has the right inputs.
+            let table = unsafe { table_of(loops, tabulated, dtype, instructions) };
+            return Some(Self { run: look_up, dtype, table: Some(table) });
         }
         Some(Self { run, dtype, table: None })
     }

@@ -4,15 +4,14 @@ use std::marker::PhantomData;
 
 use candle_core::DType;
 
+use super::format::{Format, Half, Plain};
 use super::lane_rows::LaneRows;
 use super::passes::CpuRow;
 use super::simd::InstructionSet;
+use super::table::{Table, Tabulated};
 use super::vector::{F32Vector, Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::formula::{MAX_ROW_RESULTS, Map, RowMap};
-
-/// The bits of a formula's result in a half type, for the bits of each input.
-pub type Table = [u16; 1 << u16::BITS];
 
 /// Rows of contiguous operands, which a loop can run over as they are.
 ///
@@ -22,8 +21,8 @@ pub struct Span<T> {
     pub instructions: InstructionSet,
     /// What the operands really point to: `T`, but for [`Loops::halves`].
     pub dtype: DType,
-    /// The results, for the loop that looks them up.
-    pub table: Option<&'static Table>,
+    /// For the loop that looks its results up.
+    pub table: Option<Table>,
     pub options: [T; MAX_OPTIONS],
     pub operands: [*mut T; MAX_OPERANDS],
     pub operand_count: usize,
@@ -43,8 +42,8 @@ pub struct Loops {
     pub in_f64: Loop<f64>,
     /// Takes a span whose operands all point to bf16 values, or all to f16.
     pub halves: Option<Loop<f32>>,
-    /// Whether a [`Table`] of the results of `halves` stands in for it.
-    pub is_tabulated: bool,
+    /// What a [`Table`] would hold to stand in for `halves`.
+    pub tabulated: Option<Tabulated>,
     /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next.
     pub across: Option<Loop<f32>>,
 }
@@ -55,7 +54,7 @@ impl Loops {
             in_f32: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
             in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, _>(Plain),
             halves: None,
-            is_tabulated: false,
+            tabulated: None,
             across: None,
         }
     }
@@ -72,7 +71,7 @@ impl Loops {
             in_f32: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
             in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
             halves: None,
-            is_tabulated: false,
+            tabulated: None,
             across: None,
         }
     }
@@ -90,62 +89,6 @@ fn splat_options<V: Vector, const P: usize>(span: &Span<V::Element>) -> [V; P] {
         options[i] = V::splat(span.options[i]);
     }
     options
-}
-
-/// How elements are stored. The methods are as safe as [`Vector::load`] and [`Vector::store`].
-trait Format<V: Vector>: Copy {
-    const BYTES: usize;
-
-    unsafe fn load(self, start: *const V::Element, index: usize) -> V;
-    unsafe fn store(self, start: *mut V::Element, index: usize, value: V);
-}
-
-#[derive(Clone, Copy)]
-struct Plain;
-
-impl<V: Vector> Format<V> for Plain {
-    const BYTES: usize = size_of::<V::Element>();
-
-    #[inline(always)]
-    unsafe fn load(self, start: *const V::Element, index: usize) -> V {
-        // SAFETY: passed on to the caller.
-        unsafe { V::load(start.add(index)) }
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, start: *mut V::Element, index: usize, value: V) {
-        // SAFETY: passed on to the caller.
-        unsafe { value.store(start.add(index)) }
-    }
-}
-
-/// One loop serves both half types, which spares build time. The compiler splits a short loop in two, and in a long one
-/// the branch costs nothing.
-#[derive(Clone, Copy)]
-struct Half {
-    is_bf16: bool,
-}
-
-impl<V: F32Vector> Format<V> for Half {
-    const BYTES: usize = 2;
-
-    #[inline(always)]
-    unsafe fn load(self, start: *const f32, index: usize) -> V {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let from = start.cast::<u16>().add(index);
-            if self.is_bf16 { V::load_bf16(from) } else { V::load_f16(from.cast()) }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, start: *mut f32, index: usize, value: V) {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let to = start.cast::<u16>().add(index);
-            if self.is_bf16 { value.store_bf16(to) } else { value.store_f16(to.cast()) }
-        }
-    }
 }
 
 /// Made only from the span of a [`Loop`], whose caller vouches for it.

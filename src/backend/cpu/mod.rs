@@ -8,6 +8,7 @@ mod dense;
 mod draws;
 mod finite;
 mod folds;
+mod format;
 mod halves;
 mod lane_rows;
 mod loops;
@@ -23,6 +24,7 @@ mod rows;
 mod simd;
 mod stage;
 mod table;
+mod table_loops;
 mod threads;
 mod transpose;
 mod vector;
@@ -41,6 +43,7 @@ pub use matmul::{Addend, matmul};
 pub use pick::{Picker, Spacing};
 #[cfg(test)]
 pub use simd::InstructionSet;
+pub use table::{FormulaLength, Tabulated};
 pub use threads::side_by_side;
 pub use window::run_window;
 

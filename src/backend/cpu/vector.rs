@@ -97,7 +97,7 @@ pub trait F32Vector: Vector<Element = f32> + F32Lanes {
     /// `first`, `first + 1` and so on.
     fn counting_from(first: u32) -> Self::Bits;
 
-    /// Loads `LANES` bf16 values, in an order of lanes that only `store_bf16` undoes.
+    /// Loads `LANES` bf16 values, the even ones into the first half of the lanes. `store_bf16` undoes that order.
     ///
     /// # Safety
     /// That many must be readable.

@@ -4,6 +4,7 @@
 mod common;
 mod convolutions;
 mod emulated;
+mod halves;
 mod launches;
 mod products;
 mod waits;
@@ -14,7 +15,7 @@ use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::Optimizer;
 use common::roster::all_checks;
 use common::table::all_ops;
-use common::{assert_refused, check_close, values};
+use common::{assert_refused, values};
 
 use super::cpu::InstructionSet;
 use crate::formula::{Bits, noise};
@@ -56,33 +57,6 @@ fn every_instruction_set_agrees() -> Result<()> {
     for (name, set) in InstructionSet::available() {
         compare_with_default(&|run| set.force(run), &[DType::F32, DType::F16, DType::BF16], false)
             .map_err(|error| error.context(name))?;
-    }
-    Ok(())
-}
-
-fn every_half() -> Result<[Tensor; 2]> {
-    let halves = Tensor::from_iter((0..=u16::MAX).map(half::f16::from_bits), CPU)?;
-    let brains = Tensor::from_iter((0..=u16::MAX).map(half::bf16::from_bits), CPU)?;
-    Ok([halves, brains])
-}
-
-#[test]
-fn every_instruction_set_agrees_on_every_half() -> Result<()> {
-    for x in every_half()? {
-        let run = || gelu(&x, GELUOptions::default()).map(|y| values(&y));
-        for (name, set) in InstructionSet::available() {
-            check_close(&set.force(run)?, &run()?, 0.0, 0.0).map_err(|error| error.context(name))?;
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn a_half_that_is_looked_up_is_the_one_that_is_computed() -> Result<()> {
-    for x in every_half()? {
-        let looked_up = gelu(&x, GELUOptions::default())?;
-        let computed = gelu(&x.to_dtype(DType::F32)?, GELUOptions::default())?.to_dtype(x.dtype())?;
-        check_close(&values(&looked_up), &values(&computed), 0.0, 0.0)?;
     }
     Ok(())
 }
