@@ -41,10 +41,10 @@ const LN: [f64; 9] =
 /// `(exp(z²)·erfc(z) / (1 − u) − 1) / u` in `u = z / (z + 2)`.
 const ERFC: [f64; 8] =
     [-1.25675559, 0.486364216, 0.213481605, -0.111941941, -0.0423506238, -0.120059721, 0.165304273, -0.0519189015];
-/// `Φ(−x)·exp(x² / 2)` as a quotient, from 0 to 14.6, past which `Φ(−x)` rounds to zero. This fit is weighted towards 0:
-/// further out, the rounding of `x²` costs more than it does.
-const TAIL_NUMERATOR: [f64; 4] = [0.5, 0.338707894, 0.10617812, 0.0139076561];
-const TAIL_DENOMINATOR: [f64; 5] = [1.0, 1.475299, 0.889493167, 0.26575312, 0.034872558];
+/// `Φ(−x)·exp(x² / 2)` as a quotient, from 0 to 14.6, past which `Φ(−x)` rounds to zero. The fit is closest near 0:
+/// further out, rounding `x²` costs more. Both parts are scaled by ¾, since rounding is coarsest just above ½ and 1.
+const TAIL_NUMERATOR: [f64; 4] = [0.375, 0.254030943, 0.0796335936, 0.0104307421];
+const TAIL_DENOMINATOR: [f64; 5] = [0.75, 1.10647428, 0.66711992, 0.199314788, 0.0261544194];
 /// `(sin r − r) / r³` in `r²`, for `|r| ≤ π / 2`.
 const SIN: [f64; 5] = [-0.166666672, 0.00833335053, -0.000198430935, 2.76270612e-6, -2.55032884e-8];
 
