@@ -105,7 +105,7 @@ impl Cell {
         Ok(match self.mode {
             Mode::Backward => {
                 let grad = random(x.shape(), self.dtype, 2)?;
-                let (_, backward) = candle_layers::__isolate_backward(move || op(&x))?;
+                let (_, backward) = candle_layers::testing::isolate_backward(move || op(&x))?;
                 timed(move || backward(&grad))
             }
             Mode::Autograd => timed(move || autograd::backward(&op(&x)?)),

@@ -81,7 +81,7 @@ impl Attention {
             return Ok(Box::new(move || Ok(autograd::no_grad(&forward).map(drop)?)));
         }
         Ok(Box::new(move || {
-            let (_output, backward) = candle_layers::__isolate_backward(&forward)?;
+            let (_output, backward) = candle_layers::testing::isolate_backward(&forward)?;
             Ok(backward(&upstream).map(drop)?)
         }))
     }

@@ -128,7 +128,7 @@ fn layer_step(layer: LayerConfig, shape: Vec<usize>, dtype: DType) -> Result<Ste
     let x = channels_last(x.into_inner())?;
     let upstream = channels_last(random(model.forward(&x)?.shape(), dtype, 1)?)?;
     Ok(Box::new(move || {
-        let (_, backward) = __isolate_backward(|| model.forward(&x))?;
+        let (_, backward) = candle_layers::testing::isolate_backward(|| model.forward(&x))?;
         Ok(backward(&upstream).map(drop)?)
     }))
 }

@@ -72,12 +72,11 @@ impl Args {
 
 fn compile(checks: &[Check], device: &Device) -> Findings {
     let mut findings = Findings::begin("compile");
-    let outcomes = candle_layers::__compile_kernels(device, || {
+    let outcomes = candle_layers::testing::compile_kernels(device, || {
         for check in checks {
             findings.attempt(&check.name, || check.run(&Device::Cpu));
         }
     });
-    let outcomes = findings.attempt("the compiler", || Ok(outcomes?)).unwrap_or_default();
     let kernels = outcomes.len();
     let compiled = outcomes.into_iter().filter_map(|outcome| findings.attempt("a kernel", || Ok(outcome?))).count();
     findings.end(if device.is_cpu() {

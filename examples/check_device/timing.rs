@@ -128,7 +128,7 @@ impl Bench {
 
         let variables: Vec<Tensor> =
             inputs.iter().map(|input| Ok(Var::from_tensor(input)?.into_inner())).collect::<Result<_>>()?;
-        let (output, backward) = candle_layers::__isolate_backward(|| (op.run)(&variables))?;
+        let (output, backward) = candle_layers::testing::isolate_backward(|| (op.run)(&variables))?;
         let grad = output.ones_like()?;
         let backward = seconds(device, || backward(&grad))?;
 
@@ -172,7 +172,7 @@ fn time_step(name: &str, batch: usize, config: &Value, device: &Device, times: &
     let targets = Tensor::from_iter((0..batch).map(|row| (row % 10) as u32), device)?;
 
     let mut step = || trainer.step(&x, &targets, MAX_NORM);
-    let (time, counts) = defer_checks(|| Ok((seconds(device, &mut step)?, candle_layers::__tally(step).1)))?;
+    let (time, counts) = defer_checks(|| Ok((seconds(device, &mut step)?, candle_layers::testing::counting(step).1)))?;
     times.push(json!({"name": name, "config": config, "shape": x.dims(), "lr": LEARNING_RATE, "max_norm": MAX_NORM, "step": time}));
     Ok(format!("{name}: {:.3} ms, {} launches, {} readbacks", time * 1e3, counts.launches, counts.readbacks))
 }

@@ -12,7 +12,7 @@ use super::prelu::PReLU;
 use super::random::RReLU;
 use super::sigmoid::*;
 use super::softmax::*;
-use crate::config::{Checked, Invalid, Json, Setting, same_name, with_type};
+use crate::config::{Checked, Invalid, Json, Setting, same_name};
 use crate::ops::{Unary, mul};
 use crate::tensor::elements;
 use crate::tree::{Layer, display_as_layer};
@@ -47,9 +47,15 @@ macro_rules! activations {
                 None
             }
 
-            pub(super) fn to_json(&self) -> Json {
+            pub(crate) fn type_name(&self) -> &'static str {
                 match self {
-                    $(Self::$name(module) => with_type($tag, module.options().write()),)*
+                    $(Self::$name(_) => $tag,)*
+                }
+            }
+
+            pub(super) fn options(&self) -> &dyn Setting {
+                match self {
+                    $(Self::$name(module) => module.options(),)*
                 }
             }
 

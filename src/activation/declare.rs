@@ -1,10 +1,28 @@
 //! Macros that turn a formula into options, a module and a function.
 
+use crate::config::Setting;
+use crate::tree::Layer;
+
 /// The formula of the module `M`. It is private, so that a module can gain an option.
 pub(super) struct FormulaOf<M>(std::marker::PhantomData<M>);
 
-/// Declares a module that holds options and a mode. Further fields start from their defaults.
+/// Checks a module's options, and names the module in the error.
+pub(crate) fn check_options(options: &dyn Setting, module: &dyn Layer) -> candle_core::Result<()> {
+    options.check().map_err(|error| error.of(module.name()))
+}
+
+/// Declares a module that holds options and a mode. Further fields start from their defaults. With
+/// `=> function`, its forward pass is a call of that.
 macro_rules! module {
+    ($(#[$attribute:meta])* $name:ident($options:ident) => $function:ident { $($layer_methods:tt)* }) => {
+        $crate::activation::module! { $(#[$attribute])* $name($options) { $($layer_methods)* } }
+
+        impl candle_core::Module for $name {
+            fn forward(&self, x: &candle_core::Tensor) -> candle_core::Result<candle_core::Tensor> {
+                $function(x, self.options)
+            }
+        }
+    };
     ($(#[$attribute:meta])* $name:ident $(<$axes:ident>)? ($options:ident $(, $field:ident: $type:ty)*) { $($layer_methods:tt)* }) => {
         $(#[$attribute])*
         #[derive(Clone, Debug)]
@@ -18,7 +36,7 @@ macro_rules! module {
             /// A module with these options, if they are valid.
             pub fn new(options: $options$(<$axes>)?) -> candle_core::Result<Self> {
                 let module = Self::unchecked(options);
-                $crate::config::Setting::check(&module.options).map_err(|error| error.of($crate::tree::Layer::name(&module)))?;
+                $crate::activation::check_options(&module.options, &module)?;
                 Ok(module)
             }
 
@@ -61,23 +79,11 @@ macro_rules! module {
 }
 pub(crate) use module;
 
-/// Makes a module's forward pass a call of its function.
-macro_rules! forward_by {
-    ($name:ident, $function:expr) => {
-        impl candle_core::Module for $name {
-            fn forward(&self, x: &candle_core::Tensor) -> candle_core::Result<candle_core::Tensor> {
-                $function(x, self.options)
-            }
-        }
-    };
-}
-pub(super) use forward_by;
-
 /// Declares an elementwise activation.
 ///
 /// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
 /// the two formulas see each option as a variable, and the formulas' number type is `R`. Options for which the
-/// `function_also_takes` block is true are refused by the module alone. `keeps_output` says that `backward` gives the
+/// `function_also_takes` block is true are refused by the module alone. `saves_output` says that `backward` gives the
 /// same from the output as from the input. `tabulated` is the argument of `UnaryKernels::tabulated`.
 macro_rules! elementwise {
     (
@@ -87,7 +93,7 @@ macro_rules! elementwise {
         } $(+ $inplace:ident)?;
         $(check $check:block)?
         $(function_also_takes($given:ident) $also_takes:block)?
-        $(keeps_output = $keeps_output:literal;)?
+        $(saves_output = $saves_output:literal;)?
         $(tabulated = $length:ident;)?
         value($x:ident) $value:block
         backward($input:ident, $grad:ident) $backward:block
@@ -108,13 +114,12 @@ macro_rules! elementwise {
 
         $crate::activation::declare::module! {
             $(#[doc = $doc])*
-            $name($options) {
+            $name($options) => $function {
                 fn next_call(&self, _: bool) -> Option<$crate::ops::Unary> {
-                    $crate::config::Setting::check(&self.options).ok().map(|()| self.options.unary())
+                    if $crate::config::Setting::check(&self.options).is_ok() { Some(self.options.unary()) } else { None }
                 }
             }
         }
-        $crate::activation::declare::forward_by!($name, $function);
         $crate::activation::declare::elementwise!(@default $name $($($required)+)?);
 
         $(#[doc = $doc])*
@@ -137,7 +142,7 @@ macro_rules! elementwise {
                     const KERNELS: &UnaryKernels =
                         &$crate::activation::declare::elementwise!(@kernels $name, COUNT $(, $length)?);
                     let options = [$($(self.$required,)+)? $(self.$field),*];
-                    Unary::with_kernels(KERNELS, &options, 0).keeping_output(false $(|| $keeps_output)?)
+                    Unary::with_kernels(KERNELS, &options, 0).saving_output(false $(|| $saves_output)?)
                 }
             }
 

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::declare::{FormulaOf, forward_by, module};
+use super::declare::{FormulaOf, module};
 use super::gelu::{ExactGELU, GELUApproximation, GELUOptions, TanhGELU};
 use super::piecewise::ReLU;
 use super::sigmoid::{SiLU, Sigmoid};
@@ -21,9 +21,8 @@ options! {
 module! {
     /// `a · σ(b)`, where `a` is the first half along `dim` and `b` the second.
     #[derive(Default)]
-    GLU(GLUOptions) {}
+    GLU(GLUOptions) => glu {}
 }
-forward_by!(GLU, glu);
 
 /// `a · σ(b)`, where `a` is the first half along `dim` and `b` the second.
 pub fn glu(x: &Tensor, options: GLUOptions) -> Result<Tensor> {
@@ -50,9 +49,8 @@ macro_rules! gated_unit {
         module! {
             #[doc = concat!("`", $formula, "(gate) · up`, over the two halves of a tensor.")]
             #[derive(Default)]
-            $name($options) {}
+            $name($options) => $function {}
         }
-        forward_by!($name, $function);
 
         #[doc = concat!("`", $formula, "(gate) · up`, over the two halves of `x`.")]
         pub fn $function(x: &Tensor, options: $options) -> Result<Tensor> {

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 use candle_core::{Result, Tensor};
 
-use super::declare::{elementwise, forward_by, module};
+use super::declare::{elementwise, module};
 use super::sigmoid::{self_gated, self_gated_slope};
 use crate::backend::FormulaLength;
 use crate::config::{choice, options};
@@ -43,13 +43,12 @@ impl GELUOptions {
 module! {
     /// `x · Φ(x)`, where Φ is the normal distribution function, or its tanh approximation.
     #[derive(Default)]
-    GELU(GELUOptions) {
+    GELU(GELUOptions) => gelu {
         fn next_call(&self, _: bool) -> Option<Unary> {
             Some(self.options.unary())
         }
     }
 }
-forward_by!(GELU, gelu);
 
 /// `x · Φ(x)`, where Φ is the normal distribution function, or its tanh approximation.
 pub fn gelu(x: &Tensor, options: GELUOptions) -> Result<Tensor> {

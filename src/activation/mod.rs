@@ -17,7 +17,7 @@ mod softmax;
 // `lib.rs` chooses which of these are public.
 pub use any::Activation;
 pub use custom::Custom;
-pub(crate) use declare::module;
+pub(crate) use declare::{check_options, module};
 pub use exponential::*;
 pub use gated::*;
 pub use gelu::*;

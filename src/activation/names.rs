@@ -10,7 +10,9 @@ use super::gated::SwiGLU;
 use super::gelu::{GELU, GELUApproximation, GELUOptions};
 use super::piecewise::{Hardsigmoid, Hardswish, LeakyReLU, LeakyReLUOptions, ReLU, ReLU6, SquaredReLU};
 use super::sigmoid::{Mish, SiLU, Sigmoid};
-use crate::config::{Checked, Invalid, Json, Setting, same_name, serde_by_setting, split_type, unknown_name};
+use crate::config::{
+    Checked, Invalid, Json, Setting, same_name, serde_by_setting, split_type, unknown_name, with_type,
+};
 
 /// Other names for an activation: the name, the type, and whether it is GELU's tanh approximation.
 const ALIASES: &[(&str, &str, bool)] = &[
@@ -50,7 +52,7 @@ impl Setting for Activation {
     }
 
     fn write(&self) -> Json {
-        self.to_json()
+        with_type(self.type_name(), self.options().write())
     }
 }
 
@@ -68,23 +70,23 @@ impl FromStr for Activation {
 /// The same function. A NaN option, which candle-nn accepts, is an error in the forward pass.
 impl From<candle_nn::Activation> for Activation {
     fn from(activation: candle_nn::Activation) -> Self {
-        use candle_nn::Activation as Stock;
+        use candle_nn::Activation as Theirs;
         match activation {
-            Stock::Gelu => GELU::default().into(),
-            Stock::NewGelu | Stock::GeluPytorchTanh => {
+            Theirs::Gelu => GELU::default().into(),
+            Theirs::NewGelu | Theirs::GeluPytorchTanh => {
                 GELU::unchecked(GELUOptions::default().approximate(GELUApproximation::Tanh)).into()
             }
-            Stock::Relu => ReLU::default().into(),
-            Stock::Relu2 => SquaredReLU::default().into(),
-            Stock::Relu6 => ReLU6::default().into(),
-            Stock::Silu | Stock::Swish => SiLU::default().into(),
-            Stock::Sigmoid => Sigmoid::default().into(),
-            Stock::HardSigmoid => Hardsigmoid::default().into(),
-            Stock::HardSwish => Hardswish::default().into(),
-            Stock::Swiglu => SwiGLU::default().into(),
-            Stock::Mish => Mish::default().into(),
-            Stock::Elu(alpha) => ELU::unchecked(ELUOptions::default().alpha(alpha)).into(),
-            Stock::LeakyRelu(slope) => LeakyReLU::unchecked(LeakyReLUOptions::default().negative_slope(slope)).into(),
+            Theirs::Relu => ReLU::default().into(),
+            Theirs::Relu2 => SquaredReLU::default().into(),
+            Theirs::Relu6 => ReLU6::default().into(),
+            Theirs::Silu | Theirs::Swish => SiLU::default().into(),
+            Theirs::Sigmoid => Sigmoid::default().into(),
+            Theirs::HardSigmoid => Hardsigmoid::default().into(),
+            Theirs::HardSwish => Hardswish::default().into(),
+            Theirs::Swiglu => SwiGLU::default().into(),
+            Theirs::Mish => Mish::default().into(),
+            Theirs::Elu(alpha) => ELU::unchecked(ELUOptions::default().alpha(alpha)).into(),
+            Theirs::LeakyRelu(slope) => LeakyReLU::unchecked(LeakyReLUOptions::default().negative_slope(slope)).into(),
         }
     }
 }

@@ -27,7 +27,7 @@ impl Module for Identity {
 elementwise! {
     /// `max(x, 0)`.
     ReLU, relu, ReLUOptions {} + inplace;
-    keeps_output = true;
+    saves_output = true;
     value(x) { x.max(0.0) }
     backward(x, grad) { R::select(x.greater(0.0), grad, 0.0) }
 }
@@ -35,7 +35,7 @@ elementwise! {
 elementwise! {
     /// `min(max(x, 0), 6)`.
     ReLU6, relu6, ReLU6Options {} + inplace;
-    keeps_output = true;
+    saves_output = true;
     value(x) { x.clamp(0.0, 6.0) }
     backward(x, grad) { R::select(x.greater(0.0) & x.less(6.0), grad, 0.0) }
 }

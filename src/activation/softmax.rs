@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::declare::{forward_by, module};
+use super::declare::module;
 use crate::config::options;
 use crate::ops::{LOG_SOFTMAX, SOFTMAX};
 
@@ -21,9 +21,8 @@ macro_rules! over_a_dimension {
         module! {
             $(#[$doc])*
             #[derive(Default)]
-            $name($options) {}
+            $name($options) => $function {}
         }
-        forward_by!($name, $function);
 
         $(#[$doc])*
         pub fn $function(x: &Tensor, options: $options) -> Result<Tensor> {
@@ -57,9 +56,8 @@ options! {
 module! {
     /// The softmax over the channels of `(C, H, W)` or `(N, C, H, W)`.
     #[derive(Default)]
-    Softmax2d(Softmax2dOptions) {}
+    Softmax2d(Softmax2dOptions) => softmax2d {}
 }
-forward_by!(Softmax2d, softmax2d);
 
 /// The softmax over the channels of `(C, H, W)` or `(N, C, H, W)`.
 pub fn softmax2d(x: &Tensor, _: Softmax2dOptions) -> Result<Tensor> {

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId, bail};
 
+use super::candle_pass::CandlePass;
 use super::gradient::Gradient;
-use super::guest::Guest;
 use super::node::Edge;
 use super::outputs::edge_of;
 use super::pass::Pass;
-use super::scope::keeps_backward_graph;
-use super::token::root;
+use super::proxy::root;
+use super::scope::creates_graph;
 use crate::backend::cast;
 
 /// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
@@ -32,7 +32,7 @@ use crate::backend::cast;
 /// ```
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
     // A second derivative goes through the first one's graph again.
-    let gradients = gradients_of(loss, !keeps_backward_graph())?;
+    let gradients = gradients_of(loss, !creates_graph())?;
     check_reached_a_variable(&gradients)?;
     Ok(gradients)
 }
@@ -48,13 +48,13 @@ pub fn check_reached_a_variable(gradients: &GradStore) -> Result<()> {
 }
 
 /// Like [`backward`], but the graph stays whole, and a loss that depends on no variable has no gradients.
-pub fn backward_keeping_graph(loss: &Tensor) -> Result<GradStore> {
+pub fn backward_retaining_graph(loss: &Tensor) -> Result<GradStore> {
     gradients_of(loss, false)
 }
 
-fn gradients_of(loss: &Tensor, frees: bool) -> Result<GradStore> {
+fn gradients_of(loss: &Tensor, frees_saved: bool) -> Result<GradStore> {
     let mut store = GradStore::default();
-    for (id, gradient) in propagate(vec![(loss, Gradient::of_loss(loss)?)], frees)? {
+    for (id, gradient) in propagate(vec![(loss, Gradient::of_loss(loss)?)], frees_saved)? {
         store.insert_id(id, in_own_storage(gradient)?);
     }
     Ok(store)
@@ -63,20 +63,20 @@ fn gradients_of(loss: &Tensor, frees: bool) -> Result<GradStore> {
 /// Contiguous, and shared with no other variable's, so that an in-place op on one changes no other.
 fn in_own_storage(gradient: Gradient) -> Result<Tensor> {
     // Our copy is untracked.
-    if keeps_backward_graph() || (gradient.is_exclusive() && gradient.is_contiguous()) {
+    if creates_graph() || (gradient.is_exclusive() && gradient.is_contiguous()) {
         return gradient.contiguous();
     }
     Ok(cast(&gradient, gradient.dtype())?.into_tensor())
 }
 
 /// From some tensors' gradients to those of the variables that they depend on.
-pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, frees: bool) -> Result<HashMap<TensorId, Gradient>> {
-    let mut pass = Pass::new(frees);
+pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, frees_saved: bool) -> Result<HashMap<TensorId, Gradient>> {
+    let mut pass = Pass::new(frees_saved);
     let edges: Vec<Edge> = seeds.iter().map(|(tensor, _)| edge_of(tensor)).collect();
     for (edge, (_, gradient)) in edges.iter().zip(seeds) {
-        pass.deposit(edge, gradient.into())?;
+        pass.accumulate(edge, gradient.into())?;
     }
-    if edges.iter().any(Edge::follows_stock_op) {
+    if edges.iter().any(Edge::depends_on_candle_op) {
         pass = run_inside_candle(pass, &edges)?;
     } else {
         pass.run_all()?;
@@ -84,21 +84,18 @@ pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, frees: bool) -> Result<HashMap
     pass.into_gradients()
 }
 
-/// Only candle can run its own ops, so it leads, and its tokens run ours.
+/// Only candle can run its own ops, so it drives the pass, and runs ours through their proxies.
 pub fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
-    let guest = Guest::keeping_variables(pass);
-    let root = root(edges, guest.clone())?;
-    let mut by_stock_ops = root.backward()?;
-    let mut pass = std::mem::take(&mut *guest.pass());
+    let call = CandlePass::keeping_variables(pass);
+    let root = root(edges, call.clone())?;
+    let mut by_candle_ops = root.backward()?;
+    let mut pass = std::mem::take(&mut *call.pass());
     for variable in root.sorted_nodes().into_iter().filter(|tensor| tensor.is_variable()) {
-        if let Some(gradient) = by_stock_ops.remove(variable) {
+        if let Some(gradient) = by_candle_ops.remove(variable) {
             // candle's sum is a new tensor. It may be tracked, and would hold on to the graph.
-            let gradient = if keeps_backward_graph() {
-                Gradient::shared(gradient)
-            } else {
-                Gradient::exclusive(gradient.detach())
-            };
-            pass.deposit(&Edge::Foreign(variable.clone()), gradient.into())?;
+            let gradient =
+                if creates_graph() { Gradient::shared(gradient) } else { Gradient::exclusive(gradient.detach()) };
+            pass.accumulate(&Edge::Foreign(variable.clone()), gradient.into())?;
         }
     }
     Ok(pass)

@@ -1,4 +1,4 @@
-//! Hangs storage that is already computed in candle's graph.
+//! Adds a tensor whose values are already computed to candle's graph, as a custom op.
 
 use std::sync::Mutex;
 
@@ -21,7 +21,7 @@ pub fn attach(
     output: Fresh,
     backward: impl Fn(&[&Tensor], &Tensor) -> Result<ParentGradients> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let op = HandOver { name, output: Mutex::new(Some(output)), backward };
+    let op = Precomputed { name, output: Mutex::new(Some(output)), backward };
     match parents {
         [a] => a.apply_op1(op),
         [a, b] => a.apply_op2(b, op),
@@ -30,7 +30,7 @@ pub fn attach(
     }
 }
 
-struct HandOver<B> {
+struct Precomputed<B> {
     name: &'static str,
     output: Mutex<Option<Fresh>>,
     backward: B,
@@ -57,7 +57,7 @@ macro_rules! forward_methods {
     };
 }
 
-impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp1 for HandOver<B> {
+impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp1 for Precomputed<B> {
     forward_methods!(_a);
 
     fn bwd(&self, a: &Tensor, _: &Tensor, grad: &Tensor) -> Result<Option<Tensor>> {
@@ -66,7 +66,7 @@ impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp1 for HandOv
     }
 }
 
-impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp2 for HandOver<B> {
+impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp2 for Precomputed<B> {
     forward_methods!(_a _b);
 
     fn bwd(&self, a: &Tensor, b: &Tensor, _: &Tensor, grad: &Tensor) -> Result<(Option<Tensor>, Option<Tensor>)> {
@@ -75,7 +75,7 @@ impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp2 for HandOv
     }
 }
 
-impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp3 for HandOver<B> {
+impl<B: Fn(&[&Tensor], &Tensor) -> Result<ParentGradients>> CustomOp3 for Precomputed<B> {
     forward_methods!(_a _b _c);
 
     fn bwd(

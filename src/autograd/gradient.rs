@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use super::scope::keeps_backward_graph;
+use super::scope::creates_graph;
 use crate::backend::{add, add_into, add_product_into, cast, product};
 use crate::tensor::{Fresh, compute_dtype};
 
@@ -115,6 +115,11 @@ impl From<Fresh> for Term {
 }
 
 impl Term {
+    /// See [`Gradient::made_by_op`].
+    pub fn made_by_op(tensor: Tensor) -> Self {
+        Self::Whole(Gradient::made_by_op(tensor))
+    }
+
     pub fn evaluate(self) -> Result<Gradient> {
         match self {
             Self::Whole(gradient) => Ok(gradient),
@@ -153,7 +158,7 @@ impl Sum {
     }
 
     fn add(mut self, term: Term) -> Result<Self> {
-        if keeps_backward_graph() {
+        if creates_graph() {
             self.total = Gradient::shared(self.total.add(&term.evaluate()?.tensor)?);
             return Ok(self);
         }

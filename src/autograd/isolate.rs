@@ -24,13 +24,13 @@ pub fn isolate_backward(
     let is_inside = move |edge: &Edge| edge.producer().is_some_and(|producer| producer.node.serial >= first);
     Ok((output, move |grad: &Tensor| {
         let mut pass = Pass::default();
-        pass.deposit(&end, Gradient::shared(grad.clone()).into())?;
+        pass.accumulate(&end, Gradient::shared(grad.clone()).into())?;
         let mut gradients = Vec::new();
         for node in nodes.iter().rev() {
             let mut outside = Vec::new();
             for (edge, term) in pass.terms(node)? {
                 match term {
-                    Some(term) if is_inside(edge) => pass.deposit(edge, term)?,
+                    Some(term) if is_inside(edge) => pass.accumulate(edge, term)?,
                     Some(term) => outside.push(Some(term.evaluate()?.into_tensor())),
                     None if is_inside(edge) => {}
                     None => outside.push(None),

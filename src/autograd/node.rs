@@ -1,4 +1,4 @@
-//! The graph of this crate's own ops. It holds what each op keeps, and none of their outputs.
+//! The graph of this crate's own ops. It holds the tensors that each op saved, and none of their outputs.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -30,21 +30,21 @@ pub struct Node {
     pub serial: Serial,
     pub inputs: Vec<Edge>,
     pub output_count: usize,
-    /// Whether a gradient from here has to pass through one of candle's ops.
-    pub follows_stock_op: bool,
+    /// Whether one of candle's ops is among its ancestors, so that candle has to drive the backward pass.
+    pub depends_on_candle_op: bool,
     /// The longest chain of nodes that ends here.
     main_chain: Chain,
     /// The one that turns to the next longest input wherever two meet, as a running sum does.
     side_chain: Chain,
-    /// With all that it keeps. `None` once a pass has freed it.
+    /// It owns the saved tensors. `None` once a pass has freed it.
     backward: Mutex<Option<Arc<Backward>>>,
 }
 
-/// A node, and the one-element tensor that stands for it in candle's graph.
+/// A node, and the one-element tensor that represents it in candle's graph.
 #[derive(Clone)]
 pub struct Producer {
     pub node: Arc<Node>,
-    pub token: Tensor,
+    pub proxy: Tensor,
 }
 
 /// Where the gradient of an input goes.
@@ -67,10 +67,10 @@ impl Edge {
         }
     }
 
-    pub fn follows_stock_op(&self) -> bool {
+    pub fn depends_on_candle_op(&self) -> bool {
         match self {
             Self::Nowhere => false,
-            Self::Output { producer, .. } => producer.node.follows_stock_op,
+            Self::Output { producer, .. } => producer.node.depends_on_candle_op,
             Self::Foreign(tensor) => !tensor.is_variable(),
         }
     }
@@ -86,7 +86,7 @@ impl Node {
             name,
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             output_count,
-            follows_stock_op: inputs.iter().any(Edge::follows_stock_op),
+            depends_on_candle_op: inputs.iter().any(Edge::depends_on_candle_op),
             main_chain: Chain::after(longest, |node| &node.main_chain),
             side_chain: Chain::after(next_longest, |node| &node.side_chain),
             backward: Mutex::new(Some(backward)),
@@ -94,17 +94,17 @@ impl Node {
         }
     }
 
-    /// The tokens of far ancestors that this node should hang from, before its inputs'.
+    /// The proxies of far ancestors that this node should have as parents, before its inputs'.
     ///
     /// candle sorts a graph by recursion, but never enters a tensor twice. Sent to a far ancestor first, it finds the
     /// rest of a chain mostly done, so its stack grows with the logarithm of the length.
     pub fn far_ancestors(&self) -> impl Iterator<Item = &Tensor> {
-        [&self.side_chain, &self.main_chain].into_iter().filter_map(Chain::far_token)
+        [&self.side_chain, &self.main_chain].into_iter().filter_map(Chain::far_proxy)
     }
 
-    /// Runs the op's backward pass. With `frees`, what it kept goes once the terms have been used.
-    pub fn terms(&self, gradients: Vec<Option<Gradient>>, frees: bool) -> Result<Terms> {
-        let backward = if frees { lock(&self.backward).take() } else { lock(&self.backward).clone() };
+    /// Runs the op's backward pass. With `frees_saved`, its saved tensors go once the terms have been used.
+    pub fn terms(&self, gradients: Vec<Option<Gradient>>, frees_saved: bool) -> Result<Terms> {
+        let backward = if frees_saved { lock(&self.backward).take() } else { lock(&self.backward).clone() };
         let Some(backward) = backward else {
             bail!(
                 "{}: an earlier `autograd::backward` freed what this op kept; to go through a graph twice, \
@@ -141,9 +141,9 @@ impl Chain {
         }
     }
 
-    fn far_token(&self) -> Option<&Tensor> {
+    fn far_proxy(&self) -> Option<&Tensor> {
         const FAR: usize = 16;
-        self.skip.as_ref().filter(|_| self.skip_length >= FAR).map(|ancestor| &ancestor.token)
+        self.skip.as_ref().filter(|_| self.skip_length >= FAR).map(|ancestor| &ancestor.proxy)
     }
 }
 

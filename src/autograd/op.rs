@@ -7,15 +7,15 @@ use candle_core::{Result, Tensor, bail};
 use super::gradient::{Gradient, Term, Terms};
 use super::node::{Edge, Node, Producer};
 use super::outputs::{edge_of, output, register_view, takes_views};
-use super::scope::{keeps_backward_graph, wants_gradient};
-use super::token::producer;
+use super::proxy::producer;
+use super::scope::{creates_graph, requires_grad};
 use crate::backend::cast;
 use crate::tensor::Fresh;
 
 /// One call of an op, whose forward kernels run apart from it.
 ///
-/// The graph holds neither inputs nor outputs. An op's backward closure captures what [`keep`](Self::keep) gives it,
-/// and computes a term for each input that [`wants`](Self::wants) one.
+/// The graph holds neither inputs nor outputs. An op's backward closure captures what [`save`](Self::save) gives it,
+/// and computes a term for each input that [`needs_grad`](Self::needs_grad) one.
 pub struct Op {
     name: &'static str,
     inputs: Vec<Edge>,
@@ -26,10 +26,10 @@ pub struct Op {
 
 impl Op {
     pub fn new(name: &'static str, inputs: &[&Tensor]) -> Self {
-        let edge = |input: &&Tensor| if wants_gradient(input) { edge_of(input) } else { Edge::Nowhere };
+        let edge = |input: &&Tensor| if requires_grad(input) { edge_of(input) } else { Edge::Nowhere };
         let mut sources = Vec::new();
-        if keeps_backward_graph() {
-            sources.extend(inputs.iter().filter(|input| wants_gradient(input)).map(|&input| input.clone()));
+        if creates_graph() {
+            sources.extend(inputs.iter().filter(|input| requires_grad(input)).map(|&input| input.clone()));
         }
         Self { name, inputs: inputs.iter().map(edge).collect(), sources, records_its_backward: false }
     }
@@ -41,17 +41,17 @@ impl Op {
     }
 
     /// Whether the input at `index` needs a gradient. False if there is no such input.
-    pub fn wants(&self, index: usize) -> bool {
+    pub fn needs_grad(&self, index: usize) -> bool {
         !matches!(self.inputs.get(index), None | Some(Edge::Nowhere))
     }
 
-    fn wants_any(&self) -> bool {
-        (0..self.inputs.len()).any(|index| self.wants(index))
+    fn needs_any_grad(&self) -> bool {
+        (0..self.inputs.len()).any(|index| self.needs_grad(index))
     }
 
     /// The values of `tensor`, for the backward closure.
-    pub fn keep(&self, tensor: &Tensor) -> Tensor {
-        if self.records_its_backward && keeps_backward_graph() { tensor.clone() } else { tensor.detach() }
+    pub fn save(&self, tensor: &Tensor) -> Tensor {
+        if self.records_its_backward && creates_graph() { tensor.clone() } else { tensor.detach() }
     }
 
     /// The op's one output.
@@ -60,21 +60,21 @@ impl Op {
         values: Fresh,
         backward: impl Fn(Gradient) -> Result<Terms> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        if !self.wants_any() {
+        if !self.needs_any_grad() {
             return Ok(values.into_tensor());
         }
         output(&self.into_producer(1, of_one_output(backward))?, 0, values)
     }
 
     /// [`record`](Self::record), for a backward closure that reads the output too.
-    pub fn record_keeping_output(
+    pub fn record_saving_output(
         self,
         values: Fresh,
         backward: impl Fn(&Tensor, Gradient) -> Result<Terms> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         let slot = Arc::new(OnceLock::new());
-        let kept = slot.clone();
-        let output = self.record(values, move |grad| backward(kept.wait(), grad))?;
+        let saved = slot.clone();
+        let output = self.record(values, move |grad| backward(saved.wait(), grad))?;
         slot.get_or_init(|| output.detach());
         Ok(output)
     }
@@ -85,14 +85,14 @@ impl Op {
         values: Vec<Fresh>,
         backward: impl Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync + 'static,
     ) -> Result<Vec<Tensor>> {
-        if !self.wants_any() {
+        if !self.needs_any_grad() {
             return Ok(values.into_iter().map(Fresh::into_tensor).collect());
         }
         let producer = self.into_producer(values.len(), backward)?;
         values.into_iter().enumerate().map(|(index, values)| output(&producer, index, values)).collect()
     }
 
-    /// The output of an op whose one input is `source`, given a stock `view` of that. It is the view itself where our
+    /// The output of an op whose one input is `source`, given the `view` of it that candle made. It is the view itself where our
     /// ops can recognise it, and otherwise a copy.
     pub fn record_view(
         self,
@@ -103,11 +103,11 @@ impl Op {
         if !source.track_op() || !source.dtype().is_float() {
             return Ok(view.detach());
         }
-        if self.wants_any() && view.id() == source.id() {
+        if self.needs_any_grad() && view.id() == source.id() {
             return Ok(view);
         }
         // Under `no_grad`, an untracked view would let an in-place op overwrite a tracked tensor.
-        if !self.wants_any() || !takes_views(source) {
+        if !self.needs_any_grad() || !takes_views(source) {
             return self.record(cast(&view, view.dtype())?, backward);
         }
         register_view(source, &view, self.into_producer(1, of_one_output(backward))?);
@@ -115,7 +115,7 @@ impl Op {
     }
 
     /// An output that refuses to be differentiated, where an untracked tensor would give a silent zero.
-    pub fn record_final(self, order: &'static str, values: Fresh) -> Result<Tensor> {
+    pub fn record_not_differentiable(self, order: &'static str, values: Fresh) -> Result<Tensor> {
         let name = self.name;
         self.twice_differentiable().record(values, move |_| bail!("{name}: {order} derivatives are not supported"))
     }
@@ -149,6 +149,6 @@ fn of_one_output(backward: impl Fn(Gradient) -> Result<Terms>) -> impl Fn(Vec<Op
 /// A copy of `term` that depends on `sources`, and is an error to differentiate.
 fn refusing_derivative(name: &'static str, sources: &[&Tensor], term: Term) -> Result<Term> {
     let gradient = term.evaluate()?;
-    let guarded = Op::new(name, sources).record_final("second", cast(&gradient, gradient.dtype())?)?;
+    let guarded = Op::new(name, sources).record_not_differentiable("second", cast(&gradient, gradient.dtype())?)?;
     Ok(Gradient::shared(guarded).into())
 }

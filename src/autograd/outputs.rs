@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use candle_core::{Result, Tensor, TensorId};
 
+use super::candle_pass::CandlePass;
 use super::custom_op::attach;
 use super::gradient::Gradient;
-use super::guest::Guest;
 use super::node::{Edge, Producer};
 use crate::tensor::{Fresh, lock};
 
@@ -54,18 +54,18 @@ pub fn edge_of(tensor: &Tensor) -> Edge {
     Edge::Foreign(tensor.clone())
 }
 
-/// Makes `values` an output of `producer`. A stock op that reads it sends its gradient to the same inbox as ours do.
+/// Makes `values` an output of `producer`. A candle op that reads it adds to the same sum of gradients as ours do.
 pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor> {
     let registration = Arc::new(Registration::default());
     let held = registration.clone();
     let node = producer.node.clone();
     let order = values.order;
-    let stored = attach(node.name, &[&producer.token], values, move |parents, grad| {
+    let stored = attach(node.name, &[&producer.proxy], values, move |parents, grad| {
         let _held = &held;
-        let guest = Guest::of(grad);
+        let call = CandlePass::existing_or_new(grad);
         let gradient = Gradient::shared(order.logical_view(grad.clone()));
-        guest.pass().deposit_for_output(&node, index, gradient.into())?;
-        Ok([guest.wake(parents[0])?, None, None])
+        call.pass().accumulate_for_output(&node, index, gradient.into())?;
+        Ok([call.dummy_gradient(parents[0])?, None, None])
     })?;
     let tensor = order.logical_view(stored);
     let base = *registration.0.get_or_init(|| tensor.id());
@@ -79,7 +79,7 @@ pub fn takes_views(tensor: &Tensor) -> bool {
     lock(&OUTPUTS).get(&tensor.id()).is_some_and(|entry| entry.views_from_base < MAX_VIEWS_IN_A_ROW)
 }
 
-/// Makes `view`, which a stock op made from `source`, the output of `producer` as far as our ops are concerned.
+/// Makes `view`, which a candle op made from `source`, the output of `producer` as far as our ops are concerned.
 pub fn register_view(source: &Tensor, view: &Tensor, producer: Producer) {
     let mut outputs = lock(&OUTPUTS);
     let Some(&Entry { base, views_from_base, .. }) = outputs.get(&source.id()) else { return };

@@ -10,28 +10,28 @@ use super::node::{Edge, Node, Serial};
 
 #[derive(Default)]
 pub struct Pass {
-    /// Whether each op forgets what it kept once it has run.
-    frees: bool,
-    inboxes: BTreeMap<Serial, Inbox>,
+    /// Whether each op drops its saved tensors once it has run.
+    frees_saved: bool,
+    pending: BTreeMap<Serial, PendingNode>,
     /// The gradients of variables and of the outputs of candle's ops.
     foreign: HashMap<TensorId, Sum>,
 }
 
-struct Inbox {
+struct PendingNode {
     node: Arc<Node>,
     /// One for each output.
     sums: Vec<Option<Sum>>,
 }
 
 impl Pass {
-    pub fn new(frees: bool) -> Self {
-        Self { frees, ..Self::default() }
+    pub fn new(frees_saved: bool) -> Self {
+        Self { frees_saved, ..Self::default() }
     }
 
-    pub fn deposit(&mut self, edge: &Edge, term: Term) -> Result<()> {
+    pub fn accumulate(&mut self, edge: &Edge, term: Term) -> Result<()> {
         match edge {
             Edge::Nowhere => Ok(()),
-            Edge::Output { producer, index } => self.deposit_for_output(&producer.node, *index, term),
+            Edge::Output { producer, index } => self.accumulate_for_output(&producer.node, *index, term),
             Edge::Foreign(tensor) => {
                 let sum = Sum::with(self.foreign.remove(&tensor.id()), term)?;
                 self.foreign.insert(tensor.id(), sum);
@@ -40,9 +40,9 @@ impl Pass {
         }
     }
 
-    pub fn deposit_for_output(&mut self, node: &Arc<Node>, index: usize, term: Term) -> Result<()> {
-        let empty = || Inbox { node: node.clone(), sums: (0..node.output_count).map(|_| None).collect() };
-        let sum = &mut self.inboxes.entry(node.serial).or_insert_with(empty).sums[index];
+    pub fn accumulate_for_output(&mut self, node: &Arc<Node>, index: usize, term: Term) -> Result<()> {
+        let empty = || PendingNode { node: node.clone(), sums: (0..node.output_count).map(|_| None).collect() };
+        let sum = &mut self.pending.entry(node.serial).or_insert_with(empty).sums[index];
         *sum = Some(Sum::with(sum.take(), term)?);
         Ok(())
     }
@@ -51,9 +51,9 @@ impl Pass {
     /// A node that no gradient has reached gives none.
     pub fn terms<'a>(&mut self, node: &'a Node) -> Result<impl Iterator<Item = (&'a Edge, Option<Term>)> + use<'a>> {
         let mut terms = Vec::new();
-        if let Some(Inbox { sums, .. }) = self.inboxes.remove(&node.serial) {
+        if let Some(PendingNode { sums, .. }) = self.pending.remove(&node.serial) {
             let gradients = sums.into_iter().map(|sum| sum.map(Sum::finish).transpose());
-            terms = node.terms(gradients.collect::<Result<_>>()?, self.frees)?;
+            terms = node.terms(gradients.collect::<Result<_>>()?, self.frees_saved)?;
         }
         Ok(node.inputs.iter().zip(terms))
     }
@@ -62,21 +62,21 @@ impl Pass {
     pub fn run(&mut self, node: &Node) -> Result<()> {
         for (edge, term) in self.terms(node)? {
             if let Some(term) = term {
-                self.deposit(edge, term)?;
+                self.accumulate(edge, term)?;
             }
         }
         Ok(())
     }
 
-    /// Runs every node that gradients reach, the latest first. There must be no stock op between them.
+    /// Runs every node that gradients reach, the latest first. There must be no candle op between them.
     pub fn run_all(&mut self) -> Result<()> {
         self.run_back_to(0)
     }
 
     /// The same, as far as the node with this number.
     pub fn run_back_to(&mut self, first: Serial) -> Result<()> {
-        while let Some((_, inbox)) = self.inboxes.range(first..).next_back() {
-            let node = inbox.node.clone();
+        while let Some((_, latest)) = self.pending.range(first..).next_back() {
+            let node = latest.node.clone();
             self.run(&node)?;
         }
         Ok(())

@@ -10,7 +10,7 @@ use super::node::{Edge, Serial, ancestors_since, next_serial};
 use super::op::Op;
 use super::outputs::edge_of;
 use super::replay::{run_again, run_first};
-use super::scope::{is_recording, keeps_backward_graph, wants_gradient, with_recording};
+use super::scope::{creates_graph, is_recording, requires_grad, with_recording};
 use crate::backend::cast;
 use crate::tensor::{Fresh, check_float, check_same_device, checksum};
 
@@ -64,10 +64,10 @@ pub fn recompute<const N: usize, O: Outputs>(
     function: impl Fn([&Tensor; N]) -> Result<O> + Send + Sync + 'static,
 ) -> Result<O> {
     // Second derivatives need the insides.
-    if !is_recording() || keeps_backward_graph() {
+    if !is_recording() || creates_graph() {
         return function(inputs);
     }
-    let tracked = inputs.map(wants_gradient);
+    let tracked = inputs.map(requires_grad);
     let run = move |inputs: [&Tensor; N], is_second_run: bool| -> Result<(Vec<Leaf>, Vec<Tensor>)> {
         let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| Leaf::new(input, tracked, is_second_run));
         let leaves: Vec<Leaf> = leaves.collect::<Result<_>>()?;
@@ -80,15 +80,15 @@ pub fn recompute<const N: usize, O: Outputs>(
     outputs.iter().try_for_each(|output| check_float("recompute", output.dtype()))?;
     let variables = captured_variables(&outputs, &leaves, first_inside)?;
     let sources = Vec::from_iter(inputs.into_iter().chain(&variables));
-    let tracked_sources = sources.iter().copied().filter(|source| wants_gradient(source));
+    let tracked_sources = sources.iter().copied().filter(|source| requires_grad(source));
     check_one_device(tracked_sources.chain(&outputs))?;
     let checksums = checksums_of(&outputs)?;
     let values = outputs.iter().map(|output| cast(output, output.dtype())).collect::<Result<_>>()?;
 
     let op = Op::new("recompute", &sources);
-    let kept = inputs.map(|input| op.keep(input));
+    let saved = inputs.map(|input| op.save(input));
     let outputs = op.record_many(values, move |gradients| {
-        let (leaves, outputs) = with_recording(true, || run_again(keys.clone(), || run(kept.each_ref(), true)))?;
+        let (leaves, outputs) = with_recording(true, || run_again(keys.clone(), || run(saved.each_ref(), true)))?;
         if checksums_of(&outputs)? != checksums {
             bail!(
                 "recompute: the closure gave other values when it ran again; it must not use candle's random ops, \
@@ -134,7 +134,7 @@ impl Leaf {
     }
 }
 
-/// An op has one token, which candle joins only to tensors on its device.
+/// An op has one proxy, which candle joins only to tensors on its device.
 fn check_one_device<'a>(mut tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
     let Some(first) = tensors.next() else { return Ok(()) };
     tensors.try_for_each(|other| check_same_device("recompute", ("first tensor", first), ("other", other)))

@@ -11,7 +11,7 @@ thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
 /// Runs `function` with this crate's ops building no graph on this thread: they keep nothing, and their outputs are
 /// untracked.
 ///
-/// candle has no such switch, so a stock op that reads a variable still tracks its own output.
+/// candle has no such switch, so a candle op that reads a variable still tracks its own output.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -34,21 +34,17 @@ pub fn is_recording() -> bool {
     RECORDING.get()
 }
 
-/// Whether an op that reads `tensor` now owes it a gradient.
-pub fn wants_gradient(tensor: &Tensor) -> bool {
+/// Whether an op that reads `tensor` now must compute a gradient for it.
+pub fn requires_grad(tensor: &Tensor) -> bool {
     tensor.track_op() && tensor.dtype().is_float() && is_recording()
 }
 
-/// Whether candle keeps the graph of the backward pass, for higher derivatives. It too asks once per thread.
-pub fn keeps_backward_graph() -> bool {
+/// Whether backward passes are recorded too, for second derivatives, as with PyTorch's `create_graph`. Like candle, it
+/// reads the setting once on each thread.
+pub fn creates_graph() -> bool {
     thread_local! {
-        static KEEPS: bool =
+        static CREATES: bool =
             std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|text| !text.is_empty() && text != "0");
     }
-    KEEPS.with(|keeps| *keeps)
-}
-
-/// Whether an op that can be made of candle's own should be, so that it has second derivatives.
-pub fn prefers_stock_ops() -> bool {
-    keeps_backward_graph() && is_recording()
+    CREATES.with(|creates| *creates)
 }

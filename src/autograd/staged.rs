@@ -10,7 +10,7 @@ use super::gradient::Gradient;
 use super::node::{Edge, Serial, ancestors_since};
 use super::outputs::edge_of;
 use super::pass::Pass;
-use super::scope::keeps_backward_graph;
+use super::scope::creates_graph;
 
 /// It frees the graph as [`backward`](super::backward()) does. Its gradients may have any layout, and share storage.
 pub struct StagedPass {
@@ -20,13 +20,13 @@ pub struct StagedPass {
 }
 
 impl StagedPass {
-    /// If one of candle's ops is in the graph, candle leads the pass and can't be stopped, so all of it runs now.
+    /// If one of candle's ops is in the graph, candle drives the pass and can't be stopped, so all of it runs now.
     pub fn begin(loss: &Tensor) -> Result<Self> {
         let edge = edge_of(loss);
-        let mut pass = Pass::new(!keeps_backward_graph());
-        pass.deposit(&edge, Gradient::of_loss(loss)?.into())?;
+        let mut pass = Pass::new(!creates_graph());
+        pass.accumulate(&edge, Gradient::of_loss(loss)?.into())?;
         let mut first_readers = HashMap::new();
-        if edge.follows_stock_op() {
+        if edge.depends_on_candle_op() {
             return Ok(Self { pass: run_inside_candle(pass, &[edge])?, first_readers });
         }
         for node in ancestors_since(0, edge.producer().map(|producer| producer.node.clone())) {

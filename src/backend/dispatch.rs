@@ -4,49 +4,23 @@ use candle_core::{Device, Result, Storage};
 
 #[cfg(any(feature = "cuda", feature = "metal"))]
 use super::gpu;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
-use super::stand_in;
-use super::work::Work;
-use crate::tensor::StorageMut;
+use super::runnable::Runnable;
+use crate::tensor::{StorageMut, count};
 
-pub(super) fn dispatch(work: &dyn Work, device: &Device, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+pub fn dispatch(call: &dyn Runnable, device: &Device, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    count(|counts| counts.launches += 1);
     match device {
-        #[cfg(any(test, feature = "cuda", feature = "metal"))]
-        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => stand_in::run(work, read, written),
-        Device::Cpu => work.run_on_cpu(read, written),
+        #[cfg(feature = "testing")]
+        Device::Cpu if crate::tensor::Backend::of(device).is_gpu() => super::simulation::run(call, read, written),
+        Device::Cpu => call.run_on_cpu(read, written),
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => gpu::cuda::run(work, device, read, written),
+        Device::Cuda(device) => gpu::cuda::run(call, device, read, written),
         #[cfg(feature = "metal")]
-        Device::Metal(device) => gpu::metal::run(work, device, read, written),
+        Device::Metal(device) => gpu::metal::run(call, device, read, written),
         #[cfg(not(feature = "cuda"))]
-        Device::Cuda(_) => Err(missing_feature(work.name(), "cuda")),
+        Device::Cuda(_) => Err(missing_feature(call.name(), "cuda")),
         #[cfg(not(feature = "metal"))]
-        Device::Metal(_) => Err(missing_feature(work.name(), "metal")),
-    }
-}
-
-/// Compiles for `device` each kernel that `work` would launch there, and gives each one's outcome. The tensors of `work`
-/// are on the CPU, which computes their values: nothing runs on the GPU.
-#[cfg_attr(not(any(feature = "cuda", feature = "metal")), expect(unused_variables))]
-pub fn compile_kernels(device: &Device, work: impl FnOnce()) -> Result<Vec<Result<()>>> {
-    match device.clone() {
-        Device::Cpu => Ok(Vec::new()),
-        #[cfg(feature = "cuda")]
-        Device::Cuda(device) => Ok(stand_in::rehearse(
-            gpu::plan::Dialect::Cuda,
-            move |work, variant| gpu::cuda::compiled(work, variant, &device).map(drop),
-            work,
-        )),
-        #[cfg(feature = "metal")]
-        Device::Metal(device) => Ok(stand_in::rehearse(
-            gpu::plan::Dialect::Metal,
-            move |work, variant| gpu::metal::compiled(work, variant, &device).map(drop),
-            work,
-        )),
-        #[cfg(not(feature = "cuda"))]
-        Device::Cuda(_) => Err(missing_feature("compile_kernels", "cuda")),
-        #[cfg(not(feature = "metal"))]
-        Device::Metal(_) => Err(missing_feature("compile_kernels", "metal")),
+        Device::Metal(_) => Err(missing_feature(call.name(), "metal")),
     }
 }
 

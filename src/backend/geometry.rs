@@ -44,50 +44,63 @@ impl Operand {
     }
 }
 
-/// The shape that all operands share. It has at least two dimensions, and the last runs along a row.
+/// The shape that all operands share. Once it is simplified it has at least two dimensions, and the last runs along a row.
 pub struct Geometry {
     pub dims: PerDim,
-    pub operands: Vec<Operand>,
+    /// Sorted by role.
+    pub operands: SmallVec<[Operand; 4]>,
 }
 
 impl Geometry {
+    /// Adds an operand after the others of its role.
+    #[inline]
+    pub fn push(&mut self, operand: Operand) {
+        self.operands.push(operand);
+        for place in (1..self.operands.len()).rev() {
+            if self.operands[place - 1].role <= self.operands[place].role {
+                break;
+            }
+            self.operands.swap(place - 1, place);
+        }
+    }
+
     /// Merges neighbouring dimensions that every operand walks as one, which keeps the order of the elements.
     /// With `along`, that dimension becomes the last and merges with no other.
-    pub fn new(shape: &[usize], along: Option<usize>, mut operands: Vec<Operand>) -> Self {
-        operands.sort_by_key(|operand| operand.role);
-        let mut merged: SmallVec<[(usize, Option<usize>); 4]> = SmallVec::new();
-        for (axis, &size) in shape.iter().enumerate().filter(|&(axis, &size)| size != 1 && Some(axis) != along) {
+    pub fn simplify(&mut self, along: Option<usize>) {
+        let dims = &self.dims[..];
+        let operands = &mut self.operands[..];
+        // Each merged dimension's size, and the innermost of the dimensions that it is made of.
+        let mut merged: SmallVec<[(usize, usize); 4]> = SmallVec::new();
+        for (axis, &size) in dims.iter().enumerate().filter(|&(axis, &size)| size != 1 && Some(axis) != along) {
             match merged.last_mut() {
-                Some((length, Some(outer))) if operands.iter().all(|o| o.strides[*outer] == o.strides[axis] * size) => {
+                Some((length, outer)) if operands.iter().all(|o| o.strides[*outer] == o.strides[axis] * size) => {
                     *length *= size;
                     *outer = axis;
                 }
-                _ => merged.push((size, Some(axis))),
+                _ => merged.push((size, axis)),
             }
         }
-        merged.extend(along.map(|axis| (shape[axis], Some(axis))));
-        while merged.len() < 2 {
-            merged.insert(0, (1, None));
+        if let Some(axis) = along {
+            merged.push((dims[axis], axis));
         }
-        for operand in &mut operands {
-            operand.strides = merged.iter().map(|(_, axis)| axis.map_or(0, |axis| operand.strides[axis])).collect();
+        for operand in operands {
+            operand.strides = padded(&merged, 0, |(_, axis)| operand.strides[axis]);
         }
-        Self { dims: merged.iter().map(|(size, _)| *size).collect(), operands }
+        self.dims = padded(&merged, 1, |(size, _)| size);
     }
 
-    /// For a kernel that may take the elements in any order: the one in which its last output lies in memory.
-    pub fn in_output_order(shape: &[usize], mut operands: Vec<Operand>) -> Self {
-        let output = operands.iter().rfind(|operand| operand.role == Role::Output);
-        let Some(output) = output.filter(|output| !output.strides.iter().rev().is_sorted()) else {
-            return Self::new(shape, None, operands);
-        };
-        let mut axes = Vec::from_iter(0..shape.len());
+    /// Puts the dimensions in the order in which the last output lies in memory, for a kernel that may take the elements
+    /// in any order.
+    pub fn sort_by_output(&mut self) {
+        let output = self.operands.iter().rfind(|operand| operand.role == Role::Output);
+        let Some(output) = output.filter(|output| !output.strides.iter().rev().is_sorted()) else { return };
+        let mut axes = Vec::from_iter(0..self.dims.len());
         axes.sort_by_key(|&axis| Reverse(output.strides[axis]));
         let sorted = |of_each: &[usize]| PerDim::from_iter(axes.iter().map(|&axis| of_each[axis]));
-        for operand in &mut operands {
+        for operand in &mut self.operands {
             operand.strides = sorted(&operand.strides);
         }
-        Self::new(&sorted(shape), None, operands)
+        self.dims = sorted(&self.dims);
     }
 
     pub fn columns(&self) -> usize {
@@ -116,5 +129,15 @@ impl Geometry {
             row /= self.dims[axis];
         }
         offset + row * operand.strides[0]
+    }
+}
+
+/// A value for each of the `merged` dimensions, after as many of `padding` as make two.
+#[inline]
+fn padded(merged: &[(usize, usize)], padding: usize, value: impl Fn((usize, usize)) -> usize) -> PerDim {
+    match *merged {
+        [] => PerDim::from_buf_and_len([padding; 4], 2),
+        [only] => PerDim::from_buf_and_len([padding, value(only), 0, 0], 2),
+        _ => merged.iter().copied().map(value).collect(),
     }
 }

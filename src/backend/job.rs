@@ -47,15 +47,14 @@ impl RowGroups {
 }
 
 impl Job {
-    /// Adds the job to the tally. `additions_in_a_row` is the driver's longest run of them in the sum of one row.
+    /// Adds the job to the counts. `additions_in_a_row` is the driver's longest run of them in the sum of one row.
     pub fn count_launch(&self, additions_in_a_row: usize) {
-        count(|tally| {
+        count(|counts| {
             let written = || self.geometry.operands.iter().filter(|operand| operand.role != Role::Input);
-            tally.launches += 1;
-            tally.half_roundings += usize::from(written().any(|operand| is_half(operand.dtype)));
-            tally.additions += self.sum_passes * additions_in_a_row;
+            counts.half_roundings += usize::from(written().any(|operand| is_half(operand.dtype)));
+            counts.additions += self.sum_passes * additions_in_a_row;
             if written().any(|operand| operand.role == Role::ColumnSums) {
-                tally.additions += self.groups.rows_per_group.min(self.groups.rows_per_run);
+                counts.additions += self.groups.rows_per_group.min(self.groups.rows_per_run);
             }
         });
     }

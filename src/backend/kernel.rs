@@ -1,19 +1,16 @@
 //! The compiled forms of a formula, which a launch chooses from.
 
-use candle_core::{Result, Tensor};
-
 use super::cpu;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
+#[cfg(feature = "gpu")]
 use super::gpu;
 use super::signature::{MAX_OPERANDS, MAX_OPTIONS, Signature};
 use crate::formula::{Map, RowMap};
-use crate::tensor::{Backend, Fresh};
 
 /// A formula, compiled for every back end.
 pub struct Kernel {
     pub(super) signature: fn() -> Signature,
     pub(super) cpu: cpu::Loops,
-    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    #[cfg(feature = "gpu")]
     pub(super) gpu: gpu::Tracer,
 }
 
@@ -24,7 +21,7 @@ impl Kernel {
         Self {
             signature: Signature::of_map::<M, I, O, P>,
             cpu: cpu::Loops::map::<M, I, O, P>(),
-            #[cfg(any(test, feature = "cuda", feature = "metal"))]
+            #[cfg(feature = "gpu")]
             gpu: gpu::Tracer::map::<M, I, O, P>(),
         }
     }
@@ -55,7 +52,7 @@ impl Kernel {
         Self {
             signature: Signature::of_rows::<M, I, P>,
             cpu: cpu::Loops::rows::<M, I, P>(),
-            #[cfg(any(test, feature = "cuda", feature = "metal"))]
+            #[cfg(feature = "gpu")]
             gpu: gpu::Tracer::rows::<M, I, P>(),
         }
     }
@@ -65,15 +62,5 @@ impl Kernel {
         let mut kernel = Self::rows::<M, I, P>();
         kernel.cpu = kernel.cpu.with_across::<M, I, P>();
         kernel
-    }
-
-    /// The contiguous output for `inputs`, without the cost of a launch. `None` unless they are contiguous tensors on
-    /// the CPU that suit [`cpu::map_dense`].
-    pub fn map_dense(&self, name: &str, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
-        if Backend::of(inputs[0].device()).is_gpu() || !(self.signature)().is_plain_map(inputs.len(), options.len()) {
-            return Ok(None);
-        }
-        // SAFETY: the formula has these inputs and options.
-        unsafe { cpu::map_dense(name, &self.cpu, options, inputs) }
     }
 }

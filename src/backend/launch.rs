@@ -1,17 +1,17 @@
 //! One run of a kernel: checks the operands, allocates the outputs and hands over to a device's driver.
 
-use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
+use candle_core::{DType, Error, Result, Shape, Tensor, bail};
 use smallvec::{SmallVec, smallvec};
 
 use super::dispatch::dispatch;
-use super::formula_work::FormulaWork;
 use super::geometry::{Geometry, Operand, Role, Slot};
 use super::job::{Job, RowGroups};
 use super::kernel::Kernel;
+use super::kernel_call::KernelCall;
 use super::signature::{MAX_OPTIONS, Signature};
 use crate::tensor::{
-    Backend, Fresh, Order, PerDim, Unwritten, compute_dtype, contiguous_strides, saturating_product, storage_address,
-    with_storages_mut,
+    Backend, Fresh, Order, PerDim, StorageMut, Unwritten, compute_dtype, contiguous_strides, per_dim,
+    saturating_product, storage_address, with_storages_mut,
 };
 
 /// A list with an entry for each tensor of a launch. The usual ones need no allocation.
@@ -22,17 +22,17 @@ type Buffer = (Shape, DType, Order);
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
 ///
 /// A launch that doesn't fit the kernel's signature, or in which two threads could meet, is an error.
+///
+/// The builder is boxed because each step would otherwise copy it, which takes longer than a small kernel.
 pub struct Launch<'a> {
-    name: &'static str,
     kernel: &'static Kernel,
     signature: Signature,
+    /// Until the launch runs, its geometry has the dimensions of `like`.
+    job: Job,
     like: &'a Tensor,
     /// The dimension that a row kernel runs along, unless `like` is a scalar.
     along: Option<usize>,
-    options: &'a [f64],
-    noise_key: u64,
-    groups: RowGroups,
-    operands: Vec<Operand>,
+    option_count: usize,
     read: Few<&'a Tensor>,
     updated: Vec<&'a Tensor>,
     created: SmallVec<[Buffer; 1]>,
@@ -40,69 +40,90 @@ pub struct Launch<'a> {
 
 impl<'a> Launch<'a> {
     /// A launch over the shape of `like`, on its device. A row kernel runs along the last dimension.
-    pub fn new(name: &'static str, kernel: &'static Kernel, like: &'a Tensor) -> Self {
+    pub fn new(name: &'static str, kernel: &'static Kernel, like: &'a Tensor) -> Box<Self> {
         let signature = (kernel.signature)();
-        Self {
-            name,
-            kernel,
-            signature,
-            like,
-            along: if signature.by_rows { like.rank().checked_sub(1) } else { None },
-            options: &[],
-            noise_key: 0,
-            groups: RowGroups::SINGLE_ROWS,
-            operands: Vec::with_capacity(4),
-            read: Few::new(),
-            updated: Vec::new(),
-            created: SmallVec::new(),
-        }
+        let dims = per_dim(like.dims());
+        let launch = Box::new_uninit();
+        Box::write(
+            launch,
+            Self {
+                kernel,
+                signature,
+                job: Job {
+                    name,
+                    by_rows: signature.by_rows,
+                    random: signature.random,
+                    sum_passes: signature.sum_passes,
+                    geometry: Geometry { dims, operands: SmallVec::new() },
+                    options: [0.0; MAX_OPTIONS],
+                    noise_key: 0,
+                    groups: RowGroups::SINGLE_ROWS,
+                },
+                like,
+                along: if signature.by_rows { like.rank().checked_sub(1) } else { None },
+                option_count: 0,
+                read: Few::new(),
+                updated: Vec::new(),
+                created: SmallVec::new(),
+            },
+        )
     }
 
     /// Runs a row kernel along `dim` instead. A scalar is one row of one element.
-    pub fn along(mut self, dim: usize) -> Result<Self> {
-        if !self.signature.by_rows || !self.operands.is_empty() || dim >= self.like.rank().max(1) {
-            bail!("{}: the launch can't run along dim {dim} of shape {:?}", self.name, self.like.dims())
+    pub fn along(mut self: Box<Self>, dim: usize) -> Result<Box<Self>> {
+        if !self.signature.by_rows || !self.job.geometry.operands.is_empty() || dim >= self.like.rank().max(1) {
+            bail!("{}: the launch can't run along dim {dim} of shape {:?}", self.job.name, self.like.dims())
         }
         self.along = (self.like.rank() > 0).then_some(dim);
         Ok(self)
     }
 
-    pub fn options(self, options: &'a [f64]) -> Self {
-        Self { options, ..self }
+    pub fn options(mut self: Box<Self>, options: &[f64]) -> Box<Self> {
+        self.job.options.iter_mut().zip(options).for_each(|(place, &option)| *place = option);
+        self.option_count = options.len();
+        self
     }
 
-    pub fn noise_key(self, noise_key: u64) -> Self {
-        Self { noise_key, ..self }
+    /// The key from which a random formula draws.
+    pub fn noise_key(mut self: Box<Self>, noise_key: u64) -> Box<Self> {
+        self.job.noise_key = noise_key;
+        self
     }
 
     /// An input, broadcast to the launch's shape.
-    pub fn read(mut self, tensor: &'a Tensor) -> Result<Self> {
+    pub fn read(mut self: Box<Self>, tensor: &'a Tensor) -> Result<Box<Self>> {
         self.view(Role::Input, Slot::Read(self.read.len()), tensor)?;
         self.read.push(tensor);
         Ok(self)
     }
 
     /// An input for each of `tensors`.
-    pub fn read_all(self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Self> {
+    pub fn read_all(self: Box<Self>, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Box<Self>> {
         tensors.into_iter().try_fold(self, Self::read)
     }
 
     /// An input that lies at `strides` within the contiguous `tensor`. Its elements may overlap.
-    pub(super) fn read_strided(mut self, tensor: &'a Tensor, strides: &[usize]) -> Result<Self> {
+    pub(super) fn read_strided(mut self: Box<Self>, tensor: &'a Tensor, strides: &[usize]) -> Result<Box<Self>> {
         let steps = self.like.dims().iter().zip(strides).map(|(size, stride)| size.saturating_sub(1) * stride);
         if !tensor.is_contiguous() || strides.len() != self.like.rank() || steps.sum::<usize>() >= tensor.elem_count() {
-            bail!("{}: strides {strides:?} reach past a tensor of shape {:?}", self.name, tensor.dims())
+            bail!("{}: strides {strides:?} reach past a tensor of shape {:?}", self.job.name, tensor.dims())
         }
         let slot = Slot::Read(self.read.len());
         let offset = tensor.layout().start_offset();
-        self.operands.push(Operand { role: Role::Input, slot, dtype: tensor.dtype(), offset, strides: strides.into() });
+        self.job.geometry.push(Operand {
+            role: Role::Input,
+            slot,
+            dtype: tensor.dtype(),
+            offset,
+            strides: strides.into(),
+        });
         self.read.push(tensor);
         Ok(self)
     }
 
     /// An input that is also an output.
-    pub fn update(mut self, tensor: &'a Tensor) -> Result<Self> {
-        let name = self.name;
+    pub fn update(mut self: Box<Self>, tensor: &'a Tensor) -> Result<Box<Self>> {
+        let name = self.job.name;
         if tensor.shape() != self.like.shape() {
             bail!("{name}: a tensor of shape {:?} can't be updated in place as {:?}", tensor.dims(), self.like.dims())
         }
@@ -120,12 +141,12 @@ impl<'a> Launch<'a> {
     }
 
     /// A new contiguous output.
-    pub fn write(self, dtype: DType) -> Self {
+    pub fn write(self: Box<Self>, dtype: DType) -> Box<Self> {
         self.write_in(Order::RowMajor, dtype)
     }
 
     /// A new output that lies in `order`.
-    pub fn write_in(self, order: Order, dtype: DType) -> Self {
+    pub fn write_in(self: Box<Self>, order: Order, dtype: DType) -> Box<Self> {
         let dims = self.like.dims();
         let stored = order.stored(dims.iter().copied());
         self.create(Role::Output, (stored.into(), dtype, order), order.strides(dims), &[0])
@@ -133,7 +154,7 @@ impl<'a> Launch<'a> {
 
     /// Outputs that lie side by side, along `dim`, in one new tensor. `places` gives each one's turn there, which all
     /// must differ.
-    pub fn write_parts(self, dtype: DType, dim: usize, places: &[usize]) -> Self {
+    pub fn write_parts(self: Box<Self>, dtype: DType, dim: usize, places: &[usize]) -> Box<Self> {
         assert!((0..places.len()).all(|place| places.contains(&place)), "the parts must fill the tensor");
         let mut dims = self.like.dims().to_vec();
         let part: usize = dims[dim..].iter().product();
@@ -145,7 +166,7 @@ impl<'a> Launch<'a> {
 
     /// A new `(groups, columns)` matrix of partial column sums. The groups depend on the shape alone, so the
     /// sums are reproducible.
-    pub fn column_sums(self) -> Self {
+    pub fn column_sums(self: Box<Self>) -> Box<Self> {
         let (rows, _) = self.rows_and_columns();
         let groups = Backend::of(self.like.device()).column_sum_groups();
         self.sums_of(RowGroups { rows_per_group: rows.div_ceil(groups).max(8), rows_per_run: rows.max(1) })
@@ -153,7 +174,7 @@ impl<'a> Launch<'a> {
 
     /// The same for rows that come in runs, such as the pixels of a sample. Each run has equally many groups, and they
     /// are short, so that the sums are accurate.
-    pub fn column_sums_in_runs(self, rows_per_run: usize) -> Self {
+    pub fn column_sums_in_runs(self: Box<Self>, rows_per_run: usize) -> Box<Self> {
         let (rows, _) = self.rows_and_columns();
         let groups = Backend::of(self.like.device()).column_sum_groups();
         self.sums_of(RowGroups {
@@ -162,8 +183,8 @@ impl<'a> Launch<'a> {
         })
     }
 
-    fn sums_of(mut self, groups: RowGroups) -> Self {
-        self.groups = groups;
+    fn sums_of(mut self: Box<Self>, groups: RowGroups) -> Box<Self> {
+        self.job.groups = groups;
         let (rows, columns) = self.rows_and_columns();
         let sums = ((groups.count(rows), columns).into(), compute_dtype(self.like.dtype()), Order::RowMajor);
         let strides = smallvec![0; self.like.rank()];
@@ -171,7 +192,7 @@ impl<'a> Launch<'a> {
     }
 
     /// A new vector with one result for each row.
-    pub fn row_results(self, dtype: DType) -> Self {
+    pub fn row_results(self: Box<Self>, dtype: DType) -> Box<Self> {
         let mut strides = PerDim::new();
         if let Some(dim) = self.along {
             let mut dims = self.like.dims().to_vec();
@@ -184,39 +205,40 @@ impl<'a> Launch<'a> {
     }
 
     /// Runs the kernel and returns the `N` new tensors.
-    pub fn run<const N: usize>(self) -> Result<[Fresh; N]> {
-        let name = self.name;
-        match self.run_for_all()?.try_into() {
-            Ok(created) => Ok(created),
-            Err(_) => bail!("{name}: the launch does not make {N} new tensors"),
+    pub fn run<const N: usize>(self: Box<Self>) -> Result<[Fresh; N]> {
+        if self.created.len() != N {
+            return Err(self.wrong_count(N));
         }
+        let mut created = self.run_for_all()?.into_iter();
+        Ok(std::array::from_fn(|_| created.next().expect("they were counted")))
+    }
+
+    fn wrong_count(&self, count: usize) -> Error {
+        let cause = format!("{}: the launch does not make {count} new tensors", self.job.name);
+        self.check().err().unwrap_or(Error::msg(cause))
     }
 
     /// Runs the kernel and returns the new tensors. A sum of nothing is zero.
-    pub fn run_for_all(mut self) -> Result<Vec<Fresh>> {
+    pub fn run_for_all(mut self: Box<Self>) -> Result<Vec<Fresh>> {
         self.check()?;
         let device = self.like.device();
-        let created = std::mem::take(&mut self.created);
         // candle's count of elements wraps round.
         if self.like.dims().contains(&0) {
             let zeros = |(shape, dtype, order)| Ok(Fresh::zeros(shape, dtype, device)?.stored_as(order));
-            return created.into_iter().map(zeros).collect();
+            return self.created.drain(..).map(zeros).collect();
         }
-        let mut buffers = SmallVec::<[Unwritten; 1]>::new();
-        let mut orders = Few::new();
-        for (shape, dtype, order) in created {
-            buffers.push(Unwritten::new(shape, dtype, device)?);
-            orders.push(order);
+        let mut buffers = Vec::with_capacity(self.created.len());
+        for (shape, dtype, order) in self.created.drain(..) {
+            buffers.push(Unwritten::new(shape, dtype, device)?.stored_as(order));
         }
         self.execute(&mut buffers)?;
         // SAFETY: the operands fit the signature, so the kernel wrote each, and they cover the buffers.
-        let written = buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() });
-        Ok(written.zip(orders).map(|(fresh, order)| fresh.stored_as(order)).collect())
+        Ok(buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() }).collect())
     }
 
     /// Runs the kernel with outputs, in `dtype`, that lie at `offsets` and `strides` within `whole`.
     pub(super) fn run_into(
-        mut self,
+        mut self: Box<Self>,
         whole: &mut Unwritten,
         dtype: DType,
         offsets: &[usize],
@@ -224,36 +246,28 @@ impl<'a> Launch<'a> {
     ) -> Result<()> {
         for &offset in offsets {
             let strides = strides.into();
-            self.operands.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
+            self.job.geometry.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
         }
         self.check()?;
         if self.like.elem_count() == 0 { Ok(()) } else { self.execute(std::slice::from_mut(whole)) }
     }
 
-    fn execute(self, created: &mut [Unwritten]) -> Result<()> {
-        let mut options = [0.0; MAX_OPTIONS];
-        options[..self.options.len()].copy_from_slice(self.options);
-        let geometry = if self.signature.by_rows || self.signature.random {
-            Geometry::new(self.like.dims(), self.along, self.operands)
-        } else {
-            Geometry::in_output_order(self.like.dims(), self.operands)
-        };
-        let job = Job {
-            name: self.name,
-            by_rows: self.signature.by_rows,
-            random: self.signature.random,
-            sum_passes: self.signature.sum_passes,
-            geometry,
-            options,
-            noise_key: self.noise_key,
-            groups: self.groups,
-        };
-        let work = FormulaWork { job, kernel: self.kernel };
-        let guards: Few<_> = self.read.iter().map(|tensor| tensor.storage_and_layout().0).collect();
-        let read: Few<&Storage> = guards.iter().map(|guard| &**guard).collect();
-        let created = created.iter_mut().map(Unwritten::storage_mut).collect();
+    fn execute(&mut self, created: &mut [Unwritten]) -> Result<()> {
+        if !self.signature.by_rows && !self.signature.random {
+            self.job.geometry.sort_by_output();
+        }
+        self.job.geometry.simplify(self.along);
+        let call = KernelCall { job: &self.job, kernel: self.kernel };
+        let mut guards = Few::new();
+        self.read.iter().for_each(|tensor| guards.push(tensor.storage_and_layout().0));
+        let mut read = Few::new();
+        guards.iter().for_each(|guard| read.push(&**guard));
         let device = self.like.device();
-        with_storages_mut(&self.updated, created, &|written| dispatch(&work, device, &read, written))
+        let run = |written: &mut [StorageMut]| dispatch(&call, device, &read, written);
+        match created {
+            [only] if self.updated.is_empty() => run(&mut [only.storage_mut()]),
+            _ => with_storages_mut(&self.updated, created.iter_mut().map(Unwritten::storage_mut).collect(), &run),
+        }
     }
 
     fn rows_and_columns(&self) -> (usize, usize) {
@@ -266,38 +280,39 @@ impl<'a> Launch<'a> {
     fn view(&mut self, role: Role, slot: Slot, tensor: &Tensor) -> Result<()> {
         if !tensor.device().same_device(self.like.device()) {
             let [first, second] = [self.like, tensor].map(|tensor| tensor.device().location());
-            bail!("{}: the tensors are on two devices, {first:?} and {second:?}", self.name)
+            bail!("{}: the tensors are on two devices, {first:?} and {second:?}", self.job.name)
         }
-        let strides = if tensor.shape() == self.like.shape() {
-            PerDim::from_slice(tensor.stride())
+        let strides = if tensor.dims().iter().eq(self.like.dims()) {
+            per_dim(tensor.stride())
         } else {
-            PerDim::from_slice(tensor.layout().broadcast_as(self.like.shape())?.stride())
+            per_dim(tensor.layout().broadcast_as(self.like.shape())?.stride())
         };
         let offset = tensor.layout().start_offset();
-        self.operands.push(Operand { role, slot, dtype: tensor.dtype(), offset, strides });
+        self.job.geometry.push(Operand { role, slot, dtype: tensor.dtype(), offset, strides });
         Ok(())
     }
 
     /// A new buffer, with an operand at each of `offsets`.
-    fn create(mut self, role: Role, buffer: Buffer, strides: PerDim, offsets: &[usize]) -> Self {
+    fn create(mut self: Box<Self>, role: Role, buffer: Buffer, strides: PerDim, offsets: &[usize]) -> Box<Self> {
         let dtype = buffer.1;
         let slot = Slot::Written(self.updated.len() + self.created.len());
-        let views = std::iter::repeat_n(strides, offsets.len()).zip(offsets);
-        self.operands.extend(views.map(|(strides, &offset)| Operand { role, slot, dtype, offset, strides }));
+        for &offset in offsets {
+            self.job.geometry.push(Operand { role, slot, dtype, offset, strides: per_dim(&strides) });
+        }
         self.created.push(buffer);
         self
     }
 
     fn check(&self) -> Result<()> {
-        self.signature.check(self.name, &self.operands, self.options.len())?;
-        if !self.rows_and_columns().0.is_multiple_of(self.groups.rows_per_run) {
-            bail!("{}: the rows don't come in runs of {}", self.name, self.groups.rows_per_run)
+        self.signature.check(self.job.name, &self.job.geometry.operands, self.option_count)?;
+        if self.job.groups.rows_per_run > 1 && !self.rows_and_columns().0.is_multiple_of(self.job.groups.rows_per_run) {
+            bail!("{}: the rows don't come in runs of {}", self.job.name, self.job.groups.rows_per_run)
         }
         // Locking one storage twice would deadlock.
         for (index, updated) in self.updated.iter().enumerate() {
             let mut others = self.read.iter().chain(&self.updated[..index]);
             if others.any(|other| storage_address(other) == storage_address(updated)) {
-                bail!("{}: a tensor that is updated in place shares its storage with another operand", self.name)
+                bail!("{}: a tensor that is updated in place shares its storage with another operand", self.job.name)
             }
         }
         Ok(())

@@ -37,7 +37,7 @@ pub fn select_rows(matrix: &Tensor, numbers: &Tensor) -> Result<Fresh> {
     if shape.elem_count() == 0 {
         return Fresh::zeros(shape, matrix.dtype(), matrix.device());
     }
-    count(|tally| tally.launches += 1);
+    count(|counts| counts.launches += 1);
     let matrix = dense(matrix, matrix.dtype())?;
     if Backend::of(matrix.device()).is_gpu() {
         // candle's kernels index in 32 bits.
@@ -67,9 +67,9 @@ pub fn sum_by_row(terms: &Tensor, numbers: &Tensor, rows: usize) -> Result<Tenso
     if terms.elem_count() == 0 {
         return Ok(Fresh::zeros(shape.into(), dtype, terms.device())?.into_tensor());
     }
-    count(|tally| {
-        tally.launches += 1;
-        tally.additions += numbers.elem_count();
+    count(|counts| {
+        counts.launches += 1;
+        counts.additions += numbers.elem_count();
     });
     let terms = dense(terms, dtype)?;
     let sums = filled(0.0, shape, dtype, terms.device())?;

@@ -56,9 +56,9 @@ pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     count_product(a, a.dtype());
     let matrix = |stack: &Tensor, index| stack.narrow(0, index, 1)?.squeeze(0);
     match a.device() {
-        #[cfg(any(test, feature = "cuda", feature = "metal"))]
+        #[cfg(feature = "testing")]
         candle_core::Device::Cpu if is_on_gpu(a) => {
-            let products = (0..pairs).map(|index| super::stand_in::product(&matrix(a, index)?, &matrix(b, index)?));
+            let products = (0..pairs).map(|index| super::simulation::product(&matrix(a, index)?, &matrix(b, index)?));
             return Tensor::stack(&products.collect::<Result<Vec<_>>>()?, 0);
         }
         _ if is_on_gpu(a) => return a.matmul(b),
@@ -136,26 +136,16 @@ pub fn add_large_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result
     add_product_into(target, a, b)
 }
 
-/// `a · b + bias` from candle's own ops, whose backward passes can be differentiated again.
-pub fn stock_matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    let dtype = if is_on_gpu(a) { a.dtype() } else { compute_dtype(a.dtype()) };
-    let mut result = stock_product(&a.to_dtype(dtype)?, &b.to_dtype(dtype)?)?;
-    if let Some(bias) = bias {
-        result = result.broadcast_add(&bias.to_dtype(dtype)?)?;
-    }
-    result.to_dtype(a.dtype())
-}
-
 fn is_on_gpu(tensor: &Tensor) -> bool {
     Backend::of(tensor.device()).is_gpu()
 }
 
 /// No library states its order of summation, so every term counts.
 fn count_product(a: &Tensor, dtype: DType) {
-    count(|tally| {
-        tally.launches += 1;
-        tally.half_roundings += usize::from(is_half(dtype));
-        tally.additions += a.dims().last().unwrap_or(&0);
+    count(|counts| {
+        counts.launches += 1;
+        counts.half_roundings += usize::from(is_half(dtype));
+        counts.additions += a.dims().last().unwrap_or(&0);
     });
 }
 
@@ -170,14 +160,14 @@ fn cpu_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> R
 fn gpu_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     count_product(a, a.dtype());
     match a.device() {
-        #[cfg(any(test, feature = "cuda", feature = "metal"))]
-        candle_core::Device::Cpu => super::stand_in::product(a, b),
-        _ => stock_product(a, b),
+        #[cfg(feature = "testing")]
+        candle_core::Device::Cpu => super::simulation::product(a, b),
+        _ => candle_product(a, b),
     }
 }
 
 /// candle's matmul takes only dense or transposed matrices, and not empty ones.
-fn stock_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+fn candle_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.elem_count() == 0 || b.elem_count() == 0 {
         return Tensor::zeros((a.dim(0)?, b.dim(1)?), a.dtype(), a.device());
     }

@@ -7,46 +7,44 @@ mod conv;
 mod cpu;
 mod dispatch;
 mod finite;
-mod formula_work;
 mod geometry;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
-mod gpu;
+#[cfg(feature = "gpu")]
+pub mod gpu;
 mod job;
 mod kernel;
+mod kernel_call;
 mod launch;
 mod lookup;
 mod matmul;
 mod panic;
 mod pick;
 mod rotate;
+mod runnable;
 mod signature;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
-mod stand_in;
+#[cfg(feature = "testing")]
+pub mod simulation;
 mod sums;
-#[cfg(test)]
-mod tests;
 mod window;
-mod work;
 
-pub(crate) use basic::{
+pub use basic::{
     add, add_into, cast, channels_last, concatenate, dense, filled, fresh_filled, mul, mul_into, reshaped, scaled,
 };
-pub(crate) use conv::convolution::{convolve, correlate};
-pub(crate) use conv::shape::{ConvShape, Direction};
-pub(crate) use cpu::{FormulaLength, side_by_side};
-pub use dispatch::compile_kernels;
-pub(crate) use finite::{first_not_finite, number_of_first_not_finite};
-pub(crate) use kernel::Kernel;
-pub(crate) use launch::Launch;
-pub(crate) use lookup::{flat_indices, select_rows, sum_by_row};
-pub(crate) use matmul::{
-    add_large_product_into, add_product_into, matmul, product, stock_matmul, sum_of_products, symmetric_product,
-    unrounded_product,
+pub use conv::convolution::{convolve, correlate};
+pub use conv::shape::{ConvShape, Direction};
+pub use cpu::{FormulaLength, side_by_side};
+pub use finite::{first_not_finite, number_of_first_not_finite};
+pub use kernel::Kernel;
+pub use launch::Launch;
+pub use lookup::{flat_indices, select_rows, sum_by_row};
+pub use matmul::{
+    add_large_product_into, add_product_into, matmul, product, sum_of_products, symmetric_product, unrounded_product,
 };
-pub(crate) use pick::Choice;
-pub(crate) use rotate::rotate;
-pub(crate) use signature::MAX_OPTIONS;
-pub(crate) use sums::{sum_all, sum_columns, sum_partials, sum_rows, sum_to_shape, total};
-pub(crate) use window::axis::{Axis, Border, Divisor, MAX_EXTENT, Rule, Slide, Stretch};
-pub(crate) use window::launch::Window;
-pub(crate) use window::table::Rows;
+pub use pick::Choice;
+pub use rotate::rotate;
+pub use signature::MAX_OPTIONS;
+pub use sums::{sum_all, sum_columns, sum_partials, sum_rows, sum_to_shape, total};
+pub use window::axis::{Axis, Border, Divisor, MAX_EXTENT, Rule, Slide, Stretch};
+pub use window::launch::Window;
+pub use window::table::Rows;
+#[cfg(feature = "testing")]
+pub use {conv::sweep::unravel, cpu::InstructionSet, dispatch::dispatch, runnable::Runnable};

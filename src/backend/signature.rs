@@ -62,20 +62,18 @@ impl Signature {
         signature
     }
 
-    /// Whether this maps that many inputs of floats, and options, to one output, with no draws.
-    pub fn is_plain_map(&self, inputs: usize, options: usize) -> bool {
-        let is_plain = !self.by_rows && !self.random && self.integer_inputs.is_empty();
-        is_plain && [self.inputs, self.options, self.outputs] == [inputs, options, 1]
-    }
-
-    /// Refuses operands that the kernel would read past, leave unwritten, or take for another type.
+    /// Refuses operands that the kernel would read past, leave unwritten, or take for another type. They must be sorted
+    /// by role.
     pub fn check(&self, name: &str, operands: &[Operand], options: usize) -> Result<()> {
-        let with_role = |role| operands.iter().filter(move |operand| operand.role == role);
+        let mut given = [0; 4];
+        for operand in operands {
+            given[operand.role as usize] += 1;
+        }
         let counts = [
-            ("inputs", self.inputs, with_role(Role::Input).count()),
-            ("outputs", self.outputs, with_role(Role::Output).count()),
-            ("column sums", self.column_sums, with_role(Role::ColumnSums).count()),
-            ("row results", self.row_results, with_role(Role::RowResult).count()),
+            ("inputs", self.inputs, given[Role::Input as usize]),
+            ("outputs", self.outputs, given[Role::Output as usize]),
+            ("column sums", self.column_sums, given[Role::ColumnSums as usize]),
+            ("row results", self.row_results, given[Role::RowResult as usize]),
             ("options", self.options, options),
         ];
         for (things, wanted, given) in counts {
@@ -90,19 +88,19 @@ impl Signature {
             bail!("{name}: a row formula writes at most once, and needs an output to keep terms in")
         }
 
-        for (index, input) in with_role(Role::Input).enumerate() {
-            if !self.integer_inputs.contains(&index) {
-                check_float(name, input.dtype)?;
-            } else if !input.dtype.is_int() {
-                bail!("{name}: input {index} must hold integers, but has dtype {}", input.dtype.as_str())
+        for (index, operand) in operands.iter().enumerate() {
+            let Operand { role, dtype, .. } = *operand;
+            if role != Role::Input || !self.integer_inputs.contains(&index) {
+                check_float(name, dtype)?;
+            } else if !dtype.is_int() {
+                bail!("{name}: input {index} must hold integers, but has dtype {}", dtype.as_str())
+            }
+            if role == Role::ColumnSums && dtype != DType::F64 && operands.iter().any(|other| other.dtype == DType::F64)
+            {
+                bail!("{name}: column sums must have the dtype that the kernel computes in")
             }
         }
-        let in_f64 = operands.iter().any(|operand| operand.dtype == DType::F64);
-        if with_role(Role::ColumnSums).any(|sums| (sums.dtype == DType::F64) != in_f64) {
-            bail!("{name}: column sums must have the dtype that the kernel computes in")
-        }
-        let mut written = operands.iter().filter(|operand| operand.role != Role::Input);
-        written.try_for_each(|operand| check_float(name, operand.dtype))
+        Ok(())
     }
 }
 

@@ -91,19 +91,23 @@ pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Fresh> {
     wanted.extend(shape.dims());
     let leading = wanted.iter().take_while(|&&size| size == 1).count();
 
-    let mut sums = x.clone();
     let mut dims = x.dims().to_vec();
+    // Only the last sum is rounded to `dtype`.
+    let dtype_for = |dims: &[usize]| if dims == wanted { dtype } else { compute_dtype(dtype) };
+    let mut sums = None;
     let rows: usize = dims[..leading].iter().product();
     if rows != 1 && leading < x.rank() {
         let columns: usize = dims[leading..].iter().product();
         dims[..leading].fill(1);
-        sums = sum_columns(&reshaped(x, (rows, columns))?, compute_dtype(dtype))?.with_shape(&dims[..]).into_tensor();
+        let matrix = if leading == x.rank() - 1 { x.clone() } else { reshaped(x, (rows, columns))? };
+        sums = Some(sum_columns(&matrix, dtype_for(&dims))?.with_shape(&dims[..]));
     }
     for dim in (0..x.rank()).rev() {
         if dims[dim] != wanted[dim] {
             dims[dim] = 1;
-            sums = sum_rows(&sums, dim, compute_dtype(dtype))?.with_shape(&dims[..]).into_tensor();
+            let terms = sums.map_or_else(|| x.clone(), Fresh::into_tensor);
+            sums = Some(sum_rows(&terms, dim, dtype_for(&dims))?.with_shape(&dims[..]));
         }
     }
-    Ok(cast(&sums, dtype)?.with_shape(shape))
+    Ok(sums.map_or_else(|| cast(x, dtype), Ok)?.with_shape(shape))
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use super::json::Json;
+
 pub(crate) const UNKNOWN_FIELD: &str = "unknown field";
 
 /// What is wrong with a config, and where.
@@ -14,11 +16,19 @@ pub(crate) struct Invalid {
 pub(crate) type Checked<T = ()> = Result<T, Invalid>;
 
 impl Invalid {
+    #[cold]
     pub(crate) fn new(reason: impl Display) -> Self {
         Self { path: String::new(), reason: reason.to_string() }
     }
 
+    /// The error of a field whose value breaks a rule.
+    #[cold]
+    pub(crate) fn must_be(field: &str, rule: fmt::Arguments, value: Json) -> Self {
+        Self::new(format!("must be {rule}, but is {value}")).within(field)
+    }
+
     /// Puts a field's name, or an `[index]`, in front of the path.
+    #[cold]
     pub(crate) fn within(mut self, step: impl Display) -> Self {
         let dot = if self.path.is_empty() || self.path.starts_with('[') { "" } else { "." };
         self.path = format!("{step}{dot}{}", self.path);
@@ -34,6 +44,7 @@ impl Invalid {
     }
 
     /// The error of the op or layer called `owner`.
+    #[cold]
     pub(crate) fn of(self, owner: impl Display) -> candle_core::Error {
         candle_core::Error::msg(format!("{owner}: {self}"))
     }
@@ -51,8 +62,7 @@ macro_rules! require {
         let holds: bool = $condition;
         if !holds {
             let value = $crate::config::Setting::write(&$field);
-            let reason = format!("must be {}, but is {value}", format_args!($($rule)+));
-            return Err($crate::config::Invalid::new(reason).within(stringify!($field)));
+            return Err($crate::config::Invalid::must_be(stringify!($field), format_args!($($rule)+), value));
         }
     };
 }

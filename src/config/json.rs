@@ -98,14 +98,6 @@ impl<'de> DeserializeSeed<'de> for Reader {
     }
 }
 
-macro_rules! scalars {
-    ($($method:ident($type:ty) => $variant:ident),*) => {$(
-        fn $method<E>(self, value: $type) -> Result<Json, E> {
-            Ok(Json::$variant(value.into()))
-        }
-    )*};
-}
-
 impl<'de> Visitor<'de> for Reader {
     type Value = Json;
 
@@ -113,10 +105,25 @@ impl<'de> Visitor<'de> for Reader {
         f.write_str("a JSON value")
     }
 
-    scalars!(
-        visit_bool(bool) => Bool, visit_i64(i64) => Integer, visit_u64(u64) => Integer,
-        visit_f64(f64) => Number, visit_str(&str) => Text
-    );
+    fn visit_bool<E>(self, value: bool) -> Result<Json, E> {
+        Ok(Json::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Json, E> {
+        Ok(Json::Integer(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Json, E> {
+        Ok(Json::Integer(value.into()))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Json, E> {
+        Ok(Json::Number(value))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Json, E> {
+        Ok(Json::Text(value.into()))
+    }
 
     fn visit_i128<E>(self, value: i128) -> Result<Json, E> {
         Ok(Json::Number(value as f64))

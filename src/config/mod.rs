@@ -14,7 +14,7 @@ mod tagged;
 pub(crate) use invalid::{Checked, Invalid, require};
 pub(crate) use json::Json;
 pub(crate) use listing::listing;
-pub(crate) use options::{Options, choice, entry, options, serde_by_setting};
+pub(crate) use options::{Options, check_field, choice, options, serde_by_setting, write_fields};
 pub(crate) use pattern::{PathPattern, ends_in};
 pub use per_axis::{OneOrEach, PerAxis};
 pub(crate) use setting::{Fields, Setting, expected, same_name, split_type, unknown_name, with_type};

@@ -1,27 +1,46 @@
 //! Macros that declare an options struct, or an enum of names.
 
+use super::invalid::Checked;
 use super::json::Json;
 use super::setting::Setting;
 
-pub(crate) trait Options: Setting {
+pub(crate) trait Options: Setting + Sized {
     /// Checks the options of the op or layer called `owner`.
     fn checked(self, owner: &str) -> candle_core::Result<Self> {
-        self.check().map(|()| self).map_err(|error| error.of(owner))
+        match self.check() {
+            Ok(()) => Ok(self),
+            Err(error) => Err(error.of(owner)),
+        }
     }
 
     /// `name=value` pairs, as PyTorch prints them.
     fn describe(&self) -> String {
-        let Json::Object(entries) = self.write() else { return String::new() };
-        let shown = entries.iter().filter(|(key, value)| key != "inplace" || *value == Json::Bool(true));
-        shown.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+        describe(self)
     }
 }
 
-/// A field as it is written. A null is left out where it is the default.
-pub(crate) fn entry<T: Setting>(name: &str, value: &T, default: Option<T>) -> Option<(String, Json)> {
-    let written = value.write();
-    let is_implied = written == Json::Null && default.is_some_and(|default| default.write() == Json::Null);
-    (!is_implied).then(|| (name.to_owned(), written))
+fn describe(options: &dyn Setting) -> String {
+    let Json::Object(entries) = options.write() else { return String::new() };
+    let shown = entries.iter().filter(|(key, value)| key != "inplace" || *value == Json::Bool(true));
+    shown.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+}
+
+/// An object of fields, each a name, a value and any default. A null is left out where it is the default.
+pub(crate) fn write_fields(fields: &[(&str, &dyn Setting, Option<&dyn Setting>)]) -> Json {
+    let mut entries = Vec::new();
+    for &(name, value, default) in fields {
+        let written = value.write();
+        if written != Json::Null || default.is_none_or(|default| default.write() != Json::Null) {
+            entries.push((name.to_owned(), written));
+        }
+    }
+    Json::Object(entries)
+}
+
+/// Checks the value of the field called `name`.
+#[inline]
+pub(crate) fn check_field(name: &str, value: &impl Setting) -> Checked {
+    value.check().map_err(|error| error.within(name))
 }
 
 macro_rules! serde_by_setting {
@@ -85,23 +104,23 @@ macro_rules! options {
                 let mut fields = $crate::config::Fields::new(json, known)?;
                 let options = Self {
                     $($($required: fields.required(stringify!($required))?,)+)?
-                    $($field: fields.optional(stringify!($field))?.unwrap_or($default),)*
+                    $($field: fields.or_default(stringify!($field), $default)?,)*
                 };
-                $crate::config::Setting::check(&options).map(|()| options)
+                $crate::config::Setting::check(&options)?;
+                Ok(options)
             }
 
             fn write(&self) -> $crate::config::Json {
-                let entries: Vec<Option<(String, $crate::config::Json)>> = vec![
-                    $($($crate::config::entry::<$required_type>(stringify!($required), &self.$required, None),)+)?
-                    $($crate::config::entry::<$type>(stringify!($field), &self.$field, Some($default)),)*
-                ];
-                $crate::config::Json::Object(entries.into_iter().flatten().collect())
+                $crate::config::write_fields(&[
+                    $($((stringify!($required), &self.$required, None),)+)?
+                    $((stringify!($field), &self.$field, Some(&std::convert::identity::<$type>($default))),)*
+                ])
             }
 
             fn check(&self) -> $crate::config::Checked {
                 let Self { $($($required,)+)? $($field),* } = self.clone();
-                $($($crate::config::Setting::check(&$required).map_err(|e| e.within(stringify!($required)))?;)+)?
-                $($crate::config::Setting::check(&$field).map_err(|e| e.within(stringify!($field)))?;)*
+                $($($crate::config::check_field(stringify!($required), &$required)?;)+)?
+                $($crate::config::check_field(stringify!($field), &$field)?;)*
                 $($check)?
                 Ok(())
             }

@@ -3,9 +3,11 @@
 use super::invalid::{Checked, Invalid, UNKNOWN_FIELD};
 use super::json::{Json, MAX_QUOTED_CHARS};
 
-pub(crate) trait Setting: Sized {
+pub(crate) trait Setting {
     /// Reads a value that passes [`Setting::check`].
-    fn read(json: Json) -> Checked<Self>;
+    fn read(json: Json) -> Checked<Self>
+    where
+        Self: Sized;
 
     fn write(&self) -> Json;
 
@@ -166,6 +168,13 @@ impl Fields {
         self.take(name).map(T::read).transpose().map_err(|error| error.within(name))
     }
 
+    // Inlined, these would be compiled again for each of some 400 fields.
+    #[inline(never)]
+    pub(crate) fn or_default<T: Setting>(&mut self, name: &str, default: T) -> Checked<T> {
+        Ok(self.optional(name)?.unwrap_or(default))
+    }
+
+    #[inline(never)]
     pub(crate) fn required<T: Setting>(&mut self, name: &str) -> Checked<T> {
         self.optional(name)?.ok_or_else(|| Invalid::new("missing field").within(name))
     }

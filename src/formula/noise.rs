@@ -27,7 +27,7 @@ fn round<B: Bits>([a, b]: [B; 2], rotation: u32) -> [B; 2] {
 }
 
 /// The draw of the element at `index`, which is below 2³². Two neighbours share one counter, and take a word each.
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
+#[cfg(feature = "gpu")]
 pub fn draw<F: F32Lanes>(key: [F::Bits; 2], index: F::Bits) -> F {
     let [even, odd] = threefry(key, [index.shift_right(1), 0.into()]);
     let is_odd = F::Bits::from(0).wrapping_sub(index & F::Bits::from(1));

@@ -8,8 +8,6 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 pub trait Primitive: Copy {
     /// Whether this is double precision.
     const IS_F64: bool;
-    /// The released name of [`Primitive::IS_F64`].
-    const WIDE: bool = Self::IS_F64;
     /// A magnitude past which `x·e⁻ˣ` rounds to zero.
     const FAR: f64 = if Self::IS_F64 { 800.0 } else { 130.0 };
     /// The power of two that turns [`Primitive::scaled_exp`] into the exponential.

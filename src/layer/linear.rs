@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
 
+use super::outline::{Dims, Fitted, Outline, expect_features};
 use super::parameter::parameter;
 use crate::activation::Dropout;
 use crate::config::{Setting, options, require};
@@ -42,6 +43,19 @@ impl LinearOptions {
         let weight = parameter(&weight_scheme, (out_features, in_features), dtype, device, generator)?;
         let bias = if bias { Some(parameter(&bias_scheme, out_features, dtype, device, generator)?) } else { None };
         Ok(Linear { init, bias_init, ..Linear::new(weight, bias) })
+    }
+}
+
+impl Outline for LinearOptions {
+    fn stored_elements(&self) -> usize {
+        self.in_features.saturating_add(self.bias.into()).saturating_mul(self.out_features)
+    }
+
+    fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
+        expect_features(&mut dims, "in_features", self.in_features)?;
+        dims.pop();
+        dims.push(Some(self.out_features));
+        Ok(dims)
     }
 }
 
@@ -164,16 +178,16 @@ impl Layer for Linear {
     stored_bonds!();
 
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.weight.show("weight", FieldKind::Parameter, visitor);
-        self.bias.show("bias", FieldKind::Parameter, visitor);
+        self.weight.visit_field("weight", FieldKind::Parameter, visitor);
+        self.bias.visit_field("bias", FieldKind::Parameter, visitor);
         if let Some(adapter) = self.active_adapter() {
             adapter.visit(visitor);
         }
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        self.weight.lend("weight", FieldKind::Parameter, visitor)?;
-        self.bias.lend("bias", FieldKind::Parameter, visitor)?;
+        self.weight.visit_field_mut("weight", FieldKind::Parameter, visitor)?;
+        self.bias.visit_field_mut("bias", FieldKind::Parameter, visitor)?;
         if let Lora::Active(adapter) = &mut self.lora { adapter.visit_mut(visitor) } else { Ok(()) }
     }
 

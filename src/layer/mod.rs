@@ -1,6 +1,7 @@
 //! Modules, a file to each family.
 
 mod attention;
+mod candle_nn_layers;
 mod channel_norm;
 mod closure;
 mod conv;
@@ -16,7 +17,6 @@ mod parameter;
 mod pool;
 mod recurrent;
 mod rotary;
-mod stock;
 mod upsample;
 
 // `lib.rs` chooses which of these are public.

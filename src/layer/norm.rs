@@ -3,11 +3,13 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{LayerNormConfig, VarBuilder};
 
+use super::outline::{Dims, Fitted, Outline, expect_features};
 use super::parameter::parameter;
 use crate::config::{Options, options, require};
 use crate::init::Init;
 use crate::ops::Normalisation;
 use crate::random::Generator;
+use crate::tensor::saturating_product;
 use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
 
 options! {
@@ -46,6 +48,34 @@ options! {
     }
 }
 
+impl Outline for LayerNormOptions {
+    fn stored_elements(&self) -> usize {
+        let tensors = if self.elementwise_affine { 1 + usize::from(self.bias) } else { 0 };
+        saturating_product(self.normalized_shape.iter().copied()).saturating_mul(tensors)
+    }
+
+    fn output_dims(&self, dims: Dims) -> Fitted<Dims> {
+        normalised_dims(dims, &self.normalized_shape)
+    }
+}
+
+impl Outline for RMSNormOptions {
+    fn stored_elements(&self) -> usize {
+        if self.elementwise_affine { saturating_product(self.normalized_shape.iter().copied()) } else { 0 }
+    }
+
+    fn output_dims(&self, dims: Dims) -> Fitted<Dims> {
+        normalised_dims(dims, &self.normalized_shape)
+    }
+}
+
+fn normalised_dims(mut dims: Dims, normalized_shape: &[usize]) -> Fitted<Dims> {
+    if let Some(&features) = normalized_shape.last() {
+        expect_features(&mut dims, "the last size of normalized_shape", features)?;
+    }
+    Ok(dims)
+}
+
 fn constant(init: Init, shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
     parameter(&init, shape, dtype, device, &mut Generator::new(0))
 }
@@ -73,14 +103,14 @@ impl Weight {
 }
 
 impl Field for Weight {
-    fn show<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
+    fn visit_field<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
         if let Some(tensor) = self.learnt() {
-            tensor.show(name, kind, visitor);
+            tensor.visit_field(name, kind, visitor);
         }
     }
 
-    fn lend(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
-        if self.learnt { self.tensor.lend(name, kind, visitor) } else { Ok(()) }
+    fn visit_field_mut(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
+        if self.learnt { self.tensor.visit_field_mut(name, kind, visitor) } else { Ok(()) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use crate::activation::{Activation, DropoutOptions};
 use crate::backend::MAX_EXTENT;
 
 /// A shape, some of whose sizes may not be known.
@@ -18,10 +19,45 @@ pub trait Outline {
     }
 
     /// The numbers of dimensions that an input may have.
-    fn ranks(&self) -> RangeInclusive<usize>;
+    fn ranks(&self) -> RangeInclusive<usize> {
+        0..=usize::MAX
+    }
 
     /// The output's shape, for an input of one of those ranks.
-    fn output_dims(&self, input: Dims) -> Fitted<Dims>;
+    fn output_dims(&self, input: Dims) -> Fitted<Dims> {
+        Ok(input)
+    }
+}
+
+impl Outline for DropoutOptions {}
+
+impl Outline for Activation {
+    fn stored_elements(&self) -> usize {
+        if let Self::PReLU(prelu) = self { prelu.options().num_parameters } else { 0 }
+    }
+
+    fn output_dims(&self, dims: Dims) -> Fitted<Dims> {
+        match self {
+            Self::GLU(unit) => halve(dims, unit.options().dim),
+            Self::SwiGLU(unit) => halve(dims, unit.options().dim),
+            Self::GeGLU(unit) => halve(dims, unit.options().dim),
+            Self::ReGLU(unit) => halve(dims, unit.options().dim),
+            _ => Ok(dims),
+        }
+    }
+}
+
+fn halve(mut dims: Dims, dim: isize) -> Fitted<Dims> {
+    let rank = dims.len() as isize;
+    if !(-rank..rank).contains(&dim) {
+        return Err(format!("it has no dim {dim}"));
+    }
+    let size = &mut dims[dim.rem_euclid(rank) as usize];
+    if let Some(odd) = size.filter(|size| !size.is_multiple_of(2)) {
+        return Err(format!("dim {dim} must have an even size, not {odd}"));
+    }
+    *size = size.map(|size| size / 2);
+    Ok(dims)
 }
 
 /// `dims` with each known one of its last `axes` sizes replaced. `resize` takes the axis and the size.
@@ -42,5 +78,13 @@ pub fn expect_channels(channels: &mut Option<usize>, field: &str, wanted: usize)
     match channels.replace(wanted) {
         Some(given) if given != wanted => Err(format!("{field} is {wanted}, not {given}")),
         _ => Ok(()),
+    }
+}
+
+/// [`expect_channels`] for the last dimension.
+pub fn expect_features(dims: &mut Dims, field: &str, wanted: usize) -> Fitted<()> {
+    match dims.last_mut() {
+        Some(features) => expect_channels(features, field, wanted),
+        None => Err("it takes no scalar".into()),
     }
 }

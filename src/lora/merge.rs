@@ -10,7 +10,7 @@ use crate::config::listing;
 use crate::layer::{Adapter, Linear, Lora};
 use crate::ops::updated_weight;
 use crate::tensor::{record_heir, ties, transfer};
-use crate::tree::{Layer, census, join};
+use crate::tree::{Layer, join, list_tensors};
 
 /// Adds each adapter's update to its weight. The model then runs as fast as the base, and has and saves only the base's
 /// tensors. The weights are new ones, so a clone of the model doesn't change.
@@ -68,11 +68,11 @@ fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     let mut changing = adapted_layers(model)?;
     changing.retain(|layer| direction.pending(layer.linear).is_some());
     let weights: HashSet<String> = changing.iter().map(|layer| join(&layer.path, "weight")).collect();
-    let census = census(model, |_| true);
-    for tie in ties(&census.tensors) {
+    let list_tensors = list_tensors(model);
+    for tie in ties(&list_tensors.tensors) {
         let names = Vec::from_iter(tie.members().map(|(name, _)| name));
         let Some(name) = names.iter().find(|name| weights.contains(**name)) else { continue };
-        let outside = census.tied_outside.get(*name);
+        let outside = list_tensors.tied_outside.get(*name);
         if names.len() > 1 || outside.is_some() {
             let names = outside.map_or_else(|| listing(&names), |tie| tie.names.clone());
             bail!("lora: {name} can't take its adapter's update, because it is tied ({names})")

@@ -47,7 +47,7 @@ impl Criterion for CrossEntropyOptions {
         let dtype = logits.dtype();
 
         let op = Op::new(NAME, &[logits]);
-        let mut operands = vec![op.keep(logits), targets.classes.unsqueeze(dim)?];
+        let mut operands = vec![op.save(logits), targets.classes.unsqueeze(dim)?];
         operands.extend(weights.map(|weights| along_classes(&weights, logits.rank())).transpose()?);
         let launch = Launch::new(NAME, &kernels.loss, logits).along(dim)?.options(&options).read_all(&operands)?;
         let [losses] = launch.row_results(targets.reduction.term_dtype(dtype)).run()?;

@@ -47,12 +47,12 @@ pub fn linear_cross_entropy_with(
     let op = Op::new(NAME, &inputs);
     let samples = loss.targets.classes.elem_count();
     let head = Head {
-        x: reshaped(&op.keep(input), (samples, weight.dim(1)?))?,
-        weight: op.keep(weight),
-        bias: bias.map(|bias| op.keep(bias)),
+        x: reshaped(&op.save(input), (samples, weight.dim(1)?))?,
+        weight: op.save(weight),
+        bias: bias.map(|bias| op.save(bias)),
         classes: flat_indices(&loss.targets.classes)?.unsqueeze(1)?,
         loss,
-        wanted: [0, 1, 2].map(|index| op.wants(index)),
+        wanted: [0, 1, 2].map(|index| op.needs_grad(index)),
     };
     // A mean or a sum has one gradient for all samples, so theirs can be summed now, while the logits are at hand.
     let is_early = head.wanted.contains(&true) && head.loss.targets.reduction != Reduction::None;

@@ -49,7 +49,7 @@ impl Kernels {
         reduction: Reduction,
     ) -> Result<Tensor> {
         let op = Op::new(name, &operands[..2]);
-        let kept = Vec::from_iter(operands.iter().map(|operand| op.keep(operand)));
+        let kept = Vec::from_iter(operands.iter().map(|operand| op.save(operand)));
         let input = operands[0];
         let dtype = input.dtype();
         let order = Order::inherited(&operands[..2]);
@@ -66,7 +66,7 @@ impl Kernels {
             total(name, &self.sum, operands, &options, dtype)?
         };
 
-        let wanted = [0, 1].map(|index| op.wants(index).then_some(&self.gradients[index]));
+        let wanted = [0, 1].map(|index| op.needs_grad(index).then_some(&self.gradients[index]));
         op.record(loss, move |grad| {
             let term = |kernel| -> Result<Term> {
                 let launch = Launch::new(name, kernel, &kept[0]).options(&options).read_all(&kept)?.read(&grad)?;

@@ -35,11 +35,11 @@ pub fn soft_cross_entropy(
     let options = [1.0 - label_smoothing, label_smoothing / class_count as f64, share];
 
     let op = Op::new(name, &[logits, targets]);
-    let operands = [op.keep(logits), op.keep(targets), weights];
+    let operands = [op.save(logits), op.save(targets), weights];
     let launch = Launch::new(name, &FORWARD, logits).along(dim)?.options(&options).read_all(&operands)?;
     let [losses] = launch.row_results(reduction.term_dtype(dtype)).run()?;
 
-    let wanted = [0, 1].map(|index| op.wants(index).then_some(&BACKWARD[index]));
+    let wanted = [0, 1].map(|index| op.needs_grad(index).then_some(&BACKWARD[index]));
     op.record(reduction.combine(losses, &samples.into(), dtype)?, move |grad| {
         let grad = if grad.rank() == 0 { grad.into_tensor() } else { grad.unsqueeze(dim)? };
         let term = |kernel| -> Result<Term> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::autograd::wants_gradient;
+use crate::autograd::requires_grad;
 use crate::backend::filled;
 use crate::config::{Checked, Invalid, Json, Setting, serde_by_setting};
 use crate::tensor::{compute_dtype, convert, download, elements, is_half, transfer};
@@ -34,7 +34,7 @@ impl Weights {
     fn operand(weights: &Option<Self>, input: &Tensor, op: &str, field: &str) -> Result<Tensor> {
         let dtype = compute_dtype(input.dtype());
         let Some(weights) = weights else { return filled(1.0, (), dtype, input.device()) };
-        if wants_gradient(weights.tensor()) {
+        if requires_grad(weights.tensor()) {
             bail!("{op}: {field} is tracked, but gets no gradient; detach it")
         }
         let mut tensor = weights.tensor().detach();

@@ -4,14 +4,11 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Error, Result};
 
-use super::config::{LayerConfig, ModelConfig, at_layer};
+use super::config::ModelConfig;
 use super::pretrained::build_for;
 use super::sequential::Sequential;
 use super::{check, shapes};
-use crate::activation::Dropout;
 use crate::checkpoint::{LoadOptions, Source, file_error};
-use crate::config::{Checked, Invalid};
-use crate::layer::fresh_copy;
 use crate::random::Generator;
 use crate::tensor::check_float;
 
@@ -21,36 +18,7 @@ impl ModelConfig {
         check_float("build", dtype)?;
         check::parameter_count(self).map_err(Error::msg)?;
         shapes::check(self).map_err(Error::msg)?;
-        self.build_checked(dtype, device, generator).map_err(Error::msg)
-    }
-
-    fn build_checked(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Checked<Sequential> {
-        let mut model = Sequential::new();
-        for (index, layer) in self.layers.iter().enumerate() {
-            layer.add_to(&mut model, dtype, device, generator).map_err(at_layer(index))?;
-        }
-        Ok(model)
-    }
-}
-
-impl LayerConfig {
-    fn add_to(&self, model: &mut Sequential, dtype: DType, device: &Device, generator: &mut Generator) -> Checked {
-        let added = match self {
-            Self::Linear(options) => options.build(dtype, device, generator).map(|layer| model.push(layer)),
-            Self::Activation(activation) => {
-                fresh_copy(activation, dtype, device, generator).map(|layer| model.push(layer))
-            }
-            Self::Dropout(options) => Dropout::new(*options)
-                .and_then(|layer| fresh_copy(&layer, dtype, device, generator))
-                .map(|layer| model.push(layer)),
-            Self::LayerNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
-            Self::RMSNorm(options) => options.build(dtype, device).map(|layer| model.push(layer)),
-            Self::Sequential(config) => {
-                return config.build_checked(dtype, device, generator).map(|layer| model.push(layer));
-            }
-            other => other.push_row(model, dtype, device, generator).expect("every other layer is a row"),
-        };
-        added.map_err(Invalid::new)
+        self.build_layers(dtype, device, generator).map_err(Error::msg)
     }
 }
 

@@ -3,7 +3,6 @@
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
 use crate::config::{Checked, Invalid};
-use crate::tensor::saturating_product;
 
 const MAX_LAYERS: usize = 10_000;
 const MAX_PARAMETERS: usize = 1 << 31;
@@ -13,7 +12,7 @@ const MAX_NESTING: usize = 32;
 
 /// A running count, held against the limits.
 #[derive(Default)]
-pub struct Tally {
+pub struct Totals {
     layers: usize,
     parameters: usize,
     slopes: usize,
@@ -26,24 +25,13 @@ pub fn check_nesting(depth: usize) -> Checked {
     Ok(())
 }
 
-impl Tally {
+impl Totals {
     /// Counts a layer, but not the layers inside it.
     pub fn add(&mut self, layer: &LayerConfig) -> Checked {
-        let size = |dims: &[usize]| saturating_product(dims.iter().copied());
-        let parameters = match layer {
-            LayerConfig::Linear(linear) => {
-                linear.in_features.saturating_add(linear.bias.into()).saturating_mul(linear.out_features)
-            }
-            LayerConfig::LayerNorm(norm) if norm.elementwise_affine => {
-                size(&norm.normalized_shape).saturating_mul(1 + usize::from(norm.bias))
-            }
-            LayerConfig::RMSNorm(norm) if norm.elementwise_affine => size(&norm.normalized_shape),
-            LayerConfig::Activation(Activation::PReLU(prelu)) => {
-                self.slopes += prelu.options().num_parameters;
-                prelu.options().num_parameters
-            }
-            other => other.row().map_or(0, |(_, options)| options.stored_elements()),
-        };
+        let parameters = layer.options().stored_elements();
+        if let LayerConfig::Activation(Activation::PReLU(_)) = layer {
+            self.slopes += parameters;
+        }
         self.layers += 1;
         self.parameters = self.parameters.saturating_add(parameters);
         let counts = [
@@ -73,6 +61,6 @@ impl Tally {
 
 /// The number of parameters and running statistics, if the config is within the limits.
 pub fn parameter_count(config: &ModelConfig) -> Checked<usize> {
-    let mut tally = Tally::default();
-    tally.add_all(config, 0).map(|()| tally.parameters)
+    let mut totals = Totals::default();
+    totals.add_all(config, 0).map(|()| totals.parameters)
 }

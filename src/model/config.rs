@@ -1,11 +1,12 @@
 //! A [`Sequential`](crate::Sequential) described as data.
 
-use candle_core::{DType, Device, ModuleT, Result};
+use candle_core::{DType, Device};
 
+use super::step::{Step, boxed};
 use crate::activation::{Activation, DropoutOptions};
 use crate::config::{Checked, Invalid, Json, Setting, same_name};
 use crate::layer::outline::Outline;
-use crate::layer::{self, LayerNormOptions, LinearOptions, RMSNormOptions};
+use crate::layer::*;
 use crate::random::Generator;
 use crate::tree::Layer;
 
@@ -19,99 +20,89 @@ pub struct ModelConfig {
     pub layers: Vec<LayerConfig>,
 }
 
-/// `Sequential::push`. Naming that type here would make the two files import each other.
-pub trait Push {
-    fn push_layer(&mut self, layer: impl Layer + ModuleT + Clone);
+/// What a variant of [`LayerConfig`] holds.
+pub(super) trait LayerOptions: Outline + Setting {
+    /// A new layer.
+    fn build_step(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Checked<Box<dyn Step>>;
+
+    /// The options that build a layer like this one, if it is of their type.
+    fn describing(layer: &dyn Layer) -> Option<Self>
+    where
+        Self: Sized;
 }
 
-/// Declares the enum. Each row is a layer that has `options()`, and whose options have an [`Outline`] and a
-/// `build(dtype, device, generator)`. The first six variants aren't rows: the files beside this one match on them.
+/// Declares the enum, with a row for each `type`. A row that ends in `: by hand` implements [`LayerOptions`] in
+/// `options.rs`. For any other, that follows from the options' `build` and the layer's `options`.
 macro_rules! layer_configs {
-    ($($name:ident($options:ident) = $type:literal,)+) => {
+    ($($name:ident($options:ident) = $type:literal $(: by $hand:ident)?,)+) => {
         /// One layer of a [`ModelConfig`].
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum LayerConfig {
-            /// `"linear"`
-            Linear(LinearOptions),
             /// Any activation's type.
             Activation(Activation),
-            /// `"dropout"`
-            Dropout(DropoutOptions),
-            /// `"layer_norm"`
-            LayerNorm(LayerNormOptions),
-            /// `"rms_norm"`
-            RMSNorm(RMSNormOptions),
-            /// `"sequential"`
-            Sequential(ModelConfig),
             $(
                 #[doc = concat!("`\"", $type, "\"`")]
-                $name(layer::$options),
+                $name($options),
             )+
         }
 
-        /// These serve the rows alone, and give `None` for any other layer.
         impl LayerConfig {
-            pub(super) const ROW_TYPES: &[&str] = &[$($type),+];
+            /// Activations have their own list.
+            pub(super) const TYPES: &[&str] = &[$($type),+];
 
-            pub(super) fn read_row(name: &str, fields: &Json) -> Option<Checked<Self>> {
+            /// `None` if no layer has that type.
+            pub(super) fn from_fields(name: &str, fields: Json) -> Option<Checked<Self>> {
                 $(if same_name(name, $type) {
-                    return Some(Setting::read(fields.clone()).map(Self::$name));
+                    return Some($options::read(fields).map(Self::$name));
                 })+
-                None
+                Some(Activation::named(name, fields)?.map(Self::Activation))
             }
 
-            /// The type and the options.
-            pub(super) fn row(&self) -> Option<(&'static str, &dyn AnyOptions)> {
+            pub(super) fn type_name(&self) -> &'static str {
                 match self {
-                    $(Self::$name(options) => Some(($type, options)),)+
-                    _ => None,
+                    Self::Activation(activation) => activation.type_name(),
+                    $(Self::$name(_) => $type,)+
                 }
             }
 
-            pub(super) fn describing_row(layer: &dyn Layer) -> Option<Self> {
-                $(if let Some(found) = layer.downcast_ref::<layer::$name>() {
-                    return Some(Self::$name(found.options().clone()));
-                })+
-                None
+            pub(super) fn options(&self) -> &dyn LayerOptions {
+                match self {
+                    Self::Activation(activation) => activation,
+                    $(Self::$name(options) => options,)+
+                }
             }
 
-            pub(super) fn push_row(
-                &self,
-                model: &mut impl Push,
-                dtype: DType,
-                device: &Device,
-                generator: &mut Generator,
-            ) -> Option<Result<()>> {
-                match self {
-                    $(Self::$name(options) => {
-                        let built = options.build(dtype, device, generator);
-                        Some(built.map(|layer| model.push_layer(layer)))
-                    })+
-                    _ => None,
-                }
+            pub(super) fn describing(layer: &dyn Layer) -> Option<Self> {
+                $(if let Some(options) = <$options as LayerOptions>::describing(layer) {
+                    return Some(Self::$name(options));
+                })+
+                Activation::describing(layer).map(Self::Activation)
+            }
+        }
+
+        $(layer_configs!(@options $name $options $($hand)?);)+
+    };
+    (@options $name:ident $options:ident hand) => {};
+    (@options $name:ident $options:ident) => {
+        impl LayerOptions for $options {
+            fn build_step(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Checked<Box<dyn Step>> {
+                boxed(self.build(dtype, device, generator))
+            }
+
+            fn describing(layer: &dyn Layer) -> Option<Self> {
+                Some(layer.downcast_ref::<$name>()?.options().clone())
             }
         }
     };
 }
 
-/// A row's options, whatever their type.
-pub trait AnyOptions: Outline {
-    fn fields(&self) -> Json;
-    fn check_fields(&self) -> Checked;
-}
-
-impl<O: Outline + Setting> AnyOptions for O {
-    fn fields(&self) -> Json {
-        self.write()
-    }
-
-    fn check_fields(&self) -> Checked {
-        self.check()
-    }
-}
-
 layer_configs! {
+    Linear(LinearOptions) = "linear": by hand,
+    Dropout(DropoutOptions) = "dropout": by hand,
+    LayerNorm(LayerNormOptions) = "layer_norm": by hand,
+    RMSNorm(RMSNormOptions) = "rms_norm": by hand,
+    Sequential(ModelConfig) = "sequential": by hand,
     Conv1d(Conv1dOptions) = "conv1d",
     Conv2d(Conv2dOptions) = "conv2d",
     Conv3d(Conv3dOptions) = "conv3d",
@@ -144,6 +135,9 @@ layer_configs! {
     LSTM(LSTMOptions) = "lstm",
     GRU(GRUOptions) = "gru",
 }
+
+/// It has no tensors and no rule for shapes of its own. Its layers have.
+impl Outline for ModelConfig {}
 
 impl ModelConfig {
     /// A config with these layers.

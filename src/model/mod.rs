@@ -3,10 +3,12 @@
 mod build;
 mod check;
 mod config;
+mod options;
 mod pretrained;
 mod read;
 mod sequential;
 mod shapes;
+mod step;
 
 pub use config::{LayerConfig, ModelConfig};
 pub use pretrained::build_and_load;

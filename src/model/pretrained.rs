@@ -10,7 +10,7 @@ use crate::checkpoint::{LoadOptions, LoadReport, Source};
 use crate::init::{PostponedDraw, postponing};
 use crate::random::Generator;
 use crate::tensor::{covers, download, elements, storage_address};
-use crate::tree::{Layer, census, load_after};
+use crate::tree::{Layer, list_tensors, load_after};
 
 /// Builds a model and loads a checkpoint into it, without drawing the weights that the checkpoint has.
 ///
@@ -47,7 +47,7 @@ pub fn build_for<L: Layer>(
     let report = load_after(model.as_layer_mut(), source, options, |overwritten| draw_the_rest(draws, overwritten))?;
 
     let loaded: HashSet<&String> = report.loaded.iter().collect();
-    for (name, tensor) in census(model.as_layer(), |_| true).tensors {
+    for (name, tensor) in list_tensors(model.as_layer()).tensors {
         if !loaded.contains(&name) && tensor.dtype().is_float() && count_nan(&tensor)? > 0 {
             bail!(
                 "{name} was neither loaded nor initialised: it is a copy of a weight that wasn't drawn yet, or was only partly set; \

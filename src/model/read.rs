@@ -4,7 +4,7 @@ use std::path::Path;
 
 use candle_core::Result;
 
-use super::check::{Tally, check_nesting};
+use super::check::{Totals, check_nesting};
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::activation::Activation;
 use crate::checkpoint::{file_error, read_text};
@@ -13,11 +13,9 @@ use crate::config::{
 };
 
 const MAX_FILE_MIB: u64 = 16;
-/// The types that are neither a row of `layer_configs!` nor an activation.
-const TYPES: [&str; 5] = ["linear", "dropout", "layer_norm", "rms_norm", "sequential"];
 
 /// The limits are held while reading, because a PReLU takes its memory then.
-fn read_model(json: Json, tally: &mut Tally, depth: usize) -> Checked<ModelConfig> {
+fn read_model(json: Json, totals: &mut Totals, depth: usize) -> Checked<ModelConfig> {
     check_nesting(depth)?;
     let layers = match Fields::new(json, &["layers"])?.take("layers") {
         Some(Json::List(layers)) => layers,
@@ -25,32 +23,20 @@ fn read_model(json: Json, tally: &mut Tally, depth: usize) -> Checked<ModelConfi
         None => return Err(Invalid::new("missing field").within("layers")),
     };
     let layers =
-        layers.into_iter().enumerate().map(|(index, layer)| read_layer(layer, tally, depth).map_err(at_layer(index)));
+        layers.into_iter().enumerate().map(|(index, layer)| read_layer(layer, totals, depth).map_err(at_layer(index)));
     Ok(ModelConfig { layers: layers.collect::<Checked<_>>()? })
 }
 
-fn read_layer(json: Json, tally: &mut Tally, depth: usize) -> Checked<LayerConfig> {
+fn read_layer(json: Json, totals: &mut Totals, depth: usize) -> Checked<LayerConfig> {
     let (name, fields) = split_type(json)?;
-    let layer = match TYPES.into_iter().find(|known| same_name(&name, known)) {
-        Some("linear") => LayerConfig::Linear(Setting::read(fields)?),
-        Some("dropout") => LayerConfig::Dropout(Setting::read(fields)?),
-        Some("layer_norm") => LayerConfig::LayerNorm(Setting::read(fields)?),
-        Some("rms_norm") => LayerConfig::RMSNorm(Setting::read(fields)?),
-        Some(_) => LayerConfig::Sequential(read_model(fields, tally, depth + 1)?),
-        None => read_row_or_activation(&name, fields)?,
+    let layer = if same_name(&name, "sequential") {
+        // Its layers count toward the same limits.
+        LayerConfig::Sequential(read_model(fields, totals, depth + 1)?)
+    } else {
+        let known = LayerConfig::TYPES.iter().chain(Activation::TYPES).copied();
+        LayerConfig::from_fields(&name, fields).ok_or_else(|| unknown_name("layer", &name, known).within("type"))??
     };
-    tally.add(&layer).map(|()| layer)
-}
-
-fn read_row_or_activation(name: &str, fields: Json) -> Checked<LayerConfig> {
-    if let Some(row) = LayerConfig::read_row(name, &fields) {
-        return row;
-    }
-    if let Some(activation) = Activation::named(name, fields) {
-        return activation.map(LayerConfig::Activation);
-    }
-    let known = TYPES.iter().chain(LayerConfig::ROW_TYPES).chain(Activation::TYPES).copied();
-    Err(unknown_name("layer", name, known).within("type"))
+    totals.add(&layer).map(|()| layer)
 }
 
 impl ModelConfig {
@@ -65,7 +51,7 @@ impl ModelConfig {
 
 impl Setting for ModelConfig {
     fn read(json: Json) -> Checked<Self> {
-        read_model(json, &mut Tally::default(), 0)
+        read_model(json, &mut Totals::default(), 0)
     }
 
     fn write(&self) -> Json {
@@ -75,18 +61,14 @@ impl Setting for ModelConfig {
 
 impl Setting for LayerConfig {
     fn read(json: Json) -> Checked<Self> {
-        read_layer(json, &mut Tally::default(), 0)
+        read_layer(json, &mut Totals::default(), 0)
     }
 
     fn write(&self) -> Json {
         match self {
-            Self::Linear(options) => with_type("linear", options.write()),
+            // It writes its type itself.
             Self::Activation(activation) => activation.write(),
-            Self::Dropout(options) => with_type("dropout", options.write()),
-            Self::LayerNorm(options) => with_type("layer_norm", options.write()),
-            Self::RMSNorm(options) => with_type("rms_norm", options.write()),
-            Self::Sequential(config) => with_type("sequential", config.write()),
-            other => other.row().map_or(Json::Null, |(name, options)| with_type(name, options.fields())),
+            other => with_type(other.type_name(), other.options().write()),
         }
     }
 }

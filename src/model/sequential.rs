@@ -4,23 +4,13 @@ use std::fmt;
 
 use candle_core::{ModuleT, Result, Tensor};
 
-use super::config::{LayerConfig, ModelConfig, Push};
-use crate::activation::{Activation, Dropout};
-use crate::layer::{LayerNorm, Linear, RMSNorm, forward_of_stock};
+use super::config::{LayerConfig, ModelConfig};
+use super::step::Step;
+use crate::layer::{Linear, forward_of_candle_conv};
 use crate::tree::{
     AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
     stored_mode_of,
 };
-
-trait Step: Layer + ModuleT {
-    fn cloned(&self) -> Box<dyn Step>;
-}
-
-impl<L: Layer + ModuleT + Clone> Step for L {
-    fn cloned(&self) -> Box<dyn Step> {
-        Box::new(self.clone())
-    }
-}
 
 /// Layers applied in order, and named by their positions, as in PyTorch.
 ///
@@ -28,7 +18,7 @@ impl<L: Layer + ModuleT + Clone> Step for L {
 /// their gradients are right.
 #[derive(Default)]
 pub struct Sequential {
-    steps: Vec<Box<dyn Step>>,
+    pub(super) steps: Vec<Box<dyn Step>>,
     mode: Mode,
 }
 
@@ -88,16 +78,10 @@ impl Sequential {
                 // candle's `forward_t` would drop the mode, which an adapter needs.
                 linear.forward_t(&x, training)?
             } else {
-                forward_of_stock(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?
+                forward_of_candle_conv(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?
             };
         }
         Ok(x)
-    }
-}
-
-impl Push for Sequential {
-    fn push_layer(&mut self, layer: impl Layer + ModuleT + Clone) {
-        self.push(layer);
     }
 }
 
@@ -152,33 +136,7 @@ impl ModelConfig {
         if has_ties(model.as_layer()) {
             return None;
         }
-        let layers = model.children().into_iter().map(config_of);
+        let layers = model.children().into_iter().map(LayerConfig::describing);
         Some(Self { layers: layers.collect::<Option<_>>()? })
     }
-}
-
-fn config_of(layer: &dyn Layer) -> Option<LayerConfig> {
-    if let Some(linear) = layer.downcast_ref::<Linear>()
-        && linear.active_adapter().is_none()
-    {
-        return Some(LayerConfig::Linear(linear.options()));
-    }
-    if let Some(dropout) = layer.downcast_ref::<Dropout>() {
-        return Some(LayerConfig::Dropout(*dropout.options()));
-    }
-    if let Some(norm) = layer.downcast_ref::<LayerNorm>()
-        && norm.remove_mean()
-    {
-        return Some(LayerConfig::LayerNorm(norm.options().clone()));
-    }
-    if let Some(norm) = layer.downcast_ref::<RMSNorm>() {
-        return Some(LayerConfig::RMSNorm(norm.options().clone()));
-    }
-    if let Some(nested) = layer.downcast_ref::<Sequential>() {
-        return ModelConfig::describing(nested).map(LayerConfig::Sequential);
-    }
-    if let Some(activation) = Activation::from_layer(layer) {
-        return Some(LayerConfig::Activation(activation));
-    }
-    LayerConfig::describing_row(layer)
 }

@@ -2,8 +2,7 @@
 //!
 //! A config doesn't give its input's shape, so every rank is tried. A layer is refused once it fits none that is left.
 
-use super::config::{AnyOptions, LayerConfig, ModelConfig, at_layer};
-use crate::activation::Activation;
+use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::config::{Checked, Invalid};
 use crate::layer::outline::Dims;
 
@@ -20,15 +19,12 @@ fn through_model(config: &ModelConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> 
 }
 
 fn through_layer(layer: &LayerConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
-    match (layer, layer.row()) {
-        (LayerConfig::Sequential(nested), _) => through_model(nested, shapes),
-        (_, Some((name, options))) => through_row(name, options, shapes),
-        _ => those_that_fit(shapes, |dims| through_last_dimension(layer, dims)),
+    if let LayerConfig::Sequential(nested) = layer {
+        return through_model(nested, shapes);
     }
-}
-
-fn through_row(name: &str, options: &dyn AnyOptions, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
-    options.check_fields()?;
+    let name = layer.type_name();
+    let options = layer.options();
+    options.check()?;
     let misfit = |dims: &Dims, cause: String| {
         Invalid::new(format!("{name} gets the shape {} from the layers before it, but {cause}", printed(dims)))
     };
@@ -71,46 +67,4 @@ fn those_that_fit(shapes: Vec<Dims>, through: impl Fn(Dims) -> Checked<Dims>) ->
 fn printed(dims: &Dims) -> String {
     let sizes = Vec::from_iter(dims.iter().map(|size| size.map_or("?".into(), |size| size.to_string())));
     format!("[{}]", sizes.join(", "))
-}
-
-/// For the layers that take any rank, and care only for the size of the last dimension.
-fn through_last_dimension(layer: &LayerConfig, mut dims: Dims) -> Checked<Dims> {
-    let rank = dims.len();
-    let width = dims[rank - 1];
-    // The likely mistake is then a missing `flatten`.
-    let has_other_sizes = dims[..rank - 1].iter().any(Option::is_some);
-    let whole = if has_other_sizes { format!(", the last size of {}", printed(&dims)) } else { String::new() };
-    let expect = |field: &str, wanted: Option<usize>| match width.zip(wanted) {
-        Some((given, wanted)) if given != wanted => {
-            Err(Invalid::new(format!("calls for {wanted}, but the layers before it give {given} features{whole}"))
-                .within(field))
-        }
-        _ => Ok(wanted),
-    };
-    let mut halve = |dim: isize| match width {
-        Some(width) if dim == -1 && !width.is_multiple_of(2) => {
-            Err(Invalid::new(format!("needs an even width, but the layers before it give {width} features")))
-        }
-        _ if dim == -1 => Ok(width.map(|width| width / 2)),
-        _ => {
-            let halved = &mut dims[dim.rem_euclid(rank as isize) as usize];
-            *halved = halved.map(|size| size / 2);
-            // Whether a dimension that is counted from the front is the last depends on the input.
-            Ok(width.filter(|_| dim < 0))
-        }
-    };
-    dims[rank - 1] = match layer {
-        LayerConfig::Linear(linear) => {
-            expect("in_features", Some(linear.in_features))?;
-            Ok(Some(linear.out_features))
-        }
-        LayerConfig::LayerNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
-        LayerConfig::RMSNorm(norm) => expect("normalized_shape", norm.normalized_shape.last().copied()),
-        LayerConfig::Activation(Activation::GLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(Activation::SwiGLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(Activation::GeGLU(unit)) => halve(unit.options().dim),
-        LayerConfig::Activation(Activation::ReGLU(unit)) => halve(unit.options().dim),
-        _ => Ok(width),
-    }?;
-    Ok(dims)
 }

@@ -1,22 +1,23 @@
 //! Sums and products of two tensors, with broadcasting.
 
-use candle_core::{Result, Shape, Tensor, bail};
+use candle_core::{DType, Result, Shape, Tensor, bail};
 
-use crate::autograd::{Gradient, Op, Term, prefers_stock_ops};
-use crate::backend::{self, sum_to_shape};
+use super::broadcast::{sum_to, unbroadcast};
+use crate::autograd::{Gradient, Op, Term};
+use crate::backend;
 use crate::tensor::{check_same_device, check_same_dtype, compute_dtype};
 
 /// `a + b`, for tensors of one dtype whose shapes broadcast. It keeps nothing for the backward pass.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let shape = broadcast_shape("add", a, b)?;
-    if prefers_stock_ops() || !a.dtype().is_float() {
+    if !a.dtype().is_float() {
         return a.broadcast_add(b);
     }
     let sum = backend::add(&stretched(a, &shape)?, b, a.dtype())?;
 
-    let op = Op::new("add", &[a, b]);
-    let wanted_a = op.wants(0).then(|| a.shape().clone());
-    let wanted_b = op.wants(1).then(|| b.shape().clone());
+    let op = Op::new("add", &[a, b]).twice_differentiable();
+    let wanted_a = op.needs_grad(0).then(|| a.shape().clone());
+    let wanted_b = op.needs_grad(1).then(|| b.shape().clone());
     op.record(sum, move |grad| {
         Ok(match (&wanted_a, &wanted_b) {
             (Some(a), Some(b)) => {
@@ -33,24 +34,38 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 /// `a · b`, element by element, for tensors of one dtype whose shapes broadcast.
 pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let shape = broadcast_shape("mul", a, b)?;
-    if prefers_stock_ops() || !a.dtype().is_float() {
+    if !a.dtype().is_float() {
         return a.broadcast_mul(b);
     }
-    let product = backend::mul(&stretched(a, &shape)?, b, a.dtype())?;
+    mul_as(a, b, &shape, a.dtype())
+}
+
+/// `a · b` in `dtype`, for floats of any dtypes that broadcast to `shape`.
+fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    let product = backend::mul(&stretched(a, shape)?, b, dtype)?;
 
     // Each gradient reads only the other factor.
-    let op = Op::new("mul", &[a, b]);
-    let for_a = op.wants(0).then(|| (op.keep(b), a.shape().clone()));
-    let for_b = op.wants(1).then(|| (op.keep(a), b.shape().clone()));
+    let op = Op::new("mul", &[a, b]).twice_differentiable();
+    let for_a = op.needs_grad(0).then(|| (op.save(b), a.shape().clone(), a.dtype()));
+    let for_b = op.needs_grad(1).then(|| (op.save(a), b.shape().clone(), b.dtype()));
     op.record(product, move |grad| {
-        let term = |(other, shape): &(Tensor, Shape)| -> Result<Term> {
+        let term = |(other, shape, dtype): &(Tensor, Shape, DType)| -> Result<Term> {
             if shape == grad.shape() {
-                return Ok(backend::mul(&grad, other, grad.dtype())?.into());
+                return Ok(Term::made_by_op(mul_as(&grad, other, shape, *dtype)?));
             }
-            let products = backend::mul(&grad, other, compute_dtype(grad.dtype()))?.into_tensor();
-            Ok(sum_to_shape(&products, shape, grad.dtype())?.into())
+            let products = mul_as(&grad, other, grad.shape(), compute_dtype(*dtype))?;
+            Ok(Term::made_by_op(sum_to(&products, shape, *dtype)?))
         };
-        [&for_a, &for_b].into_iter().map(|kept| kept.as_ref().map(term).transpose()).collect()
+        [&for_a, &for_b].into_iter().map(|saved| saved.as_ref().map(term).transpose()).collect()
+    })
+}
+
+/// `x · factor` in `dtype`.
+pub fn scale(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
+    let x_dtype = x.dtype();
+    let op = Op::new("mul", &[x]).twice_differentiable();
+    op.record(backend::scaled(x, factor, dtype)?, move |grad| {
+        Ok(vec![Some(Term::made_by_op(scale(&grad, factor, x_dtype)?))])
     })
 }
 
@@ -66,8 +81,4 @@ fn broadcast_shape(name: &'static str, a: &Tensor, b: &Tensor) -> Result<Shape> 
         Ok(shape) => Ok(shape),
         Err(_) => bail!("{name}: shapes {:?} and {:?} don't broadcast", a.dims(), b.dims()),
     }
-}
-
-fn unbroadcast(grad: Gradient, shape: &Shape) -> Result<Term> {
-    if grad.shape() == shape { Ok(grad.into()) } else { Ok(sum_to_shape(&grad, shape, grad.dtype())?.into()) }
 }

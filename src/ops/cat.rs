@@ -3,25 +3,28 @@
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor, bail};
 
-use crate::autograd::{Gradient, Op, prefers_stock_ops};
+use crate::autograd::{Gradient, Op};
 use crate::backend::concatenate;
 
 /// The `tensors` one after another along `dim`. They must agree in their dtype and in all other dimensions.
 pub fn cat(tensors: &[impl AsRef<Tensor>], dim: impl Dim) -> Result<Tensor> {
     let parts: Vec<&Tensor> = tensors.iter().map(AsRef::as_ref).collect();
     let Some(first) = parts.first() else { bail!("cat: there must be at least one tensor") };
-    let dim = dim.to_index(first.shape(), "cat")?;
-    if prefers_stock_ops() || !first.dtype().is_float() {
-        return Tensor::cat(&parts, dim);
-    }
-    let whole = concatenate(&parts, dim)?;
+    cat_along(&parts, dim.to_index(first.shape(), "cat")?)
+}
 
-    let op = Op::new("cat", &parts);
+fn cat_along(parts: &[&Tensor], dim: usize) -> Result<Tensor> {
+    if !parts[0].dtype().is_float() {
+        return Tensor::cat(parts, dim);
+    }
+    let whole = concatenate(parts, dim)?;
+
+    let op = Op::new("cat", parts).twice_differentiable();
     let mut wanted_ranges = Vec::with_capacity(parts.len());
     let mut start = 0;
     for (index, part) in parts.iter().enumerate() {
         let length = part.dim(dim)?;
-        wanted_ranges.push(op.wants(index).then_some((start, length)));
+        wanted_ranges.push(op.needs_grad(index).then_some((start, length)));
         start += length;
     }
     op.record(whole, move |grad| {

@@ -3,9 +3,10 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::{Gradient, Op, Term, keeps_backward_graph};
-use crate::backend::{ConvShape, Direction, channels_last, convolve, correlate, sum_columns};
-use crate::tensor::{Order, compute_dtype};
+use super::broadcast::sum_to;
+use crate::autograd::{Op, Term, creates_graph};
+use crate::backend::{ConvShape, Direction, channels_last, convolve, correlate};
+use crate::tensor::Order;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -38,15 +39,15 @@ fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tens
     let inputs = Vec::from_iter(known.iter().map(|(_, tensor)| *tensor).chain(bias));
     let op = Op::new(shape.name, &inputs).twice_differentiable();
     // Each of the two gradients reads only the other tensor.
-    let keep = |(part, tensor): (Part, &Tensor)| (part, op.keep(tensor));
-    let for_first = op.wants(0).then(|| keep(known[1]));
-    let for_second = op.wants(1).then(|| keep(known[0]));
-    let wants_bias = op.wants(2);
+    let keep = |(part, tensor): (Part, &Tensor)| (part, op.save(tensor));
+    let for_first = op.needs_grad(0).then(|| keep(known[1]));
+    let for_second = op.needs_grad(1).then(|| keep(known[0]));
+    let wants_bias = op.needs_grad(2);
     let shape = shape.clone();
     op.record(values, move |grad| {
         let mut grad = grad.into_tensor();
         // Once, for all the terms.
-        if third != Part::Weight && !keeps_backward_graph() {
+        if third != Part::Weight && !creates_graph() {
             grad = channels_last(&grad, grad.dtype())?;
         }
         let term = |(part, other): &(Part, Tensor)| third_part(&shape, [(third, &grad), (*part, other)], None);
@@ -54,14 +55,10 @@ fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tens
         let by_second = for_second.as_ref().map(term).transpose()?;
         let by_bias = if wants_bias { Some(sum_over_pixels(&grad)?) } else { None };
         let gradients = [by_first, by_second, by_bias].into_iter();
-        Ok(gradients.map(|gradient| gradient.map(Gradient::made_by_op).map(Term::from)).collect())
+        Ok(gradients.map(|gradient| gradient.map(Term::made_by_op)).collect())
     })
 }
 
 fn sum_over_pixels(grad: &Tensor) -> Result<Tensor> {
-    if keeps_backward_graph() {
-        let all_but_channels = Vec::from_iter((0..grad.rank()).filter(|&dim| dim != 1));
-        return grad.to_dtype(compute_dtype(grad.dtype()))?.sum(all_but_channels)?.to_dtype(grad.dtype());
-    }
-    Ok(sum_columns(&Order::ChannelsLast.stored_view(grad)?, grad.dtype())?.into_tensor())
+    sum_to(&Order::ChannelsLast.stored_view(grad)?, &grad.dim(1)?.into(), grad.dtype())
 }

@@ -36,9 +36,9 @@ impl Gate {
         }
         check_same_dtype(self.name, ("gate", gate), ("other input", up))?;
         let op = Op::new(self.name, &[gate, up]);
-        let wanted = [0, 1].map(|input| op.wants(input).then_some(gate.dtype()));
-        let gate = op.keep(gate);
-        let up = op.keep(up);
+        let wanted = [0, 1].map(|input| op.needs_grad(input).then_some(gate.dtype()));
+        let gate = op.save(gate);
+        let up = op.save(up);
         op.record(self.value(&gate, &up)?, move |grad| {
             let gradients = self.backward.run(self.name, [&gate, &up, &grad], &[], wanted)?;
             Ok(gradients.map(|gradient| gradient.map(Term::from)).into())
@@ -51,7 +51,7 @@ impl Gate {
             bail!("{}: dim {dim} of shape {:?} must have an even size", self.name, x.dims())
         };
         let op = Op::new(self.name, &[x]);
-        let x = op.keep(x);
+        let x = op.save(x);
         let gate = x.narrow(axis, if gate_first { 0 } else { half }, half)?;
         let up = x.narrow(axis, if gate_first { half } else { 0 }, half)?;
         op.record(self.value(&gate, &up)?, move |grad| {

@@ -2,8 +2,11 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use crate::autograd::{Op, Term, prefers_stock_ops};
-use crate::backend::{matmul, reshaped, stock_matmul, sum_columns};
+use super::broadcast::sum_to;
+use super::matmul::product_term;
+use super::views::reshape;
+use crate::autograd::{Op, Term};
+use crate::backend::matmul;
 use crate::tensor::{check_float, check_same_device, check_same_dtype};
 
 /// Applies a `weight` of shape `(out_features, in_features)` to the last dimension of `x`.
@@ -13,29 +16,24 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let batch = &x.dims()[..x.rank() - 1];
     let rows: usize = batch.iter().product();
     let out_shape = [batch, &[out_features]].concat();
-    if prefers_stock_ops() {
-        return stock_matmul(&x.reshape((rows, in_features))?, &weight.t()?, bias)?.reshape(out_shape);
-    }
 
-    let op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias)));
-    let x_rows = reshaped(&op.keep(x), (rows, in_features))?;
-    let weight = op.keep(weight);
+    let op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias))).twice_differentiable();
+    let x_rows = reshape(&op.save(x), (rows, in_features))?;
+    let weight = op.save(weight);
     let y = matmul(&x_rows, &weight.t()?, bias)?.with_shape(out_shape);
 
     // Each of the two gradients reads only the other tensor.
     let x_shape = x.shape().clone();
     let weight_shape = weight.shape().clone();
-    let for_x = op.wants(0).then_some(weight);
-    let for_weight = op.wants(1).then_some(x_rows);
-    let wants_bias = op.wants(2);
+    let for_x = op.needs_grad(0).then_some(weight);
+    let for_weight = op.needs_grad(1).then_some(x_rows);
+    let wants_bias = op.needs_grad(2);
     op.record(y, move |grad| {
-        let grad = reshaped(&grad, (rows, out_features))?;
-        let transposed = grad.t()?;
-        let by_x = for_x.clone().map(|right| Term::Product { left: grad.clone(), right, shape: x_shape.clone() });
-        let by_weight =
-            for_weight.clone().map(|right| Term::Product { left: transposed, right, shape: weight_shape.clone() });
-        let by_bias = if wants_bias { Some(Term::from(sum_columns(&grad, grad.dtype())?)) } else { None };
-        Ok(vec![by_x, by_weight, by_bias])
+        let grad = reshape(&grad, (rows, out_features))?;
+        let by_x = for_x.as_ref().map(|weight| product_term(&grad, weight, &x_shape));
+        let by_weight = for_weight.as_ref().map(|x_rows| product_term(&grad.t()?, x_rows, &weight_shape));
+        let by_bias = wants_bias.then(|| sum_to(&grad, &out_features.into(), grad.dtype()).map(Term::made_by_op));
+        Ok(vec![by_x.transpose()?, by_weight.transpose()?, by_bias.transpose()?])
     })
 }
 

@@ -1,10 +1,14 @@
 //! A linear layer with a low-rank update, as LoRA trains it.
 
-use candle_core::{Result, Shape, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
+use super::arithmetic;
+use super::broadcast::{contiguous_as, sum_to};
 use super::linear::check_linear;
-use crate::autograd::{Op, Term, Terms, prefers_stock_ops};
-use crate::backend::{add, cast, dense, product, reshaped, scaled, stock_matmul, sum_columns, sum_of_products};
+use super::matmul::{matmul, product_term};
+use super::views::reshape;
+use crate::autograd::{Op, Term, Terms};
+use crate::backend::{add, dense, product, scaled, sum_of_products};
 use crate::tensor::{check_float, check_same_device, check_same_dtype, compute_dtype};
 
 // The op's inputs, in order.
@@ -35,55 +39,46 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
     let rows: usize = batch.iter().product();
     let out_shape = [batch, &[out_features]].concat();
     let wide = down.dtype();
-    if prefers_stock_ops() {
-        let hidden = stock_matmul(&input.reshape((rows, in_features))?.to_dtype(wide)?, &down.t()?, None)?;
-        let base = stock_matmul(&x.reshape((rows, in_features))?, &weight.t()?, bias)?;
-        let sum = (base.to_dtype(wide)? + stock_matmul(&(hidden * scale)?, &up.t()?, None)?)?;
-        return sum.to_dtype(x.dtype())?.reshape(out_shape);
-    }
 
-    let op = Op::new(NAME, &Vec::from_iter([x, weight, input, down, up].into_iter().chain(bias)));
-    let x_rows = reshaped(&op.keep(x), (rows, in_features))?;
-    let input_rows = reshaped(&op.keep(input), (rows, in_features))?;
-    let [weight, down, up] = [weight, down, up].map(|tensor| op.keep(tensor));
+    let inputs = Vec::from_iter([x, weight, input, down, up].into_iter().chain(bias));
+    let op = Op::new(NAME, &inputs).twice_differentiable();
+    let x_rows = reshape(&op.save(x), (rows, in_features))?;
+    let input_rows = reshape(&op.save(input), (rows, in_features))?;
+    let [weight, down, up] = [weight, down, up].map(|tensor| op.save(tensor));
     // The scale goes on the narrowest tensor.
-    let hidden = scaled(&product(&dense(&input_rows, wide)?, &down.t()?)?, scale, wide)?.into_tensor();
+    let hidden = arithmetic::scale(&matmul(&contiguous_as(&input_rows, wide)?, &down.t()?)?, scale, wide)?;
     let y = sum_of_products([&x_rows, &weight.t()?], bias, [&hidden, &up.t()?])?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
-    let [wants_x, wants_input, wants_up, wants_bias] = [X, INPUT, UP, BIAS].map(|index| op.wants(index));
-    let for_weight = op.wants(WEIGHT).then_some(x_rows);
-    let for_down = op.wants(DOWN).then_some(input_rows);
+    let [wants_x, wants_input, wants_up, wants_bias] = [X, INPUT, UP, BIAS].map(|index| op.needs_grad(index));
+    let for_weight = op.needs_grad(WEIGHT).then_some(x_rows);
+    let for_down = op.needs_grad(DOWN).then_some(input_rows);
     op.record(y, move |grad| {
-        let grad = reshaped(&grad, (rows, out_features))?;
-        let wide_grad = dense(&grad, wide)?;
-        let of_hidden = scaled(&product(&wide_grad, &up)?, scale, wide)?.into_tensor();
-        let term = |left: Tensor, right: &Tensor, shape: &Shape| Term::Product {
-            left,
-            right: right.clone(),
-            shape: shape.clone(),
-        };
+        let grad = reshape(&grad, (rows, out_features))?;
+        let wide_grad = contiguous_as(&grad, wide)?;
+        let of_hidden = arithmetic::scale(&matmul(&wide_grad, &up)?, scale, wide)?;
 
         let mut terms: Terms = Vec::from_iter((X..=BIAS).map(|_| None));
         if wants_x {
-            terms[X] = Some(term(grad.clone(), &weight, &x_shape));
+            terms[X] = Some(product_term(&grad, &weight, &x_shape)?);
         }
         if let Some(x_rows) = &for_weight {
-            terms[WEIGHT] = Some(term(grad.t()?, x_rows, weight.shape()));
+            terms[WEIGHT] = Some(product_term(&grad.t()?, x_rows, weight.shape())?);
         }
         if wants_input && wide == grad.dtype() {
-            terms[INPUT] = Some(term(of_hidden.clone(), &down, &x_shape));
+            terms[INPUT] = Some(product_term(&of_hidden, &down, &x_shape)?);
         } else if wants_input {
-            terms[INPUT] = Some(cast(&product(&of_hidden, &down)?, grad.dtype())?.with_shape(&x_shape).into());
+            let by_input = contiguous_as(&matmul(&of_hidden, &down)?, grad.dtype())?;
+            terms[INPUT] = Some(Term::made_by_op(reshape(&by_input, &x_shape)?));
         }
         if let Some(input_rows) = &for_down {
-            terms[DOWN] = Some(term(of_hidden.t()?, &dense(input_rows, wide)?, down.shape()));
+            terms[DOWN] = Some(product_term(&of_hidden.t()?, &contiguous_as(input_rows, wide)?, down.shape())?);
         }
         if wants_up {
-            terms[UP] = Some(term(wide_grad.t()?, &hidden, up.shape()));
+            terms[UP] = Some(product_term(&wide_grad.t()?, &hidden, up.shape())?);
         }
         if wants_bias {
-            terms[BIAS] = Some(sum_columns(&grad, grad.dtype())?.into());
+            terms[BIAS] = Some(Term::made_by_op(sum_to(&grad, &out_features.into(), grad.dtype())?));
         }
         Ok(terms)
     })

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::{Gradient, Op};
+use crate::autograd::{Op, Term};
 use crate::backend::{Kernel, Launch};
 use crate::formula::{Map, Real, mul_or_zero};
 use crate::tensor::Order;
@@ -25,7 +25,7 @@ pub fn mask(name: &'static str, x: &Tensor, factors: Tensor, inplace: bool) -> R
         return Ok(x.clone());
     }
     let [product] = launch.read(x)?.read(&factors)?.write_in(Order::inherited(&[x]), x.dtype()).run()?;
-    Op::new(name, &[x]).twice_differentiable().record(product, move |grad| {
-        Ok(vec![Some(Gradient::made_by_op(mask(name, &grad, factors.clone(), false)?).into())])
-    })
+    Op::new(name, &[x])
+        .twice_differentiable()
+        .record(product, move |grad| Ok(vec![Some(Term::made_by_op(mask(name, &grad, factors.clone(), false)?))]))
 }

@@ -47,14 +47,14 @@ impl Normalisation<'_> {
         let Self { name, shape, weight, bias, eps, centred } = self;
         let op = Op::new(name, &Vec::from_iter([Some(x), weight, bias].into_iter().flatten()));
         let length: usize = shape.iter().product();
-        let mut rows = op.keep(x);
+        let mut rows = op.save(x);
         // Keeping the batch's dimensions spares a strided input its copy.
         if shape.len() > 1 {
             let count: usize = x.dims()[..x.rank() - shape.len()].iter().product();
             rows = reshaped(&rows, (count, length))?;
         }
         let scale = match weight {
-            Some(weight) => op.keep(weight).reshape(length)?,
+            Some(weight) => op.save(weight).reshape(length)?,
             None => filled(1.0, length, x.dtype(), x.device())?,
         };
         let shift = match bias {
@@ -69,15 +69,15 @@ impl Normalisation<'_> {
         let [y] = launch.read_all(&shift)?.write(x.dtype()).run()?;
 
         let bias_index = if weight.is_some() { 2 } else { 1 };
-        let parameters = [weight.map(|_| op.wants(1)), bias.map(|_| op.wants(bias_index))];
-        let kept = Kept {
+        let parameters = [weight.map(|_| op.needs_grad(1)), bias.map(|_| op.needs_grad(bias_index))];
+        let kept = Saved {
             name,
             kernels,
             options,
             rows,
             scale,
             column_sums: if shift.is_some() { 2 } else { 1 },
-            input_shape: op.wants(0).then(|| x.shape().clone()),
+            input_shape: op.needs_grad(0).then(|| x.shape().clone()),
             parameter_shape: shape.into(),
             parameters,
         };
@@ -104,7 +104,7 @@ impl Normalisation<'_> {
 }
 
 /// What the backward pass needs.
-struct Kept {
+struct Saved {
     name: &'static str,
     kernels: &'static Kernels,
     options: [f64; 2],
@@ -118,7 +118,7 @@ struct Kept {
     parameters: [Option<bool>; 2],
 }
 
-impl Kept {
+impl Saved {
     fn terms(&self, mut grad: Gradient) -> Result<Terms> {
         let Self { rows, kernels, .. } = self;
         if grad.shape() != rows.shape() {

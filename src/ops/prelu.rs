@@ -1,9 +1,13 @@
 //! The leaky ReLU with a tensor of slopes.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Shape, Tensor, bail};
 
+use super::arithmetic::{add, mul};
+use super::broadcast::sum_to;
+use super::mask::mask;
 use super::pair::PairGradients;
-use crate::autograd::{Op, Term, prefers_stock_ops};
+use super::views::reshape;
+use crate::autograd::{Op, Term, Terms, creates_graph};
 use crate::backend::{Kernel, Launch, sum_to_shape};
 use crate::formula::{Map, Real, leak, leaky, mul_or_zero};
 use crate::tensor::{Order, check_same_dtype, compute_dtype};
@@ -26,24 +30,19 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     }
     check_same_dtype("prelu", ("input", x), ("weight", weight))?;
     let slope_dims = Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 }));
-    if prefers_stock_ops() && x.dtype().is_float() && x.elem_count() > 0 {
-        // Plain ops, whose backward passes are in the graph too.
-        let is_positive = x.detach().gt(0.0)?;
-        let ones = x.ones_like()?;
-        let slopes = weight.reshape(slope_dims)?.broadcast_as(x.shape())?;
-        let factor = is_positive.where_cond(&ones, &slopes)?;
-        return x * factor;
-    }
-    let op = Op::new("prelu", &[x, weight]);
+    let op = Op::new("prelu", &[x, weight]).twice_differentiable();
     let order = Order::inherited(&[x]);
-    let x = op.keep(x);
-    let slopes = op.keep(weight).reshape(slope_dims)?;
+    let x = op.save(x);
+    let slopes = op.save(weight).reshape(slope_dims)?;
     let dtype = x.dtype();
     let [y] = Launch::new("prelu", &FORWARD, &x).read(&x)?.read(&slopes)?.write_in(order, dtype).run()?;
 
-    let wanted = [op.wants(0).then_some(dtype), op.wants(1).then_some(compute_dtype(dtype))];
+    let wanted = [op.needs_grad(0).then_some(dtype), op.needs_grad(1).then_some(compute_dtype(dtype))];
     let weight_shape = weight.shape().clone();
     op.record(y, move |grad| {
+        if creates_graph() {
+            return composed_backward(&x, &slopes, &grad, &weight_shape);
+        }
         let [by_x, by_slope] = BACKWARD.run("prelu", [&x, &slopes, &grad], &[], wanted)?;
         let by_weight = match by_slope {
             Some(terms) => Some(sum_to_shape(&terms.into_tensor(), slopes.shape(), dtype)?.with_shape(&weight_shape)),
@@ -51,6 +50,18 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         };
         Ok(vec![by_x.map(Term::from), by_weight.map(Term::from)])
     })
+}
+
+/// The gradients that [`Backward`] gives, from ops that can be differentiated again.
+fn composed_backward(x: &Tensor, slopes: &Tensor, grad: &Tensor, weight_shape: &Shape) -> Result<Terms> {
+    let is_above = x.detach().gt(0.0)?.to_dtype(x.dtype())?;
+    let is_below = is_above.affine(-1.0, 1.0)?;
+    let grad_above = mask("prelu", grad, is_above, false)?;
+    let grad_below = mask("prelu", grad, is_below.clone(), false)?;
+    let x_below = mask("prelu", x, is_below, false)?;
+    let by_x = add(&grad_above, &mul(&grad_below, slopes)?)?;
+    let by_slopes = sum_to(&mul(&grad_below, &x_below)?, slopes.shape(), x.dtype())?;
+    Ok(vec![Some(Term::made_by_op(by_x)), Some(Term::made_by_op(reshape(&by_slopes, weight_shape)?))])
 }
 
 struct Forward;

@@ -3,7 +3,7 @@
 use candle_core::{D, Result, Tensor, bail};
 
 use super::views::permute;
-use crate::autograd::{Gradient, Op, wants_gradient};
+use crate::autograd::{Gradient, Op, requires_grad};
 use crate::backend::rotate;
 use crate::tensor::{Nesting, check_float, check_same_device};
 
@@ -27,7 +27,7 @@ impl Rotation {
         for (role, table) in [("cosine", cos), ("sine", sin)] {
             check_float(NAME, table.dtype())?;
             check_same_device(NAME, ("input", x), (role, table))?;
-            if wants_gradient(table) {
+            if requires_grad(table) {
                 bail!("{NAME}: the {role} is tracked, but the tables get no gradient; detach it")
             }
         }

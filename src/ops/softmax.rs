@@ -41,9 +41,9 @@ impl RowFunction {
         };
         let op = Op::new(name, &[x]);
         if x.dtype() == compute_dtype(x.dtype()) {
-            op.record_keeping_output(y, move |y, grad| backward(&self.from_output, y, grad))
+            op.record_saving_output(y, move |y, grad| backward(&self.from_output, y, grad))
         } else {
-            let x = op.keep(x);
+            let x = op.save(x);
             op.record(y, move |grad| backward(&self.from_input, &x, grad))
         }
     }

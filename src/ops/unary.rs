@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::{Gradient, Op, Term, keeps_backward_graph, wants_gradient};
+use crate::autograd::{Gradient, Op, Term, creates_graph, requires_grad};
 use crate::backend::{FormulaLength, Kernel, Launch, MAX_OPTIONS};
 use crate::formula::{Derivative, Formula};
 use crate::tensor::{Fresh, Order};
@@ -40,7 +40,7 @@ pub struct Unary {
     options: [f64; MAX_OPTIONS],
     option_count: usize,
     noise_key: u64,
-    keeps_output: bool,
+    saves_output: bool,
 }
 
 impl Unary {
@@ -51,23 +51,22 @@ impl Unary {
     pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], noise_key: u64) -> Self {
         let mut options = [0.0; MAX_OPTIONS];
         options[..given.len()].copy_from_slice(given);
-        Self { kernels, options, option_count: given.len(), noise_key, keeps_output: false }
+        Self { kernels, options, option_count: given.len(), noise_key, saves_output: false }
     }
 
     /// For a formula whose slope at its output is that at its input. The next layer often keeps the output anyway.
-    pub(crate) fn keeping_output(self, keeps_output: bool) -> Self {
-        Self { keeps_output, ..self }
+    pub(crate) fn saving_output(self, saves_output: bool) -> Self {
+        Self { saves_output, ..self }
     }
 
     /// The op as autograd sees it. `inplace` is ignored where overwriting `x` would be wrong.
     pub fn apply(self, x: &Tensor, inplace: bool) -> Result<Tensor> {
-        if wants_gradient(x) {
+        if requires_grad(x) {
             let op = Op::new(self.kernels.name, &[x]).twice_differentiable();
-            if self.keeps_output && !keeps_backward_graph() {
-                return op
-                    .record_keeping_output(self.value(x)?, move |y, grad| Ok(vec![Some(self.backward(y, grad)?)]));
+            if self.saves_output && !creates_graph() {
+                return op.record_saving_output(self.value(x)?, move |y, grad| Ok(vec![Some(self.backward(y, grad)?)]));
             }
-            let input = op.keep(x);
+            let input = op.save(x);
             return op.record(self.value(x)?, move |grad| Ok(vec![Some(self.backward(&input, grad)?)]));
         }
         if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
@@ -93,7 +92,7 @@ impl Unary {
         Ok(())
     }
 
-    fn launch<'a>(&'a self, order: usize, x: &'a Tensor) -> Launch<'a> {
+    fn launch<'a>(&self, order: usize, x: &'a Tensor) -> Box<Launch<'a>> {
         let launch = Launch::new(self.kernels.name, &self.kernels.derivatives[order], x);
         launch.options(&self.options[..self.option_count]).noise_key(self.noise_key)
     }
@@ -101,20 +100,13 @@ impl Unary {
     /// The first of `operands` is the input. The derivative's order is the number of the others, which multiply it.
     pub fn derivative(self, operands: &[&Tensor]) -> Result<Fresh> {
         let x = operands[0];
-        let kernel = &self.kernels.derivatives[operands.len() - 1];
-        let order = Order::inherited(operands);
-        if order == Order::RowMajor
-            && let Some(output) = kernel.map_dense(self.kernels.name, &self.options[..self.option_count], operands)?
-        {
-            return Ok(output);
-        }
         let launch = self.launch(operands.len() - 1, x).read_all(operands.iter().copied())?;
-        let [output] = launch.write_in(order, x.dtype()).run()?;
+        let [output] = launch.write_in(Order::inherited(operands), x.dtype()).run()?;
         Ok(output)
     }
 
     fn backward(self, x: &Tensor, grad: Gradient) -> Result<Term> {
-        if keeps_backward_graph() {
+        if creates_graph() {
             return Ok(Gradient::shared(self.tracked_gradient(x, &grad)?).into());
         }
         if grad.is_exclusive() && (grad.is_contiguous() || Order::of(&grad).holds(&grad)) {
@@ -128,13 +120,13 @@ impl Unary {
     fn tracked_gradient(self, x: &Tensor, grad: &Tensor) -> Result<Tensor> {
         let name = self.kernels.name;
         let op = Op::new(name, &[x, grad]).twice_differentiable();
-        let wants_grad = op.wants(1);
+        let wants_grad = op.needs_grad(1);
         let values = self.gradient(x, grad)?;
-        let x = op.keep(x);
-        let grad = op.keep(grad);
+        let x = op.save(x);
+        let grad = op.save(grad);
         op.record(values, move |outer| {
             let curvature = self.derivative(&[&x, &grad, &outer])?;
-            let by_x = Op::new(name, &[&x, &grad, &outer]).record_final("third", curvature)?;
+            let by_x = Op::new(name, &[&x, &grad, &outer]).record_not_differentiable("third", curvature)?;
             // The gradient is linear in `grad`.
             let by_grad = if wants_grad { Some(self.backward(&x, outer)?) } else { None };
             Ok(vec![Some(Gradient::shared(by_x).into()), by_grad])

@@ -23,7 +23,7 @@ fn blend_toward(rows: Rows, name: &'static str, x: &Tensor, axes: Vec<Axis>) -> 
 pub fn window_max(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
     let op = Op::new(name, &[x]);
     let window = Window { name, axes: &axes, rows: Rows::Outputs };
-    if !op.wants(0) {
+    if !op.needs_grad(0) {
         return Ok(window.max(x)?.into_tensor());
     }
     let [largest, choices] = window.max_and_choices(x)?;

@@ -11,7 +11,7 @@ use super::adamw::AdamW;
 use super::base::{AnyOptimizer, Known};
 use super::clip::{clip, clip_on_device, norm, scale};
 use super::finite::check_gradients;
-use crate::autograd::backward_keeping_graph;
+use crate::autograd::backward_retaining_graph;
 use crate::backend::{self, add, first_not_finite};
 use crate::config::listing;
 use crate::tensor::{Heir, Watch, Watcher, compute_dtype};
@@ -97,7 +97,7 @@ impl Accumulator {
     /// Runs the backward pass of `loss`, and adds its gradients. The graph stays whole: to free it on the way, give
     /// [`add`](Self::add) the result of [`autograd::backward`](crate::autograd::backward()).
     pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
-        self.add(&backward_keeping_graph(loss)?)
+        self.add(&backward_retaining_graph(loss)?)
     }
 
     /// Adds the gradients of one backward pass.

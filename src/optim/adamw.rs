@@ -88,26 +88,28 @@ impl AdamW {
         self.base.save(model, path)
     }
 
-    /// Restores all that [`save`](Self::save) wrote, strictly. If the file doesn't fit, nothing changes.
-    ///
-    /// The model may be loaded before or after. Until it has the weights that the state was saved beside, a step or a save
-    /// is an error.
+    /// Restores all that [`save`](Self::save) wrote, as [`AnyOptimizer::load`] does. Load the model first.
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
-        self.load_by(path.as_ref(), |base, saved| base.load_ahead(model, saved))
+        self.load_by(path.as_ref(), model, AnyOptimizer::restore_paired)
     }
 
     /// [`load`](Self::load), for weights that are others on purpose, such as an average of the saved ones.
     pub fn load_unpaired(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
-        self.load_by(path.as_ref(), |base, saved| base.restore(model, saved))
+        self.load_by(path.as_ref(), model, AnyOptimizer::restore)
     }
 
-    fn load_by(&mut self, path: &Path, load: impl FnOnce(&mut AnyOptimizer, Saved) -> Result<()>) -> Result<()> {
+    fn load_by(
+        &mut self,
+        path: &Path,
+        model: &dyn Layer,
+        restore: fn(&mut AnyOptimizer, &dyn Layer, Saved) -> Result<()>,
+    ) -> Result<()> {
         let saved = Saved::open(path)?;
         let Some(params) = params_of(saved.config()) else {
             let cause = "the file holds no AdamW state, or has options that need an `AnyOptimizer`";
             return Err(file_error(saved.path(), cause));
         };
-        load(&mut self.base, saved)?;
+        restore(&mut self.base, model, saved)?;
         self.set_params(ParamsAdamW { lr: self.base.learning_rate(), ..params });
         Ok(())
     }

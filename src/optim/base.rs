@@ -12,8 +12,8 @@ use super::finite::check_gradients;
 use super::groups::Place;
 use super::schedule::Schedule;
 use super::slot::{Slot, step_all};
-use super::state_file::{self, Owed, Saved, named};
-use crate::autograd::backward_keeping_graph;
+use super::state_file::{self, Saved, named};
+use crate::autograd::backward_retaining_graph;
 use crate::config::{Setting, listing};
 use crate::tensor::{Heir, Watch, Watcher};
 use crate::tree::Layer;
@@ -35,8 +35,6 @@ pub struct AnyOptimizer {
     pub(super) rates: Vec<f64>,
     pub(super) slots: Vec<Slot>,
     watch: Watch,
-    /// The weights that a loaded state belongs to, while the model is yet to get them.
-    owed: Option<Owed>,
 }
 
 /// What a caller knows about the gradients that it hands over.
@@ -49,7 +47,7 @@ pub struct Known<'a> {
 impl AnyOptimizer {
     pub(super) fn of_slots(config: OptimizerConfig, slots: Vec<Slot>, frozen: &[(String, Tensor)]) -> Self {
         let watch = Watch::new(Watcher::Optimiser, slots.iter().map(|slot| slot.weight.clone()).collect(), frozen);
-        Self { rates: config.base_rates().collect(), config, slots, watch, owed: None }
+        Self { rates: config.base_rates().collect(), config, slots, watch }
     }
 
     /// The options, with each group's base rate.
@@ -76,9 +74,7 @@ impl AnyOptimizer {
     /// Restores all that [`save`](Self::save) wrote. Load the model first: it must have the weights that it had then. If
     /// anything doesn't fit, nothing changes.
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
-        let saved = Saved::open(path.as_ref())?;
-        saved.owed(&self.named_slots(model)?).check()?;
-        self.restore(model, saved)
+        self.restore_paired(model, Saved::open(path.as_ref())?)
     }
 
     /// [`load`](Self::load), for weights that are others on purpose, such as an average of the saved ones.
@@ -91,20 +87,15 @@ impl AnyOptimizer {
         state_file::Draft::new(&self.config, &self.rates, &self.named_slots(model)?)
     }
 
+    /// Loads the state, if the model has the weights that it was saved beside.
+    pub(super) fn restore_paired(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
+        saved.check_weights(&self.named_slots(model)?)?;
+        self.restore(model, saved)
+    }
+
     /// Loads the state, whatever weights the model has.
     pub(super) fn restore(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
         (self.config, self.rates, self.slots) = saved.fill(self.named_slots(model)?, model)?;
-        self.owed = None;
-        Ok(())
-    }
-
-    /// [`load`](Self::load), where the model's weights may follow before the next step.
-    pub(super) fn load_ahead(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
-        let owed = saved.owed(&self.named_slots(model)?);
-        self.restore(model, saved)?;
-        if owed.check().is_err() {
-            self.owed = Some(owed);
-        }
         Ok(())
     }
 
@@ -128,8 +119,7 @@ impl AnyOptimizer {
         if let Some(rate) = self.rates.iter().find(|rate| !(rate.is_finite() && **rate >= 0.0)) {
             bail!("{}: lr must be finite and at least 0, but is {rate}", self.name())
         }
-        self.config.check().map_err(|error| error.of(self.name()))?;
-        self.owed.as_ref().map_or(Ok(()), Owed::check)
+        self.config.check().map_err(|error| error.of(self.name()))
     }
 
     /// The parameters whose gradients went to a new variable, and not to the one that is held here.
@@ -189,7 +179,6 @@ impl AnyOptimizer {
             check_gradients(name, &tensors, |place| self.label(due[place].0, known))?;
         }
 
-        self.owed = None;
         step_all(&mut self.slots, &due, &self.config, &self.rates)
     }
 }
@@ -224,7 +213,7 @@ impl Optimizer for AnyOptimizer {
 
     /// A loss that depends on none of the variables is an error, since nothing would be learnt.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        let gradients = backward_keeping_graph(loss)?;
+        let gradients = backward_retaining_graph(loss)?;
         if !self.is_reached_by(&gradients) {
             let cause = match &self.replaced(&gradients, NOTHING_KNOWN)[..] {
                 [] => "did the model run under `no_grad`, or was it frozen since the optimiser was made?".into(),

@@ -115,9 +115,9 @@ impl<U: Rule<S>, const S: usize, const I: usize, const O: usize> Map<I, O, 11> f
         outputs[1..1 + S].copy_from_slice(&state);
         let has_remainder = O > S + 1;
         if has_remainder {
-            let owed = inputs[I - 1] + change;
-            outputs[0] = rounded(weight + owed, splitter, least_normal);
-            outputs[O - 1] = (weight - outputs[0]) + owed;
+            let unapplied = inputs[I - 1] + change;
+            outputs[0] = rounded(weight + unapplied, splitter, least_normal);
+            outputs[O - 1] = (weight - outputs[0]) + unapplied;
         }
         // Only a check that was put off lets such a gradient get here. An infinite weight is a mask.
         let is_finite = gradient.abs().less(f64::INFINITY) & weight.abs().less(f64::INFINITY);

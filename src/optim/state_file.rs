@@ -1,7 +1,7 @@
 //! An optimiser's file. `docs/checkpoints.md` describes it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
@@ -198,12 +198,20 @@ impl Saved {
         fingerprint.filter(|fingerprint| fingerprint.dtype == slot.weight.dtype().as_str())
     }
 
-    /// The values that the weights must have. Those of one that has been cast can't be known.
-    pub fn owed(&self, slots: &[(String, Slot)]) -> Owed {
-        let owed = |(name, slot): &(String, Slot)| {
-            Some((name.clone(), slot.weight.clone(), self.fingerprint(name, slot)?.clone()))
-        };
-        Owed { path: self.source.path.clone(), weights: slots.iter().filter_map(owed).collect() }
+    /// Refuses weights other than those that the state was saved beside. One that has been cast can't be checked.
+    pub fn check_weights(&self, slots: &[(String, Slot)]) -> Result<()> {
+        for (name, slot) in slots {
+            if let Some(saved) = self.fingerprint(name, slot)
+                && *saved != Fingerprint::of(&slot.weight)?
+            {
+                let cause = format!(
+                    "the state was saved beside other weights: {name} is from another step, or another run; \
+                     load the model first"
+                );
+                return Err(file_error(self.path(), cause));
+            }
+        }
+        Ok(())
     }
 
     /// The file's options and rates, and the slots with its state, which goes into their own tensors where it can.
@@ -259,25 +267,5 @@ impl Saved {
             (names, _) => format!("the file has no state for {}; were they frozen when it was saved?", listing(names)),
         };
         Err(file_error(&self.source.path, cause))
-    }
-}
-
-/// The weights that a file's state belongs to.
-#[derive(Debug)]
-pub struct Owed {
-    path: PathBuf,
-    weights: Vec<(String, Tensor, Fingerprint)>,
-}
-
-impl Owed {
-    pub fn check(&self) -> Result<()> {
-        for (name, weight, fingerprint) in &self.weights {
-            if Fingerprint::of(weight)? != *fingerprint {
-                let cause =
-                    format!("the state was saved beside other weights: {name} is from another step, or another run");
-                return Err(file_error(&self.path, cause));
-            }
-        }
-        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use crate::optim::Accumulator;
 use crate::tensor::compute_dtype;
 
 /// Runs of `parameters` that each travel as one message. The last come first, as a backward pass finishes them so.
-fn plan(parameters: &[Tensor], bucket_bytes: usize) -> Vec<Range<usize>> {
+pub fn plan(parameters: &[Tensor], bucket_bytes: usize) -> Vec<Range<usize>> {
     let mut buckets: Vec<Range<usize>> = Vec::new();
     let mut bytes = 0;
     for (index, parameter) in parameters.iter().enumerate().rev() {
@@ -120,38 +120,6 @@ impl Exchange {
                 start += shape.elem_count();
             }
         }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use candle_core::{DType, Device, Module};
-
-    use super::*;
-    use crate::{Generator, LinearOptions};
-
-    /// A pass through an op that has run is an error, which tells how far the first pass has come.
-    #[test]
-    fn a_later_layers_gradient_is_ready_before_an_earlier_layer_has_run() -> Result<()> {
-        let layer = || LinearOptions::new(1, 1).build(DType::F32, &Device::Cpu, &mut Generator::new(0));
-        let (early, late) = (layer()?, layer()?);
-        let hidden = early.forward(&Tensor::ones((1, 1), DType::F32, &Device::Cpu)?)?;
-        let loss = late.forward(&hidden)?;
-        let mut pass = StagedPass::begin(&loss)?;
-        assert!(pass.take(late.weight())?.is_some());
-        assert!(crate::autograd::backward_keeping_graph(&hidden).is_ok());
-        assert!(pass.take(early.weight())?.is_some());
-        assert!(crate::autograd::backward_keeping_graph(&hidden).is_err());
-        Ok(())
-    }
-
-    #[test]
-    fn buckets_run_backwards_and_break_at_their_size_and_at_a_wider_dtype() -> Result<()> {
-        let sizes = [(100, DType::F32), (2, DType::BF16), (2, DType::F32), (1, DType::F32), (1, DType::F64)];
-        let parameters = sizes.map(|(count, dtype)| Tensor::zeros(count, dtype, &Device::Cpu).unwrap());
-        assert_eq!(plan(&parameters, 20), [4..5, 1..4, 0..1]);
-        assert_eq!(plan(&parameters, 19), [4..5, 2..4, 1..2, 0..1]);
         Ok(())
     }
 }

@@ -20,30 +20,41 @@ pub(crate) trait Draw: WithDType + Default {
     fn normal_pair(for_radius: Self, for_angle: Self) -> [Self; 2];
 }
 
-macro_rules! draw {
-    ($type:ty, |$generator:ident| $word:expr, $log:path, $sincos:path) => {
-        impl Draw for $type {
-            fn unit($generator: &mut Generator) -> Self {
-                const STEPS: u64 = 1 << <$type>::MANTISSA_DIGITS;
-                ($word % STEPS) as Self / STEPS as Self
-            }
+impl Draw for f32 {
+    fn unit(generator: &mut Generator) -> Self {
+        const STEPS: u32 = 1 << f32::MANTISSA_DIGITS;
+        (generator.word() % STEPS) as Self / STEPS as Self
+    }
 
-            fn fused(self, factor: Self, addend: Self) -> Self {
-                self.mul_add(factor, addend)
-            }
+    fn fused(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
 
-            // libm gives the same bits on every platform.
-            fn normal_pair(for_radius: Self, for_angle: Self) -> [Self; 2] {
-                let radius = (-2.0 * $log(1.0 - for_radius)).sqrt();
-                let (sine, cosine) = $sincos(TAU as Self * for_angle);
-                [radius * cosine, radius * sine]
-            }
-        }
-    };
+    // libm gives the same bits on every platform.
+    fn normal_pair(for_radius: Self, for_angle: Self) -> [Self; 2] {
+        let radius = (-2.0 * libm::logf(1.0 - for_radius)).sqrt();
+        let (sine, cosine) = libm::sincosf(TAU as Self * for_angle);
+        [radius * cosine, radius * sine]
+    }
 }
 
-draw!(f32, |generator| u64::from(generator.word()), libm::logf, libm::sincosf);
-draw!(f64, |generator| (u64::from(generator.word()) << 32 | u64::from(generator.word())), libm::log, libm::sincos);
+impl Draw for f64 {
+    fn unit(generator: &mut Generator) -> Self {
+        const STEPS: u64 = 1 << f64::MANTISSA_DIGITS;
+        let bits = u64::from(generator.word()) << 32 | u64::from(generator.word());
+        (bits % STEPS) as Self / STEPS as Self
+    }
+
+    fn fused(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
+
+    fn normal_pair(for_radius: Self, for_angle: Self) -> [Self; 2] {
+        let radius = (-2.0 * libm::log(1.0 - for_radius)).sqrt();
+        let (sine, cosine) = libm::sincos(TAU * for_angle);
+        [radius * cosine, radius * sine]
+    }
+}
 
 impl Generator {
     pub(crate) fn fill_uniform<T: Draw>(&mut self, values: &mut [T], low: f64, high: f64) {

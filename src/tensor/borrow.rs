@@ -11,8 +11,8 @@ use super::bytes::bytes_of_mut;
 pub enum StorageMut<'a> {
     Cpu(&'a mut [u8]),
     UnwrittenCpu(&'a mut [MaybeUninit<u8>]),
-    Cuda(#[cfg_attr(not(feature = "cuda"), expect(dead_code))] &'a mut CudaStorage),
-    Metal(#[cfg_attr(not(feature = "metal"), expect(dead_code))] &'a mut MetalStorage),
+    Cuda(#[cfg_attr(not(feature = "cuda"), allow(dead_code))] &'a mut CudaStorage),
+    Metal(#[cfg_attr(not(feature = "metal"), allow(dead_code))] &'a mut MetalStorage),
 }
 
 impl StorageMut<'_> {

@@ -1,7 +1,5 @@
 //! Which back end serves a device. Every choice that differs between devices is asked here.
 
-use std::cell::Cell;
-
 use candle_core::Device;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,20 +9,24 @@ pub enum Backend {
     Metal,
 }
 
-thread_local!(static OF_CPU_TENSORS: Cell<Backend> = const { Cell::new(Backend::Cpu) });
+#[cfg(feature = "testing")]
+thread_local!(static OF_CPU_TENSORS: std::cell::Cell<Backend> = const { std::cell::Cell::new(Backend::Cpu) });
 
 impl Backend {
     pub fn of(device: &Device) -> Self {
         match device {
+            #[cfg(feature = "testing")]
             Device::Cpu => OF_CPU_TENSORS.get(),
+            #[cfg(not(feature = "testing"))]
+            Device::Cpu => Self::Cpu,
             Device::Cuda(_) => Self::Cuda,
             Device::Metal(_) => Self::Metal,
         }
     }
 
-    /// Runs `work` with this thread's CPU tensors taking this back end's steps, for the emulator or a rehearsal.
-    #[cfg(any(test, feature = "cuda", feature = "metal"))]
-    pub fn act_out<T>(self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work` with this thread's CPU tensors taking this back end's code paths, to simulate a GPU.
+    #[cfg(feature = "testing")]
+    pub fn for_cpu_tensors<T>(self, work: impl FnOnce() -> T) -> T {
         super::scoped::with_value(&OF_CPU_TENSORS, self, work).0
     }
 

@@ -1,10 +1,20 @@
 //! Dimensions and strides.
 
 use candle_core::{Result, Tensor, bail};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 /// A size or a stride for each dimension. Allocating these would take most of a small launch's time.
 pub type PerDim = SmallVec<[usize; 4]>;
+
+/// `PerDim::from_slice`, without its call of `memcpy` for so few.
+#[inline]
+pub fn per_dim(values: &[usize]) -> PerDim {
+    match *values {
+        [a] => PerDim::from_buf_and_len([a, 0, 0, 0], 1),
+        [a, b] => PerDim::from_buf_and_len([a, b, 0, 0], 2),
+        _ => PerDim::from_slice(values),
+    }
+}
 
 /// Counts a negative `dim` from the end. As in PyTorch, a scalar has the dimensions 0 and -1.
 pub fn resolve_dim(name: &str, x: &Tensor, dim: isize) -> Result<usize> {
@@ -24,9 +34,12 @@ pub fn check_size(shape: &[usize]) -> Result<()> {
 }
 
 pub fn contiguous_strides(shape: &[usize]) -> PerDim {
-    let mut strides: PerDim = smallvec![1; shape.len()];
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis] * shape[axis];
+    let mut strides = per_dim(shape);
+    let mut stride = 1;
+    for size in strides.iter_mut().rev() {
+        let outer = usize::wrapping_mul(stride, *size);
+        *size = stride;
+        stride = outer;
     }
     strides
 }

@@ -9,9 +9,9 @@ use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp2, Layout, Me
 use candle_core::{Result, Storage, Tensor, WithDType, bail};
 
 use super::bytes::{bytes_of, with_bytes};
+use super::counts::count;
 use super::device::Backend;
 use super::footprint::storage_order;
-use super::tally::count;
 
 /// Before the pooled uploads pass this size, the host waits for the device, which frees those that were dropped.
 const MOST_POOLED_BYTES: usize = 64 << 20;
@@ -45,7 +45,7 @@ pub fn upload(values: &Tensor, device: &Device) -> Result<Tensor> {
     if backend.pools_uploads() {
         make_room_in_pool(device, bytes.max(PAGE_BYTES))?;
     }
-    count(|tally| tally.uploads += 1);
+    count(|counts| counts.uploads += 1);
     compact.to_device(device)
 }
 
@@ -56,12 +56,12 @@ fn stored_bytes(tensor: &Tensor) -> Option<usize> {
 
 fn make_room_in_pool(device: &Device, bytes: usize) -> Result<()> {
     if POOLED_BYTES.get() + bytes > MOST_POOLED_BYTES {
-        count(|tally| tally.waits_to_free_uploads += 1);
+        count(|counts| counts.waits_to_free_uploads += 1);
         device.synchronize()?;
         POOLED_BYTES.set(0);
     }
     POOLED_BYTES.set(POOLED_BYTES.get() + bytes);
-    count(|tally| tally.most_pooled_bytes = tally.most_pooled_bytes.max(POOLED_BYTES.get()));
+    count(|counts| counts.most_pooled_bytes = counts.most_pooled_bytes.max(POOLED_BYTES.get()));
     Ok(())
 }
 
@@ -73,7 +73,7 @@ pub fn download(tensor: &Tensor) -> Result<Tensor> {
     if tensor.elem_count() == 0 {
         return Tensor::zeros(tensor.shape(), tensor.dtype(), &Device::Cpu);
     }
-    count(|tally| tally.readbacks += 1);
+    count(|counts| counts.readbacks += 1);
     POOLED_BYTES.set(0);
     // candle's GPUs copy one run of any dtype, but have no strided copy for some.
     let source = if tensor.is_contiguous() { tensor.force_contiguous()? } else { tensor.clone() };

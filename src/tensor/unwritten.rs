@@ -17,6 +17,7 @@ pub struct Unwritten {
     /// On the CPU, an empty vector with the capacity.
     storage: Storage,
     shape: Shape,
+    order: Order,
 }
 
 impl Unwritten {
@@ -40,19 +41,12 @@ impl Unwritten {
             // SAFETY: as above.
             Device::Metal(device) => Storage::Metal(unsafe { device.alloc_uninit(&padded(), dtype)? }),
         };
-        let unwritten = Self { storage, shape };
-        #[cfg(test)]
-        let unwritten = unwritten.poisoned();
-        Ok(unwritten)
+        Ok(Self { storage, shape, order: Order::RowMajor })
     }
 
-    /// A recycled allocation may already hold the right answer.
-    #[cfg(test)]
-    fn poisoned(mut self) -> Self {
-        if let StorageMut::UnwrittenCpu(bytes) = self.storage_mut() {
-            bytes.fill(MaybeUninit::new(0x7b));
-        }
-        self
+    /// See [`Fresh::stored_as`].
+    pub fn stored_as(self, order: Order) -> Self {
+        Self { order, ..self }
     }
 
     pub fn storage_mut(&mut self) -> StorageMut<'_> {
@@ -70,7 +64,7 @@ impl Unwritten {
             // SAFETY: `new` reserved that many, and the caller wrote them.
             unsafe { vector(storage).set_length(self.shape.elem_count()) };
         }
-        Fresh { storage: self.storage, shape: self.shape, order: Order::RowMajor }
+        Fresh { storage: self.storage, shape: self.shape, order: self.order }
     }
 }
 

@@ -2,14 +2,14 @@
 
 use candle_core::{Result, bail};
 
-use super::node::Node;
+use super::layer::Layer;
 use super::walk::{self, holds, join};
 
-pub fn disjoint<'a, N: Node + ?Sized, const COUNT: usize>(
-    root: &'a mut N,
+pub fn disjoint<'a, const COUNT: usize>(
+    root: &'a mut dyn Layer,
     paths: [&str; COUNT],
-) -> Result<[&'a mut N; COUNT]> {
-    let known = walk::modules(root, |_| true);
+) -> Result<[&'a mut dyn Layer; COUNT]> {
+    let known = walk::modules(root);
     for (index, path) in paths.iter().enumerate() {
         if !known.iter().any(|(name, _)| name == path) {
             bail!("{} has no layer at {path:?}", root.name())
@@ -20,7 +20,7 @@ pub fn disjoint<'a, N: Node + ?Sized, const COUNT: usize>(
     }
 
     // So that none of them cuts a tie to a layer that it can't see.
-    walk::census(root, |_| true);
+    walk::list_tensors(root);
 
     let mut found = paths.map(|_| None);
     let mut open = vec![(String::new(), root)];
@@ -28,7 +28,7 @@ pub fn disjoint<'a, N: Node + ?Sized, const COUNT: usize>(
         if let Some(index) = paths.iter().position(|wanted| *wanted == path) {
             found[index] = Some(layer);
         } else if paths.iter().any(|wanted| holds(&path, wanted)) {
-            open.extend(layer.own_children_mut().into_iter().map(|(name, child)| (join(&path, &name), child)));
+            open.extend(layer.named_children_mut().into_iter().map(|(name, child)| (join(&path, &name), child)));
         }
     }
     if let Some(index) = found.iter().position(Option::is_none) {

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use candle_core::{Result, Tensor, Var, bail};
 
-use super::derive::Field;
 use super::display::display_as_layer;
+use super::field::{Field, FieldKind};
 use super::layer::{Layer, Visitor, VisitorMut};
 use super::mode::{Mode, stored_mode};
-use super::node::FieldKind;
 
 /// Named layers, parameters and buffers, registered at run time. It has no forward pass of its own.
 #[derive(Clone, Debug, Default)]
@@ -105,13 +104,13 @@ impl Layer for Container {
     stored_mode!();
 
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.tensors.iter().for_each(|(name, tensor, kind)| tensor.show(name, *kind, visitor));
-        self.modules.iter().for_each(|(name, layer)| layer.show(name, FieldKind::Parameter, visitor));
+        self.tensors.iter().for_each(|(name, tensor, kind)| tensor.visit_field(name, *kind, visitor));
+        self.modules.iter().for_each(|(name, layer)| layer.visit_field(name, FieldKind::Parameter, visitor));
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        self.tensors.iter_mut().try_for_each(|(name, tensor, kind)| tensor.lend(name, *kind, visitor))?;
-        self.modules.iter_mut().try_for_each(|(name, layer)| layer.lend(name, FieldKind::Parameter, visitor))
+        self.tensors.iter_mut().try_for_each(|(name, tensor, kind)| tensor.visit_field_mut(name, *kind, visitor))?;
+        self.modules.iter_mut().try_for_each(|(name, layer)| layer.visit_field_mut(name, FieldKind::Parameter, visitor))
     }
 
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {

@@ -1,4 +1,7 @@
 //! The [`Layer`] trait.
+//!
+//! Its provided methods are compiled again for every type of layer. So each is one call of a function that takes a
+//! `dyn Layer`, and has no closure or iterator of its own.
 
 use std::any::Any;
 use std::path::Path;
@@ -7,8 +10,8 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 
 use super::bonds::Bonds;
 use super::walk::{self, Kind};
-use super::{borrow, node, persist, print, rebind};
-use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source};
+use super::{borrow, persist, print, rebind, state};
+use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions};
 use crate::ops::Unary;
 use crate::random::{Generator, Stream};
 
@@ -74,12 +77,18 @@ impl<L: Layer + Clone> AsLayer for L {
 pub trait Layer: AsLayer + Any + Send + Sync {
     /// The name of the type.
     fn name(&self) -> String {
-        self.wrapped().map_or_else(|| print::short_name(std::any::type_name::<Self>()), Layer::name)
+        match self.wrapped() {
+            Some(inner) => inner.name(),
+            None => print::short_name(std::any::type_name::<Self>()),
+        }
     }
 
     /// The options, as they stand between the parentheses of the printout.
     fn own_settings(&self) -> String {
-        self.wrapped().map(Layer::own_settings).unwrap_or_default()
+        match self.wrapped() {
+            Some(inner) => inner.own_settings(),
+            None => String::new(),
+        }
     }
 
     /// Calls `visitor` on each direct member, in order.
@@ -91,13 +100,19 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Calls `visitor` on the same members as [`visit`](Layer::visit), and keeps what it puts in their place.
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        self.wrapped_mut().map_or(Ok(()), |inner| inner.visit_mut(visitor))
+        match self.wrapped_mut() {
+            Some(inner) => inner.visit_mut(visitor),
+            None => Ok(()),
+        }
     }
 
     /// The direct children with their names, all mutable at once. [`impl_layer!`](crate::impl_layer) writes it; a layer
     /// that is written by hand gives none unless it does so too.
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
-        self.wrapped_mut().map(Layer::named_children_mut).unwrap_or_default()
+        match self.wrapped_mut() {
+            Some(inner) => inner.named_children_mut(),
+            None => Vec::new(),
+        }
     }
 
     /// Whether this layer itself is in training mode, if it stores a mode.
@@ -114,13 +129,19 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Draws this layer's own tensors again, in place.
     fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
-        self.wrapped_mut().map_or(Ok(()), |inner| inner.reset_own(generator))
+        match self.wrapped_mut() {
+            Some(inner) => inner.reset_own(generator),
+            None => Ok(()),
+        }
     }
 
     /// Like [`reset_own`](Self::reset_own), for a layer that PyTorch draws after its children.
     #[doc(hidden)]
     fn reset_after_children(&mut self, generator: &mut Generator) -> Result<()> {
-        self.wrapped_mut().map_or(Ok(()), |inner| inner.reset_after_children(generator))
+        match self.wrapped_mut() {
+            Some(inner) => inner.reset_after_children(generator),
+            None => Ok(()),
+        }
     }
 
     /// Whether saving and loading a tree include this layer and its children.
@@ -128,7 +149,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.wrapped().is_none_or(Layer::is_serializable)
     }
 
-    /// The layer that this one merely stands for.
+    /// The layer inside a wrapper, such as a `Box`. The methods above forward to it.
     #[doc(hidden)]
     fn wrapped(&self) -> Option<&dyn Layer> {
         None
@@ -139,7 +160,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         None
     }
 
-    /// What the layer draws from at each call.
+    /// The random stream that the layer draws from at each call.
     #[doc(hidden)]
     fn stream(&self) -> Option<&Stream> {
         self.wrapped()?.stream()
@@ -184,7 +205,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// The live parameters, frozen ones too, with their paths. A tied one appears once.
     fn named_parameters(&self) -> Vec<(String, Tensor)> {
-        walk::distinct(walk::tensors(self.as_layer(), Kind::Parameter))
+        walk::distinct_tensors(self.as_layer(), Kind::Parameter)
     }
 
     /// The live parameters.
@@ -194,17 +215,17 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// The parameters that are not frozen, each once: what an optimiser takes.
     fn trainable_variables(&self) -> Vec<Var> {
-        self.parameters().iter().filter(|tensor| tensor.is_variable()).flat_map(Var::from_tensor).collect()
+        walk::trainable_variables(self.as_layer())
     }
 
     /// The number of elements in all parameters.
     fn parameter_count(&self) -> usize {
-        self.parameters().iter().map(Tensor::elem_count).sum()
+        walk::parameter_count(self.as_layer())
     }
 
     /// The buffers, with their paths.
     fn named_buffers(&self) -> Vec<(String, Tensor)> {
-        walk::distinct(walk::tensors(self.as_layer(), Kind::Buffer))
+        walk::distinct_tensors(self.as_layer(), Kind::Buffer)
     }
 
     /// The buffers.
@@ -214,7 +235,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// The direct children, with their names.
     fn named_children(&self) -> Vec<(String, &dyn Layer)> {
-        node::Node::own_children(self.as_layer())
+        walk::children(self.as_layer())
     }
 
     /// The direct children.
@@ -224,7 +245,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// This layer, whose path is empty, and all below it, parents first.
     fn named_modules(&self) -> Vec<(String, &dyn Layer)> {
-        walk::modules(self.as_layer(), |_| true)
+        walk::modules(self.as_layer())
     }
 
     /// This layer and all below it, parents first.
@@ -256,11 +277,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Puts this layer and all below it in training mode, or in evaluation mode.
     fn set_training(&mut self, training: bool) {
-        // Only a visitor that replaces a tensor can fail.
-        let _ = self.apply(&mut |_, layer| {
-            layer.set_own_mode(training);
-            Ok(())
-        });
+        state::set_training(self.as_layer_mut(), training);
     }
 
     /// Puts this layer and all below it in training mode.
@@ -280,7 +297,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Draws again whatever the tree draws: parameters, in place, and the seeds of RReLU and Dropout.
     fn reset(&mut self, generator: &mut Generator) -> Result<()> {
-        reset_tree(self.as_layer_mut(), generator)
+        state::reset(self.as_layer_mut(), generator)
     }
 
     /// Casts the floating-point tensors. Those that change are new variables, so build the optimiser afterwards.
@@ -310,7 +327,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     {
         let mut copy = self.clone();
         rebind::unshare(copy.as_layer_mut())?;
-        set_borrows_statistics_in(copy.as_layer_mut(), false)?;
+        state::set_borrows_statistics(copy.as_layer_mut(), false)?;
         Ok(copy)
     }
 
@@ -323,7 +340,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         let mut copy = self.clone();
         copy.eval();
         copy.freeze("")?;
-        set_borrows_statistics_in(copy.as_layer_mut(), true)?;
+        state::set_borrows_statistics(copy.as_layer_mut(), true)?;
         Ok(copy)
     }
 
@@ -350,7 +367,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// [`save_to`](Layer::save_to), in the form that a `dyn Layer` has too.
     fn save_with(&self, path: &Path, options: &SaveOptions) -> Result<()> {
-        persist::save_with(self.as_layer(), path, options, Vec::new())
+        persist::save(self.as_layer(), path, options)
     }
 
     /// Loads a file, a shard index, or a folder that holds either, strictly and in place: optimisers keep working.
@@ -372,15 +389,8 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// [`load_from`](Layer::load_from), in the form that a `dyn Layer` has too.
     fn load_with(&mut self, path: &Path, options: &LoadOptions) -> Result<LoadReport> {
-        persist::load_from(self.as_layer_mut(), &Source::open(path)?, options)
+        persist::load(self.as_layer_mut(), path, options)
     }
-}
-
-fn set_borrows_statistics_in(root: &mut dyn Layer, borrows: bool) -> Result<()> {
-    root.apply(&mut |_, layer| {
-        layer.set_borrows_statistics(borrows);
-        Ok(())
-    })
 }
 
 impl dyn Layer {
@@ -397,13 +407,4 @@ impl dyn Layer {
             self.wrapped_mut()?.downcast_mut()
         }
     }
-}
-
-fn reset_tree(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
-    if let Some(stream) = layer.stream_mut() {
-        *stream = stream.resumed(generator.stream().position());
-    }
-    layer.reset_own(generator)?;
-    node::Node::visit_children_mut(layer, &mut |_, child| reset_tree(child, generator))?;
-    layer.reset_after_children(generator)
 }

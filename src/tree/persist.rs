@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 
-use super::node::Node;
+use super::layer::Layer;
 use super::rebind;
 use super::walk::{self, Kind};
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source, save_with_records};
@@ -24,15 +24,19 @@ struct StreamState {
     counter: usize,
 }
 
+pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
+    save_with(layer, path, options, Vec::new())
+}
+
 /// The file gets the layer's own records, and `records` too.
-pub fn save_with<N: Node + ?Sized>(
-    layer: &N,
+pub fn save_with(
+    layer: &dyn Layer,
     path: &Path,
     options: &SaveOptions,
     mut records: Vec<(&str, String)>,
 ) -> Result<()> {
     check_serializable(layer)?;
-    let modules = walk::modules(layer, N::is_serializable);
+    let modules = walk::modules_where(layer, Layer::is_serializable);
     let mut states = BTreeMap::new();
     let mut counters = HashMap::new();
     for (path, stream) in modules.iter().filter_map(|(path, layer)| Some((path, layer.stream()?))) {
@@ -49,13 +53,17 @@ pub fn save_with<N: Node + ?Sized>(
     save_with_records(&walk::tensors(layer, Kind::Saved), path, options, records)
 }
 
-pub fn load_from<N: Node + ?Sized>(layer: &mut N, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
+pub fn load(layer: &mut dyn Layer, path: &Path, options: &LoadOptions) -> Result<LoadReport> {
+    load_from(layer, &Source::open(path)?, options)
+}
+
+pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
     load_after(layer, source, options, |_| Ok(()))
 }
 
 /// Runs `preparation` between the checks and the copies, on the tensors that will be overwritten.
-pub fn load_after<N: Node + ?Sized>(
-    layer: &mut N,
+pub fn load_after(
+    layer: &mut dyn Layer,
     source: &Source,
     options: &LoadOptions,
     preparation: impl FnOnce(Vec<&Tensor>) -> Result<()>,
@@ -83,7 +91,7 @@ pub fn load_after<N: Node + ?Sized>(
     Ok(report)
 }
 
-fn check_serializable<N: Node + ?Sized>(layer: &N) -> Result<()> {
+fn check_serializable(layer: &dyn Layer) -> Result<()> {
     if !layer.is_serializable() {
         bail!("{} is not serializable", layer.name())
     }

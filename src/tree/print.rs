@@ -2,8 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::node::Node;
-use super::walk::{self, Kind};
+use super::layer::Layer;
 
 /// `Block` for `my_crate::model::Block<f32>`.
 pub fn short_name(type_name: &str) -> String {
@@ -18,9 +17,9 @@ fn is_repeat((name, printout): &(String, String), (next_name, next_printout): &(
 }
 
 /// One line for each layer, with its parameter count if it has any. A run of equal layers is shown once.
-pub fn tree<N: Node + ?Sized>(layer: &N) -> String {
+pub fn tree(layer: &dyn Layer) -> String {
     let mut text = format!("{}({}", layer.name(), layer.own_settings());
-    let children = Vec::from_iter(layer.own_children().into_iter().map(|(name, child)| (name, tree(child))));
+    let children = Vec::from_iter(layer.named_children().into_iter().map(|(name, child)| (name, tree(child))));
     for run in children.chunk_by(is_repeat) {
         let (first, child) = &run[0];
         let line = match run {
@@ -31,7 +30,7 @@ pub fn tree<N: Node + ?Sized>(layer: &N) -> String {
     }
     text += if children.is_empty() { ")" } else { "\n)" };
 
-    let parameters = walk::unnamed(walk::distinct(walk::tensors(layer, Kind::Parameter)));
+    let parameters = layer.parameters();
     let count: usize = parameters.iter().map(Tensor::elem_count).sum();
     let frozen: usize = parameters.iter().filter(|tensor| !tensor.is_variable()).map(Tensor::elem_count).sum();
     if count > 0 {

@@ -3,9 +3,8 @@
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarMap;
 
-use super::derive::Field;
+use super::field::{Field, FieldKind};
 use super::layer::{Layer, Visitor, VisitorMut};
-use super::node::FieldKind;
 use crate::tensor::lock;
 
 /// Sorted by name, because the map keeps no order.
@@ -31,7 +30,7 @@ impl Layer for VarMap {
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
         for (name, mut tensor, kind) in members(self) {
             let id = tensor.id();
-            tensor.lend(&name, kind, visitor)?;
+            tensor.visit_field_mut(&name, kind, visitor)?;
             if tensor.id() != id {
                 bail!("a VarMap can't be cast, moved, frozen or copied: its model would keep the old {name}")
             }

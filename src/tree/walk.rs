@@ -1,13 +1,18 @@
-//! Walks over a whole tree.
+//! Walks over a whole tree, and the listings that they give.
 
 use std::collections::HashMap;
 
-use candle_core::Result;
+use candle_core::{Result, Tensor, Var};
 
 use super::bonds::{self, Holder, TieFacts};
-use super::node::{ChildVisitor, FieldKind, Node};
+use super::field::FieldKind;
+use super::layer::{Layer, Member, MemberMut};
 use crate::tensor::{Named, ties};
 
+/// Takes a layer's name or path, and the layer.
+pub type LayerVisitor<'v> = &'v mut dyn FnMut(&str, &mut dyn Layer) -> Result<()>;
+
+/// Which tensors to list.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Parameter,
@@ -25,72 +30,113 @@ pub fn holds(path: &str, name: &str) -> bool {
     name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'))
 }
 
+pub fn children(layer: &dyn Layer) -> Vec<(String, &dyn Layer)> {
+    let mut children = Vec::new();
+    layer.visit(&mut |name, member| {
+        if let Member::Child(child) = member {
+            children.push((name.to_owned(), child));
+        }
+    });
+    children
+}
+
 /// Parents first, leaving out each subtree whose root `include` refuses.
-pub fn modules<N: Node + ?Sized>(root: &N, include: impl Fn(&N) -> bool) -> Vec<(String, &N)> {
+pub fn modules_where(root: &dyn Layer, include: fn(&dyn Layer) -> bool) -> Vec<(String, &dyn Layer)> {
     let mut found = Vec::new();
     let mut open = vec![(String::new(), root)];
     while let Some((path, layer)) = open.pop() {
         if include(layer) {
-            open.extend(layer.own_children().into_iter().rev().map(|(name, child)| (join(&path, &name), child)));
+            open.extend(children(layer).into_iter().rev().map(|(name, child)| (join(&path, &name), child)));
             found.push((path, layer));
         }
     }
     found
 }
 
+pub fn modules(root: &dyn Layer) -> Vec<(String, &dyn Layer)> {
+    modules_where(root, |_| true)
+}
+
 /// The mode of `layer`, or of the first below it that stores one.
-pub fn stored_mode_of<N: Node + ?Sized>(layer: &N) -> Option<bool> {
-    layer.own_mode().or_else(|| modules(layer, |_| true).into_iter().find_map(|(_, layer)| layer.own_mode()))
+pub fn stored_mode_of(layer: &dyn Layer) -> Option<bool> {
+    layer.own_mode().or_else(|| modules(layer).into_iter().find_map(|(_, layer)| layer.own_mode()))
 }
 
 /// Whether any two parameters are tied.
-pub fn has_ties<N: Node + ?Sized>(layer: &N) -> bool {
+pub fn has_ties(layer: &dyn Layer) -> bool {
     ties(&tensors(layer, Kind::Parameter)).iter().any(|tie| tie.members().len() > 1)
 }
 
-/// All of a tree's tensors. A tied one appears under each of its names.
-pub struct Census {
+/// The tensors of a tree. A tied one appears under each of its names.
+pub struct Listing {
     pub tensors: Vec<Named>,
     kinds: Vec<FieldKind>,
     /// By the name of each tensor that is known to be tied to one outside the tree.
     pub tied_outside: HashMap<String, TieFacts>,
 }
 
-/// Taking it tells the layers of their ties.
-pub fn census<N: Node + ?Sized>(root: &N, include: impl Fn(&N) -> bool) -> Census {
+/// Lists every tensor. It also records in each layer which of its tensors are tied to another layer's.
+pub fn list_tensors(root: &dyn Layer) -> Listing {
+    list_tensors_of(modules(root))
+}
+
+fn list_tensors_of(layers: Vec<(String, &dyn Layer)>) -> Listing {
     let mut tensors = Vec::new();
     let mut kinds = Vec::new();
     let mut holders = Vec::new();
-    for (path, layer) in modules(root, include) {
-        for (name, tensor, kind) in layer.own_tensors() {
-            tensors.push((join(&path, &name), tensor));
+    for (path, layer) in layers {
+        layer.visit(&mut |name, member| {
+            let (tensor, kind) = match member {
+                Member::Parameter(tensor) => (tensor, FieldKind::Parameter),
+                Member::Buffer(tensor) => (tensor, FieldKind::Buffer),
+                Member::Child(_) => return,
+            };
+            tensors.push((join(&path, name), tensor));
             kinds.push(kind);
-            holders.push(layer.bonds().map(|bonds| Holder { bonds, name }));
-        }
+            holders.push(layer.bonds().map(|bonds| Holder { bonds, name: name.to_owned() }));
+        });
     }
-    Census { tied_outside: bonds::renew(&tensors, &holders), tensors, kinds }
+    Listing { tied_outside: bonds::renew(&tensors, &holders), tensors, kinds }
 }
 
 /// A tied tensor appears under each of its names.
-pub fn tensors<N: Node + ?Sized>(root: &N, kind: Kind) -> Vec<Named> {
-    let Census { tensors, kinds, .. } = census(root, |layer| kind != Kind::Saved || layer.is_serializable());
-    let is_wanted = |role| match role {
-        FieldKind::Parameter => kind != Kind::Buffer,
-        FieldKind::Buffer => kind != Kind::Parameter,
+pub fn tensors(root: &dyn Layer, kind: Kind) -> Vec<Named> {
+    let wanted = match kind {
+        Kind::Parameter => FieldKind::Parameter,
+        Kind::Buffer => FieldKind::Buffer,
+        Kind::Saved => return list_tensors_of(modules_where(root, Layer::is_serializable)).tensors,
     };
-    tensors.into_iter().zip(kinds).filter(|&(_, role)| is_wanted(role)).map(|(tensor, _)| tensor).collect()
+    let Listing { tensors, kinds, .. } = list_tensors(root);
+    tensors.into_iter().zip(kinds).filter(|&(_, kind)| kind == wanted).map(|(tensor, _)| tensor).collect()
 }
 
-/// Each weight once.
-pub fn distinct(tensors: Vec<Named>) -> Vec<Named> {
-    ties(&tensors).iter().flat_map(|tie| tie.distinct()).cloned().collect()
+/// A tied tensor appears once.
+pub fn distinct_tensors(root: &dyn Layer, kind: Kind) -> Vec<Named> {
+    ties(&tensors(root, kind)).iter().flat_map(|tie| tie.distinct()).cloned().collect()
 }
 
+pub fn trainable_variables(root: &dyn Layer) -> Vec<Var> {
+    root.parameters().iter().filter(|tensor| tensor.is_variable()).flat_map(Var::from_tensor).collect()
+}
+
+pub fn parameter_count(root: &dyn Layer) -> usize {
+    root.parameters().iter().map(Tensor::elem_count).sum()
+}
+
+#[inline(never)]
 pub fn unnamed<T>(named: Vec<(String, T)>) -> Vec<T> {
     named.into_iter().map(|(_, item)| item).collect()
 }
 
-pub fn apply<N: Node + ?Sized>(layer: &mut N, path: &str, function: ChildVisitor<N>) -> Result<()> {
+pub fn visit_children_mut(layer: &mut dyn Layer, visitor: LayerVisitor) -> Result<()> {
+    layer.visit_mut(&mut |name, member| match member {
+        MemberMut::Child(child) => visitor(name, child),
+        _ => Ok(()),
+    })
+}
+
+/// Calls `function` on `layer`, which is at `path`, and on each layer below it, parents first.
+pub fn apply(layer: &mut dyn Layer, path: &str, function: LayerVisitor) -> Result<()> {
     function(path, layer)?;
-    layer.visit_children_mut(&mut |name, child| apply(child, &join(path, name), function))
+    visit_children_mut(layer, &mut |name, child| apply(child, &join(path, name), function))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
-use candle_layers::{__Tally as Tally, __tally as tally};
+use candle_layers::testing::{Counts as Tally, counting as tally};
 
 use super::table::Op;
 use super::{Trial, check_close, epsilon, largest};

@@ -178,7 +178,7 @@ impl Trial {
             arrange(if is_tracked(index) { Var::from_tensor(&placed)?.into_inner() } else { placed })
         };
         let inputs: Vec<Tensor> = op.inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
-        let (output, backward) = candle_layers::__isolate_backward(|| (op.run)(&inputs))?;
+        let (output, backward) = candle_layers::testing::isolate_backward(|| (op.run)(&inputs))?;
         let gradients = backward(&arrange(place(&random(output.shape(), 100 * self.seed + 99), device, self.dtype))?)?;
         let tracked = (0..inputs.len()).filter(|&index| is_tracked(index)).count();
         ensure!(gradients.iter().flatten().count() == tracked, "the gradients are not those of the tracked inputs");

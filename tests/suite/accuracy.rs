@@ -93,7 +93,7 @@ impl Errors {
 
 fn slopes(layer: &impl ModuleT, x: &Tensor) -> Result<Vec<f64>> {
     let x = Var::from_tensor(x)?;
-    let (_, backward) = candle_layers::__isolate_backward(|| layer.forward_t(&x, false))?;
+    let (_, backward) = candle_layers::testing::isolate_backward(|| layer.forward_t(&x, false))?;
     Ok(backward(&x.ones_like()?)?.iter().flatten().flat_map(values).collect())
 }
 

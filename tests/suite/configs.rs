@@ -83,13 +83,13 @@ fn an_error_gives_the_path() {
         (r#""conv4d""#, &["layers[0].type", "conv4d", "conv2d", "layer_norm", "silu"]),
         (r#"{"type": "elu", "alpha": NaN}"#, &["layers[0].alpha", "NaN"]),
         (r#""relu" "relu""#, &["line 1"]),
-        (&format!(r#"{linear}, "relu", {linear}"#), &["layers[2].in_features", "calls for 4", "6 features"]),
-        (&format!(r#"{linear}, "glu", "glu""#), &["layers[2]", "even", "3 features"]),
+        (&format!(r#"{linear}, "relu", {linear}"#), &["layers[2]: linear", "[?, 6]", "in_features is 4, not 6"]),
+        (&format!(r#"{linear}, "glu", "glu""#), &["layers[2]", "even size, not 3"]),
         (
             &format!(
                 r#"{linear}, {{"type": "sequential", "layers": [{{"type": "rms_norm", "normalized_shape": 5}}]}}"#
             ),
-            &["layers[1].layers[0].normalized_shape"],
+            &["layers[1].layers[0]: rms_norm", "normalized_shape is 5, not 6"],
         ),
     ];
     for (layers, phrases) in cases {

@@ -144,7 +144,7 @@ fn scalars_and_empty_tensors_work() -> Result<()> {
                     .iter()
                     .map(|input| Ok(Var::zeros(input.shape(&shape), DType::F32, &device)?.into_inner()));
                 let inputs: Vec<Tensor> = inputs.collect::<Result<_>>()?;
-                let (output, backward) = candle_layers::__isolate_backward(|| (op.run)(&inputs))?;
+                let (output, backward) = candle_layers::testing::isolate_backward(|| (op.run)(&inputs))?;
                 assert!(is_zero(&output), "{}", op.name);
                 for (input, gradient) in inputs.iter().zip(backward(&output.zeros_like()?)?) {
                     assert!(

@@ -17,7 +17,7 @@ enum Method {
 
 impl Method {
     fn choose(shape: &ConvShape, like: &Tensor) -> Self {
-        let has_better_product = Backend::of(like.device()).is_gpu() || cfg!(feature = "accelerate");
+        let has_better_product = Backend::of(like.device()).is_gpu() || cfg!(feature = "cblas");
         if shape.groups > 1 && shape.groups == shape.in_channels.min(shape.out_channels) {
             Self::Depthwise
         } else if has_better_product || like.dtype() == DType::F64 {

@@ -17,11 +17,11 @@ use crate::backend::signature::MAX_OPERANDS;
 /// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
 const STAGED_TILE: usize = 2048;
 /// The elements in a tile that is used where it lies.
-pub const DIRECT_TILE: usize = 8192;
+const DIRECT_TILE: usize = 8192;
 /// The rows and columns of a tile of a transposed operand.
 const TRANSPOSED_TILE: (usize, usize) = (64, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
-pub const PARALLEL_FROM: usize = 32768;
+const PARALLEL_FROM: usize = 32768;
 
 pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops) -> Result<()> {
     let geometry = &job.geometry;
@@ -51,8 +51,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>) -> Result<()
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
         let span = body.span(&job.options, geometry.operands.len(), instructions);
-        let mut worker =
-            Worker { job, buffers, body: body.run, span, scratch: Scratch::new(), staged: [None; MAX_OPERANDS] };
+        let mut worker = Worker { job, buffers, body: body.run, span, scratch: Scratch::new(), staged: Vec::new() };
         for task in tasks {
             let band = task / tiles_per_band;
             let tile = task % tiles_per_band;
@@ -108,8 +107,9 @@ struct Worker<'a, T> {
     body: Loop<T>,
     span: Span<T>,
     scratch: Scratch<T>,
-    /// The tile that each input's block holds. One value for each channel is the same tile every time.
-    staged: [Option<Tile>; MAX_OPERANDS],
+    /// The tile that each operand's block stands for, once any is staged. An input with one value for each channel is the
+    /// same tile every time.
+    staged: Vec<Option<Tile>>,
 }
 
 impl<T: Compute> Worker<'_, T> {
@@ -122,8 +122,6 @@ impl<T: Compute> Worker<'_, T> {
         let (runs, run_length) = if stays_in_rows(columns) { (rows, columns) } else { (1, length) };
         self.span.rows = runs;
         self.span.columns = run_length - run_length % MAX_LANES;
-        self.span.row_strides = [columns; MAX_OPERANDS];
-        let mut staged_outputs = [None; MAX_OPERANDS];
         for (index, operand) in geometry.operands.iter().enumerate() {
             let dtype = operand.dtype;
             let row_stride = operand.row_stride();
@@ -134,12 +132,15 @@ impl<T: Compute> Worker<'_, T> {
             if dtype == self.span.dtype && runs_are_contiguous {
                 self.span.operands[index] = start.cast();
                 self.span.row_strides[index] = row_stride;
+                if let Some(staged) = self.staged.get_mut(index) {
+                    *staged = None;
+                }
                 continue;
             }
             self.span.operands[index] = self.scratch.block(index, length);
-            if operand.role != Role::Input {
-                staged_outputs[index] = Some(tile);
-            } else if self.staged[index].replace(tile) != Some(tile) {
+            self.span.row_strides[index] = columns;
+            self.staged.resize(geometry.operands.len(), None);
+            if self.staged[index].replace(tile) != Some(tile) && operand.role == Role::Input {
                 // SAFETY: the tile is in bounds and the block is its size.
                 unsafe { tile.gather(self.span.operands[index], instructions) };
             }
@@ -153,9 +154,9 @@ impl<T: Compute> Worker<'_, T> {
             if run_length > self.span.columns {
                 (0..runs).for_each(|run| self.finish_run(run, run_length - self.span.columns));
             }
-            for (tile, block) in staged_outputs.iter().zip(self.span.operands) {
-                if let Some(tile) = tile {
-                    tile.scatter(block, instructions);
+            for (index, tile) in self.staged.iter().enumerate() {
+                if let Some(tile) = tile.filter(|_| geometry.operands[index].role != Role::Input) {
+                    tile.scatter(self.span.operands[index], instructions);
                 }
             }
         }
@@ -167,6 +168,7 @@ impl<T: Compute> Worker<'_, T> {
         let row_length = self.job.geometry.columns();
         let block = self.scratch.block(operand, rows * columns + OVERRUN);
         self.span.operands[operand] = block;
+        self.span.row_strides[operand] = columns;
         let (runs, length) = if columns == row_length { (1, rows * columns) } else { (rows, columns) };
         for run in 0..runs {
             let first = ((row + run) * row_length + column) as u64;

@@ -34,7 +34,8 @@ impl<'a> Buffers<'a> {
     pub fn new(job: &Job, read: &'a [&Storage], written: &'a mut [StorageMut]) -> Result<Self> {
         let mut starts = [std::ptr::null_mut(); MAX_OPERANDS];
         // One pointer for each buffer: taking a second would invalidate the first.
-        let written: SmallVec<[_; 4]> = written.iter_mut().map(StorageMut::host_bytes).collect();
+        let mut outputs = SmallVec::<[_; 4]>::new();
+        written.iter_mut().for_each(|storage| outputs.push(storage.host_bytes()));
         for (operand, start) in job.geometry.operands.iter().zip(&mut starts) {
             let buffer = match operand.slot {
                 Slot::Read(index) => match read[index] {
@@ -43,12 +44,12 @@ impl<'a> Buffers<'a> {
                     }
                     _ => None,
                 },
-                Slot::Written(index) => written[index],
+                Slot::Written(index) => outputs[index],
             };
             let Some((first_byte, bytes)) = buffer else { bail!("{}: a tensor is not on the CPU", job.name) };
-            let length = bytes / operand.dtype.size_in_bytes();
-            if job.geometry.last_offset(operand) >= length {
-                bail!("{}: a tensor's shape reaches past its {length} stored elements", job.name)
+            let size = operand.dtype.size_in_bytes();
+            if job.geometry.last_offset(operand).saturating_mul(size) >= bytes {
+                bail!("{}: a tensor's shape reaches past its {} stored elements", job.name, bytes / size)
             }
             *start = first_byte;
         }

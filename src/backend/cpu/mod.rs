@@ -4,7 +4,6 @@ mod across;
 mod attention;
 mod body;
 mod conv;
-mod dense;
 mod draws;
 mod finite;
 mod folds;
@@ -36,12 +35,11 @@ use crate::backend::job::Job;
 use crate::tensor::StorageMut;
 pub use attention::{add_attention_gradients, attend};
 pub use conv::{convolve, correlate};
-pub use dense::map as map_dense;
 pub use finite::first_not_finite;
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
 pub use pick::{Picker, Spacing};
-#[cfg(test)]
+#[cfg(feature = "testing")]
 pub use simd::InstructionSet;
 pub use table::{FormulaLength, Tabulated};
 pub use threads::side_by_side;

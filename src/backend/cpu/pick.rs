@@ -29,7 +29,7 @@ pub struct Picker {
 
 impl Picker {
     pub fn new(indices: &Tensor, ignored: i64, spacing: Spacing) -> Result<Self> {
-        count(|tally| tally.launches += 1);
+        count(|counts| counts.launches += 1);
         Ok(Self { indices: indices.to_dtype(DType::I64)?.contiguous()?, ignored, spacing })
     }
 

@@ -132,16 +132,6 @@ macro_rules! from_math {
     )*};
 }
 
-macro_rules! comparisons {
-    ($($name:ident => $operation:ident),*) => {$(
-        #[cfg_attr(optimised, inline(always))]
-        fn $name(self, other: impl Into<Self>) -> Mask<S> {
-            let other = other.into();
-            both!(Mask, $operation, self, other)
-        }
-    )*};
-}
-
 impl<S: Simd> Primitive for Floats<S> {
     const IS_F64: bool = false;
 
@@ -162,7 +152,24 @@ impl<S: Simd> Real for Floats<S> {
     type Mask = Mask<S>;
 
     from_math!(exp exp_m1 ln ln_1p tanh erfc sin cos);
-    comparisons!(less => less_than_f32s, less_eq => less_than_or_equal_f32s, equals => equal_f32s);
+
+    #[cfg_attr(optimised, inline(always))]
+    fn less(self, other: impl Into<Self>) -> Mask<S> {
+        let other = other.into();
+        both!(Mask, less_than_f32s, self, other)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn less_eq(self, other: impl Into<Self>) -> Mask<S> {
+        let other = other.into();
+        both!(Mask, less_than_or_equal_f32s, self, other)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn equals(self, other: impl Into<Self>) -> Mask<S> {
+        let other = other.into();
+        both!(Mask, equal_f32s, self, other)
+    }
 
     #[cfg_attr(optimised, inline(always))]
     fn select(mask: Mask<S>, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
@@ -199,19 +206,17 @@ impl<S: Simd> Real for Floats<S> {
     }
 }
 
-macro_rules! lane_numbers {
-    ($type:ty) => {
-        const {
-            let mut numbers = [0 as $type; MAX_LANES];
-            let mut lane = 0;
-            while lane < MAX_LANES {
-                numbers[lane] = lane as $type;
-                lane += 1;
-            }
-            numbers
-        }
-    };
-}
+/// 0, 1, 2 and so on, as integers and as floats.
+const LANE_NUMBERS: &([u32; MAX_LANES], [f32; MAX_LANES]) = &{
+    let mut numbers = ([0; MAX_LANES], [0.0; MAX_LANES]);
+    let mut lane = 0;
+    while lane < MAX_LANES {
+        numbers.0[lane] = lane as u32;
+        numbers.1[lane] = lane as f32;
+        lane += 1;
+    }
+    numbers
+};
 
 impl<S: Simd> Vector for Floats<S> {
     type Element = f32;
@@ -241,7 +246,7 @@ impl<S: Simd> Vector for Floats<S> {
     #[cfg_attr(optimised, inline(always))]
     fn numbers_from(first: usize) -> Self {
         // SAFETY: there are `MAX_LANES` numbers.
-        let lanes = unsafe { Self::load(lane_numbers!(f32).as_ptr()) };
+        let lanes = unsafe { Self::load(LANE_NUMBERS.1.as_ptr()) };
         lanes + Self::splat(first as f32)
     }
 
@@ -281,7 +286,7 @@ impl<S: Simd> F32Vector for Floats<S> {
     #[cfg_attr(optimised, inline(always))]
     fn counting_from(first: u32) -> Words<S> {
         // SAFETY: there are `MAX_LANES` numbers.
-        unsafe { lane_numbers!(u32).as_ptr().cast::<Words<S>>().read_unaligned() }.wrapping_add(first)
+        unsafe { LANE_NUMBERS.0.as_ptr().cast::<Words<S>>().read_unaligned() }.wrapping_add(first)
     }
 
     // One register takes the even elements and the other the odd ones, which needs no shuffle.

@@ -47,7 +47,7 @@ impl InstructionSet {
                 format!("CANDLE_LAYERS_SIMD is {wanted:?}, but this machine has only {}", names.join(", "))
             })
         });
-        #[cfg(test)]
+        #[cfg(feature = "testing")]
         if let Some(set) = FORCED.get() {
             return Ok(set);
         }
@@ -110,7 +110,7 @@ impl InstructionSet {
     }
 
     /// Runs `test` with this set for the launches that this thread makes.
-    #[cfg(test)]
+    #[cfg(feature = "testing")]
     pub fn force<T>(self, test: impl FnOnce() -> T) -> T {
         FORCED.set(Some(self));
         let result = test();
@@ -141,5 +141,5 @@ impl Avx2 {
     }
 }
 
-#[cfg(test)]
+#[cfg(feature = "testing")]
 thread_local!(static FORCED: std::cell::Cell<Option<InstructionSet>> = const { std::cell::Cell::new(None) });

@@ -253,17 +253,24 @@ impl Tile {
 
 /// One block for each operand of a worker, allocated when first needed.
 pub struct Scratch<T> {
-    blocks: [Vec<T>; MAX_OPERANDS],
+    blocks: Vec<Vec<T>>,
 }
 
 impl<T: Compute> Scratch<T> {
     pub fn new() -> Self {
-        Self { blocks: Default::default() }
+        Self { blocks: Vec::new() }
+    }
+
+    fn vector(&mut self, operand: usize) -> &mut Vec<T> {
+        if self.blocks.is_empty() {
+            self.blocks.resize_with(MAX_OPERANDS, Vec::new);
+        }
+        &mut self.blocks[operand]
     }
 
     /// `length` values that start on a cache line, and hold whatever an earlier call left there.
     pub fn values(&mut self, length: usize) -> &mut [T] {
-        let block = &mut self.blocks[0];
+        let block = self.vector(0);
         block.resize(block.len().max(length + CACHE_LINE), T::default());
         let lead = block.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
         &mut block[lead..lead + length]
@@ -271,7 +278,7 @@ impl<T: Compute> Scratch<T> {
 
     /// Room for `length` values, starting on a cache line.
     pub fn block(&mut self, operand: usize, length: usize) -> *mut T {
-        let block = &mut self.blocks[operand];
+        let block = self.vector(operand);
         block.reserve(length + CACHE_LINE);
         block.as_mut_ptr().map_addr(|address| address.next_multiple_of(CACHE_LINE))
     }

@@ -8,7 +8,7 @@ use candle_core::{CudaDevice, CudaStorage, Error, Result, Storage, bail};
 use super::cache::Cache;
 use super::plan::{Arguments, Dialect, Plan, Variant};
 use super::source;
-use crate::backend::work::Work;
+use crate::backend::runnable::Runnable;
 use crate::tensor::StorageMut;
 
 // SAFETY: plain numbers, laid out as the kernel declares them.
@@ -17,10 +17,10 @@ unsafe impl DeviceRepr for Arguments {}
 /// By the GPU's ordinal: all of candle's devices for one GPU share its primary context.
 static KERNELS: Cache<(usize, Variant), CudaFunction> = Cache::new();
 
-pub fn run(work: &dyn Work, device: &CudaDevice, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
-    let Plan { variant, arguments, groups, threads_per_group } = work.plan(Dialect::Cuda)?;
+pub fn run(call: &dyn Runnable, device: &CudaDevice, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let Plan { variant, arguments, groups, threads_per_group } = call.plan(Dialect::Cuda)?;
     let stream = device.cuda_stream();
-    let function = compiled(work, &variant, device)?;
+    let function = compiled(call.name(), &variant, || call.source(&variant), device)?;
 
     let mut launch = stream.launch_builder(&function);
     // Whole slices, not addresses, so that cudarc orders the launch against other streams.
@@ -36,19 +36,19 @@ pub fn run(work: &dyn Work, device: &CudaDevice, read: &[&Storage], written: &mu
                 CudaStorageSlice::U32(slice) => launch.arg(slice),
                 CudaStorageSlice::I32(slice) => launch.arg(slice),
                 CudaStorageSlice::I64(slice) => launch.arg(slice),
-                _ => bail!("{}: a tensor's dtype is not supported", work.name()),
+                _ => bail!("{}: a tensor's dtype is not supported", call.name()),
             }
         };
     }
     for storage in read {
         let Storage::Cuda(CudaStorage { slice, .. }) = storage else {
-            bail!("{}: an input is not on CUDA", work.name())
+            bail!("{}: an input is not on CUDA", call.name())
         };
         push!(slice);
     }
     for storage in written {
         let StorageMut::Cuda(CudaStorage { slice, .. }) = storage else {
-            bail!("{}: an output is not on CUDA", work.name())
+            bail!("{}: an output is not on CUDA", call.name())
         };
         push!(slice);
     }
@@ -63,20 +63,26 @@ pub fn run(work: &dyn Work, device: &CudaDevice, read: &[&Storage], written: &mu
     Ok(())
 }
 
-pub fn compiled(work: &dyn Work, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
+/// The kernel, from the cache or else from the source that `print` gives.
+pub fn compiled(
+    name: &str,
+    variant: &Variant,
+    print: impl FnOnce() -> Result<String>,
+    device: &CudaDevice,
+) -> Result<CudaFunction> {
     let key = (device.cuda_stream().context().ordinal(), variant.clone());
-    KERNELS.get_or_build(key, || compile(work, variant, device))
+    KERNELS.get_or_build(key, || compile(name, &print()?, device))
 }
 
-fn compile(work: &dyn Work, variant: &Variant, device: &CudaDevice) -> Result<CudaFunction> {
+fn compile(name: &str, text: &str, device: &CudaDevice) -> Result<CudaFunction> {
     // The formulas say where to fuse. Further fusing would round differently from the CPU.
     let options = CompileOptions { fmad: Some(false), ..Default::default() };
-    let ptx = compile_ptx_with_opts(work.source(variant)?, options).map_err(|error| {
+    let ptx = compile_ptx_with_opts(text, options).map_err(|error| {
         let cause = match error {
             CompileError::CompileError { log, .. } => log.to_string_lossy().into_owned(),
             other => other.to_string(),
         };
-        Error::msg(format!("{}: NVRTC could not compile the kernel:\n{cause}", work.name()))
+        Error::msg(format!("{name}: NVRTC could not compile the kernel:\n{cause}"))
     })?;
     device.cuda_stream().context().load_module(ptx).w()?.load_function(source::ENTRY).w()
 }

@@ -24,18 +24,18 @@ pub const PACK_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dialect {
-    #[cfg(any(test, feature = "cuda"))]
+    #[cfg(any(feature = "testing", feature = "cuda"))]
     Cuda,
-    #[cfg(any(test, feature = "metal"))]
+    #[cfg(any(feature = "testing", feature = "metal"))]
     Metal,
 }
 
 impl Dialect {
     pub fn backend(self) -> Backend {
         match self {
-            #[cfg(any(test, feature = "cuda"))]
+            #[cfg(any(feature = "testing", feature = "cuda"))]
             Self::Cuda => Backend::Cuda,
-            #[cfg(any(test, feature = "metal"))]
+            #[cfg(any(feature = "testing", feature = "metal"))]
             Self::Metal => Backend::Metal,
         }
     }

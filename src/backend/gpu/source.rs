@@ -98,9 +98,9 @@ impl Printer<'_> {
 
     fn prelude(&mut self, in_f64: bool) {
         self.text += match self.variant.dialect {
-            #[cfg(any(test, feature = "cuda"))]
+            #[cfg(any(feature = "testing", feature = "cuda"))]
             Dialect::Cuda => include_str!("cuda.h"),
-            #[cfg(any(test, feature = "metal"))]
+            #[cfg(any(feature = "testing", feature = "metal"))]
             Dialect::Metal => include_str!("metal.h"),
         };
         emit!(self, "typedef {} real;", if in_f64 { "double" } else { "float" });
@@ -121,13 +121,13 @@ impl Printer<'_> {
             .iter()
             .map(|&(slot, dtype)| format!("GLOBAL {}{}* {}", constness(slot), c_type(dtype), buffer_name(slot)));
         match self.variant.dialect {
-            #[cfg(any(test, feature = "cuda"))]
+            #[cfg(any(feature = "testing", feature = "cuda"))]
             Dialect::Cuda => {
                 let parameters = parameters.collect::<Vec<_>>().join(", ");
                 emit!(self, "extern \"C\" __global__ void {ENTRY}({parameters}, const Arguments args) {{");
                 self.line("const uint group = blockIdx.x, member = threadIdx.x, members = blockDim.x;");
             }
-            #[cfg(any(test, feature = "metal"))]
+            #[cfg(any(feature = "testing", feature = "metal"))]
             Dialect::Metal => {
                 emit!(self, "kernel void {ENTRY}(");
                 for (index, parameter) in parameters.enumerate() {

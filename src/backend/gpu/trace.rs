@@ -150,16 +150,6 @@ impl<const IS_F64: bool, const I: usize> Row<Traced<IS_F64>, I> for [Traced<IS_F
     }
 }
 
-macro_rules! handle {
-    ([$($generics:tt)*] $type:ty, $c_type:expr) => {
-        impl<$($generics)*> $type {
-            fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
-                Self(code($c_type, text, arguments))
-            }
-        }
-    };
-}
-
 #[derive(Clone, Copy)]
 struct Traced<const IS_F64: bool>(Id);
 #[derive(Clone, Copy)]
@@ -167,9 +157,23 @@ struct Word(Id);
 #[derive(Clone, Copy)]
 struct Flag(Id);
 
-handle!([const IS_F64: bool] Traced<IS_F64>, if IS_F64 { "double" } else { "float" });
-handle!([] Word, "uint");
-handle!([] Flag, "bool");
+impl<const IS_F64: bool> Traced<IS_F64> {
+    fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
+        Self(code(if IS_F64 { "double" } else { "float" }, text, arguments))
+    }
+}
+
+impl Word {
+    fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
+        Self(code("uint", text, arguments))
+    }
+}
+
+impl Flag {
+    fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
+        Self(code("bool", text, arguments))
+    }
+}
 
 operators!([const IS_F64: bool,] for Traced<IS_F64>: |a, b|
     Add::add => Self::of("# + #", &[a.0, b.0]),

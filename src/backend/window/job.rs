@@ -57,11 +57,10 @@ impl WindowJob {
     }
 
     pub fn count_launch(&self) {
-        count(|tally| {
-            tally.launches += 1;
+        count(|counts| {
             if !matches!(self.fold, Fold::Max | Fold::MaxAndChoice) {
-                tally.half_roundings += usize::from(is_half(self.written[0]));
-                tally.additions += self.most_taps;
+                counts.half_roundings += usize::from(is_half(self.written[0]));
+                counts.additions += self.most_taps;
             }
         });
     }

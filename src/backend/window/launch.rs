@@ -9,9 +9,9 @@ use super::table::{Role, Rows, Table};
 use crate::backend::basic::{channels_last, filled};
 use crate::backend::cpu;
 use crate::backend::dispatch::dispatch;
-#[cfg(any(test, feature = "cuda", feature = "metal"))]
+#[cfg(feature = "gpu")]
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
-use crate::backend::work::Work;
+use crate::backend::runnable::Runnable;
 use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype, saturating_product};
 
 /// A choice is a tap's number as a float, which is exact up to this.
@@ -144,7 +144,7 @@ impl Window<'_> {
     }
 }
 
-impl Work for WindowJob {
+impl Runnable for WindowJob {
     fn name(&self) -> &'static str {
         self.name
     }
@@ -153,12 +153,12 @@ impl Work for WindowJob {
         cpu::run_window(self, read, written)
     }
 
-    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    #[cfg(feature = "gpu")]
     fn plan(&self, dialect: Dialect) -> Result<Plan> {
         Plan::of_window(self, dialect)
     }
 
-    #[cfg(any(test, feature = "cuda", feature = "metal"))]
+    #[cfg(feature = "gpu")]
     fn source(&self, variant: &Variant) -> Result<String> {
         Ok(crate::backend::gpu::source::print_window(self, variant))
     }

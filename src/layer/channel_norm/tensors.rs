@@ -108,22 +108,22 @@ impl Tensors {
 
 /// They are members of the layer itself, under PyTorch's names.
 impl Field for Tensors {
-    fn show<'a>(&'a self, _: &str, _: FieldKind, visitor: Visitor<'_, 'a>) {
-        self.weight.show("weight", FieldKind::Parameter, visitor);
-        self.bias.show("bias", FieldKind::Parameter, visitor);
+    fn visit_field<'a>(&'a self, _: &str, _: FieldKind, visitor: Visitor<'_, 'a>) {
+        self.weight.visit_field("weight", FieldKind::Parameter, visitor);
+        self.bias.visit_field("bias", FieldKind::Parameter, visitor);
         if let Some(Statistics { mean, variance, batches }) = &self.statistics {
             for (name, buffer) in [("running_mean", mean), ("running_var", variance), (COUNTER, batches)] {
-                buffer.show(name, FieldKind::Buffer, visitor);
+                buffer.visit_field(name, FieldKind::Buffer, visitor);
             }
         }
     }
 
-    fn lend(&mut self, _: &str, _: FieldKind, visitor: VisitorMut) -> Result<()> {
-        self.weight.lend("weight", FieldKind::Parameter, visitor)?;
-        self.bias.lend("bias", FieldKind::Parameter, visitor)?;
+    fn visit_field_mut(&mut self, _: &str, _: FieldKind, visitor: VisitorMut) -> Result<()> {
+        self.weight.visit_field_mut("weight", FieldKind::Parameter, visitor)?;
+        self.bias.visit_field_mut("bias", FieldKind::Parameter, visitor)?;
         let Some(Statistics { mean, variance, batches }) = &mut self.statistics else { return Ok(()) };
         for (name, buffer) in [("running_mean", mean), ("running_var", variance), (COUNTER, batches)] {
-            buffer.lend(name, FieldKind::Buffer, visitor)?;
+            buffer.visit_field_mut(name, FieldKind::Buffer, visitor)?;
         }
         Ok(())
     }

@@ -43,7 +43,7 @@ macro_rules! from_candle {
 
         /// If `layer` is one of candle-nn's convolutions: its forward pass on our ops, contiguous as candle's is. What
         /// only candle takes, such as integers, is left to it.
-        pub(crate) fn forward_of_stock(layer: &dyn Layer, x: &Tensor) -> Option<Result<Tensor>> {
+        pub(crate) fn forward_of_candle_conv(layer: &dyn Layer, x: &Tensor) -> Option<Result<Tensor>> {
             $(
                 if let Some(ours) = layer.downcast_ref::<candle_nn::$name>().cloned().map($name::from)
                     && x.dtype().is_float()

@@ -6,7 +6,7 @@ pub(super) mod plain;
 mod shared;
 pub(super) mod transposed;
 
-pub(crate) use from_candle::forward_of_stock;
+pub(crate) use from_candle::forward_of_candle_conv;
 pub use from_candle::{
     conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias,
     conv2d, conv2d_no_bias,

@@ -56,12 +56,15 @@ impl Stack {
 }
 
 impl Field for Stack {
-    fn show<'a>(&'a self, _: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
-        self.names.iter().zip(&self.tensors).for_each(|(name, tensor)| tensor.show(name, kind, visitor));
+    fn visit_field<'a>(&'a self, _: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
+        self.names.iter().zip(&self.tensors).for_each(|(name, tensor)| tensor.visit_field(name, kind, visitor));
     }
 
-    fn lend(&mut self, _: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
-        self.names.iter().zip(&mut self.tensors).try_for_each(|(name, tensor)| tensor.lend(name, kind, visitor))
+    fn visit_field_mut(&mut self, _: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
+        self.names
+            .iter()
+            .zip(&mut self.tensors)
+            .try_for_each(|(name, tensor)| tensor.visit_field_mut(name, kind, visitor))
     }
 }
 

@@ -76,7 +76,7 @@ impl AttentionCall {
             let kept = reads_output.then_some(unrounded);
             op.record(rounded, move |grad| terms(kept.as_ref(), grad))?
         } else if reads_output {
-            op.record_keeping_output(output, move |output, grad| terms(Some(output), grad))?
+            op.record_saving_output(output, move |output, grad| terms(Some(output), grad))?
         } else {
             op.record(output, move |grad| terms(None, grad))?
         };
@@ -108,7 +108,8 @@ impl AttentionCall {
 
     fn begin(&self) -> (Op, Backward) {
         let op = Op::new(NAME, &Vec::from_iter(&self.inputs));
-        let wanted = Inputs { query: op.wants(0), key: op.wants(1), value: op.wants(2), mask: op.wants(3) };
+        let wanted =
+            Inputs { query: op.needs_grad(0), key: op.needs_grad(1), value: op.needs_grad(2), mask: op.needs_grad(3) };
         let inputs = self.inputs.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
         (op, Backward { job: self.job.clone(), wanted, inputs })
     }

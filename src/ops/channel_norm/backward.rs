@@ -15,7 +15,7 @@ pub enum Parameter {
     Bias,
 }
 
-pub struct Kept {
+pub struct Saved {
     pub sets: Sets,
     /// Not needed where the statistics are fixed and the parameters frozen.
     pub x: Option<Tensor>,
@@ -24,12 +24,13 @@ pub struct Kept {
     /// The slope of each channel, if the statistics don't depend on the input.
     pub fixed_scale: Option<Tensor>,
     pub centred: bool,
+    pub eps: f64,
     pub wants_input: bool,
     /// For each of the op's parameters that wants a gradient: which it is, and its dtype.
     pub parameters: Vec<Option<(Parameter, DType)>>,
 }
 
-impl Kept {
+impl Saved {
     pub fn terms(&self, grad: Gradient) -> Result<Terms> {
         const SUM_GRADIENTS: Kernel = Kernel::rows::<SumGradients, _, _>();
         const BY_PARAMETERS: Kernel = Kernel::map::<ByParameters, _, _, _>();

@@ -2,12 +2,12 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::backward::{Kept, Parameter};
+use super::backward::{Parameter, Saved};
+use super::composed;
 use super::formulas::Normalise;
 use super::sets::Sets;
 use super::statistics::{Moments, Running};
-use super::stock;
-use crate::autograd::{Op, is_recomputing, prefers_stock_ops};
+use crate::autograd::{Op, creates_graph, is_recomputing};
 use crate::backend::{Kernel, Launch, filled, mul};
 use crate::ops::spatial::unfit;
 use crate::tensor::{Fresh, Order, check_float, check_same_device, check_same_dtype, is_half, storage_address};
@@ -61,12 +61,9 @@ impl ChannelNorm<'_> {
 
     fn normalise(&self, sets: Sets, x: &Tensor, moments: Moments, fixed: Option<Running>) -> Result<Tensor> {
         const NORMALISE: Kernel = Kernel::map::<Normalise, _, _, _>();
-        if prefers_stock_ops() {
-            return stock::normalise(sets, x, fixed, [self.weight, self.bias], self.centred, self.eps);
-        }
-        let op = Op::new(self.name, &self.inputs(x));
+        let op = Op::new(self.name, &self.inputs(x)).twice_differentiable();
         let constant = |value| filled(value, sets.channels, sets.wide, x.device());
-        let weight = self.weight.map_or_else(|| constant(1.0), |weight| Ok(op.keep(weight)))?;
+        let weight = self.weight.map_or_else(|| constant(1.0), |weight| Ok(op.save(weight)))?;
         let bias = self.bias.map_or_else(|| constant(0.0), |bias| Ok(bias.detach()))?;
         let scale = mul(&moments.inverse_std, &weight, sets.wide)?.into_tensor();
 
@@ -78,20 +75,21 @@ impl ChannelNorm<'_> {
         for (role, tensor) in [(Parameter::Weight, self.weight), (Parameter::Bias, self.bias)] {
             let Some(tensor) = tensor else { continue };
             let input_index = 1 + parameters.len();
-            parameters.push(op.wants(input_index).then_some((role, tensor.dtype())));
+            parameters.push(op.needs_grad(input_index).then_some((role, tensor.dtype())));
         }
         let reads_input = fixed.is_none() || parameters.iter().any(Option::is_some);
-        let kept = Kept {
+        let kept = Saved {
             sets,
-            x: reads_input.then(|| op.keep(x)),
+            x: reads_input.then(|| op.save(x)),
             moments,
             weight,
             fixed_scale: fixed.map(|_| scale),
             centred: self.centred,
-            wants_input: op.wants(0),
+            eps: self.eps,
+            wants_input: op.needs_grad(0),
             parameters,
         };
-        op.record(y, move |grad| kept.terms(grad))
+        op.record(y, move |grad| if creates_graph() { composed::terms(&kept, &grad) } else { kept.terms(grad) })
     }
 
     /// For an input with no elements. All its gradients are zeros.

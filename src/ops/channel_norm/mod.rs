@@ -1,11 +1,11 @@
 //! BatchNorm, InstanceNorm and GroupNorm: one op, whose statistics are over different sets of elements.
 
 mod backward;
+mod composed;
 mod formulas;
 mod forward;
 mod sets;
 mod statistics;
-mod stock;
 
 pub use forward::ChannelNorm;
 pub use statistics::Running;

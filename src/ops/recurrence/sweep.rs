@@ -61,7 +61,7 @@ impl Recurrence<'_> {
         let op = Op::new(self.cell.name(), &inputs);
 
         let dtype = self.x.dtype();
-        let wanted: [bool; INPUTS] = std::array::from_fn(|index| op.wants(index));
+        let wanted: [bool; INPUTS] = std::array::from_fn(|index| op.needs_grad(index));
         let (sweep, hiddens, last) = Sweep::forward(&self, wanted)?;
         let (length, batch, _) = self.x.dims3()?;
         let mut sequence = concatenate(&Vec::from_iter(&hiddens), 0)?;

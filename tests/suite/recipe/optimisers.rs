@@ -193,13 +193,11 @@ fn state_that_was_saved_beside_other_weights_is_refused() -> Result<()> {
     any.load_unpaired(&resumed, &state)?;
     assert_eq!(any.config(), &parse(json!({"type": "AdamW", "lr": 0.1})));
 
-    // AdamW may be loaded before its model, so it can tell only when it is used.
     let mut adamw = AdamW::new_lr(resumed.trainable_variables(), 1.0)?;
-    adamw.load(&resumed, &state)?;
-    assert_refused(adamw.step(&gradients_of(&resumed, 1.0)?), &["other weights", "0.weight"]);
-    assert_refused(adamw.save(&resumed, &state), &["other weights"]);
-    assert_eq!(snapshot(&resumed), snapshot(&model));
+    assert_refused(adamw.load(&resumed, &state), &["other weights", "0.weight", "load the model first"]);
+    assert_eq!(adamw.learning_rate(), 1.0);
     resumed.load(&early)?;
+    adamw.load(&resumed, &state)?;
     (0..5).try_for_each(|_| anyhow::Ok(adamw.step(&gradients_of(&resumed, 1.0)?)?))?;
     assert_eq!(snapshot(&resumed), snapshot(&model));
 

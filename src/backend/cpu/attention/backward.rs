@@ -23,7 +23,7 @@ pub fn add_attention_gradients(
     grad: &Tensor,
     sums: [Option<&Tensor>; 3],
 ) -> Result<()> {
-    count(|tally| tally.additions += job.value_size() + job.heads_in_a_group() * job.queries());
+    count(|counts| counts.additions += job.value_size() + job.heads_in_a_group() * job.queries());
     let output_storage = output.storage_and_layout().0;
     let statistics_storage = statistics.storage_and_layout().0;
     let grad_storage = grad.storage_and_layout().0;

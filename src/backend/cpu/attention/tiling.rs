@@ -50,9 +50,9 @@ impl Operands<'_> {
         let tensors: Vec<&Tensor> = [&job.query, &job.key, &job.value].into_iter().chain(&mask).collect();
         let guards = Vec::from_iter(tensors.iter().map(|tensor| tensor.storage_and_layout().0));
         let matrices = |index: usize| Matrices::reading(NAME, tensors[index], &guards[index]);
-        count(|tally| {
-            tally.launches += 1;
-            tally.additions += job.size() + job.keys();
+        count(|counts| {
+            counts.launches += 1;
+            counts.additions += job.size() + job.keys();
         });
         run(&Operands {
             job,

@@ -45,9 +45,9 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let is_parallel = phase.pixels().saturating_mul(segment_length) >= PARALLEL_FROM;
     let (_owner, sums) = room::scratch(segments * segment_length)?;
     let sum_rows = Vec::from_iter((0..filters.rows()).map(|row| row * filters.width));
-    count(|tally| {
-        tally.launches += 1;
-        tally.additions += phase.pixels().min(PIXELS_IN_A_BLOCK) + phase.block_count();
+    count(|counts| {
+        counts.launches += 1;
+        counts.additions += phase.pixels().min(PIXELS_IN_A_BLOCK) + phase.block_count();
     });
 
     threads::spread(shape.name, segments * strip_count * bands, is_parallel, &|tasks| {

@@ -37,9 +37,9 @@ pub fn convolve(
     let bias = bias.map_or_else(|| vec![0.0; target_dims[1]], Vec::from);
     let target_strides = pixel_strides(&target_dims);
     let (target, target_start) = room::output(Order::ChannelsLast.stored(target_dims))?;
-    count(|tally| {
-        tally.launches += 1;
-        tally.additions += shape.kernel_taps() * source_dims[1] / shape.groups;
+    count(|counts| {
+        counts.launches += 1;
+        counts.additions += shape.kernel_taps() * source_dims[1] / shape.groups;
     });
 
     for phase in Phase::all(shape, direction)? {

@@ -3,7 +3,7 @@
 //! candle's own matmul zero-fills its output, reads `/proc/cpuinfo` on each call, and runs on a second pool
 //! whose threads compete with the first for the cores.
 
-#[cfg(feature = "accelerate")]
+#[cfg(feature = "cblas")]
 mod accelerate;
 mod blocks;
 #[cfg(target_arch = "x86_64")]
@@ -84,7 +84,7 @@ fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, start: Start<T>, output: 
     let b = matrix(b, &b_storage)?;
     let (output, _) = output.host_bytes().expect("it is on the CPU");
     let whole = Product { a, b, output: output.cast(), output_stride: b.columns, start };
-    #[cfg(feature = "accelerate")]
+    #[cfg(feature = "cblas")]
     if let Some(call) = accelerate::Call::new(whole) {
         // SAFETY: as below.
         unsafe { call.run() };

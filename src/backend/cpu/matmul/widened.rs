@@ -107,7 +107,7 @@ impl Worker {
             let a = widen(a, self.scratch.block(1, a.rows * SIDE), self.instructions);
             let b = widen(b, self.scratch.block(2, SIDE * b.columns), self.instructions);
             let product = Product { a, b, output: sums, output_stride: b.columns, start };
-            #[cfg(feature = "accelerate")]
+            #[cfg(feature = "cblas")]
             if let Some(call) = super::accelerate::Call::new(product) {
                 return call.run();
             }

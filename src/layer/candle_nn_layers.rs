@@ -9,7 +9,7 @@ use crate::tree::{Layer, Member, MemberMut, Visitor, VisitorMut};
 
 /// candle hides the fields, so replacing a tensor means making the layer again.
 macro_rules! weight_and_bias {
-    ($type:ty, |$layer:ident| $settings:expr $(, $config:ident)?) => {
+    ($($type:ty),+: |$layer:ident| $settings:expr, $rebuild:expr) => {$(
         impl Layer for $type {
             fn own_settings(&self) -> String {
                 let $layer = self;
@@ -30,7 +30,8 @@ macro_rules! weight_and_bias {
                 if let Some(bias) = &mut bias {
                     visitor("bias", MemberMut::Parameter(bias))?;
                 }
-                *self = Self::new(weight, bias $(, *self.$config())?);
+                let $layer = &*self;
+                *self = $rebuild(weight, bias);
                 Ok(())
             }
 
@@ -38,27 +39,28 @@ macro_rules! weight_and_bias {
                 fill_like_linear((self.weight(), None), (self.bias(), None), generator)
             }
         }
-    };
+    )+};
 }
 
-weight_and_bias!(candle_nn::Linear, |layer| {
-    let (outputs, inputs) = layer.weight().dims2().unwrap_or_default();
-    format!("in_features={inputs}, out_features={outputs}")
-});
+weight_and_bias!(
+    candle_nn::Linear: |_layer| {
+        let (outputs, inputs) = _layer.weight().dims2().unwrap_or_default();
+        format!("in_features={inputs}, out_features={outputs}")
+    },
+    Self::new
+);
 
-macro_rules! convolutions {
-    ($($type:ty),*) => {$(
-        weight_and_bias!($type, |layer| {
-            let shape = layer.weight().dims();
-            let config = layer.config();
-            let stride = config.stride;
-            let padding = config.padding;
-            let dilation = config.dilation;
-            format!("weight={shape:?}, stride={stride}, padding={padding}, dilation={dilation}")
-        }, config);
-    )*};
-}
-convolutions!(Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d);
+weight_and_bias!(
+    Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d: |layer| {
+        let shape = layer.weight().dims();
+        let config = layer.config();
+        let stride = config.stride;
+        let padding = config.padding;
+        let dilation = config.dilation;
+        format!("weight={shape:?}, stride={stride}, padding={padding}, dilation={dilation}")
+    },
+    |weight, bias| Self::new(weight, bias, *layer.config())
+);
 
 impl Layer for Embedding {
     fn own_settings(&self) -> String {

@@ -3,23 +3,20 @@
 use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
+use candle_layers::testing::gpu::plan::Dialect;
+use candle_layers::testing::*;
 use serde_json::json;
 
 use super::CPU;
-use super::common::step::{Trainer, layer_norm_and_gelu, network, smooth_adamw};
-use super::common::{assert_refused, check_close, random, values, vector};
-use crate::backend::gpu::plan::Dialect;
-use crate::backend::stand_in::rehearse;
-use crate::loss::*;
-use crate::optim::{AnyOptimizer, Optimizer, OptimizerConfig, SGDOptions};
-use crate::tensor::{tally, upload};
-use crate::*;
+use crate::common::step::{Trainer, layer_norm_and_gelu, network, smooth_adamw};
+use crate::common::{assert_refused, check_close, random, values, vector};
+use candle_layers::loss::*;
+use candle_layers::optim::{AnyOptimizer, Optimizer, OptimizerConfig, SGDOptions};
+use candle_layers::*;
 
 /// Takes a GPU's steps with the CPU's kernels, so it needs no compiler.
 pub fn on_a_quick_gpu<T>(dialect: Dialect, work: impl FnOnce() -> T) -> T {
-    let mut result = None;
-    rehearse(dialect, |_, _| Ok(()), || result = Some(work()));
-    result.unwrap()
+    dry_run(dialect, work).0
 }
 
 fn trainer() -> Result<Trainer> {
@@ -30,7 +27,7 @@ fn classes<T: candle_core::WithDType>(indices: [T; 4]) -> Tensor {
     Tensor::new(&indices, CPU).unwrap()
 }
 
-/// On whichever GPU is acted out.
+/// On whichever GPU is simulated.
 pub fn check_steps() -> Result<()> {
     steps_never_wait()?;
     a_convolutional_step_never_waits()?;
@@ -47,7 +44,8 @@ fn steps_never_wait() -> Result<()> {
     let mut trainer = trainer()?;
     let x = random((4, 6), 0);
     let targets = classes([0u32, 1, 2, 0]);
-    let (steps, whole) = tally(|| defer_checks(|| Ok([(); 3].map(|()| tally(|| trainer.step(&x, &targets, 1.0))))));
+    let (steps, whole) =
+        counting(|| defer_checks(|| Ok([(); 3].map(|()| counting(|| trainer.step(&x, &targets, 1.0))))));
     for (figures, step) in steps? {
         figures?;
         assert_eq!((step.readbacks, step.uploads), (0, 0));
@@ -61,7 +59,7 @@ fn steps_never_wait() -> Result<()> {
     }
     assert_eq!(whole.readbacks, 1, "when `defer_checks` ends");
 
-    let (figures, step) = tally(|| trainer.step(&x, &targets, 1.0));
+    let (figures, step) = counting(|| trainer.step(&x, &targets, 1.0));
     figures?;
     assert_eq!(step.readbacks, 1 + 6, "without it: the targets, and each gradient's squares");
     Ok(())
@@ -75,7 +73,7 @@ fn a_convolutional_step_never_waits() -> Result<()> {
     let mut trainer = Trainer::new(&config, smooth_adamw(), CPU, DType::F32, 0)?;
     let x = random((4, 2, 16), 0);
     let targets = classes([0u32, 1, 2, 3]);
-    let [first, second] = defer_checks(|| Ok([(); 2].map(|()| tally(|| trainer.step(&x, &targets, 1.0)))))?;
+    let [first, second] = defer_checks(|| Ok([(); 2].map(|()| counting(|| trainer.step(&x, &targets, 1.0)))))?;
     first.0.and(second.0)?;
     assert_eq!((first.1.readbacks, second.1.readbacks), (0, 0));
     assert_eq!(second.1.uploads, 0, "the first step has uploaded the windows' tables");
@@ -92,7 +90,7 @@ fn a_language_model_never_waits_and_a_wrong_id_is_named_at_the_end() -> Result<(
     let table = model.parameters().remove(0);
     let ids = classes([0i32, 1, 2, 0]).reshape((2, 2))?.t()?;
     let step = || autograd::backward(&linear_cross_entropy(&model.forward(&ids)?, &table, &ids)?);
-    let [first, second] = defer_checks(|| Ok([(); 2].map(|()| tally(step))))?;
+    let [first, second] = defer_checks(|| Ok([(); 2].map(|()| counting(step))))?;
     first.0.and(second.0)?;
     assert_eq!((first.1.readbacks, second.1.readbacks, second.1.uploads), (0, 0, 0));
 
@@ -165,12 +163,12 @@ fn a_gradient_that_is_not_finite_reaches_no_weight() -> Result<()> {
         let values = [vec![1.0; weight.elem_count() - 1], vec![last]].concat();
         gradients.insert(weight, vector(&values, CPU, DType::F32));
     }
-    let (refusal, counts) = tally(|| optimiser.step(&gradients));
+    let (refusal, counts) = counting(|| optimiser.step(&gradients));
     assert_refused(refusal, &["variable 1, of shape [8192]"]);
     assert_eq!((counts.readbacks, values(&weights[0])), (1, vec![0.0; 3]));
 
     let result = defer_checks(|| {
-        let (result, counts) = tally(|| optimiser.step(&gradients));
+        let (result, counts) = counting(|| optimiser.step(&gradients));
         assert_eq!((counts.readbacks, counts.uploads), (0, 0));
         result
     });
@@ -185,7 +183,7 @@ fn other_losses_and_recurrences_never_wait() -> Result<()> {
     let weighted = NLLOptions::default().weight([1.0, 2.0, 4.0]);
     let mut losses = Vec::new();
     let result = defer_checks(|| {
-        let (result, counts) = tally(|| {
+        let (result, counts) = counting(|| {
             autograd::backward(&gru.forward(&x)?)?;
             losses.push(nll_loss_with(&x, &classes([0i64, -100, 2, -100]), weighted)?);
             binary_cross_entropy(&x.ones_like()?.affine(2.0, 0.0)?, &x.ones_like()?).map(|loss| losses.push(loss))
@@ -249,12 +247,12 @@ fn metal_never_holds_a_whole_model_twice() -> Result<()> {
     let config: ModelConfig = serde_json::from_value(json!({"layers": vec![layer; 24]}))?;
     let file = tempfile::NamedTempFile::new()?;
     on_a_quick_gpu(Dialect::Metal, || {
-        let (model, building) = tally(|| config.build(DType::F32, CPU, &mut Generator::new(0)));
+        let (model, building) = counting(|| config.build(DType::F32, CPU, &mut Generator::new(0)));
         let mut model = model?;
         model.save(file.path())?;
-        let (report, loading) = tally(|| model.load(file.path()));
+        let (report, loading) = counting(|| model.load(file.path()));
         report?;
-        let (reset, resetting) = tally(|| model.reset(&mut Generator::new(0)));
+        let (reset, resetting) = counting(|| model.reset(&mut Generator::new(0)));
         reset?;
         for counts in [building, loading, resetting] {
             assert_eq!(counts.uploads, 24);

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
+use candle_layers::Real;
+use candle_layers::testing::*;
 
 use super::CPU;
-use super::common::{assert_refused, values};
-use crate::backend::{Kernel, Launch};
-use crate::formula::{Map, Real, Row, RowMap, pass};
+use crate::common::{assert_refused, values};
 
 /// `factor · x + count`, where `count` holds integers.
 struct PlusCount;
@@ -42,8 +42,8 @@ struct Shares;
 impl RowMap<1, 0> for Shares {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let sum = pass!(row.sum_and_keep(|[x]| x));
-        pass!(row.write(|[x]| ([x / sum], [])));
+        let sum = row.sum_and_keep(|[x]| x);
+        row.write(|[x]| ([x / sum], []));
         row.finish([sum]);
     }
 }
@@ -54,7 +54,7 @@ fn floats(count: usize) -> Tensor {
     Tensor::arange(0f32, count as f32, CPU).unwrap()
 }
 
-fn plus_count(like: &Tensor) -> Launch<'_> {
+fn plus_count(like: &Tensor) -> Box<Launch<'_>> {
     Launch::new("plus_count", &PLUS_COUNT, like).options(&[0.5])
 }
 
@@ -129,7 +129,7 @@ fn an_update_in_which_threads_could_meet_is_refused() -> Result<()> {
     assert_refused(plus_count(&x).update(&broadcast), &["elements overlap"]);
     assert_refused(plus_count(&x).update(&floats(1)), &["can't be updated in place as [4]"]);
     assert_refused(Launch::new("shares", &SHARES, &x).update(&x), &["can't update this operand"]);
-    assert_refused(crate::backend::add_into(&x.narrow(0, 0, 3)?, &x.narrow(0, 1, 3)?), &["shares its storage"]);
+    assert_refused(add_into(&x.narrow(0, 0, 3)?, &x.narrow(0, 1, 3)?), &["shares its storage"]);
     assert_eq!(values(&x), [0.0, 1.0, 2.0, 3.0]);
     Ok(())
 }

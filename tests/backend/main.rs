@@ -1,27 +1,27 @@
-//! Holds every back end against the default CPU one, which the integration tests hold against PyTorch.
+//! Holds every back end against the default CPU one, which the suite holds against PyTorch.
 
-#[path = "../../../tests/common/mod.rs"]
+#[path = "../common/mod.rs"]
 mod common;
 mod convolutions;
 mod emulated;
+mod emulator;
 mod halves;
 mod launches;
+mod poison;
 mod products;
 mod waits;
 
 use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
+use candle_layers::testing::*;
 use candle_nn::Optimizer;
 use common::roster::all_checks;
 use common::table::all_ops;
 use common::{assert_refused, values};
 
-use super::cpu::InstructionSet;
-use crate::formula::{Bits, noise};
-use crate::ops::{Unary, UnaryKernels};
-use crate::optim::AdamW;
-use crate::*;
+use candle_layers::optim::AdamW;
+use candle_layers::*;
 
 const CPU: &Device = &Device::Cpu;
 
@@ -64,19 +64,30 @@ fn every_instruction_set_agrees() -> Result<()> {
 #[cfg(not(feature = "cuda"))]
 #[test]
 fn a_gpu_tensor_names_the_missing_feature() {
-    let job = super::job::Job {
-        name: "silu",
-        by_rows: false,
-        random: false,
-        sum_passes: 0,
-        geometry: super::geometry::Geometry::new(&[1], None, Vec::new()),
-        options: Default::default(),
-        noise_key: 0,
-        groups: super::job::RowGroups::SINGLE_ROWS,
-    };
-    let work = super::formula_work::FormulaWork { job, kernel: &super::basic::CAST };
-    let device = Device::Cuda(candle_core::CudaDevice);
-    assert_refused(super::dispatch::dispatch(&work, &device, &[], &mut []), &["silu", "`cuda` feature"]);
+    use candle_core::Storage;
+    use gpu::plan::{Dialect, Plan, Variant};
+
+    struct Silu;
+
+    impl Runnable for Silu {
+        fn name(&self) -> &'static str {
+            "silu"
+        }
+
+        fn run_on_cpu(&self, _: &[&Storage], _: &mut [StorageMut]) -> candle_core::Result<()> {
+            panic!("it is not on the CPU")
+        }
+
+        fn plan(&self, _: Dialect) -> candle_core::Result<Plan> {
+            panic!("there is no driver to plan for")
+        }
+
+        fn source(&self, _: &Variant) -> candle_core::Result<String> {
+            panic!("there is no compiler")
+        }
+    }
+
+    assert_refused(dispatch(&Silu, &Device::Cuda(candle_core::CudaDevice), &[], &mut []), &["silu", "`cuda` feature"]);
 }
 
 #[test]
@@ -88,29 +99,11 @@ fn a_gradient_that_aliases_its_variable_is_refused_without_a_deadlock() -> Resul
     Ok(())
 }
 
-impl Bits for u32 {
-    fn wrapping_add(self, other: impl Into<Self>) -> Self {
-        self.wrapping_add(other.into())
-    }
-
-    fn wrapping_sub(self, other: impl Into<Self>) -> Self {
-        self.wrapping_sub(other.into())
-    }
-
-    fn shift_left(self, count: u32) -> Self {
-        self << count
-    }
-
-    fn shift_right(self, count: u32) -> Self {
-        self >> count
-    }
-}
-
 /// The known answers that the generator's authors publish for 13 rounds.
 #[test]
 fn threefry_gives_the_published_answers() {
-    assert_eq!(noise::threefry([0u32, 0], [0, 0]), [0x9d1c_5ec6, 0x8bd5_0731]);
-    assert_eq!(noise::threefry([u32::MAX; 2], [u32::MAX; 2]), [0xfd36_d048, 0x2d17_272c]);
+    assert_eq!(threefry([0u32, 0], [0, 0]), [0x9d1c_5ec6, 0x8bd5_0731]);
+    assert_eq!(threefry([u32::MAX; 2], [u32::MAX; 2]), [0xfd36_d048, 0x2d17_272c]);
 }
 
 #[test]
@@ -129,8 +122,7 @@ fn each_element_draws_from_its_logical_index() -> Result<()> {
 
     const KERNELS: UnaryKernels = UnaryKernels::of::<Draw, 1, true>();
     let x = Tensor::zeros((301, 130), DType::F32, CPU)?.t()?;
-    let draw =
-        |index: u32| f64::from(noise::threefry([7, 9], [index / 2, 0])[index as usize % 2] >> 9) / f64::from(1 << 23);
+    let draw = |index: u32| f64::from(threefry([7, 9], [index / 2, 0])[index as usize % 2] >> 9) / f64::from(1 << 23);
     let drawn = Unary::with_kernels(&KERNELS, &[], 9 << 32 | 7).apply(&x, false)?;
     assert_eq!(values(&drawn), Vec::from_iter((0..301 * 130).map(draw)));
     Ok(())

@@ -2,13 +2,12 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, ModuleT, Tensor, Var};
+use candle_layers::testing::*;
 use half::{bf16, f16};
 
 use super::CPU;
-use super::common::table::ELEMENTWISE;
-use super::common::{check_close, values};
-use crate::autograd::isolate::isolate_backward;
-use crate::backend::cpu::InstructionSet;
+use crate::common::table::ELEMENTWISE;
+use crate::common::{check_close, values};
 
 /// All 65,536 values, in an order that an odd `step` through their bits gives.
 fn every_half(dtype: DType, step: u16) -> Result<Tensor> {

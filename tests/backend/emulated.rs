@@ -2,18 +2,15 @@
 
 use anyhow::Result;
 use candle_core::{DType, Module, ModuleT, Tensor};
+use candle_layers::testing::gpu::plan::Dialect;
+use candle_layers::testing::*;
 
-use super::common::roster::all_checks;
-use super::common::table::all_ops;
-use super::common::{FLOATS, LAYOUTS, Layout, assert_refused, largest, message, random, values, vector};
 use super::{CPU, compare_with_default, launches, waits};
-use crate::backend::gpu::plan::Dialect;
-use crate::backend::stand_in::emulator::{self, emulate};
-use crate::backend::stand_in::rehearse;
-use crate::backend::sum_rows;
-use crate::backend::work::Work;
-use crate::tensor::tally;
-use crate::*;
+use crate::common::roster::all_checks;
+use crate::common::table::all_ops;
+use crate::common::{FLOATS, LAYOUTS, Layout, assert_refused, largest, random, values, vector};
+use crate::emulator::emulate;
+use candle_layers::*;
 
 fn check_emulated(dialect: Dialect, dtypes: &[DType]) -> Result<()> {
     compare_with_default(&|run| emulate(dialect, run), dtypes, dialect == Dialect::Metal)?;
@@ -21,15 +18,13 @@ fn check_emulated(dialect: Dialect, dtypes: &[DType]) -> Result<()> {
     emulate(dialect, launches::check_integer_and_many_operands)?;
     emulate(dialect, waits::check_steps)?;
     emulate(dialect, || {
-        // Options are arguments: a second slope compiles nothing, and gives another result.
+        // Options are arguments: a second slope gives another result.
         let x = vector(&[-1.0; 8], CPU, DType::F32);
         let leaky = |slope| leaky_relu(&x, LeakyReLUOptions::default().negative_slope(slope)).map(|y| values(&y)[0]);
         assert_eq!(leaky(0.25)?, -0.25);
-        let compiled = emulator::compilations();
         assert_eq!(leaky(0.5)?, -0.5);
-        assert_eq!(emulator::compilations(), compiled);
 
-        let (empty, counts) = tally(|| silu(&x.narrow(0, 0, 0)?, SiLUOptions::default()));
+        let (empty, counts) = counting(|| silu(&x.narrow(0, 0, 0)?, SiLUOptions::default()));
         assert_eq!((empty?.elem_count(), counts.launches), (0, 0));
 
         let tiny = vector(&[2f64.powi(-100), 2f64.powi(-130)], CPU, DType::F32);
@@ -85,34 +80,35 @@ fn gpu_launches_refuse_what_they_cannot_do() -> Result<()> {
 }
 
 #[test]
-fn a_rehearsal_compiles_each_kernel_once_and_goes_on_past_a_failure() {
+fn a_dry_run_lists_each_kernel_once_whatever_its_options() {
     let x = vector(&[-1.0, 2.0], CPU, DType::F32);
-    let compile = |work: &dyn Work, variant: &_| match work.source(variant)? {
-        _ if work.name() == "silu" => candle_core::bail!("no compiler likes silu"),
-        _ => Ok(()),
-    };
-    let outcomes = rehearse(Dialect::Metal, compile, || {
+    let ((), kernels) = dry_run(Dialect::Metal, || {
         silu(&x, SiLUOptions::default()).unwrap();
-        for _ in 0..2 {
-            assert_eq!(values(&relu(&x, ReLUOptions::default()).unwrap()), [0.0, 2.0]);
+        for slope in [0.25, 0.5] {
+            let y = leaky_relu(&x, LeakyReLUOptions::default().negative_slope(slope)).unwrap();
+            assert_eq!(values(&y), [-slope, 2.0]);
         }
     });
-    let [of_silu, of_relu] = outcomes.try_into().unwrap();
-    assert!(message(of_silu).contains("no compiler likes silu") && of_relu.is_ok());
+    let mut names = Vec::from_iter(kernels.values().map(|kernel| kernel.name));
+    names.sort();
+    assert_eq!(names, ["leaky_relu", "silu"]);
 }
 
 #[test]
-fn a_stand_in_takes_the_steps_of_a_gpu() -> Result<()> {
+fn a_simulation_takes_the_steps_of_a_gpu() -> Result<()> {
     // 256 + 1 is a tie in bf16, which rounds down. So is that and the bias.
     let x = vector(&[256.0, 1.0], CPU, DType::BF16).unsqueeze(0)?;
     let layer = Linear::new(x.ones_like()?, Some(vector(&[1.0], CPU, DType::BF16)));
     assert_eq!(values(&layer.forward(&x)?), [258.0]);
     assert_eq!(values(&waits::on_a_quick_gpu(Dialect::Cuda, || layer.forward(&x))?), [256.0]);
 
-    let rows = Tensor::ones((1 << 16, 1), DType::F32, CPU)?;
-    let additions = || tally(|| crate::backend::sum_columns(&rows, DType::F32)).1.additions;
-    assert!(additions() > (1 << 16) / 32);
-    assert!(waits::on_a_quick_gpu(Dialect::Cuda, additions) < 2 * (1 << 16) / 1024 + 100);
+    // The first group of rows loses its ones beside 2²⁴. The CPU makes 32 groups, and a GPU 1,024.
+    let mut column = vec![1.0; 1 << 16];
+    column[0] = f64::from(1 << 24);
+    let rows = vector(&column, CPU, DType::F32).unsqueeze(1)?;
+    let lost = || f64::from((1 << 24) + (1 << 16)) - values(&sum_columns(&rows, DType::F32).unwrap().into_tensor())[0];
+    assert_eq!(lost(), f64::from((1 << 16) / 32));
+    assert_eq!(waits::on_a_quick_gpu(Dialect::Cuda, lost), f64::from((1 << 16) / 1024));
     Ok(())
 }
 

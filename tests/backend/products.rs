@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
+use candle_layers::testing::*;
 
 use super::CPU;
-use super::common::{LAYOUTS, Layout, assert_refused, random, values, vector};
-use crate::backend::{add_product_into, matmul, unrounded_product};
+use crate::common::{LAYOUTS, Layout, assert_refused, random, values, vector};
 
 /// Rows, terms and columns, on both sides of each edge of a band, a strip, a step and a segment.
 const SHAPES: [[usize; 3]; 16] = [
@@ -116,7 +116,7 @@ fn matrices_that_do_not_fit_are_refused() -> Result<()> {
 }
 
 /// Any number of threads gets some cut of the rows or of the columns, at multiples of 16.
-#[cfg(not(feature = "accelerate"))]
+#[cfg(not(feature = "cblas"))]
 #[test]
 fn a_row_or_a_column_has_the_same_bits_in_any_part_of_the_output() -> Result<()> {
     for [rows, terms, columns] in [[113, 700, 33], [49, 130, 529], [305, 40, 2]] {

@@ -2,13 +2,11 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
+use candle_layers::testing::gpu::plan::Dialect;
+use candle_layers::testing::*;
 
-use super::common::{random, values};
 use super::waits::on_a_quick_gpu;
-use crate::backend::conv::sweep::unravel;
-use crate::backend::cpu::InstructionSet;
-use crate::backend::gpu::plan::Dialect;
-use crate::backend::{ConvShape, Direction, Slide, convolve, correlate};
+use crate::common::{random, values};
 
 fn integers(dims: Vec<usize>, seed: u64) -> Result<Tensor> {
     Ok((random(dims, seed) * 2.0)?.round()?)

@@ -1,4 +1,4 @@
-//! The matrix product of a GPU that is acted out.
+//! The matrix product of a simulated GPU.
 
 use candle_core::{DType, Device, Result, Tensor, WithDType};
 

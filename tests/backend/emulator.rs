@@ -1,26 +1,23 @@
-//! A stand-in GPU for tests. It compiles each unmodified kernel as C++ and runs it over the planned grid, with
+//! A simulated GPU. It compiles each unmodified kernel as C++ and runs it over the planned grid, with
 //! the planned arguments, on CPU tensors. The headers and the harness are in `tests/emulator`.
 
-use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
+use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
 use candle_core::{Result, Storage, bail};
+use candle_layers::testing::gpu::cache::Cache;
+use candle_layers::testing::gpu::plan::{Dialect, Plan, Variant};
+use candle_layers::testing::gpu::source;
+use candle_layers::testing::*;
 
-use super::acting::{StandIn, with_stand_in};
-use crate::backend::gpu::cache::Cache;
-use crate::backend::gpu::plan::{Dialect, Plan, Variant};
-use crate::backend::gpu::source;
-use crate::backend::work::Work;
-use crate::tensor::{StorageMut, bytes_of};
+use crate::poison::POISON;
 
 const SUPPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
-
-thread_local!(static COMPILED: Cell<usize> = const { Cell::new(0) });
 
 /// Where the kernels' sources are left, for real compilers to read.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -35,31 +32,32 @@ static PROGRAMS: Cache<Variant, PathBuf> = Cache::new();
 
 struct Emulator(Dialect);
 
-impl StandIn for Emulator {
+impl Simulator for Emulator {
     fn dialect(&self) -> Dialect {
         self.0
     }
 
-    fn run(&self, work: &dyn Work, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
-        execute(work, &compiled(work, &plan.variant)?, plan, read, written)
+    fn run(&self, call: &dyn Runnable, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+        execute(call, &compiled(call, &plan.variant)?, plan, read, written)
     }
 }
 
 /// Runs `test` with this thread's CPU tensors on the emulated GPU.
 pub fn emulate<T>(dialect: Dialect, test: impl FnOnce() -> T) -> T {
-    with_stand_in(Rc::new(Emulator(dialect)), test)
+    simulate(Rc::new(Emulator(dialect)), test)
 }
 
-/// How many kernels this thread has compiled.
-pub fn compilations() -> usize {
-    COMPILED.get()
+fn compiled(call: &dyn Runnable, variant: &Variant) -> Result<PathBuf> {
+    PROGRAMS.get_or_build(variant.clone(), || build(call, variant))
 }
 
-fn compiled(work: &dyn Work, variant: &Variant) -> Result<PathBuf> {
-    PROGRAMS.get_or_build(variant.clone(), || build(work, variant))
-}
-
-fn execute(work: &dyn Work, program: &Path, plan: Plan, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+fn execute(
+    call: &dyn Runnable,
+    program: &Path,
+    plan: Plan,
+    read: &[&Storage],
+    written: &mut [StorageMut],
+) -> Result<()> {
     let read = read.iter().map(|storage| match storage {
         Storage::Cpu(storage) => bytes_of(storage),
         _ => unreachable!("only CPU launches are emulated"),
@@ -67,8 +65,11 @@ fn execute(work: &dyn Work, program: &Path, plan: Plan, read: &[&Storage], writt
     let read: Vec<&[u8]> = read.collect::<Result<_>>()?;
     let written = written.iter_mut().map(|storage| match storage {
         StorageMut::Cpu(bytes) => &mut **bytes,
-        // SAFETY: in tests, `Unwritten` fills its room.
-        StorageMut::UnwrittenCpu(bytes) => unsafe { bytes.assume_init_mut() },
+        StorageMut::UnwrittenCpu(bytes) => {
+            bytes.fill(MaybeUninit::new(POISON));
+            // SAFETY: they have just been filled.
+            unsafe { bytes.assume_init_mut() }
+        }
         _ => unreachable!("only CPU launches are emulated"),
     });
     let written: Vec<&mut [u8]> = written.collect();
@@ -83,7 +84,7 @@ fn execute(work: &dyn Work, program: &Path, plan: Plan, read: &[&Storage], writt
     child.stdin.take().expect("it is piped").write_all(&request)?;
     let reply = child.wait_with_output()?;
     if !reply.status.success() {
-        bail!("{}: {} ended with {}", work.name(), program.display(), reply.status)
+        bail!("{}: {} ended with {}", call.name(), program.display(), reply.status)
     }
     let mut rest = &reply.stdout[..];
     for buffer in written {
@@ -92,16 +93,15 @@ fn execute(work: &dyn Work, program: &Path, plan: Plan, read: &[&Storage], writt
     Ok(())
 }
 
-fn build(work: &dyn Work, variant: &Variant) -> Result<PathBuf> {
-    COMPILED.set(COMPILED.get() + 1);
-    let name: String = work.name().chars().filter(char::is_ascii_alphanumeric).collect();
+fn build(call: &dyn Runnable, variant: &Variant) -> Result<PathBuf> {
+    let name: String = call.name().chars().filter(char::is_ascii_alphanumeric).collect();
     let program = FOLDER.join(format!("{name}-{:016x}", RandomState::new().hash_one(())));
     let (extension, header, position) = match variant.dialect {
         Dialect::Cuda => ("cu", "cuda_builtins.h", ""),
         Dialect::Metal => ("metal", "metal_stdlib", ", group, member, members"),
     };
     let kernel = program.with_extension(extension);
-    std::fs::write(&kernel, work.source(variant)?)?;
+    std::fs::write(&kernel, call.source(variant)?)?;
 
     let buffers = variant.buffers();
     let mut pointers = String::new();

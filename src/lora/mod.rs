@@ -1,0 +1,27 @@
+//! LoRA: fine-tunes a frozen model through low-rank updates of its [`Linear`](crate::Linear) layers, in PEFT's format.
+//!
+//! An adapter lives inside its layer, so the model's struct and its forward pass stay as they are.
+//!
+//! ```
+//! use candle_core::Device;
+//! use candle_layers::lora::{self, LoraOptions};
+//! use candle_layers::{Generator, Layer, Sequential};
+//!
+//! let mut model = Sequential::open("models/digits", &Device::Cpu)?;
+//! lora::attach(&mut model, &LoraOptions::new(["0"]).r(4), &mut Generator::new(0))?;
+//! assert_eq!(model.trainable_variables().len(), 2);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod attach;
+mod folder;
+mod merge;
+mod options;
+mod peft_config;
+mod plan;
+mod targets;
+
+pub use attach::{attach, remove};
+pub use folder::{load, save};
+pub use merge::{merge, unmerge};
+pub use options::{LoraOptions, TargetModules};

@@ -1,0 +1,79 @@
+//! The norm's backward pass from ops that can be differentiated again.
+
+use candle_core::{Result, Tensor};
+
+use super::backward::{Parameter, Saved};
+use super::sets::Sets;
+use crate::autograd::{Term, Terms};
+use crate::formula::{Formula, Real};
+use crate::ops::arithmetic::{add, mul, scale};
+use crate::ops::broadcast::{contiguous_as, sum_to};
+use crate::ops::unary::Unary;
+use crate::ops::views::reshape;
+
+/// What [`Saved::terms`] gives. Statistics that depend on the input are measured again, so that they are tracked.
+pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
+    let Saved { sets, moments, centred, .. } = saved;
+    let widened = |tensor: &Tensor| contiguous_as(tensor, sets.wide);
+    let weight = sets.spread(&widened(&saved.weight)?)?;
+    let wide_grad = widened(grad)?;
+    let weighted_grad = mul(&wide_grad, &weight)?;
+    let x = saved.x.as_ref().map(widened).transpose()?;
+
+    let (normalised, by_input) = match &x {
+        Some(x) if saved.fixed_scale.is_none() => {
+            let centre =
+                |values: &Tensor| if *centred { sub(values, &mean(*sets, values)?) } else { Ok(values.clone()) };
+            let deviations = centre(x)?;
+            let variance = mean(*sets, &mul(&deviations, &deviations)?)?;
+            let inverse_std = Unary::new::<InverseStd, 1>([saved.eps]).apply(&variance, false)?;
+            let normalised = mul(&deviations, &inverse_std)?;
+            let projection = mul(&normalised, &mean(*sets, &mul(&weighted_grad, &normalised)?)?)?;
+            (Some(normalised), mul(&sub(&centre(&weighted_grad)?, &projection)?, &inverse_std)?)
+        }
+        _ => {
+            let inverse_std = sets.spread(&moments.inverse_std)?;
+            let normalise = |x| mul(&sub(x, &sets.spread(&moments.centre)?)?, &inverse_std);
+            (x.as_ref().map(normalise).transpose()?, mul(&weighted_grad, &inverse_std)?)
+        }
+    };
+
+    let mut terms = vec![Some(Term::made_by_op(contiguous_as(&by_input, grad.dtype())?))];
+    let Some(normalised) = normalised else { return Ok(terms) };
+    for wanted in &saved.parameters {
+        let term = wanted.map(|(parameter, dtype)| {
+            let summands = match parameter {
+                Parameter::Weight => mul(&wide_grad, &normalised)?,
+                Parameter::Bias => wide_grad.clone(),
+            };
+            reshape(&sum_to(&summands, weight.shape(), dtype)?, sets.channels).map(Term::made_by_op)
+        });
+        terms.push(term.transpose()?);
+    }
+    Ok(terms)
+}
+
+fn sub(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    add(a, &scale(b, -1.0, b.dtype())?)
+}
+
+/// The mean of each set, in a shape that broadcasts to `values`.
+fn mean(sets: Sets, values: &Tensor) -> Result<Tensor> {
+    let groups = sets.channels / sets.channels_per_group;
+    let by_group = reshape(values, (values.dim(0)?, groups, ()))?;
+    let sums = sum_to(&by_group, &(sets.runs, groups, 1).into(), sets.wide)?;
+    let of_channels = sums.broadcast_as((sets.runs, groups, sets.channels_per_group))?;
+    sets.spread(&scale(&of_channels, 1.0 / sets.size() as f64, sets.wide)?)
+}
+
+struct InverseStd;
+
+impl Formula<1> for InverseStd {
+    const NAME: &str = "norm";
+    const OPTIONS: [&str; 1] = ["eps"];
+
+    #[inline(always)]
+    fn value<R: Real>(variance: R, [eps]: [R; 1]) -> R {
+        R::from(1.0) / (variance + eps).sqrt()
+    }
+}

@@ -1,0 +1,32 @@
+//! Operations that change the state of a tree's layers, and keep its tensors.
+
+use candle_core::Result;
+
+use super::layer::Layer;
+use super::walk::{apply, visit_children_mut};
+use crate::random::Generator;
+
+pub fn set_training(root: &mut dyn Layer, training: bool) {
+    // Only a visitor that replaces a tensor can fail.
+    let _ = apply(root, "", &mut |_, layer| {
+        layer.set_own_mode(training);
+        Ok(())
+    });
+}
+
+pub fn set_borrows_statistics(root: &mut dyn Layer, borrows: bool) -> Result<()> {
+    apply(root, "", &mut |_, layer| {
+        layer.set_borrows_statistics(borrows);
+        Ok(())
+    })
+}
+
+/// Draws in PyTorch's order.
+pub fn reset(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
+    if let Some(stream) = layer.stream_mut() {
+        *stream = stream.resumed(generator.stream().position());
+    }
+    layer.reset_own(generator)?;
+    visit_children_mut(layer, &mut |_, child| reset(child, generator))?;
+    layer.reset_after_children(generator)
+}
