@@ -1,162 +1,149 @@
-//! The losses, `Accumulator` and `AdamW`, and backward passes that run more than once over a graph.
+//! Losses, backward passes, optimisers, schedules, runs and data-parallel training.
 
 use std::f64::consts::LN_2;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use candle_core::{DType, Result, Tensor};
-use candle_layers::loss::{
-    BCEWithLogitsOptions, CrossEntropyOptions, Reduction, binary_cross_entropy_with_logits,
-    binary_cross_entropy_with_logits_with, cross_entropy, cross_entropy_with,
-};
-use candle_layers::optim::{Accumulator, AdamW, Optimizer, ParamsAdamW};
-use candle_layers::{
-    Dropout, GELU, Generator, Layer, LayerNormOptions, Linear, LinearOptions, LogSoftmax, PReLU, RMSNormOptions, ReLU,
-    Sequential, SiLU, SwiGLU,
-};
-use candle_nn::SGD;
+use candle_core::{Result, Tensor};
+use candle_layers::autograd::{backward, is_recomputing, recompute};
+use candle_layers::functional::{add, mul};
+use candle_layers::loss::*;
+use candle_layers::optim::*;
+use candle_layers::parallel::{LocalLoss, Replica, Sampler, World};
+use candle_layers::{Generator, Layer, Linear};
 
-use crate::check::{CPU, Folder, close, matrix, near, shareable, values, variable, vector};
+use crate::{CPU, close, line, matrix, variable, vector};
 
-/// A layer with the weight (1, 2) and the bias 5.
-fn line() -> Linear {
-    Linear::new(variable(matrix([[1.0, 2.0]])), Some(variable(vector(&[5.0]))))
+/// A loss whose gradient is (2, −2) for the weight and 1 for the bias.
+fn output(layer: &Linear) -> Result<Tensor> {
+    matrix([[2.0, -2.0]]).apply(layer)?.sum_all()
 }
 
-/// A loss whose gradient is `x` for the weight and 1 for the bias.
-fn output(layer: &Linear, x: [f64; 2]) -> Result<Tensor> {
-    matrix([x]).apply(layer)?.sum_all()
-}
-
-pub fn run(folder: &Folder) -> Result<()> {
+pub fn run(folder: &Path) -> Result<()> {
     losses()?;
-    accumulator()?;
-    adamw(folder)?;
-    accumulating_again()?;
-    stepping_again()
+    gradients()?;
+    optimisers(folder)?;
+    schedules()?;
+    runs(folder)
 }
 
 fn losses() -> Result<()> {
-    // Both rows give the classes the chances 1/4 and 3/4, which cost −ln(1/4) and −ln(3/4).
-    let (ln_3, quarter, three_quarters) = (3f64.ln(), 2.0 * LN_2, -0.75f64.ln());
-    let (logits, targets) = (matrix([[0.0, ln_3], [1.0, 1.0 + ln_3]]), Tensor::new(&[0u32, 1], CPU)?);
-    let with = |options: CrossEntropyOptions| cross_entropy_with(&logits, &targets, options);
-    let unreduced = CrossEntropyOptions::default().reduction(Reduction::None);
-    close(&cross_entropy(&logits, &targets)?, &[(quarter + three_quarters) / 2.0]);
-    close(&with(CrossEntropyOptions::default().reduction(Reduction::Sum))?, &[quarter + three_quarters]);
-    close(&with(unreduced.clone().ignore_index(1))?, &[quarter, 0.0]);
-    close(&with(unreduced.label_smoothing(1.0))?, &[(quarter + three_quarters) / 2.0; 2]);
+    let (zero, one, half) = (vector(&[0.0]), vector(&[1.0]), vector(&[0.5]));
+    close(&l1_loss(&half, &one)?, &[0.5]);
+    close(&l1_loss_with(&half, &one, L1Options::default())?, &[0.5]);
+    close(&mse_loss_with(&half, &one, MSEOptions::default())?, &[0.25]);
+    close(&smooth_l1_loss(&half, &one)?, &[0.125]);
+    close(&smooth_l1_loss_with(&half, &one, SmoothL1Options::default())?, &[0.125]);
+    close(&huber_loss(&half, &one)?, &[0.125]);
+    close(&huber_loss_with(&half, &one, HuberOptions::default())?, &[0.125]);
+    close(&Loss::from(MSEOptions::default()).forward(&half, &one)?, &[0.25]);
+    close(&kl_div(&half.log()?, &one)?, &[LN_2]);
+    close(&kl_div_with(&half.log()?, &one, KLDivOptions::default())?, &[LN_2]);
+    close(&binary_cross_entropy(&half, &one)?, &[LN_2]);
+    close(&binary_cross_entropy_with(&half, &one, BCEOptions::default())?, &[LN_2]);
+    close(&binary_cross_entropy_with_logits(&zero, &one)?, &[LN_2]);
+    close(&binary_cross_entropy_with_logits_with(&zero, &one, BCEWithLogitsOptions::default())?, &[LN_2]);
 
-    // σ(ln 3) = 3/4.
-    let (logits, targets) = (vector(&[ln_3, ln_3]), vector(&[0.0, 1.0]));
-    let unreduced = BCEWithLogitsOptions::default().reduction(Reduction::None);
-    close(&binary_cross_entropy_with_logits(&logits, &targets)?, &[(quarter + three_quarters) / 2.0]);
-    close(&binary_cross_entropy_with_logits_with(&logits, &targets, unreduced)?, &[quarter, three_quarters]);
+    let (x, class, bias) = (matrix([[-3.0]]), Tensor::new(&[0u32], CPU)?, vector(&[0.0, 3.0]));
+    close(&nll_loss(&x, &class)?, &[3.0]);
+    close(&nll_loss_with(&x, &class, NLLOptions::default().weight(vec![2.0]))?, &[3.0]);
+    let head = matrix([[0.0], [1.0]]);
+    close(&linear_cross_entropy_with(&x, &head, Some(&bias), &class, CrossEntropyOptions::default())?, &[LN_2]);
+    close(Weights::from(half).tensor(), &[0.5]);
     Ok(())
 }
 
-fn accumulator() -> Result<()> {
+fn gradients() -> Result<()> {
+    let (x, y) = (variable(vector(&[1.0])), vector(&[3.0]));
+    let [sum, product] = recompute([&x, &y], |[x, y]| Ok([add(x, y)?, mul(x, y)?]))?;
+    close(backward(&add(&sum, &product)?)?.get(&x).unwrap(), &[4.0]);
+
+    static RAN_AGAIN: AtomicBool = AtomicBool::new(false);
+    let square = recompute([&x], |[x]| {
+        RAN_AGAIN.store(is_recomputing(), Ordering::Relaxed);
+        mul(x, x)
+    })?;
+    backward(&square)?;
+    assert!(RAN_AGAIN.load(Ordering::Relaxed) && !is_recomputing());
+
+    // `Accumulator::backward` and `backward_step` leave the graph whole.
     let layer = line();
-    let mut sgd = SGD::new(layer.trainable_variables(), 1.0)?;
-    let mut gradients = Accumulator::new(&layer);
+    let (loss, mut gradients) = (output(&layer)?, Accumulator::new(&layer).allow_missing(true));
     assert_eq!(gradients.missing(), ["weight", "bias"]);
-    assert!(gradients.step(&mut sgd).is_err());
-    gradients.clone().allow_missing(true).step(&mut sgd)?;
-    shareable(&gradients);
-
-    gradients.backward(&output(&layer, [1.0, 2.0])?)?;
-    gradients.add(&output(&layer, [2.0, 4.0])?.backward()?)?;
-    close(gradients.get("weight").unwrap(), &[3.0, 6.0]);
-    close(gradients.get("bias").unwrap(), &[2.0]);
-    near(gradients.norm()?, 7.0, 1e-10);
-    gradients.step(&mut sgd)?;
-    close(layer.weight(), &[-2.0, -4.0]);
-
-    near(gradients.clip_norm(3.5)?, 7.0, 1e-10);
-    near(gradients.norm()?, 3.5, 1e-5);
-    gradients.zero_grad();
-    assert!(gradients.get("weight").is_none());
+    gradients.backward(&loss)?;
+    gradients.backward(&loss)?;
+    close(&vector(&[gradients.norm()?]), &[6.0]);
+    let mut optimiser = AnyOptimizer::new(layer.trainable_variables(), OptimizerConfig::new(SGDOptions::default()))?;
+    optimiser.set_learning_rate(1.0);
+    optimiser.backward_step(&loss)?;
+    optimiser.backward_step(&loss)?;
+    close(layer.weight(), &[-3.0, 6.0]);
     Ok(())
 }
 
-fn adamw(folder: &Folder) -> Result<()> {
-    let (layer, path) = (line(), folder.join("adamw.safetensors"));
-    // The paths here prove that the re-exports are candle-nn's own.
-    let params: candle_nn::ParamsAdamW = ParamsAdamW { lr: 0.5, beta1: 0.5, beta2: 0.5, eps: 0.0, weight_decay: 1.0 };
-    let mut optimiser = <AdamW as candle_nn::Optimizer>::new(layer.trainable_variables(), params.clone())?;
-    shareable(&optimiser);
-
-    // The decay halves the weights, and a first step is the learning rate against the gradient's sign.
-    Optimizer::step(&mut optimiser, &output(&layer, [3.0, -3.0])?.backward()?)?;
-    close(layer.weight(), &[0.0, 1.5]);
+fn optimisers(folder: &Path) -> Result<()> {
+    let (layer, path, sgd) = (line(), folder.join("optimiser.safetensors"), |lr| SGDOptions::default().lr(lr));
+    let config = OptimizerConfig::new(sgd(0.5)).group(["bias"], sgd(0.25));
+    let ParamGroup { params, algorithm, .. } = &config.groups[0];
+    assert!(*params == ["bias"] && *algorithm == sgd(0.25).into());
+    assert!(config.algorithm == Algorithm::SGD(sgd(0.5)) && config.decay_biases_and_norms);
+    let mut optimiser = config.rebuild(&layer, &config.build(&layer)?)?;
     optimiser.save(&layer, &path)?;
+    optimiser.load(&layer, &path)?;
+    optimiser.load_unpaired(&layer, &path)?;
+    assert_eq!((optimiser.config(), optimiser.learning_rates()), (&config, &[0.5, 0.25][..]));
 
-    let mut resumed = AdamW::new_lr(layer.trainable_variables(), 0.25)?;
-    assert_eq!((resumed.learning_rate(), resumed.params().beta1), (0.25, 0.9));
-    resumed.load(&layer, path)?;
-    assert_eq!((resumed.learning_rate(), resumed.params().beta1), (0.5, 0.5));
-    resumed.set_params(ParamsAdamW { weight_decay: 0.0, ..params });
-    resumed.set_learning_rate(3.0);
-    // After g and then −g, the unbiased moments are −g/3 and g².
-    resumed.backward_step(&output(&layer, [-3.0, 3.0])?)?;
-    close(layer.weight(), &[1.0, 0.5]);
+    let mut adamw = AdamW::new(layer.trainable_variables(), candle_nn::ParamsAdamW::default())?;
+    adamw.set_params(ParamsAdamW { lr: 0.5, ..Default::default() });
+    adamw.backward_step(&output(&layer)?)?;
+    adamw.save(&layer, &path)?;
+    layer.save(folder.join("model.safetensors"))?;
+
+    let mut restored = line();
+    let mut adamw = AdamW::new_lr(restored.trainable_variables(), 1.0)?;
+    restored.load(folder.join("model.safetensors"))?;
+    adamw.load(&restored, &path)?;
+    assert_eq!(adamw.params().lr, 0.5);
+    adamw.load_unpaired(&restored, path)
+}
+
+fn schedules() -> Result<()> {
+    assert_eq!(Schedule::new(StepLROptions::new(2))?.curve(), &Curve::StepLR(StepLROptions::new(2)));
+    assert_eq!(Schedule::new(MultiStepLROptions::new([1, 3]).gamma(0.5))?.learning_rate(1.0, 3), 0.25);
+    assert_eq!(Schedule::new(CosineAnnealingWarmRestartsOptions::new(2))?.learning_rate(1.0, 2), 1.0);
+    assert_eq!(Schedule::new(ExponentialLROptions::new(0.5))?.min_factor(0.25)?.learning_rate(1.0, 9), 0.25);
+    let mut plateau = Schedule::new(ReduceLROnPlateauOptions::default().factor(0.5).patience(0))?;
+    plateau.observe(1.0);
+    plateau.observe(1.0);
+    assert_eq!((plateau.learning_rate(1.0, 0), plateau.restarted().learning_rate(1.0, 0)), (0.5, 1.0));
     Ok(())
 }
 
-/// No backward pass may use up what the forward pass saved. Gradients are linear in the loss, which gives the answers.
-fn accumulating_again() -> Result<()> {
-    let mut generator = Generator::new(0);
-    let mut linear = |inputs, outputs| LinearOptions::new(inputs, outputs).build(DType::F64, CPU, &mut generator);
-    let mut model = Sequential::new()
-        .with(linear(2, 16)?)
-        .with(SiLU::default())
-        .with(Dropout::default().with_seed(0))
-        .with(linear(16, 8)?)
-        .with(GELU::default())
-        .with(LayerNormOptions::new(vec![8]).build(DType::F64, CPU)?)
-        .with(SwiGLU::default())
-        .with(RMSNormOptions::new(vec![4]).build(DType::F64, CPU)?)
-        .with(PReLU::default())
-        .with(linear(4, 3)?)
-        .with(LogSoftmax::default());
-    model.to_dtype(DType::F64)?;
+fn runs(folder: &Path) -> Result<()> {
+    let (mut layer, path) = (line(), folder.join("run"));
+    let optimiser = OptimizerConfig::new(SGDOptions::default()).build(&layer)?;
+    let mut run = Run::new(optimiser, Schedule::default(), Generator::new(7));
+    run.scaler = GradScaler::new(GradScalerOptions::default().init_scale(4.0))?;
+    run.metadata.insert("epoch".into(), "3".into());
+    assert_eq!(run.save(&layer, &path)?, None, "no earlier run was moved aside");
 
-    let (x, classes) = (matrix([[1.0, -2.0], [0.5, 3.0]]), Tensor::new(&[2u32, 0], CPU)?);
-    // Each graph comes from a copy of its own, which draws the same mask.
-    let gradients_of = |choose: &dyn Fn(Tensor, Tensor) -> Result<Vec<Tensor>>| -> Result<Tensor> {
-        let model = model.deep_clone()?;
-        let (trunk, mut sums) = (model.forward(&x)?, Accumulator::new(&model));
-        let binary = binary_cross_entropy_with_logits(&trunk, &trunk.ones_like()?)?;
-        choose(cross_entropy(&trunk, &classes)?, binary)?.iter().try_for_each(|loss| sums.backward(loss))?;
-        let flat = |(name, _): (String, Tensor)| values(sums.get(&name).unwrap());
-        Ok(vector(&Vec::from_iter(model.named_parameters().into_iter().flat_map(flat))))
-    };
-    let (first, second) = (gradients_of(&|a, _| Ok(vec![a]))?, gradients_of(&|_, b| Ok(vec![b]))?);
-    assert!(values(&first)[..32].iter().any(|gradient| gradient.abs() > 1e-3), "the first layer must get a gradient");
-    close(&gradients_of(&|a, _| Ok(vec![a.clone(), a]))?, &values(&(&first * 2.0)?));
-    close(&gradients_of(&|_, b| Ok(vec![b.clone(), b]))?, &values(&(&second * 2.0)?));
-    close(&gradients_of(&|a, b| Ok(vec![a, b]))?, &values(&(first + second)?));
+    let Run { schedule, scaler, mut generator, metadata, .. } = Run::resume(&mut layer, path)?;
+    assert!(schedule == Schedule::default() && metadata["epoch"] == "3");
+    assert_eq!((scaler.options().init_scale, scaler.current_scale()), (4.0, 4.0));
+    assert_eq!(generator.permutation(8), Generator::new(7).permutation(8));
     Ok(())
 }
 
-/// With no memory and no eps, a step is the learning rate against the gradient's sign. No sign changes on the way.
-fn stepping_again() -> Result<()> {
-    let (first, last) = (line(), Linear::new(variable(matrix([[4.0]])), None));
-    let model = Sequential::new().with(first.clone()).with(ReLU::default()).with(last.clone());
-    let params = ParamsAdamW { lr: 0.25, beta1: 0.0, beta2: 0.0, eps: 0.0, weight_decay: 0.0 };
-    let mut optimiser = AdamW::new(model.trainable_variables(), params)?;
-    let x = matrix([[1.0, -1.0]]);
+pub fn as_one_rank(world: &World) -> Result<()> {
+    assert_eq!((world.rank(), world.size(), world.share(5)), (0, 1, 0..5));
+    let sampler = Sampler::new(5, 2, 0)?.shuffle(false).drop_last(true);
+    assert_eq!((sampler.batches_per_epoch(), sampler.epoch(0, world).last()), (2, Some(vec![2u32, 3])));
 
-    let loss = model.forward(&x)?.sum_all()?;
-    optimiser.backward_step(&loss)?;
-    optimiser.backward_step(&loss)?;
-    close(first.weight(), &[0.5, 2.5]);
-    close(last.weight(), &[3.5]);
-
-    // Both of these losses fall as the trunk's output grows, so the weights go back.
-    let trunk = model.forward(&x)?;
-    let (negated, inverted) = (trunk.neg()?.sum_all()?, trunk.recip()?.sum_all()?);
-    optimiser.backward_step(&negated)?;
-    optimiser.backward_step(&inverted)?;
-    close(first.weight(), &[1.0, 2.0]);
-    close(last.weight(), &[4.0]);
+    let mut layer = line();
+    let mut replica = Replica::new(world, &mut layer)?.bucket_bytes(1024).broadcast_buffers(false);
+    let mut gradients = Accumulator::new(&layer);
+    gradients.backward(&output(&layer)?)?;
+    replica.average(LocalLoss::SumOf(4.0), &mut gradients)?;
+    close(gradients.get("weight").unwrap(), &[0.5, -0.5]);
     Ok(())
 }
