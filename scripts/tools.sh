@@ -47,3 +47,10 @@ use_mpi() {
     debian_packages libopenmpi-dev openmpi-bin libclang-dev
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
 }
+
+# executables CARGO_ARGUMENT...: runs cargo, and prints the path of each program that it builds.
+executables() {
+    cargo "$@" --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
+
+# run_tests COMMAND...: runs a test program, or cargo, with the filters in FILTERS. Each must match a test that passes.

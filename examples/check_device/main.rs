@@ -1,22 +1,25 @@
-//! Checks a GPU in three stages, each of which goes on past a failure, and ends with a report to paste into a bug.
+//! Checks a GPU in four stages, each of which goes on past a failure, and ends with a report to paste into a bug.
 
-#[path = "../../tests/common/mod.rs"]
-mod checks;
 #[path = "../common/mod.rs"]
 mod common;
+mod part;
 mod report;
+#[path = "../../tests/common/mod.rs"]
+mod shared;
 mod timing;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device};
-use checks::bounds::Check;
-use checks::roster::all_checks;
-use checks::table::{Op, all_ops};
+use candle_layers::testing::compile_kernels;
 use clap::{Parser, ValueEnum};
+use part::Part;
 use report::Findings;
+use shared::bounds::Check;
+use shared::checks::{kernel_checks, model_checks};
+use shared::table::all_ops;
 
 const DEFAULT_DEVICE: &str = if cfg!(feature = "cuda") {
     "cuda"
@@ -30,8 +33,10 @@ const DEFAULT_DEVICE: &str = if cfg!(feature = "cuda") {
 enum Stage {
     /// Compile every kernel, and run nothing on the GPU
     Compile,
-    /// Compare each op, forward and backward, and whole training steps with the CPU
+    /// Compare each op, forward and backward, with the CPU
     Compare,
+    /// Compare the loss and gradients of an MLP, a convolutional net and a small Llama, and training steps, with the CPU
+    Models,
     /// Time them, beside candle-nn and a plain copy
     Time,
 }
@@ -45,7 +50,7 @@ struct Args {
     #[arg(long, default_value = DEFAULT_DEVICE, value_parser = common::parse_device)]
     device: Device,
     /// The stages to run, with commas between them
-    #[arg(long, value_delimiter = ',', default_value = "compile,compare,time")]
+    #[arg(long, value_delimiter = ',', default_value = "compile,compare,models,time")]
     stage: Vec<Stage>,
     /// The size of the timed tensor, in MiB
     #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..=8192))]
@@ -53,6 +58,15 @@ struct Args {
     /// Write the times to this JSON file, from which tests/pytorch/time_twins.py times PyTorch
     #[arg(long)]
     times: Option<PathBuf>,
+    /// Time nothing that multiplies matrices
+    #[arg(long)]
+    without_products: bool,
+    /// Take one of several equal parts of the checks, such as 3/16, so that processes can share them
+    #[arg(long, default_value = "1/1")]
+    part: Part,
+    /// Print each check that passes too
+    #[arg(long)]
+    verbose: bool,
 }
 
 impl Args {
@@ -61,18 +75,19 @@ impl Args {
     }
 
     fn dtypes(&self) -> impl Iterator<Item = DType> {
-        checks::FLOATS.into_iter().filter(|&dtype| checks::computes_in(&self.device, dtype))
+        shared::FLOATS.into_iter().filter(|&dtype| shared::computes_in(&self.device, dtype))
     }
 
-    fn checks<'a>(&self, ops: &'a [Op]) -> Vec<Check<'a>> {
-        let all = self.dtypes().flat_map(|dtype| all_checks(ops, dtype, self.device.is_metal()));
-        all.filter(|check| self.wants(&check.name)).collect()
+    /// Those of `checks_in` each dtype that are wanted.
+    fn checks<'a>(&self, checks_in: impl Fn(DType, bool) -> Vec<Check<'a>>) -> Vec<Check<'a>> {
+        let all = self.dtypes().flat_map(|dtype| checks_in(dtype, self.device.is_metal()));
+        self.part.of(all.filter(|check| self.wants(&check.name)).collect())
     }
 }
 
-fn compile(checks: &[Check], device: &Device) -> Findings {
+fn compile(checks: &[&Check], device: &Device) -> Findings {
     let mut findings = Findings::begin("compile");
-    let outcomes = candle_layers::testing::compile_kernels(device, || {
+    let outcomes = compile_kernels(device, || {
         for check in checks {
             findings.attempt(&check.name, || check.run(&Device::Cpu));
         }
@@ -86,47 +101,55 @@ fn compile(checks: &[Check], device: &Device) -> Findings {
     })
 }
 
-fn compare(checks: &[Check], device: &Device) -> Findings {
-    let mut findings = Findings::begin("compare");
-    let shares = checks.iter().filter_map(|check| findings.attempt(&check.name, || check.compare(&check.run(device)?)));
-    let shares: Vec<f64> = shares.collect();
+fn compare(stage: &'static str, checks: &[Check], args: &Args) -> Findings {
+    let mut findings = Findings::begin(stage);
+    if !args.stage.contains(&Stage::Compile) {
+        // Launches would compile them one by one. A kernel that fails here fails again at its check.
+        compile_kernels(&args.device, || checks.iter().for_each(|check| drop(check.run(&Device::Cpu))));
+    }
+    let mut shares = Vec::new();
+    for check in checks {
+        let Some(share) = findings.attempt(&check.name, || check.compare(&check.run(&args.device)?)) else { continue };
+        if args.verbose {
+            println!("ok {:3.0}% of its bound: {}", 100.0 * share, check.name);
+        }
+        shares.push(share);
+    }
     findings.end(format!(
         "{} of {} checks agree with the CPU; their sums take at most {:.0}% of a bound",
         shares.len(),
         checks.len(),
-        100.0 * checks::largest(&shares)
+        100.0 * shared::largest(&shares)
     ))
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
+    let runs = |stage| args.stage.contains(&stage);
     let ops = all_ops();
-    let checks = args.checks(&ops);
-    let is_timed = args.stage.contains(&Stage::Time);
-    let names_a_timed_step = is_timed && timing::networks().iter().any(|(name, ..)| args.wants(name));
-    ensure!(
-        !checks.is_empty() || names_a_timed_step,
-        "no name contains that; try `silu`, `layer_norm`, `adamw` or `step`"
-    );
-    ensure!(is_timed || args.times.is_none(), "`--times` needs the stage `time`");
+    let of_kernels = args.checks(|dtype, flushes| kernel_checks(&ops, dtype, flushes));
+    let of_models = args.checks(model_checks);
+    let all = Vec::from_iter(of_kernels.iter().chain(&of_models));
+    let has_work = |stage: &Stage| match stage {
+        Stage::Compile => !all.is_empty(),
+        Stage::Compare => !of_kernels.is_empty(),
+        Stage::Models => !of_models.is_empty(),
+        Stage::Time => timing::has_work(&args, &ops),
+    };
+    let stages =
+        Vec::from_iter(Stage::value_variants().iter().copied().filter(|stage| runs(*stage) && has_work(stage)));
+    ensure!(!stages.is_empty(), "these stages have no such name; try `silu`, `layer_norm`, `llama` or `step`");
+    ensure!(runs(Stage::Time) || args.times.is_none(), "`--times` needs the stage `time`");
     // Before the work, so that a wrong path doesn't waste it.
-    let create = |path: &PathBuf| std::fs::File::create(path).with_context(|| path.display().to_string());
-    let times_file = args.times.as_ref().map(create).transpose()?;
+    let mut times = timing::Records::new(args.times.clone())?;
 
-    let mut stages = Vec::new();
-    let mut times = Vec::new();
-    if args.stage.contains(&Stage::Compile) {
-        stages.push(compile(&checks, &args.device));
-    }
-    if args.stage.contains(&Stage::Compare) {
-        stages.push(compare(&checks, &args.device));
-    }
-    if is_timed {
-        stages.push(timing::run(&args, &ops, &mut times));
-    }
-    report::print(&args.device, &stages);
-    if let Some(file) = times_file {
-        serde_json::to_writer(file, &times)?;
-    }
-    Ok(if stages.iter().all(Findings::passed) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let run = |stage| match stage {
+        Stage::Compile => compile(&all, &args.device),
+        Stage::Compare => compare("compare", &of_kernels, &args),
+        Stage::Models => compare("models", &of_models, &args),
+        Stage::Time => timing::run(&args, &ops, &mut times),
+    };
+    let findings = Vec::from_iter(stages.into_iter().map(run));
+    report::print(&args.device, &findings);
+    Ok(if findings.iter().all(Findings::passed) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

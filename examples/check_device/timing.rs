@@ -1,18 +1,20 @@
-//! The third stage: times each op and whole training steps.
+//! The last stage: times each op and whole training steps.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_layers::defer_checks;
 use candle_layers::optim::ParamsAdamW;
+use candle_layers::testing::{compile_kernels, counting, isolate_backward};
 use serde_json::{Value, json};
 
 use crate::Args;
-use crate::checks::step::{Trainer, layer_norm_and_gelu, network};
-use crate::checks::table::{Input, Op};
-use crate::checks::{place, random};
 use crate::report::Findings;
+use crate::shared::step::{Trainer, layer_norm_and_gelu, network};
+use crate::shared::table::{Input, Op};
+use crate::shared::{Layout, Trial, place, random};
 
 const COLUMNS: usize = 1024;
 const ROWS_IN_A_PLANE: usize = 64;
@@ -21,7 +23,7 @@ const MAX_NORM: f64 = 1.0;
 const LEARNING_RATE: f64 = 1e-6;
 
 /// Each timed step's name, batch and model.
-pub fn networks() -> [(&'static str, usize, Value); 3] {
+fn networks() -> [(&'static str, usize, Value); 3] {
     let encoder = |width| {
         let layer = json!({"type": "transformer_encoder_layer", "d_model": width, "nhead": 4, "dim_feedforward": 4 * width, "dropout": 0});
         vec![layer]
@@ -37,11 +39,60 @@ pub fn networks() -> [(&'static str, usize, Value); 3] {
     ]
 }
 
-/// Adds a record of each measurement to `times`.
-pub fn run(args: &Args, ops: &[Op], times: &mut Vec<Value>) -> Findings {
+/// The measurements so far. Their file is whole after each, in case the run is stopped.
+pub struct Records {
+    path: Option<PathBuf>,
+    records: Vec<Value>,
+}
+
+impl Records {
+    pub fn new(path: Option<PathBuf>) -> Result<Self> {
+        let records = Self { path, records: Vec::new() };
+        records.write()?;
+        Ok(records)
+    }
+
+    fn push(&mut self, record: Value) -> Result<()> {
+        self.records.push(record);
+        self.write()
+    }
+
+    fn write(&self) -> Result<()> {
+        let Some(path) = &self.path else { return Ok(()) };
+        std::fs::write(path, serde_json::to_vec(&self.records)?).with_context(|| path.display().to_string())
+    }
+}
+
+fn wanted_ops<'a>(args: &Args, ops: &'a [Op]) -> Vec<&'a Op> {
+    let multiplies =
+        |op: &Op| op.name == "attention" || op.inputs.contains(&Input::Square) || op.inputs.contains(&Input::Kernel);
+    ops.iter().filter(|op| args.wants(op.name) && !(args.without_products && multiplies(op))).collect()
+}
+
+fn wanted_networks(args: &Args) -> Vec<(&'static str, usize, Value)> {
+    networks().into_iter().filter(|(name, ..)| args.wants(name) && !args.without_products).collect()
+}
+
+pub fn has_work(args: &Args, ops: &[Op]) -> bool {
+    !wanted_ops(args, ops).is_empty() || !wanted_networks(args).is_empty()
+}
+
+/// Adds a record of each measurement to `times`. The steps come first, as they say the most.
+pub fn run(args: &Args, ops: &[Op], times: &mut Records) -> Findings {
     let mut findings = Findings::begin("time");
     let mut summary = Vec::new();
-    let ops = Vec::from_iter(ops.iter().filter(|op| args.wants(op.name)));
+    for (name, batch, config) in wanted_networks(args) {
+        let line = findings.attempt(name, || time_step(name, batch, &config, &args.device, times));
+        summary.extend(line.inspect(|line| println!("{line}")));
+    }
+
+    let ops = wanted_ops(args, ops);
+    // Small tensors take the same kernels. A failure shows again when its op is timed.
+    compile_kernels(&args.device, || {
+        for (dtype, op) in args.dtypes().flat_map(|dtype| ops.iter().map(move |op| (dtype, op))) {
+            drop(Trial::new([2, ROWS_IN_A_PLANE, 64], dtype, Layout::Contiguous).run(op, &Device::Cpu));
+        }
+    });
     for dtype in args.dtypes().filter(|_| !ops.is_empty()) {
         let Some(bench) = findings.attempt(&format!("a copy in {dtype:?}"), || Bench::new(args, dtype)) else {
             continue;
@@ -57,10 +108,6 @@ pub fn run(args: &Args, ops: &[Op], times: &mut Vec<Value>) -> Findings {
                 bench.copy_rate / 1e9
             ));
         }
-    }
-
-    for (name, batch, config) in networks().iter().filter(|(name, ..)| args.wants(name)) {
-        summary.extend(findings.attempt(name, || time_step(name, *batch, config, &args.device, times)));
     }
     println!();
     findings.end(summary.join("\n  "))
@@ -112,7 +159,7 @@ impl Bench {
     }
 
     /// Prints the op's row, and gives its forward bandwidth in percent of the copy's.
-    fn time(&self, op: &Op, times: &mut Vec<Value>) -> Result<f64> {
+    fn time(&self, op: &Op, times: &mut Records) -> Result<f64> {
         let device = self.large[0].device();
         let dtype = self.large[0].dtype();
         let input = |(index, input): (usize, &Input)| match input {
@@ -128,7 +175,7 @@ impl Bench {
 
         let variables: Vec<Tensor> =
             inputs.iter().map(|input| Ok(Var::from_tensor(input)?.into_inner())).collect::<Result<_>>()?;
-        let (output, backward) = candle_layers::testing::isolate_backward(|| (op.run)(&variables))?;
+        let (output, backward) = isolate_backward(|| (op.run)(&variables))?;
         let grad = output.ones_like()?;
         let backward = seconds(device, || backward(&grad))?;
 
@@ -142,7 +189,7 @@ impl Bench {
             op.name
         );
         let shapes = Vec::from_iter(inputs.iter().map(Tensor::dims));
-        times.push(json!({"name": op.name, "dtype": dtype.as_str(), "shapes": shapes, "forward": forward, "backward": backward}));
+        times.push(json!({"name": op.name, "dtype": dtype.as_str(), "shapes": shapes, "forward": forward, "backward": backward}))?;
         Ok(share)
     }
 }
@@ -164,7 +211,7 @@ fn stock(name: &str, x: &[Tensor]) -> Option<candle_core::Result<Tensor>> {
 }
 
 /// A line about one step in f32: the forward pass, cross-entropy, the backward pass, clipping and AdamW.
-fn time_step(name: &str, batch: usize, config: &Value, device: &Device, times: &mut Vec<Value>) -> Result<String> {
+fn time_step(name: &str, batch: usize, config: &Value, device: &Device, times: &mut Records) -> Result<String> {
     let params = ParamsAdamW { lr: LEARNING_RATE, ..ParamsAdamW::default() };
     let mut trainer = Trainer::new(config, params, device, DType::F32, 0)?;
     let features = config["layers"][0]["in_features"].as_u64().unwrap_or_default() as usize;
@@ -172,7 +219,7 @@ fn time_step(name: &str, batch: usize, config: &Value, device: &Device, times: &
     let targets = Tensor::from_iter((0..batch).map(|row| (row % 10) as u32), device)?;
 
     let mut step = || trainer.step(&x, &targets, MAX_NORM);
-    let (time, counts) = defer_checks(|| Ok((seconds(device, &mut step)?, candle_layers::testing::counting(step).1)))?;
-    times.push(json!({"name": name, "config": config, "shape": x.dims(), "lr": LEARNING_RATE, "max_norm": MAX_NORM, "step": time}));
+    let (time, counts) = defer_checks(|| Ok((seconds(device, &mut step)?, counting(step).1)))?;
+    times.push(json!({"name": name, "config": config, "shape": x.dims(), "lr": LEARNING_RATE, "max_norm": MAX_NORM, "step": time}))?;
     Ok(format!("{name}: {:.3} ms, {} launches, {} readbacks", time * 1e3, counts.launches, counts.readbacks))
 }

@@ -48,7 +48,7 @@ impl Setting for Activation {
     fn read(json: Json) -> Checked<Self> {
         let (name, fields) = split_type(json)?;
         let known = Self::TYPES.iter().copied().chain(ALIASES.iter().map(|(alias, ..)| *alias));
-        Self::named(&name, fields).unwrap_or_else(|| Err(unknown_name("activation", &name, known)))
+        Self::named(&name, fields).unwrap_or_else(|| Err(unknown_name("activation", &name, &Vec::from_iter(known))))
     }
 
     fn write(&self) -> Json {

@@ -11,8 +11,22 @@ use super::dropping::drop_without_recursion;
 use super::gradient::{Gradient, Terms};
 use crate::tensor::lock;
 
-/// From the gradient of each output that has one to the terms of the inputs' gradients.
-pub type Backward = dyn Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync;
+/// An op's backward closure: from the gradients of its outputs to the terms of its inputs' gradients.
+#[derive(Clone)]
+pub enum Backward {
+    OneOutput(Arc<dyn Fn(Gradient) -> Result<Terms> + Send + Sync>),
+    /// It gets `None` for each output that no gradient reached.
+    ManyOutputs(Arc<dyn Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync>),
+}
+
+impl Backward {
+    pub fn run(&self, mut gradients: Vec<Option<Gradient>>) -> Result<Terms> {
+        match self {
+            Self::OneOutput(backward) => gradients.pop().flatten().map_or(Ok(Vec::new()), &**backward),
+            Self::ManyOutputs(backward) => backward(gradients),
+        }
+    }
+}
 
 /// Nodes are numbered as they are made, so each comes after its ancestors.
 pub type Serial = u64;
@@ -37,7 +51,7 @@ pub struct Node {
     /// The one that turns to the next longest input wherever two meet, as a running sum does.
     side_chain: Chain,
     /// It owns the saved tensors. `None` once a pass has freed it.
-    backward: Mutex<Option<Arc<Backward>>>,
+    backward: Mutex<Option<Backward>>,
 }
 
 /// A node, and the one-element tensor that represents it in candle's graph.
@@ -77,18 +91,19 @@ impl Edge {
 }
 
 impl Node {
-    pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Arc<Backward>) -> Self {
-        let mut parents = Vec::from_iter(inputs.iter().filter_map(Edge::producer));
-        parents.sort_by_key(|parent| Reverse(parent.node.main_chain.length));
-        let longest = parents.first().copied();
-        let next_longest = parents.get(1).copied().or(longest);
+    pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Backward) -> Self {
+        // With their places, since two inputs may come from one node. The first of equally long ones wins.
+        let parents = inputs.iter().filter_map(Edge::producer).enumerate();
+        let shortness = |(_, parent): &(usize, &Producer)| Reverse(parent.node.main_chain.length);
+        let (place, longest) = parents.clone().min_by_key(shortness).unzip();
+        let (_, next_longest) = parents.filter(|&(other, _)| Some(other) != place).min_by_key(shortness).unzip();
         Self {
             name,
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             output_count,
             depends_on_candle_op: inputs.iter().any(Edge::depends_on_candle_op),
             main_chain: Chain::after(longest, |node| &node.main_chain),
-            side_chain: Chain::after(next_longest, |node| &node.side_chain),
+            side_chain: Chain::after(next_longest.or(longest), |node| &node.side_chain),
             backward: Mutex::new(Some(backward)),
             inputs,
         }
@@ -112,7 +127,7 @@ impl Node {
                 self.name
             )
         };
-        backward(gradients)
+        backward.run(gradients)
     }
 }
 

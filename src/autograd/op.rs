@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{Result, Tensor, bail};
 
 use super::gradient::{Gradient, Term, Terms};
-use super::node::{Edge, Node, Producer};
+use super::node::{Backward, Edge, Node, Producer};
 use super::outputs::{edge_of, output, register_view, takes_views};
 use super::proxy::producer;
 use super::scope::{creates_graph, requires_grad};
@@ -63,7 +63,12 @@ impl Op {
         if !self.needs_any_grad() {
             return Ok(values.into_tensor());
         }
-        output(&self.into_producer(1, of_one_output(backward))?, 0, values)
+        self.record_one(values, Backward::OneOutput(Arc::new(backward)))
+    }
+
+    /// The part of [`record`](Self::record) that is not compiled again for each op.
+    fn record_one(self, values: Fresh, backward: Backward) -> Result<Tensor> {
+        output(&self.into_producer(1, backward)?, 0, values)
     }
 
     /// [`record`](Self::record), for a backward closure that reads the output too.
@@ -88,7 +93,7 @@ impl Op {
         if !self.needs_any_grad() {
             return Ok(values.into_iter().map(Fresh::into_tensor).collect());
         }
-        let producer = self.into_producer(values.len(), backward)?;
+        let producer = self.into_producer(values.len(), Backward::ManyOutputs(Arc::new(backward)))?;
         values.into_iter().enumerate().map(|(index, values)| output(&producer, index, values)).collect()
     }
 
@@ -110,7 +115,7 @@ impl Op {
         if !self.needs_any_grad() || !takes_views(source) {
             return self.record(cast(&view, view.dtype())?, backward);
         }
-        register_view(source, &view, self.into_producer(1, of_one_output(backward))?);
+        register_view(source, &view, self.into_producer(1, Backward::OneOutput(Arc::new(backward)))?);
         Ok(view)
     }
 
@@ -120,29 +125,18 @@ impl Op {
         self.twice_differentiable().record(values, move |_| bail!("{name}: {order} derivatives are not supported"))
     }
 
-    fn into_producer(
-        self,
-        output_count: usize,
-        backward: impl Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync + 'static,
-    ) -> Result<Producer> {
+    fn into_producer(self, output_count: usize, backward: Backward) -> Result<Producer> {
         let Self { name, inputs, sources, records_its_backward } = self;
         if records_its_backward || sources.is_empty() {
-            return producer(Node::new(name, inputs, output_count, Arc::new(backward)));
+            return producer(Node::new(name, inputs, output_count, backward));
         }
         let guarded = move |gradients: Vec<Option<Gradient>>| {
             let incoming: Vec<Tensor> = gradients.iter().flatten().map(|gradient| Tensor::clone(gradient)).collect();
             let sources: Vec<&Tensor> = sources.iter().chain(&incoming).collect();
             let guard = |term: Option<Term>| term.map(|term| refusing_derivative(name, &sources, term)).transpose();
-            backward(gradients)?.into_iter().map(guard).collect()
+            backward.run(gradients)?.into_iter().map(guard).collect()
         };
-        producer(Node::new(name, inputs, output_count, Arc::new(guarded)))
-    }
-}
-
-fn of_one_output(backward: impl Fn(Gradient) -> Result<Terms>) -> impl Fn(Vec<Option<Gradient>>) -> Result<Terms> {
-    move |mut gradients| match gradients.pop().flatten() {
-        Some(gradient) => backward(gradient),
-        None => Ok(Vec::new()),
+        producer(Node::new(name, inputs, output_count, Backward::ManyOutputs(Arc::new(guarded))))
     }
 }
 

@@ -195,8 +195,7 @@ macro_rules! choice {
             fn read(json: $crate::config::Json) -> $crate::config::Checked<Self> {
                 let typed = if let $crate::config::Json::Text(text) = json { text } else { json.brief() };
                 let found = Self::NAMES.iter().find(|(name, _)| $crate::config::same_name(&typed, name));
-                let names = Self::NAMES.iter().map(|(name, _)| *name);
-                found.map(|(_, value)| *value).ok_or_else(|| $crate::config::unknown_name($kind, &typed, names))
+                                found.map(|(_, value)| *value).ok_or_else(|| $crate::config::unknown_name($kind, &typed, &[$($text),+]))
             }
 
             fn write(&self) -> $crate::config::Json {

@@ -211,8 +211,8 @@ pub(crate) fn same_name(typed: &str, name: &str) -> bool {
     letters(bare).eq(letters(name))
 }
 
-pub(crate) fn unknown_name<'a>(kind: &str, typed: &str, known: impl IntoIterator<Item = &'a str>) -> Invalid {
+pub(crate) fn unknown_name(kind: &str, typed: &str, known: &[&str]) -> Invalid {
     let quoted = Json::Text(typed.into()).brief();
-    let known = Vec::from_iter(known).join(", ");
+    let known = known.join(", ");
     Invalid::new(format!("unknown {kind} {quoted}; expected one of {known}"))
 }

@@ -62,7 +62,7 @@ macro_rules! tagged {
                 $(if $crate::config::same_name(&name, $type) {
                     return $options::read(fields).map(Self::$variant);
                 })+
-                Err($crate::config::unknown_name($kind, &name, [$($type),+]).within("type"))
+                Err($crate::config::unknown_name($kind, &name, &[$($type),+]).within("type"))
             }
 
             fn write(&self) -> $crate::config::Json {

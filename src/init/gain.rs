@@ -103,7 +103,11 @@ impl Setting for Gain {
                 (_, Some(activation)) => Self::Activation(activation?),
                 _ => {
                     let known = Nonlinearity::NAMES.iter().map(|(name, _)| *name);
-                    return Err(unknown_name("nonlinearity", name, known.chain(["or an activation such as silu"])));
+                    return Err(unknown_name(
+                        "nonlinearity",
+                        name,
+                        &Vec::from_iter(known.chain(["or an activation such as silu"])),
+                    ));
                 }
             },
             _ => Self::Value(f64::read(json)?),

@@ -156,7 +156,7 @@ macro_rules! schemes {
                 $(if same_name(&name, $plain_tag) {
                     return Fields::new(fields, &[]).map(|_| Self::$plain);
                 })*
-                Err(unknown_name("initialiser", &name, [$($tag,)* $($plain_tag),*]))
+                Err(unknown_name("initialiser", &name, &[$($tag,)* $($plain_tag),*]))
             }
 
             fn write(&self) -> Json {

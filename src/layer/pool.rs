@@ -143,7 +143,7 @@ fn pool(
     axis_of: impl Fn(usize, usize) -> Fitted<Axis>,
     op: fn(&'static str, &Tensor, Vec<Axis>) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    with_batch(name, x, axes, |batched| {
+    with_batch(name, x, axes, &|batched| {
         let axes = batched.dims()[2..].iter().enumerate().map(|(axis, &input)| axis_of(axis, input));
         op(name, batched, axes.collect::<Fitted<_>>().map_err(|cause| unfit(name, x, cause))?)
     })

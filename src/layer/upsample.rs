@@ -92,7 +92,7 @@ impl UpsampleOptions {
             let axes = if ranks.start() == ranks.end() { (ranks.start() - 2).to_string() } else { "1 to 3".into() };
             return Err(unfit(NAME, x, format_args!("these options need a batch, channels and {axes} spatial sizes")));
         }
-        with_batch(NAME, x, x.rank() - 2, |x| {
+        with_batch(NAME, x, x.rank() - 2, &|x| {
             let axes = x.dims()[2..].iter().enumerate().map(|(axis, &input)| self.axis(axis, input));
             blend(NAME, x, axes.collect::<Fitted<_>>().map_err(|cause| unfit(NAME, x, cause))?)
         })

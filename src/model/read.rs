@@ -33,8 +33,8 @@ fn read_layer(json: Json, totals: &mut Totals, depth: usize) -> Checked<LayerCon
         // Its layers count toward the same limits.
         LayerConfig::Sequential(read_model(fields, totals, depth + 1)?)
     } else {
-        let known = LayerConfig::TYPES.iter().chain(Activation::TYPES).copied();
-        LayerConfig::from_fields(&name, fields).ok_or_else(|| unknown_name("layer", &name, known).within("type"))??
+        let unknown = || unknown_name("layer", &name, &[LayerConfig::TYPES, Activation::TYPES].concat()).within("type");
+        LayerConfig::from_fields(&name, fields).ok_or_else(unknown)??
     };
     totals.add(&layer).map(|()| layer)
 }

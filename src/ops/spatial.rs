@@ -9,7 +9,7 @@ use crate::backend::MAX_EXTENT;
 use crate::tensor::check_float;
 
 /// Runs `op` on `x` with a batch dimension, which an input with `axes` spatial ones may lack.
-pub fn with_batch(name: &str, x: &Tensor, axes: usize, op: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+pub fn with_batch(name: &str, x: &Tensor, axes: usize, op: &dyn Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
     check_float(name, x.dtype())?;
     if !(1..=3).contains(&axes) {
         bail!("{name}: there must be 1, 2 or 3 spatial dimensions, not {axes}")

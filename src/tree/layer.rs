@@ -1,7 +1,7 @@
 //! The [`Layer`] trait.
 //!
 //! Its provided methods are compiled again for every type of layer. So each is one call of a function that takes a
-//! `dyn Layer`, and has no closure or iterator of its own.
+//! `dyn Layer`, and has no closure or iterator of its own. Those functions are `#[inline(never)]` for the same reason.
 
 use std::any::Any;
 use std::path::Path;

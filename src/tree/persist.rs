@@ -24,6 +24,7 @@ struct StreamState {
     counter: usize,
 }
 
+#[inline(never)]
 pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
     save_with(layer, path, options, Vec::new())
 }
@@ -53,6 +54,7 @@ pub fn save_with(
     save_with_records(&walk::tensors(layer, Kind::Saved), path, options, records)
 }
 
+#[inline(never)]
 pub fn load(layer: &mut dyn Layer, path: &Path, options: &LoadOptions) -> Result<LoadReport> {
     load_from(layer, &Source::open(path)?, options)
 }

@@ -5,6 +5,7 @@ use candle_core::Tensor;
 use super::layer::Layer;
 
 /// `Block` for `my_crate::model::Block<f32>`.
+#[inline(never)]
 pub fn short_name(type_name: &str) -> String {
     let path = type_name.split('<').next().unwrap_or(type_name);
     path.rsplit("::").next().unwrap_or(path).to_owned()
@@ -17,6 +18,7 @@ fn is_repeat((name, printout): &(String, String), (next_name, next_printout): &(
 }
 
 /// One line for each layer, with its parameter count if it has any. A run of equal layers is shown once.
+#[inline(never)]
 pub fn tree(layer: &dyn Layer) -> String {
     let mut text = format!("{}({}", layer.name(), layer.own_settings());
     let children = Vec::from_iter(layer.named_children().into_iter().map(|(name, child)| (name, tree(child))));

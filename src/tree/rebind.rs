@@ -90,6 +90,7 @@ fn is_tracked((_, tensor): &Named) -> bool {
     tensor.track_op()
 }
 
+#[inline(never)]
 pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
     check_float("to_dtype", dtype)?;
     rebind(layer, &|tie| {
@@ -101,6 +102,7 @@ pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
     })
 }
 
+#[inline(never)]
 pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
     rebind(layer, &|tie| {
         let (_, base) = tie.base();
@@ -111,6 +113,7 @@ pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
     })
 }
 
+#[inline(never)]
 pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<()> {
     let path = path.trim_end_matches('.');
     let parameters: HashSet<String> = walk::tensors(layer, Kind::Parameter).into_iter().map(|(name, _)| name).collect();

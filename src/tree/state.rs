@@ -6,6 +6,7 @@ use super::layer::Layer;
 use super::walk::{apply, visit_children_mut};
 use crate::random::Generator;
 
+#[inline(never)]
 pub fn set_training(root: &mut dyn Layer, training: bool) {
     // Only a visitor that replaces a tensor can fail.
     let _ = apply(root, "", &mut |_, layer| {
@@ -22,6 +23,7 @@ pub fn set_borrows_statistics(root: &mut dyn Layer, borrows: bool) -> Result<()>
 }
 
 /// Draws in PyTorch's order.
+#[inline(never)]
 pub fn reset(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
     if let Some(stream) = layer.stream_mut() {
         *stream = stream.resumed(generator.stream().position());

@@ -30,6 +30,7 @@ pub fn holds(path: &str, name: &str) -> bool {
     name.strip_prefix(path).is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('.'))
 }
 
+#[inline(never)]
 pub fn children(layer: &dyn Layer) -> Vec<(String, &dyn Layer)> {
     let mut children = Vec::new();
     layer.visit(&mut |name, member| {
@@ -53,11 +54,13 @@ pub fn modules_where(root: &dyn Layer, include: fn(&dyn Layer) -> bool) -> Vec<(
     found
 }
 
+#[inline(never)]
 pub fn modules(root: &dyn Layer) -> Vec<(String, &dyn Layer)> {
     modules_where(root, |_| true)
 }
 
 /// The mode of `layer`, or of the first below it that stores one.
+#[inline(never)]
 pub fn stored_mode_of(layer: &dyn Layer) -> Option<bool> {
     layer.own_mode().or_else(|| modules(layer).into_iter().find_map(|(_, layer)| layer.own_mode()))
 }
@@ -111,14 +114,17 @@ pub fn tensors(root: &dyn Layer, kind: Kind) -> Vec<Named> {
 }
 
 /// A tied tensor appears once.
+#[inline(never)]
 pub fn distinct_tensors(root: &dyn Layer, kind: Kind) -> Vec<Named> {
     ties(&tensors(root, kind)).iter().flat_map(|tie| tie.distinct()).cloned().collect()
 }
 
+#[inline(never)]
 pub fn trainable_variables(root: &dyn Layer) -> Vec<Var> {
     root.parameters().iter().filter(|tensor| tensor.is_variable()).flat_map(Var::from_tensor).collect()
 }
 
+#[inline(never)]
 pub fn parameter_count(root: &dyn Layer) -> usize {
     root.parameters().iter().map(Tensor::elem_count).sum()
 }
@@ -136,6 +142,7 @@ pub fn visit_children_mut(layer: &mut dyn Layer, visitor: LayerVisitor) -> Resul
 }
 
 /// Calls `function` on `layer`, which is at `path`, and on each layer below it, parents first.
+#[inline(never)]
 pub fn apply(layer: &mut dyn Layer, path: &str, function: LayerVisitor) -> Result<()> {
     function(path, layer)?;
     visit_children_mut(layer, &mut |name, child| apply(child, &join(path, name), function))

@@ -6,7 +6,7 @@ use candle_layers::testing::gpu::plan::Dialect;
 use candle_layers::testing::*;
 
 use super::{CPU, compare_with_default, launches, waits};
-use crate::common::roster::all_checks;
+use crate::common::checks::all_checks;
 use crate::common::table::all_ops;
 use crate::common::{FLOATS, LAYOUTS, Layout, assert_refused, largest, random, values, vector};
 use crate::emulator::emulate;

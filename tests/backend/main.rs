@@ -16,7 +16,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_layers::testing::*;
 use candle_nn::Optimizer;
-use common::roster::all_checks;
+use common::checks::all_checks;
 use common::table::all_ops;
 use common::{assert_refused, values};
 

@@ -80,6 +80,13 @@ impl<'a> Check<'a> {
             };
             close.with_context(|| format!("{}, tensor {index}", self.name))?;
         }
+        if std::env::var_os("DUMP").is_some() {
+            let sizes = self.sizes(&expected.tensors)?;
+            let old = bounds.as_ref().map_or(0.0, |b| {
+                b.iter().zip(&sizes).filter(|(_, s)| **s > 1e-20).map(|(b, s)| b / s).fold(0.0, f64::max)
+            }) / epsilon(self.dtype);
+            println!("DUMP\t{:?}\t{old}\t{share}\t{}", self.dtype, self.name);
+        }
         Ok(share)
     }
 

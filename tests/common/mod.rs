@@ -3,9 +3,10 @@
 #![allow(dead_code, reason = "each user takes a part")]
 
 pub mod bounds;
+pub mod checks;
 pub mod maker;
+pub mod models;
 pub mod recipe;
-pub mod roster;
 pub mod step;
 pub mod table;
 pub mod transformers;

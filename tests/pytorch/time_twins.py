@@ -66,6 +66,8 @@ def time_step(record):
 def main():
     path, device, *dtypes = sys.argv[1:]
     torch.set_default_device(device)
+    # Ours are computed in full f32.
+    torch.backends.cudnn.allow_tf32 = False
     print(f"PyTorch {torch.__version__} on {device}\n ours, ms  PyTorch  × PyTorch")
     ratios = defaultdict(list)
     failures = 0

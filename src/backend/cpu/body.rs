@@ -35,7 +35,7 @@ impl Body<f32> {
         if dtype == DType::F32 {
             return Some(Self::plain(loops.in_f32));
         }
-        let run = loops.halves.filter(|_| is_half(dtype))?;
+        let run = loops.halves.filter(|_| is_half(dtype) && instructions.is_simd())?;
         if let Some(tabulated) = loops.tabulated.filter(|tabulated| tabulated.pays_on(instructions)) {
             // SAFETY: `Kernel` tabulates only a formula that has the right inputs.
             let table = unsafe { table_of(loops, tabulated, dtype, instructions) };

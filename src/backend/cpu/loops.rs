@@ -40,11 +40,12 @@ pub type Loop<T> = unsafe fn(&Span<T>);
 pub struct Loops {
     pub in_f32: Loop<f32>,
     pub in_f64: Loop<f64>,
-    /// Takes a span whose operands all point to bf16 values, or all to f16.
+    /// Takes a span whose operands all point to bf16 values, or all to f16. It needs SIMD.
     pub halves: Option<Loop<f32>>,
     /// What a [`Table`] would hold to stand in for `halves`.
     pub tabulated: Option<Tabulated>,
-    /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next.
+    /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next. It
+    /// needs SIMD.
     pub across: Option<Loop<f32>>,
 }
 
@@ -61,7 +62,8 @@ impl Loops {
 
     pub const fn with_halves<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>(mut self) -> Self {
         if !M::RANDOM {
-            self.halves = Some(|span| span.instructions.run(OverHalves(MapLoop::<M, _, I, O, P>(span, PhantomData))));
+            self.halves =
+                Some(|span| span.instructions.run_simd(OverHalves(MapLoop::<M, _, I, O, P>(span, PhantomData))));
         }
         self
     }
@@ -77,7 +79,7 @@ impl Loops {
     }
 
     pub const fn with_across<M: RowMap<I, P>, const I: usize, const P: usize>(mut self) -> Self {
-        self.across = Some(|span| span.instructions.run(AcrossLoop::<M, I, P>(span, PhantomData)));
+        self.across = Some(|span| span.instructions.run_simd(AcrossLoop::<M, I, P>(span, PhantomData)));
         self
     }
 }

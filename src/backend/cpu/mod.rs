@@ -47,10 +47,11 @@ pub use window::run_window;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;
+    let is_simd = simd::InstructionSet::current()?.is_simd();
     match (job.by_rows, job.computes_in_f64()) {
         (false, false) => map::run_in_f32(job, &buffers, loops),
         (false, true) => map::run(job, &buffers, body::Body::plain(loops.in_f64)),
-        (true, false) => match loops.across.filter(|_| job.geometry.columns() <= across::LONGEST_ROW) {
+        (true, false) => match loops.across.filter(|_| is_simd && job.geometry.columns() <= across::LONGEST_ROW) {
             Some(body) => across::run(job, &buffers, body),
             None => rows::run(job, &buffers, loops.in_f32),
         },

@@ -127,7 +127,12 @@ macro_rules! from_math {
     ($($function:ident)*) => {$(
         #[cfg_attr(optimised, inline(always))]
         fn $function(self) -> Self {
-            math::$function(self)
+            // The portable path needs no inlining to get its instructions, and is quicker to build without.
+            #[inline(never)]
+            fn shared<F: F32Lanes>(x: F) -> F {
+                math::$function(x)
+            }
+            if const { S::IS_SCALAR } { shared(self) } else { math::$function(self) }
         }
     )*};
 }

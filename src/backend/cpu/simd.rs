@@ -5,8 +5,6 @@
 
 use std::sync::LazyLock;
 
-use pulp::Simd;
-
 use super::registers::Floats;
 use super::vector::{F32Vector, Vectorised};
 
@@ -85,27 +83,31 @@ impl InstructionSet {
         }
     }
 
+    /// Whether it has vector registers. Without, a loop that only saves conversions or shuffles gains nothing.
+    pub fn is_simd(self) -> bool {
+        !matches!(self, Self::Portable)
+    }
+
+    /// Runs `code` with this set's vectors.
     #[cfg_attr(optimised, inline(always))]
     pub fn run(self, code: impl Vectorised) {
-        struct Call<C>(C);
+        if self.is_simd() { self.run_simd(code) } else { code.run::<Floats<pulp::Scalar>>() }
+    }
 
-        impl<C: Vectorised> pulp::WithSimd for Call<C> {
-            type Output = ();
-
-            #[cfg_attr(optimised, inline(always))]
-            fn with_simd<S: Simd>(self, _: S) {
-                self.0.run::<Floats<S>>();
+    /// [`run`](Self::run), for code that has no portable form. The set must be [SIMD](Self::is_simd).
+    #[cfg_attr(optimised, inline(always))]
+    pub fn run_simd(self, code: impl Vectorised) {
+        // SAFETY: each variant holds proof that the CPU has the features of its function.
+        unsafe {
+            match self {
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx512(_) => avx512::run(code),
+                #[cfg(target_arch = "x86_64")]
+                Self::Avx2(_) => avx2::run(code),
+                #[cfg(target_arch = "aarch64")]
+                Self::Neon(_) => neon::run(code),
+                Self::Portable => unreachable!("this code needs SIMD"),
             }
-        }
-
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(set) => Simd::vectorize(set, Call(code)),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(set) => set.run(code),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(set) => Simd::vectorize(set, Call(code)),
-            Self::Portable => pulp::Scalar.vectorize(Call(code)),
         }
     }
 
@@ -129,15 +131,31 @@ impl Avx2 {
     fn try_new() -> Option<Self> {
         (pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c")).then_some(Self(()))
     }
+}
 
-    #[cfg_attr(optimised, inline(always))]
-    fn run(self, code: impl Vectorised) {
-        #[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
-        fn with_features(code: impl Vectorised) {
-            code.run::<Floats<pulp::x86::V3>>();
-        }
-        // SAFETY: `try_new` found the features.
-        unsafe { with_features(code) }
+// pulp's `vectorize` would do for these, but it makes several functions of each kernel, which slows the build. Each has
+// a module of its own because rustc compiles a module's functions on one core, and these hold every kernel.
+#[cfg(target_arch = "x86_64")]
+mod avx512 {
+    #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
+    pub fn run(code: impl super::Vectorised) {
+        code.run::<super::Floats<pulp::x86::V4>>();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2 {
+    #[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
+    pub fn run(code: impl super::Vectorised) {
+        code.run::<super::Floats<pulp::x86::V3>>();
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod neon {
+    #[target_feature(enable = "neon")]
+    pub fn run(code: impl super::Vectorised) {
+        code.run::<super::Floats<pulp::aarch64::Neon>>();
     }
 }
 

@@ -72,7 +72,7 @@ pub unsafe fn look_up(span: &Span<f32>) {
     match span.table.expect("the span was made for this loop") {
         // SAFETY: passed on to the caller.
         Table::Values(values) => unsafe { look_up_values(span, values) },
-        Table::Slopes(slopes) => span.instructions.run(SlopeLoop(span, slopes)),
+        Table::Slopes(slopes) => span.instructions.run_simd(SlopeLoop(span, slopes)),
     }
 }
 

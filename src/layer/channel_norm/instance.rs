@@ -59,7 +59,7 @@ impl<const D: usize> ModuleT for InstanceNormNd<D> {
         let name = for_axes!("instance_norm", D);
         let options = self.options;
         let running = self.tensors.running(options.momentum).map(|running| Running { batches: None, ..running });
-        with_batch(name, x, D, |batched| {
+        with_batch(name, x, D, &|batched| {
             options.expect_features(&mut Some(batched.dim(1)?)).map_err(|cause| unfit(name, x, cause))?;
             normalise(name, batched, [self.weight(), self.bias()], running, train, options.eps)
         })

@@ -132,8 +132,8 @@ impl<const D: usize> ConvNdFuncOptions<D> {
     ) -> Result<Tensor> {
         let name = for_axes!("conv", D);
         let groups = self.groups;
-        with_batch(name, x, D, |batched| {
-            check_parameters(name, batched, weight, bias, groups, |outputs, _| outputs)?;
+        with_batch(name, x, D, &|batched| {
+            check_parameters(name, batched, weight, bias, groups, |outputs, _, _| outputs)?;
             let ([out_channels, inputs], kernel_size) = split_weight::<D>(weight);
             let in_channels = inputs * groups;
             let misfit = |cause| unfit(name, x, cause);

@@ -19,14 +19,14 @@ pub fn check_channels(in_channels: usize, out_channels: usize, groups: usize) ->
     Ok(())
 }
 
-/// Checks all but the number of the input's channels. `out_channels` takes the weight's first two sizes.
+/// Checks all but the number of the input's channels. `out_channels` takes the weight's first two sizes, and `groups`.
 pub fn check_parameters(
     name: &str,
     x: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
     groups: usize,
-    out_channels: impl Fn(usize, usize) -> usize,
+    out_channels: fn(usize, usize, usize) -> usize,
 ) -> Result<()> {
     let dims = weight.dims();
     if dims.len() != x.rank() || !dims.iter().all(|size| (1..=MAX_EXTENT).contains(size)) {
@@ -35,7 +35,7 @@ pub fn check_parameters(
     if !dims[0].is_multiple_of(groups) {
         bail!("{name}: the first size of a weight of shape {dims:?} can't form {groups} groups")
     }
-    let out_channels = out_channels(dims[0], dims[1]);
+    let out_channels = out_channels(dims[0], dims[1], groups);
     if let Some(bias) = bias.filter(|bias| bias.dims() != [out_channels]) {
         bail!("{name}: out_channels is {out_channels}, but the bias has shape {:?}", bias.dims())
     }

@@ -131,8 +131,8 @@ impl<const D: usize> ConvTransposeNdFuncOptions<D> {
     fn apply(self, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let name = for_axes!("conv_transpose", D);
         let groups = self.groups;
-        with_batch(name, x, D, |batched| {
-            check_parameters(name, batched, weight, bias, groups, |_, outputs| outputs * groups)?;
+        with_batch(name, x, D, &|batched| {
+            check_parameters(name, batched, weight, bias, groups, |_, outputs, groups| outputs * groups)?;
             let ([inputs, outputs], kernel_size) = split_weight::<D>(weight);
             let misfit = |cause| unfit(name, x, cause);
             expect_channels(&mut Some(batched.dim(1)?), "in_channels", inputs).map_err(misfit)?;

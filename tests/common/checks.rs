@@ -6,13 +6,17 @@ use candle_core::{DType, Device, Tensor};
 use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 
 use super::bounds::Check;
+use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
 use super::{LAYOUTS, Layout, Trial, place, random, recipe, transformers, values, vector, vision};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
-const STEPS: [(&str, Steps); 4] = [
+const MODELS: [(&str, Steps); 7] = [
+    ("an MLP", mlp),
+    ("a convolutional net", convolutional_net),
+    ("a small Llama", llama),
     ("AdamW", optimiser_steps),
     ("a training step", training_steps),
     ("faults in a step", faults),
@@ -20,6 +24,21 @@ const STEPS: [(&str, Steps); 4] = [
 ];
 
 pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Check<'_>> {
+    let mut checks = kernel_checks(ops, dtype, flushes_subnormals);
+    checks.extend(model_checks(dtype, flushes_subnormals));
+    checks
+}
+
+/// Whole models, and whole training steps.
+pub fn model_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
+    let check = |(name, work): (&str, Steps)| {
+        Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| work(device, dtype, seed))
+    };
+    MODELS.into_iter().map(|model| check(model).flushing(flushes_subnormals)).collect()
+}
+
+/// Single ops and layers.
+pub fn kernel_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Check<'_>> {
     let mut checks = edge_checks(dtype, flushes_subnormals);
     for op in ops {
         checks.extend(trials(op, dtype).into_iter().map(|trial| Check::of_trial(op, trial)));
@@ -35,9 +54,6 @@ pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Che
     for case in recipe::cases().into_iter().filter(|case| !matches!(case, recipe::Case::Schedule { .. })) {
         let name = format!("{case:?}");
         checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
-    }
-    for (name, work) in STEPS {
-        checks.push(Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| work(device, dtype, seed)));
     }
     checks.into_iter().map(|check| check.flushing(flushes_subnormals)).collect()
 }
