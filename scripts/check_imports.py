@@ -11,6 +11,9 @@ FOLDERS = (
     *("checkpoint", "tree", "activation", "init", "layer", "model", "loss", "optim", "lora", "parallel"),
 )
 
+# A trait's provided methods call functions that take the trait, so those files and this one need each other.
+MUTUAL = SOURCE / "tree" / "layer"
+
 
 def paths_in(file: Path) -> list[list[str]]:
     """The paths from `crate` or `super` that the code names, with each list in braces spelt out."""
@@ -47,6 +50,7 @@ def main() -> None:
             ranks = [FOLDERS.index(place.relative_to(SOURCE).parts[0]) for place in (own, target)]
             if ranks[1] > ranks[0]:
                 sys.exit(f"{file} imports from {target}, which comes later")
+    imports[MUTUAL] = {target for target in imports[MUTUAL] if MUTUAL not in imports.get(target, ())}
     try:
         TopologicalSorter(imports).prepare()
     except CycleError as error:

@@ -1,4 +1,5 @@
-# Installs the tools that the checks need, once, outside the checkout. Source it from the repository root.
+# Installs the tools that the checks need, once, outside the checkout. Source it from the repository root. It also has
+# the helpers that the checks share.
 
 TOOLS=${CANDLE_LAYERS_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/candle-layers}
 TARGET=${CARGO_TARGET_DIR:-$PWD/target}
@@ -48,9 +49,55 @@ use_mpi() {
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
 }
 
-# executables CARGO_ARGUMENT...: runs cargo, and prints the path of each program that it builds.
-executables() {
-    cargo "$@" --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+use_nvrtc() {
+    conda_env nvrtc python=3.13 cuda-version=13.0 cuda-nvrtc
 }
 
-# run_tests COMMAND...: runs a test program, or cargo, with the filters in FILTERS. Each must match a test that passes.
+# The compilers that run GPU kernels as C++, and the reference CBLAS.
+use_emulator() {
+    debian_packages g++ clang-16 libblas-dev
+}
+
+use_qemu() {
+    debian_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+}
+
+# Everything that `.ci/run` needs, so that its steps can run side by side without installing.
+install_all_tools() {
+    use_pytorch
+    use_timm
+    use_nvrtc
+    use_cross_rust
+    use_emulator
+    use_qemu
+    use_mpi
+}
+
+# executables CARGO_ARGUMENT...: runs cargo, and prints the path of each program that it builds.
+executables() {
+    cargo "$1" --message-format json-render-diagnostics "${@:2}" | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
+
+# run_tests PROGRAM [--FLAG]... [FILTER]...: runs a test program, under $RUNNER if that is set. A filter that matches no
+# test is an error, where the program itself would pass.
+run_tests() {
+    local program=$1 flags=() filters=() argument filter
+    shift
+    for argument; do
+        if [[ $argument = --* ]]; then flags+=("$argument"); else filters+=("$argument"); fi
+    done
+    for filter in "${filters[@]:-}"; do
+        ${RUNNER:-} "$program" --list "${flags[@]}" "$filter" | grep ': test$' >/dev/null && continue
+        echo "no test of $program matches '$filter'" >&2
+        return 1
+    done
+    ${RUNNER:-} "$program" "$@"
+}
+
+# release_test NAME: builds a test program as `cargo test --release` does, and prints its path.
+release_test() {
+    executables build --locked --release --test "$1"
+}
+
+# Cargo's flags for an unoptimised build of this crate on the dependencies of the release build.
+UNOPTIMISED=(--release --config profile.release.package.candle-layers.opt-level=0)

@@ -5,7 +5,7 @@ mod common;
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, ModuleT, Tensor, Var};
 use candle_layers::*;
-use common::table::{ELEMENTWISE, Medley, other_ops};
+use common::table::{ELEMENTWISE, Medley, functional_ops, other_ops};
 use common::*;
 
 /// The gradient of the sum, as a tensor that can be differentiated again. Each thread reads the variable once.
@@ -141,30 +141,85 @@ fn sums_views_and_recomputation_have_second_derivatives() -> Result<()> {
     Ok(())
 }
 
+/// Holds the gradients of `x` and of `others`, as one function of `x`, against finite differences.
+fn check_second_derivatives(
+    function: &dyn Fn(&Tensor) -> candle_core::Result<Tensor>,
+    x: &Tensor,
+    others: &[Tensor],
+) -> Result<()> {
+    let slopes = |x: &Tensor| {
+        let x = if x.is_variable() { x.clone() } else { Var::from_tensor(x)?.into_inner() };
+        let y = function(&x)?;
+        // The square makes the gradient that enters the backward pass depend on x too.
+        let gradients = (&y + random(y.shape(), 1).to_dtype(DType::F64)?)?.sqr()?.backward()?;
+        let slopes = [&x].into_iter().chain(others).map(|tensor| gradients.get(tensor).unwrap().flatten_all());
+        Tensor::cat(&slopes.collect::<candle_core::Result<Vec<_>>>()?, 0)
+    };
+    Ok(check_gradient(&slopes, x)?)
+}
+
+fn variable(shape: &[usize], seed: u64) -> Result<Tensor> {
+    Ok(Var::from_tensor(&random(shape, seed).to_dtype(DType::F64)?)?.into_inner())
+}
+
+#[test]
+fn arithmetic_views_linear_and_prelu_match_finite_differences_in_each_input() -> Result<()> {
+    keep_backward_graphs();
+    let layers = other_ops().into_iter().filter(|op| op.name.starts_with("linear") || op.name.starts_with("prelu"));
+    for op in functional_ops().into_iter().chain(layers) {
+        let inputs = op.inputs.iter().zip(0..).map(|(input, seed)| variable(&input.shape(&[2, 3, 4]), seed));
+        let inputs: Vec<Tensor> = inputs.collect::<Result<_>>()?;
+        for index in 0..inputs.len() {
+            let (before, after) = (&inputs[..index], &inputs[index + 1..]);
+            let function = |x: &Tensor| (op.run)(&[before, std::slice::from_ref(x), after].concat());
+            check_second_derivatives(&function, &inputs[index], &[before, after].concat())
+                .with_context(|| format!("{}, input {index}", op.name))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_adapted_layer_matches_finite_differences() -> Result<()> {
+    keep_backward_graphs();
+    let generator = &mut Generator::new(0);
+    let mut layers = vec![LinearOptions::new(4, 3).build(DType::F64, &Device::Cpu, generator)?];
+    lora::attach(&mut layers, &lora::LoraOptions::new(["0"]).r(2), generator)?;
+    layers.unfreeze("")?;
+    for parameter in layers.trainable_variables() {
+        Init::Normal(NormalOptions::default()).fill(&parameter, generator)?;
+    }
+    check_second_derivatives(&|x| layers[0].forward_t(x, false), &variable(&[2, 3, 4], 0)?, &layers.parameters())
+}
+
+#[test]
+fn a_broadcast_in_a_half_type_is_summed_in_f32() -> Result<()> {
+    keep_backward_graphs();
+    let one = Var::ones(1, DType::BF16, &Device::Cpu)?;
+    let many = Tensor::ones(1024, DType::BF16, &Device::Cpu)?;
+    for op in [functional::add, functional::mul] {
+        assert_eq!(values(&derivative(&op(&many, &one)?, &one)?), [1024.0]);
+    }
+    Ok(())
+}
+
 #[test]
 fn the_spatial_layers_match_finite_differences() -> Result<()> {
     keep_backward_graphs();
     for case in vision::cases() {
         let config: ModelConfig = serde_json::from_value(serde_json::json!({"layers": [case.layer]}))?;
         let model = config.build(DType::F64, &Device::Cpu, &mut Generator::new(0))?;
-        let x = Var::from_tensor(&random(&case.shape[..], 0).to_dtype(DType::F64)?)?;
-        let loss = |x: &Tensor| -> candle_core::Result<Tensor> {
-            let y = model.forward(x)?;
-            (&y + random(y.shape(), 1).to_dtype(DType::F64)?)?.sqr()
-        };
+        let x = variable(&case.shape, 0)?;
         if model.get(0).context("no layer")?.name().contains("MaxPool") {
-            assert_refused(derivative(&derivative(&loss(&x)?, &x)?, &x), &["max_pool", "second derivatives"]);
+            let slope = derivative(&model.forward(&x)?.sqr()?, &x)?;
+            assert_refused(derivative(&slope, &x), &["max_pool", "second derivatives"]);
             continue;
         }
-        // The gradients of the input and of every parameter, as one function of the input.
-        let slopes = |x: &Tensor| {
-            let x = if x.is_variable() { x.clone() } else { Var::from_tensor(x)?.into_inner() };
-            let gradients = loss(&x)?.backward()?;
-            let slopes =
-                [x].into_iter().chain(model.parameters()).map(|tensor| gradients.get(&tensor).unwrap().flatten_all());
-            Tensor::cat(&slopes.collect::<candle_core::Result<Vec<_>>>()?, 0)
-        };
-        check_gradient(&slopes, &x).with_context(|| case.layer.to_string())?;
+        // A layer with running statistics uses them only in evaluation.
+        for training in [true, false] {
+            check_second_derivatives(&|x| model.forward_t(x, training), &x, &model.parameters())
+                .with_context(|| format!("{}, training: {training}", case.layer))?;
+        }
     }
     Ok(())
 }

@@ -30,7 +30,7 @@ jobs:
         run: cargo run --locked --release --features metal --example check_device -- --stage compile
       - name: Compare Metal with the CPU, and time it
         if: ${{ !cancelled() }}
-        run: cargo run --locked --release --features metal --example check_device -- --stage compare,time --mib 32
+        run: cargo run --locked --release --features metal --example check_device -- --stage compare,models,time --mib 32
       - name: Test on Metal
         if: ${{ !cancelled() }}
         run: cargo test --locked --release --features metal

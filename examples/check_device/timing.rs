@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::Args;
 use crate::report::Findings;
 use crate::shared::step::{Trainer, layer_norm_and_gelu, network};
-use crate::shared::table::{Input, Op};
+use crate::shared::table::{Input, Op, Sums};
 use crate::shared::{Layout, Trial, place, random};
 
 const COLUMNS: usize = 1024;
@@ -64,8 +64,7 @@ impl Records {
 }
 
 fn wanted_ops<'a>(args: &Args, ops: &'a [Op]) -> Vec<&'a Op> {
-    let multiplies =
-        |op: &Op| op.name == "attention" || op.inputs.contains(&Input::Square) || op.inputs.contains(&Input::Kernel);
+    let multiplies = |op: &Op| matches!(op.sums, Sums::Products(_) | Sums::Chain);
     ops.iter().filter(|op| args.wants(op.name) && !(args.without_products && multiplies(op))).collect()
 }
 

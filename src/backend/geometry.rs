@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use candle_core::DType;
 use smallvec::SmallVec;
 
-use crate::tensor::PerDim;
+use crate::tensor::{PerDim, per_dim};
 
 /// What a kernel does with an operand. Operands are kept in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,14 +53,24 @@ pub struct Geometry {
 
 impl Geometry {
     /// Adds an operand after the others of its role.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, operand: Operand) {
-        self.operands.push(operand);
-        for place in (1..self.operands.len()).rev() {
-            if self.operands[place - 1].role <= self.operands[place].role {
-                break;
-            }
-            self.operands.swap(place - 1, place);
+        match self.operands.last() {
+            Some(last) if last.role > operand.role => self.insert(operand),
+            _ => self.operands.push(operand),
+        }
+    }
+
+    fn insert(&mut self, operand: Operand) {
+        let place = self.operands.partition_point(|other| other.role <= operand.role);
+        self.operands.insert(place, operand);
+    }
+
+    /// What [`simplify`](Self::simplify) gives if every operand is contiguous, without the search.
+    pub fn flatten(&mut self) {
+        self.dims = per_dim(&[1, self.dims.iter().product()]);
+        for operand in &mut self.operands {
+            operand.strides = per_dim(&[0, 1]);
         }
     }
 
@@ -117,6 +127,7 @@ impl Geometry {
     }
 
     /// The offset of the furthest element.
+    #[inline]
     pub fn last_offset(&self, operand: &Operand) -> usize {
         operand.offset + self.dims.iter().zip(&operand.strides).map(|(size, stride)| (size - 1) * stride).sum::<usize>()
     }
@@ -136,8 +147,8 @@ impl Geometry {
 #[inline]
 fn padded(merged: &[(usize, usize)], padding: usize, value: impl Fn((usize, usize)) -> usize) -> PerDim {
     match *merged {
-        [] => PerDim::from_buf_and_len([padding; 4], 2),
-        [only] => PerDim::from_buf_and_len([padding, value(only), 0, 0], 2),
+        [] => per_dim(&[padding; 2]),
+        [only] => per_dim(&[padding, value(only)]),
         _ => merged.iter().copied().map(value).collect(),
     }
 }

@@ -4,17 +4,14 @@ use std::ops::Range;
 
 use candle_core::DType;
 
-use super::geometry::{Geometry, Role};
+use super::geometry::Geometry;
 use super::signature::MAX_OPTIONS;
-use crate::tensor::{count, is_half};
 
 /// What a driver needs to know, apart from the buffers.
 pub struct Job {
     pub name: &'static str,
     pub by_rows: bool,
     pub random: bool,
-    /// The passes that sum along a row.
-    pub sum_passes: usize,
     pub geometry: Geometry,
     pub options: [f64; MAX_OPTIONS],
     pub noise_key: u64,
@@ -47,18 +44,6 @@ impl RowGroups {
 }
 
 impl Job {
-    /// Adds the job to the counts. `additions_in_a_row` is the driver's longest run of them in the sum of one row.
-    pub fn count_launch(&self, additions_in_a_row: usize) {
-        count(|counts| {
-            let written = || self.geometry.operands.iter().filter(|operand| operand.role != Role::Input);
-            counts.half_roundings += usize::from(written().any(|operand| is_half(operand.dtype)));
-            counts.additions += self.sum_passes * additions_in_a_row;
-            if written().any(|operand| operand.role == Role::ColumnSums) {
-                counts.additions += self.groups.rows_per_group.min(self.groups.rows_per_run);
-            }
-        });
-    }
-
     pub fn computes_in_f64(&self) -> bool {
         self.geometry.operands.iter().any(|operand| operand.dtype == DType::F64)
     }

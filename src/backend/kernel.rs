@@ -1,10 +1,13 @@
 //! The compiled forms of a formula, which a launch chooses from.
 
+use candle_core::{Result, Tensor};
+
 use super::cpu;
 #[cfg(feature = "gpu")]
 use super::gpu;
 use super::signature::{MAX_OPERANDS, MAX_OPTIONS, Signature};
 use crate::formula::{Map, RowMap};
+use crate::tensor::{Backend, Fresh};
 
 /// A formula, compiled for every back end.
 pub struct Kernel {
@@ -62,5 +65,15 @@ impl Kernel {
         let mut kernel = Self::rows::<M, I, P>();
         kernel.cpu = kernel.cpu.with_across::<M, I, P>();
         kernel
+    }
+
+    /// The contiguous output for `inputs`, without the cost of a launch, if they suit [`cpu::map_small`].
+    #[inline]
+    pub fn map_small(&self, name: &str, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
+        if Backend::of(inputs[0].device()).is_gpu() || !(self.signature)().is_plain_map(inputs.len(), options.len()) {
+            return Ok(None);
+        }
+        // SAFETY: the formula has these inputs and options.
+        unsafe { cpu::map_small(name, &self.cpu, options, inputs) }
     }
 }

@@ -1,6 +1,6 @@
 //! One run of a kernel: checks the operands, allocates the outputs and hands over to a device's driver.
 
-use candle_core::{DType, Error, Result, Shape, Tensor, bail};
+use candle_core::{DType, Result, Shape, Tensor, bail};
 use smallvec::{SmallVec, smallvec};
 
 use super::dispatch::dispatch;
@@ -33,6 +33,8 @@ pub struct Launch<'a> {
     /// The dimension that a row kernel runs along, unless `like` is a scalar.
     along: Option<usize>,
     option_count: usize,
+    /// Whether the kernel is elementwise, and every operand so far is contiguous and has the shape of `like`.
+    is_flat: bool,
     read: Few<&'a Tensor>,
     updated: Vec<&'a Tensor>,
     created: SmallVec<[Buffer; 1]>,
@@ -53,7 +55,6 @@ impl<'a> Launch<'a> {
                     name,
                     by_rows: signature.by_rows,
                     random: signature.random,
-                    sum_passes: signature.sum_passes,
                     geometry: Geometry { dims, operands: SmallVec::new() },
                     options: [0.0; MAX_OPTIONS],
                     noise_key: 0,
@@ -62,6 +63,7 @@ impl<'a> Launch<'a> {
                 like,
                 along: if signature.by_rows { like.rank().checked_sub(1) } else { None },
                 option_count: 0,
+                is_flat: !signature.by_rows,
                 read: Few::new(),
                 updated: Vec::new(),
                 created: SmallVec::new(),
@@ -108,6 +110,7 @@ impl<'a> Launch<'a> {
         if !tensor.is_contiguous() || strides.len() != self.like.rank() || steps.sum::<usize>() >= tensor.elem_count() {
             bail!("{}: strides {strides:?} reach past a tensor of shape {:?}", self.job.name, tensor.dims())
         }
+        self.is_flat = false;
         let slot = Slot::Read(self.read.len());
         let offset = tensor.layout().start_offset();
         self.job.geometry.push(Operand {
@@ -146,16 +149,18 @@ impl<'a> Launch<'a> {
     }
 
     /// A new output that lies in `order`.
-    pub fn write_in(self: Box<Self>, order: Order, dtype: DType) -> Box<Self> {
+    pub fn write_in(mut self: Box<Self>, order: Order, dtype: DType) -> Box<Self> {
         let dims = self.like.dims();
-        let stored = order.stored(dims.iter().copied());
+        let stored = if order == Order::RowMajor { dims.to_vec() } else { order.stored(dims.iter().copied()) };
+        self.is_flat &= order == Order::RowMajor;
         self.create(Role::Output, (stored.into(), dtype, order), order.strides(dims), &[0])
     }
 
     /// Outputs that lie side by side, along `dim`, in one new tensor. `places` gives each one's turn there, which all
     /// must differ.
-    pub fn write_parts(self: Box<Self>, dtype: DType, dim: usize, places: &[usize]) -> Box<Self> {
+    pub fn write_parts(mut self: Box<Self>, dtype: DType, dim: usize, places: &[usize]) -> Box<Self> {
         assert!((0..places.len()).all(|place| places.contains(&place)), "the parts must fill the tensor");
+        self.is_flat = false;
         let mut dims = self.like.dims().to_vec();
         let part: usize = dims[dim..].iter().product();
         dims[dim] *= places.len();
@@ -205,35 +210,43 @@ impl<'a> Launch<'a> {
     }
 
     /// Runs the kernel and returns the `N` new tensors.
-    pub fn run<const N: usize>(self: Box<Self>) -> Result<[Fresh; N]> {
-        if self.created.len() != N {
-            return Err(self.wrong_count(N));
-        }
-        let mut created = self.run_for_all()?.into_iter();
-        Ok(std::array::from_fn(|_| created.next().expect("they were counted")))
+    pub fn run<const N: usize>(mut self: Box<Self>) -> Result<[Fresh; N]> {
+        let mut outputs = [const { None }; N];
+        self.run_for(&mut outputs)?;
+        Ok(outputs.map(|output| output.expect("each was made")))
     }
 
-    fn wrong_count(&self, count: usize) -> Error {
-        let cause = format!("{}: the launch does not make {count} new tensors", self.job.name);
-        self.check().err().unwrap_or(Error::msg(cause))
-    }
-
-    /// Runs the kernel and returns the new tensors. A sum of nothing is zero.
+    /// Runs the kernel and returns the new tensors.
     pub fn run_for_all(mut self: Box<Self>) -> Result<Vec<Fresh>> {
+        let mut outputs = Vec::from_iter(self.created.iter().map(|_| None));
+        self.run_for(&mut outputs)?;
+        Ok(outputs.into_iter().flatten().collect())
+    }
+
+    /// A sum of nothing is zero.
+    fn run_for(&mut self, outputs: &mut [Option<Fresh>]) -> Result<()> {
         self.check()?;
+        if self.created.len() != outputs.len() {
+            bail!("{}: the launch does not make {} new tensors", self.job.name, outputs.len())
+        }
         let device = self.like.device();
         // candle's count of elements wraps round.
         if self.like.dims().contains(&0) {
-            let zeros = |(shape, dtype, order)| Ok(Fresh::zeros(shape, dtype, device)?.stored_as(order));
-            return self.created.drain(..).map(zeros).collect();
+            for (output, (shape, dtype, order)) in outputs.iter_mut().zip(self.created.drain(..)) {
+                *output = Some(Fresh::zeros(shape, dtype, device)?.stored_as(order));
+            }
+            return Ok(());
         }
-        let mut buffers = Vec::with_capacity(self.created.len());
-        for (shape, dtype, order) in self.created.drain(..) {
-            buffers.push(Unwritten::new(shape, dtype, device)?.stored_as(order));
+        let mut buffers = SmallVec::<[Unwritten; 1]>::new();
+        for (shape, dtype, order) in &mut self.created {
+            buffers.push(Unwritten::new(std::mem::replace(shape, ().into()), *dtype, device)?.stored_as(*order));
         }
         self.execute(&mut buffers)?;
-        // SAFETY: the operands fit the signature, so the kernel wrote each, and they cover the buffers.
-        Ok(buffers.into_iter().map(|buffer| unsafe { buffer.assume_written() }).collect())
+        for output in outputs.iter_mut().rev() {
+            // SAFETY: the operands fit the signature, so the kernel wrote each, and they cover the buffers.
+            *output = buffers.pop().map(|buffer| unsafe { buffer.assume_written() });
+        }
+        Ok(())
     }
 
     /// Runs the kernel with outputs, in `dtype`, that lie at `offsets` and `strides` within `whole`.
@@ -244,6 +257,7 @@ impl<'a> Launch<'a> {
         offsets: &[usize],
         strides: &[usize],
     ) -> Result<()> {
+        self.is_flat = false;
         for &offset in offsets {
             let strides = strides.into();
             self.job.geometry.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
@@ -253,10 +267,15 @@ impl<'a> Launch<'a> {
     }
 
     fn execute(&mut self, created: &mut [Unwritten]) -> Result<()> {
-        if !self.signature.by_rows && !self.signature.random {
-            self.job.geometry.sort_by_output();
+        let geometry = &mut self.job.geometry;
+        if self.is_flat {
+            geometry.flatten();
+        } else {
+            if !self.signature.by_rows && !self.signature.random {
+                geometry.sort_by_output();
+            }
+            geometry.simplify(self.along);
         }
-        self.job.geometry.simplify(self.along);
         let call = KernelCall { job: &self.job, kernel: self.kernel };
         let mut guards = Few::new();
         self.read.iter().for_each(|tensor| guards.push(tensor.storage_and_layout().0));
@@ -278,21 +297,25 @@ impl<'a> Launch<'a> {
     }
 
     fn view(&mut self, role: Role, slot: Slot, tensor: &Tensor) -> Result<()> {
-        if !tensor.device().same_device(self.like.device()) {
+        let layout = tensor.layout();
+        let is_like = std::ptr::eq(layout, self.like.layout());
+        if !is_like && !tensor.device().same_device(self.like.device()) {
             let [first, second] = [self.like, tensor].map(|tensor| tensor.device().location());
             bail!("{}: the tensors are on two devices, {first:?} and {second:?}", self.job.name)
         }
-        let strides = if tensor.dims().iter().eq(self.like.dims()) {
-            per_dim(tensor.stride())
+        let strides = if is_like || layout.dims().iter().eq(self.like.dims()) {
+            self.is_flat &= layout.is_contiguous();
+            per_dim(layout.stride())
         } else {
-            per_dim(tensor.layout().broadcast_as(self.like.shape())?.stride())
+            self.is_flat = false;
+            per_dim(layout.broadcast_as(self.like.shape())?.stride())
         };
-        let offset = tensor.layout().start_offset();
-        self.job.geometry.push(Operand { role, slot, dtype: tensor.dtype(), offset, strides });
+        self.job.geometry.push(Operand { role, slot, dtype: tensor.dtype(), offset: layout.start_offset(), strides });
         Ok(())
     }
 
     /// A new buffer, with an operand at each of `offsets`.
+    #[inline(always)]
     fn create(mut self: Box<Self>, role: Role, buffer: Buffer, strides: PerDim, offsets: &[usize]) -> Box<Self> {
         let dtype = buffer.1;
         let slot = Slot::Written(self.updated.len() + self.created.len());

@@ -67,10 +67,7 @@ pub fn sum_by_row(terms: &Tensor, numbers: &Tensor, rows: usize) -> Result<Tenso
     if terms.elem_count() == 0 {
         return Ok(Fresh::zeros(shape.into(), dtype, terms.device())?.into_tensor());
     }
-    count(|counts| {
-        counts.launches += 1;
-        counts.additions += numbers.elem_count();
-    });
+    count(|counts| counts.launches += 1);
     let terms = dense(terms, dtype)?;
     let sums = filled(0.0, shape, dtype, terms.device())?;
     if Backend::of(terms.device()).is_gpu() {

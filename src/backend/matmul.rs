@@ -28,7 +28,6 @@ pub fn sum_of_products([a, b]: [&Tensor; 2], bias: Option<&Tensor>, [c, d]: [&Te
         return add(&unrounded_product(a, b, bias)?, &product(c, d)?, a.dtype());
     }
     let mut sum = cpu_product(a, b, bias, a.dtype())?;
-    count_product(c, c.dtype());
     cpu::matmul(c, d, Addend::Output, &mut StorageMut::Cpu(sum.host_bytes_mut()?), a.dtype())?;
     Ok(sum)
 }
@@ -53,7 +52,7 @@ pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.elem_count() == 0 || b.elem_count() == 0 {
         return Ok(Fresh::zeros(shape.into(), a.dtype(), a.device())?.into_tensor());
     }
-    count_product(a, a.dtype());
+    count(|counts| counts.launches += 1);
     let matrix = |stack: &Tensor, index| stack.narrow(0, index, 1)?.squeeze(0);
     match a.device() {
         #[cfg(feature = "testing")]
@@ -109,7 +108,6 @@ pub fn add_product_into(target: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
     let has_product_dtype = target.dtype() == compute_dtype(a.dtype());
     match target.layout().contiguous_offsets() {
         Some((start, end)) if !is_on_gpu(target) && has_product_dtype && !is_operand => {
-            count_product(a, target.dtype());
             let size = target.dtype().size_in_bytes();
             with_storages_mut(&[target], Vec::new(), &|storages| {
                 let [StorageMut::Cpu(bytes)] = storages else { bail!("matmul: a tensor is not on the CPU") };
@@ -140,25 +138,15 @@ fn is_on_gpu(tensor: &Tensor) -> bool {
     Backend::of(tensor.device()).is_gpu()
 }
 
-/// No library states its order of summation, so every term counts.
-fn count_product(a: &Tensor, dtype: DType) {
-    count(|counts| {
-        counts.launches += 1;
-        counts.half_roundings += usize::from(is_half(dtype));
-        counts.additions += a.dims().last().unwrap_or(&0);
-    });
-}
-
 fn cpu_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
     let mut output = Unwritten::new((a.dim(0)?, b.dim(1)?).into(), dtype, a.device())?;
-    count_product(a, dtype);
     cpu::matmul(a, b, bias.map_or(Addend::Nothing, Addend::Bias), &mut output.storage_mut(), dtype)?;
     // SAFETY: the product has checked the output's size, and filled it.
     Ok(unsafe { output.assume_written() })
 }
 
 fn gpu_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    count_product(a, a.dtype());
+    count(|counts| counts.launches += 1);
     match a.device() {
         #[cfg(feature = "testing")]
         candle_core::Device::Cpu => super::simulation::product(a, b),

@@ -1,4 +1,19 @@
 //! Compiles formulas into kernels, and runs them on any device. Autograd sees none of it.
+//!
+//! Ops call these, on untracked tensors:
+//!
+//! - [`Kernel`] is a formula compiled for every back end, and [`Launch`] runs one on some tensors. The result is a `Fresh`:
+//!   storage that is not yet a tensor, so that autograd can still record it.
+//! - `basic`, `sums`, `finite`, `pick`, `lookup` and `rotate` are the launches that several ops share.
+//! - `matmul`, `window`, `conv` and `attention` have loops that a formula can't express.
+//! - `collective` exchanges tensors between processes.
+//!
+//! A launch goes through these steps:
+//!
+//! 1. `launch` collects the operands, and checks them against the kernel's `signature`.
+//! 2. `geometry` merges their dimensions. With the options, that makes a `job`.
+//! 3. The job and its kernel are a `kernel_call`. It is `runnable`, as a call of the window kernel is.
+//! 4. `dispatch` hands it to the driver of the device: `cpu`, `gpu`, or in tests a `simulation`.
 
 pub(crate) mod attention;
 mod basic;

@@ -1,6 +1,6 @@
 //! What a kernel reads and writes. It is found from the formula itself, so it can't be declared wrongly.
 
-use candle_core::{DType, Result, bail};
+use candle_core::{DType, Error, Result, bail};
 
 use super::geometry::{Operand, Role};
 use crate::formula::{MAX_ROW_RESULTS, Map, Row, RowMap};
@@ -18,8 +18,6 @@ pub struct Signature {
     pub random: bool,
     /// Whether the first output holds other values for a while, so that it can't be an input too.
     pub parks_in_output: bool,
-    /// The passes that sum along the row.
-    pub sum_passes: usize,
     numbers_columns: bool,
     inputs: usize,
     integer_inputs: &'static [usize],
@@ -62,24 +60,23 @@ impl Signature {
         signature
     }
 
+    /// Whether this maps that many inputs of floats, and options, to one output, with no draws.
+    pub fn is_plain_map(&self, inputs: usize, options: usize) -> bool {
+        let is_plain = !self.by_rows && !self.random && self.integer_inputs.is_empty();
+        is_plain && [self.inputs, self.options, self.outputs] == [inputs, options, 1]
+    }
+
     /// Refuses operands that the kernel would read past, leave unwritten, or take for another type. They must be sorted
     /// by role.
     pub fn check(&self, name: &str, operands: &[Operand], options: usize) -> Result<()> {
-        let mut given = [0; 4];
+        // The four roles, and then the options.
+        let mut given = [0, 0, 0, 0, options];
         for operand in operands {
             given[operand.role as usize] += 1;
         }
-        let counts = [
-            ("inputs", self.inputs, given[Role::Input as usize]),
-            ("outputs", self.outputs, given[Role::Output as usize]),
-            ("column sums", self.column_sums, given[Role::ColumnSums as usize]),
-            ("row results", self.row_results, given[Role::RowResult as usize]),
-            ("options", self.options, options),
-        ];
-        for (things, wanted, given) in counts {
-            if wanted != given {
-                bail!("{name}: the kernel takes {wanted} {things}, but was launched with {given}")
-            }
+        let wanted = [self.inputs, self.outputs, self.column_sums, self.row_results, self.options];
+        if given != wanted {
+            return Err(wrong_count(name, wanted, given));
         }
         if operands.len() + usize::from(self.random || self.numbers_columns) > MAX_OPERANDS {
             bail!("{name}: a kernel takes at most {MAX_OPERANDS} operands")
@@ -104,6 +101,13 @@ impl Signature {
     }
 }
 
+#[cold]
+fn wrong_count(name: &str, wanted: [usize; 5], given: [usize; 5]) -> Error {
+    let kind = (0..5).find(|&kind| wanted[kind] != given[kind]).unwrap_or_default();
+    let things = ["inputs", "outputs", "column sums", "row results", "options"][kind];
+    Error::msg(format!("{name}: the kernel takes {} {things}, but was launched with {}", wanted[kind], given[kind]))
+}
+
 impl<const I: usize> Row<f64, I> for Signature {
     fn length(&self) -> f64 {
         1.0
@@ -114,12 +118,10 @@ impl<const I: usize> Row<f64, I> for Signature {
     }
 
     fn sums<const K: usize>(&mut self, _: impl Fn([f64; I]) -> [f64; K]) -> [f64; K] {
-        self.sum_passes += 1;
         [1.0; K]
     }
 
     fn sum_and_keep(&mut self, _: impl Fn([f64; I]) -> f64) -> f64 {
-        self.sum_passes += 1;
         self.parks_in_output = true;
         1.0
     }

@@ -1,7 +1,10 @@
 //! Safetensors files in and out.
 //!
-//! Models use [`Layer::save`](crate::Layer::save) and [`Layer::load`](crate::Layer::load). This module has their options, and the same guarantees for plain
-//! named tensors.
+//! Models use [`Layer::save`](crate::Layer::save) and [`Layer::load`](crate::Layer::load). This module has their
+//! options, and the same guarantees for plain named tensors.
+
+// A load opens a `source`, pairs its tensors with the model's in `matching`, and then `load` checks and copies them.
+// A `save` goes through `write` or `shards`, and `replace` keeps the old file whole meanwhile.
 
 mod dtypes;
 mod entry;

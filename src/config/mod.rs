@@ -1,6 +1,10 @@
 //! Reading, checking, writing and printing options, with errors that give the path of the field.
 //!
 //! serde's derives lose that path inside a tagged enum, so every type here converts to and from one [`Json`] tree.
+//!
+//! - [`options!`] declares a struct of options, [`choice!`] an enum of names, and [`tagged!`] an enum of options.
+//! - [`Setting`] is what they and their fields implement. [`require!`] checks a field, and [`Invalid`] is its error.
+//! - [`PerAxis`] and [`OneOrEach`] take one value or several, and [`PathPattern`] matches the paths of layers.
 
 mod invalid;
 mod json;

@@ -1,4 +1,7 @@
 //! `torch.nn.init`: the schemes, their gains, and their use with candle's `VarBuilder`.
+//!
+//! [`Init`] is a scheme, which fills or makes a tensor. [`calculate_gain`] and [`fan_in_and_fan_out`] give its scale.
+//! [`postponing`] skips the draws that a checkpoint is about to overwrite.
 
 mod builder;
 mod gain;

@@ -1,4 +1,8 @@
 //! Modules, a file to each family.
+//!
+//! Each has options, implements `Layer` and a forward pass, and computes through `ops`. `functions` lists their forms
+//! in `functional`. `outline` lets a config check shapes before any layer is built, `parameter` makes new weights, and
+//! `candle_nn_layers` puts candle-nn's own layers in the tree.
 
 mod attention;
 mod candle_nn_layers;

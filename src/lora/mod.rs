@@ -1,4 +1,5 @@
-//! LoRA: fine-tunes a frozen model through low-rank updates of its [`Linear`](crate::Linear) layers, in PEFT's format.
+//! LoRA: fine-tunes a frozen model through low-rank updates of its [`Linear`](crate::Linear) layers, in PEFT's
+//! format.
 //!
 //! An adapter lives inside its layer, so the model's struct and its forward pass stay as they are.
 //!
@@ -12,6 +13,8 @@
 //! assert_eq!(model.trainable_variables().len(), 2);
 //! # Ok::<(), candle_core::Error>(())
 //! ```
+
+// `targets` finds the layers, `plan` makes their adapters, and `attach` puts them in. The adapter is a part of `Linear`.
 
 mod attach;
 mod folder;

@@ -3,6 +3,8 @@
 //! An input and its target are never broadcast against each other. Terms are scaled before they are summed, so a mean
 //! doesn't overflow on the way.
 
+// A loss's options implement `criterion`. Those of single elements share `pointwise`, and those of classes `targets`.
+
 mod any;
 mod binary_cross_entropy;
 mod class_loss;

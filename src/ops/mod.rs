@@ -1,4 +1,12 @@
 //! Differentiable functions of tensors.
+//!
+//! Each checks its inputs, launches the kernels of `backend`, and records its backward pass with `autograd`. Layers,
+//! activations and losses are made of them. `arithmetic` is a short example.
+//!
+//! An op that is `twice_differentiable` writes its backward pass in these same ops. Those record nothing unless second
+//! derivatives are on, so one path serves both.
+//!
+//! [`defer_checks`] puts off the checks of values, which would make the host wait for a GPU.
 
 mod arithmetic;
 mod attention;

@@ -77,17 +77,17 @@ impl Unary {
     }
 
     /// The values, untracked.
-    pub fn value(self, x: &Tensor) -> Result<Fresh> {
+    pub fn value(&self, x: &Tensor) -> Result<Fresh> {
         self.derivative(&[x])
     }
 
     /// `grad` times the slope at `x`, untracked.
-    pub fn gradient(self, x: &Tensor, grad: &Tensor) -> Result<Fresh> {
+    pub fn gradient(&self, x: &Tensor, grad: &Tensor) -> Result<Fresh> {
         self.derivative(&[x, grad])
     }
 
     /// Turns `grad`, which nothing else may hold, into the gradient.
-    pub fn gradient_in_place(self, x: &Tensor, grad: &Tensor) -> Result<()> {
+    pub fn gradient_in_place(&self, x: &Tensor, grad: &Tensor) -> Result<()> {
         let [] = self.launch(1, x).read(x)?.update(grad)?.run()?;
         Ok(())
     }
@@ -98,14 +98,21 @@ impl Unary {
     }
 
     /// The first of `operands` is the input. The derivative's order is the number of the others, which multiply it.
-    pub fn derivative(self, operands: &[&Tensor]) -> Result<Fresh> {
+    pub fn derivative(&self, operands: &[&Tensor]) -> Result<Fresh> {
         let x = operands[0];
+        let kernel = &self.kernels.derivatives[operands.len() - 1];
+        let order = Order::inherited(operands);
+        if order == Order::RowMajor
+            && let Some(output) = kernel.map_small(self.kernels.name, &self.options[..self.option_count], operands)?
+        {
+            return Ok(output);
+        }
         let launch = self.launch(operands.len() - 1, x).read_all(operands.iter().copied())?;
-        let [output] = launch.write_in(Order::inherited(operands), x.dtype()).run()?;
+        let [output] = launch.write_in(order, x.dtype()).run()?;
         Ok(output)
     }
 
-    fn backward(self, x: &Tensor, grad: Gradient) -> Result<Term> {
+    fn backward(&self, x: &Tensor, grad: Gradient) -> Result<Term> {
         if creates_graph() {
             return Ok(Gradient::shared(self.tracked_gradient(x, &grad)?).into());
         }

@@ -3,6 +3,8 @@
 //! With the `mpi` or `nccl` feature, `mpirun` or `srun` starts the ranks. Without, the same program runs as one process.
 //! Start at [`run`] and [`Replica`].
 
+// A `replica` starts from rank 0's model by `align`, and sums gradients in `buckets`. `agreement` checks each exchange first.
+
 mod agreement;
 mod align;
 pub(crate) mod buckets;

@@ -1,4 +1,7 @@
 //! Seeded randomness: PyTorch's stream for initialisers, and counter-based streams for RReLU and Dropout.
+//!
+//! [`Generator`] is the first, and fills slices by [`Draw`]. A [`Stream`] is one layer's seed and count of calls, and
+//! [`derive()`] makes one seed from another.
 
 mod distributions;
 mod generator;

@@ -5,8 +5,6 @@
 pub struct Counts {
     /// Kernels and matrix products.
     pub launches: usize,
-    pub half_roundings: usize,
-    pub additions: usize,
     /// Copies from a GPU, each of which waits for it.
     pub readbacks: usize,
     /// Copies to a GPU.

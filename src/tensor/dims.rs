@@ -33,6 +33,7 @@ pub fn check_size(shape: &[usize]) -> Result<()> {
     Ok(())
 }
 
+#[inline]
 pub fn contiguous_strides(shape: &[usize]) -> PerDim {
     let mut strides = per_dim(shape);
     let mut stride = 1;

@@ -12,11 +12,14 @@ pub fn is_half(dtype: DType) -> bool {
 }
 
 /// Refuses, on behalf of the op called `name`, a dtype that the kernels can't serve.
+#[inline]
 pub fn check_float(name: &str, dtype: DType) -> Result<()> {
-    if !matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) {
-        bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
-    }
-    Ok(())
+    if matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16) { Ok(()) } else { refuse(name, dtype) }
+}
+
+#[cold]
+fn refuse(name: &str, dtype: DType) -> Result<()> {
+    bail!("{name}: dtype {} is not supported; use f32, f64, f16 or bf16", dtype.as_str())
 }
 
 /// Refuses two tensors, each given with its role, that an op needs in one dtype.

@@ -117,7 +117,7 @@ fn every_check_in_f32_notices_an_error_of_a_ten_thousandth() -> Result<()> {
     for check in all_checks(&all_ops(), DType::F32, true) {
         let mut outcome = waits::on_a_quick_gpu(Dialect::Metal, || check.run(CPU))?;
         check.compare(&outcome)?;
-        let longest = outcome.tensors.iter_mut().rev().max_by_key(|values| values.len()).unwrap();
+        let longest = outcome.iter_mut().rev().max_by_key(|values| values.len()).unwrap();
         let size = largest(longest).max(1e-20);
         *longest.last_mut().unwrap() += 1e-4 * size;
         assert!(check.compare(&outcome).is_err(), "{}", check.name);

@@ -3,7 +3,6 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
-use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
@@ -14,8 +13,6 @@ use candle_layers::testing::gpu::cache::Cache;
 use candle_layers::testing::gpu::plan::{Dialect, Plan, Variant};
 use candle_layers::testing::gpu::source;
 use candle_layers::testing::*;
-
-use crate::poison::POISON;
 
 const SUPPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
 
@@ -65,11 +62,8 @@ fn execute(
     let read: Vec<&[u8]> = read.collect::<Result<_>>()?;
     let written = written.iter_mut().map(|storage| match storage {
         StorageMut::Cpu(bytes) => &mut **bytes,
-        StorageMut::UnwrittenCpu(bytes) => {
-            bytes.fill(MaybeUninit::new(POISON));
-            // SAFETY: they have just been filled.
-            unsafe { bytes.assume_init_mut() }
-        }
+        // SAFETY: this program's allocator fills every block.
+        StorageMut::UnwrittenCpu(bytes) => unsafe { bytes.assume_init_mut() },
         _ => unreachable!("only CPU launches are emulated"),
     });
     let written: Vec<&mut [u8]> = written.collect();

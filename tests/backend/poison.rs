@@ -2,7 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-pub const POISON: u8 = 0x7b;
+const POISON: u8 = 0x7b;
 
 struct Poisoning;
 

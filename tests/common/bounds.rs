@@ -2,13 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
-use candle_layers::testing::{Counts as Tally, counting as tally};
 
-use super::table::Op;
+use super::table::{Op, Sums};
 use super::{Trial, check_close, epsilon, largest};
 
-/// Rounding errors add up as a random walk. A bound is this many times its root sum of squares, in units of ε.
-const MARGIN: f64 = 2.0;
 /// CUDA's f64 functions are its own.
 const F64_LIBRARY_STEPS: f64 = 256.0;
 /// A subnormal exponential would have been multiplied by `x` or `x²`, which there are below 256, and by two gradients
@@ -18,6 +15,37 @@ const LOST_BY_FLUSHING: f64 = f32::MIN_POSITIVE as f64 * 256.0 * 4.0 * 4.0;
 const FEW_VALUES: usize = 64;
 const OTHER_SEEDS: std::ops::Range<u64> = 1..5;
 
+/// How far two back ends' results may differ. It follows from what the work is, never from how the crate does it.
+#[derive(Clone, Copy)]
+pub enum Tolerance {
+    /// No order of summation is left open, so the bits must agree.
+    Exact,
+    /// One op with sums. Its matrix products have this many terms in all, which a library may add one after another.
+    OneOp { product_terms: usize },
+    /// A layer or a model of several such ops, none of them long.
+    SeveralOps,
+}
+
+impl Tolerance {
+    /// For an op whose products are short, if it has any.
+    pub const SHORT_OP: Self = Self::OneOp { product_terms: 0 };
+
+    /// As a share of a tensor's size.
+    fn relative(self, dtype: DType) -> Option<f64> {
+        let (in_sums, in_halves) = match self {
+            Self::Exact => return None,
+            // The errors of a long sum add up as a random walk.
+            Self::OneOp { product_terms } => ((8.0 * product_terms as f64).sqrt().max(16.0), 4.0),
+            Self::SeveralOps => (32.0, 8.0),
+        };
+        Some(match dtype {
+            DType::F64 => (in_sums + F64_LIBRARY_STEPS) * f64::EPSILON,
+            DType::F32 => in_sums * epsilon(dtype),
+            _ => in_halves * epsilon(dtype),
+        })
+    }
+}
+
 type Tensors = Vec<Vec<f64>>;
 type Work<'a> = dyn Fn(&Device, u64) -> Result<Tensors> + 'a;
 
@@ -25,28 +53,35 @@ type Work<'a> = dyn Fn(&Device, u64) -> Result<Tensors> + 'a;
 pub struct Check<'a> {
     pub name: String,
     dtype: DType,
+    tolerance: Tolerance,
     work: Box<Work<'a>>,
     /// What flushing subnormals may add to any difference.
     floor: f64,
 }
 
-/// A check's results, and the sums and roundings that were made on the way.
-pub struct Outcome {
-    pub tensors: Tensors,
-    pub tally: Tally,
-}
-
 impl<'a> Check<'a> {
     /// `work` takes the device and a seed.
-    pub fn new(name: String, dtype: DType, work: impl Fn(&Device, u64) -> Result<Tensors> + 'a) -> Self {
-        Self { name, dtype, work: Box::new(work), floor: 0.0 }
+    pub fn new(
+        name: String,
+        dtype: DType,
+        tolerance: Tolerance,
+        work: impl Fn(&Device, u64) -> Result<Tensors> + 'a,
+    ) -> Self {
+        Self { name, dtype, tolerance, work: Box::new(work), floor: 0.0 }
     }
 
     pub fn of_trial(op: &'a Op, trial: Trial) -> Self {
         let Trial { shape, dtype, layout, only_tracked, .. } = trial;
         let alone = only_tracked.map_or(String::new(), |index| format!(", input {index} alone"));
         let name = format!("{}: {dtype:?}, {shape:?}, {layout:?}{alone}", op.name);
-        Self::new(name, dtype, move |device, seed| Trial { seed, ..trial }.run(op, device))
+        let tolerance = match op.sums {
+            Sums::None => Tolerance::Exact,
+            Sums::ForParameters if only_tracked == Some(0) => Tolerance::Exact,
+            Sums::ForParameters | Sums::Some => Tolerance::SHORT_OP,
+            Sums::Products(count) => Tolerance::OneOp { product_terms: count * shape[2] },
+            Sums::Chain => Tolerance::SeveralOps,
+        };
+        Self::new(name, dtype, tolerance, move |device, seed| Trial { seed, ..trial }.run(op, device))
     }
 
     /// For a back end that may take subnormals for zero.
@@ -54,18 +89,17 @@ impl<'a> Check<'a> {
         Self { floor: if flushes_subnormals { LOST_BY_FLUSHING } else { 0.0 }, ..self }
     }
 
-    pub fn run(&self, device: &Device) -> Result<Outcome> {
-        let (tensors, tally) = tally(|| (self.work)(device, 0));
-        Ok(Outcome { tensors: tensors.with_context(|| self.name.clone())?, tally })
+    pub fn run(&self, device: &Device) -> Result<Tensors> {
+        (self.work)(device, 0).with_context(|| self.name.clone())
     }
 
-    /// Holds `actual` against the CPU's outcome. Gives the largest share of a bound on sums that it takes.
-    pub fn compare(&self, actual: &Outcome) -> Result<f64> {
+    /// Holds `actual` against the CPU's results. Gives the largest share of a bound on sums that it takes.
+    pub fn compare(&self, actual: &Tensors) -> Result<f64> {
         let expected = self.run(&Device::Cpu)?;
-        ensure!(actual.tensors.len() == expected.tensors.len(), "{}: the number of tensors differs", self.name);
+        ensure!(actual.len() == expected.len(), "{}: the number of tensors differs", self.name);
         let mut share = 0f64;
-        let bounds = self.bounds(&expected, &actual.tally)?;
-        for (index, (actual, expected)) in actual.tensors.iter().zip(&expected.tensors).enumerate() {
+        let bounds = self.bounds(&expected)?;
+        for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
             let close = match &bounds {
                 Some(bounds) => {
                     let differences = Vec::from_iter(actual.iter().zip(expected).map(|(a, b)| a - b));
@@ -80,30 +114,13 @@ impl<'a> Check<'a> {
             };
             close.with_context(|| format!("{}, tensor {index}", self.name))?;
         }
-        if std::env::var_os("DUMP").is_some() {
-            let sizes = self.sizes(&expected.tensors)?;
-            let old = bounds.as_ref().map_or(0.0, |b| {
-                b.iter().zip(&sizes).filter(|(_, s)| **s > 1e-20).map(|(b, s)| b / s).fold(0.0, f64::max)
-            }) / epsilon(self.dtype);
-            println!("DUMP\t{:?}\t{old}\t{share}\t{}", self.dtype, self.name);
-        }
         Ok(share)
     }
 
-    /// One for each tensor. `None` if neither side made a sum, and so both took the same steps.
-    fn bounds(&self, expected: &Outcome, other: &Tally) -> Result<Option<Vec<f64>>> {
-        let both = |count: fn(&Tally) -> usize| (count(&expected.tally) + count(other)) as f64;
-        let additions = both(|tally| tally.additions);
-        if additions == 0.0 {
-            return Ok(None);
-        }
-        let is_f64 = self.dtype == DType::F64;
-        let in_sums =
-            (additions + both(|tally| tally.launches)).sqrt() * epsilon(if is_f64 { DType::F64 } else { DType::F32 });
-        let in_halves = both(|tally| tally.half_roundings).sqrt() * epsilon(self.dtype);
-        let in_library = if is_f64 { F64_LIBRARY_STEPS * f64::EPSILON } else { 0.0 };
-        let relative = MARGIN * in_sums.hypot(in_halves) + in_library;
-        Ok(Some(self.sizes(&expected.tensors)?.iter().map(|size| relative * size + self.floor).collect()))
+    /// One for each tensor. `None` if the work is exact.
+    fn bounds(&self, expected: &Tensors) -> Result<Option<Vec<f64>>> {
+        let Some(relative) = self.tolerance.relative(self.dtype) else { return Ok(None) };
+        Ok(Some(self.sizes(expected)?.iter().map(|size| relative * size + self.floor).collect()))
     }
 
     /// The size of each tensor's values.

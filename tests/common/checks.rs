@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 
-use super::bounds::Check;
+use super::bounds::{Check, Tolerance};
 use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
@@ -13,14 +13,14 @@ use super::{LAYOUTS, Layout, Trial, place, random, recipe, transformers, values,
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
-const MODELS: [(&str, Steps); 7] = [
-    ("an MLP", mlp),
-    ("a convolutional net", convolutional_net),
-    ("a small Llama", llama),
-    ("AdamW", optimiser_steps),
-    ("a training step", training_steps),
-    ("faults in a step", faults),
-    ("LoRA", adapted_pass),
+const MODELS: [(&str, Steps, Tolerance); 7] = [
+    ("an MLP", mlp, Tolerance::SeveralOps),
+    ("a convolutional net", convolutional_net, Tolerance::SeveralOps),
+    ("a small Llama", llama, Tolerance::SeveralOps),
+    ("AdamW", optimiser_steps, Tolerance::SHORT_OP),
+    ("a training step", training_steps, Tolerance::SeveralOps),
+    ("faults in a step", faults, Tolerance::SeveralOps),
+    ("LoRA", adapted_pass, Tolerance::SeveralOps),
 ];
 
 pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Check<'_>> {
@@ -31,8 +31,8 @@ pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Che
 
 /// Whole models, and whole training steps.
 pub fn model_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
-    let check = |(name, work): (&str, Steps)| {
-        Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| work(device, dtype, seed))
+    let check = |(name, work, tolerance): (&str, Steps, Tolerance)| {
+        Check::new(format!("{name}: {dtype:?}"), dtype, tolerance, move |device, seed| work(device, dtype, seed))
     };
     MODELS.into_iter().map(|model| check(model).flushing(flushes_subnormals)).collect()
 }
@@ -45,21 +45,32 @@ pub fn kernel_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<
     }
     for case in vision::cases() {
         let name = format!("{}, {:?}", case.layer, case.shape);
-        checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
+        checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
+            case.run(device, dtype, Layout::Contiguous, seed)
+        }));
     }
     for case in transformers::cases() {
         let name = format!("{case:?}");
-        checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
+        checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
+            case.run(device, dtype, Layout::Contiguous, seed)
+        }));
     }
     for case in recipe::cases().into_iter().filter(|case| !matches!(case, recipe::Case::Schedule { .. })) {
         let name = format!("{case:?}");
-        checks.push(of_case(name, dtype, move |device, seed| case.run(device, dtype, Layout::Contiguous, seed)));
+        checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
+            case.run(device, dtype, Layout::Contiguous, seed)
+        }));
     }
     checks.into_iter().map(|check| check.flushing(flushes_subnormals)).collect()
 }
 
-fn of_case(name: String, dtype: DType, run: impl Fn(&Device, u64) -> Result<Vec<Tensor>> + 'static) -> Check<'static> {
-    Check::new(format!("{name}: {dtype:?}"), dtype, move |device, seed| {
+fn of_case(
+    name: String,
+    dtype: DType,
+    tolerance: Tolerance,
+    run: impl Fn(&Device, u64) -> Result<Vec<Tensor>> + 'static,
+) -> Check<'static> {
+    Check::new(format!("{name}: {dtype:?}"), dtype, tolerance, move |device, seed| {
         Ok(run(device, seed)?.iter().map(values).collect())
     })
 }
@@ -97,18 +108,23 @@ fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
 
     let check = |(name, layer): (&str, Box<dyn Layer>)| {
         let call = layer.next_call(true);
-        Check::new(format!("{name}: {dtype:?}, at the edges"), dtype, move |device, seed| -> Result<_> {
-            let call = call.context("the layer is not elementwise")?;
-            let x = edges(device, dtype, flushes_subnormals);
-            let grad = place(&random(x.shape(), seed + 1), device, dtype);
-            let mut tensors = Vec::new();
-            for grads in [&[][..], &[&grad], &[&grad, &grad]] {
-                tensors.push(values(&call.derivative(&[&[&x], grads].concat())?.into_tensor()));
-            }
-            call.apply(&x, true)?;
-            tensors.push(values(&x));
-            Ok(tensors)
-        })
+        Check::new(
+            format!("{name}: {dtype:?}, at the edges"),
+            dtype,
+            Tolerance::Exact,
+            move |device, seed| -> Result<_> {
+                let call = call.context("the layer is not elementwise")?;
+                let x = edges(device, dtype, flushes_subnormals);
+                let grad = place(&random(x.shape(), seed + 1), device, dtype);
+                let mut tensors = Vec::new();
+                for grads in [&[][..], &[&grad], &[&grad, &grad]] {
+                    tensors.push(values(&call.derivative(&[&[&x], grads].concat())?.into_tensor()));
+                }
+                call.apply(&x, true)?;
+                tensors.push(values(&x));
+                Ok(tensors)
+            },
+        )
     };
     layers.into_iter().map(check).collect()
 }

@@ -9,6 +9,7 @@ use candle_layers::*;
 use serde::Deserialize;
 use serde_json::{Value, from_value};
 
+use super::bounds::Tolerance;
 use super::maker::Maker;
 use super::{Layout, vector};
 
@@ -80,6 +81,16 @@ impl Maker<'_> {
 }
 
 impl Case {
+    pub fn tolerance(&self) -> Tolerance {
+        match self {
+            Self::Loss { options, .. } if options["reduction"] != "none" => Tolerance::SHORT_OP,
+            Self::Loss { options, .. } if options["type"] == "CrossEntropyLoss" => Tolerance::SHORT_OP,
+            Self::Optimiser { options, .. } if options["type"] == "Muon" => Tolerance::SeveralOps,
+            Self::Lstm { .. } | Self::Gru { .. } => Tolerance::SeveralOps,
+            Self::Loss { .. } | Self::Optimiser { .. } | Self::Schedule { .. } => Tolerance::Exact,
+        }
+    }
+
     /// The outputs, and then the gradient of each input and parameter.
     pub fn run(&self, device: &Device, dtype: DType, layout: Layout, seed: u64) -> Result<Vec<Tensor>> {
         let mut maker = Maker::new(device, dtype, layout, seed);

@@ -166,6 +166,26 @@ pub struct Op {
     pub name: &'static str,
     pub inputs: &'static [Input],
     pub run: Box<Function>,
+    pub sums: Sums,
+}
+
+/// The sums in an op whose order a back end may choose. They decide how closely two back ends must agree.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sums {
+    None,
+    /// Only in the gradients of the inputs after the first.
+    ForParameters,
+    Some,
+    /// This many matrix products, one after another, that sum over the last dimension.
+    Products(usize),
+    /// It is several ops, with matrix products.
+    Chain,
+}
+
+impl Op {
+    fn with(self, sums: Sums) -> Self {
+        Self { sums, ..self }
+    }
 }
 
 fn op(
@@ -173,7 +193,7 @@ fn op(
     inputs: &'static [Input],
     run: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Op {
-    Op { name, inputs, run: Box::new(run) }
+    Op { name, inputs, run: Box::new(run), sums: Sums::None }
 }
 
 fn activation_op(json: &'static str) -> Op {
@@ -212,34 +232,35 @@ pub fn other_ops() -> Vec<Op> {
     let plain = CrossEntropyOptions::default;
     let linear = |x: &[Tensor], at: usize| Linear::new(x[at].clone(), x.get(at + 1).cloned());
     let mut ops = vec![
-        op("prelu", &[Same, Channels], |x| prelu(&x[0], &x[1])),
-        op("prelu, shared", &[Same, One], |x| prelu(&x[0], &x[1])),
+        op("prelu", &[Same, Channels], |x| prelu(&x[0], &x[1])).with(Sums::ForParameters),
+        op("prelu, shared", &[Same, One], |x| prelu(&x[0], &x[1])).with(Sums::ForParameters),
         op("glu pair", &[Same, Same], |x| glu_pair(&x[0], &x[1])),
         op("swiglu pair", &[Same, Same], |x| swiglu_pair(&x[0], &x[1])),
         op("reglu pair", &[Same, Same], |x| reglu_pair(&x[0], &x[1])),
         op("geglu pair", &[Same, Same], |x| geglu_pair(&x[0], &x[1], GELUOptions::default())),
-        op("layer_norm", &[Same, Features, Features], |x| LayerNorm::new(x[1].clone(), x[2].clone(), 1e-5).forward_t(&x[0], false)),
-        op("layer_norm, no bias", &[Same, Features], |x| LayerNorm::new_no_bias(x[1].clone(), 0.5).forward_t(&x[0], false)),
+        op("layer_norm", &[Same, Features, Features], |x| LayerNorm::new(x[1].clone(), x[2].clone(), 1e-5).forward_t(&x[0], false)).with(Sums::Some),
+        op("layer_norm, no bias", &[Same, Features], |x| LayerNorm::new_no_bias(x[1].clone(), 0.5).forward_t(&x[0], false)).with(Sums::Some),
         op("layer_norm, two dimensions", &[Same], |x| {
             let options = LayerNormOptions::new(x[0].dims()[1..].into()).elementwise_affine(false);
             options.build(DType::F32, x[0].device())?.forward_t(&x[0], false)
-        }),
-        op("rms_norm", &[Same, Features], |x| RMSNorm::new(x[1].clone(), 1e-6).forward_t(&x[0], false)),
-        op("cross_entropy", &[Same], cross_entropy(plain())),
-        op("cross_entropy, smoothed", &[Same], cross_entropy(plain().ignore_index(1).label_smoothing(0.25))),
-        op("cross_entropy, sum", &[Same], cross_entropy(plain().reduction(Reduction::Sum))),
-        op("cross_entropy, none", &[Same], cross_entropy(plain().ignore_index(0).reduction(Reduction::None))),
-        op("bce", &[Same, Same], bce(Reduction::Mean)),
+        }).with(Sums::Some),
+        op("rms_norm", &[Same, Features], |x| RMSNorm::new(x[1].clone(), 1e-6).forward_t(&x[0], false)).with(Sums::Some),
+        op("cross_entropy", &[Same], cross_entropy(plain())).with(Sums::Some),
+        op("cross_entropy, smoothed", &[Same], cross_entropy(plain().ignore_index(1).label_smoothing(0.25))).with(Sums::Some),
+        op("cross_entropy, sum", &[Same], cross_entropy(plain().reduction(Reduction::Sum))).with(Sums::Some),
+        op("cross_entropy, none", &[Same], cross_entropy(plain().ignore_index(0).reduction(Reduction::None))).with(Sums::Some),
+        op("bce", &[Same, Same], bce(Reduction::Mean)).with(Sums::Some),
         op("bce, none", &[Same, Same], bce(Reduction::None)),
-        op("huber", &[Same, Same], |x| loss::huber_loss(&x[0], &x[1])),
-        op("nll", &[Same], |x| loss::nll_loss(&x[0], &targets(&x[0])?)),
-        op("linear", &[Same, Square, Features], move |x| linear(x, 1).forward_t(&x[0], false)),
-        op("linear, no bias", &[Same, Square], move |x| linear(x, 1).forward_t(&x[0], false)),
+        op("huber", &[Same, Same], |x| loss::huber_loss(&x[0], &x[1])).with(Sums::Some),
+        op("nll", &[Same], |x| loss::nll_loss(&x[0], &targets(&x[0])?)).with(Sums::Some),
+        op("linear", &[Same, Square, Features], move |x| linear(x, 1).forward_t(&x[0], false)).with(Sums::Products(1)),
+        op("linear, no bias", &[Same, Square], move |x| linear(x, 1).forward_t(&x[0], false)).with(Sums::Products(1)),
         op("linear, silu, linear, tanh", &[Same, Square, Features, Square, Features], move |x| {
             Sequential::new().with(linear(x, 1)).with(SiLU::default()).with(linear(x, 3)).with(Tanh::default()).forward(&x[0])
-        }),
+        }).with(Sums::Chain),
     ];
-    ops.extend(OVER_A_DIMENSION.iter().map(|json| activation_op(json)));
+    let sums = |json: &str| if json.contains("soft") { Sums::Some } else { Sums::None };
+    ops.extend(OVER_A_DIMENSION.iter().map(|json| activation_op(json).with(sums(json))));
     ops
 }
 
@@ -249,9 +270,9 @@ pub fn functional_ops() -> Vec<Op> {
     use functional::{add, cat, mul, narrow, transpose};
     vec![
         op("add", &[Same, Same], |x| add(&x[0], &x[1])),
-        op("add, broadcast", &[Same, Features], |x| add(&x[0], &x[1])),
+        op("add, broadcast", &[Same, Features], |x| add(&x[0], &x[1])).with(Sums::ForParameters),
         op("mul", &[Same, Same], |x| mul(&x[0], &x[1])),
-        op("mul, broadcast", &[Same, One], |x| mul(&x[0], &x[1])),
+        op("mul, broadcast", &[Same, One], |x| mul(&x[0], &x[1])).with(Sums::ForParameters),
         op("cat", &[Same, Same], |x| cat(x, 2)),
         op("views", &[Same], |x| {
             let turned = transpose(&x[0], 0, 1)?;
@@ -267,12 +288,12 @@ pub fn spatial_ops() -> Vec<Op> {
     use functional::{avg_pool1d, batch_norm, conv1d, group_norm, max_pool1d};
     let same = Conv1dFuncOptions::default().padding(1);
     vec![
-        op("conv1d", &[Same, Kernel, Channels], move |x| conv1d(&x[0], &x[1], Some(&x[2]), same)),
-        op("conv1d, depthwise", &[Same, DepthwiseKernel], move |x| conv1d(&x[0], &x[1], None, same.groups(x[0].dim(1)?))),
+        op("conv1d", &[Same, Kernel, Channels], move |x| conv1d(&x[0], &x[1], Some(&x[2]), same)).with(Sums::Products(1)),
+        op("conv1d, depthwise", &[Same, DepthwiseKernel], move |x| conv1d(&x[0], &x[1], None, same.groups(x[0].dim(1)?))).with(Sums::Some),
         op("max_pool1d", &[Same], |x| max_pool1d(&x[0], MaxPool1dOptions::new(3).stride(2))),
         op("avg_pool1d", &[Same], |x| avg_pool1d(&x[0], AvgPool1dOptions::new(2))),
-        op("batch_norm", &[Same, Channels, Channels], |x| batch_norm(&x[0], None, Some(&x[1]), Some(&x[2]), NormFuncOptions::default())),
-        op("group_norm", &[Same, Channels, Channels], |x| group_norm(&x[0], 1, Some(&x[1]), Some(&x[2]), 1e-5)),
+        op("batch_norm", &[Same, Channels, Channels], |x| batch_norm(&x[0], None, Some(&x[1]), Some(&x[2]), NormFuncOptions::default())).with(Sums::Some),
+        op("group_norm", &[Same, Channels, Channels], |x| group_norm(&x[0], 1, Some(&x[1]), Some(&x[2]), 1e-5)).with(Sums::Some),
     ]
 }
 
@@ -282,7 +303,8 @@ pub fn sequence_ops() -> Vec<Op> {
     use Input::*;
     let causal = AttentionOptions::default().is_causal(true);
     vec![
-        op("attention", &[Same, Same, Same], move |x| scaled_dot_product_attention(&x[0], &x[1], &x[2], None, causal)),
+        op("attention", &[Same, Same, Same], move |x| scaled_dot_product_attention(&x[0], &x[1], &x[2], None, causal))
+            .with(Sums::Products(3)),
         op("rotary", &[Same], |x| {
             RotaryEmbedding::new(RotaryEmbeddingOptions::new(x[0].dim(2)?))?.forward_at(&x[0], 0)
         }),

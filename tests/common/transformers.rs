@@ -7,6 +7,7 @@ use candle_layers::*;
 use serde::Deserialize;
 use serde_json::{Value, from_value};
 
+use super::bounds::Tolerance;
 use super::maker::Maker;
 use super::{Layout, place};
 
@@ -111,6 +112,14 @@ impl MadeMasks {
 }
 
 impl Case {
+    pub fn tolerance(&self) -> Tolerance {
+        match self {
+            Self::Rotary { .. } => Tolerance::Exact,
+            Self::Attention { .. } | Self::Embedding { .. } | Self::Head { .. } => Tolerance::SHORT_OP,
+            Self::Multihead { .. } | Self::Encoder { .. } | Self::Decoder { .. } => Tolerance::SeveralOps,
+        }
+    }
+
     /// Whether it is several ops, with roundings between them.
     pub fn is_a_layer(&self) -> bool {
         matches!(self, Self::Multihead { .. } | Self::Encoder { .. } | Self::Decoder { .. })

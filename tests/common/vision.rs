@@ -7,6 +7,7 @@ use candle_layers::{Generator, Layer, MemberMut, ModelConfig, autograd, function
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::bounds::Tolerance;
 use super::{Layout, place};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -27,6 +28,12 @@ pub fn pattern(shape: impl Into<Shape>, seed: u64) -> Tensor {
 }
 
 impl Case {
+    /// Every back end takes a window's elements in one order.
+    pub fn tolerance(&self) -> Tolerance {
+        let name = self.layer["type"].as_str().unwrap_or_default();
+        if name.contains("Conv") || name.contains("Norm") { Tolerance::SHORT_OP } else { Tolerance::Exact }
+    }
+
     /// The output and every gradient in training. A layer with buffers first trains on another input, and afterwards
     /// gives those buffers, and then all the rest again in evaluation.
     pub fn run(&self, device: &Device, dtype: DType, layout: Layout, seed: u64) -> Result<Vec<Tensor>> {

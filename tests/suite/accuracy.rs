@@ -152,7 +152,9 @@ fn every_f32_is_within_the_bounds() -> Result<()> {
     };
     let only = std::env::var("ONLY").unwrap_or_default();
     let is_wanted = |row: &&Elementwise| only.split(',').any(|name| row.json.contains(name));
-    ensure!(rows_at_defaults().any(|row| is_wanted(&row)), "ONLY={only} matches no activation");
+    for name in only.split(',') {
+        ensure!(rows_at_defaults().any(|row| row.json.contains(name)), "{name:?}, in ONLY, matches no activation");
+    }
     let queue = std::sync::Mutex::new(rows_at_defaults().filter(is_wanted));
     let work = || Vec::from_iter(std::iter::from_fn(|| queue.lock().unwrap().next()).map(measure));
     std::thread::scope(|scope| {

@@ -19,50 +19,56 @@ fn places() -> Tensor {
     Tensor::new(&[2u32, 0], CPU).unwrap()
 }
 
+/// How `check_gradient` reports a gradient that is wrong, and one that is dropped.
+const WRONG: &str = "but finite differences give";
+const DROPPED: &str = "no gradient reaches the input";
+
+/// A name, an input's shape, a phrase of the fault's error, candle's op and the remedy.
 #[rustfmt::skip]
-const ROWS: &[(&str, &[usize], Function, Function)] = &[
-    ("conv1d", &[2, 1, 3],
+const ROWS: &[(&str, &[usize], &str, Function, Function)] = &[
+    ("conv1d", &[2, 1, 3], WRONG,
         |x| x.conv1d(&fixed(&[2, 1, 2]), 0, 1, 1, 1),
         |x| conv1d(x, &fixed(&[2, 1, 2]), None, Default::default())),
-    ("strided conv2d", &[1, 1, 2, 3],
+    ("strided conv2d", &[1, 1, 2, 3], "shape mismatch",
         |x| x.conv2d(&fixed(&[1, 1, 2, 2]), 0, 2, 1, 1),
         |x| conv2d(x, &fixed(&[1, 1, 2, 2]), None, Conv2dFuncOptions::default().stride(2))),
-    ("conv_transpose1d", &[1, 1, 2],
+    ("conv_transpose1d", &[1, 1, 2], "backward not supported for conv-transpose1d",
         |x| x.conv_transpose1d(&fixed(&[1, 1, 3]), 0, 0, 1, 1, 1),
         |x| conv_transpose1d(x, &fixed(&[1, 1, 3]), None, Default::default())),
-    ("max_pool2d", &[1, 1, 2, 2], |x| x.max_pool2d(2), |x| max_pool2d(x, MaxPool2dOptions::new(2))),
-    ("avg_pool2d", &[1, 1, 1, 5], |x| x.avg_pool2d((1, 2)), |x| avg_pool2d(x, AvgPool2dOptions::new([1, 2]))),
-    ("overlapping pool", &[1, 1, 3, 3],
+    ("max_pool2d", &[1, 1, 2, 2], WRONG, |x| x.max_pool2d(2), |x| max_pool2d(x, MaxPool2dOptions::new(2))),
+    ("avg_pool2d", &[1, 1, 1, 5], WRONG, |x| x.avg_pool2d((1, 2)), |x| avg_pool2d(x, AvgPool2dOptions::new([1, 2]))),
+    ("overlapping pool", &[1, 1, 3, 3], "backward not supported for avgpool2d",
         |x| x.avg_pool2d_with_stride(2, 1),
         |x| avg_pool2d(x, AvgPool2dOptions::new(2).stride(1))),
-    ("upsample_nearest2d", &[1, 1, 2, 2],
+    ("upsample_nearest2d", &[1, 1, 2, 2], WRONG,
         |x| x.upsample_nearest2d(4, 4)?.broadcast_add(&x.sum_all()?),
         |x| interpolate(x, UpsampleOptions::default().size(4))?.broadcast_add(&x.sum_all()?)),
-    ("upsample_bilinear2d", &[1, 1, 2, 2],
+    ("upsample_bilinear2d", &[1, 1, 2, 2], "backward not supported for upsample_bilinear2d",
         |x| x.upsample_bilinear2d(4, 4, false),
         |x| interpolate(x, UpsampleOptions::default().size(4).mode(UpsampleMode::Bilinear))),
-    ("scatter_add", &[3], |x| x.scatter_add(&places(), &fixed(&[2]), 0), |x| x.index_add(&places(), &fixed(&[2]), 0)),
-    ("scatter", &[3],
+    ("scatter_add", &[3], WRONG, |x| x.scatter_add(&places(), &fixed(&[2]), 0), |x| x.index_add(&places(), &fixed(&[2]), 0)),
+    ("scatter", &[3], WRONG,
         |x| x.scatter(&places(), &fixed(&[2]), 0),
         |x| {
             let kept = x.ones_like()?.scatter(&places(), &fixed(&[2]).zeros_like()?, 0)?;
             (x * kept)?.index_add(&places(), &fixed(&[2]), 0)
         }),
-    ("max", &[1],
+    ("max", &[1], WRONG,
         |x| x.repeat(2)?.max(0),
         |x| x.repeat(2)?.gather(&x.repeat(2)?.argmax_keepdim(0)?, 0)),
-    ("softmax_last_dim", &[2, 3], ops::softmax_last_dim, |x| softmax(x, SoftmaxOptions::default().dim(-1))),
-    ("rope", &[1, 1, 2, 4],
+    ("softmax_last_dim", &[2, 3], DROPPED, ops::softmax_last_dim, |x| softmax(x, SoftmaxOptions::default().dim(-1))),
+    ("rope", &[1, 1, 2, 4], DROPPED,
         |x| rotary_emb::rope(x, &fixed(&[2, 2]), &fixed(&[2, 2])),
         |x| functional::rotary_embedding(x, &fixed(&[2, 2]), &fixed(&[2, 2]), Default::default())),
 ];
 
 #[test]
 fn each_fault_is_still_there_and_each_remedy_works() -> Result<()> {
-    for (name, shape, stock, remedy) in ROWS {
+    for (name, shape, fault, stock, remedy) in ROWS {
         let x = random(*shape, 0).to_dtype(DType::F64)?;
         check_close(&values(&remedy(&x)?), &values(&stock(&x)?), 0.0, 1e-12).context(*name)?;
-        assert!(check_gradient(stock, &x).is_err(), "{name}");
+        let error = message(check_gradient(stock, &x));
+        assert!(error.contains(fault), "{name}: {error}");
         check_gradient(remedy, &x).context(*name)?;
     }
     Ok(())

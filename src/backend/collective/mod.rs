@@ -1,4 +1,6 @@
 //! Moves tensors between the processes of a job.
+//!
+//! `start` joins the job and gives an `engine`: `mpi` or `nccl`, the libraries. `pack` joins tensors into one message.
 
 mod engine;
 #[cfg(feature = "mpi")]

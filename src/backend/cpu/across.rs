@@ -24,7 +24,6 @@ pub fn run(job: &Job, buffers: &Buffers, body: Loop<f32>) -> Result<()> {
     let plane = geometry.rows_per_plane();
     let bands_per_plane = plane.div_ceil(ROWS_IN_A_BAND);
     let instructions = InstructionSet::current()?;
-    job.count_launch(columns);
 
     let tasks = geometry.rows() / plane * bands_per_plane;
     threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {

@@ -24,13 +24,18 @@ impl<T: Compute> Body<T> {
     }
 
     /// A [`Compute::span`] for this loop.
+    #[inline(always)]
     pub fn span(&self, options: &[f64], operand_count: usize, instructions: InstructionSet) -> Span<T> {
-        Span { dtype: self.dtype, table: self.table, ..T::span(options, operand_count, instructions) }
+        let mut span = T::span(options, operand_count, instructions);
+        span.dtype = self.dtype;
+        span.table = self.table;
+        span
     }
 }
 
 impl Body<f32> {
     /// The one that takes operands of `dtype` as they lie, if there is one.
+    #[inline]
     pub fn direct(loops: &Loops, dtype: DType, instructions: InstructionSet) -> Option<Self> {
         if dtype == DType::F32 {
             return Some(Self::plain(loops.in_f32));

@@ -21,26 +21,19 @@ const DIRECT_TILE: usize = 8192;
 /// The rows and columns of a tile of a transposed operand.
 const TRANSPOSED_TILE: (usize, usize) = (64, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
-const PARALLEL_FROM: usize = 32768;
+pub const PARALLEL_FROM: usize = 32768;
 
-pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops) -> Result<()> {
+pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops, instructions: InstructionSet) -> Result<()> {
     let geometry = &job.geometry;
     let dtype = geometry.operands[0].dtype;
-    if has_long_rows(geometry)
-        && lies_as(geometry, dtype)
-        && let Some(body) = Body::direct(loops, dtype, InstructionSet::current()?)
-    {
-        return run(job, buffers, body);
-    }
-    run(job, buffers, Body::plain(loops.in_f32))
+    let is_direct = has_long_rows(geometry) && lies_as(geometry, dtype);
+    let direct = if is_direct { Body::direct(loops, dtype, instructions) } else { None };
+    run(job, buffers, direct.unwrap_or(Body::plain(loops.in_f32)), instructions)
 }
 
-pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>) -> Result<()> {
+pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>, instructions: InstructionSet) -> Result<()> {
     let geometry = &job.geometry;
-    let instructions = InstructionSet::current()?;
-    job.count_launch(0);
     let (height, width) = tile_shape(geometry, lies_as(geometry, body.dtype) && !job.random);
-
     let plane = geometry.rows_per_plane();
     let columns = geometry.columns();
     let shift = misalignment(geometry, buffers);
@@ -120,8 +113,6 @@ impl<T: Compute> Worker<'_, T> {
         let instructions = self.span.instructions;
         let length = rows * columns;
         let (runs, run_length) = if stays_in_rows(columns) { (rows, columns) } else { (1, length) };
-        self.span.rows = runs;
-        self.span.columns = run_length - run_length % MAX_LANES;
         for (index, operand) in geometry.operands.iter().enumerate() {
             let dtype = operand.dtype;
             let row_stride = operand.row_stride();
@@ -145,15 +136,13 @@ impl<T: Compute> Worker<'_, T> {
                 unsafe { tile.gather(self.span.operands[index], instructions) };
             }
         }
+        let inputs = geometry.operands.partition_point(|operand| operand.role == Role::Input);
         if self.job.random {
             self.draw(row, column, rows, columns);
         }
         // SAFETY: every operand now points to `runs` contiguous runs of `self.span.dtype`.
         unsafe {
-            (self.body)(&self.span);
-            if run_length > self.span.columns {
-                (0..runs).for_each(|run| self.finish_run(run, run_length - self.span.columns));
-            }
+            run_rows(self.body, &mut self.span, [runs, run_length], inputs, self.job.random);
             for (index, tile) in self.staged.iter().enumerate() {
                 if let Some(tile) = tile.filter(|_| geometry.operands[index].role != Role::Input) {
                     tile.scatter(self.span.operands[index], instructions);
@@ -180,29 +169,52 @@ impl<T: Compute> Worker<'_, T> {
             });
         }
     }
+}
 
-    /// Sends the last `count` elements of a run through the same vector code, padded, so that no result depends on
-    /// its position.
-    unsafe fn finish_run(&self, run: usize, count: usize) {
-        let span = &self.span;
-        let size = self.span.dtype.size_in_bytes();
-        let operands = &self.job.geometry.operands;
-        let tail = |index: usize| {
-            span.operands[index].wrapping_byte_add((run * span.row_strides[index] + span.columns) * size).cast::<u8>()
-        };
-        let is_output = |index: &usize| operands.get(*index).is_some_and(|operand| operand.role == Role::Output);
-        let all = 0..operands.len() + usize::from(self.job.random);
-        let mut padded = [[T::default(); MAX_LANES]; MAX_OPERANDS];
-        let copies = padded.each_mut().map(|copy| copy.as_mut_ptr());
-        // SAFETY: the caller vouches for the tails, and the padded copies hold `MAX_LANES`.
-        unsafe {
-            for index in all.clone().filter(|index| !is_output(index)) {
-                tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size);
-            }
-            (self.body)(&Span { rows: 1, columns: MAX_LANES, operands: copies, ..*span });
-            for index in all.filter(is_output) {
-                tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size);
-            }
+/// Runs the loop over `rows` rows of any `length`. The span's first operands are the `inputs`, and the rest its outputs.
+/// If the formula is `random`, the draws follow.
+///
+/// # Safety
+/// The operands must point to that many contiguous rows of the span's dtype, which no other thread has.
+#[inline(always)]
+pub unsafe fn run_rows<T: Compute>(
+    body: Loop<T>,
+    span: &mut Span<T>,
+    [rows, length]: [usize; 2],
+    inputs: usize,
+    random: bool,
+) {
+    let leftover = length % MAX_LANES;
+    span.rows = rows;
+    span.columns = length - leftover;
+    // SAFETY: passed on to the caller.
+    unsafe {
+        body(span);
+        if leftover > 0 {
+            (0..rows).for_each(|row| finish_row(body, span, row, leftover, inputs, random));
+        }
+    }
+}
+
+/// Sends the last `count` elements of a row through the same vector code, padded, so that no result depends on
+/// its position.
+unsafe fn finish_row<T: Compute>(body: Loop<T>, span: &Span<T>, row: usize, count: usize, inputs: usize, random: bool) {
+    let size = span.dtype.size_in_bytes();
+    let tail = |index: usize| {
+        span.operands[index].wrapping_byte_add((row * span.row_strides[index] + span.columns) * size).cast::<u8>()
+    };
+    let is_output = |index: &usize| (inputs..span.operand_count).contains(index);
+    let all = 0..span.operand_count + usize::from(random);
+    let mut padded = [[T::default(); MAX_LANES]; MAX_OPERANDS];
+    let copies = padded.each_mut().map(|copy| copy.as_mut_ptr());
+    // SAFETY: the caller vouches for the tails, and the padded copies hold `MAX_LANES`.
+    unsafe {
+        for index in all.clone().filter(|index| !is_output(index)) {
+            tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size);
+        }
+        body(&Span { rows: 1, columns: MAX_LANES, operands: copies, ..*span });
+        for index in all.filter(is_output) {
+            tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size);
         }
     }
 }

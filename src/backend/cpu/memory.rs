@@ -31,11 +31,12 @@ unsafe impl Sync for Buffers<'_> {}
 
 impl<'a> Buffers<'a> {
     /// Checks that each operand lies inside its buffer, which the drivers then rely on.
+    #[inline(always)]
     pub fn new(job: &Job, read: &'a [&Storage], written: &'a mut [StorageMut]) -> Result<Self> {
         let mut starts = [std::ptr::null_mut(); MAX_OPERANDS];
         // One pointer for each buffer: taking a second would invalidate the first.
-        let mut outputs = SmallVec::<[_; 4]>::new();
-        written.iter_mut().for_each(|storage| outputs.push(storage.host_bytes()));
+        let mut taken = SmallVec::<[_; 4]>::new();
+        written.iter_mut().for_each(|storage| taken.push(storage.host_bytes()));
         for (operand, start) in job.geometry.operands.iter().zip(&mut starts) {
             let buffer = match operand.slot {
                 Slot::Read(index) => match read[index] {
@@ -44,7 +45,7 @@ impl<'a> Buffers<'a> {
                     }
                     _ => None,
                 },
-                Slot::Written(index) => outputs[index],
+                Slot::Written(index) => taken[index],
             };
             let Some((first_byte, bytes)) = buffer else { bail!("{}: a tensor is not on the CPU", job.name) };
             let size = operand.dtype.size_in_bytes();

@@ -1,4 +1,17 @@
 //! The CPU back end.
+//!
+//! [`run`] takes a formula's launch to a driver. That cuts it into tiles, spreads those over `threads`, and calls the
+//! formula's loop on each:
+//!
+//! - `map` drives elementwise formulas, `rows` those over rows, and `across` those over many short rows. `small`
+//!   is a short way into `map`.
+//! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and `lane_rows`
+//!   are its two ways through a row formula, and `table` its lookup for half types.
+//! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
+//! - `simd` chooses the instruction set, and `registers` makes a `vector` of its registers.
+//!
+//! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and attention
+//! share `microkernel`.
 
 mod across;
 mod attention;
@@ -21,6 +34,7 @@ mod pick;
 mod registers;
 mod rows;
 mod simd;
+mod small;
 mod stage;
 mod table;
 mod table_loops;
@@ -41,17 +55,19 @@ pub use matmul::{Addend, matmul};
 pub use pick::{Picker, Spacing};
 #[cfg(feature = "testing")]
 pub use simd::InstructionSet;
+pub use small::map_small;
 pub use table::{FormulaLength, Tabulated};
 pub use threads::side_by_side;
 pub use window::run_window;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;
-    let is_simd = simd::InstructionSet::current()?.is_simd();
+    let instructions = simd::InstructionSet::current()?;
+    let has_short_rows = || instructions.is_simd() && job.geometry.columns() <= across::LONGEST_ROW;
     match (job.by_rows, job.computes_in_f64()) {
-        (false, false) => map::run_in_f32(job, &buffers, loops),
-        (false, true) => map::run(job, &buffers, body::Body::plain(loops.in_f64)),
-        (true, false) => match loops.across.filter(|_| is_simd && job.geometry.columns() <= across::LONGEST_ROW) {
+        (false, false) => map::run_in_f32(job, &buffers, loops, instructions),
+        (false, true) => map::run(job, &buffers, body::Body::plain(loops.in_f64), instructions),
+        (true, false) => match loops.across.filter(|_| has_short_rows()) {
             Some(body) => across::run(job, &buffers, body),
             None => rows::run(job, &buffers, loops.in_f32),
         },

@@ -1,7 +1,7 @@
 //! The passes that a row formula makes over one row.
 
 use super::memory::prefetch;
-use super::vector::{MAX_LANES, Vector};
+use super::vector::Vector;
 use crate::backend::signature::MAX_OPERANDS;
 use crate::formula::{MAX_ROW_RESULTS, Row};
 
@@ -167,9 +167,4 @@ impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
             unsafe { self.results[K - 1 - k].write(results[k].first()) }
         }
     }
-}
-
-/// The longest run of additions in the sum of a row, whatever the vector's width.
-pub fn additions_in_a_row(columns: usize) -> usize {
-    columns.min(VECTORS_IN_A_BLOCK) + columns.div_ceil(VECTORS_IN_A_BLOCK) + MAX_LANES.ilog2() as usize
 }

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Tensor, WithDType};
 
 use super::threads;
 use crate::tensor::bytes::{with_bytes, with_bytes_mut};
-use crate::tensor::{count, lock};
+use crate::tensor::lock;
 
 const ROWS_IN_A_TASK: usize = 4096;
 
@@ -29,7 +29,6 @@ pub struct Picker {
 
 impl Picker {
     pub fn new(indices: &Tensor, ignored: i64, spacing: Spacing) -> Result<Self> {
-        count(|counts| counts.launches += 1);
         Ok(Self { indices: indices.to_dtype(DType::I64)?.contiguous()?, ignored, spacing })
     }
 

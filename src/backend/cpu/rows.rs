@@ -6,7 +6,6 @@ use candle_core::Result;
 
 use super::loops::{Loop, Span};
 use super::memory::Buffers;
-use super::passes::additions_in_a_row;
 use super::simd::InstructionSet;
 use super::stage::{Compute, Scratch, Tile};
 use super::threads;
@@ -26,7 +25,6 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     let columns = geometry.columns();
     let plane = geometry.rows_per_plane();
     let instructions = InstructionSet::current()?;
-    job.count_launch(additions_in_a_row(columns));
     let strided = geometry.operands.iter().any(|operand| operand.column_stride() > 1);
     let fewest_rows = if strided { (ELEMENTS_IN_A_STRIDED_BAND / columns).clamp(1, 16) } else { 1 };
     let height = (ELEMENTS_IN_A_BAND / columns).max(fewest_rows);

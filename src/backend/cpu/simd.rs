@@ -35,6 +35,7 @@ impl InstructionSet {
     }
 
     /// The best one, or the one that `CANDLE_LAYERS_SIMD` names.
+    #[inline]
     pub fn current() -> candle_core::Result<Self> {
         static CHOSEN: LazyLock<Result<InstructionSet, String>> = LazyLock::new(|| {
             let sets = InstructionSet::available();
@@ -49,7 +50,7 @@ impl InstructionSet {
         if let Some(set) = FORCED.get() {
             return Ok(set);
         }
-        CHOSEN.clone().map_err(candle_core::Error::Msg)
+        CHOSEN.as_ref().copied().map_err(|cause| candle_core::Error::Msg(cause.clone()))
     }
 
     /// Those of the vector that [`run`](Self::run) gives its code.
@@ -138,24 +139,24 @@ impl Avx2 {
 #[cfg(target_arch = "x86_64")]
 mod avx512 {
     #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
-    pub fn run(code: impl super::Vectorised) {
-        code.run::<super::Floats<pulp::x86::V4>>();
+    pub fn run(code: impl crate::backend::cpu::vector::Vectorised) {
+        code.run::<crate::backend::cpu::registers::Floats<pulp::x86::V4>>();
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     #[target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt")]
-    pub fn run(code: impl super::Vectorised) {
-        code.run::<super::Floats<pulp::x86::V3>>();
+    pub fn run(code: impl crate::backend::cpu::vector::Vectorised) {
+        code.run::<crate::backend::cpu::registers::Floats<pulp::x86::V3>>();
     }
 }
 
 #[cfg(target_arch = "aarch64")]
 mod neon {
     #[target_feature(enable = "neon")]
-    pub fn run(code: impl super::Vectorised) {
-        code.run::<super::Floats<pulp::aarch64::Neon>>();
+    pub fn run(code: impl crate::backend::cpu::vector::Vectorised) {
+        code.run::<crate::backend::cpu::registers::Floats<pulp::aarch64::Neon>>();
     }
 }
 

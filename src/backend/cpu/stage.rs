@@ -36,6 +36,7 @@ pub trait Compute: Pod + Default + From<f32> + Send + Sync {
     fn to_f64(self) -> f64;
 
     /// A span with these options, whose operands have no addresses yet.
+    #[inline(always)]
     fn span(given: &[f64], operand_count: usize, instructions: InstructionSet) -> Span<Self> {
         let mut options = [Self::default(); MAX_OPTIONS];
         options.iter_mut().zip(given).for_each(|(option, &value)| *option = Self::from_f64(value));

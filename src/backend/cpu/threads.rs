@@ -28,8 +28,8 @@ pub type Tasks<'a> = &'a mut dyn Iterator<Item = usize>;
 pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + Sync)) -> Result<()> {
     let failure = OnceLock::new();
     let guarded = |tasks: Tasks| {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(tasks))) {
-            failure.get_or_init(|| panic_message(panic));
+        if let Err(error) = catching(name, || work(tasks)) {
+            failure.get_or_init(|| error);
         }
     };
     if parallel && tasks > 1 && !STAYS_ON_ITS_THREAD.get() {
@@ -37,9 +37,14 @@ pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + 
     } else {
         guarded(&mut (0..tasks));
     }
-    match failure.get() {
-        Some(message) => bail!("{name}: {message}"),
-        None => Ok(()),
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+/// Runs `work` on this thread, and turns a panic into an error.
+pub fn catching(name: &str, work: impl FnOnce()) -> Result<()> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(()) => Ok(()),
+        Err(panic) => bail!("{name}: {}", panic_message(panic)),
     }
 }
 

@@ -14,7 +14,6 @@ const TERMS_IN_A_TASK: usize = 1 << 15;
 
 pub fn run_window(job: &WindowJob, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let instructions = InstructionSet::current()?;
-    job.count_launch();
     if job.computes_in_f64() {
         run::<f64>(job, read, written, instructions, |pixels| pixels.fold::<f64>())
     } else {

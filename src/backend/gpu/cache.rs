@@ -13,6 +13,12 @@ pub struct Cache<K, V>(LazyLock<Mutex<HashMap<K, Entry<V>>>>);
 
 type Entry<V> = Arc<Mutex<Option<V>>>;
 
+impl<K: Hash + Eq, V: Clone> Default for Cache<K, V> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     pub const fn new() -> Self {
         Self(LazyLock::new(Mutex::default))

@@ -1,7 +1,8 @@
 //! The CUDA and Metal back ends.
 //!
 //! [`trace`] records a formula, [`plan`] decides a launch and [`source`] prints its kernel. All three are plain
-//! code, shared by the two drivers and by the emulator that tests them without a GPU.
+//! code, shared by the two drivers and by the emulator that tests them without a GPU. The drivers compile each
+//! kernel on first use, and keep it in a [`cache`].
 
 pub mod cache;
 #[cfg(feature = "cuda")]

@@ -138,9 +138,6 @@ impl Plan {
         if groups > i32::MAX as usize {
             bail!("{}: {rows} rows are more than a GPU launch can cover", job.name)
         }
-        // Each thread sums its share of the row, and then the group sums in a tree.
-        let share = columns.div_ceil(threads_per_group * width) * width;
-        job.count_launch(share + threads_per_group.ilog2() as usize);
         Ok(Self { variant, arguments: arguments(job), groups, threads_per_group })
     }
 
@@ -149,7 +146,6 @@ impl Plan {
         let elements = job.pixels() * job.channels;
         let reaches = job.read.iter().map(|buffer| buffer.offset + buffer.length);
         check_dtype_and_extent(job.name, job.computes_in_f64(), reaches.fold(elements, usize::max), dialect)?;
-        job.count_launch();
 
         let access = |role, slot, dtype| Access { role, slot, dtype, packed: false };
         let read =

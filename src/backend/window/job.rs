@@ -2,8 +2,6 @@
 
 use candle_core::DType;
 
-use crate::tensor::{count, is_half};
-
 /// A sum along the last axis starts afresh after this many terms, which keeps the rounding error of a long one small.
 pub const TERMS_IN_A_BLOCK: usize = 256;
 
@@ -54,14 +52,5 @@ impl WindowJob {
 
     pub fn computes_in_f64(&self) -> bool {
         self.written[0] == DType::F64
-    }
-
-    pub fn count_launch(&self) {
-        count(|counts| {
-            if !matches!(self.fold, Fold::Max | Fold::MaxAndChoice) {
-                counts.half_roundings += usize::from(is_half(self.written[0]));
-                counts.additions += self.most_taps;
-            }
-        });
     }
 }

@@ -13,7 +13,7 @@ use crate::backend::attention::job::{Attention, Chunk, NAME};
 use crate::backend::cpu::matrices::Matrices;
 use crate::backend::cpu::microkernel::Start;
 use crate::backend::cpu::threads;
-use crate::tensor::{count, with_storages_mut};
+use crate::tensor::with_storages_mut;
 
 /// Adds to the gradients of the query, the key and the value, where there are such. Each is in f32 and in storage of its
 /// own, with contiguous rows. `output` and `statistics` are the forward pass's, the first in its logical shape.
@@ -23,7 +23,6 @@ pub fn add_attention_gradients(
     grad: &Tensor,
     sums: [Option<&Tensor>; 3],
 ) -> Result<()> {
-    count(|counts| counts.additions += job.value_size() + job.heads_in_a_group() * job.queries());
     let output_storage = output.storage_and_layout().0;
     let statistics_storage = statistics.storage_and_layout().0;
     let grad_storage = grad.storage_and_layout().0;

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use crate::backend::attention::job::{Attention, Chunk, NAME};
 use crate::backend::cpu::matrices::Matrices;
 use crate::backend::cpu::simd::InstructionSet;
-use crate::tensor::{count, saturating_product};
+use crate::tensor::saturating_product;
 
 /// The widest that the microkernel goes.
 pub const QUERIES_IN_A_STRIP: usize = 64;
@@ -50,10 +50,6 @@ impl Operands<'_> {
         let tensors: Vec<&Tensor> = [&job.query, &job.key, &job.value].into_iter().chain(&mask).collect();
         let guards = Vec::from_iter(tensors.iter().map(|tensor| tensor.storage_and_layout().0));
         let matrices = |index: usize| Matrices::reading(NAME, tensors[index], &guards[index]);
-        count(|counts| {
-            counts.launches += 1;
-            counts.additions += job.size() + job.keys();
-        });
         run(&Operands {
             job,
             query: matrices(0)?,

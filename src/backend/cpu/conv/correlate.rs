@@ -15,7 +15,7 @@ use crate::backend::cpu::microkernel::{Product, ROWS_IN_A_TILE, Start};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::Scratch;
 use crate::backend::cpu::threads;
-use crate::tensor::{Fresh, count};
+use crate::tensor::Fresh;
 
 /// The blocks are summed in segments, side by side. That changes the order, so their number depends on the shape alone.
 const MOST_SEGMENTS: usize = 32;
@@ -45,10 +45,6 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let is_parallel = phase.pixels().saturating_mul(segment_length) >= PARALLEL_FROM;
     let (_owner, sums) = room::scratch(segments * segment_length)?;
     let sum_rows = Vec::from_iter((0..filters.rows()).map(|row| row * filters.width));
-    count(|counts| {
-        counts.launches += 1;
-        counts.additions += phase.pixels().min(PIXELS_IN_A_BLOCK) + phase.block_count();
-    });
 
     threads::spread(shape.name, segments * strip_count * bands, is_parallel, &|tasks| {
         let mut source = Source::new(input, &input_dims, &phase, filters.sources);

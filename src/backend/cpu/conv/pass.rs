@@ -10,7 +10,7 @@ use crate::backend::conv::sweep::{Phase, pixel_strides, share};
 use crate::backend::cpu::microkernel::{Product, Start};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::threads;
-use crate::tensor::{Fresh, Order, count};
+use crate::tensor::{Fresh, Order};
 
 /// Enough to repay the fetching of a strip, and few enough for their sources to stay in the second-level cache.
 pub const PIXELS_IN_A_BLOCK: usize = 448;
@@ -37,10 +37,6 @@ pub fn convolve(
     let bias = bias.map_or_else(|| vec![0.0; target_dims[1]], Vec::from);
     let target_strides = pixel_strides(&target_dims);
     let (target, target_start) = room::output(Order::ChannelsLast.stored(target_dims))?;
-    count(|counts| {
-        counts.launches += 1;
-        counts.additions += shape.kernel_taps() * source_dims[1] / shape.groups;
-    });
 
     for phase in Phase::all(shape, direction)? {
         let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, source_dims[1] / shape.groups)?;

@@ -1,0 +1,52 @@
+//! Hands small contiguous tensors to the elementwise driver as one row.
+//!
+//! They need no geometry, tiles or threads. On a thousand elements, working those out takes as long as all the rest.
+
+use candle_core::{Device, Result, Storage, Tensor};
+
+use super::body::Body;
+use super::loops::Loops;
+use super::map::{PARALLEL_FROM, run_rows};
+use super::simd::InstructionSet;
+use super::threads::catching;
+use crate::tensor::{Fresh, Unwritten, bytes_of};
+
+const MOST_INPUTS: usize = 2;
+
+/// The one output of `loops`. `None` unless the inputs are small, contiguous, on the CPU, and of one shape and dtype.
+///
+/// # Safety
+/// The formula must have these inputs and options, one output, and no draws.
+pub unsafe fn map_small(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
+    let first = inputs[0];
+    let dtype = first.dtype();
+    let length = first.elem_count();
+    if inputs.len() > MOST_INPUTS || !(1..PARALLEL_FROM).contains(&length) {
+        return Ok(None);
+    }
+    let instructions = InstructionSet::current()?;
+    let Some(body) = Body::direct(loops, dtype, instructions) else { return Ok(None) };
+
+    let mut span = body.span(options, inputs.len() + 1, instructions);
+    let mut guards = [const { None }; MOST_INPUTS];
+    for (index, input) in inputs.iter().enumerate() {
+        if input.dtype() != dtype || !input.dims().iter().eq(first.dims()) || !input.is_contiguous() {
+            return Ok(None);
+        }
+        let Storage::Cpu(storage) = &**guards[index].insert(input.storage_and_layout().0) else { return Ok(None) };
+        let start = input.layout().start_offset() * dtype.size_in_bytes();
+        let Some(bytes) = bytes_of(storage)?.get(start..start + length * dtype.size_in_bytes()) else {
+            return Ok(None);
+        };
+        span.operands[index] = bytes.as_ptr().cast_mut().cast();
+    }
+    let mut output = Unwritten::new(first.shape().clone(), dtype, &Device::Cpu)?;
+    let (start, _) = output.storage_mut().host_bytes().expect("it is on the CPU");
+    span.operands[inputs.len()] = start.cast();
+
+    // SAFETY: each operand has `length` elements, and the loop writes all of the output's.
+    unsafe {
+        catching(name, || run_rows(body.run, &mut span, [1, length], inputs.len(), false))?;
+        Ok(Some(output.assume_written()))
+    }
+}
