@@ -32,7 +32,7 @@ const ROWS: &[(&str, &[usize], &str, Function, Function)] = &[
     ("strided conv2d", &[1, 1, 2, 3], "shape mismatch",
         |x| x.conv2d(&fixed(&[1, 1, 2, 2]), 0, 2, 1, 1),
         |x| conv2d(x, &fixed(&[1, 1, 2, 2]), None, Conv2dFuncOptions::default().stride(2))),
-    ("conv_transpose1d", &[1, 1, 2], "backward not supported for conv-transpose1d",
+    ("conv_transpose1d", &[1, 1, 2], "backward is not supported for conv-transpose1d",
         |x| x.conv_transpose1d(&fixed(&[1, 1, 3]), 0, 0, 1, 1, 1),
         |x| conv_transpose1d(x, &fixed(&[1, 1, 3]), None, Default::default())),
     ("max_pool2d", &[1, 1, 2, 2], WRONG, |x| x.max_pool2d(2), |x| max_pool2d(x, MaxPool2dOptions::new(2))),

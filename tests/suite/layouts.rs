@@ -19,7 +19,7 @@ fn every_layout_gives_the_contiguous_result() -> Result<()> {
                 let compacted = Trial { compacted: true, ..trial };
                 // A matrix library picks its order of summation by the strides.
                 if device.is_cpu() && !op.name.contains("linear") {
-                    assert_eq!(actual.tensors, compacted.run(&op, CPU)?, "{}, {trial:?}", op.name);
+                    assert_eq!(actual, compacted.run(&op, CPU)?, "{}, {trial:?}", op.name);
                 }
                 Check::of_trial(&op, compacted).flushing(device.is_metal()).compare(&actual)?;
             }

@@ -124,14 +124,14 @@ fn a_config_whose_shapes_cannot_fit_is_refused() {
     let mean = json!({"type": "adaptive_avg_pool2d", "output_size": 2});
     let norm = |name: &str, channels: usize| json!({"type": name, "num_features": channels});
     let cases: [(Value, &[&str]); 9] = [
-        (json!([image, conv(1, 2, 3), linear(8, 2)]), &["layers[2].in_features", "the last size of [?, 2, 2, 2]"]),
+        (json!([image, conv(1, 2, 3), linear(8, 2)]), &["layers[2]: linear", "[?, 2, 2, 2]", "in_features is 8"]),
         (json!([image, {"type": "upsample", "size": 8, "mode": "linear"}]), &["layers[1]", "[?, 1, 4, 4] from"]),
         (json!([conv(3, 8, 3), "relu", conv(4, 8, 3)]), &["layers[2]", "conv2d", "[?, 8, ?, ?]", "in_channels is 4"]),
         (json!([conv(3, 8, 3), norm("BatchNorm2d", 4)]), &["layers[1]", "num_features is 4, not 8"]),
         (json!([conv(3, 8, 3), norm("BatchNorm3d", 8)]), &["layers[1]", "at least 5 dimensions"]),
-        (json!([conv(3, 8, 3), mean, "flatten", linear(8, 2)]), &["layers[3].in_features", "32 features"]),
+        (json!([conv(3, 8, 3), mean, "flatten", linear(8, 2)]), &["layers[3]: linear", "is 8, not 32"]),
         (json!([image, conv(1, 2, 5)]), &["layers[1]", "[?, 1, 4, 4]", "spans 5"]),
-        (json!([image, conv(1, 2, 3), "flatten", linear(9, 2)]), &["layers[3].in_features", "8 features"]),
+        (json!([image, conv(1, 2, 3), "flatten", linear(9, 2)]), &["layers[3]: linear", "is 9, not 8"]),
         (json!([norm("BatchNorm1d", 15), image]), &["layers[1]", "15", "[1, 4, 4]"]),
     ];
     for (layers, phrases) in cases {
