@@ -58,7 +58,7 @@ pub fn gelu(x: &Tensor, options: GELUOptions) -> Result<Tensor> {
 /// From the tail `Φ(−|x|)`, because `1 + erf` cancels to nothing for negative `x`.
 pub(super) struct ExactGELU;
 
-/// `|x|`, held where the tail has rounded to zero.
+/// `|x|`, clamped at the point where the tail has rounded to zero.
 #[inline(always)]
 fn distance<R: Real>(x: R) -> R {
     (-x.neg_abs()).min((2.0 * R::FAR).sqrt())
@@ -106,7 +106,7 @@ impl Formula for TanhGELU {
 }
 
 elementwise! {
-    /// [`GELU`], held to at most 10 for the sake of quantisation. It is Hugging Face's `gelu_10`.
+    /// [`GELU`], clamped to at most 10 for the sake of quantisation. It is Hugging Face's `gelu_10`.
     GELU10, gelu_10, GELU10Options {};
     // Not tabulated: past 10 even an infinite `grad` gives 0, which no slope would.
     value(x) { R::select(x.greater(10.0), 10.0, ExactGELU::value(x, [])) }

@@ -1,6 +1,7 @@
 //! PyTorch's activations: for each, its options, a module, a function and an [`Activation`] variant.
 //!
-//! - `piecewise`, `exponential`, `sigmoid` and `gelu` have the elementwise ones, each declared by `declare::elementwise!`.
+//! - `piecewise`, `exponential`, `sigmoid` and `gelu` have the elementwise ones, each declared by
+//!   `declare::elementwise!`.
 //! - `softmax`, `gated`, `prelu` and `random` have the rest, and Dropout.
 //! - [`Activation`] is any of them, read from JSON or from a name.
 //! - [`Custom`] makes a module of a user's formula, and [`check_gradient`] tests a backward pass.

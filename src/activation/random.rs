@@ -52,7 +52,7 @@ macro_rules! random_module {
 
         impl ModuleT for $name {
             fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-                // A call that will be refused leaves the layer's stream alone.
+                // A call that will fail must not advance the layer's random stream.
                 let stream = if x.dtype().is_float() { &self.stream } else { &Stream::new(Some(0)) };
                 match self.options.call(train, stream) {
                     Some(call) => call.apply(x, self.options.inplace),

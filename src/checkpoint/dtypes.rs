@@ -54,7 +54,7 @@ pub fn may_overflow(from: DType, to: DType) -> bool {
 }
 
 /// The first of `values` that a cast to `dtype` would make infinite, or for integers would change at all.
-pub fn first_misfit(values: &Tensor, dtype: DType) -> Result<Option<f64>> {
+pub fn first_unrepresentable(values: &Tensor, dtype: DType) -> Result<Option<f64>> {
     let cast = values.to_dtype(dtype)?;
     if dtype.is_float() && first_not_finite(&[&cast])?.is_none() {
         return Ok(None);

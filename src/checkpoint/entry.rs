@@ -1,4 +1,4 @@
-//! One tensor of a file, read whole or a run at a time.
+//! One tensor of a file, read whole or a chunk at a time.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -10,14 +10,14 @@ use std::rc::Rc;
 use candle_core::{DType, Error, Result, Tensor};
 use safetensors::tensor::TensorInfo;
 
-use super::dtypes::{decode, first_misfit, may_overflow, read_as};
+use super::dtypes::{decode, first_unrepresentable, may_overflow, read_as};
 use super::error::file_error;
 use crate::tensor::{Backend, bytes, overwrite, saturating_product, zeros_on_host};
 
 /// Values that must be converted or checked pass through memory this many at a time.
-const RUN: usize = 1 << 17;
-/// Each upload may make the host wait.
-const RUN_TO_A_GPU: usize = 1 << 24;
+const CHUNK: usize = 1 << 17;
+/// Larger, because each upload may make the host wait.
+const GPU_CHUNK: usize = 1 << 24;
 
 /// An open file. It stays the same file even if a save replaces it meanwhile.
 pub struct Shard {
@@ -65,21 +65,21 @@ impl Entry {
             return bytes::with_bytes_mut(target, |bytes| self.read_bytes(0, bytes));
         }
         let flat = target.detach().flatten_all()?;
-        for run in self.runs(if is_on_gpu { RUN_TO_A_GPU } else { RUN }) {
-            overwrite(&flat.narrow(0, run.start, run.len())?, &self.read_run(run)?)?;
+        for chunk in self.chunks(if is_on_gpu { GPU_CHUNK } else { CHUNK }) {
+            overwrite(&flat.narrow(0, chunk.start, chunk.len())?, &self.read_chunk(chunk)?)?;
         }
         Ok(())
     }
 
     /// Refuses values that `dtype` can't hold.
     pub fn check_fits(&self, dtype: DType) -> Result<()> {
-        // It is read as i64, which can fail before any cast.
+        // u64 is read as i64, which can fail before any cast.
         let is_u64 = self.info.dtype == safetensors::Dtype::U64;
         if !may_overflow(self.dtype()?, dtype) && !is_u64 {
             return Ok(());
         }
-        for run in self.runs(RUN) {
-            if let Some(value) = first_misfit(&self.read_run(run)?, dtype)? {
+        for chunk in self.chunks(CHUNK) {
+            if let Some(value) = first_unrepresentable(&self.read_chunk(chunk)?, dtype)? {
                 return Err(self.error(format_args!("it holds {value:?}, which the model's {} can't", dtype.as_str())));
             }
         }
@@ -90,9 +90,9 @@ impl Entry {
         if self.dims() != other.dims() {
             return Ok(false);
         }
-        for run in self.runs(RUN) {
-            let first = self.read_run(run.clone())?;
-            let second = other.read_run(run)?.to_dtype(first.dtype())?;
+        for chunk in self.chunks(CHUNK) {
+            let first = self.read_chunk(chunk.clone())?;
+            let second = other.read_chunk(chunk)?.to_dtype(first.dtype())?;
             if bytes::with_bytes(&first, |first| bytes::with_bytes(&second, |second| Ok(first != second)))? {
                 return Ok(false);
             }
@@ -100,17 +100,17 @@ impl Entry {
         Ok(true)
     }
 
-    fn runs(&self, length: usize) -> impl Iterator<Item = Range<usize>> {
+    fn chunks(&self, length: usize) -> impl Iterator<Item = Range<usize>> {
         let count = saturating_product(self.dims().iter().copied());
         (0..count).step_by(length).map(move |start| start..count.min(start + length))
     }
 
-    fn read_run(&self, run: Range<usize>) -> Result<Tensor> {
+    fn read_chunk(&self, chunk: Range<usize>) -> Result<Tensor> {
         // `decode` takes only the dtypes that this accepts.
         self.dtype()?;
         let size = self.info.dtype.bitsize() / 8;
-        let mut bytes = vec![0; run.len() * size];
-        self.read_bytes(run.start * size, &mut bytes)?;
+        let mut bytes = vec![0; chunk.len() * size];
+        self.read_bytes(chunk.start * size, &mut bytes)?;
         decode(self.info.dtype, &bytes).map_err(|cause| self.error(cause))
     }
 

@@ -59,7 +59,7 @@ fn read_header(path: &Path) -> std::result::Result<(Shard, Metadata), Box<dyn st
     }
 }
 
-/// Why a file that starts so stands in for the real one, if it does.
+/// If these first bytes are those of a placeholder and not of the real file, the error to give.
 pub fn placeholder(start: &[u8]) -> Option<&'static str> {
     if start.is_empty() {
         Some("the file is empty")

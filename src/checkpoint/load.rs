@@ -9,7 +9,7 @@ use super::error::file_error;
 use super::load_options::LoadOptions;
 use super::load_report::LoadReport;
 use super::matching::Matching;
-use super::mismatch::{explain, faults};
+use super::mismatch::{describe_mismatches, explain};
 use super::source::Source;
 use crate::tensor::{Footprint, Named, bytes, covers, storage_order, ties};
 
@@ -19,7 +19,7 @@ pub struct Load<'a> {
     matching: Matching<'a>,
 }
 
-/// One of the file's tensors, and the place for it in the same shape.
+/// One of the file's tensors, and the model's tensor to copy it into, viewed in the same shape.
 struct Fill<'a> {
     name: &'a str,
     entry: &'a Entry,
@@ -32,11 +32,12 @@ impl Source {
         self.prepare(targets, options)?.run()
     }
 
-    /// A strict [`load_into`](Self::load_into), for a caller whose own caller can give no rules.
+    /// A strict [`load_into`](Self::load_into), whose error suggests no rules. It is for APIs that take no
+    /// `LoadOptions`.
     pub fn load_without_hints(&self, targets: &[Named], options: &LoadOptions) -> Result<()> {
         let matching = Matching::new(self, targets, options)?;
-        if matching.fault_count() > 0 {
-            return Err(file_error(&self.path, faults(&matching)));
+        if matching.mismatch_count() > 0 {
+            return Err(file_error(&self.path, describe_mismatches(&matching)));
         }
         self.load_into(targets, options).map(drop)
     }
@@ -44,30 +45,30 @@ impl Source {
     /// The checks of [`load_into`](Self::load_into).
     pub fn prepare<'a>(&'a self, targets: &'a [Named], options: &LoadOptions) -> Result<Load<'a>> {
         let matching = Matching::new(self, targets, options)?;
-        if options.strict && matching.fault_count() > 0 {
+        if options.strict && matching.mismatch_count() > 0 {
             return Err(file_error(&self.path, explain(&matching, self, targets, options)));
         }
         let mut fills = Vec::new();
         for tie in ties(targets) {
-            let mut offered = Vec::new();
+            let mut provided = Vec::new();
             for (index, (name, target)) in tie.indexes().zip(tie.members()) {
-                if let Some(offer) = &matching.offers[index] {
-                    offer.entry.check_fits(target.dtype())?;
-                    offered.push(Fill { name, entry: offer.entry, target: offer.oriented(target)? });
+                if let Some(candidate) = &matching.candidates[index] {
+                    candidate.entry.check_fits(target.dtype())?;
+                    provided.push(Fill { name, entry: candidate.entry, target: candidate.oriented(target)? });
                 }
             }
-            fills.extend(self.needed(offered)?);
+            fills.extend(self.needed(provided)?);
         }
         Ok(Load { fills, matching })
     }
 
-    /// The fewest of one tie's fills that do the work of all. They must agree where they meet.
-    fn needed<'a>(&self, mut offered: Vec<Fill<'a>>) -> Result<Vec<Fill<'a>>> {
+    /// For one group of tied tensors, the fewest fills that write all of it. Fills that overlap must agree.
+    fn needed<'a>(&self, mut provided: Vec<Fill<'a>>) -> Result<Vec<Fill<'a>>> {
         // Those that are likeliest to cover the others go first.
-        offered
+        provided
             .sort_by_key(|fill| Reverse((fill.is_writable(), fill.target.elem_count(), fill.target.is_contiguous())));
         let mut needed: Vec<Fill> = Vec::new();
-        for fill in offered {
+        for fill in provided {
             for earlier in &needed {
                 if !earlier.agrees_with(&fill)? {
                     let cause =
@@ -89,7 +90,7 @@ impl Source {
 }
 
 impl Fill<'_> {
-    /// A view with gaps or repeats is not.
+    /// False for a view with gaps or repeated elements.
     fn is_writable(&self) -> bool {
         storage_order(&self.target).is_some()
     }
@@ -120,7 +121,7 @@ impl Load<'_> {
         self.fills.iter().map(|fill| &fill.target)
     }
 
-    /// The model's path for that of one of the file's layers.
+    /// The model's path for the layer that the file has at `path`.
     pub fn renamed_layer(&self, path: &str) -> String {
         self.matching.renamed_layer(path)
     }

@@ -21,7 +21,7 @@ pub struct LoadOptions {
     pub renames: Vec<(String, String)>,
     /// The other rules. Those that rename come after [`renames`](#structfield.renames), in order.
     pub rules: Vec<LoadRule>,
-    /// Whether RReLU and Dropout layers go on drawing from where the saved ones stood (the default).
+    /// Whether RReLU and Dropout layers resume their saved random streams (the default).
     pub random_state: bool,
 }
 
@@ -32,7 +32,7 @@ impl Default for LoadOptions {
 }
 
 impl LoadOptions {
-    /// Strict, but for what `transformers` forgives in the files of its hub:
+    /// Strict, but for what `transformers` tolerates in the files of its hub:
     ///
     /// - a base model's prefix, such as `bert.`, that only the file has or only the model;
     /// - `gamma` and `beta` for a norm's `weight` and `bias`;
@@ -69,8 +69,9 @@ impl LoadOptions {
         self.rename(prefix, "")
     }
 
-    /// Reads `from` as `to` wherever it stands in a name, from dot to dot. Each `*` in `from` stands for any text without
-    /// a dot, which the `*` in its place in `to` repeats: `rename_part("layer_*", "blocks.*")`. An empty `to` drops the part.
+    /// Reads `from` as `to` wherever it stands in a name, from dot to dot. Each `*` in `from` stands for any text
+    /// without a dot, which the `*` in its place in `to` repeats: `rename_part("layer_*", "blocks.*")`. An empty `to`
+    /// drops the part.
     #[must_use]
     pub fn rename_part(self, from: impl Into<String>, to: impl Into<String>) -> Self {
         self.with(LoadRule::RenamePart(from.into(), to.into()))

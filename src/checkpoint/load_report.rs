@@ -63,22 +63,22 @@ impl fmt::Display for LoadReport {
 
 impl fmt::Display for RuleReport {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut deeds = Vec::new();
+        let mut actions = Vec::new();
         if let Some((from, to)) = self.renamed.first() {
-            deeds.push(format!("renamed {}, such as {from} to {to}", self.renamed.len()));
+            actions.push(format!("renamed {}, such as {from} to {to}", self.renamed.len()));
         }
         if let Some(name) = self.transposed.first() {
-            deeds.push(format!("transposed {}, such as {name}", self.transposed.len()));
+            actions.push(format!("transposed {}, such as {name}", self.transposed.len()));
         }
         if !self.ignored.is_empty() {
-            deeds.push(format!("ignored {}", listing(&self.ignored)));
+            actions.push(format!("ignored {}", listing(&self.ignored)));
         }
         if !self.excused.is_empty() {
-            deeds.push(format!("excused {}", listing(&self.excused)));
+            actions.push(format!("excused {}", listing(&self.excused)));
         }
         if self.did_nothing() {
-            deeds.push("did nothing".into());
+            actions.push("did nothing".into());
         }
-        write!(f, "{} {}", self.rule, deeds.join("; "))
+        write!(f, "{} {}", self.rule, actions.join("; "))
     }
 }

@@ -1,4 +1,4 @@
-//! Explains why a strict load fails, and suggests the rules that would mend it.
+//! Explains why a strict load fails, and suggests the rules that would fix it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,10 +16,10 @@ const MOST_RULES_IN_A_HINT: usize = 4;
 
 pub fn explain(matching: &Matching, source: &Source, targets: &[Named], options: &LoadOptions) -> String {
     let hints = hints(matching, source, targets, options);
-    hints.iter().fold(faults(matching), |text, hint| format!("{text}\n  hint: {hint}"))
+    hints.iter().fold(describe_mismatches(matching), |text, hint| format!("{text}\n  hint: {hint}"))
 }
 
-pub fn faults(matching: &Matching) -> String {
+pub fn describe_mismatches(matching: &Matching) -> String {
     let LoadReport { missing, unexpected, mismatched, .. } = &matching.report;
     let describe =
         |(name, [file, model]): (_, &[_; 2])| format!("{name} is {file:?} in the file and {model:?} in the model");
@@ -37,15 +37,16 @@ pub fn faults(matching: &Matching) -> String {
 fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &LoadOptions) -> Vec<String> {
     let report = &matching.report;
     let mut hints = Vec::new();
-    let fault_count = matching.fault_count();
-    let mended_by = |rule: LoadRule| {
+    let mismatch_count = matching.mismatch_count();
+    let fixed_by = |rule: LoadRule| {
         let mut options = options.clone();
         options.rules.push(rule);
-        Matching::new(source, targets, &options).map_or(0, |retry| fault_count.saturating_sub(retry.fault_count()))
+        Matching::new(source, targets, &options)
+            .map_or(0, |retry| mismatch_count.saturating_sub(retry.mismatch_count()))
     };
-    let forgiven = mended_by(LoadRule::Transformers);
-    if forgiven > 0 {
-        hints.push(format!("starting from LoadOptions::transformers() would mend {forgiven} of these"));
+    let fixed_by_preset = fixed_by(LoadRule::Transformers);
+    if fixed_by_preset > 0 {
+        hints.push(format!("starting from LoadOptions::transformers() would mend {fixed_by_preset} of these"));
     }
 
     let missing = as_strs(&report.missing);
@@ -55,8 +56,8 @@ fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &Load
         return hints;
     }
     match best_renaming(&unexpected, &missing) {
-        // A pair that matches mends two faults, and only one if their shapes differ.
-        Some((rule, count)) if mended_by(rule.clone()) > count => {
+        // A pair that matches fixes two mismatches, and only one if their shapes differ.
+        Some((rule, count)) if fixed_by(rule.clone()) > count => {
             hints.push(format!("LoadOptions' {rule} would match {count} more"));
         }
         _ => hints.extend(hints_for_unpaired(matching, targets)),
@@ -76,7 +77,7 @@ fn hints_for_unpaired(matching: &Matching, targets: &[Named]) -> Vec<String> {
     let mut hints = Vec::new();
 
     // `ignore` matches a name as the file has it too.
-    let in_file = matching.offers.iter().flatten().map(|offer| offer.name_in_file);
+    let in_file = matching.candidates.iter().flatten().map(|candidate| candidate.name_in_file);
     let in_use = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()).chain(in_file));
     let ignore = patterns(&as_strs(&report.unexpected), &in_use).into_iter().map(LoadRule::Ignore);
     if let Some(calls) = calls(ignore) {

@@ -63,8 +63,9 @@ fn template(part: &str) -> String {
     template + "."
 }
 
-/// The changes of a prefix of up to `most_parts` parts that turn the most of `unexpected` into names of `missing`: each
-/// as the old prefix and the new, one of which is empty. Also how many names each of them turns.
+/// The prefixes, of up to `most_parts` parts, whose removal or addition turns the most `unexpected` names into
+/// `missing` ones. Each is a pair of the old prefix and the new, one of which is empty. Also returns how many names
+/// each pair matches.
 pub fn best_prefixes<'a>(
     unexpected: &[&'a str],
     missing: &[&'a str],

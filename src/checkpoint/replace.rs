@@ -14,7 +14,8 @@ pub fn replace_with_json(path: &Path, json: &serde_json::Value) -> Result<()> {
     replace(path, |mut file| Ok(file.write_all(format!("{json:#}\n").as_bytes())?))
 }
 
-/// A hidden folder within `folder`, in which to write several files before any replaces another. It goes when dropped.
+/// A hidden folder within `folder`, in which to write several files before any replaces another. It is deleted when
+/// dropped.
 pub fn staging_in(folder: &Path) -> std::io::Result<tempfile::TempDir> {
     std::fs::create_dir_all(folder)?;
     tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(folder)
@@ -50,7 +51,7 @@ pub fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<(
     Ok(sync_folder(folder)?)
 }
 
-/// Puts a folder's names on disk. Windows can't open a folder as a file.
+/// Flushes a folder's entries to disk. Windows can't open a folder as a file.
 pub fn sync_folder(folder: &Path) -> std::io::Result<()> {
     if cfg!(unix) { sync(&File::open(folder)?) } else { Ok(()) }
 }

@@ -59,7 +59,7 @@ pub fn write_shards(tensors: &[Named], folder: &Path, metadata: &BTreeMap<String
     Ok(sync_folder(folder)?)
 }
 
-/// In order, and at least one.
+/// Splits `tensors`, in order, into at least one shard.
 fn split(tensors: &[Named], limit: u64) -> Vec<&[Named]> {
     let mut shards = Vec::new();
     let mut start = 0;
@@ -77,7 +77,7 @@ fn split(tensors: &[Named], limit: u64) -> Vec<&[Named]> {
     shards
 }
 
-/// Those of `transformers`, with one more number if any of them is taken.
+/// The shard names that `transformers` uses, with a numeric suffix if any of them is taken.
 fn free_names(folder: &Path, count: usize) -> Vec<String> {
     let suffixes = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
     let names = |suffix| {

@@ -50,10 +50,11 @@ impl Source {
                 return Err(file_error(&path, format_args!("the shard {shard:?} is outside the index's folder")));
             }
             let (tensors, shard_metadata) = file::open(&path.with_file_name(shard))?;
-            let is_at_home = |(name, _): &(String, Entry)| weight_map.get(name).is_none_or(|home| home == shard);
-            for (name, entry) in tensors.into_iter().filter(is_at_home) {
-                if let Some(twin) = entries.get(&name)
-                    && !(twin.dtype()? == entry.dtype()? && twin.has_same_values(&entry)?)
+            let is_in_its_shard =
+                |(name, _): &(String, Entry)| weight_map.get(name).is_none_or(|listed| listed == shard);
+            for (name, entry) in tensors.into_iter().filter(is_in_its_shard) {
+                if let Some(duplicate) = entries.get(&name)
+                    && !(duplicate.dtype()? == entry.dtype()? && duplicate.has_same_values(&entry)?)
                 {
                     let cause = format!("it doesn't list {name:?}, which differs between {shard:?} and another shard");
                     return Err(file_error(&path, cause));

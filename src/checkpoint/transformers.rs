@@ -1,4 +1,4 @@
-//! What `transformers` forgives in a checkpoint.
+//! The differences between a checkpoint and a model that `transformers` tolerates.
 
 use std::collections::HashSet;
 
@@ -17,7 +17,7 @@ const COMPUTED: [&str; 8] = [
     "causal_mask",
 ];
 
-/// What stands beside a base model, for one task or another.
+/// The names of task heads, which sit beside a base model.
 const HEADS: [&str; 14] = [
     "classification_head",
     "classifier",
@@ -36,8 +36,8 @@ const HEADS: [&str; 14] = [
 ];
 
 /// The preset, fitted to one file and one model.
-pub struct Forgiveness<'a> {
-    /// Those of the model's tensors.
+pub struct TransformersPreset<'a> {
+    /// The names of the model's tensors.
     names: HashSet<&'a str>,
     /// The paths of the model's layers that hold tensors, themselves or below.
     layers: HashSet<&'a str>,
@@ -45,7 +45,7 @@ pub struct Forgiveness<'a> {
     pub prefix: Option<Renaming>,
 }
 
-impl<'a> Forgiveness<'a> {
+impl<'a> TransformersPreset<'a> {
     pub fn new(in_file: &[&str], in_model: &[&'a str]) -> Self {
         let names: HashSet<&str> = in_model.iter().copied().collect();
         let file_names: HashSet<&str> = in_file.iter().copied().collect();
@@ -56,7 +56,8 @@ impl<'a> Forgiveness<'a> {
         let matched = in_model.len() - missing.len();
         let (prefixes, gained) = best_prefixes(&unexpected, &missing, 1);
         let prefix = match prefixes[..] {
-            // A base model is most of a model. Between an encoder and a decoder that fit alike, the user must choose.
+            // A base model's prefix covers most of the tensors. If two prefixes fit equally well, such as an encoder's
+            // and a decoder's, the user must choose.
             [(from, to)] if gained > matched => Some(Renaming::Prefix { from: from.into(), to: to.into() }),
             _ => None,
         };
@@ -64,7 +65,7 @@ impl<'a> Forgiveness<'a> {
         Self { names, layers, prefix }
     }
 
-    /// The model's name for one of the file's that it lacks.
+    /// The model's name for a tensor that the file names differently.
     pub fn renamed(&self, name: &str) -> Option<String> {
         if self.names.contains(name) {
             return None;
@@ -94,7 +95,7 @@ impl<'a> Forgiveness<'a> {
         is_computed(name) && !self.is_a_real_bias(name, layer_of(name))
     }
 
-    /// GPT-2 calls its mask `bias`. Beside a weight, that name means what it says.
+    /// GPT-2 calls its mask `bias`. In a layer that has a weight, it is a real bias.
     fn is_a_real_bias(&self, name: &str, layer: &str) -> bool {
         name.ends_with(".bias") && self.names.contains(format!("{layer}.weight").as_str())
     }

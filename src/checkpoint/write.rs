@@ -35,7 +35,8 @@ pub fn size_in_bytes(tensor: &Tensor) -> usize {
     tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
-/// Sorted, so that the same model always gives the same bytes. The library's writer hashes the metadata.
+/// Sorted, so that the same model always gives the same bytes. The safetensors crate's writer orders the metadata by
+/// hash.
 fn header(tensors: &[&Named], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
     let mut entries = BTreeMap::from([(METADATA_KEY, json!(metadata))]);
     let mut offset = 0;

@@ -22,4 +22,4 @@ pub(crate) use options::{Options, check_field, choice, options, serde_by_setting
 pub(crate) use pattern::{PathPattern, ends_in};
 pub use per_axis::{OneOrEach, PerAxis};
 pub(crate) use setting::{Fields, Setting, expected, same_name, split_type, unknown_name, with_type};
-pub(crate) use tagged::{Inert, tagged, without_inert};
+pub(crate) use tagged::{IgnoredArgument, tagged, without_ignored};

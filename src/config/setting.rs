@@ -141,7 +141,7 @@ impl Fields {
         }
     }
 
-    /// Those that have not been taken.
+    /// The fields that have not been taken.
     pub(crate) fn rest(self) -> Json {
         Json::Object(self.0)
     }

@@ -3,16 +3,17 @@
 use super::invalid::{Checked, Invalid};
 use super::json::Json;
 
-/// An argument of PyTorch's that has no counterpart here, so that a script's settings can be copied whole.
-pub(crate) struct Inert {
+/// A PyTorch argument that has no counterpart here. It is accepted and ignored, so that a script's settings can be
+/// copied whole.
+pub(crate) struct IgnoredArgument {
     pub name: &'static str,
     /// The one value at which it does nothing. With none, no value changes the results.
     pub only: Option<Json>,
 }
 
-pub(crate) fn without_inert(fields: Json, inert: &[Inert]) -> Checked<Json> {
+pub(crate) fn without_ignored(fields: Json, ignored: &[IgnoredArgument]) -> Checked<Json> {
     let Json::Object(mut entries) = fields else { return Ok(fields) };
-    for Inert { name, only } in inert {
+    for IgnoredArgument { name, only } in ignored {
         let Some(place) = entries.iter().position(|(key, _)| key == name) else { continue };
         let (_, value) = entries.remove(place);
         if let Some(only) = only
@@ -28,7 +29,7 @@ pub(crate) fn without_inert(fields: Json, inert: &[Inert]) -> Checked<Json> {
 macro_rules! tagged {
     (
         $(#[$attribute:meta])*
-        $name:ident: $trait:ident, $kind:literal, $inert:expr;
+        $name:ident: $trait:ident, $kind:literal, $ignored:expr;
         $($variant:ident($options:ident) = $type:literal,)+
     ) => {
         $(#[$attribute])*
@@ -58,7 +59,7 @@ macro_rules! tagged {
         impl $crate::config::Setting for $name {
             fn read(json: $crate::config::Json) -> $crate::config::Checked<Self> {
                 let (name, fields) = $crate::config::split_type(json)?;
-                let fields = $crate::config::without_inert(fields, $inert)?;
+                let fields = $crate::config::without_ignored(fields, $ignored)?;
                 $(if $crate::config::same_name(&name, $type) {
                     return $options::read(fields).map(Self::$variant);
                 })+

@@ -34,7 +34,7 @@ pub fn is_postponing() -> bool {
     visit_value(&POSTPONED, |_| ()).is_some()
 }
 
-/// Whether `tensor` waits for a draw, after which any other fill of it must come.
+/// Whether `tensor` has a postponed draw. If so, any later fill must be postponed too, to keep their order.
 pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
     let is_listed = visit_value(&POSTPONED, |postponed| postponed.storages.contains(&storage_address(tensor)));
     if is_listed != Some(true) || tensor.elem_count() == 0 {
@@ -48,10 +48,6 @@ pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
 pub fn postpone(init: &Init, target: &Tensor, generator: &mut Generator) {
     visit_value(&POSTPONED, |postponed| {
         postponed.storages.insert(storage_address(target));
-        postponed.draws.push(PostponedDraw {
-            init: init.clone(),
-            target: target.clone(),
-            seed: generator.seed_for_another(),
-        });
+        postponed.draws.push(PostponedDraw { init: init.clone(), target: target.clone(), seed: generator.next_seed() });
     });
 }

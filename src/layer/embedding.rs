@@ -101,7 +101,8 @@ impl Embedding {
         Self::around(weight, options)
     }
 
-    /// A layer around a weight that exists, such as one that is tied to an output layer. Its padding row stays as it is.
+    /// A layer around a weight that exists, such as one that is tied to an output layer. Its padding row stays as it
+    /// is.
     pub fn from_weight(weight: Tensor, options: EmbeddingFuncOptions) -> Result<Self> {
         let EmbeddingFuncOptions { padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse } = options;
         let &[num_embeddings, embedding_dim] = weight.dims() else {

@@ -101,7 +101,7 @@ pub(crate) struct AdapterOrigin {
     /// The paths of the adapted layers.
     pub targets: Vec<String>,
     /// The model's other tensors that are saved with them.
-    pub companions: Vec<String>,
+    pub extra_tensors: Vec<String>,
 }
 
 crate::impl_layer!(Adapter { dropout as "lora_dropout", down as "lora_A", up as "lora_B" });
@@ -138,12 +138,13 @@ impl Linear {
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
     }
 
-    /// The forward pass, with a [LoRA](crate::lora) adapter's dropout in this mode. candle's `ModuleT` would drop the flag.
+    /// The forward pass, with a [LoRA](crate::lora) adapter's dropout in this mode. candle's `ModuleT` would drop the
+    /// flag.
     pub fn forward_t(&self, x: &Tensor, training: bool) -> Result<Tensor> {
         let Some(Adapter { dropout, down, up, scale, .. }) = self.active_adapter() else {
             return linear(x, &self.weight, self.bias());
         };
-        // A call that will be refused leaves the dropout's stream alone.
+        // Check first, so that a call that fails doesn't advance the dropout's random stream.
         check_linear("linear", x, &self.weight, self.bias())?;
         let dropped = dropout.as_ref().map(|dropout| dropout.forward_t(x, training)).transpose()?;
         let input = dropped.as_ref().unwrap_or(x);

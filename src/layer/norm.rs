@@ -80,7 +80,7 @@ fn constant(init: Init, shape: &[usize], dtype: DType, device: &Device) -> Resul
     parameter(&init, shape, dtype, device, &mut Generator::new(0))
 }
 
-/// A norm's weight. candle-nn's norms always have one to show, so one that isn't learnt is there too, as a scalar 1.
+/// A norm's weight. candle-nn's norms always return a weight, so a norm without a learnt one holds a scalar 1.
 #[derive(Clone, Debug)]
 struct Weight {
     tensor: Tensor,

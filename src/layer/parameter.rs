@@ -18,8 +18,8 @@ pub fn parameter(
     Ok(init.variable(shape.into(), dtype, device, generator)?.into_inner())
 }
 
-/// A tensor of `builder`. One that makes its tensors is asked for `init` if that is a normal, a uniform or a Xavier,
-/// whose gain is left out. For any other it is asked for zeros.
+/// A tensor of `builder`. A builder that creates tensors gets `init` as its hint if that is a normal, a uniform or a
+/// Xavier (without its gain), and otherwise zeros.
 pub fn stored_parameter(builder: &VarBuilder, name: &str, shape: Vec<usize>, init: &Init) -> Result<Tensor> {
     let xavier_std = || fan_in_and_fan_out(&shape[..]).map(|(ins, outs)| (2.0 / (ins as f64 + outs as f64)).sqrt());
     let hint = match init {

@@ -19,9 +19,9 @@ pub fn attach(model: &mut dyn Layer, options: &LoraOptions, generator: &mut Gene
     if let Some(ending) = options.modules_to_save.iter().find(|ending| !matches_a_layer(ending)) {
         bail!("lora: modules_to_save: {ending:?} matches no layer")
     }
-    let plan = generator.unless_refused(|generator| Plan::new(model, &options, generator));
+    let plan = generator.rewind_on_error(|generator| Plan::new(model, &options, generator));
     let plan = plan.map_err(|cause| Error::msg(format!("lora: {cause}")))?;
-    plan.carry_out(model, Vec::new())
+    plan.apply(model, Vec::new())
 }
 
 /// Drops the adapters. What was merged stays in the weights, and the base stays frozen.

@@ -26,8 +26,8 @@ const PREFIX: &str = "base_model.model.";
 /// Attaches the adapters of a folder that PEFT or [`save`] wrote, ready to train, and freezes the rest of the model.
 ///
 /// The model's paths must be those of PEFT's base model. Loading is strict, and if it fails nothing changes. An option
-/// that this crate lacks, such as DoRA, is an error. Embeddings that PEFT saved beside the adapters are loaded in place, so
-/// a clone of the model gets them too. The mode stays as it was: call [`eval`](Layer::eval) to predict.
+/// that this crate lacks, such as DoRA, is an error. Embeddings that PEFT saved beside the adapters are loaded in
+/// place, so a clone of the model gets them too. The mode stays as it was: call [`eval`](Layer::eval) to predict.
 pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
     let config = folder.join(CONFIG);
@@ -44,7 +44,7 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
 
     let mut targets: HashMap<String, Tensor> =
         plan.tensors().into_iter().map(|(name, tensor)| (key(&name), tensor)).collect();
-    check_some_paths_meet(&source, &targets)?;
+    check_some_paths_match(&source, &targets)?;
     // PEFT saves the embeddings too, where they are a target or were resized.
     let mut overwritten = Vec::new();
     for (name, tensor) in tensors(model, Kind::Saved) {
@@ -56,14 +56,15 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     }
     let mut targets = Vec::from_iter(targets);
     targets.sort_by(|(first, _), (second, _)| first.cmp(second));
-    // Beside the embeddings, it also saves both halves of its wrapper around any that are trained whole.
+    // With the embeddings, PEFT also saves both copies inside its wrapper of any that are trained whole.
     let rules = LoadOptions::default().ignore("*.original_module").ignore("*.modules_to_save");
     source.load_without_hints(&targets, &rules)?;
-    plan.carry_out(model, overwritten)
+    plan.apply(model, overwritten)
 }
 
-/// A model often lacks the prefix of PEFT's, which `LoadOptions::transformers` forgave when its base was loaded.
-fn check_some_paths_meet(source: &Source, targets: &HashMap<String, Tensor>) -> Result<()> {
+/// A model often lacks the path prefix of PEFT's base model, and `LoadOptions::transformers` tolerated that when the
+/// base was loaded.
+fn check_some_paths_match(source: &Source, targets: &HashMap<String, Tensor>) -> Result<()> {
     let is_adapter = |key: &&String| key.contains(".lora_A.");
     if let Some(in_file) = source.entries.keys().filter(is_adapter).min()
         && let Some(wanted) = targets.keys().filter(is_adapter).min()
@@ -78,8 +79,8 @@ fn check_some_paths_meet(source: &Source, targets: &HashMap<String, Tensor>) -> 
     Ok(())
 }
 
-/// Writes the adapters and the `modules_to_save`, as `PeftModel.from_pretrained` reads them. The folder is made if it is
-/// missing. Both files are on disk before either replaces an old one.
+/// Writes the adapters and the `modules_to_save`, as `PeftModel.from_pretrained` reads them. The folder is made if it
+/// is missing. Both files are on disk before either replaces an old one.
 pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
     let adapted = adapted_layers(model)?;
@@ -92,7 +93,7 @@ pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
             model.name()
         )
     }
-    let saved = tensors_to_save(model, &adapted, &origin.companions)?;
+    let saved = tensors_to_save(model, &adapted, &origin.extra_tensors)?;
 
     let write = || -> Result<()> {
         let staging = staging_in(folder)?;
@@ -106,14 +107,14 @@ pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     write().map_err(|cause| file_error(folder, cause))
 }
 
-/// The adapters' factors and their `companions` in the base, under PEFT's keys.
-fn tensors_to_save(model: &dyn Layer, adapted: &[Adapted], companions: &[String]) -> Result<Vec<Named>> {
+/// The adapters' factors and the base model's `extra_tensors`, under PEFT's keys.
+fn tensors_to_save(model: &dyn Layer, adapted: &[Adapted], extra_tensors: &[String]) -> Result<Vec<Named>> {
     let mut saved: Vec<Named> = Vec::new();
     for Adapted { path, adapter, .. } in adapted {
         saved.extend(named_factors(path, &adapter.down, &adapter.up));
     }
     let mut all: HashMap<String, Tensor> = tensors(model, Kind::Saved).into_iter().collect();
-    for name in companions {
+    for name in extra_tensors {
         let Some(tensor) = all.remove(name) else { bail!("lora: {name} is to be saved, but has left the model") };
         let parent = name.rsplit_once('.').map(|(path, _)| path);
         match adapted.iter().find(|layer| parent == Some(layer.path.as_str())) {

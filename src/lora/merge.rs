@@ -35,7 +35,7 @@ enum Direction {
 }
 
 impl Direction {
-    /// The layer's adapter, if it has yet to go this way.
+    /// The layer's adapter, if it still has to be merged (`In`) or unmerged (`Out`).
     fn pending(self, linear: &Linear) -> Option<&Adapter> {
         match (self, &linear.lora) {
             (Self::In, Lora::Active(adapter)) | (Self::Out, Lora::Merged(adapter)) => Some(adapter),
@@ -63,7 +63,8 @@ fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
     })
 }
 
-/// All that can refuse comes before the first change. Keeping the new weights meanwhile would double the memory.
+/// Runs every check before the first change. The new weights are computed twice, because keeping them meanwhile would
+/// double the memory.
 fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     let mut changing = adapted_layers(model)?;
     changing.retain(|layer| direction.pending(layer.linear).is_some());

@@ -14,7 +14,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-// `targets` finds the layers, `plan` makes their adapters, and `attach` puts them in. The adapter is a part of `Linear`.
+// `targets` finds the layers, `plan` makes their adapters, and `attach` puts them in. The adapter is a part of
+// `Linear`.
 
 mod attach;
 mod folder;

@@ -33,7 +33,8 @@ options! {
         fan_in_fan_out: bool = false,
         /// The endings of the paths of layers that are trained whole and saved with the adapters, such as a new head.
         modules_to_save: Vec<String> = Vec::new(),
-        /// One of PEFT's tasks, such as `CAUSAL_LM`. As there, one that has a new head adds it to the `modules_to_save`.
+        /// One of PEFT's tasks, such as `CAUSAL_LM`. As there, one that has a new head adds it to the
+        /// `modules_to_save`.
         task_type: Option<String> as impl Into<String> => Some = None,
         /// Where PEFT's `AutoPeftModel` finds the base model.
         base_model_name_or_path: Option<String> as impl Into<String> => Some = None,

@@ -23,7 +23,7 @@ const SUPPORTED: [&str; 9] = [
     "base_model_name_or_path",
 ];
 
-/// They say nothing about the results, or only beside a field that is refused.
+/// Fields that don't affect the results, or do so only together with a field that is refused.
 const BOOKKEEPING: [&str; 9] = [
     "auto_mapping",
     "eva_config",
@@ -36,8 +36,8 @@ const BOOKKEEPING: [&str; 9] = [
     "runtime_config",
 ];
 
-/// The other ways to start an adapter, such as PiSSA, change the base weights too.
-const HARMLESS_STARTS: [&str; 3] = ["eva", "gaussian", "orthogonal"];
+/// The other ways to initialise an adapter, such as PiSSA, change the base weights too.
+const SUPPORTED_INITS: [&str; 3] = ["eva", "gaussian", "orthogonal"];
 
 pub fn read(path: &Path) -> Result<LoraOptions> {
     let json = serde_json::from_str(&read_text(path, MAX_MIB)?).map_err(|cause| file_error(path, cause))?;
@@ -47,7 +47,7 @@ pub fn read(path: &Path) -> Result<LoraOptions> {
 fn options_in(json: Json) -> Checked<LoraOptions> {
     let Json::Object(mut fields) = json else { return Err(expected("an object", &json)) };
     fields.retain(|(_, value)| *value != Json::Null);
-    // Another method's own fields would be a less clear complaint.
+    // Check `peft_type` first: an error about one of another method's fields would be less clear.
     fields.sort_by_key(|(name, _)| name != "peft_type");
     let (supported, others): (Vec<_>, Vec<_>) =
         fields.into_iter().partition(|(name, _)| SUPPORTED.contains(&name.as_str()));
@@ -65,7 +65,7 @@ fn changes_nothing(name: &str, value: &Json) -> bool {
         ("peft_type", Json::Text(text)) => text.eq_ignore_ascii_case("lora"),
         ("bias", Json::Text(text)) => text == "none",
         ("init_lora_weights", Json::Bool(_)) => true,
-        ("init_lora_weights", Json::Text(text)) => HARMLESS_STARTS.contains(&text.to_ascii_lowercase().as_str()),
+        ("init_lora_weights", Json::Text(text)) => SUPPORTED_INITS.contains(&text.to_ascii_lowercase().as_str()),
         (_, Json::Bool(is_on)) => !is_on,
         (_, Json::List(items)) => items.is_empty(),
         (_, Json::Object(fields)) => fields.is_empty(),

@@ -35,14 +35,15 @@ impl Plan {
         if let Some((path, _)) = modules.iter().find(|(_, layer)| is_adapted(*layer)) {
             bail!("{path} has an adapter already; call `lora::merge` or `lora::remove` first")
         }
-        // On a clone, to learn whether the model can be frozen.
+        // Freeze a clone first, to find out whether the model can be frozen.
         model.boxed().freeze("")?;
 
         let saved_whole = targets::saved_whole(model, options);
         let adapted = targets::adapted(model, &options.target_modules, &saved_whole)?;
         let mut options = options.clone();
         if options.target_modules == TargetModules::AllLinear {
-            options.target_modules = targets::exactly(model, adapted.iter().map(|(path, _)| path.as_str()).collect());
+            options.target_modules =
+                targets::matching_exactly(model, adapted.iter().map(|(path, _)| path.as_str()).collect());
         }
 
         let mut copies = Vec::new();
@@ -64,12 +65,12 @@ impl Plan {
     }
 
     /// Freezes the model and puts all in place. `overwritten` names base tensors that belong with the adapters too.
-    pub fn carry_out(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
+    pub fn apply(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
         let Self { options, factors, copies } = self;
         let origin = Arc::new(AdapterOrigin {
             config: peft_config::written(&options)?,
             targets: factors.iter().map(|(path, _)| path.clone()).collect(),
-            companions: copies.iter().map(|(name, _)| name.clone()).chain(overwritten).collect(),
+            extra_tensors: copies.iter().map(|(name, _)| name.clone()).chain(overwritten).collect(),
         });
         let mut factors: HashMap<String, Factors> = factors.into_iter().collect();
         let copies: HashMap<String, Tensor> = copies.into_iter().collect();
@@ -108,7 +109,8 @@ impl Factors {
         let (out_features, in_features) = weight.dims2()?;
         let mut build =
             |layer: LinearOptions| layer.bias(false).build(compute_dtype(weight.dtype()), weight.device(), generator);
-        // PEFT draws both as any linear layer, and then starts them anew. So a seed gives its weights.
+        // PEFT initialises both factors as plain linear layers, and then again. Drawing twice gives its weights from
+        // the same seed.
         let down = LinearOptions::new(in_features, options.r);
         let up = LinearOptions::new(options.r, out_features);
         build(down.clone())?;

@@ -12,7 +12,7 @@ use crate::tree::{Layer, holds, join};
 
 type Module<'a> = (String, &'a dyn Layer);
 
-/// The outermost layers that are trained whole. Unlike a target's, such a name may start in the middle of a part.
+/// The outermost layers that are trained whole. Unlike a target's name, an ending here need not start at a dot.
 pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> Vec<String> {
     let mut paths: Vec<String> = Vec::new();
     for (path, _) in model.named_modules() {
@@ -51,8 +51,8 @@ pub fn adapted<'a>(
             continue;
         }
         let Some(linear) = layer.downcast_ref::<Linear>() else {
-            let is_stock = layer.downcast_ref::<candle_nn::Linear>().is_some();
-            let found = if is_stock {
+            let is_candle_nn = layer.downcast_ref::<candle_nn::Linear>().is_some();
+            let found = if is_candle_nn {
                 "candle-nn's, which `.into()` converts".into()
             } else {
                 format!("of type {}", layer.name())
@@ -71,13 +71,13 @@ pub fn adapted<'a>(
 }
 
 /// Targets that choose exactly these paths, in PEFT too.
-pub fn exactly(model: &dyn Layer, paths: Vec<&str>) -> TargetModules {
+pub fn matching_exactly(model: &dyn Layer, paths: Vec<&str>) -> TargetModules {
     let chosen: HashSet<&str> = paths.iter().copied().collect();
-    let is_caught_too = |(path, _): &Module| {
+    let is_also_matched = |(path, _): &Module| {
         let mut endings = path.match_indices('.').map(|(dot, _)| &path[dot + 1..]);
         !chosen.contains(path.as_str()) && endings.any(|ending| chosen.contains(ending))
     };
-    if model.named_modules().iter().any(is_caught_too) {
+    if model.named_modules().iter().any(is_also_matched) {
         return TargetModules::Regex(Vec::from_iter(paths.into_iter().map(escape)).join("|"));
     }
     paths.into()
@@ -96,7 +96,7 @@ fn by_names(modules: &[Module], names: &[String]) -> Result<Vec<bool>> {
 
 fn by_regex(modules: &[Module], pattern: &str) -> Result<Vec<bool>> {
     let search = || {
-        // Alone first, so that an error's position is the user's.
+        // Compile the pattern alone first, so that an error's position refers to the user's text.
         Regex::new(pattern)?;
         let whole = Regex::new(&format!(r"\A(?:{pattern})\z"))?;
         modules.iter().map(|(path, _)| whole.is_match(path)).collect::<fancy_regex::Result<Vec<bool>>>()

@@ -8,10 +8,12 @@ use super::criterion::Criterion;
 use super::distance::{HuberOptions, L1Options, MSEOptions, SmoothL1Options};
 use super::kl_div::KLDivOptions;
 use super::nll::NLLOptions;
-use crate::config::{Inert, Json, tagged};
+use crate::config::{IgnoredArgument, Json, tagged};
 
-const DEPRECATED: &[Inert] =
-    &[Inert { name: "size_average", only: Some(Json::Null) }, Inert { name: "reduce", only: Some(Json::Null) }];
+const DEPRECATED: &[IgnoredArgument] = &[
+    IgnoredArgument { name: "size_average", only: Some(Json::Null) },
+    IgnoredArgument { name: "reduce", only: Some(Json::Null) },
+];
 
 tagged! {
     /// Any loss, with its options.

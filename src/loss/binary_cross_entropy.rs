@@ -35,7 +35,7 @@ options! {
         weight: Option<Weights> as impl Into<Weights> => Some = None,
         /// How the elements' losses are combined.
         reduction: Reduction = Reduction::Mean,
-        /// What the loss of a missed yes is multiplied by. It broadcasts to the input.
+        /// What the loss of a positive target is multiplied by. It broadcasts to the input.
         pos_weight: Option<Weights> as impl Into<Weights> => Some = None,
     }
     check { reduction.check_plain()?; }
@@ -131,7 +131,7 @@ fn bounded_logarithms<R: Real>(x: R) -> [R; 2] {
     [x.ln().max(LOWEST_LOGARITHM), (-x).ln_1p().max(LOWEST_LOGARITHM)]
 }
 
-/// While its check is put off, an element that is out of range has no loss and no slopes.
+/// Under `defer_checks`, an element that is out of range has no loss and no gradient.
 struct OfProbabilities;
 
 impl Pointwise<3> for OfProbabilities {

@@ -8,7 +8,7 @@ use super::weights::Weights;
 use crate::backend::Kernel;
 use crate::config::{options, require};
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::ops::{Wording, below_max, is_ignored};
+use crate::ops::{IndexNames, below_max, is_ignored};
 
 options! {
     /// The options of [`cross_entropy_with`](super::cross_entropy_with) and
@@ -29,8 +29,8 @@ options! {
     }
 }
 
-/// Each reads the logits, the targets, and the classes' weights if there are such. So in their formulas those are
-/// `inputs[0]`, `inputs[1]` and `inputs[2]`. The launch adds the number of the element's class, as `inputs[I - 1]`.
+/// Each kernel reads the logits, the targets and any class weights, as `inputs[0]`, `inputs[1]` and `inputs[2]`. The
+/// launch appends the element's class index, as `inputs[I - 1]`.
 pub struct Kernels {
     /// Gives the sample's share of the loss.
     pub loss: Kernel,
@@ -62,7 +62,7 @@ pub struct ClassLoss {
 
 impl ClassLoss {
     /// `input` gives the dtype and the device.
-    pub fn new<W: Wording>(
+    pub fn new<W: IndexNames>(
         targets: &Tensor,
         class_count: usize,
         input: &Tensor,
@@ -89,20 +89,20 @@ pub fn along_classes(values: &Tensor, rank: usize) -> Result<Tensor> {
 
 /// The share of a sample's target that falls on this class, times the class's weight.
 #[inline(always)]
-fn wanted_share<R: Real, const WEIGHTED: bool, const I: usize>(inputs: [R; I], smoothing: R, class_count: R) -> R {
+fn target_weight<R: Real, const WEIGHTED: bool, const I: usize>(inputs: [R; I], smoothing: R, class_count: R) -> R {
     let on_each = smoothing / class_count;
     let share = R::select(inputs[I - 1].equals(inputs[1]), R::from(1.0) - smoothing + on_each, on_each);
     if WEIGHTED { share * inputs[2] } else { share }
 }
 
-/// The sum of the wanted shares.
+/// The sum of [`target_weight`] over the classes.
 #[inline(always)]
-fn wanted_total<R: Real, const WEIGHTED: bool, const I: usize>(row: &mut impl Row<R, I>, smoothing: R) -> R {
+fn total_target_weight<R: Real, const WEIGHTED: bool, const I: usize>(row: &mut impl Row<R, I>, smoothing: R) -> R {
     if !WEIGHTED {
         return R::from(1.0);
     }
     let class_count = row.length();
-    pass!(row.sums(|inputs| [wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count)]))[0]
+    pass!(row.sums(|inputs| [target_weight::<R, WEIGHTED, I>(inputs, smoothing, class_count)]))[0]
 }
 
 /// `share · (max − x) / 2`. It is halved because the gap between two finite logits can overflow.
@@ -120,20 +120,21 @@ impl<const WEIGHTED: bool, const WITH_SLOPES: bool, const I: usize> RowMap<I, 3>
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {
         let class_count = row.length();
-        let wanted = wanted_total::<R, WEIGHTED, I>(row, smoothing);
+        let total_weight = total_target_weight::<R, WEIGHTED, I>(row, smoothing);
         let max = pass!(row.max(|inputs| inputs[0]));
         let [total, half_gaps, ignored] = pass!(row.sums(|inputs| [
             below_max(inputs[0], max).scaled_exp(),
-            half_gap(inputs[0], max, wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count)),
+            half_gap(inputs[0], max, target_weight::<R, WEIGHTED, I>(inputs, smoothing, class_count)),
             R::select(is_ignored(inputs[1], ignore_index, class_count), 1.0, 0.0),
         ]));
-        let half_loss = (total * R::UNSCALE).ln().mul_add(wanted * 0.5, half_gaps);
+        let half_loss = (total * R::UNSCALE).ln().mul_add(total_weight * 0.5, half_gaps);
         row.finish([R::select(ignored.greater(0.0), 0.0, half_loss * (scale * 2.0))]);
         if WITH_SLOPES {
             let inverse = R::from(1.0) / total;
             pass!(row.write(|inputs| {
-                let chance = below_max(inputs[0], max).scaled_exp() * inverse;
-                let slope = chance * wanted - wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count);
+                let probability = below_max(inputs[0], max).scaled_exp() * inverse;
+                let slope =
+                    probability * total_weight - target_weight::<R, WEIGHTED, I>(inputs, smoothing, class_count);
                 ([R::select(ignored.greater(0.0), 0.0, slope)], [])
             }));
         }
@@ -149,12 +150,12 @@ impl<const WEIGHTED: bool, const I: usize> RowMap<I, 3> for LogitsGradient<WEIGH
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {
         let class_count = row.length();
-        let wanted = wanted_total::<R, WEIGHTED, I>(row, smoothing);
+        let total_weight = total_target_weight::<R, WEIGHTED, I>(row, smoothing);
         let max = pass!(row.max(|inputs| inputs[0]));
         let inverse = R::from(1.0) / pass!(row.sum_and_keep(|inputs| below_max(inputs[0], max).scaled_exp()));
         pass!(row.write(|inputs| {
-            let chance = inputs[0] * inverse;
-            let slope = chance * wanted - wanted_share::<R, WEIGHTED, I>(inputs, smoothing, class_count);
+            let probability = inputs[0] * inverse;
+            let slope = probability * total_weight - target_weight::<R, WEIGHTED, I>(inputs, smoothing, class_count);
             let grad = inputs[I - 2];
             ([R::select(is_ignored(inputs[1], ignore_index, class_count), 0.0, slope * (grad * scale))], [])
         }));

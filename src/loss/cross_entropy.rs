@@ -9,13 +9,13 @@ use super::targets::class_dim;
 use crate::autograd::Op;
 use crate::backend::{Launch, mul};
 use crate::config::Options;
-use crate::ops::Wording;
+use crate::ops::IndexNames;
 
 const NAME: &str = "cross_entropy";
 
 struct Classes;
 
-impl Wording for Classes {
+impl IndexNames for Classes {
     const OP: &'static str = NAME;
     const INDEX: &'static str = "target";
     const CHOICES: &'static str = "classes";
@@ -28,8 +28,8 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
 
 /// Cross-entropy between logits of shape `(C)`, `(N, C)` or `(N, C, ...)` and targets, which are either:
 ///
-/// - Integer class indices, whose shape lacks the `C`. An index out of range is an error. Targets on a GPU are copied to
-///   the host to find one, except within [`defer_checks`](crate::defer_checks).
+/// - Integer class indices, whose shape lacks the `C`. An index out of range is an error. Targets on a GPU are copied
+///   to the host to find one, except within [`defer_checks`](crate::defer_checks).
 /// - Probabilities, of the logits' shape and dtype.
 pub fn cross_entropy_with(logits: &Tensor, targets: &Tensor, options: CrossEntropyOptions) -> Result<Tensor> {
     options.loss(logits, targets)

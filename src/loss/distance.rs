@@ -98,7 +98,7 @@ impl Criterion for MSEOptions {
     fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         const NAME: &str = "mse_loss";
         let Self { reduction } = self.clone().checked(NAME)?;
-        Bowl { knee: f64::INFINITY, curvature: 2.0, slope: 0.0 }.apply(NAME, input, target, reduction)
+        Huber { threshold: f64::INFINITY, curvature: 2.0, slope: 0.0 }.apply(NAME, input, target, reduction)
     }
 }
 
@@ -106,7 +106,7 @@ impl Criterion for L1Options {
     fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         const NAME: &str = "l1_loss";
         let Self { reduction } = self.clone().checked(NAME)?;
-        Bowl { knee: 0.0, curvature: 0.0, slope: 1.0 }.apply(NAME, input, target, reduction)
+        Huber { threshold: 0.0, curvature: 0.0, slope: 1.0 }.apply(NAME, input, target, reduction)
     }
 }
 
@@ -114,7 +114,7 @@ impl Criterion for SmoothL1Options {
     fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         const NAME: &str = "smooth_l1_loss";
         let Self { reduction, beta } = self.clone().checked(NAME)?;
-        Bowl { knee: beta, curvature: beta.recip(), slope: 1.0 }.apply(NAME, input, target, reduction)
+        Huber { threshold: beta, curvature: beta.recip(), slope: 1.0 }.apply(NAME, input, target, reduction)
     }
 }
 
@@ -122,38 +122,38 @@ impl Criterion for HuberOptions {
     fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         const NAME: &str = "huber_loss";
         let Self { reduction, delta } = self.clone().checked(NAME)?;
-        Bowl { knee: delta, curvature: 1.0, slope: delta }.apply(NAME, input, target, reduction)
+        Huber { threshold: delta, curvature: 1.0, slope: delta }.apply(NAME, input, target, reduction)
     }
 }
 
 /// A parabola up to a distance of `knee`, and straight lines beyond.
-struct Bowl {
-    knee: f64,
+struct Huber {
+    threshold: f64,
     curvature: f64,
     slope: f64,
 }
 
-impl Bowl {
+impl Huber {
     fn apply(self, name: &'static str, input: &Tensor, target: &Tensor, reduction: Reduction) -> Result<Tensor> {
-        static KERNELS: Kernels = Kernels::of::<Bowl, 2, 3>();
+        static KERNELS: Kernels = Kernels::of::<Huber, 2, 3>();
         check_pair(name, input, target)?;
-        KERNELS.apply(name, &[input, target], [self.knee, self.curvature, self.slope], reduction)
+        KERNELS.apply(name, &[input, target], [self.threshold, self.curvature, self.slope], reduction)
     }
 }
 
-impl Pointwise<2> for Bowl {
+impl Pointwise<2> for Huber {
     #[inline(always)]
-    fn loss<R: Real>([x, target]: [R; 2], [knee, curvature, slope]: [R; 3], share: R) -> R {
+    fn loss<R: Real>([x, target]: [R; 2], [threshold, curvature, slope]: [R; 3], share: R) -> R {
         let distance = (x - target).abs();
         let on_parabola = mul_or_zero(distance, curvature * share * 0.5) * distance;
-        R::select(distance.greater(knee), knee.mul_add(-0.5, distance) * (slope * share), on_parabola)
+        R::select(distance.greater(threshold), threshold.mul_add(-0.5, distance) * (slope * share), on_parabola)
     }
 
     #[inline(always)]
-    fn slopes<R: Real>([x, target]: [R; 2], [knee, curvature, slope]: [R; 3]) -> [R; 2] {
+    fn slopes<R: Real>([x, target]: [R; 2], [threshold, curvature, slope]: [R; 3]) -> [R; 2] {
         let difference = x - target;
         let on_line = R::select(difference.less(0.0), -slope, slope);
-        let along_input = R::select(difference.abs().greater(knee), on_line, mul_or_zero(difference, curvature));
+        let along_input = R::select(difference.abs().greater(threshold), on_line, mul_or_zero(difference, curvature));
         [along_input, -along_input]
     }
 }

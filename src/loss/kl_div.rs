@@ -18,8 +18,8 @@ options! {
     }
 }
 
-/// The mean of `t·(ln t − x)`, for log-probabilities `x` and probabilities `t` of the same shape and dtype. Where `t` is
-/// 0, so is the loss.
+/// The mean of `t·(ln t − x)`, for log-probabilities `x` and probabilities `t` of the same shape and dtype. Where `t`
+/// is 0, so is the loss.
 pub fn kl_div(input: &Tensor, target: &Tensor) -> Result<Tensor> {
     kl_div_with(input, target, KLDivOptions::default())
 }

@@ -11,11 +11,11 @@ use crate::autograd::{Gradient, Op, Term};
 use crate::backend::{Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
 use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
 use crate::config::Options;
-use crate::ops::{Wording, check_linear};
+use crate::ops::{IndexNames, check_linear};
 use crate::tensor::{Backend, Fresh, compute_dtype, lock};
 
 const NAME: &str = "linear_cross_entropy";
-/// Each chunk reads the whole weight, which fewer samples would not repay.
+/// Each chunk reads the whole weight, so smaller chunks would be slow.
 const FEWEST_IN_A_CHUNK: usize = 128;
 
 /// The mean cross-entropy of the logits `input · weightᵀ`. See [`linear_cross_entropy_with`].
@@ -25,8 +25,8 @@ pub fn linear_cross_entropy(input: &Tensor, weight: &Tensor, targets: &Tensor) -
 
 /// [`cross_entropy_with`](super::cross_entropy_with) of the logits `input · weightᵀ + bias`, which never exist whole.
 ///
-/// `input` has the shape `(..., features)`, `weight` has `(classes, features)`, and `targets` has the input's without the
-/// features. The weight may be an [`Embedding`](crate::Embedding)'s.
+/// `input` has the shape `(..., features)`, `weight` has `(classes, features)`, and `targets` has the input's without
+/// the features. The weight may be an [`Embedding`](crate::Embedding)'s.
 ///
 /// A mean or a sum computes its gradients along with the loss, so evaluate under [`no_grad`](crate::autograd::no_grad).
 pub fn linear_cross_entropy_with(
@@ -52,11 +52,12 @@ pub fn linear_cross_entropy_with(
         bias: bias.map(|bias| op.save(bias)),
         classes: flat_indices(&loss.targets.classes)?.unsqueeze(1)?,
         loss,
-        wanted: [0, 1, 2].map(|index| op.needs_grad(index)),
+        needs_grad: [0, 1, 2].map(|index| op.needs_grad(index)),
     };
-    // A mean or a sum has one gradient for all samples, so theirs can be summed now, while the logits are at hand.
-    let is_early = head.wanted.contains(&true) && head.loss.targets.reduction != Reduction::None;
-    let (losses, early) = if is_early {
+    // A mean or a sum sends the same gradient to every sample, so the inputs' gradients can be computed now, up to a
+    // factor, while the logits are at hand.
+    let precomputes = head.needs_grad.contains(&true) && head.loss.targets.reduction != Reduction::None;
+    let (losses, precomputed) = if precomputes {
         let (losses, sums) = head.losses_and_sums(None)?;
         (losses, Some(sums))
     } else {
@@ -65,12 +66,12 @@ pub fn linear_cross_entropy_with(
 
     let loss = head.loss.targets.combine(losses, input.dtype())?;
     let shapes = Vec::from_iter(inputs.iter().map(|input| input.shape().clone()));
-    let early = Mutex::new(early);
+    let precomputed = Mutex::new(precomputed);
     op.record(loss, move |grad| {
-        // The first backward pass overwrites the early sums, and another computes them again.
-        let early = lock(&early).take();
+        // The first backward pass overwrites the precomputed sums, so a second pass computes them again.
+        let precomputed = lock(&precomputed).take();
         let mut terms = Vec::new();
-        for (gradient, shape) in head.gradients(early, &grad)?.into_iter().zip(&shapes) {
+        for (gradient, shape) in head.gradients(precomputed, &grad)?.into_iter().zip(&shapes) {
             let gradient = gradient.map(|gradient| gradient.reshape(shape)).transpose()?;
             terms.push(gradient.map(|gradient| Term::from(Gradient::exclusive(gradient))));
         }
@@ -78,7 +79,7 @@ pub fn linear_cross_entropy_with(
     })
 }
 
-/// The gradients of the input, the weight and the bias, where they are wanted.
+/// The gradients of the input, the weight and the bias, where they are needed.
 type Sums = [Option<Tensor>; 3];
 
 struct Head {
@@ -90,10 +91,10 @@ struct Head {
     classes: Tensor,
     loss: ClassLoss,
     /// In the order of [`Sums`].
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 }
 
-impl Wording for Head {
+impl IndexNames for Head {
     const OP: &'static str = NAME;
     const INDEX: &'static str = "target";
     const CHOICES: &'static str = "classes";
@@ -130,15 +131,16 @@ impl Head {
         concatenate(&Vec::from_iter(&parts), 0)
     }
 
-    /// The losses, and the unrounded gradients of the sum of the samples' whole losses, each times its row of `factors`.
+    /// The losses, and the unrounded gradients of the sum of the samples' whole losses, each times its row of
+    /// `factors`.
     fn losses_and_sums(&self, factors: Option<&Tensor>) -> Result<(Fresh, Sums)> {
         let dtype = compute_dtype(self.x.dtype());
         let zeros = |like: Option<&Tensor>, is_wanted: bool| {
             like.filter(|_| is_wanted).map(|like| filled(0.0, like.shape(), dtype, like.device())).transpose()
         };
-        let by_x = zeros(Some(&self.x), self.wanted[0])?;
-        let by_weight = zeros(Some(&self.weight), self.wanted[1])?;
-        let by_bias = zeros(self.bias.as_ref(), self.wanted[2])?;
+        let by_x = zeros(Some(&self.x), self.needs_grad[0])?;
+        let by_weight = zeros(Some(&self.weight), self.needs_grad[1])?;
+        let by_bias = zeros(self.bias.as_ref(), self.needs_grad[2])?;
         let mut parts = Vec::new();
         for chunk in self.chunks() {
             let logits = self.logits(&chunk)?;
@@ -165,7 +167,7 @@ impl Head {
         Ok((concatenate(&Vec::from_iter(&parts), 0)?, [by_x, by_weight, by_bias]))
     }
 
-    fn gradients(&self, early: Option<Sums>, grad: &Tensor) -> Result<Sums> {
+    fn gradients(&self, precomputed: Option<Sums>, grad: &Tensor) -> Result<Sums> {
         let dtype = self.x.dtype();
         let factor = filled(self.loss.targets.share, (), compute_dtype(dtype), grad.device())?;
         let mut of_samples = None;
@@ -177,7 +179,7 @@ impl Head {
                 mul_into(&factor, correction)?;
             }
         }
-        let sums = match early {
+        let sums = match precomputed {
             Some(sums) => sums,
             None => self.losses_and_sums(of_samples.as_ref())?.1,
         };

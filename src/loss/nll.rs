@@ -10,7 +10,7 @@ use crate::autograd::{Gradient, Op};
 use crate::backend::{Choice, Kernel, Launch, filled, mul_into};
 use crate::config::{Options, options};
 use crate::formula::{Map, Real, mul_or_zero};
-use crate::ops::Wording;
+use crate::ops::IndexNames;
 use crate::tensor::compute_dtype;
 
 const NAME: &str = "nll_loss";
@@ -39,7 +39,7 @@ pub fn nll_loss_with(input: &Tensor, targets: &Tensor, options: NLLOptions) -> R
     options.loss(input, targets)
 }
 
-impl Wording for NLLOptions {
+impl IndexNames for NLLOptions {
     const OP: &'static str = NAME;
     const INDEX: &'static str = "target";
     const CHOICES: &'static str = "classes";
@@ -47,7 +47,7 @@ impl Wording for NLLOptions {
 
 impl Criterion for NLLOptions {
     fn loss(&self, input: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        const KERNEL: Kernel = Kernel::map::<Weighed, _, _, _>();
+        const KERNEL: Kernel = Kernel::map::<Weighted, _, _, _>();
         let Self { weight, ignore_index, reduction } = self.clone().checked(NAME)?;
         let dim = class_dim(NAME, input, targets)?;
         let targets = Targets::new::<Self>(targets, input.dim(dim)?, input, &weight, ignore_index, reduction)?;
@@ -59,15 +59,15 @@ impl Criterion for NLLOptions {
             None => filled(1.0, (), compute_dtype(dtype), input.device())?.broadcast_as(picked.shape())?,
         };
         let factor = [-targets.share];
-        let weighed = move |values: &Tensor, dtype| {
+        let weighted = move |values: &Tensor, dtype| {
             let launch = Launch::new(NAME, &KERNEL, &weights).options(&factor).read(values)?.read(&weights)?;
-            launch.write(dtype).run().map(|[weighed]| weighed)
+            launch.write(dtype).run().map(|[weighted]| weighted)
         };
 
-        let loss = targets.combine(weighed(&picked, reduction.term_dtype(dtype))?, dtype)?;
+        let loss = targets.combine(weighted(&picked, reduction.term_dtype(dtype))?, dtype)?;
         let shape = input.shape().clone();
         Op::new(NAME, &[input]).record(loss, move |grad| {
-            let of_samples = weighed(&grad, compute_dtype(dtype))?.into_tensor();
+            let of_samples = weighted(&grad, compute_dtype(dtype))?.into_tensor();
             if let Some(correction) = &targets.correction {
                 mul_into(&of_samples, correction)?;
             }
@@ -77,9 +77,9 @@ impl Criterion for NLLOptions {
     }
 }
 
-struct Weighed;
+struct Weighted;
 
-impl Map<2, 1, 1> for Weighed {
+impl Map<2, 1, 1> for Weighted {
     #[inline(always)]
     fn apply<R: Real>([value, weight]: [R; 2], [factor]: [R; 1]) -> [R; 1] {
         // Adding zero turns −0 into 0.

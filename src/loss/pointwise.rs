@@ -15,7 +15,7 @@ pub trait Pointwise<const N: usize>: 'static {
     /// The loss times `share`, which is at most 1 and comes in early enough to prevent an overflow.
     fn loss<R: Real>(operands: [R; N], options: [R; 3], share: R) -> R;
 
-    /// Its slopes along the input and along the target.
+    /// Its derivatives with respect to the input and the target.
     fn slopes<R: Real>(operands: [R; N], options: [R; 3]) -> [R; 2];
 }
 
@@ -49,7 +49,7 @@ impl Kernels {
         reduction: Reduction,
     ) -> Result<Tensor> {
         let op = Op::new(name, &operands[..2]);
-        let kept = Vec::from_iter(operands.iter().map(|operand| op.save(operand)));
+        let saved = Vec::from_iter(operands.iter().map(|operand| op.save(operand)));
         let input = operands[0];
         let dtype = input.dtype();
         let order = Order::inherited(&operands[..2]);
@@ -59,21 +59,21 @@ impl Kernels {
         };
         let options = [a, b, c, share];
         let loss = if reduction == Reduction::None {
-            let launch = Launch::new(name, &self.each, input).options(&options).read_all(&kept)?;
+            let launch = Launch::new(name, &self.each, input).options(&options).read_all(&saved)?;
             let [losses] = launch.write_in(order, dtype).run()?;
             losses
         } else {
             total(name, &self.sum, operands, &options, dtype)?
         };
 
-        let wanted = [0, 1].map(|index| op.needs_grad(index).then_some(&self.gradients[index]));
+        let backward_kernels = [0, 1].map(|index| op.needs_grad(index).then_some(&self.gradients[index]));
         op.record(loss, move |grad| {
             let term = |kernel| -> Result<Term> {
-                let launch = Launch::new(name, kernel, &kept[0]).options(&options).read_all(&kept)?.read(&grad)?;
+                let launch = Launch::new(name, kernel, &saved[0]).options(&options).read_all(&saved)?.read(&grad)?;
                 let [gradient] = launch.write_in(order, dtype).run()?;
                 Ok(gradient.into())
             };
-            wanted.into_iter().map(|kernel| kernel.map(term).transpose()).collect()
+            backward_kernels.into_iter().map(|kernel| kernel.map(term).transpose()).collect()
         })
     }
 }

@@ -39,7 +39,7 @@ pub fn soft_cross_entropy(
     let launch = Launch::new(name, &FORWARD, logits).along(dim)?.options(&options).read_all(&operands)?;
     let [losses] = launch.row_results(reduction.term_dtype(dtype)).run()?;
 
-    let wanted = [0, 1].map(|index| op.needs_grad(index).then_some(&BACKWARD[index]));
+    let backward_kernels = [0, 1].map(|index| op.needs_grad(index).then_some(&BACKWARD[index]));
     op.record(reduction.combine(losses, &samples.into(), dtype)?, move |grad| {
         let grad = if grad.rank() == 0 { grad.into_tensor() } else { grad.unsqueeze(dim)? };
         let term = |kernel| -> Result<Term> {
@@ -47,14 +47,14 @@ pub fn soft_cross_entropy(
             let [gradient] = launch.read_all(&operands)?.read(&grad)?.write(dtype).run()?;
             Ok(gradient.into())
         };
-        wanted.into_iter().map(|kernel| kernel.map(term).transpose()).collect()
+        backward_kernels.into_iter().map(|kernel| kernel.map(term).transpose()).collect()
     })
 }
 
 /// The target after smoothing, times its class's weight.
 #[inline(always)]
-fn wanted_share<R: Real>(target: R, weight: R, [kept, on_each, _]: [R; 3]) -> R {
-    target.mul_add(kept, on_each) * weight
+fn target_weight<R: Real>(target: R, weight: R, [confidence, on_each, _]: [R; 3]) -> R {
+    target.mul_add(confidence, on_each) * weight
 }
 
 struct Loss;
@@ -63,11 +63,11 @@ impl RowMap<3, 3> for Loss {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, options @ [.., scale]: [R; 3]) {
         let max = pass!(row.max(|[x, ..]| x));
-        let [total, half_gaps, wanted] = pass!(row.sums(|[x, target, weight]| {
-            let share = wanted_share(target, weight, options);
+        let [total, half_gaps, total_weight] = pass!(row.sums(|[x, target, weight]| {
+            let share = target_weight(target, weight, options);
             [below_max(x, max).scaled_exp(), half_gap(x, max, share), share]
         }));
-        row.finish([(total * R::UNSCALE).ln().mul_add(wanted * 0.5, half_gaps) * (scale * 2.0)]);
+        row.finish([(total * R::UNSCALE).ln().mul_add(total_weight * 0.5, half_gaps) * (scale * 2.0)]);
     }
 }
 
@@ -76,11 +76,11 @@ struct LogitsGradient;
 impl RowMap<4, 3> for LogitsGradient {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 4>, options @ [.., scale]: [R; 3]) {
-        let [wanted] = pass!(row.sums(|[_, target, weight, _]| [wanted_share(target, weight, options)]));
+        let [total_weight] = pass!(row.sums(|[_, target, weight, _]| [target_weight(target, weight, options)]));
         let max = pass!(row.max(|[x, ..]| x));
         let inverse = R::from(1.0) / pass!(row.sum_and_keep(|[x, ..]| below_max(x, max).scaled_exp()));
         pass!(row.write(|[exponential, target, weight, grad]| {
-            ([(exponential * inverse * wanted - wanted_share(target, weight, options)) * (grad * scale)], [])
+            ([(exponential * inverse * total_weight - target_weight(target, weight, options)) * (grad * scale)], [])
         }));
     }
 }
@@ -89,12 +89,12 @@ struct TargetsGradient;
 
 impl RowMap<4, 3> for TargetsGradient {
     #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 4>, [kept, _, scale]: [R; 3]) {
+    fn apply<R: Real>(row: &mut impl Row<R, 4>, [confidence, _, scale]: [R; 3]) {
         let max = pass!(row.max(|[x, ..]| x));
         let [total] = pass!(row.sums(|[x, ..]| [below_max(x, max).scaled_exp()]));
         let log_total = (total * R::UNSCALE).ln();
         pass!(row.write(|[x, _, weight, grad]| {
-            ([mul_or_zero(log_total - below_max(x, max), weight * kept * (grad * scale))], [])
+            ([mul_or_zero(log_total - below_max(x, max), weight * confidence * (grad * scale))], [])
         }));
     }
 }

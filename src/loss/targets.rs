@@ -6,7 +6,7 @@ use super::reduction::Reduction;
 use super::weights::Weights;
 use crate::backend::{Choice, Kernel, Launch, mul, sum_all};
 use crate::formula::{Map, Real};
-use crate::ops::{Indices, MOST_EXACT, Wording};
+use crate::ops::{IndexNames, Indices, MAX_EXACT_INDEX};
 use crate::tensor::{Fresh, check_float, compute_dtype, transfer};
 
 /// The input's dimension of classes, which the targets must lack.
@@ -31,19 +31,20 @@ pub struct Targets {
     pub reduction: Reduction,
     /// What each sample's loss is multiplied by.
     pub share: f64,
-    /// Where only the device knows the mean's divisor, `share` is that of all targets, and this scalar corrects it.
+    /// If only the device knows the mean's divisor, `share` assumes that every target counts, and this scalar corrects
+    /// it.
     pub correction: Option<Tensor>,
 }
 
 pub struct ClassWeights {
     pub of_classes: Tensor,
-    /// That of each sample's class, and zero for an ignored one.
+    /// The weight of each sample's class, or zero for an ignored sample.
     pub of_samples: Tensor,
 }
 
 impl Targets {
     /// `input` gives the dtype and the device.
-    pub fn new<W: Wording>(
+    pub fn new<W: IndexNames>(
         targets: &Tensor,
         class_count: usize,
         input: &Tensor,
@@ -55,8 +56,8 @@ impl Targets {
         if !targets.dtype().is_int() {
             bail!("{}: the targets must be integer class indices, but have dtype {}", W::OP, targets.dtype().as_str())
         }
-        if class_count > MOST_EXACT {
-            bail!("{}: {class_count} classes are more than the limit of {MOST_EXACT}", W::OP)
+        if class_count > MAX_EXACT_INDEX {
+            bail!("{}: {class_count} classes are more than the limit of {MAX_EXACT_INDEX}", W::OP)
         }
         let of_classes = weight.as_ref().map(|_| Weights::of_classes(weight, class_count, input, W::OP)).transpose()?;
 
@@ -80,7 +81,7 @@ impl Targets {
             let choice = Choice { indices: classes.clone(), dim: classes.rank(), ignored: ignore_index };
             let of_samples = choice.look_up(&of_classes)?;
             if is_mean {
-                // An ignored sample weighs nothing, so this takes the place of any correction for those.
+                // An ignored sample weighs nothing, so this replaces the correction for ignored samples.
                 correction = Some(correction_by(&of_samples, share)?);
             }
             weights = Some(ClassWeights { of_classes, of_samples });

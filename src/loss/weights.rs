@@ -18,8 +18,8 @@ use crate::tensor::{compute_dtype, convert, download, elements, is_half, transfe
 pub struct Weights {
     /// The options that hold weights are `UnwindSafe`, and nothing here writes the tensor.
     tensor: Arc<AssertUnwindSafe<Tensor>>,
-    /// Whether it was made here, on the host.
-    is_listed: bool,
+    /// Whether it was made on the host from a list of numbers, and not given as a tensor.
+    is_from_list: bool,
     /// Known only for a list: looking through a tensor would wait for its GPU.
     has_nan: bool,
 }
@@ -39,7 +39,7 @@ impl Weights {
         }
         let mut tensor = weights.tensor().detach();
         // Metal can't cast from every dtype that it can hold.
-        if !weights.is_listed && tensor.dtype() != dtype && !is_half(tensor.dtype()) {
+        if !weights.is_from_list && tensor.dtype() != dtype && !is_half(tensor.dtype()) {
             tensor = download(&tensor)?;
         }
         transfer(&convert(&tensor, dtype)?, input.device())
@@ -74,7 +74,7 @@ impl Weights {
 
 impl From<Tensor> for Weights {
     fn from(tensor: Tensor) -> Self {
-        Self { tensor: AssertUnwindSafe(tensor).into(), is_listed: false, has_nan: false }
+        Self { tensor: AssertUnwindSafe(tensor).into(), is_from_list: false, has_nan: false }
     }
 }
 
@@ -82,7 +82,7 @@ impl From<Vec<f64>> for Weights {
     fn from(values: Vec<f64>) -> Self {
         let has_nan = values.iter().any(|value| value.is_nan());
         let tensor = Tensor::new(values, &Device::Cpu).expect("a list is a vector");
-        Self { is_listed: true, has_nan, ..tensor.into() }
+        Self { is_from_list: true, has_nan, ..tensor.into() }
     }
 }
 
@@ -116,7 +116,7 @@ impl Setting for Weights {
         }
         let values: Vec<f64> = items.into_iter().map(f64::read).collect::<Checked<_>>()?;
         let tensor = Tensor::from_vec(values, dims, &Device::Cpu).map_err(Invalid::new)?;
-        Ok(Self { is_listed: true, ..tensor.into() })
+        Ok(Self { is_from_list: true, ..tensor.into() })
     }
 
     fn write(&self) -> Json {
@@ -125,7 +125,7 @@ impl Setting for Weights {
             let stride = values.len() / size.max(1);
             Json::List((0..size).map(|index| nested(&values[index * stride..][..stride], inner)).collect())
         }
-        // No reader takes this for weights, where a null would be taken for none.
+        // If the values can't be read, write text that fails to parse. A null would parse as "no weights".
         self.values().map_or(Json::Text("unreadable".into()), |values| nested(&values, self.tensor.dims()))
     }
 

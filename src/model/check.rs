@@ -10,7 +10,7 @@ const MAX_PARAMETERS: usize = 1 << 31;
 const MAX_SLOPES: usize = 1 << 24;
 const MAX_NESTING: usize = 32;
 
-/// A running count, held against the limits.
+/// A running count, checked against the limits.
 #[derive(Default)]
 pub struct Totals {
     layers: usize,

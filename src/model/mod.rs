@@ -1,7 +1,8 @@
 //! A chain of layers, and the config that describes one.
 //!
 //! - [`Sequential`] is the chain. [`ModelConfig`] describes it, with a [`LayerConfig`] for each layer.
-//! - A config is `read`, held to its limits by `check` and to fitting `shapes`, and then `build` makes the model.
+//! - A config is `read`, its limits are enforced by `check` and its shapes by `shapes`, and then `build` makes the
+//!   model.
 //! - [`build_and_load`] builds any model without drawing the weights that its checkpoint has.
 
 mod build;

@@ -44,7 +44,7 @@ pub fn build_for<L: Layer>(
 ) -> Result<(L, LoadReport)> {
     let (model, draws) = postponing(build);
     let mut model = model?;
-    let report = load_after(model.as_layer_mut(), source, options, |overwritten| draw_the_rest(draws, overwritten))?;
+    let report = load_after(model.as_layer_mut(), source, options, |overwritten| draw_unloaded(draws, overwritten))?;
 
     let loaded: HashSet<&String> = report.loaded.iter().collect();
     for (name, tensor) in list_tensors(model.as_layer()).tensors {
@@ -58,7 +58,7 @@ pub fn build_for<L: Layer>(
     Ok((model, report))
 }
 
-fn draw_the_rest(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result<()> {
+fn draw_unloaded(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result<()> {
     let by_storage: HashMap<usize, &Tensor> =
         overwritten.into_iter().map(|tensor| (storage_address(tensor), tensor)).collect();
     let mut is_blank = HashMap::new();
@@ -67,7 +67,8 @@ fn draw_the_rest(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result
         if by_storage.get(&storage).is_some_and(|whole| covers(whole, &target)) {
             continue;
         }
-        // A storage's first draw is of all of it. The closure may have loaded that from another file.
+        // A storage's first draw covers all of it. If it is no longer all NaN, the closure has filled it, perhaps from
+        // another file.
         if let Entry::Vacant(unseen) = is_blank.entry(storage) {
             unseen.insert(count_nan(&target)? == target.elem_count());
         }
@@ -79,12 +80,12 @@ fn draw_the_rest(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result
 }
 
 fn count_nan(tensor: &Tensor) -> Result<usize> {
-    const RUN: usize = 1 << 17;
+    const CHUNK: usize = 1 << 17;
     let flat = download(&tensor.detach())?.flatten_all()?;
     let mut count = 0;
-    for start in (0..flat.elem_count()).step_by(RUN) {
-        let run = flat.narrow(0, start, RUN.min(flat.elem_count() - start))?;
-        count += elements::<f32>(&run)?.iter().filter(|value| value.is_nan()).count();
+    for start in (0..flat.elem_count()).step_by(CHUNK) {
+        let chunk = flat.narrow(0, start, CHUNK.min(flat.elem_count() - start))?;
+        count += elements::<f32>(&chunk)?.iter().filter(|value| value.is_nan()).count();
     }
     Ok(count)
 }

@@ -14,7 +14,7 @@ use crate::config::{
 
 const MAX_FILE_MIB: u64 = 16;
 
-/// The limits are held while reading, because a PReLU takes its memory then.
+/// The limits are enforced while reading, because a PReLU takes its memory then.
 fn read_model(json: Json, totals: &mut Totals, depth: usize) -> Checked<ModelConfig> {
     check_nesting(depth)?;
     let layers = match Fields::new(json, &["layers"])?.take("layers") {

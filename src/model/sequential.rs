@@ -131,7 +131,8 @@ impl fmt::Debug for Sequential {
 }
 
 impl ModelConfig {
-    /// The config that builds a model like this one. `None` if it has tied weights, adapters, or a layer of another kind.
+    /// The config that builds a model like this one. `None` if it has tied weights, adapters, or a layer of another
+    /// kind.
     pub fn describing(model: &Sequential) -> Option<Self> {
         if has_ties(model.as_layer()) {
             return None;

@@ -1,6 +1,7 @@
 //! Follows shapes through a config, as far as they are known.
 //!
-//! A config doesn't give its input's shape, so every rank is tried. A layer is refused once it fits none that is left.
+//! A config doesn't give its input's shape, so every rank is tried. A layer is refused if it fits none of the shapes
+//! that got through the layers before it.
 
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::config::{Checked, Invalid};

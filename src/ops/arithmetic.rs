@@ -7,19 +7,19 @@ use crate::autograd::{Gradient, Op, Term};
 use crate::backend;
 use crate::tensor::{check_same_device, check_same_dtype, compute_dtype};
 
-/// `a + b`, for tensors of one dtype whose shapes broadcast. It keeps nothing for the backward pass.
+/// `a + b`, for tensors of one dtype whose shapes broadcast. It saves nothing for the backward pass.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let shape = broadcast_shape("add", a, b)?;
     if !a.dtype().is_float() {
         return a.broadcast_add(b);
     }
-    let sum = backend::add(&stretched(a, &shape)?, b, a.dtype())?;
+    let sum = backend::add(&broadcast_if_needed(a, &shape)?, b, a.dtype())?;
 
     let op = Op::new("add", &[a, b]).twice_differentiable();
-    let wanted_a = op.needs_grad(0).then(|| a.shape().clone());
-    let wanted_b = op.needs_grad(1).then(|| b.shape().clone());
+    let a_shape = op.needs_grad(0).then(|| a.shape().clone());
+    let b_shape = op.needs_grad(1).then(|| b.shape().clone());
     op.record(sum, move |grad| {
-        Ok(match (&wanted_a, &wanted_b) {
+        Ok(match (&a_shape, &b_shape) {
             (Some(a), Some(b)) => {
                 let shared = || Gradient::shared(grad.clone());
                 vec![Some(unbroadcast(shared(), a)?), Some(unbroadcast(shared(), b)?)]
@@ -42,9 +42,9 @@ pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 
 /// `a · b` in `dtype`, for floats of any dtypes that broadcast to `shape`.
 fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
-    let product = backend::mul(&stretched(a, shape)?, b, dtype)?;
+    let product = backend::mul(&broadcast_if_needed(a, shape)?, b, dtype)?;
 
-    // Each gradient reads only the other factor.
+    // Each factor is saved only if the other one needs a gradient.
     let op = Op::new("mul", &[a, b]).twice_differentiable();
     let for_a = op.needs_grad(0).then(|| (op.save(b), a.shape().clone(), a.dtype()));
     let for_b = op.needs_grad(1).then(|| (op.save(a), b.shape().clone(), b.dtype()));
@@ -69,8 +69,8 @@ pub fn scale(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
     })
 }
 
-/// `x` itself where it can be, so that the result inherits its order.
-fn stretched(x: &Tensor, shape: &Shape) -> Result<Tensor> {
+/// Returns `x` itself if it already has `shape`, so that the result inherits its memory order.
+fn broadcast_if_needed(x: &Tensor, shape: &Shape) -> Result<Tensor> {
     if x.shape() == shape { Ok(x.clone()) } else { x.broadcast_as(shape) }
 }
 

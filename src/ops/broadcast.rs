@@ -25,7 +25,7 @@ fn broadcast_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
     })
 }
 
-/// The values of `x` in `dtype`, contiguous. They are copied only if they aren't so already.
+/// The values of `x` in `dtype`, contiguous. It copies only if it has to.
 pub fn contiguous_as(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if x.dtype() == dtype && x.is_contiguous() { Ok(x.clone()) } else { broadcast_to(x, x.shape(), dtype) }
 }

@@ -20,15 +20,15 @@ fn cat_along(parts: &[&Tensor], dim: usize) -> Result<Tensor> {
     let whole = concatenate(parts, dim)?;
 
     let op = Op::new("cat", parts).twice_differentiable();
-    let mut wanted_ranges = Vec::with_capacity(parts.len());
+    let mut grad_ranges = Vec::with_capacity(parts.len());
     let mut start = 0;
     for (index, part) in parts.iter().enumerate() {
         let length = part.dim(dim)?;
-        wanted_ranges.push(op.needs_grad(index).then_some((start, length)));
+        grad_ranges.push(op.needs_grad(index).then_some((start, length)));
         start += length;
     }
     op.record(whole, move |grad| {
         let part = |(start, length)| Ok(Gradient::shared(grad.narrow(dim, start, length)?).into());
-        wanted_ranges.iter().map(|range| range.map(part).transpose()).collect()
+        grad_ranges.iter().map(|range| range.map(part).transpose()).collect()
     })
 }

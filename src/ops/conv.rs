@@ -1,5 +1,5 @@
-//! Convolutions. Input, weight and output are bound by one form that is linear in each, so every gradient, of any order,
-//! is one of the three from the other two.
+//! Convolutions. `⟨conv(input, weight), output⟩` is linear in each of the three tensors, so every gradient, of any
+//! order, computes one of them from the other two.
 
 use candle_core::{Result, Tensor};
 
@@ -24,12 +24,12 @@ pub fn conv(
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
     let source_part = if direction == Direction::ToOutput { Part::Input } else { Part::Output };
-    third_part(shape, [(source_part, source), (Part::Weight, weight)], bias)
+    missing_part(shape, [(source_part, source), (Part::Weight, weight)], bias)
 }
 
-fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tensor>) -> Result<Tensor> {
+fn missing_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tensor>) -> Result<Tensor> {
     let find = |wanted| known.iter().find(|(part, _)| *part == wanted).map(|(_, tensor)| *tensor);
-    let (third, values) = match [Part::Input, Part::Weight, Part::Output].map(find) {
+    let (missing, values) = match [Part::Input, Part::Weight, Part::Output].map(find) {
         [Some(input), Some(weight), _] => (Part::Output, convolve(shape, Direction::ToOutput, input, weight, bias)?),
         [_, Some(weight), Some(output)] => (Part::Input, convolve(shape, Direction::ToInput, output, weight, bias)?),
         [Some(input), _, Some(output)] => (Part::Weight, correlate(shape, input, output)?),
@@ -38,22 +38,22 @@ fn third_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tens
 
     let inputs = Vec::from_iter(known.iter().map(|(_, tensor)| *tensor).chain(bias));
     let op = Op::new(shape.name, &inputs).twice_differentiable();
-    // Each of the two gradients reads only the other tensor.
-    let keep = |(part, tensor): (Part, &Tensor)| (part, op.save(tensor));
-    let for_first = op.needs_grad(0).then(|| keep(known[1]));
-    let for_second = op.needs_grad(1).then(|| keep(known[0]));
-    let wants_bias = op.needs_grad(2);
+    // Each tensor is saved only if the other one needs a gradient.
+    let save = |(part, tensor): (Part, &Tensor)| (part, op.save(tensor));
+    let for_first = op.needs_grad(0).then(|| save(known[1]));
+    let for_second = op.needs_grad(1).then(|| save(known[0]));
+    let bias_needs_grad = op.needs_grad(2);
     let shape = shape.clone();
     op.record(values, move |grad| {
         let mut grad = grad.into_tensor();
-        // Once, for all the terms.
-        if third != Part::Weight && !creates_graph() {
+        // Convert the layout once, for all three gradients.
+        if missing != Part::Weight && !creates_graph() {
             grad = channels_last(&grad, grad.dtype())?;
         }
-        let term = |(part, other): &(Part, Tensor)| third_part(&shape, [(third, &grad), (*part, other)], None);
+        let term = |(part, other): &(Part, Tensor)| missing_part(&shape, [(missing, &grad), (*part, other)], None);
         let by_first = for_first.as_ref().map(term).transpose()?;
         let by_second = for_second.as_ref().map(term).transpose()?;
-        let by_bias = if wants_bias { Some(sum_over_pixels(&grad)?) } else { None };
+        let by_bias = if bias_needs_grad { Some(sum_over_pixels(&grad)?) } else { None };
         let gradients = [by_first, by_second, by_bias].into_iter();
         Ok(gradients.map(|gradient| gradient.map(Term::made_by_op)).collect())
     })

@@ -1,4 +1,4 @@
-//! Checks of values on a GPU that are settled later, so that a step never waits for the device.
+//! Checks of values on a GPU whose results are read later, so that a step never waits for the device.
 
 use std::cell::Cell;
 
@@ -42,7 +42,7 @@ use crate::tensor::{Backend, Fresh, elements, visit_value, with_value};
 pub fn defer_checks<T>(steps: impl FnOnce() -> Result<T>) -> Result<T> {
     let (result, scope) = with_value(&SCOPE, Some(Scope::default()), steps);
     // A fault came before any error that ended the steps, and may have caused it.
-    scope.unwrap_or_default().settle()?;
+    scope.unwrap_or_default().report_fault()?;
     result
 }
 
@@ -54,7 +54,7 @@ pub fn is_deferred(device: &Device) -> bool {
 /// One kind of check, and how to word its failure.
 #[derive(Clone, Copy)]
 pub struct Check {
-    /// With `limit`, it tells checks apart.
+    /// The op's name. Together with `limit`, it identifies the check.
     pub op: &'static str,
     /// What the message needs that the host knows, such as the number of classes.
     pub limit: usize,
@@ -63,7 +63,8 @@ pub struct Check {
 }
 
 impl Check {
-    /// Takes scalars on one device. If `failed` is positive and nothing has failed before, `details` are kept.
+    /// Takes scalars on one device. If `failed` is positive and nothing has failed before, `details` are recorded for
+    /// the message.
     pub fn defer(self, failed: &Tensor, details: [&Tensor; 2]) -> Result<()> {
         match visit_value(&SCOPE, |scope| scope.record(self, failed, details)) {
             Some(result) => result,
@@ -82,7 +83,8 @@ struct Scope {
     faults: Vec<FirstFault>,
 }
 
-/// Scalars that are updated in place. On Metal, each new one that stayed could pin a large buffer of candle's pool.
+/// The first failed check on one device. Its scalars are updated in place, because on Metal each new long-lived tensor
+/// could pin a large buffer of candle's pool.
 struct FirstFault {
     /// One more than the check's index, or zero while none has failed.
     check: Tensor,
@@ -104,12 +106,13 @@ impl Scope {
         let fault = self.fault_on(failed.device())?;
         let launch = Launch::new(check.op, &KERNEL, failed).options(&options);
         let launch = launch.read(failed)?.read_all(details)?;
-        let kept = [&fault.check, &fault.call, &fault.details[0], &fault.details[1]];
-        let [] = kept.into_iter().try_fold(launch, Launch::update)?.run()?;
+        let recorded = [&fault.check, &fault.call, &fault.details[0], &fault.details[1]];
+        let [] = recorded.into_iter().try_fold(launch, Launch::update)?.run()?;
         Ok(())
     }
 
-    /// Counts one more of `check`. Gives its number, and that of this call of its op, both from 1.
+    /// Counts one call of `check`. Returns the check's number and how often its op has been called, both counted from
+    /// 1.
     fn count(&mut self, check: Check) -> [usize; 2] {
         let known = self.checks.iter().position(|(known, _)| known.op == check.op && known.limit == check.limit);
         let index = known.unwrap_or(self.checks.len());
@@ -129,7 +132,7 @@ impl Scope {
         Ok(&self.faults[known.unwrap_or(self.faults.len() - 1)])
     }
 
-    fn settle(self) -> Result<()> {
+    fn report_fault(self) -> Result<()> {
         let read = |scalar: &Tensor| Ok::<_, candle_core::Error>(elements::<f64>(scalar)?[0]);
         for FirstFault { check, call, details } in &self.faults {
             if let Some(index) = (read(check)? as usize).checked_sub(1) {
@@ -146,14 +149,14 @@ struct KeepFirst;
 
 impl Map<7, 4, 2> for KeepFirst {
     #[inline(always)]
-    fn apply<R: Real>([failed, first, second, kept @ ..]: [R; 7], [check, call]: [R; 2]) -> [R; 4] {
-        let [kept_check, kept_call, kept_first, kept_second] = kept;
-        let is_first = failed.greater(0.0) & kept_check.equals(0.0);
+    fn apply<R: Real>([failed, first, second, recorded @ ..]: [R; 7], [check, call]: [R; 2]) -> [R; 4] {
+        let [recorded_check, recorded_call, recorded_first, recorded_second] = recorded;
+        let is_first = failed.greater(0.0) & recorded_check.equals(0.0);
         [
-            R::select(is_first, check, kept_check),
-            R::select(is_first, call, kept_call),
-            R::select(is_first, first, kept_first),
-            R::select(is_first, second, kept_second),
+            R::select(is_first, check, recorded_check),
+            R::select(is_first, call, recorded_call),
+            R::select(is_first, first, recorded_first),
+            R::select(is_first, second, recorded_second),
         ]
     }
 }

@@ -2,14 +2,14 @@
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use super::indices::{Indices, Wording};
+use super::indices::{IndexNames, Indices};
 use crate::autograd::{Gradient, Op, is_recomputing};
 use crate::backend::{Kernel, Launch, cast, filled, reshaped, select_rows, sum_by_row};
 use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer, upload};
 
 const NAME: &str = "embedding";
-/// candle takes the largest u32 for no row at all.
+/// candle reserves the largest u32 to mean "no row".
 pub const MAX_EMBEDDINGS: usize = u32::MAX as usize;
 const MAX_IDS: usize = 1 << 28;
 
@@ -23,13 +23,13 @@ pub struct Lookup {
     pub scale_grad_by_freq: bool,
 }
 
-impl Wording for Lookup {
+impl IndexNames for Lookup {
     const OP: &'static str = NAME;
     const INDEX: &'static str = "id";
     const CHOICES: &'static str = "embeddings";
 }
 
-/// `None` if it is out of range.
+/// The row that `padding_idx` names, or `None` if it is out of range.
 pub fn padding_row(padding_idx: i64, rows: usize) -> Option<usize> {
     let row = if padding_idx < 0 { rows.checked_add_signed(padding_idx as isize)? } else { padding_idx as usize };
     (row < rows).then_some(row)
@@ -47,9 +47,9 @@ impl Lookup {
             && !is_recomputing()
         {
             const KERNEL: Kernel = Kernel::rows::<Renorm, _, _>();
-            let uses = rows.uses(weight.dtype())?;
+            let id_counts = rows.id_counts(weight.dtype())?;
             let options = [max_norm, self.norm_type];
-            let [] = Launch::new(NAME, &KERNEL, &weight).options(&options).update(&weight)?.read(&uses)?.run()?;
+            let [] = Launch::new(NAME, &KERNEL, &weight).options(&options).update(&weight)?.read(&id_counts)?.run()?;
         }
         let dtype = weight.dtype();
         let mut selected = select_rows(&weight, &rows.numbers)?;
@@ -69,8 +69,8 @@ impl Lookup {
         const CLEAR: Kernel = Kernel::map::<Clear, _, _, _>();
         let sums = rows.sums(grad)?;
         if self.scale_grad_by_freq {
-            let uses = rows.uses(sums.dtype())?;
-            let [] = Launch::new(NAME, &MEAN, &sums).update(&sums)?.read(&uses)?.run()?;
+            let id_counts = rows.id_counts(sums.dtype())?;
+            let [] = Launch::new(NAME, &MEAN, &sums).update(&sums)?.read(&id_counts)?.run()?;
         }
         if let Some(row) = self.padding_idx.and_then(|index| padding_row(index, rows.count)) {
             let padding = sums.narrow(0, row, 1)?;
@@ -79,7 +79,7 @@ impl Lookup {
         Ok(sums)
     }
 
-    /// Gives the weight's sizes.
+    /// Checks the inputs, and returns the weight's numbers of rows and columns.
     fn check(self, ids: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
         if !ids.dtype().is_int() {
             bail!("{NAME}: the ids must be integers, but have dtype {}", ids.dtype().as_str())
@@ -105,7 +105,7 @@ impl Lookup {
 struct Rows {
     numbers: Tensor,
     count: usize,
-    /// Where the check is put off: a column that is 0 for each id out of range, whose number is then 0 too.
+    /// Only under `defer_checks`: a column that is 0 for each id out of range. Such an id's row number is 0 too.
     are_valid: Option<Tensor>,
 }
 
@@ -137,7 +137,7 @@ impl Rows {
     }
 
     /// A column that counts each row's ids.
-    fn uses(&self, dtype: DType) -> Result<Tensor> {
+    fn id_counts(&self, dtype: DType) -> Result<Tensor> {
         self.sums(&filled(1.0, (self.numbers.elem_count(), 1), compute_dtype(dtype), self.numbers.device())?)
     }
 }
@@ -145,8 +145,8 @@ impl Rows {
 /// A copy of a matrix with a row for each id, with zeros for those out of range.
 fn if_valid(of_ids: &Tensor, are_valid: &Tensor, dtype: DType) -> Result<Fresh> {
     const KERNEL: Kernel = Kernel::map::<IfValid, _, _, _>();
-    let [kept] = Launch::new(NAME, &KERNEL, of_ids).read(of_ids)?.read(are_valid)?.write(dtype).run()?;
-    Ok(kept)
+    let [masked] = Launch::new(NAME, &KERNEL, of_ids).read(of_ids)?.read(are_valid)?.write(dtype).run()?;
+    Ok(masked)
 }
 
 /// The id or 0, and whether it is in range.
@@ -175,8 +175,8 @@ struct Mean;
 
 impl Map<2, 1, 0> for Mean {
     #[inline(always)]
-    fn apply<R: Real>([sum, uses]: [R; 2], _: [R; 0]) -> [R; 1] {
-        [sum / uses.max(1.0)]
+    fn apply<R: Real>([sum, id_counts]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [sum / id_counts.max(1.0)]
     }
 }
 
@@ -206,6 +206,6 @@ impl RowMap<2, 2> for Renorm {
         let any_norm = largest * (powers.ln() / p).exp();
         let norm = R::select(p.equals(1.0), sizes, R::select(p.equals(2.0), squares.sqrt(), any_norm));
         let factor = R::select(norm.greater(max_norm), max_norm / (norm + GUARD), 1.0);
-        pass!(row.write(|[x, uses]| ([R::select(uses.greater(0.0), x * factor, x)], [])));
+        pass!(row.write(|[x, id_counts]| ([R::select(id_counts.greater(0.0), x * factor, x)], [])));
     }
 }

@@ -36,11 +36,11 @@ impl Gate {
         }
         check_same_dtype(self.name, ("gate", gate), ("other input", up))?;
         let op = Op::new(self.name, &[gate, up]);
-        let wanted = [0, 1].map(|input| op.needs_grad(input).then_some(gate.dtype()));
+        let grad_dtypes = [0, 1].map(|input| op.needs_grad(input).then_some(gate.dtype()));
         let gate = op.save(gate);
         let up = op.save(up);
         op.record(self.value(&gate, &up)?, move |grad| {
-            let gradients = self.backward.run(self.name, [&gate, &up, &grad], &[], wanted)?;
+            let gradients = self.backward.run(self.name, [&gate, &up, &grad], &[], grad_dtypes)?;
             Ok(gradients.map(|gradient| gradient.map(Term::from)).into())
         })
     }
@@ -77,7 +77,7 @@ struct GatedBackward<F>(PhantomData<F>);
 impl<F: Formula> Map<3, 2, 0> for GatedBackward<F> {
     #[inline(always)]
     fn apply<R: Real>([gate, up, grad]: [R; 3], _: [R; 0]) -> [R; 2] {
-        // A closed gate, or a zero beside it, stops even an infinite gradient.
+        // A zero factor gives a zero gradient, even if `grad` is infinite.
         let value = F::value(gate, []);
         let by_gate = R::select(up.equals(0.0), 0.0, F::backward(gate, grad, []) * up);
         [R::select(gate.is_nan(), gate, by_gate), R::select(value.equals(0.0), 0.0, value * grad)]

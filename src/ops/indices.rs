@@ -9,14 +9,14 @@ use crate::backend::{Kernel, Launch, flat_indices};
 use crate::formula::{Real, Row, RowMap, pass};
 use crate::tensor::elements;
 
-/// Kernels see integers as f32, which holds all those up to this size.
-pub const MOST_EXACT: usize = 1 << f32::MANTISSA_DIGITS;
+/// Kernels see integers as f32, which is exact up to this value.
+pub const MAX_EXACT_INDEX: usize = 1 << f32::MANTISSA_DIGITS;
 
-/// How an op speaks of its indices.
-pub trait Wording {
+/// The words that an op's error messages use for its indices.
+pub trait IndexNames {
     const OP: &'static str;
     const INDEX: &'static str;
-    /// What they choose among.
+    /// What the indices select, such as "classes".
     const CHOICES: &'static str;
 }
 
@@ -24,21 +24,21 @@ pub struct Indices<'a> {
     /// Of an integer dtype.
     pub tensor: &'a Tensor,
     pub choices: usize,
-    /// One that may be out of range.
+    /// An index that is skipped, and so may be out of range.
     pub ignored: Option<i64>,
 }
 
 impl Indices<'_> {
     /// Whether they should be checked [on their device](Self::check_on_device).
     pub fn are_deferred(&self) -> bool {
-        let are_exact = (1..=MOST_EXACT).contains(&self.tensor.elem_count())
-            && self.choices <= MOST_EXACT
-            && self.ignored.is_none_or(|ignored| ignored.unsigned_abs() < MOST_EXACT as u64);
+        let are_exact = (1..=MAX_EXACT_INDEX).contains(&self.tensor.elem_count())
+            && self.choices <= MAX_EXACT_INDEX
+            && self.ignored.is_none_or(|ignored| ignored.unsigned_abs() < MAX_EXACT_INDEX as u64);
         is_deferred(self.tensor.device()) && are_exact
     }
 
-    /// Refuses one that is out of range, and gives them all.
-    pub fn check_on_host<W: Wording>(&self) -> Result<Vec<i64>> {
+    /// Returns all the indices, or an error for the first that is out of range.
+    pub fn check_on_host<W: IndexNames>(&self) -> Result<Vec<i64>> {
         let indices = elements::<i64>(self.tensor)?;
         let is_wrong = |&index: &i64| Some(index) != self.ignored && !(0..self.choices as i64).contains(&index);
         if let Some(position) = indices.iter().position(is_wrong) {
@@ -47,10 +47,10 @@ impl Indices<'_> {
         Ok(indices)
     }
 
-    /// Refuses one that is out of range when `defer_checks` ends. Gives a scalar in `dtype`: the number of all indices
-    /// over that of those which choose something.
-    pub fn check_on_device<W: Wording>(&self, dtype: DType) -> Result<Tensor> {
-        const KERNEL: Kernel = Kernel::rows::<Survey, _, _>();
+    /// An index out of range becomes an error when `defer_checks` ends. Returns a scalar in `dtype`: the number of
+    /// indices divided by the number that are not ignored.
+    pub fn check_on_device<W: IndexNames>(&self, dtype: DType) -> Result<Tensor> {
+        const KERNEL: Kernel = Kernel::rows::<CheckIndices, _, _>();
         let row = flat_indices(self.tensor)?;
         let options = [self.choices as f64, self.ignored.map_or(f64::INFINITY, |ignored| ignored as f64)];
         let launch = Launch::new(W::OP, &KERNEL, &row).options(&options).read(&row)?;
@@ -58,7 +58,7 @@ impl Indices<'_> {
         let [all_over_counted, failed, index, position] = results.map(|result| result.with_shape(()).into_tensor());
 
         let describe = |choices, [index, position]: [f64; 2]| {
-            let rounded = if index.abs() < MOST_EXACT as f64 { "" } else { "of about " };
+            let rounded = if index.abs() < MAX_EXACT_INDEX as f64 { "" } else { "of about " };
             out_of_range::<W>(format_args!("{rounded}{index}"), position as usize, choices)
         };
         Check { op: W::OP, limit: self.choices, describe }.defer(&failed, [&index, &position])?;
@@ -66,21 +66,21 @@ impl Indices<'_> {
     }
 }
 
-fn out_of_range<W: Wording>(index: impl Display, position: usize, choices: usize) -> String {
+fn out_of_range<W: IndexNames>(index: impl Display, position: usize, choices: usize) -> String {
     format!("{}: {} {index} (at position {position}) is out of range for {choices} {}", W::OP, W::INDEX, W::CHOICES)
 }
 
-/// Whether an index chooses nothing. One that is out of range is refused elsewhere.
+/// Whether an index is the ignored one or is out of range. The range is checked elsewhere.
 #[inline(always)]
 pub fn is_ignored<R: Real>(index: R, ignored: R, choices: R) -> R::Mask {
     index.equals(ignored) | index.less(0.0) | index.greater_eq(choices)
 }
 
-/// Over all indices as one row: their number over that of the counted ones, whether one is wrong, and the first such
-/// with its position.
-struct Survey;
+/// Reads all indices as one row. Gives their number divided by the number not ignored, a value that is positive if any
+/// is out of range, and the first such index and its position.
+struct CheckIndices;
 
-impl RowMap<2, 2> for Survey {
+impl RowMap<2, 2> for CheckIndices {
     const INTEGER_INPUTS: &[usize] = &[0];
     const NUMBERS_COLUMNS: bool = true;
 

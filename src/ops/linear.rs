@@ -22,22 +22,22 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let weight = op.save(weight);
     let y = matmul(&x_rows, &weight.t()?, bias)?.with_shape(out_shape);
 
-    // Each of the two gradients reads only the other tensor.
+    // The weight is saved only for the input's gradient, and the input only for the weight's.
     let x_shape = x.shape().clone();
     let weight_shape = weight.shape().clone();
     let for_x = op.needs_grad(0).then_some(weight);
     let for_weight = op.needs_grad(1).then_some(x_rows);
-    let wants_bias = op.needs_grad(2);
+    let bias_needs_grad = op.needs_grad(2);
     op.record(y, move |grad| {
         let grad = reshape(&grad, (rows, out_features))?;
         let by_x = for_x.as_ref().map(|weight| product_term(&grad, weight, &x_shape));
         let by_weight = for_weight.as_ref().map(|x_rows| product_term(&grad.t()?, x_rows, &weight_shape));
-        let by_bias = wants_bias.then(|| sum_to(&grad, &out_features.into(), grad.dtype()).map(Term::made_by_op));
+        let by_bias = bias_needs_grad.then(|| sum_to(&grad, &out_features.into(), grad.dtype()).map(Term::made_by_op));
         Ok(vec![by_x.transpose()?, by_weight.transpose()?, by_bias.transpose()?])
     })
 }
 
-/// Gives `out_features`.
+/// Checks the shapes, dtypes and devices, and returns `out_features`.
 pub fn check_linear(name: &str, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<usize> {
     let Some(&width) = x.dims().last() else { bail!("{name}: the input must not be a scalar") };
     let &[out_features, in_features] = weight.dims() else {

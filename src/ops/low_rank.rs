@@ -45,12 +45,13 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
     let x_rows = reshape(&op.save(x), (rows, in_features))?;
     let input_rows = reshape(&op.save(input), (rows, in_features))?;
     let [weight, down, up] = [weight, down, up].map(|tensor| op.save(tensor));
-    // The scale goes on the narrowest tensor.
+    // Scaling the rank-sized intermediate is cheapest.
     let hidden = arithmetic::scale(&matmul(&contiguous_as(&input_rows, wide)?, &down.t()?)?, scale, wide)?;
     let y = sum_of_products([&x_rows, &weight.t()?], bias, [&hidden, &up.t()?])?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
-    let [wants_x, wants_input, wants_up, wants_bias] = [X, INPUT, UP, BIAS].map(|index| op.needs_grad(index));
+    let [x_needs_grad, input_needs_grad, up_needs_grad, bias_needs_grad] =
+        [X, INPUT, UP, BIAS].map(|index| op.needs_grad(index));
     let for_weight = op.needs_grad(WEIGHT).then_some(x_rows);
     let for_down = op.needs_grad(DOWN).then_some(input_rows);
     op.record(y, move |grad| {
@@ -59,25 +60,25 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
         let of_hidden = arithmetic::scale(&matmul(&wide_grad, &up)?, scale, wide)?;
 
         let mut terms: Terms = Vec::from_iter((X..=BIAS).map(|_| None));
-        if wants_x {
+        if x_needs_grad {
             terms[X] = Some(product_term(&grad, &weight, &x_shape)?);
         }
         if let Some(x_rows) = &for_weight {
             terms[WEIGHT] = Some(product_term(&grad.t()?, x_rows, weight.shape())?);
         }
-        if wants_input && wide == grad.dtype() {
+        if input_needs_grad && wide == grad.dtype() {
             terms[INPUT] = Some(product_term(&of_hidden, &down, &x_shape)?);
-        } else if wants_input {
+        } else if input_needs_grad {
             let by_input = contiguous_as(&matmul(&of_hidden, &down)?, grad.dtype())?;
             terms[INPUT] = Some(Term::made_by_op(reshape(&by_input, &x_shape)?));
         }
         if let Some(input_rows) = &for_down {
             terms[DOWN] = Some(product_term(&of_hidden.t()?, &contiguous_as(input_rows, wide)?, down.shape())?);
         }
-        if wants_up {
+        if up_needs_grad {
             terms[UP] = Some(product_term(&wide_grad.t()?, &hidden, up.shape())?);
         }
-        if wants_bias {
+        if bias_needs_grad {
             terms[BIAS] = Some(Term::made_by_op(sum_to(&grad, &out_features.into(), grad.dtype())?));
         }
         Ok(terms)

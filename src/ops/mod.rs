@@ -43,7 +43,7 @@ pub use deferred::defer_checks;
 pub use deferred::{Check, is_deferred};
 pub use embedding::{Lookup, MAX_EMBEDDINGS, padding_row};
 pub use gated::Gate;
-pub use indices::{Indices, MOST_EXACT, Wording, is_ignored};
+pub use indices::{IndexNames, Indices, MAX_EXACT_INDEX, is_ignored};
 pub use linear::{check_linear, linear};
 pub use low_rank::{Update, updated_linear, updated_weight};
 pub use mask::mask;

@@ -36,9 +36,9 @@ impl Kernels {
     }
 }
 
-/// Without a mean and a bias.
+/// For a norm that neither subtracts the mean nor adds a bias.
 static PLAIN: Kernels = Kernels::with::<false>(Kernel::rows::<Scale, _, _>());
-/// With either.
+/// For a norm that does either.
 static FULL: Kernels = Kernels::with::<true>(Kernel::rows::<ScaleAndShift, _, _>());
 
 impl Normalisation<'_> {
@@ -70,7 +70,7 @@ impl Normalisation<'_> {
 
         let bias_index = if weight.is_some() { 2 } else { 1 };
         let parameters = [weight.map(|_| op.needs_grad(1)), bias.map(|_| op.needs_grad(bias_index))];
-        let kept = Saved {
+        let saved = Saved {
             name,
             kernels,
             options,
@@ -81,7 +81,7 @@ impl Normalisation<'_> {
             parameter_shape: shape.into(),
             parameters,
         };
-        op.record(y.with_shape(x.shape()), move |grad| kept.terms(grad))
+        op.record(y.with_shape(x.shape()), move |grad| saved.terms(grad))
     }
 
     fn check(&self, x: &Tensor) -> Result<()> {
@@ -111,10 +111,10 @@ struct Saved {
     rows: Tensor,
     scale: Tensor,
     column_sums: usize,
-    /// `None` if the input wants no gradient.
+    /// `None` if the input needs no gradient.
     input_shape: Option<Shape>,
     parameter_shape: Shape,
-    /// For the weight and the bias, if there is one: whether it wants a gradient.
+    /// For the weight and the bias, if there is one: whether it needs a gradient.
     parameters: [Option<bool>; 2],
 }
 
@@ -124,21 +124,21 @@ impl Saved {
         if grad.shape() != rows.shape() {
             grad = grad.rearranged(|grad| reshaped(grad, rows.shape()))?;
         }
-        let wants_input = self.input_shape.is_some();
-        let wants_parameters = self.parameters.contains(&Some(true));
-        let kernel = match (wants_input, wants_parameters) {
+        let input_needs_grad = self.input_shape.is_some();
+        let parameters_need_grad = self.parameters.contains(&Some(true));
+        let kernel = match (input_needs_grad, parameters_need_grad) {
             (true, true) => &kernels.by_all,
             (true, false) => &kernels.by_input,
             (false, _) => &kernels.by_parameters,
         };
         let in_place = grad.is_exclusive() && grad.is_contiguous();
         let launch = Launch::new(self.name, kernel, rows).options(&self.options).read(rows)?.read(&self.scale)?;
-        let mut launch = match (wants_input, in_place) {
+        let mut launch = match (input_needs_grad, in_place) {
             (true, true) => launch.update(&grad)?,
             (true, false) => launch.read(&grad)?.write(rows.dtype()),
             (false, _) => launch.read(&grad)?,
         };
-        if wants_parameters {
+        if parameters_need_grad {
             launch = (0..self.column_sums).fold(launch, |launch, _| launch.column_sums());
         }
         let mut created = launch.run_for_all()?.into_iter();
@@ -149,8 +149,8 @@ impl Saved {
             None => None,
         };
         let mut terms = vec![by_input];
-        for wanted in self.parameters {
-            match (wanted, created.next()) {
+        for needs_grad in self.parameters {
+            match (needs_grad, created.next()) {
                 (Some(true), Some(partials)) => {
                     terms.push(Some(sum_partials(partials, rows.dtype())?.with_shape(&self.parameter_shape).into()));
                 }

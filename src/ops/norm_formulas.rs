@@ -5,7 +5,7 @@ use crate::formula::{Real, Row, RowMap, pass};
 /// What turns a row's elements into ones of mean 0 and variance 1.
 #[derive(Clone, Copy)]
 struct Moments<R, const CENTRED: bool> {
-    /// 1, or less if the row's squares could overflow. The other fields describe the row times this.
+    /// 1, or less if the row's squares could overflow. The other fields describe the row after scaling by it.
     shrink: R,
     rough_mean: R,
     /// What rounding left out of the rough mean.

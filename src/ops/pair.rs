@@ -6,7 +6,7 @@ use crate::backend::{Kernel, Launch};
 use crate::formula::{Map, OneOutput};
 use crate::tensor::{Fresh, Order};
 
-/// A formula from two inputs and the output's gradient to both their gradients, and each half of it alone.
+/// Kernels from the two inputs and the output's gradient to the inputs' gradients: both, or either one alone.
 pub struct PairGradients {
     pub both: Kernel,
     first: Kernel,
@@ -22,18 +22,18 @@ impl PairGradients {
         }
     }
 
-    /// Computes each gradient for which `wanted` has a dtype. The other operands are broadcast to the first.
+    /// Computes each gradient for which `grad_dtypes` has a dtype. The other operands are broadcast to the first.
     pub fn run(
         &'static self,
         name: &'static str,
         operands: [&Tensor; 3],
         options: &[f64],
-        wanted: [Option<DType>; 2],
+        grad_dtypes: [Option<DType>; 2],
     ) -> Result<[Option<Fresh>; 2]> {
         let [first, second, grad] = operands;
         let launch = |kernel| Launch::new(name, kernel, first).options(options).read(first)?.read(second)?.read(grad);
         let order = Order::inherited(&operands);
-        match wanted {
+        match grad_dtypes {
             [Some(first), Some(second)] => {
                 Ok(launch(&self.both)?.write_in(order, first).write_in(order, second).run()?.map(Some))
             }

@@ -37,13 +37,13 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let dtype = x.dtype();
     let [y] = Launch::new("prelu", &FORWARD, &x).read(&x)?.read(&slopes)?.write_in(order, dtype).run()?;
 
-    let wanted = [op.needs_grad(0).then_some(dtype), op.needs_grad(1).then_some(compute_dtype(dtype))];
+    let grad_dtypes = [op.needs_grad(0).then_some(dtype), op.needs_grad(1).then_some(compute_dtype(dtype))];
     let weight_shape = weight.shape().clone();
     op.record(y, move |grad| {
         if creates_graph() {
             return composed_backward(&x, &slopes, &grad, &weight_shape);
         }
-        let [by_x, by_slope] = BACKWARD.run("prelu", [&x, &slopes, &grad], &[], wanted)?;
+        let [by_x, by_slope] = BACKWARD.run("prelu", [&x, &slopes, &grad], &[], grad_dtypes)?;
         let by_weight = match by_slope {
             Some(terms) => Some(sum_to_shape(&terms.into_tensor(), slopes.shape(), dtype)?.with_shape(&weight_shape)),
             None => None,

@@ -8,7 +8,7 @@ use crate::backend::rotate;
 use crate::tensor::{Nesting, check_float, check_same_device};
 
 const NAME: &str = "rotary_embedding";
-/// candle counts the pairs of neighbours in f32.
+/// candle's `unfold`, which splits off interleaved pairs, counts them in f32.
 pub const MAX_ROTARY_SIZE: usize = 1 << 24;
 
 /// Angles that fit a tensor, and which way to turn by them.
@@ -51,7 +51,7 @@ impl Rotation {
         Ok(Self { cos: fitted(cos)?, sin: fitted(sin)?, interleaved, direction: 1.0 })
     }
 
-    /// The result lies as `x` does.
+    /// The result has the memory layout of `x`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         check_float(NAME, x.dtype())?;
         let nesting = Nesting::of(x);

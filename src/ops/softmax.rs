@@ -16,15 +16,15 @@ pub struct RowFunction {
 }
 
 pub static SOFTMAX: RowFunction = RowFunction {
-    forward: Kernel::rows::<Shares, _, _>(),
-    from_output: Kernel::rows::<SharesFromOutput, _, _>(),
-    from_input: Kernel::rows::<SharesFromInput, _, _>(),
+    forward: Kernel::rows::<Softmax, _, _>(),
+    from_output: Kernel::rows::<SoftmaxGradFromOutput, _, _>(),
+    from_input: Kernel::rows::<SoftmaxGradFromInput, _, _>(),
 };
 
 pub static LOG_SOFTMAX: RowFunction = RowFunction {
-    forward: Kernel::rows::<LogShares, _, _>(),
-    from_output: Kernel::rows::<LogSharesFromOutput, _, _>(),
-    from_input: Kernel::rows::<LogSharesFromInput, _, _>(),
+    forward: Kernel::rows::<LogSoftmax, _, _>(),
+    from_output: Kernel::rows::<LogSoftmaxGradFromOutput, _, _>(),
+    from_input: Kernel::rows::<LogSoftmaxGradFromInput, _, _>(),
 };
 
 impl RowFunction {
@@ -33,10 +33,10 @@ impl RowFunction {
         let options = [sign];
         let [y] = Launch::new(name, &self.forward, x).along(dim)?.options(&options).read(x)?.write(x.dtype()).run()?;
 
-        let backward = move |kernel, kept: &Tensor, grad: Gradient| {
+        let backward = move |kernel, saved: &Tensor, grad: Gradient| {
             let options = [sign];
-            let launch = Launch::new(name, kernel, kept).along(dim)?.options(&options);
-            let [gradient] = launch.read(kept)?.read(&grad)?.write(kept.dtype()).run()?;
+            let launch = Launch::new(name, kernel, saved).along(dim)?.options(&options);
+            let [gradient] = launch.read(saved)?.read(&grad)?.write(saved.dtype()).run()?;
             Ok(vec![Some(gradient.into())])
         };
         let op = Op::new(name, &[x]);
@@ -49,39 +49,39 @@ impl RowFunction {
     }
 }
 
-/// `x − max`. In the limit an infinite element takes the whole row, so for it this is 0.
+/// `x − max`, but 0 for `x = +∞`: in the limit, an infinite element gets all of the row's probability.
 #[inline(always)]
 pub fn below_max<R: Real>(x: R, max: R) -> R {
     R::select(x.equals(f64::INFINITY), 0.0, x - max)
 }
 
-struct Shares;
+struct Softmax;
 
-impl RowMap<1, 1> for Shares {
+impl RowMap<1, 1> for Softmax {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, [sign]: [R; 1]) {
         let max = pass!(row.max(|[x]| x * sign));
         // The exponential's scale cancels in the quotient.
         let total = pass!(row.sum_and_keep(|[x]| below_max(x * sign, max).scaled_exp()));
-        let share = R::from(1.0) / total;
-        pass!(row.write(|[weight]| ([weight * share], [])));
+        let inverse_total = R::from(1.0) / total;
+        pass!(row.write(|[weight]| ([weight * inverse_total], [])));
     }
 }
 
-struct SharesFromOutput;
+struct SoftmaxGradFromOutput;
 
-impl RowMap<2, 1> for SharesFromOutput {
+impl RowMap<2, 1> for SoftmaxGradFromOutput {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, [sign]: [R; 1]) {
         let [mean] = pass!(row.sums(|[y, grad]| [y * grad]));
-        // In halves, so that a difference of two finite gradients can't overflow.
+        // The gradients are halved, so that a difference of two finite ones can't overflow.
         pass!(row.write(|[y, grad]| ([y * grad.mul_add(0.5, mean * -0.5) * (sign * 2.0)], [])));
     }
 }
 
-struct SharesFromInput;
+struct SoftmaxGradFromInput;
 
-impl RowMap<2, 1> for SharesFromInput {
+impl RowMap<2, 1> for SoftmaxGradFromInput {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, [sign]: [R; 1]) {
         let max = pass!(row.max(|[x, _]| x * sign));
@@ -89,19 +89,20 @@ impl RowMap<2, 1> for SharesFromInput {
         // They are halved, so that a difference of two finite ones can't overflow.
         let pivot = pass!(row.max(|[x, grad]| R::select((x * sign).equals(max), grad * 0.5, f64::NEG_INFINITY)));
         let [total] = pass!(row.sums(|[x, _]| [below_max(x * sign, max).scaled_exp()]));
-        let share = R::from(1.0) / total;
-        let [mean] =
-            pass!(row.sums(|[x, grad]| [below_max(x * sign, max).scaled_exp() * share * grad.mul_add(0.5, -pivot)]));
+        let inverse_total = R::from(1.0) / total;
+        let [mean] = pass!(
+            row.sums(|[x, grad]| [below_max(x * sign, max).scaled_exp() * inverse_total * grad.mul_add(0.5, -pivot)])
+        );
         pass!(row.write(|[x, grad]| {
-            let y = below_max(x * sign, max).scaled_exp() * share;
+            let y = below_max(x * sign, max).scaled_exp() * inverse_total;
             ([y * (grad.mul_add(0.5, -pivot) - mean) * (sign * 2.0)], [])
         }));
     }
 }
 
-struct LogShares;
+struct LogSoftmax;
 
-impl RowMap<1, 1> for LogShares {
+impl RowMap<1, 1> for LogSoftmax {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 1]) {
         let max = pass!(row.max(|[x]| x));
@@ -111,9 +112,9 @@ impl RowMap<1, 1> for LogShares {
     }
 }
 
-struct LogSharesFromOutput;
+struct LogSoftmaxGradFromOutput;
 
-impl RowMap<2, 1> for LogSharesFromOutput {
+impl RowMap<2, 1> for LogSoftmaxGradFromOutput {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 1]) {
         let [total] = pass!(row.sums(|[_, grad]| [grad]));
@@ -121,9 +122,9 @@ impl RowMap<2, 1> for LogSharesFromOutput {
     }
 }
 
-struct LogSharesFromInput;
+struct LogSoftmaxGradFromInput;
 
-impl RowMap<2, 1> for LogSharesFromInput {
+impl RowMap<2, 1> for LogSoftmaxGradFromInput {
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, _: [R; 1]) {
         let max = pass!(row.max(|[x, _]| x));

@@ -33,7 +33,7 @@ impl UnaryKernels {
     }
 }
 
-/// One application of a formula: its options, and the key from which it draws.
+/// One application of a formula: its options, and the key of its random numbers.
 #[derive(Clone, Copy)]
 pub struct Unary {
     kernels: &'static UnaryKernels,
@@ -54,7 +54,7 @@ impl Unary {
         Self { kernels, options, option_count: given.len(), noise_key, saves_output: false }
     }
 
-    /// For a formula whose slope at its output is that at its input. The next layer often keeps the output anyway.
+    /// For a formula whose slope at its output is that at its input. The next layer often saves the output anyway.
     pub(crate) fn saving_output(self, saves_output: bool) -> Self {
         Self { saves_output, ..self }
     }
@@ -127,7 +127,7 @@ impl Unary {
     fn tracked_gradient(self, x: &Tensor, grad: &Tensor) -> Result<Tensor> {
         let name = self.kernels.name;
         let op = Op::new(name, &[x, grad]).twice_differentiable();
-        let wants_grad = op.needs_grad(1);
+        let grad_needs_grad = op.needs_grad(1);
         let values = self.gradient(x, grad)?;
         let x = op.save(x);
         let grad = op.save(grad);
@@ -135,7 +135,7 @@ impl Unary {
             let curvature = self.derivative(&[&x, &grad, &outer])?;
             let by_x = Op::new(name, &[&x, &grad, &outer]).record_not_differentiable("third", curvature)?;
             // The gradient is linear in `grad`.
-            let by_grad = if wants_grad { Some(self.backward(&x, outer)?) } else { None };
+            let by_grad = if grad_needs_grad { Some(self.backward(&x, outer)?) } else { None };
             Ok(vec![Some(Gradient::shared(by_x).into()), by_grad])
         })
     }

@@ -17,7 +17,7 @@ pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
 }
 
 fn reshape_to(x: &Tensor, shape: Shape) -> Result<Tensor> {
-    // candle's own product wraps round.
+    // candle's own element count would overflow silently.
     if shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_none() {
         bail!("reshape: shape {:?} is too large", shape.dims())
     }
@@ -68,8 +68,8 @@ pub fn narrow(x: &Tensor, dim: impl Dim, start: usize, length: usize) -> Result<
         .record_view(x, view, move |grad| Ok(vec![Some(padded_with_zeros(grad.into_tensor(), dim, start, &shape)?)]))
 }
 
-/// Zeros of `shape`, but for `values` from `start` on along `dim`. Unless it must be tracked, the pass adds the values
-/// straight into their part of the gradient's sum.
+/// Zeros of `shape`, but for `values` from `start` on along `dim`. Unless it must be tracked, the backward pass adds
+/// the values straight into their part of the gradient's sum.
 fn padded_with_zeros(values: Tensor, dim: usize, start: usize, shape: &Shape) -> Result<Term> {
     if !requires_grad(&values) {
         return Ok(Term::Part { values: values.detach(), dim, start, shape: shape.clone() });

@@ -10,7 +10,7 @@ pub fn blend(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> 
     blend_toward(Rows::Outputs, name, x, axes)
 }
 
-/// It is linear, so its gradient is the same sum the other way.
+/// The op is linear, so its backward pass is the same weighted sum, transposed.
 fn blend_toward(rows: Rows, name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
     let sums = Window { name, axes: &axes, rows }.blend(x)?;
     let back = if rows == Rows::Outputs { Rows::Inputs } else { Rows::Outputs };
@@ -19,7 +19,7 @@ fn blend_toward(rows: Rows, name: &'static str, x: &Tensor, axes: Vec<Axis>) -> 
     })
 }
 
-/// The largest of each window. It keeps which one that was, and not the input.
+/// The largest of each window. It saves the position of each maximum, and not the input.
 pub fn window_max(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
     let op = Op::new(name, &[x]);
     let window = Window { name, axes: &axes, rows: Rows::Outputs };

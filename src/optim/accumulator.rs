@@ -8,7 +8,7 @@ use candle_nn::Optimizer;
 use castaway::{LifetimeFree, cast};
 
 use super::adamw::AdamW;
-use super::base::{AnyOptimizer, Known};
+use super::base::{AnyOptimizer, GradientHints};
 use super::clip::{clip, clip_on_device, norm, scale};
 use super::finite::check_gradients;
 use crate::autograd::backward_retaining_graph;
@@ -51,7 +51,7 @@ pub struct Accumulator {
     /// Whether the sums have been found finite since the last gradient was added, so that a step needn't look again.
     are_finite: bool,
     watch: Watch,
-    /// The parameters whose gradients went to variables that are newer than the accumulator.
+    /// The parameters that the model replaced after the accumulator was made, so that their gradients were lost.
     replaced: Vec<String>,
 }
 
@@ -117,7 +117,7 @@ impl Accumulator {
         Ok(())
     }
 
-    /// The trainable parameters, in the order that indexes count.
+    /// The trainable parameters, in the order of the indexes that `add_at` and `replace_at` take.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.entries.iter().map(|entry| (entry.name.as_str(), &entry.parameter))
     }
@@ -133,16 +133,17 @@ impl Accumulator {
         Ok(())
     }
 
-    /// Gives the sum that was there.
+    /// Returns the previous sum.
     pub(crate) fn replace_at(&mut self, index: usize, sum: Option<Tensor>) -> Option<Tensor> {
         self.are_finite = false;
         std::mem::replace(&mut self.entries[index].sum, sum)
     }
 
-    /// Remembers, for the next step to refuse, the parameters whose `gradients` went to newer variables.
+    /// Records the parameters whose `gradients` went to variables that replaced them, so that the next step fails.
     pub(crate) fn look_for_replaced(&mut self, gradients: &GradStore) {
         if self.replaced.is_empty() {
-            let name = |heir: Heir| heir.of.map_or(heir.path, |index| self.entries[index].name.clone());
+            let name =
+                |replacement: Heir| replacement.of.map_or(replacement.path, |index| self.entries[index].name.clone());
             self.replaced = self.watch.usurpers(gradients).into_iter().map(name).collect();
         }
     }
@@ -211,8 +212,8 @@ impl Accumulator {
 
     /// Takes one step of `optimiser`. The gradients stay until [`zero_grad`](Self::zero_grad).
     ///
-    /// This crate's optimisers get the sums as they are, and any other gets them in their parameters' dtypes. One that
-    /// isn't finite then is an error.
+    /// This crate's optimisers get the sums as they are, and any other gets them in their parameters' dtypes. A
+    /// gradient that isn't finite in that dtype is an error.
     pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
         if !self.replaced.is_empty() {
             bail!(
@@ -230,16 +231,16 @@ impl Accumulator {
             bail!("no gradient reached {}; {advice}", listing(&missing))
         }
         let other = match cast!(optimiser, &mut AnyOptimizer) {
-            Ok(ours) => return self.step_ours(ours),
+            Ok(ours) => return self.step_builtin(ours),
             Err(other) => other,
         };
         match cast!(other, &mut AdamW) {
-            Ok(adamw) => self.step_ours(&mut adamw.base),
-            Err(other) => self.step_other(other),
+            Ok(adamw) => self.step_builtin(&mut adamw.base),
+            Err(other) => self.step_external(other),
         }
     }
 
-    fn step_ours(&self, optimiser: &mut AnyOptimizer) -> Result<()> {
+    fn step_builtin(&self, optimiser: &mut AnyOptimizer) -> Result<()> {
         let mut gradients = GradStore::default();
         for (entry, sum) in self.sums() {
             gradients.insert(&entry.parameter, sum.clone());
@@ -252,10 +253,10 @@ impl Accumulator {
             )
         }
         let name_of = |id| self.entries.iter().find(|entry| entry.parameter.id() == id).map(|entry| entry.name.clone());
-        optimiser.step_knowing(&gradients, Known { are_finite: self.are_finite, name_of: &name_of })
+        optimiser.step_with_hints(&gradients, GradientHints { are_finite: self.are_finite, name_of: &name_of })
     }
 
-    fn step_other(&self, optimiser: &mut impl Optimizer) -> Result<()> {
+    fn step_external(&self, optimiser: &mut impl Optimizer) -> Result<()> {
         let mut gradients = GradStore::default();
         let mut unchecked = Vec::new();
         for (Entry { name, parameter, .. }, sum) in self.sums() {

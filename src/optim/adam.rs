@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::method::{Common, Method, Rule, Update, kernels, require_amounts};
+use super::method::{Common, Method, Rule, Update, kernels, require_non_negative};
 use crate::config::{options, require};
 use crate::formula::Real;
 
@@ -25,13 +25,13 @@ options! {
         decoupled_weight_decay: bool = false,
     }
     check {
-        require_amounts!(lr, eps, weight_decay);
+        require_non_negative!(lr, eps, weight_decay);
         require!(betas.iter().all(|beta| (0.0..1.0).contains(beta)), betas, "at least 0 and less than 1");
     }
 }
 
 options! {
-    /// PyTorch's `AdamW`, which is [Adam](AdamOptions) with a decay that passes the running means by.
+    /// PyTorch's `AdamW`, which is [Adam](AdamOptions) with a weight decay that bypasses the running means.
     AdamWOptions {
         /// The learning rate.
         lr: f64 = 1e-3,
@@ -109,7 +109,7 @@ impl<const S: usize> Rule<S> for Adam {
         let square = (gradient * square_rate).mul_add(gradient, state[1] * beta2);
         state[0] = mean;
         state[1] = square;
-        // The last is the largest square so far, or without AMSGrad the square itself.
+        // The last state tensor is the largest mean square so far, or without AMSGrad the mean square itself.
         state[S - 1] = state[S - 1].max(square);
         // With eps = 0, a gradient that has always been zero would give 0 / 0.
         R::select(mean.equals(0.0), 0.0, mean * step_size / state[S - 1].sqrt().mul_add(unbias, eps))

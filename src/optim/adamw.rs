@@ -24,7 +24,7 @@ fn config_of(&ParamsAdamW { lr, beta1, beta2, eps, weight_decay }: &ParamsAdamW)
     OptimizerConfig::new(AdamWOptions::default().lr(lr).betas([beta1, beta2]).eps(eps).weight_decay(weight_decay))
 }
 
-/// `None` if candle-nn's parameters can't say all that `config` does.
+/// `None` if candle-nn's parameters can't express `config`.
 fn params_of(config: &OptimizerConfig) -> Option<ParamsAdamW> {
     let Algorithm::AdamW(AdamWOptions { lr, betas: [beta1, beta2], eps, weight_decay, .. }) = config.algorithm else {
         return None;
@@ -93,7 +93,8 @@ impl AdamW {
         self.load_by(path.as_ref(), model, AnyOptimizer::restore_paired)
     }
 
-    /// [`load`](Self::load), for weights that are others on purpose, such as an average of the saved ones.
+    /// [`load`](Self::load), for weights that deliberately differ from the saved ones, such as an average of several
+    /// checkpoints.
     pub fn load_unpaired(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
         self.load_by(path.as_ref(), model, AnyOptimizer::restore)
     }

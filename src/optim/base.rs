@@ -9,7 +9,7 @@ use candle_nn::Optimizer;
 
 use super::config::OptimizerConfig;
 use super::finite::check_gradients;
-use super::groups::Place;
+use super::groups::Assignment;
 use super::schedule::Schedule;
 use super::slot::{Slot, step_all};
 use super::state_file::{self, Saved, named};
@@ -20,18 +20,18 @@ use crate::tree::Layer;
 
 /// Any optimiser, from [`OptimizerConfig::build`]. It updates each weight in place, in one pass.
 ///
-/// - Half-precision weights have their state in f32, and with it what rounding them has left over. So small updates add
-///   up as they would in f32.
+/// - Half-precision weights have their state in f32, along with their rounding error. So small updates add up as they
+///   would in f32.
 /// - A gradient that isn't finite is an error, and then nothing changes. The host waits for a GPU to find one, except
 ///   within [`defer_checks`](crate::defer_checks).
-/// - So is a gradient for a parameter that was cast, moved or unfrozen after the optimiser was made. One that was made
-///   from a list of variables knows only of those.
+/// - So is a gradient for a parameter that was cast, moved or unfrozen after the optimiser was made. An optimiser that
+///   was made from a list of variables detects this only for those variables.
 /// - As in PyTorch, a parameter with no gradient is left alone and does not count the step.
 ///   [`Accumulator`](super::Accumulator) names such parameters.
 #[derive(Debug)]
 pub struct AnyOptimizer {
     pub(super) config: OptimizerConfig,
-    /// Those of the next step, as [`OptimizerConfig::method`] counts the groups.
+    /// The learning rates of the next step, indexed as in [`OptimizerConfig::method`].
     pub(super) rates: Vec<f64>,
     pub(super) slots: Vec<Slot>,
     watch: Watch,
@@ -39,7 +39,7 @@ pub struct AnyOptimizer {
 
 /// What a caller knows about the gradients that it hands over.
 #[derive(Clone, Copy)]
-pub struct Known<'a> {
+pub struct GradientHints<'a> {
     pub are_finite: bool,
     pub name_of: &'a dyn Fn(TensorId) -> Option<String>,
 }
@@ -65,29 +65,30 @@ impl AnyOptimizer {
         self.rates = self.config.base_rates().map(|base| schedule.learning_rate(base, step)).collect();
     }
 
-    /// Saves the options, the rates and all state as safetensors, under the names that `model` gives its parameters. The
-    /// old file stays whole on failure. [`Run`](super::Run) saves the model and the optimiser as one.
+    /// Saves the options, the rates and all state as safetensors, under the names that `model` gives its parameters.
+    /// The old file stays whole on failure. [`Run`](super::Run) saves the model and the optimiser as one.
     pub fn save(&self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
-        self.to_save(model)?.write(path.as_ref())
+        self.snapshot(model)?.write(path.as_ref())
     }
 
-    /// Restores all that [`save`](Self::save) wrote. Load the model first: it must have the weights that it had then. If
-    /// anything doesn't fit, nothing changes.
+    /// Restores all that [`save`](Self::save) wrote. Load the model first: it must have the weights that it had then.
+    /// If anything doesn't fit, nothing changes.
     pub fn load(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
         self.restore_paired(model, Saved::open(path.as_ref())?)
     }
 
-    /// [`load`](Self::load), for weights that are others on purpose, such as an average of the saved ones.
+    /// [`load`](Self::load), for weights that deliberately differ from the saved ones, such as an average of several
+    /// checkpoints.
     pub fn load_unpaired(&mut self, model: &dyn Layer, path: impl AsRef<Path>) -> Result<()> {
         self.restore(model, Saved::open(path.as_ref())?)
     }
 
-    pub(super) fn to_save(&self, model: &dyn Layer) -> Result<state_file::Draft> {
+    pub(super) fn snapshot(&self, model: &dyn Layer) -> Result<state_file::Snapshot> {
         self.check_ready()?;
-        state_file::Draft::new(&self.config, &self.rates, &self.named_slots(model)?)
+        state_file::Snapshot::new(&self.config, &self.rates, &self.named_slots(model)?)
     }
 
-    /// Loads the state, if the model has the weights that it was saved beside.
+    /// Loads the state, if the model has the weights that it was saved with.
     pub(super) fn restore_paired(&mut self, model: &dyn Layer, saved: Saved) -> Result<()> {
         saved.check_weights(&self.named_slots(model)?)?;
         self.restore(model, saved)
@@ -122,28 +123,28 @@ impl AnyOptimizer {
         self.config.check().map_err(|error| error.of(self.name()))
     }
 
-    /// The parameters whose gradients went to a new variable, and not to the one that is held here.
-    fn replaced(&self, gradients: &GradStore, known: Known) -> Vec<String> {
-        let name = |heir: Heir| {
-            let own = heir.of.and_then(|index| self.slots[index].name.clone());
-            own.or_else(|| (known.name_of)(heir.id)).unwrap_or(heir.path)
+    /// The parameters that the model has replaced, so that their gradients went to variables not held here.
+    fn replaced(&self, gradients: &GradStore, hints: GradientHints) -> Vec<String> {
+        let name = |replacement: Heir| {
+            let own = replacement.of.and_then(|index| self.slots[index].name.clone());
+            own.or_else(|| (hints.name_of)(replacement.id)).unwrap_or(replacement.path)
         };
         self.watch.usurpers(gradients).into_iter().map(name).collect()
     }
 
-    fn label(&self, index: usize, known: Known) -> String {
+    fn label(&self, index: usize, hints: GradientHints) -> String {
         let Slot { name, weight, .. } = &self.slots[index];
-        let name = name.clone().or_else(|| (known.name_of)(weight.id()));
+        let name = name.clone().or_else(|| (hints.name_of)(weight.id()));
         name.unwrap_or_else(|| format!("variable {index}, of shape {:?},", weight.dims()))
     }
 
-    fn check_fit(&self, index: usize, gradient: &Tensor, known: Known) -> Result<()> {
+    fn check_fit(&self, index: usize, gradient: &Tensor, hints: GradientHints) -> Result<()> {
         let name = self.name();
         let slot = &self.slots[index];
         if !slot.fits(gradient) {
             bail!(
                 "{name}: the gradient of {} has {:?} {:?}, and doesn't fit its variable of {:?} {:?}, or is on another device",
-                self.label(index, known),
+                self.label(index, hints),
                 gradient.dtype(),
                 gradient.dims(),
                 slot.weight.dtype(),
@@ -151,39 +152,39 @@ impl AnyOptimizer {
             )
         }
         if self.watch.has_storage_of(gradient) {
-            bail!("{name}: the gradient of {} shares its storage with a variable", self.label(index, known))
+            bail!("{name}: the gradient of {} shares its storage with a variable", self.label(index, hints))
         }
         Ok(())
     }
 
-    pub(super) fn step_knowing(&mut self, gradients: &GradStore, known: Known) -> Result<()> {
+    pub(super) fn step_with_hints(&mut self, gradients: &GradStore, hints: GradientHints) -> Result<()> {
         // Everything is checked first, so that a refused step changes nothing.
         let name = self.name();
         self.check_ready()?;
-        let replaced = self.replaced(gradients, known);
+        let replaced = self.replaced(gradients, hints);
         if !replaced.is_empty() {
             bail!(
                 "{name}: it can't train {}, which the model has cast, moved or unfrozen since; make the optimiser again",
                 listing(&replaced)
             )
         }
-        let mut due = Vec::new();
+        let mut with_gradients = Vec::new();
         for (index, slot) in self.slots.iter().enumerate() {
             if let Some(gradient) = gradients.get(&slot.weight) {
-                self.check_fit(index, gradient, known)?;
-                due.push((index, gradient));
+                self.check_fit(index, gradient, hints)?;
+                with_gradients.push((index, gradient));
             }
         }
-        if !known.are_finite {
-            let tensors = Vec::from_iter(due.iter().map(|&(_, gradient)| gradient));
-            check_gradients(name, &tensors, |place| self.label(due[place].0, known))?;
+        if !hints.are_finite {
+            let tensors = Vec::from_iter(with_gradients.iter().map(|&(_, gradient)| gradient));
+            check_gradients(name, &tensors, |index| self.label(with_gradients[index].0, hints))?;
         }
 
-        step_all(&mut self.slots, &due, &self.config, &self.rates)
+        step_all(&mut self.slots, &with_gradients, &self.config, &self.rates)
     }
 }
 
-const NOTHING_KNOWN: Known = Known { are_finite: false, name_of: &|_| None };
+const NO_HINTS: GradientHints = GradientHints { are_finite: false, name_of: &|_| None };
 
 impl Optimizer for AnyOptimizer {
     type Config = OptimizerConfig;
@@ -200,22 +201,22 @@ impl Optimizer for AnyOptimizer {
         let mut slots = Vec::new();
         for weight in variables.into_iter().map(Var::into_inner) {
             if weight.dtype().is_float() && seen.insert(weight.id()) {
-                let place = Place::of_unnamed(&weight, &config);
-                slots.push(Slot::new(None, weight, place).equipped(&config)?);
+                let assignment = Assignment::of_unnamed(&weight, &config);
+                slots.push(Slot::new(None, weight, assignment).with_initial_state(&config)?);
             }
         }
         Ok(Self::of_slots(config, slots, &[]))
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        self.step_knowing(gradients, NOTHING_KNOWN)
+        self.step_with_hints(gradients, NO_HINTS)
     }
 
     /// A loss that depends on none of the variables is an error, since nothing would be learnt.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let gradients = backward_retaining_graph(loss)?;
         if !self.is_reached_by(&gradients) {
-            let cause = match &self.replaced(&gradients, NOTHING_KNOWN)[..] {
+            let cause = match &self.replaced(&gradients, NO_HINTS)[..] {
                 [] => "did the model run under `no_grad`, or was it frozen since the optimiser was made?".into(),
                 names => {
                     format!("the model has cast, moved or unfrozen {} since; make the optimiser again", listing(names))
@@ -226,12 +227,13 @@ impl Optimizer for AnyOptimizer {
         self.step(&gradients)
     }
 
-    /// That of the parameters in no group.
+    /// The rate of the parameters that are in no group.
     fn learning_rate(&self) -> f64 {
         self.rates[0]
     }
 
-    /// Sets that of the parameters in no group. The groups keep the ratios of their base rates to it, unless its own is 0.
+    /// Sets the rate of the parameters that are in no group. Each group's rate is scaled in proportion, or set to `lr`
+    /// if the ungrouped base rate is 0.
     fn set_learning_rate(&mut self, lr: f64) {
         let own = self.config.method(0).common().lr;
         let scaled = |base: f64| if own == 0.0 { lr } else { lr * (base / own) };

@@ -6,7 +6,7 @@ use candle_core::{Result, bail};
 
 use super::base::AnyOptimizer;
 use super::config::OptimizerConfig;
-use super::groups::places;
+use super::groups::assignments;
 use super::slot::Slot;
 use crate::config::Setting;
 use crate::tree::Layer;
@@ -18,7 +18,8 @@ impl OptimizerConfig {
     }
 
     /// [`build`](Self::build), after the model was cast, moved or unfrozen. A parameter takes over the state that
-    /// `earlier` has under its name, if that is of the same kind and shape. If the config is the same, so are the rates.
+    /// `earlier` has under its name, if that is of the same kind and shape. If the config is the same, so are the
+    /// rates.
     pub fn rebuild(&self, model: &dyn Layer, earlier: &AnyOptimizer) -> Result<AnyOptimizer> {
         if earlier.slots.iter().any(|slot| slot.name.is_none()) {
             bail!("{}: the earlier optimiser was made from variables, which have no names to go by", earlier.name())
@@ -26,10 +27,10 @@ impl OptimizerConfig {
         let by_name: HashMap<_, _> = earlier.slots.iter().map(|slot| (&slot.name, slot)).collect();
         let mut optimiser = self.build_with(model, |slot| {
             let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
-            let now = self.method(slot.place.group);
-            let then = earlier.config.method(same.place.group);
+            let now = self.method(slot.assignment.group);
+            let then = earlier.config.method(same.assignment.group);
             let fits = now.name() == then.name() && now.state_names() == then.state_names();
-            if fits && slot.weight.shape() == same.weight.shape() { slot.take_over(same) } else { Ok(()) }
+            if fits && slot.weight.shape() == same.weight.shape() { slot.copy_state_from(same) } else { Ok(()) }
         })?;
         if *self == earlier.config {
             optimiser.rates.clone_from(&earlier.rates);
@@ -39,7 +40,7 @@ impl OptimizerConfig {
 
     fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
         let name = self.name();
-        let places = self.check().and_then(|()| places(model, self)).map_err(|error| error.of(name))?;
+        let assignments = self.check().and_then(|()| assignments(model, self)).map_err(|error| error.of(name))?;
         let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
         let (trainable, frozen): (Vec<_>, Vec<_>) = floats.partition(|(_, tensor)| tensor.is_variable());
         if trainable.is_empty() {
@@ -47,10 +48,10 @@ impl OptimizerConfig {
         }
         let mut slots = Vec::new();
         for (path, weight) in trainable {
-            let place = places[&path];
-            let mut slot = Slot::new(Some(path), weight, place);
+            let assignment = assignments[&path];
+            let mut slot = Slot::new(Some(path), weight, assignment);
             prepare(&mut slot)?;
-            slots.push(slot.equipped(self)?);
+            slots.push(slot.with_initial_state(self)?);
         }
         Ok(AnyOptimizer::of_slots(self.clone(), slots, &frozen))
     }

@@ -9,7 +9,7 @@ use crate::tensor::{compute_dtype, elements, transfer, upload};
 
 const NAME: &str = "clip_norm";
 /// What PyTorch adds to the norm before it divides by it.
-const GUARD: f64 = 1e-6;
+const NORM_EPS: f64 = 1e-6;
 
 pub fn norm<'a>(gradients: impl Iterator<Item = &'a Tensor>) -> Result<f64> {
     // All are launched before the first is waited for.
@@ -28,7 +28,7 @@ pub fn clip(gradients: &mut [&mut Tensor], max_norm: f64) -> Result<f64> {
     if !norm.is_finite() {
         bail!("{}", not_finite(norm))
     }
-    let factor = max_norm / (norm + GUARD);
+    let factor = max_norm / (norm + NORM_EPS);
     if factor < 1.0 {
         scale(gradients, factor)?;
     }
@@ -93,7 +93,7 @@ fn not_finite(norm: f64) -> String {
     format!("{NAME}: the norm of the gradients is {norm}")
 }
 
-/// A scalar. Rows come first, so that a large tensor is summed in parallel.
+/// Returns a scalar. Each row is summed first, so that a large tensor is summed in parallel.
 pub fn sum_of_squares(gradient: &Tensor) -> Result<Tensor> {
     const SQUARES: Kernel = Kernel::rows::<SumOfSquares, _, _>();
     let dtype = compute_dtype(gradient.dtype());
@@ -122,7 +122,7 @@ impl Map<1, 3, 1> for Factor {
     fn apply<R: Real>([squares]: [R; 1], [max_norm]: [R; 1]) -> [R; 3] {
         let norm = squares.sqrt();
         let is_finite = norm.less(f64::INFINITY);
-        let factor = (max_norm / (norm + GUARD)).min(1.0);
+        let factor = (max_norm / (norm + NORM_EPS)).min(1.0);
         [norm, R::select(is_finite, factor, 0.0), R::select(is_finite, 0.0, 1.0)]
     }
 }

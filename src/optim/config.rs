@@ -5,21 +5,23 @@ use super::method::Method;
 use super::muon::MuonOptions;
 use super::rmsprop::RMSpropOptions;
 use super::sgd::SGDOptions;
-use crate::config::{Checked, Fields, Inert, Invalid, Json, Setting, expected, require, serde_by_setting, tagged};
+use crate::config::{
+    Checked, Fields, IgnoredArgument, Invalid, Json, Setting, expected, require, serde_by_setting, tagged,
+};
 
 const MAX_GROUPS: usize = 10_000;
 const DECAY_FIELD: &str = "decay_biases_and_norms";
-/// They choose among PyTorch's implementations.
-const INERT: &[Inert] = &[
-    Inert { name: "foreach", only: None },
-    Inert { name: "fused", only: None },
-    Inert { name: "capturable", only: None },
-    Inert { name: "differentiable", only: Some(Json::Bool(false)) },
+/// Arguments that only choose among PyTorch's implementations.
+const IGNORED_ARGUMENTS: &[IgnoredArgument] = &[
+    IgnoredArgument { name: "foreach", only: None },
+    IgnoredArgument { name: "fused", only: None },
+    IgnoredArgument { name: "capturable", only: None },
+    IgnoredArgument { name: "differentiable", only: Some(Json::Bool(false)) },
 ];
 
 tagged! {
     /// Any optimiser's options.
-    Algorithm: Method, "optimiser", INERT;
+    Algorithm: Method, "optimiser", IGNORED_ARGUMENTS;
     SGD(SGDOptions) = "sgd",
     Adam(AdamOptions) = "adam",
     AdamW(AdamWOptions) = "adamw",
@@ -29,8 +31,8 @@ tagged! {
 
 /// An optimiser, and any groups of parameters that have options of their own.
 ///
-/// In JSON the algorithm's fields stand beside the others. A group takes those that it leaves out from there, unless it
-/// has a `type`:
+/// In JSON the algorithm's fields stand beside the others. A group inherits the fields that it leaves out from the top
+/// level, unless it has its own `type`:
 ///
 /// ```json
 /// {"type": "AdamW", "lr": 1e-4, "decay_biases_and_norms": false, "groups": [{"params": ["head"], "lr": 1e-2}]}
@@ -51,10 +53,10 @@ pub struct OptimizerConfig {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParamGroup {
-    /// The paths of parameters, or of layers for all below them. A `*` stands for any text, and a `?` for one character.
-    /// A path that matches nothing is an error.
+    /// The paths of parameters, or of layers for all below them. A `*` stands for any text, and a `?` for one
+    /// character. A path that matches nothing is an error.
     pub params: Vec<String>,
-    /// It may be another optimiser than the rest have.
+    /// The group's optimiser, which may be of another kind than the rest use.
     pub algorithm: Algorithm,
 }
 
@@ -78,7 +80,7 @@ impl OptimizerConfig {
         Self { decay_biases_and_norms, ..self }
     }
 
-    /// That of group `index`, where the parameters that are in none count as group 0.
+    /// The options of group `index`. The parameters that are in no group count as group 0.
     pub(super) fn method(&self, index: usize) -> &dyn Method {
         let algorithm = if index == 0 { &self.algorithm } else { &self.groups[index - 1].algorithm };
         algorithm.inner()
@@ -89,7 +91,7 @@ impl OptimizerConfig {
         self.method(0).name()
     }
 
-    /// Each group's own learning rate, as [`method`](Self::method) counts them.
+    /// Each group's own learning rate, indexed as in [`method`](Self::method).
     pub(super) fn base_rates(&self) -> impl Iterator<Item = f64> {
         (0..=self.groups.len()).map(|index| self.method(index).common().lr)
     }

@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor, bail};
 use crate::backend::{first_not_finite, number_of_first_not_finite};
 use crate::ops::{Check, is_deferred};
 
-/// Refuses gradients of which one is not finite, now or when `defer_checks` ends. `name_of` takes an index.
+/// Fails if any gradient is not finite, now or when `defer_checks` ends. `name_of` names a gradient by its index.
 pub fn check_gradients(op: &'static str, gradients: &[&Tensor], name_of: impl Fn(usize) -> String) -> Result<()> {
     if let Some(device) = gradients.iter().map(|gradient| gradient.device()).find(|device| is_deferred(device)) {
         let number = number_of_first_not_finite(gradients, device)?;

@@ -9,23 +9,23 @@ use crate::config::{Checked, Invalid, Json, PathPattern};
 use crate::tensor::ties;
 use crate::tree::{Kind, Layer, Member, tensors};
 
-/// Where a parameter stands in an optimiser.
+/// A parameter's group, and whether weight decay applies to it.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
-    /// As [`OptimizerConfig::method`] counts them.
+pub struct Assignment {
+    /// The index that [`OptimizerConfig::method`] takes.
     pub group: usize,
     pub decays: bool,
 }
 
-impl Place {
-    /// That of a variable whose name is not known.
+impl Assignment {
+    /// For a variable whose name is not known.
     pub fn of_unnamed(variable: &Tensor, config: &OptimizerConfig) -> Self {
         Self { group: 0, decays: config.decay_biases_and_norms || variable.rank() >= 2 }
     }
 }
 
-/// The place of each parameter by its name. A tied one is in the first group that matches any of its names.
-pub fn places(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<String, Place>> {
+/// The assignment of each parameter by its name. A tied one is in the first group that matches any of its names.
+pub fn assignments(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<String, Assignment>> {
     let parameters = tensors(model, Kind::Parameter);
     let ties = ties(&parameters);
     let mut groups: Vec<Option<usize>> = vec![None; ties.len()];
@@ -52,19 +52,19 @@ pub fn places(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<St
     }
 
     let of_norms = parameters_of_norms(model);
-    let mut places = HashMap::new();
+    let mut assignments = HashMap::new();
     for (tie, group) in ties.iter().zip(groups) {
         for (name, tensor) in tie.members() {
             let is_bias = name.rsplit('.').next().is_some_and(|last| last.contains("bias"));
-            let is_spared = is_bias || tensor.rank() < 2 || of_norms.contains(&tensor.id());
-            let decays = config.decay_biases_and_norms || !is_spared;
-            places.insert(name.clone(), Place { group: group.unwrap_or(0), decays });
+            let is_exempt = is_bias || tensor.rank() < 2 || of_norms.contains(&tensor.id());
+            let decays = config.decay_biases_and_norms || !is_exempt;
+            assignments.insert(name.clone(), Assignment { group: group.unwrap_or(0), decays });
         }
     }
-    Ok(places)
+    Ok(assignments)
 }
 
-/// By the type's name, so that a user's own norm counts. Its children don't.
+/// A norm is recognised by its type's name, so that a user's own norm counts. Its children's parameters don't.
 fn parameters_of_norms(model: &dyn Layer) -> HashSet<TensorId> {
     let mut ids = HashSet::new();
     for norm in model.modules().into_iter().filter(|layer| layer.name().ends_with("Norm")) {

@@ -9,16 +9,16 @@ use crate::formula::{Map, Real};
 
 /// An optimiser's options.
 pub trait Method {
-    /// PyTorch's class.
+    /// The name of PyTorch's class.
     fn name(&self) -> &'static str;
 
     fn common(&self) -> Common;
 
-    /// The tensors that it keeps for each weight, by PyTorch's names. They have its shape, and start at zero.
+    /// The tensors that it keeps for each weight, by PyTorch's names. They have the weight's shape, and start at zero.
     fn state_names(&self) -> &'static [&'static str];
 
     /// Why it can't train a weight of this shape, if it can't.
-    fn objection(&self, _dims: &[usize]) -> Option<&'static str> {
+    fn unsupported_shape(&self, _dims: &[usize]) -> Option<&'static str> {
         None
     }
 
@@ -44,15 +44,15 @@ pub struct Update<'a> {
     pub gradient: &'a Tensor,
     pub weight: &'a Tensor,
     pub state: &'a [Tensor],
-    /// What rounding a half-precision weight has left over.
+    /// The rounding error of a half-precision weight, carried to the next step.
     pub remainder: Option<&'a Tensor>,
-    /// The weight's steps, with this one.
+    /// How many steps the weight has taken, including this one.
     pub count: u64,
 }
 
 /// The formula of an optimiser that keeps `S` tensors for each weight.
 pub trait Rule<const S: usize>: 'static {
-    /// Moves the state on, and gives what to take from the weight.
+    /// Updates the state, and returns what to subtract from the weight.
     fn step<R: Real>(gradient: R, state: &mut [R; S], options: [R; 6]) -> R;
 }
 
@@ -62,7 +62,7 @@ pub struct Kernels {
     pub with_remainder: Kernel,
 }
 
-/// `kernels!(Rule, S)`. Stable Rust can't add to a generic constant.
+/// `kernels!(Rule, S)`. It is a macro because stable Rust can't add to a generic constant.
 macro_rules! kernels {
     ($rule:ty, $state:literal) => {{
         use $crate::backend::Kernel;
@@ -97,7 +97,7 @@ impl Update<'_> {
     }
 }
 
-/// From the gradient, the weight, its state and any remainder to all but the first.
+/// Reads the gradient, and updates the weight, its state and any remainder.
 pub struct Step<U, const S: usize>(PhantomData<U>);
 
 impl<U: Rule<S>, const S: usize, const I: usize, const O: usize> Map<I, O, 11> for Step<U, S> {
@@ -119,7 +119,7 @@ impl<U: Rule<S>, const S: usize, const I: usize, const O: usize> Map<I, O, 11> f
             outputs[0] = rounded(weight + unapplied, splitter, least_normal);
             outputs[O - 1] = (weight - outputs[0]) + unapplied;
         }
-        // Only a check that was put off lets such a gradient get here. An infinite weight is a mask.
+        // A gradient that isn't finite gets here only under `defer_checks`. An infinite weight is a mask, and stays.
         let is_finite = gradient.abs().less(f64::INFINITY) & weight.abs().less(f64::INFINITY);
         for index in 0..O {
             outputs[index] = R::select(is_finite, outputs[index], inputs[index + 1]);
@@ -128,24 +128,26 @@ impl<U: Rule<S>, const S: usize, const I: usize, const O: usize> Map<I, O, 11> f
     }
 }
 
-/// The arguments of [`rounded`]: `2ⁿ + 1`, where f32 has `n` more digits, and where the dtype's steps stop shrinking.
+/// The arguments of [`rounded`]: `2ⁿ + 1`, where f32 has `n` more mantissa bits than `dtype`, and the value below which
+/// `dtype` is subnormal.
 fn rounding_of(dtype: DType) -> [f64; 2] {
     if dtype == DType::F16 { [8193.0, half::f16::MIN_POSITIVE.into()] } else { [65537.0, 0.0] }
 }
 
-/// The nearest value of a half type, by Veltkamp's splitting, so that storing it rounds no further. Past 10³³ it is `x`.
+/// The nearest value of a half type, by Veltkamp's splitting, so that storing it rounds no further. Past 10³³ it is
+/// `x`.
 #[inline(always)]
 fn rounded<R: Real>(x: R, splitter: R, least_normal: R) -> R {
     let large = x * splitter;
     let normal = R::select(large.abs().less(f64::INFINITY), large - (large - x), x);
-    // Near 0.75, f32 has the steps of f16's subnormals.
+    // Near 0.75, f32 has the spacing of f16's subnormals.
     R::select(x.abs().less(least_normal), (x + 0.75) - 0.75, normal)
 }
 
 /// Refuses an option that is negative or infinite.
-macro_rules! require_amounts {
+macro_rules! require_non_negative {
     ($($field:ident),+) => {$(
         $crate::config::require!($field.is_finite() && $field >= 0.0, $field, "finite and at least 0");
     )+};
 }
-pub(super) use require_amounts;
+pub(super) use require_non_negative;

@@ -2,8 +2,8 @@
 //!
 //! Start at [`OptimizerConfig`].
 
-// An optimiser is a `method`: its options and one formula, as in `sgd`, `adam`, `rmsprop` and `muon`. `base` has all that
-// they share, with a `slot` for each weight. `state_file`, `run` and `run_folder` save them.
+// An optimiser is a `method`: its options and one formula, as in `sgd`, `adam`, `rmsprop` and `muon`. `base` has all
+// that they share, with a `slot` for each weight. `state_file`, `run` and `run_folder` save them.
 
 mod accumulator;
 mod adam;

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::clip::sum_of_squares;
-use super::method::{Common, Method, Update, require_amounts};
+use super::method::{Common, Method, Update, require_non_negative};
 use super::sgd::descend;
 use crate::backend::{Kernel, Launch, product, symmetric_product};
 use crate::config::{choice, options, require};
@@ -34,7 +34,7 @@ options! {
         weight_decay: f64 = 0.1,
         /// How much of the gradient's running mean each step keeps.
         momentum: f64 = 0.95,
-        /// Whether the step takes the gradient in once more.
+        /// Whether to use Nesterov momentum.
         nesterov: bool = true,
         /// The iteration maps each singular value `s` to `a·s + b·s³ + c·s⁵`.
         ns_coefficients: [f64; 3] as impl Into<[f64; 3]> = [3.4445, -4.775, 2.0315],
@@ -48,7 +48,7 @@ options! {
         maximize: bool = false,
     }
     check {
-        require_amounts!(lr, weight_decay, momentum, eps);
+        require_non_negative!(lr, weight_decay, momentum, eps);
         require!(ns_coefficients.iter().all(|factor| factor.is_finite()), ns_coefficients, "finite");
         require!(ns_steps < 100, ns_steps, "less than 100");
     }
@@ -67,11 +67,11 @@ impl Method for MuonOptions {
         &["momentum_buffer"]
     }
 
-    fn objection(&self, dims: &[usize]) -> Option<&'static str> {
+    fn unsupported_shape(&self, dims: &[usize]) -> Option<&'static str> {
         (dims.len() != 2).then_some("Muon takes only matrices, so give the others a group with another optimiser")
     }
 
-    /// The iteration is odd, so `maximize` can turn its result round.
+    /// The iteration is an odd function, so `maximize` can negate its result instead of its input.
     fn step(&self, update: Update) -> Result<()> {
         const KERNEL: Kernel = Kernel::map::<Momentum, _, _, _>();
         let mean = &update.state[0];
@@ -103,7 +103,7 @@ impl MuonOptions {
         let combine = |into: &Tensor, other: &Tensor, factors: [f64; 2]| {
             Launch::new(NAME, &COMBINE, into).options(&factors).update(into)?.read(other)?.run::<0>()
         };
-        // The Gram matrix is the smaller of the two.
+        // Of `xᵀ·x` and `x·xᵀ`, use the smaller as the Gram matrix.
         let is_tall = x.dim(0)? > x.dim(1)?;
         for _ in 0..self.ns_steps {
             let gram = if is_tall { symmetric_product(&x.t()?, &x)? } else { symmetric_product(&x, &x.t()?)? };
@@ -123,7 +123,7 @@ struct Momentum;
 impl Map<2, 2, 2> for Momentum {
     #[inline(always)]
     fn apply<R: Real>([gradient, mean]: [R; 2], [rate, mean_share]: [R; 2]) -> [R; 2] {
-        // Only a check that was put off lets such a gradient get here.
+        // A gradient that isn't finite gets here only under `defer_checks`.
         let gradient = R::select(gradient.abs().less(f64::INFINITY), gradient, mean);
         let mean = (gradient - mean).mul_add(rate, mean);
         [mean, (gradient - mean).mul_add(R::from(1.0) - mean_share, mean)]

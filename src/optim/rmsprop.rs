@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::method::{Common, Method, Rule, Update, kernels, require_amounts};
+use super::method::{Common, Method, Rule, Update, kernels, require_non_negative};
 use crate::config::options;
 use crate::formula::Real;
 
@@ -24,7 +24,7 @@ options! {
         /// Whether to go up the gradient.
         maximize: bool = false,
     }
-    check { require_amounts!(lr, alpha, eps, weight_decay, momentum); }
+    check { require_non_negative!(lr, alpha, eps, weight_decay, momentum); }
 }
 
 impl Method for RMSpropOptions {

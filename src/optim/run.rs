@@ -20,10 +20,10 @@ use crate::tree::{Kind, Layer, load_from, save_with, tensors};
 
 const RECORD: &str = "run";
 
-/// A training run, but for its model.
+/// The state of a training run, apart from its model.
 ///
-/// Its folder holds `model.safetensors`, which loads as any checkpoint does, and the optimiser's state. Whenever a save is
-/// killed or fails, the folder still has the last one whole.
+/// Its folder holds `model.safetensors`, which loads as any checkpoint does, and the optimiser's state. Whenever a save
+/// is killed or fails, the folder still has the last one whole.
 ///
 /// ```
 /// # use candle_core::{DType, Device};
@@ -58,12 +58,12 @@ pub struct Run {
     own: HashMap<PathBuf, StateName>,
 }
 
-/// It is in the model's file, whose renaming into place completes a save.
+/// Stored in the model's file. Renaming that file into place completes a save.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Record {
     step: usize,
-    /// That of the optimiser's record.
+    /// The checksum of the optimiser's record.
     optimiser_crc32: u32,
     schedule: Schedule,
     scaler: GradScaler,
@@ -93,9 +93,10 @@ impl Run {
     /// Saves the model and the run in `folder`, which is made if it is missing. It refuses a model that holds NaN.
     ///
     /// This run's last save there is replaced. Any other run or model there moves to the subfolder `previous`, which is
-    /// then returned. One that was in `previous` moves to `previous-1`, `previous-2` and so on, and none is ever deleted.
+    /// then returned. One that was in `previous` moves to `previous-1`, `previous-2` and so on, and none is ever
+    /// deleted.
     pub fn save(&mut self, model: &dyn Layer, folder: impl AsRef<Path>) -> Result<Option<PathBuf>> {
-        let state = self.optimiser.to_save(model)?;
+        let state = self.optimiser.snapshot(model)?;
         self.check_resumable(model)?;
         let record = Record {
             step: self.step,
@@ -116,8 +117,8 @@ impl Run {
         Ok(set_aside)
     }
 
-    /// Loads the model in place from a folder that [`save`](Self::save) wrote, and gives the rest of the run. Freeze what
-    /// was frozen then, first. If anything doesn't fit, nothing changes.
+    /// Loads the model in place from a folder that [`save`](Self::save) wrote, and gives the rest of the run. Freeze
+    /// what was frozen then, first. If anything doesn't fit, nothing changes.
     pub fn resume(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<Self> {
         let folder = Folder::open(folder.as_ref())?;
         let source = Source::open(&folder.model())?;
@@ -131,7 +132,7 @@ impl Run {
             return Err(file_error(&state, cause));
         }
         let saved = Saved::open(&state)?;
-        saved.check_beside(&source, name.crc32)?;
+        saved.check_saved_with(&source, name.crc32)?;
         let mut optimiser = saved.config().build(model)?;
         optimiser.restore(model, saved)?;
         let mut metadata = load_from(model, &source, &LoadOptions::default())?.metadata;
@@ -148,7 +149,8 @@ impl Run {
         Folder::open(folder.as_ref()).is_ok_and(|folder| folder.model().exists())
     }
 
-    /// The save that `folder` holds, if this run made it or resumed from it. An unreadable one is another's.
+    /// The save that `folder` holds, if this run made it or resumed from it. An unreadable save counts as another
+    /// run's.
     fn own_save_in(&self, folder: &Folder) -> Option<StateName> {
         let source = Source::open(&folder.model()).ok()?;
         let record = source.record::<Record>(RECORD).ok().flatten()?;
@@ -173,7 +175,7 @@ impl Run {
     }
 }
 
-/// Infinity may be a mask's.
+/// Infinity is allowed, since a mask may hold it.
 fn has_nan(tensor: &Tensor) -> Result<bool> {
     let is_suspect = check_float("Run", tensor.dtype()).is_ok() && first_not_finite(&[tensor])?.is_some();
     Ok(is_suspect && elements::<f32>(tensor)?.iter().any(|value| value.is_nan()))

@@ -14,7 +14,8 @@ const EXTENSION: &str = ".safetensors";
 const PREVIOUS: &str = "previous";
 const LOCK: &str = ".lock";
 
-/// It differs from save to save, so a new state never replaces the one that the model's file still names.
+/// The name of an optimiser state file. It differs from save to save, so a new state never replaces the one that the
+/// model's file still names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StateName {
     pub step: usize,
@@ -37,12 +38,12 @@ pub struct Folder {
     /// As the user gave it.
     path: PathBuf,
     canonical: PathBuf,
-    /// While it is open, no other process saves here.
+    /// While this file is open, no other process saves here.
     _lock: Option<File>,
 }
 
 impl Folder {
-    /// To read from.
+    /// Opens the folder for reading.
     pub fn open(path: &Path) -> Result<Self> {
         let canonical = path.canonicalize().map_err(|cause| file_error(path, cause))?;
         if !canonical.is_dir() {
@@ -51,7 +52,7 @@ impl Folder {
         Ok(Self { path: path.into(), canonical, _lock: None })
     }
 
-    /// To save in.
+    /// Creates the folder if it is missing, and locks it for saving.
     pub fn create(path: &Path) -> Result<Self> {
         let states = path.join(STATES);
         let lock = fs::create_dir_all(&states).and_then(|()| File::create(states.join(LOCK)));
@@ -75,7 +76,8 @@ impl Folder {
         self.states().join(name.file_name())
     }
 
-    /// Puts a new save in the place of the `own` one, or of another run's, which is set aside at the path that it returns.
+    /// Writes a new save. It replaces this run's `own` save. Another run's save is set aside instead, and its new path
+    /// is returned.
     pub fn replace(
         &self,
         own: Option<StateName>,
@@ -88,7 +90,7 @@ impl Folder {
         let mut old_states = self.list_states(|name| name.ends_with(EXTENSION)).map_err(in_folder)?;
         old_states.retain(|state| state.is_file());
         // States without a model are another run's too: its model may have been renamed.
-        let is_anothers = own.is_none() && (self.model().exists() || !old_states.is_empty());
+        let is_other_run = own.is_none() && (self.model().exists() || !old_states.is_empty());
 
         // All that takes room is written first, so a full disk changes nothing that was there.
         let staging = staging_in(&self.states()).map_err(in_folder)?;
@@ -99,7 +101,7 @@ impl Folder {
 
         let state = self.state(new);
         let commit = || {
-            let set_aside = if is_anothers { Some(self.set_aside(&old_states, staging.path())?) } else { None };
+            let set_aside = if is_other_run { Some(self.set_aside(&old_states, staging.path())?) } else { None };
             fs::rename(staged_state, &state)?;
             sync_folder(&self.states())?;
             // A link is replaced, and not its target, which may be another run's model.
@@ -107,7 +109,7 @@ impl Folder {
             sync_folder(&self.path).map(|()| set_aside)
         };
         let set_aside = commit().map_err(in_folder)?;
-        let replaced = if is_anothers { old_states } else { Vec::from_iter(own.map(|own| self.state(own))) };
+        let replaced = if is_other_run { old_states } else { Vec::from_iter(own.map(|own| self.state(own))) };
         remove_all(replaced.into_iter().filter(|old| *old != state));
         Ok(set_aside)
     }
@@ -131,7 +133,7 @@ impl Folder {
         Ok(())
     }
 
-    /// Gives the model and `states` second names under `previous`. So the folder itself stays whole meanwhile.
+    /// Hard-links the model and `states` under `previous`, so that the folder itself stays complete meanwhile.
     fn set_aside(&self, states: &[PathBuf], staging: &Path) -> io::Result<PathBuf> {
         let copy = staging.join(PREVIOUS);
         fs::create_dir_all(copy.join(STATES))?;

@@ -9,7 +9,7 @@ use crate::config::{Checked, Fields, Json, Options, Setting, options, require, s
 use crate::tensor::compute_dtype;
 
 const NAME: &str = "GradScaler";
-/// The smallest normal f16. Gradients that aren't finite at this scale aren't so because of it.
+/// The smallest normal f16. If gradients aren't finite even at this scale, scaling is not the cause.
 const LEAST_SCALE: f64 = 1.0 / 16384.0;
 const LARGEST_SCALE: f64 = f32::MAX as f64;
 
@@ -35,7 +35,8 @@ options! {
     }
 }
 
-/// PyTorch's `GradScaler`. It keeps f16 gradients from underflowing, by multiplying the loss by as much as they can take.
+/// PyTorch's `GradScaler`. It keeps f16 gradients from underflowing, by multiplying the loss by as much as they can
+/// take.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -58,7 +59,7 @@ options! {
 pub struct GradScaler {
     options: GradScalerOptions,
     scale: f64,
-    /// Since the scale last changed.
+    /// The steps since the scale last changed.
     steps: usize,
 }
 
@@ -79,7 +80,7 @@ impl GradScaler {
         if self.options.enabled { self.scale } else { 1.0 }
     }
 
-    /// `loss` times the scale, in f32 or f64. Go back from this, for each micro-batch.
+    /// `loss` times the scale, in f32 or f64. Run each micro-batch's backward pass from the result.
     pub fn scale(&self, loss: &Tensor) -> Result<Tensor> {
         if !self.options.enabled {
             return Ok(loss.clone());
@@ -90,7 +91,8 @@ impl GradScaler {
         Op::new(NAME, &[loss]).record(product, move |grad| Ok(vec![Some(scaled(&grad, scale, dtype)?.into())]))
     }
 
-    /// Takes the scale out of `gradients` and adapts it. Call it once for each step, before clipping. It waits for a GPU.
+    /// Takes the scale out of `gradients` and adapts it. Call it once for each step, before clipping. It waits for a
+    /// GPU.
     ///
     /// False means that they overflowed: skip the step. An overflow at a scale of 2⁻¹⁴ or less is an error.
     #[must_use = "a step whose gradients overflowed must be skipped"]

@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::method::{Common, Method, Rule, Update, kernels, require_amounts};
+use super::method::{Common, Method, Rule, Update, kernels, require_non_negative};
 use crate::config::{options, require};
 use crate::formula::Real;
 
@@ -23,7 +23,7 @@ options! {
         maximize: bool = false,
     }
     check {
-        require_amounts!(lr, momentum, weight_decay);
+        require_non_negative!(lr, momentum, weight_decay);
         require!(dampening.is_finite(), dampening, "finite");
         require!(!nesterov || momentum > 0.0, momentum, "more than 0 with nesterov");
         require!(!nesterov || dampening == 0.0, dampening, "0 with nesterov");
@@ -47,8 +47,8 @@ impl Method for SGDOptions {
         if self.momentum == 0.0 {
             return descend(update, update.common.lr);
         }
-        let intake = if update.count == 1 { 1.0 } else { 1.0 - self.dampening };
-        update.apply(kernels!(Momentum, 1), &[update.common.lr, self.momentum, intake, self.nesterov.into()])
+        let gradient_factor = if update.count == 1 { 1.0 } else { 1.0 - self.dampening };
+        update.apply(kernels!(Momentum, 1), &[update.common.lr, self.momentum, gradient_factor, self.nesterov.into()])
     }
 }
 
@@ -70,8 +70,8 @@ struct Momentum;
 
 impl Rule<1> for Momentum {
     #[inline(always)]
-    fn step<R: Real>(gradient: R, [velocity]: &mut [R; 1], [lr, momentum, intake, nesterov, ..]: [R; 6]) -> R {
-        *velocity = velocity.mul_add(momentum, gradient * intake);
+    fn step<R: Real>(gradient: R, [velocity]: &mut [R; 1], [lr, momentum, gradient_factor, nesterov, ..]: [R; 6]) -> R {
+        *velocity = velocity.mul_add(momentum, gradient * gradient_factor);
         R::select(nesterov.greater(0.0), velocity.mul_add(momentum, gradient), *velocity) * lr
     }
 }

@@ -3,15 +3,15 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::config::OptimizerConfig;
-use super::groups::Place;
+use super::groups::Assignment;
 use super::method::{Common, Update};
 use crate::backend::{cast, dense, filled, side_by_side};
 use crate::tensor::{Backend, check_float, compute_dtype, is_half, transfer};
 
 pub const REMAINDER: &str = "remainder";
 /// A weight with fewer elements is left to one thread, while the others take other weights.
-const SHARED_OUT_FROM: usize = 1 << 15;
-/// Fewer would not repay starting one.
+const MIN_PARALLEL_ELEMENTS: usize = 1 << 15;
+/// With fewer elements, starting a thread costs more than it saves.
 const ELEMENTS_FOR_A_THREAD: usize = 1 << 19;
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct Slot {
     /// Its path, where the optimiser has seen the model.
     pub name: Option<String>,
     pub weight: Tensor,
-    pub place: Place,
+    pub assignment: Assignment,
     /// In the order of its method's `state_names`, in f32 or f64.
     pub state: Vec<Tensor>,
     pub remainder: Option<Tensor>,
@@ -28,18 +28,18 @@ pub struct Slot {
 
 impl Slot {
     /// With no state yet.
-    pub fn new(name: Option<String>, weight: Tensor, place: Place) -> Self {
-        Self { name, weight, place, state: Vec::new(), remainder: None, steps: 0 }
+    pub fn new(name: Option<String>, weight: Tensor, assignment: Assignment) -> Self {
+        Self { name, weight, assignment, state: Vec::new(), remainder: None, steps: 0 }
     }
 
-    /// With all the state that `config` calls for. What it lacks starts at zero.
-    pub fn equipped(mut self, config: &OptimizerConfig) -> Result<Self> {
-        let method = config.method(self.place.group);
+    /// Allocates, as zeros, any state that `config` calls for and the slot lacks.
+    pub fn with_initial_state(mut self, config: &OptimizerConfig) -> Result<Self> {
+        let method = config.method(self.assignment.group);
         let weight = &self.weight;
         check_float(method.name(), weight.dtype())?;
-        if let Some(objection) = method.objection(weight.dims()) {
+        if let Some(reason) = method.unsupported_shape(weight.dims()) {
             let name = self.name.as_deref().unwrap_or("a variable");
-            bail!("{name} has shape {:?}, but {objection}", weight.dims())
+            bail!("{name} has shape {:?}, but {reason}", weight.dims())
         }
         let zeros = || filled(0.0, weight.shape(), compute_dtype(weight.dtype()), weight.device());
         self.state.truncate(method.state_names().len());
@@ -53,8 +53,8 @@ impl Slot {
     }
 
     /// Takes a copy of the state of the same parameter, from before a cast or a move.
-    pub fn take_over(&mut self, earlier: &Self) -> Result<()> {
-        // Metal has no f64, so that is only ever on the other side of the move.
+    pub fn copy_state_from(&mut self, earlier: &Self) -> Result<()> {
+        // Metal has no f64, so narrow before the transfer, and widen after it.
         let dtype = compute_dtype(self.weight.dtype());
         let copy = |tensor: &Tensor| -> Result<Tensor> {
             let narrower = if dtype == DType::F64 { tensor.clone() } else { dense(tensor, dtype)? };
@@ -76,12 +76,12 @@ impl Slot {
 
     /// The caller counts the step.
     fn step(&self, gradient: &Tensor, config: &OptimizerConfig, rates: &[f64]) -> Result<()> {
-        let method = config.method(self.place.group);
+        let method = config.method(self.assignment.group);
         let common = method.common();
-        let weight_decay = if self.place.decays { common.weight_decay } else { 0.0 };
+        let weight_decay = if self.assignment.decays { common.weight_decay } else { 0.0 };
         method.step(Update {
             name: method.name(),
-            common: Common { lr: rates[self.place.group], weight_decay, ..common },
+            common: Common { lr: rates[self.assignment.group], weight_decay, ..common },
             gradient,
             weight: &self.weight,
             state: &self.state,
@@ -91,18 +91,24 @@ impl Slot {
     }
 
     fn is_small_and_on_cpu(&self) -> bool {
-        self.weight.elem_count() < SHARED_OUT_FROM && !Backend::of(self.weight.device()).is_gpu()
+        self.weight.elem_count() < MIN_PARALLEL_ELEMENTS && !Backend::of(self.weight.device()).is_gpu()
     }
 }
 
-/// Steps each slot for which `due` has an index and a gradient. No gradient may lie in a weight's storage.
-pub fn step_all(slots: &mut [Slot], due: &[(usize, &Tensor)], config: &OptimizerConfig, rates: &[f64]) -> Result<()> {
+/// Steps each slot for which `with_gradients` has an index and a gradient. No gradient may lie in a weight's storage.
+pub fn step_all(
+    slots: &mut [Slot],
+    with_gradients: &[(usize, &Tensor)],
+    config: &OptimizerConfig,
+    rates: &[f64],
+) -> Result<()> {
     let step = |&(index, gradient): &(usize, &Tensor)| slots[index].step(gradient, config, rates);
-    let (small, large): (Vec<_>, Vec<_>) = due.iter().partition(|(index, _)| slots[*index].is_small_and_on_cpu());
+    let (small, large): (Vec<_>, Vec<_>) =
+        with_gradients.iter().partition(|(index, _)| slots[*index].is_small_and_on_cpu());
     large.iter().try_for_each(step)?;
     let elements: usize = small.iter().map(|(_, gradient)| gradient.elem_count()).sum();
     side_by_side(small.len(), elements / ELEMENTS_FOR_A_THREAD, &|task| step(&small[task]))?;
-    for &(index, _) in due {
+    for &(index, _) in with_gradients {
         slots[index].steps = slots[index].steps.saturating_add(1);
     }
     Ok(())

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::adam::AdamWOptions;
 use super::config::OptimizerConfig;
-use super::groups::{Place, places};
+use super::groups::{Assignment, assignments};
 use super::slot::{REMAINDER, Slot};
 use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
 use crate::config::{Setting, listing};
@@ -16,7 +16,7 @@ use crate::tensor::{crc32_of, storage_address};
 use crate::tree::Layer;
 
 const RECORD: &str = "optimiser";
-/// What `AdamW` first wrote.
+/// The record of an older format, which is only read.
 const ADAMW_RECORD: &str = "adamw";
 
 /// What the file holds besides the tensors.
@@ -26,7 +26,7 @@ struct Record {
     config: OptimizerConfig,
     rates: Vec<f64>,
     parameters: BTreeMap<String, Parameter>,
-    /// That of the tensors, in the order of their names.
+    /// The checksum of the tensors, in the order of their names.
     state_crc32: Option<u32>,
 }
 
@@ -80,15 +80,15 @@ impl Record {
         serde_json::to_string(self).map_err(Error::wrap)
     }
 
-    /// It covers the weights and the state, so it tells one step's state from another's.
+    /// The record holds checksums of the weights and the state, so this one tells one step's save from another's.
     fn checksum(&self) -> Result<u32> {
         Ok(crc32fast::hash(self.to_json()?.as_bytes()))
     }
 }
 
-/// The slots, each with the name that `model` gives its weight. They share their tensors with these.
+/// The slots, each with the name that `model` gives its weight. The returned slots share their tensors with `slots`.
 pub fn named(slots: &[Slot], model: &dyn Layer, optimiser: &str) -> Result<Vec<(String, Slot)>> {
-    // By storage, which freezing keeps. Views of a variable are tracked, and are not it.
+    // Match by storage, because freezing keeps it. Skip tracked views of a variable, which share its storage.
     let tensors = model.named_parameters().into_iter().chain(model.named_buffers());
     let tensors = tensors.filter(|(_, tensor)| tensor.is_variable() || !tensor.track_op()).rev();
     let mut names: HashMap<_, _> = tensors.map(|(name, tensor)| (storage_address(&tensor), name)).collect();
@@ -105,18 +105,18 @@ pub fn named(slots: &[Slot], model: &dyn Layer, optimiser: &str) -> Result<Vec<(
 }
 
 fn state_of(name: &str, slot: &Slot, config: &OptimizerConfig) -> impl Iterator<Item = (String, Tensor)> {
-    let state = config.method(slot.place.group).state_names().iter().zip(&slot.state);
+    let state = config.method(slot.assignment.group).state_names().iter().zip(&slot.state);
     let remainder = slot.remainder.iter().map(|remainder| (&REMAINDER, remainder));
     state.chain(remainder).map(move |(kind, tensor)| (format!("{name}.{kind}"), tensor.clone()))
 }
 
-/// A file that is yet to be written.
-pub struct Draft {
+/// An optimiser's state, ready to be written.
+pub struct Snapshot {
     record: Record,
     tensors: Vec<(String, Tensor)>,
 }
 
-impl Draft {
+impl Snapshot {
     pub fn new(config: &OptimizerConfig, rates: &[f64], slots: &[(String, Slot)]) -> Result<Self> {
         let mut parameters = BTreeMap::new();
         for (name, slot) in slots {
@@ -138,7 +138,7 @@ impl Draft {
     }
 }
 
-/// A file that has been checked.
+/// An optimiser's file, opened and checked.
 pub struct Saved {
     source: Source,
     record: Record,
@@ -174,9 +174,9 @@ impl Saved {
         &self.record.config
     }
 
-    /// Refuses a model's file that this state was not saved beside. `checksum` is the one that it names.
-    pub fn check_beside(&self, model: &Source, checksum: u32) -> Result<()> {
-        // That of the record as it was written, which a later release might write otherwise.
+    /// Fails unless this state was saved together with the file `model`. `checksum` is the one that `model` records.
+    pub fn check_saved_with(&self, model: &Source, checksum: u32) -> Result<()> {
+        // Hash the stored text, since a later release might serialise the record differently.
         if self.source.record_text(RECORD).map(|text| crc32fast::hash(text.as_bytes())) != Some(checksum) {
             let cause = "the state was saved beside another model file: that of another step, or another run";
             return Err(file_error(self.path(), cause));
@@ -192,13 +192,13 @@ impl Saved {
         Ok(())
     }
 
-    /// That of the saved weight, unless the slot's has another dtype.
+    /// The saved weight's fingerprint, unless the slot's weight has another dtype.
     fn fingerprint(&self, name: &str, slot: &Slot) -> Option<&Fingerprint> {
         let fingerprint = self.record.parameters.get(name)?.weight.as_ref();
         fingerprint.filter(|fingerprint| fingerprint.dtype == slot.weight.dtype().as_str())
     }
 
-    /// Refuses weights other than those that the state was saved beside. One that has been cast can't be checked.
+    /// Refuses weights other than those that the state was saved with. A weight that has been cast can't be checked.
     pub fn check_weights(&self, slots: &[(String, Slot)]) -> Result<()> {
         for (name, slot) in slots {
             if let Some(saved) = self.fingerprint(name, slot)
@@ -214,7 +214,7 @@ impl Saved {
         Ok(())
     }
 
-    /// The file's options and rates, and the slots with its state, which goes into their own tensors where it can.
+    /// Returns the file's options and rates, and the slots filled with its state, in place where possible.
     pub fn fill(
         mut self,
         slots: Vec<(String, Slot)>,
@@ -224,7 +224,7 @@ impl Saved {
         self.forget_frozen(&slots, model);
         self.check_names(&slots)?;
         let config = &self.record.config;
-        let places = places(model, config).map_err(|cause| file_error(&path, cause))?;
+        let assignments = assignments(model, config).map_err(|cause| file_error(&path, cause))?;
 
         let mut filled = Vec::new();
         let mut targets = Vec::new();
@@ -235,10 +235,11 @@ impl Saved {
                 self.source.entries.remove(&remainder);
                 slot.remainder = None;
             }
-            slot.place = places.get(&name).copied().unwrap_or_else(|| Place::of_unnamed(&slot.weight, config));
+            slot.assignment =
+                assignments.get(&name).copied().unwrap_or_else(|| Assignment::of_unnamed(&slot.weight, config));
             slot.steps = self.record.parameters[&name].steps;
             slot.name = Some(name.clone());
-            let slot = slot.equipped(config).map_err(|cause| file_error(&path, cause))?;
+            let slot = slot.with_initial_state(config).map_err(|cause| file_error(&path, cause))?;
             targets.extend(state_of(&name, &slot, config).filter(|(key, _)| keeps_remainder || *key != remainder));
             filled.push(slot);
         }
@@ -246,7 +247,7 @@ impl Saved {
         Ok((self.record.config, self.record.rates, filled))
     }
 
-    /// A parameter that was frozen after the optimiser was made has state that a new one has no use for.
+    /// Drops the saved state of parameters that are frozen now, which a new optimiser has no slot for.
     fn forget_frozen(&mut self, slots: &[(String, Slot)], model: &dyn Layer) {
         let held: HashSet<&String> = slots.iter().map(|(name, _)| name).collect();
         let frozen =

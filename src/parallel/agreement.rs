@@ -1,4 +1,4 @@
-//! Finds out that ranks differ before they exchange tensors, when they would hang or mix up their messages.
+//! Detects ranks that differ before they exchange tensors, which would hang or mix up their messages.
 //!
 //! Each rank lists facts, as phrases that follow "rank 1 has". Only a checksum travels, unless the checksums differ.
 

@@ -1,4 +1,4 @@
-//! Makes every rank's model rank 0's.
+//! Copies rank 0's model to every rank.
 
 use candle_core::{Result, Tensor, bail};
 
@@ -9,7 +9,7 @@ use crate::random::Stream;
 use crate::tensor::ties;
 use crate::tree::{Layer, list_tensors};
 
-/// Refuses a layer whose forward pass changes its weights, since each rank would change others.
+/// Refuses a layer whose forward pass changes its weights, since each rank would change different rows.
 pub fn check_replicable(model: &dyn Layer) -> Result<()> {
     for (path, layer) in model.named_modules() {
         if layer.downcast_ref::<Embedding>().is_some_and(|embedding| embedding.options().max_norm.is_some()) {
@@ -54,7 +54,8 @@ pub fn streams_of(model: &dyn Layer) -> Vec<Stream> {
     model.modules().into_iter().filter_map(Layer::stream).cloned().collect()
 }
 
-/// The seeds are rank 0's too, since only its are saved. Each rank draws other numbers from them.
+/// Copies the tensors, and the seeds too, since only rank 0's are saved. Each rank derives its own random numbers from
+/// those seeds.
 pub fn copy_rank_0(peers: &dyn Engine, model: &mut dyn Layer) -> Result<()> {
     for tensor in model.parameters().iter().chain(&model.buffers()) {
         peers.broadcast(tensor)?;
@@ -67,7 +68,7 @@ pub fn copy_rank_0(peers: &dyn Engine, model: &mut dyn Layer) -> Result<()> {
         if let Some(stream) = layer.stream_mut()
             && let Some(position) = positions.next()
         {
-            stream.branch_off(position.into(), peers.place().rank);
+            stream.resume_on_rank(position.into(), peers.place().rank);
         }
         Ok(())
     })

@@ -10,7 +10,8 @@ use crate::backend::filled;
 use crate::optim::Accumulator;
 use crate::tensor::compute_dtype;
 
-/// Runs of `parameters` that each travel as one message. The last come first, as a backward pass finishes them so.
+/// Splits `parameters` into ranges that are each sent as one message. The last parameters come first, because the
+/// backward pass finishes them first.
 pub fn plan(parameters: &[Tensor], bucket_bytes: usize) -> Vec<Range<usize>> {
     let mut buckets: Vec<Range<usize>> = Vec::new();
     let mut bytes = 0;
@@ -71,7 +72,8 @@ impl Exchange {
             exchange.buckets.push((bucket, pending));
         }
         if let Some(pass) = pass {
-            // Both checks ask only which variables had gradients, so each parameter stands in for its own.
+            // Both checks ask only which variables had gradients, so each parameter serves as a placeholder for its
+            // gradient.
             let mut all = pass.finish()?;
             for parameter in reached {
                 all.insert(&parameter, parameter.clone());

@@ -5,7 +5,7 @@ use candle_core::{Result, bail};
 /// What a rank's loss is, over all the micro-batches of one step.
 ///
 /// The number counts samples or tokens, or sums their class weights. The gradients become those of the mean over all
-/// that the ranks have counted, however unevenly that was dealt. A rank that counts 0 adds nothing.
+/// that the ranks have counted, however unevenly the data was split. A rank that counts 0 adds nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum LocalLoss {

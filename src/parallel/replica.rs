@@ -17,7 +17,8 @@ use crate::random::Stream;
 use crate::tensor::crc32_of;
 use crate::tree::{Layer, make_fillable};
 
-/// Large enough that a message's latency hardly counts, and small enough that most of a small model overlaps.
+/// Large enough that a message's latency hardly counts, and small enough that most of a small model's exchange overlaps
+/// its backward pass.
 const DEFAULT_BUCKET_BYTES: usize = 8 << 20;
 /// Reading every weight is slow, and waits for a GPU. It is done at each power of two, and at least this often.
 const STEPS_BETWEEN_CHECKSUMS: u64 = 256;
@@ -28,8 +29,8 @@ const STEP: &str = "a step of its `Replica`";
 /// PyTorch's `DistributedDataParallel`: it averages an [`Accumulator`]'s gradients over the ranks.
 ///
 /// Make it after the model has been loaded, cast, moved, unfrozen or given adapters. In each optimiser step, call
-/// [`backward`](Self::backward) or [`average`](Self::average) once, before unscaling and clipping. Every rank then holds
-/// the same gradients, and takes the same step.
+/// [`backward`](Self::backward) or [`average`](Self::average) once, before unscaling and clipping. Every rank then
+/// holds the same gradients, and takes the same step.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -61,15 +62,15 @@ pub struct Replica<'w> {
 
 impl<'w> Replica<'w> {
     /// Overwrites the parameters and buffers of `model` with rank 0's, in place, and gives its Dropout masks of this
-    /// rank's own. If the ranks' models differ in a layer, an option, a shape, a dtype, a tie or in what is frozen, each
-    /// gets an error that names the first difference.
+    /// rank's own. If the ranks' models differ in a layer, an option, a shape, a dtype, a tie or in what is frozen,
+    /// each gets an error that names the first difference.
     pub fn new(world: &'w World, model: &mut dyn Layer) -> Result<Self> {
-        world.check_can_meet(NEW)?;
+        world.check_can_communicate(NEW)?;
         if let Some(peers) = world.peers() {
             make_fillable(model)?;
-            world.meet(NEW, facts_of(model), 0.0)?;
+            world.barrier(NEW, facts_of(model), 0.0)?;
             check_replicable(model)?;
-            world.without_a_break(|| copy_rank_0(peers, model))?;
+            world.poison_on_failure(|| copy_rank_0(peers, model))?;
         }
         Ok(Self {
             world,
@@ -114,16 +115,17 @@ impl<'w> Replica<'w> {
 
     fn step(&mut self, loss: Option<&Tensor>, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
         let count = local.count()?;
-        self.world.check_can_meet(STEP)?;
-        self.check_knows(gradients)?;
+        self.world.check_can_communicate(STEP)?;
+        self.check_same_parameters(gradients)?;
         let Some(peers) = self.world.peers() else { return step_alone(loss, local.factor(count), gradients) };
         self.steps += 1;
-        let total = self.world.meet(STEP, self.facts(gradients)?, count)?;
-        self.world.without_a_break(|| self.exchange(peers, loss, local.factor(total), gradients))
+        let total = self.world.barrier(STEP, self.facts(gradients)?, count)?;
+        self.world.poison_on_failure(|| self.exchange(peers, loss, local.factor(total), gradients))
     }
 
-    /// Nothing has made a newer parameter equal on all ranks, and the model's buffers may be newer too.
-    fn check_knows(&self, gradients: &Accumulator) -> Result<()> {
+    /// Refuses a parameter that was made after the replica: it was never synchronised across the ranks, and the model's
+    /// buffers may have been replaced too.
+    fn check_same_parameters(&self, gradients: &Accumulator) -> Result<()> {
         match gradients.parameters().find(|(_, parameter)| !self.parameters.contains(&parameter.id())) {
             Some((name, _)) => bail!(
                 "Replica: its model had no such variable as {name}; \
@@ -158,7 +160,7 @@ impl<'w> Replica<'w> {
     ) -> Result<()> {
         let pass = loss.map(StagedPass::begin).transpose()?;
         let exchange = Exchange::start(peers, gradients, pass, factor, self.bucket_bytes)?;
-        let is_used = self.pool_progress(peers, &exchange.had_gradient)?;
+        let is_used = self.sync_usage_and_streams(peers, &exchange.had_gradient)?;
         exchange.finish(gradients, &is_used)?;
         if self.broadcasts_buffers {
             self.buffers.iter().try_for_each(|buffer| peers.broadcast(buffer))?;
@@ -167,8 +169,8 @@ impl<'w> Replica<'w> {
     }
 
     /// One message tells which parameters had a gradient on any rank, and how often any has drawn from each stream.
-    /// All go on from the furthest draw, so that rank 0's file can resume each of them.
-    fn pool_progress(&self, peers: &dyn Engine, had_gradient: &[bool]) -> Result<Vec<bool>> {
+    /// Every rank then skips to the highest count, so that rank 0's checkpoint can resume them all.
+    fn sync_usage_and_streams(&self, peers: &dyn Engine, had_gradient: &[bool]) -> Result<Vec<bool>> {
         let own_calls = self.streams.iter().map(Stream::calls);
         let words = peers.maximum(own_calls.chain(had_gradient.iter().map(|&had| had.into())).collect())?;
         let (calls, used) = words.split_at(self.streams.len());
@@ -179,7 +181,7 @@ impl<'w> Replica<'w> {
     }
 }
 
-/// A mean's gradients stay as they are, so they have the bits of a loop without a replica.
+/// A mean's gradients stay as they are, so they match, bit for bit, those of a loop without a replica.
 fn step_alone(loss: Option<&Tensor>, factor: f64, gradients: &mut Accumulator) -> Result<()> {
     if let Some(loss) = loss {
         gradients.add(&autograd::backward(loss)?)?;
@@ -191,7 +193,7 @@ fn step_alone(loss: Option<&Tensor>, factor: f64, gradients: &mut Accumulator) -
     }
 }
 
-/// The gradient of a mean over nothing may be NaN, which no factor would mend.
+/// The gradient of a mean over nothing may be NaN, which no factor would turn into zero.
 fn replace_by_zeros(gradients: &mut Accumulator) -> Result<()> {
     for index in 0..gradients.parameters().count() {
         if let Some(sum) = gradients.replace_at(index, None) {

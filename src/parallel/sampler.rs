@@ -1,4 +1,4 @@
-//! Deals a data set's samples to the ranks.
+//! Splits a data set's samples among the ranks.
 
 use candle_core::{Result, bail};
 
@@ -59,7 +59,8 @@ impl Sampler {
         if self.drop_last { samples / self.batch_size } else { samples.div_ceil(self.batch_size) }
     }
 
-    /// The indices of this rank's samples in each batch. There are none where a batch is smaller than the job.
+    /// The indices of this rank's samples in each batch. A rank may get none if a batch has fewer samples than there
+    /// are ranks.
     pub fn epoch<'w>(&self, epoch: usize, world: &'w World) -> impl ExactSizeIterator<Item = Vec<u32>> + use<'w> {
         let order = if self.shuffle {
             Generator::new(self.seed.wrapping_add(epoch as u64)).permutation(self.samples)

@@ -11,7 +11,8 @@ use super::agreement::agree;
 use crate::backend::collective::{self, Engine, Place};
 use crate::tensor::elements;
 
-/// Ranks often fail alike. The others hold back this long, so that rank 0's report has ended the job before theirs.
+/// Ranks often fail with the same error. The other ranks wait this long, so that rank 0 reports it and ends the job
+/// first.
 const HEAD_START: Duration = Duration::from_secs(3);
 
 /// Runs `work` as one rank of the job that `mpirun` or `srun` has started, or as the only one.
@@ -21,9 +22,9 @@ const HEAD_START: Duration = Duration::from_secs(3);
 pub fn run<T, E: From<Error>>(work: impl FnOnce(&World) -> std::result::Result<T, E>) -> std::result::Result<T, E> {
     let engine = collective::start()?;
     let place = engine.as_ref().map_or(Place::ALONE, |engine| engine.place());
-    let world = World { engine, place, obstacle: Cell::new(None) };
+    let world = World { engine, place, blocked_by: Cell::new(None) };
     let outcome = work(&world).and_then(|result| {
-        world.meet("the end of its work", Vec::new(), 0.0)?;
+        world.barrier("the end of its work", Vec::new(), 0.0)?;
         Ok(result)
     });
     // A rank that is alone keeps no other waiting.
@@ -35,15 +36,15 @@ pub fn run<T, E: From<Error>>(work: impl FnOnce(&World) -> std::result::Result<T
     outcome
 }
 
-/// This process's place in its job. [`run`] lends it.
+/// This process's place in its job. [`run`] passes it to its closure.
 ///
-/// All ranks must call [`sum`](Self::sum), [`on_rank_0`](Self::on_rank_0) and a [`Replica`](super::Replica)'s methods in
-/// the same order. If they don't, each gets an error that says where they parted.
+/// All ranks must call [`sum`](Self::sum), [`on_rank_0`](Self::on_rank_0) and a [`Replica`](super::Replica)'s methods
+/// in the same order. If they don't, each gets an error that says where they diverged.
 pub struct World {
     engine: Option<Box<dyn Engine>>,
     place: Place,
-    /// Why this rank can't meet the others now.
-    obstacle: Cell<Option<&'static str>>,
+    /// Why this rank can't communicate with the others now.
+    blocked_by: Cell<Option<&'static str>>,
 }
 
 impl World {
@@ -81,7 +82,7 @@ impl World {
     /// ```
     pub fn sum<T: AsMut<[f64]>>(&self, mut values: T) -> Result<T> {
         let own = values.as_mut();
-        self.meet("`sum`", vec![format!("{} values to sum", own.len())], 0.0)?;
+        self.barrier("`sum`", vec![format!("{} values to sum", own.len())], 0.0)?;
         if let Some(peers) = self.peers() {
             let wait_for_sum = peers.start_sum(Tensor::new(&*own, &Device::Cpu)?)?;
             own.copy_from_slice(&elements::<f64>(&wait_for_sum()?)?);
@@ -96,11 +97,11 @@ impl World {
         &self,
         work: impl FnOnce() -> std::result::Result<T, E>,
     ) -> std::result::Result<Option<T>, E> {
-        self.check_can_meet("`on_rank_0`")?;
-        self.obstacle.set(Some("it is within `on_rank_0`, whose work the other ranks don't do"));
+        self.check_can_communicate("`on_rank_0`")?;
+        self.blocked_by.set(Some("it is within `on_rank_0`, whose work the other ranks don't do"));
         let outcome = (self.rank() == 0).then(work).transpose();
-        self.obstacle.set(None);
-        let failures = self.meet("`on_rank_0`", Vec::new(), f64::from(outcome.is_err()));
+        self.blocked_by.set(None);
+        let failures = self.barrier("`on_rank_0`", Vec::new(), f64::from(outcome.is_err()));
         let result = outcome?;
         if failures? > 0.0 {
             return Err(Error::msg("parallel: rank 0 failed in `on_rank_0`").into());
@@ -108,33 +109,33 @@ impl World {
         Ok(result)
     }
 
-    /// The way to the other ranks, if there are any.
+    /// The connection to the other ranks, if there are any.
     pub(super) fn peers(&self) -> Option<&dyn Engine> {
         self.engine.as_deref().filter(|_| self.size() > 1)
     }
 
     /// Waits until all ranks have reached `call` with the same `facts`, and gives the sum of their `number`s.
-    pub(super) fn meet(&self, call: &str, mut facts: Vec<String>, number: f64) -> Result<f64> {
-        self.check_can_meet(call)?;
+    pub(super) fn barrier(&self, call: &str, mut facts: Vec<String>, number: f64) -> Result<f64> {
+        self.check_can_communicate(call)?;
         let Some(peers) = self.peers() else { return Ok(number) };
         facts.insert(0, format!("reached {call}"));
         agree(peers, &facts, number)
     }
 
-    /// A lone rank asks too, so that a program's mistake shows before it is launched on many.
-    pub(super) fn check_can_meet(&self, call: &str) -> Result<()> {
-        match self.obstacle.get() {
-            Some(obstacle) => bail!("parallel: rank {} can't go on to {call}: {obstacle}", self.rank()),
+    /// A single rank checks too, so that a program's mistake shows before it is launched on many.
+    pub(super) fn check_can_communicate(&self, call: &str) -> Result<()> {
+        match self.blocked_by.get() {
+            Some(blocked_by) => bail!("parallel: rank {} can't go on to {call}: {blocked_by}", self.rank()),
             None => Ok(()),
         }
     }
 
     /// Runs `exchange`, which sends several messages. If it fails, the others await one that will never come, so every
-    /// later meeting fails.
-    pub(super) fn without_a_break(&self, exchange: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.obstacle.set(Some("it has failed while exchanging tensors"));
+    /// later collective call on this rank fails.
+    pub(super) fn poison_on_failure(&self, exchange: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.blocked_by.set(Some("it has failed while exchanging tensors"));
         exchange()?;
-        self.obstacle.set(None);
+        self.blocked_by.set(None);
         Ok(())
     }
 }

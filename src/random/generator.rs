@@ -26,7 +26,7 @@ pub struct Generator {
     upcoming: VecDeque<u32>,
     /// The second of a pair of normals.
     pub(super) spare_normal: Option<f64>,
-    /// How many it has handed out.
+    /// How many streams it has handed out.
     streams: u64,
 }
 
@@ -50,8 +50,8 @@ impl Generator {
         self.upcoming.pop_front().unwrap_or_else(|| self.twister.next_u32())
     }
 
-    /// Runs `draw`, and takes back all that it drew if it fails.
-    pub(crate) fn unless_refused<T, E>(&mut self, draw: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+    /// Runs `draw`, and restores the generator's state if it fails.
+    pub(crate) fn rewind_on_error<T, E>(&mut self, draw: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
         let before = self.clone();
         let result = draw(self);
         if result.is_err() {
@@ -60,7 +60,7 @@ impl Generator {
         result
     }
 
-    pub(crate) fn seed_for_another(&mut self) -> u64 {
+    pub(crate) fn next_seed(&mut self) -> u64 {
         self.word().into()
     }
 

@@ -10,7 +10,7 @@ use super::seed::{derive, fresh_seed};
 pub struct Stream {
     seed: u64,
     calls: Arc<AtomicU64>,
-    /// Each rank of a job draws numbers of its own. It belongs to the process, so no load or reset changes it.
+    /// Each rank of a job draws numbers of its own. The rank belongs to the process, so no load or reset changes it.
     rank: usize,
 }
 
@@ -41,7 +41,7 @@ impl Stream {
     }
 
     /// Goes on from rank 0's [`position`](Self::position), with the numbers of `rank`.
-    pub(crate) fn branch_off(&mut self, (seed, calls): (u64, u64), rank: usize) {
+    pub(crate) fn resume_on_rank(&mut self, (seed, calls): (u64, u64), rank: usize) {
         self.seed = seed;
         self.calls.store(calls, Ordering::Relaxed);
         self.rank = rank;
@@ -51,7 +51,7 @@ impl Stream {
         self.calls.fetch_max(calls, Ordering::Relaxed);
     }
 
-    /// Equal for clones.
+    /// An id that clones of one stream share.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.calls).addr()
     }

@@ -59,7 +59,7 @@ macro_rules! transformer_options {
                 device: &candle_core::Device,
                 generator: &mut $crate::random::Generator,
             ) -> candle_core::Result<$layer> {
-                generator.unless_refused(|generator| {
+                generator.rewind_on_error(|generator| {
                     $layer::new(self, super::block::Source::Drawn { dtype, device, generator })
                 })
             }

@@ -91,7 +91,7 @@ impl TransformerDecoderLayer {
 
     fn run(&self, x: &Tensor, memory: &Tensor, masks: [AttentionMasks; 2], train: Option<bool>) -> Result<Tensor> {
         let [own_masks, memory_masks] = masks;
-        // Both are checked before anything draws.
+        // Both are checked before any dropout advances its random stream.
         self.self_attn.check([x; 3], &own_masks)?;
         self.multihead_attn.check([x, memory, memory], &memory_masks)?;
         let pass = Pass { norm_first: self.options.norm_first, train };

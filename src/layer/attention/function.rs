@@ -43,7 +43,7 @@ options! {
     }
 }
 
-/// `softmax(query · keyᵀ · scale + mask) · value`, in memory that is linear in the length, going back too.
+/// `softmax(query · keyᵀ · scale + mask) · value`, in memory that is linear in the length, in the backward pass too.
 ///
 /// | Tensor | Shape |
 /// |---|---|

@@ -72,8 +72,8 @@ impl<'a> AttentionMasks<'a> {
         Ok(())
     }
 
-    /// One mask for scores of shape `(batch, heads, queries, extra_keys + keys)`, in which every query sees the extra keys.
-    /// A lone mask is not copied, so it may still be u8.
+    /// One mask for scores of shape `(batch, heads, queries, extra_keys + keys)`, in which every query sees the extra
+    /// keys. A lone mask is not copied, so it may still be u8.
     pub(super) fn merged(&self, query: &Tensor, sizes: Sizes, extra_keys: usize) -> Result<Option<Tensor>> {
         let Sizes { heads, queries, keys, .. } = sizes;
         let batch = sizes.batch.unwrap_or(1);

@@ -5,7 +5,7 @@ use candle_nn::VarBuilder;
 
 use super::function::AttentionOptions;
 use super::masks::{AttentionMasks, NAME, Sizes};
-use super::projections::{Projections, Wanted};
+use super::projections::{ProjectionSpec, Projections};
 use crate::config::{Options, options, require};
 use crate::init::Init;
 use crate::layer::linear::{Linear, LinearOptions};
@@ -51,11 +51,12 @@ impl MultiheadAttentionOptions {
     /// A new layer. It draws `out_proj` and then the other weights, as PyTorch does.
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<MultiheadAttention> {
         let options = self.checked(NAME)?;
-        generator.unless_refused(|generator| {
+        generator.rewind_on_error(|generator| {
             let stream = generator.stream();
             let out_proj = LinearOptions::new(self.embed_dim, self.embed_dim).bias(self.bias);
             let out_proj = out_proj.build(dtype, device, generator)?;
-            let projections = self.wanted().make(|_, shape, init| parameter(init, shape, dtype, device, generator))?;
+            let projections =
+                self.projection_spec().make(|_, shape, init| parameter(init, shape, dtype, device, generator))?;
             clear_bias(&out_proj, generator)?;
             Ok(MultiheadAttention { options, projections, out_proj, stream, mode: Mode::default() })
         })
@@ -64,7 +65,8 @@ impl MultiheadAttentionOptions {
     /// A layer around the tensors of `builder`. Its dropout has a seed from the system.
     pub fn build_from(&self, builder: VarBuilder) -> Result<MultiheadAttention> {
         let options = self.checked(NAME)?;
-        let projections = self.wanted().make(|name, shape, init| stored_parameter(&builder, name, shape, init))?;
+        let projections =
+            self.projection_spec().make(|name, shape, init| stored_parameter(&builder, name, shape, init))?;
         let builder = builder.pp("out_proj");
         let weight = candle_nn::linear_no_bias(self.embed_dim, self.embed_dim, builder.clone())?.weight().clone();
         let bias = if self.bias {
@@ -76,14 +78,14 @@ impl MultiheadAttentionOptions {
         Ok(MultiheadAttention { options, projections, out_proj, stream: Stream::default(), mode: Mode::default() })
     }
 
-    fn wanted(&self) -> Wanted {
+    fn projection_spec(&self) -> ProjectionSpec {
         let widths = [None, self.kdim, self.vdim].map(|width| width.unwrap_or(self.embed_dim));
-        Wanted { widths, bias: self.bias, add_bias_kv: self.add_bias_kv }
+        ProjectionSpec { widths, bias: self.bias, add_bias_kv: self.add_bias_kv }
     }
 
     pub(super) fn stored_elements(&self) -> usize {
         let out_proj = self.embed_dim.saturating_mul(self.embed_dim.saturating_add(self.bias.into()));
-        let others = self.wanted().tensors().into_iter().map(|(_, shape, _)| saturating_product(shape));
+        let others = self.projection_spec().tensors().into_iter().map(|(_, shape, _)| saturating_product(shape));
         others.fold(out_proj, usize::saturating_add)
     }
 }
@@ -143,7 +145,8 @@ impl MultiheadAttention {
     }
 
     /// [`forward`](Self::forward), and the weights after dropout, whose memory is quadratic in the length. They are
-    /// `(batch, heads, queries, keys)`, without the heads if `average_attn_weights`, and without the batch if the input is.
+    /// `(batch, heads, queries, keys)`, without the heads if `average_attn_weights`, and without the batch if the input
+    /// is.
     pub fn forward_with_weights(
         &self,
         query: &Tensor,
@@ -169,7 +172,7 @@ impl MultiheadAttention {
         let mut weights = call.weights(average_attn_weights)?;
         let extra_keys = self.extra_keys();
         if extra_keys > 0 {
-            // PyTorch has them last.
+            // PyTorch puts the extra keys last.
             let given = narrow(&weights, 3, extra_keys, call.keys() - extra_keys)?;
             weights = cat(&[given, narrow(&weights, 3, 0, extra_keys)?], 3)?;
         }
@@ -195,7 +198,8 @@ impl MultiheadAttention {
     pub(super) fn check(&self, inputs: [&Tensor; 3], masks: &AttentionMasks) -> Result<Sizes> {
         let [query, key, value] = inputs.map(Tensor::dims);
         let roles = [("query", "embed_dim"), ("key", "kdim"), ("value", "vdim")];
-        for ((input, (role, field)), width) in inputs.into_iter().zip(roles).zip(self.options.wanted().widths) {
+        for ((input, (role, field)), width) in inputs.into_iter().zip(roles).zip(self.options.projection_spec().widths)
+        {
             if !(2..=3).contains(&input.rank()) {
                 bail!("{NAME}: the {role} must have 2 or 3 dimensions, but has shape {:?}", input.dims())
             }

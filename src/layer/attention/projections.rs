@@ -12,13 +12,13 @@ const SEPARATE_WEIGHTS: [&str; 3] = ["q_proj_weight", "k_proj_weight", "v_proj_w
 
 /// The sizes of the three inputs, and which tensors there are.
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted {
+pub struct ProjectionSpec {
     pub widths: [usize; 3],
     pub bias: bool,
     pub add_bias_kv: bool,
 }
 
-impl Wanted {
+impl ProjectionSpec {
     /// Each tensor's name, shape and first values, in the order in which PyTorch lists and draws them.
     pub fn tensors(self) -> Vec<(&'static str, Vec<usize>, Init)> {
         let width = self.widths[0];
@@ -45,13 +45,13 @@ impl Wanted {
     /// `make` takes a tensor's name, shape and first values.
     pub fn make(self, mut make: impl FnMut(&str, Vec<usize>, &Init) -> Result<Tensor>) -> Result<Projections> {
         let tensors = self.tensors().into_iter().map(|(name, shape, init)| Ok((name, make(name, shape, &init)?)));
-        Ok(Projections { wanted: self, tensors: tensors.collect::<Result<_>>()? })
+        Ok(Projections { spec: self, tensors: tensors.collect::<Result<_>>()? })
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Projections {
-    wanted: Wanted,
+    spec: ProjectionSpec,
     tensors: Vec<(&'static str, Tensor)>,
 }
 
@@ -67,18 +67,18 @@ impl Field for Projections {
 
 impl Projections {
     pub fn reset(&self, generator: &mut Generator) -> Result<()> {
-        let mut pairs = self.tensors.iter().zip(self.wanted.tensors());
+        let mut pairs = self.tensors.iter().zip(self.spec.tensors());
         pairs.try_for_each(|((_, tensor), (.., init))| init.fill(tensor, generator))
     }
 
-    pub fn get(&self, wanted: &str) -> Option<&Tensor> {
-        self.tensors.iter().find(|(name, _)| *name == wanted).map(|(_, tensor)| tensor)
+    pub fn get(&self, key: &str) -> Option<&Tensor> {
+        self.tensors.iter().find(|(name, _)| *name == key).map(|(_, tensor)| tensor)
     }
 
-    /// The query, the key and the value, each with its last dimension split into `heads` and their size. One that has no
-    /// batch gets one in front.
+    /// The query, the key and the value, each with its last dimension split into `heads` and their size. One that has
+    /// no batch gets one in front.
     pub fn apply(&self, inputs: [&Tensor; 3], heads: usize) -> Result<[Tensor; 3]> {
-        let width = self.wanted.widths[0];
+        let width = self.spec.widths[0];
         let split = |x: Tensor, heads_in_all| {
             let outer = if x.rank() == 3 { x.dim(0)? } else { 1 };
             reshape(&x, (outer, x.dim(D::Minus2)?, heads_in_all, width / heads))
@@ -103,10 +103,10 @@ impl Projections {
         Ok([query?, key?, value?])
     }
 
-    /// Keys or values of shape `(batch, heads, length, size)`, after the learnt one called `name` if there is such, and
-    /// after zeros if `add_zeros`. In front, they leave a causal mask a plain band.
+    /// Prepends to keys or values of shape `(batch, heads, length, size)` the learnt one called `name`, if there is
+    /// one, and zeros if `add_zeros`. They go in front so that a causal mask stays a plain band.
     pub fn with_extras(&self, x: Tensor, name: &str, add_zeros: bool) -> Result<Tensor> {
-        if !self.wanted.add_bias_kv && !add_zeros {
+        if !self.spec.add_bias_kv && !add_zeros {
             return Ok(x);
         }
         let (batch, heads, _, size) = x.dims4()?;

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use candle_core::{DType, Device, ModuleT, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use super::tensors::{Tensors, Wanted};
+use super::tensors::{TensorSpec, Tensors};
 use super::tracking::{NormFuncOptions, tracking_norm};
 use crate::config::{Options, options, require};
 use crate::layer::declare::{aliases, for_axes};
@@ -78,7 +78,7 @@ impl<const D: usize> ModuleT for BatchNormNd<D> {
 
 impl<const D: usize> Outline for BatchNormNdOptions<D> {
     fn stored_elements(&self) -> usize {
-        self.wanted().elements()
+        self.tensor_spec().elements()
     }
 
     fn ranks(&self) -> RangeInclusive<usize> {

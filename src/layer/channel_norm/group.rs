@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::tensors::{Tensors, Wanted};
+use super::tensors::{TensorSpec, Tensors};
 use crate::config::{Options, options, require};
 use crate::layer::outline::{Dims, Fitted, Outline, expect_channels};
 use crate::ops::{ChannelNorm, unfit};
@@ -49,17 +49,17 @@ impl GroupNormOptions {
     /// A new layer, with a weight of ones and a bias of zeros. It draws nothing.
     pub fn build(&self, dtype: DType, device: &Device, _: &mut Generator) -> Result<GroupNorm> {
         let options = self.checked("GroupNorm")?;
-        Ok(GroupNorm { options, tensors: self.wanted().build("GroupNorm", dtype, device)?, mode: Mode::default() })
+        Ok(GroupNorm { options, tensors: self.tensor_spec().build("GroupNorm", dtype, device)?, mode: Mode::default() })
     }
 
     /// A layer around the tensors of `builder`.
     pub fn build_from(&self, builder: VarBuilder) -> Result<GroupNorm> {
         let options = self.checked("GroupNorm")?;
-        Ok(GroupNorm { options, tensors: self.wanted().build_from(builder)?, mode: Mode::default() })
+        Ok(GroupNorm { options, tensors: self.tensor_spec().build_from(builder)?, mode: Mode::default() })
     }
 
-    fn wanted(&self) -> Wanted {
-        Wanted { channels: self.num_channels, affine: self.affine, bias: self.bias, statistics: false }
+    fn tensor_spec(&self) -> TensorSpec {
+        TensorSpec { channels: self.num_channels, affine: self.affine, bias: self.bias, statistics: false }
     }
 }
 
@@ -124,7 +124,7 @@ display_as_layer!(GroupNorm);
 
 impl Outline for GroupNormOptions {
     fn stored_elements(&self) -> usize {
-        self.wanted().elements()
+        self.tensor_spec().elements()
     }
 
     fn ranks(&self) -> RangeInclusive<usize> {

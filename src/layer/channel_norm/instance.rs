@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use candle_core::{DType, Device, ModuleT, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::tensors::{Tensors, Wanted};
+use super::tensors::{TensorSpec, Tensors};
 use super::tracking::{NormFuncOptions, tracking_norm};
 use crate::config::{Options, options, require};
 use crate::layer::declare::{aliases, for_axes};
@@ -68,7 +68,7 @@ impl<const D: usize> ModuleT for InstanceNormNd<D> {
 
 impl<const D: usize> Outline for InstanceNormNdOptions<D> {
     fn stored_elements(&self) -> usize {
-        self.wanted().elements()
+        self.tensor_spec().elements()
     }
 
     fn ranks(&self) -> RangeInclusive<usize> {

@@ -16,7 +16,7 @@ const COUNTER: &str = "num_batches_tracked";
 
 /// Which tensors a layer has.
 #[derive(Clone, Copy)]
-pub struct Wanted {
+pub struct TensorSpec {
     pub channels: usize,
     pub affine: bool,
     /// It counts only with `affine`.
@@ -24,7 +24,7 @@ pub struct Wanted {
     pub statistics: bool,
 }
 
-impl Wanted {
+impl TensorSpec {
     pub fn elements(self) -> usize {
         let vectors =
             usize::from(self.affine) + usize::from(self.affine && self.bias) + 2 * usize::from(self.statistics);
@@ -94,7 +94,7 @@ pub struct Tensors {
 impl Tensors {
     pub fn running(&self, momentum: Option<f64>) -> Option<Running<'_>> {
         let Statistics { mean, variance, batches } = self.statistics.as_ref()?;
-        Some(Running { mean, variance, batches: Some(batches), momentum, follows: !self.borrows_statistics })
+        Some(Running { mean, variance, batches: Some(batches), momentum, is_updated: !self.borrows_statistics })
     }
 
     pub fn reset(&self, generator: &mut Generator) -> Result<()> {

@@ -23,7 +23,7 @@ options! {
 impl NormFuncOptions {
     pub(super) fn running<'a>(self, statistics: Option<(&'a Tensor, &'a Tensor)>) -> Option<Running<'a>> {
         let (mean, variance) = statistics?;
-        Some(Running { mean, variance, batches: None, momentum: Some(self.momentum), follows: true })
+        Some(Running { mean, variance, batches: None, momentum: Some(self.momentum), is_updated: true })
     }
 }
 
@@ -70,23 +70,23 @@ macro_rules! tracking_norm {
             pub fn build(&self, dtype: DType, device: &Device, _: &mut Generator) -> Result<$name<D>> {
                 let name = for_axes!($stem, D);
                 let options = self.checked(name)?;
-                Ok($name { options, tensors: self.wanted().build(name, dtype, device)?, mode: Mode::default() })
+                Ok($name { options, tensors: self.tensor_spec().build(name, dtype, device)?, mode: Mode::default() })
             }
 
             /// A layer around the tensors of `builder`, which needn't have `num_batches_tracked`.
             pub fn build_from(&self, builder: VarBuilder) -> Result<$name<D>> {
                 let options = self.checked(for_axes!($stem, D))?;
-                Ok($name { options, tensors: self.wanted().build_from(builder)?, mode: Mode::default() })
+                Ok($name { options, tensors: self.tensor_spec().build_from(builder)?, mode: Mode::default() })
             }
 
-            fn wanted(&self) -> Wanted {
+            fn tensor_spec(&self) -> TensorSpec {
                 let Self { num_features: channels, affine, bias, track_running_stats: statistics, .. } = *self;
-                Wanted { channels, affine, bias, statistics }
+                TensorSpec { channels, affine, bias, statistics }
             }
 
             /// As in PyTorch, a layer without tensors takes any number of channels.
             fn expect_features(&self, channels: &mut Option<usize>) -> Fitted<()> {
-                if self.wanted().elements() == 0 {
+                if self.tensor_spec().elements() == 0 {
                     return Ok(());
                 }
                 expect_channels(channels, "num_features", self.num_features)

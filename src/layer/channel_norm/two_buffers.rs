@@ -17,7 +17,7 @@ use crate::tree::{Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_a
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     inner: candle_nn::BatchNorm,
-    /// candle has no way to read this back, or to make a layer with it off from plain tensors.
+    /// candle-nn's layer doesn't expose its config, and its plain constructors can't turn `remove_mean` off.
     config: BatchNormConfig,
     borrows_statistics: bool,
     mode: Mode,
@@ -78,7 +78,7 @@ impl ModuleT for BatchNorm {
             variance: self.inner.running_var(),
             batches: None,
             momentum: Some(momentum),
-            follows: !self.borrows_statistics,
+            is_updated: !self.borrows_statistics,
         });
         ChannelNorm { name, groups: None, weight, bias, running, training: train, eps, centred: remove_mean }.apply(x)
     }

@@ -152,7 +152,7 @@ impl<const D: usize> ConvNdFuncOptions<D> {
         })
     }
 
-    /// The slide along `axis`, and the padding that must come before it if that isn't zeros.
+    /// The window geometry along `axis`, and any padding other than zeros, which must be applied first.
     fn slide(self, mode: PaddingMode, axis: usize, input: usize, kernel: usize) -> Fitted<(Slide, Option<Axis>)> {
         let stride = self.stride[axis];
         let dilation = self.dilation[axis];

@@ -144,7 +144,8 @@ impl<const D: usize> ConvTransposeNdFuncOptions<D> {
         })
     }
 
-    /// The slide of the plain convolution that this one reverses: its output is our input, of the size `given`.
+    /// The window geometry of the plain convolution that this one reverses. That convolution's output is this one's
+    /// input, of size `given`.
     fn slide(self, axis: usize, given: usize, kernel: usize) -> Fitted<Slide> {
         let stride = self.stride[axis];
         let dilation = self.dilation[axis];

@@ -53,7 +53,8 @@ impl LSTMOptions {
     }
 }
 
-/// What an [`LSTM`] carries from step to step. Each is `(layers · directions, batch, size)`, without the batch if the input is.
+/// What an [`LSTM`] carries from step to step. Each is `(layers · directions, batch, size)`, without the batch if the
+/// input is.
 #[derive(Clone, Debug)]
 pub struct LSTMState {
     /// The hidden state.

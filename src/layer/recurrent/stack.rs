@@ -20,7 +20,7 @@ pub struct Stack {
     pub stream: Stream,
 }
 
-/// The hidden states, and then any memories. Each has a slice for each layer and direction.
+/// The hidden states, and then any cell states. Each has a slice for each layer and direction.
 pub type States = Vec<Tensor>;
 
 fn initialiser(plan: &Plan) -> Init {
@@ -30,7 +30,7 @@ fn initialiser(plan: &Plan) -> Init {
 
 impl Stack {
     pub fn new(plan: &Plan, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Self> {
-        generator.unless_refused(|generator| {
+        generator.rewind_on_error(|generator| {
             let stream = generator.stream();
             Self::make(plan, stream, |_, shape| parameter(&initialiser(plan), shape, dtype, device, generator))
         })
@@ -68,7 +68,7 @@ impl Field for Stack {
     }
 }
 
-/// For the functions of tensors, which have no seed to draw from.
+/// For `functional::lstm` and `functional::gru`, which have no seed for dropout.
 pub fn run_without_dropout(
     plan: &Plan,
     x: &Tensor,
@@ -104,8 +104,8 @@ fn run(
     };
     let (length, batch, _) = sequence.dims3()?;
 
-    let has_memory = plan.cell.has_memory();
-    let sizes = if has_memory { vec![plan.output_size(), plan.hidden_size] } else { vec![plan.output_size()] };
+    let has_cell_state = plan.cell.has_cell_state();
+    let sizes = if has_cell_state { vec![plan.output_size(), plan.hidden_size] } else { vec![plan.output_size()] };
     let state_shape = |size| if x.rank() == 2 { vec![weights.len(), size] } else { vec![weights.len(), batch, size] };
     for ((state, &size), role) in states.iter().zip(&sizes).zip(["the hidden state", "the cell state"]) {
         plan.check_tensor(x, role, state, &state_shape(size))?;
@@ -128,20 +128,20 @@ fn run(
             let index = layer * plan.directions() + direction;
             let is_reversed = direction == 1;
             let hidden = first_state(0, index)?;
-            let memory = if has_memory { Some(first_state(1, index)?) } else { None };
+            let cell_state = if has_cell_state { Some(first_state(1, index)?) } else { None };
             let call = Recurrence {
                 cell: plan.cell,
                 weights,
                 x: &sequence,
                 hidden: &hidden,
-                memory: memory.as_ref(),
+                cell_state: cell_state.as_ref(),
                 is_reversed,
             };
-            let (output, memory) = call.run()?;
+            let (output, cell_state) = call.run()?;
             let last_step = if is_reversed { 0 } else { length - 1 };
             last_states[0].push(narrow(&output, 0, last_step, 1)?);
-            if let Some(memory) = memory {
-                last_states[1].push(memory);
+            if let Some(cell_state) = cell_state {
+                last_states[1].push(cell_state);
             }
             outputs.push(output);
         }

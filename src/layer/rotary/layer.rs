@@ -29,8 +29,8 @@ options! {
 
 /// Turns pairs of elements of `x`, whose shape is `(..., length, size)`, by the angles of their positions.
 ///
-/// `cos` and `sin` have the shape `(..., positions, pairs)`, broadcast, and may be in any float dtype. Elements past the
-/// first `2 · pairs` stay as they are. The tables get no gradient, so a tracked one is an error. The result lies in
+/// `cos` and `sin` have the shape `(..., positions, pairs)`, broadcast, and may be in any float dtype. Elements past
+/// the first `2 · pairs` stay as they are. The tables get no gradient, so a tracked one is an error. The result lies in
 /// memory as `x` does.
 pub fn rotary_embedding(x: &Tensor, cos: &Tensor, sin: &Tensor, options: RotaryEmbeddingFuncOptions) -> Result<Tensor> {
     Rotation::new(x, cos, sin, options.offset, options.interleaved)?.apply(x)

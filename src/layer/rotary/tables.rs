@@ -9,12 +9,12 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::tensor::{Backend, compute_dtype, reserve, upload};
 
 thread_local! {
-    /// The tables last made, the latest first, so that a step on a GPU uploads none. Each thread has its own, because on
-    /// CUDA nothing orders one thread's uploads and frees with another's launches.
-    static KEPT: RefCell<VecDeque<(Key, Tables)>> = const { RefCell::new(VecDeque::new()) };
+    /// The tables last made, the latest first, so that a step on a GPU uploads none. Each thread has its own, because
+    /// on CUDA nothing orders one thread's uploads and frees with another's launches.
+    static CACHE: RefCell<VecDeque<(Key, Tables)>> = const { RefCell::new(VecDeque::new()) };
 }
 
-const MOST_KEPT: usize = 8;
+const MAX_CACHED: usize = 8;
 /// A table reaches past its last position by up to this many elements, so that it serves the next tokens too.
 const SPARE_ELEMENTS: usize = 1 << 15;
 
@@ -45,15 +45,15 @@ impl Tables {
         let key = Key { frequencies, dtype: compute_dtype(x.dtype()), backend: Backend::of(x.device()) };
         let is_alike = |(known, tables): &(Key, Self)| *known == key && tables.cos.device().same_device(x.device());
         let serves = |entry: &&(Key, Self)| is_alike(entry) && entry.1.covers(&positions);
-        if let Some(tables) = KEPT.with_borrow(|kept| kept.iter().find(serves).map(|(_, tables)| tables.clone())) {
+        if let Some(tables) = CACHE.with_borrow(|cache| cache.iter().find(serves).map(|(_, tables)| tables.clone())) {
             return Ok(tables);
         }
         let spare = SPARE_ELEMENTS / frequencies.dim.max(1);
         let tables = Self::new(positions.start..positions.end + spare, &key, x.device())?;
-        KEPT.with_borrow_mut(|kept| {
-            kept.retain(|entry| !(is_alike(entry) && tables.covers(&entry.1.positions)));
-            kept.truncate(MOST_KEPT - 1);
-            kept.push_front((key, tables.clone()));
+        CACHE.with_borrow_mut(|cache| {
+            cache.retain(|entry| !(is_alike(entry) && tables.covers(&entry.1.positions)));
+            cache.truncate(MAX_CACHED - 1);
+            cache.push_front((key, tables.clone()));
         });
         Ok(tables)
     }
@@ -64,12 +64,13 @@ impl Tables {
 
     fn new(positions: Range<usize>, key: &Key, device: &Device) -> Result<Self> {
         let Frequencies { dim, base } = key.frequencies;
-        let speeds = Vec::from_iter((0..dim / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dim as f64)));
-        let shape = (positions.len(), speeds.len());
+        let angular_frequencies =
+            Vec::from_iter((0..dim / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dim as f64)));
+        let shape = (positions.len(), angular_frequencies.len());
         let table = |function: fn(f64) -> f64| {
             let mut values = reserve(shape.0 * shape.1)?;
             for position in positions.clone() {
-                values.extend(speeds.iter().map(|speed| function(position as f64 * speed)));
+                values.extend(angular_frequencies.iter().map(|frequency| function(position as f64 * frequency)));
             }
             upload(&Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(key.dtype)?, device)
         };

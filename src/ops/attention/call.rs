@@ -1,4 +1,4 @@
-//! One call, and its place in the graph.
+//! One attention call: its forward pass, and the backward pass that it records.
 
 use candle_core::{DType, Result, Shape, Tensor};
 
@@ -8,23 +8,18 @@ use crate::backend::attention::{Attention, Band, Drops, Gradients, Inputs, MAX_L
 use crate::backend::{cast, filled, mul, sum_to_shape};
 use crate::ops::views::{permute, reshape};
 
-/// Tensors that fit each other, and how the queries attend.
+/// Checked inputs, and the options of one call.
 pub struct AttentionCall {
-    /// As the caller gave them.
+    /// The query, key, value and any mask, before broadcasting.
     inputs: Vec<Tensor>,
     job: Attention,
 }
 
 impl AttentionCall {
-    /// Every query sees every key, at the usual scale. With `groups_heads`, the key and the value may have fewer heads.
-    pub fn new(
-        query: &Tensor,
-        key: &Tensor,
-        value: &Tensor,
-        mask: Option<&Tensor>,
-        groups_heads: bool,
-    ) -> Result<Self> {
-        let job = fit(query, key, value, mask, groups_heads)?;
+    /// By default every query sees every key, at a scale of `1 / √size`. With `enable_gqa`, the key and the value may
+    /// have fewer heads than the query.
+    pub fn new(query: &Tensor, key: &Tensor, value: &Tensor, mask: Option<&Tensor>, enable_gqa: bool) -> Result<Self> {
+        let job = fit(query, key, value, mask, enable_gqa)?;
         let inputs = Vec::from_iter([query, key, value].into_iter().chain(mask).cloned());
         Ok(Self { inputs, job })
     }
@@ -41,7 +36,7 @@ impl AttentionCall {
         self.job.scale = scale;
     }
 
-    /// Hides the keys that are more than `behind` before, or `ahead` after, the one at a query's index plus `shift`.
+    /// Query `i` sees only the keys from `i + shift − behind` to `i + shift + ahead`.
     pub fn set_band(&mut self, shift: isize, behind: usize, ahead: usize) {
         let reach = |keys: usize| keys.min(2 * MAX_LENGTH) as isize;
         self.job.band = Band { first: shift - reach(behind), last: shift + reach(ahead) };
@@ -61,63 +56,63 @@ impl AttentionCall {
         let (op, backward) = self.begin();
         let dtype = self.job.query.dtype();
         let nesting = self.job.output_nesting();
-        let places = nesting.places();
-        let reads_output = self.job.reads_output(backward.wanted);
+        let permutation = nesting.places();
+        let reads_output = self.job.reads_output(backward.needs_grad);
         let (output, statistics) = self.job.output()?;
         let terms = move |output: Option<&Tensor>, grad: Gradient| {
             let output = output.map(|output| nesting.logical_view(output)).transpose()?;
             let grad = nesting.logical_view(&grad)?;
-            backward.terms(backward.job.gradients(output.as_ref(), &statistics, &grad, backward.wanted)?)
+            backward.terms(backward.job.gradients(output.as_ref(), &statistics, &grad, backward.needs_grad)?)
         };
         let stored = if dtype != self.job.compute_dtype() {
             // A rounded output would spoil the gradient of a row that one key dominates.
             let unrounded = output.into_tensor();
             let rounded = cast(&unrounded, dtype)?;
-            let kept = reads_output.then_some(unrounded);
-            op.record(rounded, move |grad| terms(kept.as_ref(), grad))?
+            let saved_output = reads_output.then_some(unrounded);
+            op.record(rounded, move |grad| terms(saved_output.as_ref(), grad))?
         } else if reads_output {
             op.record_saving_output(output, move |output, grad| terms(Some(output), grad))?
         } else {
             op.record(output, move |grad| terms(None, grad))?
         };
-        let output = permute(&stored, &places)?;
+        let output = permute(&stored, &permutation)?;
         let heads_were_added = self.inputs[..3].iter().all(|input| input.rank() == 2);
         if heads_were_added { reshape(&output, &output.dims()[1..]) } else { Ok(output) }
     }
 
-    /// `(..., heads, queries, keys)`, after dropout. If they are `averaged`, there is one head.
+    /// `(..., heads, queries, keys)`, after dropout. With `averaged`, their mean over the heads, as one head.
     pub fn weights(&self, averaged: bool) -> Result<Tensor> {
         let (op, mut backward) = self.begin();
-        backward.wanted.value = false;
+        backward.needs_grad.value = false;
         let mut weights = self.job.weights()?;
         let shape = weights.shape().clone();
-        let mut share = 1.0;
+        let mut factor = 1.0;
         if averaged {
             let mut dims = shape.dims().to_vec();
             let heads_dim = shape.rank() - 3;
-            share /= dims[heads_dim] as f64;
+            factor /= dims[heads_dim] as f64;
             dims[heads_dim] = 1;
             weights = sum_to_shape(&weights, &dims.into(), weights.dtype())?.into_tensor();
         }
-        let share = filled(share, (), weights.dtype(), weights.device())?;
-        op.record(mul(&weights, &share, self.job.query.dtype())?, move |grad| {
-            let grad = mul(&grad, &share, share.dtype())?.into_tensor().broadcast_as(&shape)?;
-            backward.terms(backward.job.gradients_of_weights(&grad, backward.wanted)?)
+        let factor = filled(factor, (), weights.dtype(), weights.device())?;
+        op.record(mul(&weights, &factor, self.job.query.dtype())?, move |grad| {
+            let grad = mul(&grad, &factor, factor.dtype())?.into_tensor().broadcast_as(&shape)?;
+            backward.terms(backward.job.gradients_of_weights(&grad, backward.needs_grad)?)
         })
     }
 
     fn begin(&self) -> (Op, Backward) {
         let op = Op::new(NAME, &Vec::from_iter(&self.inputs));
-        let wanted =
+        let needs_grad =
             Inputs { query: op.needs_grad(0), key: op.needs_grad(1), value: op.needs_grad(2), mask: op.needs_grad(3) };
         let inputs = self.inputs.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
-        (op, Backward { job: self.job.clone(), wanted, inputs })
+        (op, Backward { job: self.job.clone(), needs_grad, inputs })
     }
 }
 
 struct Backward {
     job: Attention,
-    wanted: Inputs<bool>,
+    needs_grad: Inputs<bool>,
     inputs: Vec<(Shape, DType)>,
 }
 

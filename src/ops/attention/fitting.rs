@@ -1,4 +1,4 @@
-//! Checks the caller's tensors and broadcasts them to each other, and takes gradients back to their shapes.
+//! Checks the caller's tensors and broadcasts them to each other, and reduces gradients to the inputs' shapes.
 
 use candle_core::{D, DType, Result, Shape, Tensor, bail};
 
@@ -7,18 +7,13 @@ use crate::backend::attention::{Attention, Band, MAX_LENGTH, NAME};
 use crate::backend::{cast, reshaped, sum_rows, sum_to_shape};
 use crate::tensor::{Nesting, check_float, check_same_device, check_same_dtype, check_size};
 
-/// The job in which every query sees every key that the mask leaves. It has a dimension of heads in any case.
-pub fn fit(
-    query: &Tensor,
-    key: &Tensor,
-    value: &Tensor,
-    mask: Option<&Tensor>,
-    groups_heads: bool,
-) -> Result<Attention> {
+/// Checks and broadcasts the inputs, for attention with no band and no dropout. The result always has a dimension of
+/// heads, even if the inputs have none.
+pub fn fit(query: &Tensor, key: &Tensor, value: &Tensor, mask: Option<&Tensor>, enable_gqa: bool) -> Result<Attention> {
     check_operands(query, key, value, mask)?;
     let given_rank = query.rank().max(key.rank()).max(value.rank());
-    let [key, value] = if groups_heads { with_equal_heads(query, key, value)? } else { [key.clone(), value.clone()] };
-    let [query, key, value] = broadcast([query, &key, &value], given_rank.max(3), groups_heads)?;
+    let [key, value] = if enable_gqa { with_equal_heads(query, key, value)? } else { [key.clone(), value.clone()] };
+    let [query, key, value] = broadcast([query, &key, &value], given_rank.max(3), enable_gqa)?;
 
     let scale = 1.0 / (query.dim(D::Minus1)?.max(1) as f64).sqrt();
     let band = Band { first: -(MAX_LENGTH as isize), last: MAX_LENGTH as isize };
@@ -35,7 +30,7 @@ pub fn fit(
     Ok(job)
 }
 
-/// Undoes whatever repeated or broadcast an input of `shape`, and rounds once.
+/// The gradient of an input of `shape`: sums over any repeated heads and broadcast dimensions, then rounds once.
 pub fn input_gradient(mut sum: Tensor, shape: &Shape, dtype: DType) -> Result<Term> {
     if let &[.., heads, _, _] = shape.dims()
         && heads != 1
@@ -122,8 +117,8 @@ fn with_rank(x: &Tensor, rank: usize) -> Result<Tensor> {
     (x.rank()..rank).try_fold(x.detach(), |x, _| x.unsqueeze(0))
 }
 
-/// Untracked views as [`Attention`] takes them. A single key head stays one, and serves all the query's.
-fn broadcast(given: [&Tensor; 3], rank: usize, groups_heads: bool) -> Result<[Tensor; 3]> {
+/// Untracked views as [`Attention`] takes them. A single key head is not broadcast: all query heads share it.
+fn broadcast(given: [&Tensor; 3], rank: usize, enable_gqa: bool) -> Result<[Tensor; 3]> {
     let [query, key, value] = given.map(|tensor| with_rank(tensor, rank));
     let tensors = [query?, key?, value?];
     let mut dims = tensors.each_ref().map(|tensor| tensor.dims().to_vec());
@@ -131,7 +126,7 @@ fn broadcast(given: [&Tensor; 3], rank: usize, groups_heads: bool) -> Result<[Te
         let sizes = dims.each_ref().map(|dims| dims[dim]);
         let is_heads = dim == rank - 3;
         // Grouped heads have been checked against the query's.
-        let is_grouped = is_heads && (groups_heads || sizes[1..] == [1, 1]);
+        let is_grouped = is_heads && (enable_gqa || sizes[1..] == [1, 1]);
         let agreeing = if is_grouped { 1..3 } else { 0..3 };
         let agreeing_sizes = &sizes[agreeing.clone()];
         let size = agreeing_sizes.iter().copied().find(|&size| size != 1).unwrap_or(1);

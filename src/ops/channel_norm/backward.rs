@@ -25,8 +25,8 @@ pub struct Saved {
     pub fixed_scale: Option<Tensor>,
     pub centred: bool,
     pub eps: f64,
-    pub wants_input: bool,
-    /// For each of the op's parameters that wants a gradient: which it is, and its dtype.
+    pub input_needs_grad: bool,
+    /// One entry for each of the op's parameters: its role and dtype if it needs a gradient.
     pub parameters: Vec<Option<(Parameter, DType)>>,
 }
 
@@ -36,13 +36,15 @@ impl Saved {
         const BY_PARAMETERS: Kernel = Kernel::map::<ByParameters, _, _, _>();
         let Self { sets, moments, .. } = self;
         let by_input = match &self.fixed_scale {
-            Some(scale) if self.wants_input => Some(Term::from(mul(&grad, &sets.spread(scale)?, grad.dtype())?)),
+            Some(scale) if self.input_needs_grad => {
+                Some(Term::from(mul(&grad, &sets.broadcastable(scale)?, grad.dtype())?))
+            }
             _ => None,
         };
         let mut terms = vec![by_input];
         let Some(x) = &self.x else { return Ok(terms) };
 
-        let inputs = [x, &sets.spread(&moments.shrink)?, &sets.spread(&moments.centre)?, &grad];
+        let inputs = [x, &sets.broadcastable(&moments.shrink)?, &sets.broadcastable(&moments.centre)?, &grad];
         let [by_bias, along] = sets.sum_pixels(&SUM_GRADIENTS, &[], &inputs)?;
         let inputs = [&by_bias, &along, &moments.drift, &moments.inverse_std, &self.weight];
         let [by_weight, weighted @ ..] = sets.map::<3>(&BY_PARAMETERS, &[], &inputs)?;
@@ -53,7 +55,7 @@ impl Saved {
             });
             terms.push(sum.transpose()?.map(Term::from));
         }
-        if self.wants_input && self.fixed_scale.is_none() {
+        if self.input_needs_grad && self.fixed_scale.is_none() {
             terms[0] = Some(self.by_input(x, grad, weighted)?);
         }
         Ok(terms)
@@ -66,8 +68,8 @@ impl Saved {
         let inputs = [&sets.sum_groups(&total)?, &sets.sum_groups(&along)?, drift, inverse_std];
         let [slope, constant] = sets.map(&CORRECTION, &[sets.size() as f64, f64::from(self.centred)], &inputs)?;
 
-        let before_grad = sets.spread_all(&[shrink, centre])?;
-        let after_grad = sets.spread_all(&[&self.weight, &slope, &constant, inverse_std])?;
+        let before_grad = sets.all_broadcastable(&[shrink, centre])?;
+        let after_grad = sets.all_broadcastable(&[&self.weight, &slope, &constant, inverse_std])?;
         let launch = Launch::new(sets.name, &BY_INPUT, x).read(x)?.read_all(&before_grad)?;
         let order = Order::of(x);
         if grad.is_exclusive() && order.holds(&grad) {

@@ -15,7 +15,7 @@ use crate::ops::views::reshape;
 pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
     let Saved { sets, moments, centred, .. } = saved;
     let widened = |tensor: &Tensor| contiguous_as(tensor, sets.wide);
-    let weight = sets.spread(&widened(&saved.weight)?)?;
+    let weight = sets.broadcastable(&widened(&saved.weight)?)?;
     let wide_grad = widened(grad)?;
     let weighted_grad = mul(&wide_grad, &weight)?;
     let x = saved.x.as_ref().map(widened).transpose()?;
@@ -32,8 +32,8 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
             (Some(normalised), mul(&sub(&centre(&weighted_grad)?, &projection)?, &inverse_std)?)
         }
         _ => {
-            let inverse_std = sets.spread(&moments.inverse_std)?;
-            let normalise = |x| mul(&sub(x, &sets.spread(&moments.centre)?)?, &inverse_std);
+            let inverse_std = sets.broadcastable(&moments.inverse_std)?;
+            let normalise = |x| mul(&sub(x, &sets.broadcastable(&moments.centre)?)?, &inverse_std);
             (x.as_ref().map(normalise).transpose()?, mul(&weighted_grad, &inverse_std)?)
         }
     };
@@ -63,7 +63,7 @@ fn mean(sets: Sets, values: &Tensor) -> Result<Tensor> {
     let by_group = reshape(values, (values.dim(0)?, groups, ()))?;
     let sums = sum_to(&by_group, &(sets.runs, groups, 1).into(), sets.wide)?;
     let of_channels = sums.broadcast_as((sets.runs, groups, sets.channels_per_group))?;
-    sets.spread(&scale(&of_channels, 1.0 / sets.size() as f64, sets.wide)?)
+    sets.broadcastable(&scale(&of_channels, 1.0 / sets.size() as f64, sets.wide)?)
 }
 
 struct InverseStd;

@@ -1,7 +1,7 @@
 //! The norm's formulas.
 //!
-//! An element's *deviation* is `x · shrink − centre`. `shrink` is 1, or less if the squares could overflow, and `centre`
-//! is nearly the mean. The *drift*, which is the mean deviation, is what rounding left out of that.
+//! An element's *deviation* is `x · shrink − centre`. `shrink` is 1, or less if the squares could overflow, and
+//! `centre` is nearly the mean. The *drift*, which is the mean deviation, is what rounding left out of `centre`.
 
 use crate::formula::{Map, Real, Row, RowMap, pass};
 
@@ -10,7 +10,7 @@ fn deviation<R: Real>(x: R, shrink: R, centre: R) -> R {
     x.mul_add(shrink, -centre)
 }
 
-/// Half the mean size and half the mean, given half of one over the count.
+/// Half the mean of `|x|` and half the mean of `x`. The option is `0.5 / count`.
 pub struct SumValues;
 
 impl RowMap<1, 1> for SumValues {
@@ -44,10 +44,10 @@ impl RowMap<3, 0> for SumDeviations {
     }
 }
 
-/// The drift and one over the deviations' spread, and then the input's own mean and unbiased variance.
-pub struct Spread;
+/// Gives the drift, the deviations' inverse standard deviation, and the input's mean and unbiased variance.
+pub struct Variance;
 
-impl Map<4, 4, 3> for Spread {
+impl Map<4, 4, 3> for Variance {
     #[inline(always)]
     fn apply<R: Real>([sum, squares, shrink, centre]: [R; 4], [count, centred, eps]: [R; 3]) -> [R; 4] {
         let drift = sum / count * centred;
@@ -61,7 +61,7 @@ impl Map<4, 4, 3> for Spread {
     }
 }
 
-/// `shrink`, `centre`, the drift and one over the spread, from a running mean and variance.
+/// `shrink`, `centre`, the drift and the inverse standard deviation, from a running mean and variance.
 pub struct FromRunning;
 
 impl Map<2, 4, 1> for FromRunning {
@@ -71,10 +71,11 @@ impl Map<2, 4, 1> for FromRunning {
     }
 }
 
-/// Moves a running statistic toward `sum · share`: by `momentum`, or if `averages` is 1 by one over the count of batches.
-pub struct Follow;
+/// Moves a running statistic toward `sum · share`: by `momentum`, or if `averages` is 1 by one over the count of
+/// batches.
+pub struct UpdateRunning;
 
-impl Map<3, 1, 3> for Follow {
+impl Map<3, 1, 3> for UpdateRunning {
     const INTEGER_INPUTS: &[usize] = &[2];
 
     #[inline(always)]
@@ -102,7 +103,8 @@ impl RowMap<4, 0> for SumGradients {
     }
 }
 
-/// From those two sums: the weight's gradient, and then the bias's and that one times the weight.
+/// From the sums of [`SumGradients`]: the weight's gradient, the bias's gradient times the weight, and the weight's
+/// gradient times the weight.
 pub struct ByParameters;
 
 impl Map<5, 3, 0> for ByParameters {
@@ -113,8 +115,8 @@ impl Map<5, 3, 0> for ByParameters {
     }
 }
 
-/// From the sums of the last two over a set: what the statistics take from the weighted gradient, as a slope in the
-/// deviation and a constant.
+/// The part of the input's gradient that flows through the statistics, as `slope · deviation + constant`. It reads the
+/// last two outputs of [`ByParameters`], summed over a set.
 pub struct Correction;
 
 impl Map<4, 2, 2> for Correction {

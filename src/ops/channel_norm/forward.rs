@@ -15,8 +15,8 @@ use crate::tensor::{Fresh, Order, check_float, check_same_device, check_same_dty
 /// One normalisation of an input of the shape `(batch, channels, ...)`.
 pub struct ChannelNorm<'a> {
     pub name: &'static str,
-    /// With some, each sample has statistics of its own, for this many groups of channels. With none, each channel has
-    /// them over the whole batch.
+    /// With `Some`, statistics are per sample, over this many groups of channels. With `None`, they are per channel,
+    /// over the whole batch.
     pub groups: Option<usize>,
     pub weight: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
@@ -32,10 +32,10 @@ impl ChannelNorm<'_> {
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         self.check(x)?;
         let fixed = self.running.filter(|_| !self.training);
-        let following = self.running.filter(|running| self.training && running.follows && !is_recomputing());
+        let to_update = self.running.filter(|running| self.training && running.is_updated && !is_recomputing());
         let sets = Sets::new(self.name, x, self.groups.filter(|_| fixed.is_none()))?;
         if x.elem_count() == 0 {
-            following.map_or(Ok(()), Running::count_batch)?;
+            to_update.map_or(Ok(()), Running::count_batch)?;
             return self.empty_output(x);
         }
         if let Some(running) = fixed {
@@ -44,13 +44,13 @@ impl ChannelNorm<'_> {
 
         let (moments, [mean, variance]) = Moments::measure(sets, &x.detach(), self.centred, self.eps)?;
         let y = self.normalise(sets, x, moments, None)?;
-        // Last, so that a call that fails changes nothing.
-        if let Some(running) = following {
+        // The running statistics are updated last, so that a call that fails changes nothing.
+        if let Some(running) = to_update {
             running.count_batch()?;
             if self.centred {
-                running.follow(sets, running.mean, &mean)?;
+                running.update(sets, running.mean, &mean)?;
             }
-            running.follow(sets, running.variance, &variance)?;
+            running.update(sets, running.variance, &variance)?;
         }
         Ok(y)
     }
@@ -67,7 +67,7 @@ impl ChannelNorm<'_> {
         let bias = self.bias.map_or_else(|| constant(0.0), |bias| Ok(bias.detach()))?;
         let scale = mul(&moments.inverse_std, &weight, sets.wide)?.into_tensor();
 
-        let of_channels = sets.spread_all(&[&moments.shrink, &moments.centre, &moments.drift, &scale, &bias])?;
+        let of_channels = sets.all_broadcastable(&[&moments.shrink, &moments.centre, &moments.drift, &scale, &bias])?;
         let launch = Launch::new(self.name, &NORMALISE, x).read(x)?.read_all(&of_channels)?;
         let [y] = launch.write_in(Order::inherited(&[x]), x.dtype()).run()?;
 
@@ -78,7 +78,7 @@ impl ChannelNorm<'_> {
             parameters.push(op.needs_grad(input_index).then_some((role, tensor.dtype())));
         }
         let reads_input = fixed.is_none() || parameters.iter().any(Option::is_some);
-        let kept = Saved {
+        let saved = Saved {
             sets,
             x: reads_input.then(|| op.save(x)),
             moments,
@@ -86,10 +86,10 @@ impl ChannelNorm<'_> {
             fixed_scale: fixed.map(|_| scale),
             centred: self.centred,
             eps: self.eps,
-            wants_input: op.needs_grad(0),
+            input_needs_grad: op.needs_grad(0),
             parameters,
         };
-        op.record(y, move |grad| if creates_graph() { composed::terms(&kept, &grad) } else { kept.terms(grad) })
+        op.record(y, move |grad| if creates_graph() { composed::terms(&saved, &grad) } else { saved.terms(grad) })
     }
 
     /// For an input with no elements. All its gradients are zeros.
@@ -127,7 +127,7 @@ impl ChannelNorm<'_> {
         }
         if let Some(Running { mean, variance, .. }) = self.running
             && self.training
-            && !(stands_alone(mean, [x, variance]) && stands_alone(variance, [x, mean]))
+            && !(has_own_storage(mean, [x, variance]) && has_own_storage(variance, [x, mean]))
         {
             bail!("{name}: the running statistics are updated in place, so each needs storage of its own")
         }
@@ -135,6 +135,6 @@ impl ChannelNorm<'_> {
     }
 }
 
-fn stands_alone(tensor: &Tensor, others: [&Tensor; 2]) -> bool {
+fn has_own_storage(tensor: &Tensor, others: [&Tensor; 2]) -> bool {
     !tensor.layout().has_internal_overlap() && !others.map(storage_address).contains(&storage_address(tensor))
 }

@@ -15,7 +15,7 @@ pub struct Sets {
     pub pixels_per_run: usize,
     pub channels: usize,
     pub channels_per_group: usize,
-    /// The input's.
+    /// The input's rank.
     pub rank: usize,
     pub wide: DType,
 }
@@ -37,21 +37,21 @@ impl Sets {
         })
     }
 
-    /// The elements in a set.
+    /// The number of elements in a set.
     pub fn size(self) -> usize {
         self.pixels_per_run * self.channels_per_group
     }
 
     /// A matrix, or a vector with a value for each channel, in a shape that broadcasts to the input.
-    pub fn spread(self, values: &Tensor) -> Result<Tensor> {
+    pub fn broadcastable(self, values: &Tensor) -> Result<Tensor> {
         let mut dims = vec![1; self.rank];
         dims[0] = values.elem_count() / self.channels;
         dims[1] = self.channels;
         values.reshape(dims)
     }
 
-    pub fn spread_all(self, all: &[&Tensor]) -> Result<Vec<Tensor>> {
-        all.iter().map(|values| self.spread(values)).collect()
+    pub fn all_broadcastable(self, all: &[&Tensor]) -> Result<Vec<Tensor>> {
+        all.iter().map(|values| self.broadcastable(values)).collect()
     }
 
     /// The two sums of a row formula over each channel of each run. `inputs` broadcast to the first.

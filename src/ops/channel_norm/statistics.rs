@@ -1,8 +1,8 @@
-//! A batch's statistics, and the running ones that follow them.
+//! A batch's statistics, and the running statistics that they update.
 
 use candle_core::{DType, Result, Tensor};
 
-use super::formulas::{Centre, Follow, FromRunning, Spread, SumDeviations, SumValues};
+use super::formulas::{Centre, FromRunning, SumDeviations, SumValues, UpdateRunning, Variance};
 use super::sets::Sets;
 use crate::backend::{Kernel, Launch, sum_rows};
 use crate::tensor::increment;
@@ -16,21 +16,21 @@ pub struct Moments {
 }
 
 impl Moments {
-    /// With them come each set's mean and unbiased variance.
+    /// Also returns each set's mean and unbiased variance.
     pub fn measure(sets: Sets, x: &Tensor, centred: bool, eps: f64) -> Result<(Self, [Tensor; 2])> {
         const SUM_VALUES: Kernel = Kernel::rows::<SumValues, _, _>();
         const CENTRE: Kernel = Kernel::map::<Centre, _, _, _>();
         const SUM_DEVIATIONS: Kernel = Kernel::rows::<SumDeviations, _, _>();
-        const SPREAD: Kernel = Kernel::map::<Spread, _, _, _>();
+        const VARIANCE: Kernel = Kernel::map::<Variance, _, _, _>();
         let count = sets.size() as f64;
         let centred = f64::from(centred);
 
         let [size, mean] = sets.sum_pixels(&SUM_VALUES, &[0.5 / count], &[x])?;
         let [shrink, centre] = sets.map(&CENTRE, &[centred], &[&sets.sum_groups(&size)?, &sets.sum_groups(&mean)?])?;
         let [sum, squares] =
-            sets.sum_pixels(&SUM_DEVIATIONS, &[], &[x, &sets.spread(&shrink)?, &sets.spread(&centre)?])?;
+            sets.sum_pixels(&SUM_DEVIATIONS, &[], &[x, &sets.broadcastable(&shrink)?, &sets.broadcastable(&centre)?])?;
         let inputs = [&sets.sum_groups(&sum)?, &sets.sum_groups(&squares)?, &shrink, &centre];
-        let [drift, inverse_std, mean, variance] = sets.map(&SPREAD, &[count, centred, eps], &inputs)?;
+        let [drift, inverse_std, mean, variance] = sets.map(&VARIANCE, &[count, centred, eps], &inputs)?;
         Ok((Self { shrink, centre, drift, inverse_std }, [mean, variance]))
     }
 }
@@ -44,12 +44,12 @@ pub struct Running<'a> {
     pub batches: Option<&'a Tensor>,
     /// With none, all batches so far weigh the same.
     pub momentum: Option<f64>,
-    /// Whether training moves them.
-    pub follows: bool,
+    /// Whether a forward pass in training updates these statistics.
+    pub is_updated: bool,
 }
 
 impl Running<'_> {
-    /// As one run.
+    /// The moments that these statistics give, as matrices of one row.
     pub(super) fn moments(self, sets: Sets, eps: f64) -> Result<Moments> {
         const KERNEL: Kernel = Kernel::map::<FromRunning, _, _, _>();
         let inputs = [&self.mean.detach().unsqueeze(0)?, &self.variance.detach()];
@@ -61,9 +61,9 @@ impl Running<'_> {
         self.batches.map_or(Ok(()), increment)
     }
 
-    /// Moves one of the two toward the mean of what the runs `measured`.
-    pub(super) fn follow(self, sets: Sets, running: &Tensor, measured: &Tensor) -> Result<()> {
-        const KERNEL: Kernel = Kernel::map::<Follow, _, _, _>();
+    /// Moves `running`, the mean or the variance, toward `measured` averaged over the runs.
+    pub(super) fn update(self, sets: Sets, running: &Tensor, measured: &Tensor) -> Result<()> {
+        const KERNEL: Kernel = Kernel::map::<UpdateRunning, _, _, _>();
         let sum = if sets.runs == 1 { measured.squeeze(0)? } else { sum_rows(measured, 0, sets.wide)?.into_tensor() };
         let batches = match self.batches {
             Some(batches) => batches.clone(),

@@ -10,41 +10,41 @@ pub trait Cell: Send + Sync {
     /// How many times `hidden_size` rows the weights have.
     fn gate_count(&self) -> usize;
 
-    /// Whether it has a state besides its output.
-    fn has_memory(&self) -> bool;
+    /// Whether it has a cell state besides the hidden state, as an LSTM does.
+    fn has_cell_state(&self) -> bool;
 
     /// Whether the gates are the plain sum of the input's part and the hidden state's, so that one bias serves both.
-    fn sums_its_parts(&self) -> bool;
+    fn gates_are_additive(&self) -> bool;
 
-    /// `gates` holds the input's part of them, and may be overwritten. `weight` is the transpose of the hidden one, and
-    /// `bias` the hidden one where it is apart.
+    /// `gates` holds the input's contribution to the gates, and may be overwritten. `weight` is the hidden weight,
+    /// transposed. `bias` is the hidden bias, unless it was folded into the input's.
     fn forward(&self, gates: &Tensor, before: &State, weight: &Tensor, bias: Option<&Tensor>) -> Result<Forward>;
 
     /// `gates` is as the forward step left it, and `grad` holds the gradients of the state after the step.
-    fn backward(&self, gates: &Tensor, before: &State, kept: Option<&Tensor>, grad: &State) -> Result<Backward>;
+    fn backward(&self, gates: &Tensor, before: &State, saved: Option<&Tensor>, grad: &State) -> Result<Backward>;
 }
 
 #[derive(Clone)]
 pub struct State {
     pub hidden: Tensor,
-    pub memory: Option<Tensor>,
+    pub cell_state: Option<Tensor>,
 }
 
 pub struct Forward {
     pub after: State,
     /// What else the backward step reads.
-    pub kept: Option<Tensor>,
+    pub saved: Option<Tensor>,
 }
 
 /// The gradients of one step.
 pub struct Backward {
-    /// That of the input's part of the gates.
+    /// The gradient of the input's contribution to the gates.
     pub gates: Tensor,
-    /// That of the hidden state's part, if it is another.
+    /// The gradient of the hidden state's contribution, if it differs from `gates`.
     pub hidden_gates: Option<Tensor>,
-    /// What the earlier hidden state gets besides what comes through the gates.
+    /// The part of the previous hidden state's gradient that bypasses the gates.
     pub hidden: Option<Tensor>,
-    pub memory: Option<Tensor>,
+    pub cell_state: Option<Tensor>,
 }
 
 /// The `N` gates, which lie side by side.
@@ -53,13 +53,13 @@ pub fn split<const N: usize>(gates: &Tensor) -> Result<Vec<Tensor>> {
     (0..N).map(|gate| gates.narrow(1, gate * size, size)).collect()
 }
 
-/// From the sigmoid's value.
+/// The sigmoid's derivative, from its output `y`.
 #[inline(always)]
 pub fn sigmoid_slope<R: Real>(y: R) -> R {
     y.mul_add(-y, y)
 }
 
-/// From the value of tanh.
+/// The derivative of tanh, from its output `y`.
 #[inline(always)]
 pub fn tanh_slope<R: Real>(y: R) -> R {
     y.mul_add(-y, 1.0)

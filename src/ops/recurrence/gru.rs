@@ -17,11 +17,11 @@ impl Cell for GruCell {
         3
     }
 
-    fn has_memory(&self) -> bool {
+    fn has_cell_state(&self) -> bool {
         false
     }
 
-    fn sums_its_parts(&self) -> bool {
+    fn gates_are_additive(&self) -> bool {
         false
     }
 
@@ -31,17 +31,17 @@ impl Cell for GruCell {
         let parts = [split::<3>(gates)?, split::<3>(&hidden_gates)?].concat();
         let launch = Launch::new(self.name(), &KERNEL, &before.hidden).read_all(&parts)?.read(&before.hidden)?;
         let [hidden] = launch.write(gates.dtype()).run()?;
-        Ok(Forward { after: State { hidden: hidden.into_tensor(), memory: None }, kept: Some(hidden_gates) })
+        Ok(Forward { after: State { hidden: hidden.into_tensor(), cell_state: None }, saved: Some(hidden_gates) })
     }
 
-    fn backward(&self, gates: &Tensor, before: &State, kept: Option<&Tensor>, grad: &State) -> Result<Backward> {
+    fn backward(&self, gates: &Tensor, before: &State, saved: Option<&Tensor>, grad: &State) -> Result<Backward> {
         const KERNEL: Kernel = Kernel::map::<StepBack, _, _, _>();
         let dtype = gates.dtype();
-        let parts = [split::<3>(gates)?, split::<3>(kept.expect("the forward step kept its gates"))?].concat();
+        let parts = [split::<3>(gates)?, split::<3>(saved.expect("the forward step kept its gates"))?].concat();
         let launch = Launch::new(self.name(), &KERNEL, &before.hidden).read_all(&parts)?.read(&before.hidden)?;
         let launch = launch.read(&grad.hidden)?.write_parts(dtype, 1, &[0, 1, 2]).write_parts(dtype, 1, &[0, 1, 2]);
         let [gates, hidden_gates, hidden] = launch.write(dtype).run()?.map(|gradient| gradient.into_tensor());
-        Ok(Backward { gates, hidden_gates: Some(hidden_gates), hidden: Some(hidden), memory: None })
+        Ok(Backward { gates, hidden_gates: Some(hidden_gates), hidden: Some(hidden), cell_state: None })
     }
 }
 

@@ -17,11 +17,11 @@ impl Cell for LstmCell {
         4
     }
 
-    fn has_memory(&self) -> bool {
+    fn has_cell_state(&self) -> bool {
         true
     }
 
-    fn sums_its_parts(&self) -> bool {
+    fn gates_are_additive(&self) -> bool {
         true
     }
 
@@ -29,34 +29,37 @@ impl Cell for LstmCell {
         const KERNEL: Kernel = Kernel::map::<Step, _, _, _>();
         add_product_into(gates, &before.hidden, weight)?;
         let parts = split::<4>(gates)?;
-        let launch = Launch::new(self.name(), &KERNEL, &parts[0]).read_all(&parts)?.read_all(&before.memory)?;
-        let [hidden, memory] = launch.write(gates.dtype()).write(gates.dtype()).run()?;
-        Ok(Forward { after: State { hidden: hidden.into_tensor(), memory: Some(memory.into_tensor()) }, kept: None })
+        let launch = Launch::new(self.name(), &KERNEL, &parts[0]).read_all(&parts)?.read_all(&before.cell_state)?;
+        let [hidden, cell_state] = launch.write(gates.dtype()).write(gates.dtype()).run()?;
+        Ok(Forward {
+            after: State { hidden: hidden.into_tensor(), cell_state: Some(cell_state.into_tensor()) },
+            saved: None,
+        })
     }
 
     fn backward(&self, gates: &Tensor, before: &State, _: Option<&Tensor>, grad: &State) -> Result<Backward> {
         const KERNEL: Kernel = Kernel::map::<StepBack, _, _, _>();
         let parts = split::<4>(gates)?;
-        let launch = Launch::new(self.name(), &KERNEL, &parts[0]).read_all(&parts)?.read_all(&before.memory)?;
-        let launch = launch.read(&grad.hidden)?.read_all(&grad.memory)?;
-        let [gates, memory] = launch.write_parts(gates.dtype(), 1, &[0, 1, 2, 3]).write(gates.dtype()).run()?;
+        let launch = Launch::new(self.name(), &KERNEL, &parts[0]).read_all(&parts)?.read_all(&before.cell_state)?;
+        let launch = launch.read(&grad.hidden)?.read_all(&grad.cell_state)?;
+        let [gates, cell_state] = launch.write_parts(gates.dtype(), 1, &[0, 1, 2, 3]).write(gates.dtype()).run()?;
         Ok(Backward {
             gates: gates.into_tensor(),
             hidden_gates: None,
             hidden: None,
-            memory: Some(memory.into_tensor()),
+            cell_state: Some(cell_state.into_tensor()),
         })
     }
 }
 
-/// From the gates and the memory to the hidden state and the new memory.
+/// From the gates and the cell state to the new hidden state and cell state.
 struct Step;
 
 impl Map<5, 2, 0> for Step {
     #[inline(always)]
-    fn apply<R: Real>([input, forget, candidate, output, memory]: [R; 5], _: [R; 0]) -> [R; 2] {
-        let memory = forget.sigmoid().mul_add(memory, input.sigmoid() * candidate.tanh());
-        [output.sigmoid() * memory.tanh(), memory]
+    fn apply<R: Real>([input, forget, candidate, output, cell_state]: [R; 5], _: [R; 0]) -> [R; 2] {
+        let cell_state = forget.sigmoid().mul_add(cell_state, input.sigmoid() * candidate.tanh());
+        [output.sigmoid() * cell_state.tanh(), cell_state]
     }
 }
 
@@ -66,19 +69,19 @@ struct StepBack;
 impl Map<7, 5, 0> for StepBack {
     #[inline(always)]
     fn apply<R: Real>(inputs: [R; 7], _: [R; 0]) -> [R; 5] {
-        let [input, forget, candidate, output, memory, of_hidden, of_memory] = inputs;
+        let [input, forget, candidate, output, cell_state, of_hidden, of_cell_state] = inputs;
         let input = input.sigmoid();
         let forget = forget.sigmoid();
         let candidate = candidate.tanh();
         let output = output.sigmoid();
-        let memory_tanh = forget.mul_add(memory, input * candidate).tanh();
-        let of_memory = (of_hidden * output).mul_add(tanh_slope(memory_tanh), of_memory);
+        let cell_state_tanh = forget.mul_add(cell_state, input * candidate).tanh();
+        let of_cell_state = (of_hidden * output).mul_add(tanh_slope(cell_state_tanh), of_cell_state);
         [
-            of_memory * candidate * sigmoid_slope(input),
-            of_memory * memory * sigmoid_slope(forget),
-            of_memory * input * tanh_slope(candidate),
-            of_hidden * memory_tanh * sigmoid_slope(output),
-            of_memory * forget,
+            of_cell_state * candidate * sigmoid_slope(input),
+            of_cell_state * cell_state * sigmoid_slope(forget),
+            of_cell_state * input * tanh_slope(candidate),
+            of_hidden * cell_state_tanh * sigmoid_slope(output),
+            of_cell_state * forget,
         ]
     }
 }

@@ -16,7 +16,7 @@ use crate::tensor::{compute_dtype, is_half};
 pub struct RecurrentWeights {
     pub input: Tensor,
     pub hidden: Tensor,
-    /// For the same two.
+    /// The input's bias and the hidden state's.
     pub biases: Option<[Tensor; 2]>,
     /// What an LSTM's output goes through before it is the hidden state.
     pub projection: Option<Tensor>,
@@ -30,16 +30,16 @@ pub struct Recurrence<'a> {
     pub x: &'a Tensor,
     /// The first states, each `(batch, size)`.
     pub hidden: &'a Tensor,
-    pub memory: Option<&'a Tensor>,
+    pub cell_state: Option<&'a Tensor>,
     pub is_reversed: bool,
 }
 
-/// The places of the op's inputs. One that is absent has a stand-in that wants no gradient.
+/// The indexes of the op's inputs. An absent input is replaced by a placeholder that needs no gradient.
 #[derive(Clone, Copy)]
 enum Operand {
     Sequence,
     Hidden,
-    Memory,
+    CellState,
     InputWeight,
     HiddenWeight,
     InputBias,
@@ -50,27 +50,27 @@ enum Operand {
 const INPUTS: usize = 8;
 
 impl Recurrence<'_> {
-    /// The hidden state after each step, and the last memory if the cell has one.
+    /// The hidden state after each step, and the last cell state if the cell has one.
     pub fn run(self) -> Result<(Tensor, Option<Tensor>)> {
         let RecurrentWeights { input, hidden, biases, projection } = self.weights;
         let absent = self.x.detach();
         let [input_bias, hidden_bias] = biases.as_ref().map_or([&absent; 2], <[_; 2]>::each_ref);
-        let memory = self.memory.unwrap_or(&absent);
+        let cell_state = self.cell_state.unwrap_or(&absent);
         let projection = projection.as_ref().unwrap_or(&absent);
-        let inputs: [_; INPUTS] = [self.x, self.hidden, memory, input, hidden, input_bias, hidden_bias, projection];
+        let inputs: [_; INPUTS] = [self.x, self.hidden, cell_state, input, hidden, input_bias, hidden_bias, projection];
         let op = Op::new(self.cell.name(), &inputs);
 
         let dtype = self.x.dtype();
-        let wanted: [bool; INPUTS] = std::array::from_fn(|index| op.needs_grad(index));
-        let (sweep, hiddens, last) = Sweep::forward(&self, wanted)?;
+        let needs_grad: [bool; INPUTS] = std::array::from_fn(|index| op.needs_grad(index));
+        let (sweep, hiddens, last) = Sweep::forward(&self, needs_grad)?;
         let (length, batch, _) = self.x.dims3()?;
         let mut sequence = concatenate(&Vec::from_iter(&hiddens), 0)?;
         if is_half(dtype) {
             sequence = cast(&sequence.into_tensor(), dtype)?;
         }
         let mut outputs = vec![sequence.with_shape((length, batch, last.hidden.dim(1)?))];
-        if let Some(memory) = last.memory {
-            outputs.push(cast(&memory, dtype)?);
+        if let Some(cell_state) = last.cell_state {
+            outputs.push(cast(&cell_state, dtype)?);
         }
 
         let recorded = op.record_many(outputs, move |gradients| sweep.terms(sweep.backward(gradients)?))?;
@@ -83,8 +83,8 @@ impl Recurrence<'_> {
 struct Sweep {
     cell: &'static dyn Cell,
     is_reversed: bool,
-    wanted: [bool; INPUTS],
-    /// Those of the input.
+    needs_grad: [bool; INPUTS],
+    /// The input's shape and dtype.
     shape: Shape,
     dtype: DType,
     x: Tensor,
@@ -96,17 +96,17 @@ struct Sweep {
 
 struct Step {
     before: State,
-    kept: Option<Tensor>,
+    saved: Option<Tensor>,
     unprojected: Option<Tensor>,
 }
 
-/// The gradients within a sweep, from which those of its operands follow.
-struct Flows {
+/// The gradients of all steps, from which the operands' gradients are computed.
+struct StepGradients {
     of_input_gates: Tensor,
     of_hidden_gates: Tensor,
     of_hiddens: Tensor,
     of_first_hidden: Tensor,
-    of_first_memory: Option<Tensor>,
+    of_first_cell_state: Option<Tensor>,
 }
 
 fn joined<'a>(matrices: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
@@ -115,7 +115,7 @@ fn joined<'a>(matrices: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> 
 
 impl Sweep {
     /// Also gives the hidden state after each step, and the last state.
-    fn forward(call: &Recurrence, wanted: [bool; INPUTS]) -> Result<(Self, Vec<Tensor>, State)> {
+    fn forward(call: &Recurrence, needs_grad: [bool; INPUTS]) -> Result<(Self, Vec<Tensor>, State)> {
         let &Recurrence { cell, is_reversed, .. } = call;
         let wide = compute_dtype(call.x.dtype());
         let widened = |tensor: &Tensor| dense(&tensor.detach(), wide);
@@ -126,7 +126,7 @@ impl Sweep {
             projection: call.weights.projection.as_ref().map(widened).transpose()?,
         };
         let (input_bias, hidden_bias) = match &call.weights.biases {
-            Some([input, hidden]) if cell.sums_its_parts() => (Some(add(input, hidden, wide)?.into_tensor()), None),
+            Some([input, hidden]) if cell.gates_are_additive() => (Some(add(input, hidden, wide)?.into_tensor()), None),
             Some([input, hidden]) => (Some(widened(input)?), Some(widened(hidden)?)),
             None => (None, None),
         };
@@ -138,7 +138,7 @@ impl Sweep {
         let transposed = |weight: &Tensor| if length > 1 { dense(&weight.t()?, wide) } else { weight.t() };
         let hidden_weight = transposed(&weights.hidden)?;
         let projection = weights.projection.as_ref().map(transposed).transpose()?;
-        let mut state = State { hidden: widened(call.hidden)?, memory: call.memory.map(widened).transpose()? };
+        let mut state = State { hidden: widened(call.hidden)?, cell_state: call.cell_state.map(widened).transpose()? };
         let mut steps = Vec::new();
         let mut hiddens = Vec::new();
         for time in order(length, is_reversed) {
@@ -151,8 +151,8 @@ impl Sweep {
             }
             hiddens.push(next.after.hidden.clone());
             let before = std::mem::replace(&mut state, next.after);
-            if wanted.contains(&true) {
-                steps.push(Step { before, kept: next.kept, unprojected });
+            if needs_grad.contains(&true) {
+                steps.push(Step { before, saved: next.saved, unprojected });
             }
         }
         if is_reversed {
@@ -161,44 +161,46 @@ impl Sweep {
         }
         let shape = call.x.shape().clone();
         let dtype = call.x.dtype();
-        Ok((Self { cell, is_reversed, wanted, shape, dtype, x, weights, gates, steps }, hiddens, state))
+        Ok((Self { cell, is_reversed, needs_grad, shape, dtype, x, weights, gates, steps }, hiddens, state))
     }
 
     /// Goes through the steps from the last. `gradients` are those of the op's outputs.
-    fn backward(&self, gradients: Vec<Option<Gradient>>) -> Result<Flows> {
+    fn backward(&self, gradients: Vec<Option<Gradient>>) -> Result<StepGradients> {
         let (length, batch, _) = self.shape.dims3()?;
         let wide = self.x.dtype();
         let own_copy = |gradient: Option<&Gradient>, shape: Shape| match gradient {
             Some(gradient) => Ok(cast(gradient, wide)?.with_shape(shape).into_tensor()),
             None => filled(0.0, shape, wide, self.x.device()),
         };
-        let State { hidden, memory } = &self.steps[0].before;
+        let State { hidden, cell_state } = &self.steps[0].before;
         // Each step adds to the gradient of the hidden state before it.
         let of_hiddens = own_copy(gradients[0].as_ref(), (length * batch, hidden.dim(1)?).into())?;
         let of_first_hidden = own_copy(None, hidden.shape().clone())?;
-        let mut of_memory =
-            memory.as_ref().map(|memory| own_copy(gradients[1].as_ref(), memory.shape().clone())).transpose()?;
+        let mut of_cell_state = cell_state
+            .as_ref()
+            .map(|cell_state| own_copy(gradients[1].as_ref(), cell_state.shape().clone()))
+            .transpose()?;
 
         let rows = |matrix: &Tensor, time: usize| matrix.narrow(0, time * batch, batch);
         let times = Vec::from_iter(order(length, !self.is_reversed));
         let mut of_gates = Vec::new();
         for (turn, &time) in times.iter().enumerate() {
-            let Step { before, kept, .. } = &self.steps[time];
+            let Step { before, saved, .. } = &self.steps[time];
             let mut hidden = rows(&of_hiddens, time)?;
             if let Some(projection) = &self.weights.projection {
                 hidden = product(&hidden, projection)?;
             }
-            let grad = State { hidden, memory: of_memory };
-            let Backward { gates, hidden_gates, hidden: past_the_gates, memory } =
-                self.cell.backward(&rows(&self.gates, time)?, before, kept.as_ref(), &grad)?;
-            of_memory = memory;
+            let grad = State { hidden, cell_state: of_cell_state };
+            let Backward { gates, hidden_gates, hidden: bypassing_gates, cell_state } =
+                self.cell.backward(&rows(&self.gates, time)?, before, saved.as_ref(), &grad)?;
+            of_cell_state = cell_state;
 
             let of_earlier_hidden = match times.get(turn + 1) {
                 Some(&earlier) => rows(&of_hiddens, earlier)?,
                 None => of_first_hidden.clone(),
             };
             add_product_into(&of_earlier_hidden, hidden_gates.as_ref().unwrap_or(&gates), &self.weights.hidden)?;
-            if let Some(term) = &past_the_gates {
+            if let Some(term) = &bypassing_gates {
                 add_into(&of_earlier_hidden, term)?;
             }
             of_gates.push((gates, hidden_gates));
@@ -208,18 +210,25 @@ impl Sweep {
         }
 
         let of_input_gates = joined(of_gates.iter().map(|(gates, _)| gates))?;
-        let of_hidden_gates = if self.cell.sums_its_parts() {
+        let of_hidden_gates = if self.cell.gates_are_additive() {
             of_input_gates.clone()
         } else {
             joined(of_gates.iter().flat_map(|(_, gates)| gates))?
         };
-        Ok(Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_first_memory: of_memory })
+        Ok(StepGradients {
+            of_input_gates,
+            of_hidden_gates,
+            of_hiddens,
+            of_first_hidden,
+            of_first_cell_state: of_cell_state,
+        })
     }
 
-    fn terms(&self, flows: Flows) -> Result<Terms> {
-        let Flows { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_first_memory } = flows;
+    fn terms(&self, gradients: StepGradients) -> Result<Terms> {
+        let StepGradients { of_input_gates, of_hidden_gates, of_hiddens, of_first_hidden, of_first_cell_state } =
+            gradients;
         let term = |operand: Operand, gradient: &dyn Fn() -> Result<Tensor>| -> Result<Option<Term>> {
-            if !self.wanted[operand as usize] {
+            if !self.needs_grad[operand as usize] {
                 return Ok(None);
             }
             Ok(Some(Gradient::exclusive(dense(&gradient()?, self.dtype)?).into()))
@@ -228,7 +237,7 @@ impl Sweep {
         Ok(vec![
             term(Operand::Sequence, &|| product(&of_input_gates, &self.weights.input)?.reshape(&self.shape))?,
             term(Operand::Hidden, &|| Ok(of_first_hidden.clone()))?,
-            term(Operand::Memory, &|| Ok(of_first_memory.clone().expect("only a memory wants one")))?,
+            term(Operand::CellState, &|| Ok(of_first_cell_state.clone().expect("only a memory wants one")))?,
             term(Operand::InputWeight, &|| product(&of_input_gates.t()?, &self.x))?,
             term(Operand::HiddenWeight, &|| {
                 product(&of_hidden_gates.t()?, &joined(self.steps.iter().map(|step| &step.before.hidden))?)
@@ -242,7 +251,7 @@ impl Sweep {
     }
 }
 
-/// The places in a sequence, as they are visited.
+/// The time steps, in the order in which they are visited.
 fn order(length: usize, is_reversed: bool) -> impl Iterator<Item = usize> {
     (0..length).map(move |turn| if is_reversed { length - 1 - turn } else { turn })
 }

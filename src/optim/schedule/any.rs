@@ -8,21 +8,21 @@ use super::decay::{
 };
 use super::one_cycle::OneCycleLROptions;
 use super::plateau::{PlateauState, ReduceLROnPlateauOptions};
-use super::rate::{Rate, straight};
-use crate::config::{Checked, Fields, Inert, Json, Setting, require, serde_by_setting, tagged};
+use super::rate::{Rate, lerp};
+use crate::config::{Checked, Fields, IgnoredArgument, Json, Setting, require, serde_by_setting, tagged};
 
 const NAME: &str = "Schedule";
-const INERT: &[Inert] = &[
-    Inert { name: "last_epoch", only: Some(Json::Integer(-1)) },
-    Inert { name: "cycle_momentum", only: Some(Json::Bool(false)) },
-    Inert { name: "verbose", only: None },
-    Inert { name: "base_momentum", only: None },
-    Inert { name: "max_momentum", only: None },
+const IGNORED_ARGUMENTS: &[IgnoredArgument] = &[
+    IgnoredArgument { name: "last_epoch", only: Some(Json::Integer(-1)) },
+    IgnoredArgument { name: "cycle_momentum", only: Some(Json::Bool(false)) },
+    IgnoredArgument { name: "verbose", only: None },
+    IgnoredArgument { name: "base_momentum", only: None },
+    IgnoredArgument { name: "max_momentum", only: None },
 ];
 
 tagged! {
     /// The options of any of the schedulers.
-    Curve: Rate, "schedule", INERT;
+    Curve: Rate, "schedule", IGNORED_ARGUMENTS;
     Constant(ConstantRateOptions) = "constant",
     StepLR(StepLROptions) = "step_lr",
     MultiStepLR(MultiStepLROptions) = "multi_step_lr",
@@ -77,7 +77,7 @@ impl Schedule {
         &self.curve
     }
 
-    /// The rate at `step` of a group whose own is `base_rate`. Step 0 is the first.
+    /// The rate at `step` of a group whose base rate is `base_rate`. Step 0 is the first.
     pub fn learning_rate(&self, base_rate: f64, step: usize) -> f64 {
         let mut rate = self.curve.inner().rate(base_rate, step.saturating_sub(self.warmup_steps));
         if let Curve::ReduceLROnPlateau(plateau) = &self.curve {
@@ -88,7 +88,7 @@ impl Schedule {
             rate = base_rate * self.min_factor;
         }
         if step < self.warmup_steps {
-            rate *= straight(self.warmup_start_factor, 1.0, step as f64 / self.warmup_steps as f64);
+            rate *= lerp(self.warmup_start_factor, 1.0, step as f64 / self.warmup_steps as f64);
         }
         rate
     }

@@ -2,7 +2,7 @@
 
 use super::rate::{Rate, half_cosine};
 use crate::config::{options, require};
-use crate::optim::method::require_amounts;
+use crate::optim::method::require_non_negative;
 
 options! {
     /// PyTorch's `CosineAnnealingLR`: half a wave from the base rate down to `eta_min`. As there, it then rises again.
@@ -15,7 +15,7 @@ options! {
     }
     check {
         require!(T_max > 0, T_max, "at least 1");
-        require_amounts!(eta_min);
+        require_non_negative!(eta_min);
     }
 }
 
@@ -39,7 +39,7 @@ options! {
     check {
         require!(T_0 > 0, T_0, "at least 1");
         require!(T_mult > 0, T_mult, "at least 1");
-        require_amounts!(eta_min);
+        require_non_negative!(eta_min);
     }
 }
 

@@ -1,8 +1,8 @@
 //! Schedules that multiply the base rate by a plain function of the step.
 
-use super::rate::{Rate, straight};
+use super::rate::{Rate, lerp};
 use crate::config::{options, require};
-use crate::optim::method::require_amounts;
+use crate::optim::method::require_non_negative;
 
 options! {
     /// The base rate throughout, for a schedule that is only a warm-up.
@@ -26,7 +26,7 @@ options! {
     }
     check {
         require!(step_size > 0, step_size, "at least 1");
-        require_amounts!(gamma);
+        require_non_negative!(gamma);
     }
 }
 
@@ -45,7 +45,7 @@ options! {
         /// The factor.
         gamma: f64 = 0.1,
     }
-    check { require_amounts!(gamma); }
+    check { require_non_negative!(gamma); }
 }
 
 impl Rate for MultiStepLROptions {
@@ -61,7 +61,7 @@ options! {
         /// The factor.
         gamma: f64,
     ) {}
-    check { require_amounts!(gamma); }
+    check { require_non_negative!(gamma); }
 }
 
 impl Rate for ExponentialLROptions {
@@ -88,7 +88,7 @@ options! {
 
 impl Rate for LinearLROptions {
     fn rate(&self, base: f64, step: usize) -> f64 {
-        base * straight(self.start_factor, self.end_factor, progress(step, self.total_iters))
+        base * lerp(self.start_factor, self.end_factor, progress(step, self.total_iters))
     }
 }
 
@@ -100,7 +100,7 @@ options! {
         /// With 1 it falls in a straight line.
         power: f64 = 1.0,
     }
-    check { require_amounts!(power); }
+    check { require_non_negative!(power); }
 }
 
 impl Rate for PolynomialLROptions {

@@ -1,6 +1,6 @@
 //! The one-cycle policy.
 
-use super::rate::{Rate, half_cosine, straight};
+use super::rate::{Rate, half_cosine, lerp};
 use crate::config::{Invalid, choice, options, require};
 
 choice! {
@@ -16,23 +16,24 @@ choice! {
 options! {
     /// PyTorch's `OneCycleLR`, without its cycling of the momentum: up to `max_lr`, and then down to almost nothing.
     ///
-    /// Give `total_steps`, or `epochs` and `steps_per_epoch`. Past the end, where PyTorch fails, it keeps its last rate.
+    /// Give `total_steps`, or `epochs` and `steps_per_epoch`. Past the end, where PyTorch fails, it keeps its last
+    /// rate.
     OneCycleLROptions {
         /// The highest rate of every group. With none, each group's base rate is its highest.
         max_lr: Option<f64> as f64 = None,
         /// The length of the cycle.
         total_steps: Option<usize> as usize = None,
-        /// With `steps_per_epoch`, the same.
+        /// Times `steps_per_epoch`, another way to give the length.
         epochs: Option<usize> as usize = None,
-        /// With `epochs`, the same.
+        /// Times `epochs`, another way to give the length.
         steps_per_epoch: Option<usize> as usize = None,
         /// The share of the cycle in which the rate rises.
         pct_start: f64 = 0.3,
         /// The shape of each phase.
         anneal_strategy: AnnealStrategy = AnnealStrategy::Cos,
-        /// The highest rate over the first.
+        /// The highest rate divided by the first.
         div_factor: f64 = 25.0,
-        /// The first rate over the last.
+        /// The first rate divided by the last.
         final_div_factor: f64 = 1e4,
         /// Whether to fall to the first rate as fast as it rose, and only then to the last.
         three_phase: bool = false,
@@ -74,7 +75,7 @@ impl Rate for OneCycleLROptions {
         let progress = if start == end { 1.0 } else { (step - start) / (end - start) };
         match self.anneal_strategy {
             AnnealStrategy::Cos => half_cosine(from, to, progress),
-            AnnealStrategy::Linear => straight(from, to, progress).max(0.0),
+            AnnealStrategy::Linear => lerp(from, to, progress).max(0.0),
         }
     }
 }

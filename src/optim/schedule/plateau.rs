@@ -2,7 +2,7 @@
 
 use super::rate::Rate;
 use crate::config::{choice, options, require};
-use crate::optim::method::require_amounts;
+use crate::optim::method::require_non_negative;
 
 /// The reductions are replayed for each rate, so a file must not be able to ask for many more.
 const MAX_REDUCTIONS: usize = 1 << 20;
@@ -50,7 +50,7 @@ options! {
     }
     check {
         require!(factor < 1.0, factor, "less than 1");
-        require_amounts!(min_lr);
+        require_non_negative!(min_lr);
     }
 }
 
