@@ -1,8 +1,8 @@
 //! The internals that this repository's tests, benchmarks and `check_device` use. They are no part of the API.
 
 pub use crate::autograd::backward::backward_retaining_graph;
+pub use crate::autograd::incremental::IncrementalPass;
 pub use crate::autograd::isolate::isolate_backward;
-pub use crate::autograd::staged::StagedPass;
 pub use crate::backend::simulation::{Simulator, compile_kernels, dry_run, simulate};
 pub use crate::backend::*;
 use crate::formula::Bits;

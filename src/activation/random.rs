@@ -108,8 +108,8 @@ impl RReLUOptions {
             let mean_slope = self.lower.midpoint(self.upper);
             return Some(LeakyReLUOptions::default().negative_slope(mean_slope).unary());
         }
-        let noise_key = replayable_key(|| stream.next_key());
-        Some(Unary::with_kernels(&KERNELS, &[self.lower, self.upper - self.lower], noise_key))
+        let rng_key = replayable_key(|| stream.next_key());
+        Some(Unary::with_kernels(&KERNELS, &[self.lower, self.upper - self.lower], rng_key))
     }
 }
 
@@ -178,8 +178,8 @@ impl DropoutOptions {
         if !training || self.p == 0.0 {
             return None;
         }
-        let noise_key = replayable_key(|| stream.next_key());
-        Some(Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], noise_key))
+        let rng_key = replayable_key(|| stream.next_key());
+        Some(Unary::with_kernels(&KERNELS, &[self.p, 1.0 / (1.0 - self.p)], rng_key))
     }
 }
 

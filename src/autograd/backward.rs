@@ -17,6 +17,7 @@ use crate::backend::cast;
 /// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
 ///
 /// Each of this crate's ops frees what it kept as soon as it has run, so a second pass through it is an error.
+/// With second derivatives on, nothing is freed.
 /// As in candle, a loss with several elements counts as their sum.
 ///
 /// ```
@@ -62,8 +63,8 @@ fn gradients_of(loss: &Tensor, frees_saved: bool) -> Result<GradStore> {
 
 /// Contiguous, and shared with no other variable's, so that an in-place op on one changes no other.
 fn in_own_storage(gradient: Gradient) -> Result<Tensor> {
-    // Our copy is untracked.
-    if creates_graph() || (gradient.is_exclusive() && gradient.is_contiguous()) {
+    // `cast` would cut a tracked gradient's graph, and no in-place op overwrites one.
+    if gradient.track_op() || (gradient.is_exclusive() && gradient.is_contiguous()) {
         return gradient.contiguous();
     }
     Ok(cast(&gradient, gradient.dtype())?.into_tensor())

@@ -28,7 +28,7 @@ pub fn isolate_backward(
         let mut gradients = Vec::new();
         for node in nodes.iter().rev() {
             let mut outside = Vec::new();
-            for (edge, term) in pass.terms(node)? {
+            for (edge, term) in pass.run_backward(node)? {
                 match term {
                     Some(term) if is_inside(edge) => pass.accumulate(edge, term)?,
                     Some(term) => outside.push(Some(term.evaluate()?.into_tensor())),

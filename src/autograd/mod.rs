@@ -15,9 +15,9 @@
 // The backward pass:
 // - `gradient`: a closure returns a `Term` for each input, and the terms for one tensor make a `Sum`.
 // - `pass`: a `Pass` holds the sums that wait for their nodes, and runs the nodes, the latest first.
-// - `backward`: that is all, if the graph has only our ops. Otherwise, and under `loss.backward()`, candle drives:
-//   it calls each proxy in its own order, and `candle_pass` finds our `Pass` again at each call.
-// - `staged`: a pass that stops as soon as one variable's gradient is whole, for data-parallel training.
+// - `backward`: runs the `Pass` directly if the graph has only our ops. Otherwise, and under `loss.backward()`, candle
+//   drives: it calls each proxy in its own order, and `candle_pass` finds our `Pass` again at each call.
+// - `incremental`: a pass that runs just far enough to finish each gradient that is asked for, for data-parallel training.
 //
 // `scope` has `no_grad` and the switch for second derivatives. `recompute` is PyTorch's `checkpoint`, and `replay` repeats
 // its random draws.
@@ -27,6 +27,7 @@ mod candle_pass;
 mod custom_op;
 mod dropping;
 mod gradient;
+pub(crate) mod incremental;
 #[cfg(feature = "testing")]
 pub(crate) mod isolate;
 mod node;
@@ -37,7 +38,6 @@ mod proxy;
 mod recompute;
 mod replay;
 mod scope;
-pub(crate) mod staged;
 
 pub use backward::backward;
 pub use recompute::recompute;
@@ -46,7 +46,7 @@ pub use scope::no_grad;
 
 pub(crate) use backward::{backward_retaining_graph, check_reached_a_variable};
 pub(crate) use gradient::{Gradient, Term, Terms};
+pub(crate) use incremental::IncrementalPass;
 pub(crate) use op::Op;
 pub(crate) use replay::replayable_key;
 pub(crate) use scope::{creates_graph, requires_grad};
-pub(crate) use staged::StagedPass;

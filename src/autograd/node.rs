@@ -48,7 +48,7 @@ pub struct Node {
     pub depends_on_candle_op: bool,
     /// The longest chain of nodes that ends here.
     main_chain: Chain,
-    /// The one that turns to the next longest input wherever two meet, as a running sum does.
+    /// A second chain, which follows the second-longest input at each join. A running sum lies along it.
     side_chain: Chain,
     /// It owns the saved tensors. `None` once a pass has freed it.
     backward: Mutex<Option<Backward>>,
@@ -64,7 +64,7 @@ pub struct Producer {
 /// Where the gradient of an input goes.
 #[derive(Clone)]
 pub enum Edge {
-    Nowhere,
+    NoGrad,
     Output {
         producer: Producer,
         index: usize,
@@ -83,7 +83,7 @@ impl Edge {
 
     pub fn depends_on_candle_op(&self) -> bool {
         match self {
-            Self::Nowhere => false,
+            Self::NoGrad => false,
             Self::Output { producer, .. } => producer.node.depends_on_candle_op,
             Self::Foreign(tensor) => !tensor.is_variable(),
         }
@@ -92,7 +92,7 @@ impl Edge {
 
 impl Node {
     pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Backward) -> Self {
-        // With their places, since two inputs may come from one node. The first of equally long ones wins.
+        // Enumerated, so that two inputs from one node count separately.
         let parents = inputs.iter().filter_map(Edge::producer).enumerate();
         let shortness = |(_, parent): &(usize, &Producer)| Reverse(parent.node.main_chain.length);
         let (place, longest) = parents.clone().min_by_key(shortness).unzip();
@@ -118,7 +118,7 @@ impl Node {
     }
 
     /// Runs the op's backward pass. With `frees_saved`, its saved tensors go once the terms have been used.
-    pub fn terms(&self, gradients: Vec<Option<Gradient>>, frees_saved: bool) -> Result<Terms> {
+    pub fn run_backward(&self, gradients: Vec<Option<Gradient>>, frees_saved: bool) -> Result<Terms> {
         let backward = if frees_saved { lock(&self.backward).take() } else { lock(&self.backward).clone() };
         let Some(backward) = backward else {
             bail!(

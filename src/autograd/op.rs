@@ -26,7 +26,7 @@ pub struct Op {
 
 impl Op {
     pub fn new(name: &'static str, inputs: &[&Tensor]) -> Self {
-        let edge = |input: &&Tensor| if requires_grad(input) { edge_of(input) } else { Edge::Nowhere };
+        let edge = |input: &&Tensor| if requires_grad(input) { edge_of(input) } else { Edge::NoGrad };
         let mut sources = Vec::new();
         if creates_graph() {
             sources.extend(inputs.iter().filter(|input| requires_grad(input)).map(|&input| input.clone()));
@@ -42,7 +42,7 @@ impl Op {
 
     /// Whether the input at `index` needs a gradient. False if there is no such input.
     pub fn needs_grad(&self, index: usize) -> bool {
-        !matches!(self.inputs.get(index), None | Some(Edge::Nowhere))
+        !matches!(self.inputs.get(index), None | Some(Edge::NoGrad))
     }
 
     fn needs_any_grad(&self) -> bool {
@@ -77,6 +77,7 @@ impl Op {
         values: Fresh,
         backward: impl Fn(&Tensor, Gradient) -> Result<Terms> + Send + Sync + 'static,
     ) -> Result<Tensor> {
+        debug_assert!(!creates_graph() || !self.records_its_backward, "the saved output is untracked");
         let slot = Arc::new(OnceLock::new());
         let saved = slot.clone();
         let output = self.record(values, move |grad| backward(saved.wait(), grad))?;

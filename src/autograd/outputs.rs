@@ -44,7 +44,7 @@ impl Drop for Registration {
 /// Where the gradient of `tensor` goes.
 pub fn edge_of(tensor: &Tensor) -> Edge {
     if !tensor.track_op() || !tensor.dtype().is_float() {
-        return Edge::Nowhere;
+        return Edge::NoGrad;
     }
     if !tensor.is_variable()
         && let Some(entry) = lock(&OUTPUTS).get(&tensor.id())
@@ -74,7 +74,8 @@ pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor
     Ok(tensor)
 }
 
-/// Whether [`register_view`] takes a view of `tensor`. Only an output of ours says when it has gone.
+/// Whether a view of `tensor` can be registered. It must be an output of ours or a view of one, since only those remove
+/// their entries when they are dropped.
 pub fn takes_views(tensor: &Tensor) -> bool {
     lock(&OUTPUTS).get(&tensor.id()).is_some_and(|entry| entry.views_from_base < MAX_VIEWS_IN_A_ROW)
 }

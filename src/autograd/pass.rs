@@ -30,7 +30,7 @@ impl Pass {
 
     pub fn accumulate(&mut self, edge: &Edge, term: Term) -> Result<()> {
         match edge {
-            Edge::Nowhere => Ok(()),
+            Edge::NoGrad => Ok(()),
             Edge::Output { producer, index } => self.accumulate_for_output(&producer.node, *index, term),
             Edge::Foreign(tensor) => {
                 let sum = Sum::with(self.foreign.remove(&tensor.id()), term)?;
@@ -49,18 +49,21 @@ impl Pass {
 
     /// Runs `node`, whose consumers must all have run, and gives each term with the edge that it belongs to.
     /// A node that no gradient has reached gives none.
-    pub fn terms<'a>(&mut self, node: &'a Node) -> Result<impl Iterator<Item = (&'a Edge, Option<Term>)> + use<'a>> {
+    pub fn run_backward<'a>(
+        &mut self,
+        node: &'a Node,
+    ) -> Result<impl Iterator<Item = (&'a Edge, Option<Term>)> + use<'a>> {
         let mut terms = Vec::new();
         if let Some(PendingNode { sums, .. }) = self.pending.remove(&node.serial) {
             let gradients = sums.into_iter().map(|sum| sum.map(Sum::finish).transpose());
-            terms = node.terms(gradients.collect::<Result<_>>()?, self.frees_saved)?;
+            terms = node.run_backward(gradients.collect::<Result<_>>()?, self.frees_saved)?;
         }
         Ok(node.inputs.iter().zip(terms))
     }
 
     /// Runs `node`, whose consumers must all have run.
     pub fn run(&mut self, node: &Node) -> Result<()> {
-        for (edge, term) in self.terms(node)? {
+        for (edge, term) in self.run_backward(node)? {
             if let Some(term) = term {
                 self.accumulate(edge, term)?;
             }
@@ -73,7 +76,7 @@ impl Pass {
         self.run_back_to(0)
     }
 
-    /// The same, as far as the node with this number.
+    /// Runs the nodes that gradients reach, the latest first, down to the one numbered `first`.
     pub fn run_back_to(&mut self, first: Serial) -> Result<()> {
         while let Some((_, latest)) = self.pending.range(first..).next_back() {
             let node = latest.node.clone();

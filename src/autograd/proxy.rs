@@ -27,13 +27,14 @@ impl Parent {
 
     fn of(edge: &Edge) -> Option<Self> {
         match edge {
-            Edge::Nowhere => None,
+            Edge::NoGrad => None,
             Edge::Output { producer, .. } => Some(Self::proxy(&producer.proxy)),
             Edge::Foreign(tensor) => Some(Self { tensor: tensor.clone(), is_proxy: false }),
         }
     }
 
-    /// candle runs only what leads to a variable. a candle op may not: `floor`, for one, ends the search.
+    /// candle visits only tensors that lead to a variable. The output of one of its ops may not: its search stops at
+    /// `floor`, for example.
     fn leads_to_variable(&self) -> bool {
         self.is_proxy || self.tensor.is_variable()
     }
@@ -44,7 +45,7 @@ pub fn producer(node: Node) -> Result<Producer> {
     let node = Arc::new(node);
     let far_ancestors = node.far_ancestors().map(Parent::proxy);
     let parents = far_ancestors.chain(node.inputs.iter().filter_map(Parent::of)).collect();
-    // The proxy holds the node, and the node its parents, so dropping a proxy drops no other before the node does.
+    // The node holds the parent proxies too, so they are last released in its `drop`, which doesn't recurse.
     let held = node.clone();
     let proxy = proxy_tree(node.name, parents, move |grad| {
         let call = CandlePass::existing(grad)?;
@@ -78,7 +79,8 @@ fn proxy_tree(
     single_proxy(name, parents, run)
 }
 
-/// A proxy that candle passed over would leave its gradient, and so the pass, in the caller's `GradStore`.
+/// Whether a proxy needs a dummy variable as a parent. candle skips one that leads to no variable, and its dummy
+/// gradient would then keep the pass alive in the caller's `GradStore`.
 fn needs_variable(parents: &[Parent]) -> bool {
     !parents.iter().any(Parent::leads_to_variable)
 }

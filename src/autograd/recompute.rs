@@ -1,4 +1,4 @@
-//! Trades time for memory: a closure runs again in the backward pass, instead of keeping its insides.
+//! Trades time for memory: a closure runs again in the backward pass, instead of saving its intermediate tensors.
 
 use std::collections::HashSet;
 
@@ -42,7 +42,7 @@ impl<const N: usize> Outputs for [Tensor; N] {
 }
 
 /// `function(inputs)`, keeping only the inputs. The backward pass runs `function` again, as
-/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them.
+/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them. With second derivatives on, it is a plain call.
 ///
 /// The closure may capture layers and variables, which get their gradients. Any other tracked tensor must be one of
 /// the `inputs`. In the second run Dropout and RReLU draw the same numbers, and [`BatchNorm`](crate::BatchNorm) leaves
@@ -63,7 +63,7 @@ pub fn recompute<const N: usize, O: Outputs>(
     inputs: [&Tensor; N],
     function: impl Fn([&Tensor; N]) -> Result<O> + Send + Sync + 'static,
 ) -> Result<O> {
-    // Second derivatives need the insides.
+    // Second derivatives need the intermediate tensors.
     if !is_recording() || creates_graph() {
         return function(inputs);
     }

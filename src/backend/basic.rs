@@ -105,7 +105,7 @@ pub fn fresh_filled(value: f64, shape: Shape, dtype: DType, device: &Device) -> 
 struct Numbers;
 
 impl RowMap<1, 0> for Numbers {
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
@@ -114,7 +114,7 @@ impl RowMap<1, 0> for Numbers {
 }
 
 /// The floats from 0 to `count − 1`. candle's `arange` would upload them.
-pub fn numbers(count: usize, dtype: DType, device: &Device) -> Result<Tensor> {
+pub fn arange(count: usize, dtype: DType, device: &Device) -> Result<Tensor> {
     const KERNEL: Kernel = Kernel::rows::<Numbers, _, _>();
     let like = Fresh::placeholder(device)?.into_tensor().broadcast_as(count)?;
     let [numbers] = Launch::new("arange", &KERNEL, &like).write(dtype).run()?;

@@ -10,18 +10,18 @@ use super::sums::in_rows;
 use crate::formula::{Real, Row, RowMap, pass};
 use crate::tensor::{Backend, elements, transfer};
 
-/// Its index. If they are on a GPU, the host waits once.
+/// The index of the first tensor that holds NaN or infinity. If they are on a GPU, the host waits once.
 pub fn first_not_finite(tensors: &[&Tensor]) -> Result<Option<usize>> {
     if let Some(on_gpu) = tensors.iter().find(|tensor| Backend::of(tensor.device()).is_gpu()) {
-        let number = number_of_first_not_finite(tensors, on_gpu.device())?;
+        let number = first_not_finite_on_device(tensors, on_gpu.device())?;
         return Ok((elements::<f64>(&number)?[0] as usize).checked_sub(1));
     }
     let runs: Vec<Tensor> = tensors.iter().map(|tensor| dense(tensor, tensor.dtype())).collect::<Result<_>>()?;
     cpu::first_not_finite(&runs)
 }
 
-/// One more than its index, or zero if there is none, as a scalar on `device`.
-pub fn number_of_first_not_finite(tensors: &[&Tensor], device: &Device) -> Result<Tensor> {
+/// The same index counted from 1, or zero if there is none, as a scalar on `device`.
+pub fn first_not_finite_on_device(tensors: &[&Tensor], device: &Device) -> Result<Tensor> {
     let zero = filled(0.0, (), DType::F32, device)?;
     let mut first = zero.clone();
     for (index, tensor) in tensors.iter().enumerate() {

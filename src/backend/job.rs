@@ -14,7 +14,7 @@ pub struct Job {
     pub random: bool,
     pub geometry: Geometry,
     pub options: [f64; MAX_OPTIONS],
-    pub noise_key: u64,
+    pub rng_key: u64,
     pub groups: RowGroups,
 }
 

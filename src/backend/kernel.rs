@@ -63,7 +63,7 @@ impl Kernel {
     /// Like [`Kernel::rows`], with one more loop that takes short rows side by side. The formula has no column sums.
     pub const fn rows_often_short<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
         let mut kernel = Self::rows::<M, I, P>();
-        kernel.cpu = kernel.cpu.with_across::<M, I, P>();
+        kernel.cpu = kernel.cpu.with_short_rows::<M, I, P>();
         kernel
     }
 

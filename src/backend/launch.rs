@@ -21,7 +21,7 @@ type Buffer = (Shape, DType, Order);
 
 /// Builds a launch. Name the inputs, and then the outputs, in the order that the formula has them.
 ///
-/// A launch that doesn't fit the kernel's signature, or in which two threads could meet, is an error.
+/// A launch that doesn't fit the kernel's signature, or in which two threads could write one element, is an error.
 ///
 /// The builder is boxed because each step would otherwise copy it, which takes longer than a small kernel.
 pub struct Launch<'a> {
@@ -57,7 +57,7 @@ impl<'a> Launch<'a> {
                     random: signature.random,
                     geometry: Geometry { dims, operands: SmallVec::new() },
                     options: [0.0; MAX_OPTIONS],
-                    noise_key: 0,
+                    rng_key: 0,
                     groups: RowGroups::SINGLE_ROWS,
                 },
                 like,
@@ -80,6 +80,7 @@ impl<'a> Launch<'a> {
         Ok(self)
     }
 
+    /// The formula's scalar arguments.
     pub fn options(mut self: Box<Self>, options: &[f64]) -> Box<Self> {
         self.job.options.iter_mut().zip(options).for_each(|(place, &option)| *place = option);
         self.option_count = options.len();
@@ -87,8 +88,8 @@ impl<'a> Launch<'a> {
     }
 
     /// The key from which a random formula draws.
-    pub fn noise_key(mut self: Box<Self>, noise_key: u64) -> Box<Self> {
-        self.job.noise_key = noise_key;
+    pub fn rng_key(mut self: Box<Self>, rng_key: u64) -> Box<Self> {
+        self.job.rng_key = rng_key;
         self
     }
 
@@ -133,7 +134,7 @@ impl<'a> Launch<'a> {
         if tensor.elem_count() > 0 && tensor.layout().has_internal_overlap() {
             bail!("{name}: a tensor whose elements overlap can't be updated in place")
         }
-        if !self.created.is_empty() || self.signature.parks_in_output {
+        if !self.created.is_empty() || self.signature.output_is_scratch {
             bail!("{name}: the kernel can't update this operand in place")
         }
         let slot = Slot::Written(self.updated.len());
@@ -156,8 +157,8 @@ impl<'a> Launch<'a> {
         self.create(Role::Output, (stored.into(), dtype, order), order.strides(dims), &[0])
     }
 
-    /// Outputs that lie side by side, along `dim`, in one new tensor. `places` gives each one's turn there, which all
-    /// must differ.
+    /// Outputs that lie side by side, along `dim`, in one new tensor. Output `i` is part `places[i]` of it, so `places` must
+    /// be a permutation.
     pub fn write_parts(mut self: Box<Self>, dtype: DType, dim: usize, places: &[usize]) -> Box<Self> {
         assert!((0..places.len()).all(|place| places.contains(&place)), "the parts must fill the tensor");
         self.is_flat = false;
@@ -223,14 +224,14 @@ impl<'a> Launch<'a> {
         Ok(outputs.into_iter().flatten().collect())
     }
 
-    /// A sum of nothing is zero.
+    /// Checks the launch, allocates its outputs and runs it. Over no elements it gives zeros, as the sums of nothing.
     fn run_for(&mut self, outputs: &mut [Option<Fresh>]) -> Result<()> {
         self.check()?;
         if self.created.len() != outputs.len() {
             bail!("{}: the launch does not make {} new tensors", self.job.name, outputs.len())
         }
         let device = self.like.device();
-        // candle's count of elements wraps round.
+        // Not by `elem_count`, whose product can overflow.
         if self.like.dims().contains(&0) {
             for (output, (shape, dtype, order)) in outputs.iter_mut().zip(self.created.drain(..)) {
                 *output = Some(Fresh::zeros(shape, dtype, device)?.stored_as(order));
@@ -263,7 +264,7 @@ impl<'a> Launch<'a> {
             self.job.geometry.push(Operand { role: Role::Output, slot: Slot::Written(0), dtype, offset, strides });
         }
         self.check()?;
-        if self.like.elem_count() == 0 { Ok(()) } else { self.execute(std::slice::from_mut(whole)) }
+        if self.like.dims().contains(&0) { Ok(()) } else { self.execute(std::slice::from_mut(whole)) }
     }
 
     fn execute(&mut self, created: &mut [Unwritten]) -> Result<()> {

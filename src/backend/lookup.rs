@@ -1,4 +1,4 @@
-//! Rows of a matrix by their numbers, and the reverse. The numbers are a contiguous vector of u32, all in range.
+//! Rows of a matrix by their indices, and the reverse. The indices are a contiguous vector of u32, all in range.
 
 use candle_core::{DType, Result, Shape, Tensor, WithDType, bail};
 
@@ -31,9 +31,9 @@ pub fn flat_indices(indices: &Tensor) -> Result<Tensor> {
     convert(&floats.with_shape(indices.elem_count()).into_tensor(), DType::I64)
 }
 
-pub fn select_rows(matrix: &Tensor, numbers: &Tensor) -> Result<Fresh> {
+pub fn select_rows(matrix: &Tensor, indices: &Tensor) -> Result<Fresh> {
     let width = matrix.dim(1)?;
-    let shape = Shape::from((numbers.elem_count(), width));
+    let shape = Shape::from((indices.elem_count(), width));
     if shape.elem_count() == 0 {
         return Fresh::zeros(shape, matrix.dtype(), matrix.device());
     }
@@ -44,24 +44,24 @@ pub fn select_rows(matrix: &Tensor, numbers: &Tensor) -> Result<Fresh> {
         if matrix.elem_count().max(shape.elem_count()) > u32::MAX as usize {
             bail!("embedding: on a GPU, the weight and the result may each have at most {} elements", u32::MAX)
         }
-        return cast(&matrix.index_select(numbers, 0)?, matrix.dtype());
+        return cast(&matrix.index_select(indices, 0)?, matrix.dtype());
     }
     let mut selected = Unwritten::new(shape, matrix.dtype(), matrix.device())?;
     let StorageMut::UnwrittenCpu(room) = selected.storage_mut() else { bail!("embedding: a tensor is not on the CPU") };
     let row_bytes = width * matrix.dtype().size_in_bytes();
-    let numbers = elements::<u32>(numbers)?;
+    let indices = elements::<u32>(indices)?;
     bytes::with_bytes(&matrix, |rows| {
-        for (room, number) in room.chunks_mut(row_bytes).zip(numbers) {
-            room.write_copy_of_slice(&rows[number as usize * row_bytes..][..row_bytes]);
+        for (room, index) in room.chunks_mut(row_bytes).zip(indices) {
+            room.write_copy_of_slice(&rows[index as usize * row_bytes..][..row_bytes]);
         }
         Ok(())
     })?;
-    // SAFETY: there is a number for each row.
+    // SAFETY: there is an index for each row.
     Ok(unsafe { selected.assume_written() })
 }
 
-/// A matrix of `rows` rows, in f32 or f64. Each is the sum, in their order, of the `terms` that have its number.
-pub fn sum_by_row(terms: &Tensor, numbers: &Tensor, rows: usize) -> Result<Tensor> {
+/// A matrix of `rows` rows, in f32 or f64. Each is the sum, in their order, of the `terms` that have its index.
+pub fn sum_by_row(terms: &Tensor, indices: &Tensor, rows: usize) -> Result<Tensor> {
     let dtype = compute_dtype(terms.dtype());
     let shape = (rows, terms.dim(1)?);
     if terms.elem_count() == 0 {
@@ -72,22 +72,22 @@ pub fn sum_by_row(terms: &Tensor, numbers: &Tensor, rows: usize) -> Result<Tenso
     let sums = filled(0.0, shape, dtype, terms.device())?;
     if Backend::of(terms.device()).is_gpu() {
         // candle's kernels give each column to one thread, so they need no atomic adds.
-        return sums.index_add(numbers, &terms, 0);
+        return sums.index_add(indices, &terms, 0);
     }
     // candle's would first copy the whole matrix.
     let add = if dtype == DType::F64 { add_rows::<f64> } else { add_rows::<f32> };
-    add(&sums, &terms, &elements(numbers)?)?;
+    add(&sums, &terms, &elements(indices)?)?;
     Ok(sums)
 }
 
-fn add_rows<T: WithDType + bytemuck::Pod>(sums: &Tensor, terms: &Tensor, numbers: &[u32]) -> Result<()> {
+fn add_rows<T: WithDType + bytemuck::Pod>(sums: &Tensor, terms: &Tensor, indices: &[u32]) -> Result<()> {
     let width = sums.dim(1)?;
     bytes::with_bytes(terms, |terms| {
         with_storages_mut(&[sums], Vec::new(), &|storages| {
             let [StorageMut::Cpu(sums)] = storages else { bail!("embedding: a tensor is not on the CPU") };
             let sums: &mut [T] = bytemuck::cast_slice_mut(sums);
-            for (&number, terms) in numbers.iter().zip(bytemuck::cast_slice::<_, T>(terms).chunks(width)) {
-                let row = &mut sums[number as usize * width..][..width];
+            for (&index, terms) in indices.iter().zip(bytemuck::cast_slice::<_, T>(terms).chunks(width)) {
+                let row = &mut sums[index as usize * width..][..width];
                 row.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
             }
             Ok(())

@@ -46,8 +46,8 @@ pub use basic::{
 };
 pub use conv::convolution::{convolve, correlate};
 pub use conv::shape::{ConvShape, Direction};
-pub use cpu::{FormulaLength, side_by_side};
-pub use finite::{first_not_finite, number_of_first_not_finite};
+pub use cpu::{FormulaLength, parallel_launches};
+pub use finite::{first_not_finite, first_not_finite_on_device};
 pub use kernel::Kernel;
 pub use launch::Launch;
 pub use lookup::{flat_indices, select_rows, sum_by_row};

@@ -38,7 +38,7 @@ impl Choice {
         const KERNEL: Kernel = Kernel::map::<IndexOrEnd, _, _, _>();
         let choices = vector.elem_count();
         if !Backend::of(vector.device()).is_gpu() {
-            let picker = Picker::new(&self.indices, self.ignored, Spacing { choices, run: 1, block: 0 })?;
+            let picker = Picker::new(&self.indices, self.ignored, Spacing { choices, inner: 1, block: 0 })?;
             return picker.pick(&dense(vector, vector.dtype())?);
         }
         let padded = concatenate(&[vector, &filled(0.0, 1, vector.dtype(), vector.device())?], 0)?;
@@ -70,8 +70,12 @@ impl Choice {
 
     /// A GPU has threads to spare, and reads whole rows instead.
     fn cpu_picker(&self, dims: &[usize]) -> Result<Picker> {
-        let run = dims[self.dim + 1..].iter().product();
-        Picker::new(&self.indices, self.ignored, Spacing { choices: dims[self.dim], run, block: dims[self.dim] * run })
+        let inner = dims[self.dim + 1..].iter().product();
+        Picker::new(
+            &self.indices,
+            self.ignored,
+            Spacing { choices: dims[self.dim], inner, block: dims[self.dim] * inner },
+        )
     }
 }
 
@@ -96,7 +100,7 @@ struct Pick;
 
 impl RowMap<3, 1> for Pick {
     const INTEGER_INPUTS: &[usize] = &[1];
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, [ignored]: [R; 1]) {
@@ -109,7 +113,7 @@ struct Place;
 
 impl RowMap<3, 1> for Place {
     const INTEGER_INPUTS: &[usize] = &[1];
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 3>, [ignored]: [R; 1]) {

@@ -10,9 +10,9 @@ use crate::tensor::{Fresh, Unwritten, contiguous_strides};
 
 const NAME: &str = "rotary_embedding";
 
-struct Turn;
+struct Rotate;
 
-impl Map<4, 2, 1> for Turn {
+impl Map<4, 2, 1> for Rotate {
     #[inline(always)]
     fn apply<R: Real>([first, second, cos, sin]: [R; 4], [direction]: [R; 1]) -> [R; 2] {
         let sin = sin * direction;
@@ -24,7 +24,7 @@ impl Map<4, 2, 1> for Turn {
 /// `sin` have the shape of `x`, but one element for each pair. A pair is two neighbours if `interleaved`, and otherwise
 /// one element of each half.
 pub fn rotate(x: &Tensor, [cos, sin]: [&Tensor; 2], interleaved: bool, direction: f64) -> Result<Fresh> {
-    const TURN: Kernel = Kernel::map::<Turn, _, _, _>();
+    const ROTATE: Kernel = Kernel::map::<Rotate, _, _, _>();
     let pairs = cos.dim(D::Minus1)?;
     let rest = x.narrow(D::Minus1, 2 * pairs, x.dim(D::Minus1)?.saturating_sub(2 * pairs))?;
     let strides = contiguous_strides(x.dims());
@@ -41,7 +41,7 @@ pub fn rotate(x: &Tensor, [cos, sin]: [&Tensor; 2], interleaved: bool, direction
     };
     let [first, second] = [members(0)?, members(1)?];
     let options = [direction];
-    let launch = Launch::new(NAME, &TURN, &first).options(&options);
+    let launch = Launch::new(NAME, &ROTATE, &first).options(&options);
     let launch = launch.read_all([&first, &second, cos, sin])?;
     launch.run_into(&mut turned, x.dtype(), &[0, gap], &[&strides[..x.rank() - 1], &[step]].concat())?;
     // SAFETY: the pairs and the rest cover each row.

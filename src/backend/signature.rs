@@ -17,17 +17,19 @@ pub struct Signature {
     /// Whether each element gets a uniform draw as its last option.
     pub random: bool,
     /// Whether the first output holds other values for a while, so that it can't be an input too.
-    pub parks_in_output: bool,
-    numbers_columns: bool,
+    pub output_is_scratch: bool,
+    has_column_index: bool,
     inputs: usize,
     integer_inputs: &'static [usize],
     outputs: usize,
     column_sums: usize,
     row_results: usize,
-    /// Those that the launch gives.
+    /// The options that the launch gives, which leaves out a draw.
     options: usize,
     /// The passes that write outputs.
     writes: usize,
+    /// The calls that write row results.
+    finishes: usize,
 }
 
 impl Signature {
@@ -46,11 +48,11 @@ impl Signature {
     /// Runs the formula over a row that only counts its passes. A formula can't branch on a value, so it makes the
     /// same passes over every row.
     pub fn of_rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
-        let numbers_columns = M::NUMBERS_COLUMNS;
-        let inputs = I - usize::from(numbers_columns);
+        let has_column_index = M::HAS_COLUMN_INDEX;
+        let inputs = I - usize::from(has_column_index);
         let mut signature = Self {
             by_rows: true,
-            numbers_columns,
+            has_column_index,
             inputs,
             integer_inputs: M::INTEGER_INPUTS,
             options: P,
@@ -78,10 +80,10 @@ impl Signature {
         if given != wanted {
             return Err(wrong_count(name, wanted, given));
         }
-        if operands.len() + usize::from(self.random || self.numbers_columns) > MAX_OPERANDS {
+        if operands.len() + usize::from(self.random || self.has_column_index) > MAX_OPERANDS {
             bail!("{name}: a kernel takes at most {MAX_OPERANDS} operands")
         }
-        if self.writes > 1 || (self.parks_in_output && self.outputs == 0) {
+        if self.writes > 1 || self.finishes > 1 || (self.output_is_scratch && self.outputs == 0) {
             bail!("{name}: a row formula writes at most once, and needs an output to keep terms in")
         }
 
@@ -122,7 +124,7 @@ impl<const I: usize> Row<f64, I> for Signature {
     }
 
     fn sum_and_keep(&mut self, _: impl Fn([f64; I]) -> f64) -> f64 {
-        self.parks_in_output = true;
+        self.output_is_scratch = true;
         1.0
     }
 
@@ -135,5 +137,6 @@ impl<const I: usize> Row<f64, I> for Signature {
     fn finish<const K: usize>(&mut self, _: [f64; K]) {
         const { assert!(K <= MAX_ROW_RESULTS, "a formula gives at most 4 results for a row") };
         self.row_results = K;
+        self.finishes += 1;
     }
 }

@@ -37,7 +37,7 @@ pub trait RowMap<const I: usize, const P: usize>: 'static {
     /// The inputs that hold integers. The formula sees them as reals, which are exact up to 2²⁴ in f32.
     const INTEGER_INPUTS: &[usize] = &[];
     /// Whether the last input is no operand, but each element's place in its row, which is exact up to 2²⁴ in f32.
-    const NUMBERS_COLUMNS: bool = false;
+    const HAS_COLUMN_INDEX: bool = false;
 
     fn apply<R: Real>(row: &mut impl Row<R, I>, options: [R; P]);
 }

@@ -115,7 +115,7 @@ struct Loss<const WEIGHTED: bool, const WITH_SLOPES: bool>;
 
 impl<const WEIGHTED: bool, const WITH_SLOPES: bool, const I: usize> RowMap<I, 3> for Loss<WEIGHTED, WITH_SLOPES> {
     const INTEGER_INPUTS: &[usize] = &[1];
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {
@@ -145,7 +145,7 @@ struct LogitsGradient<const WEIGHTED: bool>;
 
 impl<const WEIGHTED: bool, const I: usize> RowMap<I, 3> for LogitsGradient<WEIGHTED> {
     const INTEGER_INPUTS: &[usize] = &[1];
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {

@@ -82,7 +82,7 @@ struct CheckIndices;
 
 impl RowMap<2, 2> for CheckIndices {
     const INTEGER_INPUTS: &[usize] = &[0];
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 2>, [choices, ignored]: [R; 2]) {

@@ -39,7 +39,7 @@ pub struct Unary {
     kernels: &'static UnaryKernels,
     options: [f64; MAX_OPTIONS],
     option_count: usize,
-    noise_key: u64,
+    rng_key: u64,
     saves_output: bool,
 }
 
@@ -48,10 +48,10 @@ impl Unary {
         Self::with_kernels(const { &UnaryKernels::of::<F, N, false>() }, &options, 0)
     }
 
-    pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], noise_key: u64) -> Self {
+    pub fn with_kernels(kernels: &'static UnaryKernels, given: &[f64], rng_key: u64) -> Self {
         let mut options = [0.0; MAX_OPTIONS];
         options[..given.len()].copy_from_slice(given);
-        Self { kernels, options, option_count: given.len(), noise_key, saves_output: false }
+        Self { kernels, options, option_count: given.len(), rng_key, saves_output: false }
     }
 
     /// For a formula whose slope at its output is that at its input. The next layer often saves the output anyway.
@@ -94,7 +94,7 @@ impl Unary {
 
     fn launch<'a>(&self, order: usize, x: &'a Tensor) -> Box<Launch<'a>> {
         let launch = Launch::new(self.kernels.name, &self.kernels.derivatives[order], x);
-        launch.options(&self.options[..self.option_count]).noise_key(self.noise_key)
+        launch.options(&self.options[..self.option_count]).rng_key(self.rng_key)
     }
 
     /// The first of `operands` is the input. The derivative's order is the number of the others, which multiply it.

@@ -26,9 +26,9 @@ pub fn window_max(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Ten
     if !op.needs_grad(0) {
         return Ok(window.max(x)?.into_tensor());
     }
-    let [largest, choices] = window.max_and_choices(x)?;
+    let [largest, choices] = window.max_with_indices(x)?;
     let choices = choices.into_tensor();
     op.record(largest, move |grad| {
-        Ok(vec![Some(Window { name, axes: &axes, rows: Rows::Inputs }.route(&grad, &choices)?.into())])
+        Ok(vec![Some(Window { name, axes: &axes, rows: Rows::Inputs }.max_backward(&grad, &choices)?.into())])
     })
 }

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::config::OptimizerConfig;
 use super::groups::Assignment;
 use super::method::{Common, Update};
-use crate::backend::{cast, dense, filled, side_by_side};
+use crate::backend::{cast, dense, filled, parallel_launches};
 use crate::tensor::{Backend, check_float, compute_dtype, is_half, transfer};
 
 pub const REMAINDER: &str = "remainder";
@@ -107,7 +107,7 @@ pub fn step_all(
         with_gradients.iter().partition(|(index, _)| slots[*index].is_small_and_on_cpu());
     large.iter().try_for_each(step)?;
     let elements: usize = small.iter().map(|(_, gradient)| gradient.elem_count()).sum();
-    side_by_side(small.len(), elements / ELEMENTS_FOR_A_THREAD, &|task| step(&small[task]))?;
+    parallel_launches(small.len(), elements / ELEMENTS_FOR_A_THREAD, &|task| step(&small[task]))?;
     for &(index, _) in with_gradients {
         slots[index].steps = slots[index].steps.saturating_add(1);
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::{StagedPass, check_reached_a_variable};
+use crate::autograd::{IncrementalPass, check_reached_a_variable};
 use crate::backend::collective::{Engine, Pending, pack};
 use crate::backend::filled;
 use crate::optim::Accumulator;
@@ -48,7 +48,7 @@ impl Exchange {
     pub fn start(
         peers: &dyn Engine,
         gradients: &mut Accumulator,
-        mut pass: Option<StagedPass>,
+        mut pass: Option<IncrementalPass>,
         factor: f64,
         bucket_bytes: usize,
     ) -> Result<Self> {

@@ -9,7 +9,7 @@ use super::align::{check_replicable, copy_rank_0, facts_of, streams_of};
 use super::buckets::Exchange;
 use super::local_loss::LocalLoss;
 use super::world::World;
-use crate::autograd::{self, StagedPass};
+use crate::autograd::{self, IncrementalPass};
 use crate::backend::collective::Engine;
 use crate::backend::filled;
 use crate::optim::Accumulator;
@@ -158,7 +158,7 @@ impl<'w> Replica<'w> {
         factor: f64,
         gradients: &mut Accumulator,
     ) -> Result<()> {
-        let pass = loss.map(StagedPass::begin).transpose()?;
+        let pass = loss.map(IncrementalPass::begin).transpose()?;
         let exchange = Exchange::start(peers, gradients, pass, factor, self.bucket_bytes)?;
         let is_used = self.sync_usage_and_streams(peers, &exchange.had_gradient)?;
         exchange.finish(gradients, &is_used)?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
-use candle_layers::testing::{StagedPass, backward_retaining_graph, plan_buckets};
+use candle_layers::testing::{IncrementalPass, backward_retaining_graph, plan_buckets};
 use candle_layers::{Generator, LinearOptions};
 
 /// A pass through an op that has run is an error, which tells how far the first pass has come.
@@ -12,7 +12,7 @@ fn a_later_layers_gradient_is_ready_before_an_earlier_layer_has_run() -> Result<
     let (early, late) = (layer()?, layer()?);
     let hidden = early.forward(&Tensor::ones((1, 1), DType::F32, &Device::Cpu)?)?;
     let loss = late.forward(&hidden)?;
-    let mut pass = StagedPass::begin(&loss)?;
+    let mut pass = IncrementalPass::begin(&loss)?;
     assert!(pass.take(late.weight())?.is_some());
     assert!(backward_retaining_graph(&hidden).is_ok());
     assert!(pass.take(early.weight())?.is_some());

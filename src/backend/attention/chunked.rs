@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use candle_core::{D, Result, Tensor};
 
-use super::formulas::{Dropped, Hide, ScoresGradient, Weights};
+use super::formulas::{Dropped, MaskToBias, ScoresGradient, Weights};
 use super::job::{Attention, Chunk, Gradients, NAME, QUERIES_IN_A_CHUNK};
-use crate::backend::basic::{SCALED, add_into, cast, concatenate, dense, filled, numbers};
+use crate::backend::basic::{SCALED, add_into, arange, cast, concatenate, dense, filled};
 use crate::backend::kernel::Kernel;
 use crate::backend::launch::Launch;
 use crate::backend::matmul::stacked_product;
@@ -53,7 +53,7 @@ impl<'a> Chunked<'a> {
         let dtype = job.compute_dtype();
         let device = job.query.device();
         let zero = filled(0.0, (), dtype, device)?;
-        let numbers = numbers(job.queries().min(QUERIES_IN_A_CHUNK), dtype, device)?.unsqueeze(1)?;
+        let numbers = arange(job.queries().min(QUERIES_IN_A_CHUNK), dtype, device)?.unsqueeze(1)?;
         let key = dense(&job.key, dtype)?.reshape((job.key_heads(), job.keys(), job.size()))?;
         Ok(Self { job, key, numbers, zero })
     }
@@ -167,13 +167,13 @@ impl<'a> Chunked<'a> {
     }
 
     fn bias(&self, chunk: &Chunk) -> Result<Tensor> {
-        const HIDE: Kernel = Kernel::map::<Hide, _, _, _>();
+        const MASK_TO_BIAS: Kernel = Kernel::map::<MaskToBias, _, _, _>();
         let Some(mask) = &self.job.mask else { return Ok(self.zero.clone()) };
         let mask = part(mask, chunk)?;
         let dtype = self.job.compute_dtype();
         if mask.dtype().is_int() {
             let options = [u8::from(self.job.zeros_hide).into()];
-            let [bias] = Launch::new(NAME, &HIDE, &mask).options(&options).read(&mask)?.write(dtype).run()?;
+            let [bias] = Launch::new(NAME, &MASK_TO_BIAS, &mask).options(&options).read(&mask)?.write(dtype).run()?;
             return Ok(bias.into_tensor());
         }
         if mask.dtype() == dtype { Ok(mask) } else { Ok(cast(&mask, dtype)?.into_tensor()) }
@@ -184,7 +184,7 @@ impl<'a> Chunked<'a> {
         const DROPPED: Kernel = Kernel::map::<Dropped, _, _, _>();
         let Some(drops) = self.job.dropout else { return Ok(()) };
         let options = [drops.p, drops.scale()];
-        let launch = Launch::new(NAME, &DROPPED, values).options(&options).noise_key(drops.noise_key_of(chunk));
+        let launch = Launch::new(NAME, &DROPPED, values).options(&options).rng_key(drops.noise_key_of(chunk));
         let [] = launch.update(values)?.run()?;
         Ok(())
     }

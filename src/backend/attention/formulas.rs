@@ -3,9 +3,9 @@
 use crate::formula::{Map, Real, Row, RowMap, attention_weight, lowest_score, mul_or_zero, pass, share_of, weighted};
 
 /// From a boolean mask to one that is added. The option is 1 if zeros hide, and 0 if all else does.
-pub struct Hide;
+pub struct MaskToBias;
 
-impl Map<1, 1, 1> for Hide {
+impl Map<1, 1, 1> for MaskToBias {
     const INTEGER_INPUTS: &[usize] = &[0];
 
     #[inline(always)]
@@ -18,7 +18,7 @@ impl Map<1, 1, 1> for Hide {
 pub struct Weights;
 
 impl RowMap<4, 2> for Weights {
-    const NUMBERS_COLUMNS: bool = true;
+    const HAS_COLUMN_INDEX: bool = true;
 
     #[inline(always)]
     fn apply<R: Real>(row: &mut impl Row<R, 4>, band: [R; 2]) {

@@ -28,7 +28,7 @@ pub struct Attention {
     pub zeros_hide: bool,
     pub scale: f64,
     pub band: Band,
-    pub dropout: Option<Drops>,
+    pub dropout: Option<Dropout>,
 }
 
 /// The query at `i` sees the keys from `i + first` to `i + last`.
@@ -54,15 +54,15 @@ impl Band {
 
 /// Dropout of the weights.
 #[derive(Clone, Copy)]
-pub struct Drops {
+pub struct Dropout {
     pub p: f64,
-    pub noise_key: u64,
+    pub rng_key: u64,
 }
 
-impl Drops {
+impl Dropout {
     /// A weight draws from this key, and from its index in the chunk's `(..., heads, queries, keys)`.
     pub fn noise_key_of(self, chunk: &Chunk) -> u64 {
-        derive(self.noise_key, chunk.queries.start as u64)
+        derive(self.rng_key, chunk.queries.start as u64)
     }
 
     /// What the weights that stay are multiplied by.

@@ -31,7 +31,7 @@ impl Attention {
 
     /// Whether [`gradients`](Self::gradients) is faster if it is given the forward pass's results.
     pub fn reads_output(&self, wanted: Inputs<bool>) -> bool {
-        // Tiles would meet in the gradient of a mask that broadcasts.
+        // Several tiles would write one element of the gradient of a mask that broadcasts.
         self.suits_tiles() && !wanted.mask
     }
 

@@ -7,4 +7,4 @@ mod formulas;
 pub(super) mod job;
 mod method;
 
-pub use job::{Attention, Band, Drops, Gradients, Inputs, MAX_LENGTH, NAME};
+pub use job::{Attention, Band, Dropout, Gradients, Inputs, MAX_LENGTH, NAME};

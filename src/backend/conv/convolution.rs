@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::shape::{ConvShape, Direction};
-use super::{depthwise, direct, gathered};
+use super::{depthwise, direct, im2col};
 use crate::backend::basic::cast_in;
 use crate::tensor::{Backend, Fresh, Order, check_size};
 
@@ -51,7 +51,7 @@ pub fn convolve(
     let convolve = match Method::choose(shape, source) {
         Method::Depthwise => depthwise::convolve,
         Method::Direct => direct::convolve,
-        Method::Gathered => gathered::convolve,
+        Method::Gathered => im2col::convolve,
     };
     convolve(shape, direction, source, weight, bias.as_ref())
 }
@@ -65,7 +65,7 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let correlate = match Method::choose(shape, input) {
         Method::Depthwise => depthwise::correlate,
         Method::Direct => direct::correlate,
-        Method::Gathered => gathered::correlate,
+        Method::Gathered => im2col::correlate,
     };
     correlate(shape, &input.detach(), &output.detach())
 }

@@ -26,9 +26,9 @@ pub fn convolve(
     let dtype = source.dtype();
     let [_, target_dims] = shape.source_and_target_dims(direction);
     if target_dims[1] == kernel_count(shape) {
-        return window.weigh(&source, &kernels, bias, dtype);
+        return window.depthwise(&source, &kernels, bias, dtype);
     }
-    let parts = window.weigh(&source, &kernels, None, compute_dtype(dtype))?.into_tensor();
+    let parts = window.depthwise(&source, &kernels, None, compute_dtype(dtype))?.into_tensor();
     summed(&parts, target_dims, bias, dtype)
 }
 
@@ -36,7 +36,8 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let wide = compute_dtype(input.dtype());
     let kernels = kernel_count(shape);
     let window = Window { name: shape.name, axes: &axes(shape), rows: Rows::KernelTaps };
-    let of_samples = window.weigh(&repeated(input, kernels)?, &repeated(output, kernels)?, None, wide)?.into_tensor();
+    let of_samples =
+        window.depthwise(&repeated(input, kernels)?, &repeated(output, kernels)?, None, wide)?.into_tensor();
     let of_samples = Order::ChannelsLast.stored_view(&of_samples)?.reshape((shape.batch, ()))?;
     let by_tap = sum_columns(&of_samples, wide)?.with_shape((shape.kernel_taps(), kernels));
     Ok(cast(&by_tap.into_tensor().t()?, input.dtype())?.with_shape(shape.weight_dims()))

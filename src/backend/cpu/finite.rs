@@ -29,7 +29,7 @@ pub fn first_not_finite(tensors: &[Tensor]) -> Result<Option<usize>> {
 
     let first = AtomicUsize::new(usize::MAX);
     let is_large = parts.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > BYTES_IN_A_TASK;
-    threads::spread(NAME, parts.len(), is_large, &|tasks| {
+    threads::parallel_for(NAME, parts.len(), is_large, &|tasks| {
         for (index, bytes) in tasks.map(|task| parts[task]) {
             let mut found = false;
             instructions.run(Scan { bytes, dtype: tensors[index].dtype(), found: &mut found });

@@ -60,11 +60,11 @@ impl<'a, T: Copy> Pixels<'a, T> {
     pub fn fold<V: Vector<Element = T>>(self) {
         // Each arm is compiled with its fold as a constant.
         match self.job.fold {
-            Fold::Blend => self.fold_as::<V>(Fold::Blend),
-            Fold::Weigh => self.fold_as::<V>(Fold::Weigh),
+            Fold::WeightedSum => self.fold_as::<V>(Fold::WeightedSum),
+            Fold::Depthwise => self.fold_as::<V>(Fold::Depthwise),
             Fold::Max => self.fold_as::<V>(Fold::Max),
-            Fold::MaxAndChoice => self.fold_as::<V>(Fold::MaxAndChoice),
-            Fold::Route => self.fold_as::<V>(Fold::Route),
+            Fold::MaxWithIndex => self.fold_as::<V>(Fold::MaxWithIndex),
+            Fold::MaxBackward => self.fold_as::<V>(Fold::MaxBackward),
         }
     }
 
@@ -120,9 +120,9 @@ impl<'a, T: Copy> Pixels<'a, T> {
         unsafe {
             let mut choice = V::from(-1.0);
             let mut total = match fold {
-                Fold::Max | Fold::MaxAndChoice => V::from(f64::NEG_INFINITY),
-                Fold::Weigh => V::load_first(bias.add(channel), count),
-                Fold::Blend | Fold::Route => V::from(0.0),
+                Fold::Max | Fold::MaxWithIndex => V::from(f64::NEG_INFINITY),
+                Fold::Depthwise => V::load_first(bias.add(channel), count),
+                Fold::WeightedSum | Fold::MaxBackward => V::from(0.0),
             };
             for outer in self.outer_taps.iter() {
                 let mut tap = inner_taps.start;
@@ -135,17 +135,17 @@ impl<'a, T: Copy> Pixels<'a, T> {
                         let number = outer.number + inner_number as usize;
                         let value = V::load_first(source.add(at), count);
                         match fold {
-                            Fold::Blend => sum = value.mul_add(V::splat(weights.add(tap).read()), sum),
-                            Fold::Weigh => {
+                            Fold::WeightedSum => sum = value.mul_add(V::splat(weights.add(tap).read()), sum),
+                            Fold::Depthwise => {
                                 let factors = partner.add((first_partner + number) * channels + channel);
                                 sum = value.mul_add(V::load_first(factors, count), sum);
                             }
-                            Fold::Route => {
+                            Fold::MaxBackward => {
                                 let was_chosen = V::load_first(partner.add(at), count).equals(f64::from(number as u32));
                                 sum = sum + V::select(was_chosen, value, 0.0);
                             }
                             Fold::Max => total = V::select(value.greater(total) | value.is_nan(), value, total),
-                            Fold::MaxAndChoice => {
+                            Fold::MaxWithIndex => {
                                 let is_chosen = value.greater(total) | value.is_nan() | choice.less(0.0);
                                 total = V::select(is_chosen, value, total);
                                 choice = V::select(is_chosen, f64::from(number as u32), choice);
@@ -154,16 +154,16 @@ impl<'a, T: Copy> Pixels<'a, T> {
                         tap += 1;
                     }
                     match fold {
-                        Fold::Blend => {
+                        Fold::WeightedSum => {
                             total = sum.mul_add(V::splat(outer.weights[0]) * V::splat(outer.weights[1]), total)
                         }
-                        Fold::Weigh | Fold::Route => total = total + sum,
-                        Fold::Max | Fold::MaxAndChoice => {}
+                        Fold::Depthwise | Fold::MaxBackward => total = total + sum,
+                        Fold::Max | Fold::MaxWithIndex => {}
                     }
                 }
             }
             total.store_first(outputs[0].add(pixel * channels + channel), count);
-            if fold == Fold::MaxAndChoice {
+            if fold == Fold::MaxWithIndex {
                 choice.store_first(outputs[1].add(pixel * channels + channel), count);
             }
         }

@@ -8,12 +8,12 @@ use crate::formula::Row;
 /// `count` rows, from `first` on. Made only by a loop, from a span whose caller vouches for it.
 pub struct LaneRows<'a, V, const I: usize> {
     pub operands: &'a [*mut f32],
-    /// For each, from one column to the next.
+    /// For each operand, from one column to the next.
     pub strides: &'a [usize],
     pub columns: usize,
     pub first: usize,
     pub count: usize,
-    /// Those that are operands. The outputs follow them.
+    /// The number of inputs that are operands. The outputs follow them.
     pub inputs: usize,
     /// The operand that the first input is read from: the first output, once `sum_and_keep` has put terms there.
     pub first_input: usize,

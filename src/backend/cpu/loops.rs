@@ -46,7 +46,7 @@ pub struct Loops {
     pub tabulated: Option<Tabulated>,
     /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next. It
     /// needs SIMD.
-    pub across: Option<Loop<f32>>,
+    pub short_rows: Option<Loop<f32>>,
 }
 
 impl Loops {
@@ -56,7 +56,7 @@ impl Loops {
             in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, _>(Plain),
             halves: None,
             tabulated: None,
-            across: None,
+            short_rows: None,
         }
     }
 
@@ -74,12 +74,12 @@ impl Loops {
             in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
             halves: None,
             tabulated: None,
-            across: None,
+            short_rows: None,
         }
     }
 
-    pub const fn with_across<M: RowMap<I, P>, const I: usize, const P: usize>(mut self) -> Self {
-        self.across = Some(|span| span.instructions.run_simd(AcrossLoop::<M, I, P>(span, PhantomData)));
+    pub const fn with_short_rows<M: RowMap<I, P>, const I: usize, const P: usize>(mut self) -> Self {
+        self.short_rows = Some(|span| span.instructions.run_simd(ShortRowsLoop::<M, I, P>(span, PhantomData)));
         self
     }
 }
@@ -162,7 +162,7 @@ impl<M: RowMap<I, P>, T: Copy, const I: usize, const P: usize> RowLoop<'_, M, T,
             let mut next = span.operands;
             for i in 0..MAX_OPERANDS {
                 // The columns' numbers take an input's place, and have no operand.
-                let operand = if M::NUMBERS_COLUMNS && i >= I { i - 1 } else { i };
+                let operand = if M::HAS_COLUMN_INDEX && i >= I { i - 1 } else { i };
                 operands[i] = span.operands[operand].wrapping_add(row * span.row_strides[operand]);
                 next[i] = operands[i].wrapping_add(span.row_strides[operand]);
             }
@@ -173,7 +173,7 @@ impl<M: RowMap<I, P>, T: Copy, const I: usize, const P: usize> RowLoop<'_, M, T,
             }
             let columns = span.columns;
             M::apply(
-                &mut CpuRow::<V, I> { operands, next, results, columns, numbers_columns: M::NUMBERS_COLUMNS },
+                &mut CpuRow::<V, I> { operands, next, results, columns, has_column_index: M::HAS_COLUMN_INDEX },
                 options,
             );
         }
@@ -188,9 +188,9 @@ impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for RowLoop<'_,
 }
 
 /// Made only from the span of a [`Loop`], whose caller vouches for it.
-struct AcrossLoop<'a, M, const I: usize, const P: usize>(&'a Span<f32>, PhantomData<M>);
+struct ShortRowsLoop<'a, M, const I: usize, const P: usize>(&'a Span<f32>, PhantomData<M>);
 
-impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for AcrossLoop<'_, M, I, P> {
+impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for ShortRowsLoop<'_, M, I, P> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
         let span = *self.0;
@@ -202,7 +202,7 @@ impl<M: RowMap<I, P>, const I: usize, const P: usize> Vectorised for AcrossLoop<
                 columns: span.columns,
                 first,
                 count: V::LANES.min(span.rows - first),
-                inputs: I - usize::from(M::NUMBERS_COLUMNS),
+                inputs: I - usize::from(M::HAS_COLUMN_INDEX),
                 first_input: 0,
                 vector: PhantomData,
             };

@@ -42,7 +42,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>, instructions
     let edge = |tile: usize| if tile == tiles_per_band { columns } else { (tile * width).saturating_sub(shift) };
 
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
-    threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
+    threads::parallel_for(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
         let span = body.span(&job.options, geometry.operands.len(), instructions);
         let mut worker = Worker { job, buffers, body: body.run, span, scratch: Scratch::new(), staged: Vec::new() };
         for task in tasks {
@@ -162,7 +162,7 @@ impl<T: Compute> Worker<'_, T> {
         for run in 0..runs {
             let first = ((row + run) * row_length + column) as u64;
             self.span.instructions.run(Draws {
-                key: self.job.noise_key,
+                key: self.job.rng_key,
                 first,
                 length,
                 to: block.wrapping_add(run * length),

@@ -3,7 +3,7 @@
 //! [`run`] takes a formula's launch to a driver. That cuts it into tiles, spreads those over `threads`, and calls the
 //! formula's loop on each:
 //!
-//! - `map` drives elementwise formulas, `rows` those over rows, and `across` those over many short rows. `small`
+//! - `map` drives elementwise formulas, `rows` those over rows, and `short_rows` those over many short rows. `small`
 //!   is a short way into `map`.
 //! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and `lane_rows`
 //!   are its two ways through a row formula, and `table` its lookup for half types.
@@ -13,7 +13,6 @@
 //! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and attention
 //! share `microkernel`.
 
-mod across;
 mod attention;
 mod body;
 mod conv;
@@ -33,6 +32,7 @@ mod passes;
 mod pick;
 mod registers;
 mod rows;
+mod short_rows;
 mod simd;
 mod small;
 mod stage;
@@ -57,18 +57,18 @@ pub use pick::{Picker, Spacing};
 pub use simd::InstructionSet;
 pub use small::map_small;
 pub use table::{FormulaLength, Tabulated};
-pub use threads::side_by_side;
+pub use threads::parallel_launches;
 pub use window::run_window;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
     let buffers = memory::Buffers::new(job, read, written)?;
     let instructions = simd::InstructionSet::current()?;
-    let has_short_rows = || instructions.is_simd() && job.geometry.columns() <= across::LONGEST_ROW;
+    let has_short_rows = || instructions.is_simd() && job.geometry.columns() <= short_rows::LONGEST_ROW;
     match (job.by_rows, job.computes_in_f64()) {
         (false, false) => map::run_in_f32(job, &buffers, loops, instructions),
         (false, true) => map::run(job, &buffers, body::Body::plain(loops.in_f64), instructions),
-        (true, false) => match loops.across.filter(|_| has_short_rows()) {
-            Some(body) => across::run(job, &buffers, body),
+        (true, false) => match loops.short_rows.filter(|_| has_short_rows()) {
+            Some(body) => short_rows::run(job, &buffers, body),
             None => rows::run(job, &buffers, loops.in_f32),
         },
         (true, true) => rows::run(job, &buffers, loops.in_f64),

@@ -17,7 +17,7 @@ pub struct CpuRow<V: Vector, const I: usize> {
     pub results: [*mut V::Element; MAX_ROW_RESULTS],
     pub columns: usize,
     /// Whether the last input is the column's number.
-    pub numbers_columns: bool,
+    pub has_column_index: bool,
 }
 
 /// A vector's worth of a row: `count` elements from `start` on.
@@ -45,7 +45,7 @@ impl<V: Vector, const I: usize> CpuRow<V, I> {
         let mut inputs = [V::from(0.0); I];
         for i in 0..I {
             inputs[i] =
-                if self.numbers_columns && i == I - 1 { V::numbers_from(lanes.start) } else { self.load(i, lanes) };
+                if self.has_column_index && i == I - 1 { V::numbers_from(lanes.start) } else { self.load(i, lanes) };
         }
         inputs
     }

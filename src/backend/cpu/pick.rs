@@ -11,11 +11,11 @@ use crate::tensor::lock;
 
 const ROWS_IN_A_TASK: usize = 4096;
 
-/// How rows lie in storage: in blocks, each of which has a run of them side by side.
+/// The tensor seen as `(blocks, choices, inner)`, where a row runs along the middle dimension.
 #[derive(Clone, Copy)]
 pub struct Spacing {
     pub choices: usize,
-    pub run: usize,
+    pub inner: usize,
     /// The elements from one block to the next.
     pub block: usize,
 }
@@ -54,7 +54,7 @@ impl Picker {
     fn pick_as<T: WithDType + Pod>(&self, x: &Tensor) -> Result<Tensor> {
         let mut picked = vec![T::zero(); self.indices.elem_count()];
         with_bytes(x, |stored| {
-            self.share_out(&mut picked, self.spacing.run, |first_block, indices, picked| {
+            self.share_out(&mut picked, self.spacing.inner, |first_block, indices, picked| {
                 let stored = &cast_slice::<_, T>(stored)[first_block * self.spacing.block..];
                 self.each_chosen(indices, |row, offset| picked[row] = stored[offset]);
             })
@@ -66,7 +66,7 @@ impl Picker {
         with_bytes(values, |values| {
             with_bytes_mut(target, |room| {
                 self.share_out(cast_slice_mut::<_, T>(room), self.spacing.block, |first_block, indices, room| {
-                    let values = &cast_slice::<_, T>(values)[first_block * self.spacing.run..];
+                    let values = &cast_slice::<_, T>(values)[first_block * self.spacing.inner..];
                     self.each_chosen(indices, |row, offset| room[offset] = values[row]);
                 })
             })
@@ -80,12 +80,12 @@ impl Picker {
         elements_per_block: usize,
         work: impl Fn(usize, &[i64], &mut [T]) + Sync,
     ) -> Result<()> {
-        let blocks_in_a_task = ROWS_IN_A_TASK.div_ceil(self.spacing.run);
+        let blocks_in_a_task = ROWS_IN_A_TASK.div_ceil(self.spacing.inner);
         with_bytes(&self.indices, |indices| {
-            let indices = cast_slice(indices).chunks(blocks_in_a_task * self.spacing.run);
+            let indices = cast_slice(indices).chunks(blocks_in_a_task * self.spacing.inner);
             let outputs = output.chunks_mut(blocks_in_a_task * elements_per_block).map(Mutex::new);
             let parts = Vec::from_iter(indices.zip(outputs));
-            threads::spread("pick", parts.len(), true, &|tasks| {
+            threads::parallel_for("pick", parts.len(), true, &|tasks| {
                 for task in tasks {
                     let (indices, output) = &parts[task];
                     work(task * blocks_in_a_task, indices, &mut lock(output));
@@ -96,17 +96,17 @@ impl Picker {
 
     /// Calls `visit` with the number of each row that has a chosen element, and where that lies.
     fn each_chosen(&self, indices: &[i64], mut visit: impl FnMut(usize, usize)) {
-        let Spacing { choices, run, block } = self.spacing;
+        let Spacing { choices, inner, block } = self.spacing;
         let mut start = 0;
-        let mut in_run = 0;
+        let mut in_block = 0;
         for (row, &index) in indices.iter().enumerate() {
             if index != self.ignored && (0..choices as i64).contains(&index) {
-                visit(row, start + index as usize * run + in_run);
+                visit(row, start + index as usize * inner + in_block);
             }
-            in_run += 1;
-            if in_run == run {
+            in_block += 1;
+            if in_block == inner {
                 start += block;
-                in_run = 0;
+                in_block = 0;
             }
         }
     }

@@ -31,7 +31,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
     let groups = if has_sums { job.groups } else { RowGroups { rows_per_group: height, rows_per_run: rows } };
 
-    threads::spread(job.name, groups.count(rows), rows * columns >= PARALLEL_FROM, &|tasks| {
+    threads::parallel_for(job.name, groups.count(rows), rows * columns >= PARALLEL_FROM, &|tasks| {
         let mut scratch = Scratch::new();
         for group in tasks {
             let Range { start: mut row, end } = groups.rows_of(group);

@@ -53,7 +53,7 @@ impl InstructionSet {
         CHOSEN.as_ref().copied().map_err(|cause| candle_core::Error::Msg(cause.clone()))
     }
 
-    /// Those of the vector that [`run`](Self::run) gives its code.
+    /// The f32 lanes in a vector, which is two registers.
     pub fn lanes(self) -> usize {
         struct Lanes<'a>(&'a mut usize);
 
@@ -115,10 +115,7 @@ impl InstructionSet {
     /// Runs `test` with this set for the launches that this thread makes.
     #[cfg(feature = "testing")]
     pub fn force<T>(self, test: impl FnOnce() -> T) -> T {
-        FORCED.set(Some(self));
-        let result = test();
-        FORCED.set(None);
-        result
+        crate::tensor::with_value(&FORCED, Some(self), test).0
     }
 }
 

@@ -25,7 +25,7 @@ pub type Tasks<'a> = &'a mut dyn Iterator<Item = usize>;
 /// pool can't be re-entered.
 ///
 /// A panic becomes an error, because one that crossed the pool would poison it for the whole process.
-pub fn spread(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + Sync)) -> Result<()> {
+pub fn parallel_for(name: &str, tasks: usize, parallel: bool, work: &(dyn Fn(Tasks) + Sync)) -> Result<()> {
     let failure = OnceLock::new();
     let guarded = |tasks: Tasks| {
         if let Err(error) = catching(name, || work(tasks)) {
@@ -53,7 +53,7 @@ pub fn catching(name: &str, work: impl FnOnce()) -> Result<()> {
 ///
 /// The threads are new ones. A launch locks its tensors and then the pool, so tasks that locked theirs within the pool
 /// could deadlock with another thread that reads the same.
-pub fn side_by_side(tasks: usize, threads: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+pub fn parallel_launches(tasks: usize, threads: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
     let threads = threads.min(count());
     if threads < 2 {
         return (0..tasks).try_for_each(work);

@@ -74,7 +74,7 @@ fn run<T: Compute>(
     let operands = Operands { starts, taps, weights, source, partner, bias, outputs };
     let terms_in_a_pixel = job.channels.saturating_mul(job.most_taps.max(1));
     let per_task = (TERMS_IN_A_TASK / terms_in_a_pixel).max(1);
-    threads::spread(job.name, job.pixels().div_ceil(per_task), true, &|tasks| {
+    threads::parallel_for(job.name, job.pixels().div_ceil(per_task), true, &|tasks| {
         let mut outer_taps = Vec::new();
         for task in tasks {
             let range = task * per_task..job.pixels().min((task + 1) * per_task);

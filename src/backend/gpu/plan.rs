@@ -202,7 +202,7 @@ fn arguments(job: &Job) -> Arguments {
     let rank = geometry.dims.len() - 1;
     let mut arguments = Arguments {
         options: job.options,
-        key: noise::words(job.noise_key),
+        key: noise::words(job.rng_key),
         rows: geometry.rows() as u32,
         columns: geometry.columns() as u32,
         rows_per_group: job.groups.rows_per_group as u32,

@@ -314,7 +314,7 @@ impl Printer<'_> {
         needed
     }
 
-    /// One statement for each operation, so that no compiler fuses two. It hoists those that don't vary.
+    /// One statement for each operation, so that no compiler fuses two. The compiler hoists loop invariants.
     fn define(&mut self, values: &BTreeSet<Id>, width: usize) {
         for &id in values {
             match &self.trace.values[id] {

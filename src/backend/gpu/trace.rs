@@ -103,7 +103,7 @@ fn map<M: Map<I, O, P>, const IS_F64: bool, const I: usize, const O: usize, cons
 
 fn rows<M: RowMap<I, P>, const IS_F64: bool, const I: usize, const P: usize>() {
     let mut inputs = inputs::<IS_F64, I>();
-    if M::NUMBERS_COLUMNS {
+    if M::HAS_COLUMN_INDEX {
         inputs[I - 1] = Traced::of("(real)(column + lane)", &[]);
     }
     M::apply(&mut inputs, options());
@@ -131,7 +131,7 @@ impl<const IS_F64: bool, const I: usize> Row<Traced<IS_F64>, I> for [Traced<IS_F
         reduce(Reduction::Sum, terms(*self))
     }
 
-    /// A GPU computes the terms again sooner than it stores them.
+    /// On a GPU, computing the terms again is cheaper than storing them.
     fn sum_and_keep(&mut self, term: impl Fn(Self) -> Traced<IS_F64>) -> Traced<IS_F64> {
         self[0] = term(*self);
         reduce(Reduction::Sum, [self[0]])[0]

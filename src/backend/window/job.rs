@@ -5,19 +5,20 @@ use candle_core::DType;
 /// A sum along the last axis starts afresh after this many terms, which keeps the rounding error of a long one small.
 pub const TERMS_IN_A_BLOCK: usize = 256;
 
-/// What an output pixel makes of its taps, channel by channel.
+/// How an output pixel combines its taps, channel by channel. A *tap* is one input pixel that it reads, the *source* is the
+/// first operand, and the *partner* is the second: a weight, or a max pool's indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fold {
     /// The sum of the sources times the table's weights.
-    Blend,
+    WeightedSum,
     /// A bias, plus the sum of the sources times their partners.
-    Weigh,
+    Depthwise,
     /// The largest source: the first at a tie, and the last NaN if there is one.
     Max,
     /// That, and its tap's number as a second output.
-    MaxAndChoice,
+    MaxWithIndex,
     /// The sum of those sources whose choice, which lies at the same place in the partner, is the tap's number.
-    Route,
+    MaxBackward,
 }
 
 /// Contiguous elements that the kernel reads.

@@ -27,17 +27,17 @@ pub struct Window<'a> {
 
 impl Window<'_> {
     pub fn blend(self, source: &Tensor) -> Result<Fresh> {
-        let [sums] = self.run(Fold::Blend, &[source], [source.dtype()])?;
+        let [sums] = self.run(Fold::WeightedSum, &[source], [source.dtype()])?;
         Ok(sums)
     }
 
     /// `partner` has one sample for all, or one for each. `bias` has a value for each channel.
-    pub fn weigh(self, source: &Tensor, partner: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
+    pub fn depthwise(self, source: &Tensor, partner: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
         let bias = match bias {
             Some(bias) => bias.detach(),
             None => filled(0.0, source.dim(1)?, source.dtype(), source.device())?,
         };
-        let [sums] = self.run(Fold::Weigh, &[source, partner, &bias.unsqueeze(0)?], [dtype])?;
+        let [sums] = self.run(Fold::Depthwise, &[source, partner, &bias.unsqueeze(0)?], [dtype])?;
         Ok(sums)
     }
 
@@ -46,15 +46,15 @@ impl Window<'_> {
         Ok(largest)
     }
 
-    pub fn max_and_choices(self, source: &Tensor) -> Result<[Fresh; 2]> {
+    pub fn max_with_indices(self, source: &Tensor) -> Result<[Fresh; 2]> {
         if saturating_product(self.axes.iter().map(Axis::kernel)) > MAX_CHOICES {
             bail!("{}: the kernel has more than the limit of {MAX_CHOICES} elements", self.name)
         }
-        self.run(Fold::MaxAndChoice, &[source], [source.dtype(), compute_dtype(source.dtype())])
+        self.run(Fold::MaxWithIndex, &[source], [source.dtype(), compute_dtype(source.dtype())])
     }
 
-    pub fn route(self, source: &Tensor, choices: &Tensor) -> Result<Fresh> {
-        let [sums] = self.run(Fold::Route, &[source, choices], [source.dtype()])?;
+    pub fn max_backward(self, source: &Tensor, choices: &Tensor) -> Result<Fresh> {
+        let [sums] = self.run(Fold::MaxBackward, &[source, choices], [source.dtype()])?;
         Ok(sums)
     }
 
@@ -123,11 +123,11 @@ impl Window<'_> {
         let has_shape =
             |tensor: &Tensor, batch, role| tensor.dims() == [&[batch, channels], &self.sizes(role)[..]].concat();
         let others_fit = match (fold, &operands[1..]) {
-            (Fold::Weigh, [partner, bias]) => {
+            (Fold::Depthwise, [partner, bias]) => {
                 [1, batch].into_iter().any(|samples| has_shape(partner, samples, Role::Partner))
                     && bias.dims() == [1, channels]
             }
-            (Fold::Route, [choices]) => choices.shape() == source.shape(),
+            (Fold::MaxBackward, [choices]) => choices.shape() == source.shape(),
             (_, others) => others.is_empty(),
         };
         let agrees = |other: &&Tensor| {

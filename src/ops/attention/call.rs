@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Shape, Tensor};
 
 use super::fitting::{fit, input_gradient};
 use crate::autograd::{Gradient, Op, Terms};
-use crate::backend::attention::{Attention, Band, Drops, Gradients, Inputs, MAX_LENGTH, NAME};
+use crate::backend::attention::{Attention, Band, Dropout, Gradients, Inputs, MAX_LENGTH, NAME};
 use crate::backend::{cast, filled, mul, sum_to_shape};
 use crate::ops::views::{permute, reshape};
 
@@ -47,8 +47,8 @@ impl AttentionCall {
         self.job.zeros_hide = false;
     }
 
-    pub fn set_dropout(&mut self, p: f64, noise_key: u64) {
-        self.job.dropout = Some(Drops { p, noise_key });
+    pub fn set_dropout(&mut self, p: f64, rng_key: u64) {
+        self.job.dropout = Some(Dropout { p, rng_key });
     }
 
     /// `(..., heads, queries, value_size)`

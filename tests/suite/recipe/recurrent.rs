@@ -112,6 +112,9 @@ fn faults_are_named() -> Result<()> {
 
     let layers = json!([{"type": "gru", "input_size": 2, "hidden_size": 3, "bidirectional": true}, {"type": "linear", "in_features": 3, "out_features": 1}]);
     let config: ModelConfig = parse(json!({"layers": layers}));
-    assert_refused(config.build(DType::F32, CPU, &mut Generator::new(0)), &["layers[1]: linear", "in_features is 3, not 6"]);
+    assert_refused(
+        config.build(DType::F32, CPU, &mut Generator::new(0)),
+        &["layers[1]: linear", "in_features is 3, not 6"],
+    );
     Ok(())
 }

@@ -60,7 +60,7 @@ impl Pass<'_> {
     fn run(&self) -> Result<()> {
         let schedule = Schedule::new(self.operands.job);
         (0..schedule.rounds()).try_for_each(|round| {
-            threads::spread(NAME, schedule.tasks_in_a_round(), self.operands.is_parallel(), &|tasks| {
+            threads::parallel_for(NAME, schedule.tasks_in_a_round(), self.operands.is_parallel(), &|tasks| {
                 let mut worker = Worker::new(self);
                 // SAFETY: the tasks of a round share no query and no key.
                 tasks.for_each(|index| unsafe { worker.run(schedule.task(round, index)) });

@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Layout, Result};
 
 use super::block::Block;
 use super::masking::{Masking, Place};
-use super::passes::{Running, Weigh};
+use super::passes::{Depthwise, Running};
 use super::tiling::{Operands, strips, tiles, within};
 use crate::backend::attention::job::{Attention, Chunk, NAME};
 use crate::backend::cpu::matrices::Matrices;
@@ -18,8 +18,8 @@ use crate::tensor::{Fresh, Unwritten};
 
 /// The output, and statistics of shape `(heads, 2, queries)`. The job must have scores.
 ///
-/// Those are each query's largest score, and what turns its weights into shares. One logarithm for both would lose the
-/// second beside a mask of `f32::MIN`.
+/// Those are each query's largest score, and its softmax's normaliser. A single log-sum-exp would lose the
+/// normaliser beside a mask of `f32::MIN`.
 pub fn attend(job: &Attention) -> Result<[Fresh; 2]> {
     let nesting = job.output_nesting();
     let statistics_layout = Layout::contiguous((job.heads(), 2, job.queries()));
@@ -30,7 +30,7 @@ pub fn attend(job: &Attention) -> Result<[Fresh; 2]> {
         let mut statistics_storage = statistics.storage_mut();
         let output = Matrices::writing(NAME, &nesting.layout(&job.output_dims()), DType::F32, &mut output_storage)?;
         let statistics = Matrices::writing(NAME, &statistics_layout, DType::F32, &mut statistics_storage)?;
-        threads::spread(NAME, job.heads() * job.chunk_count(), operands.is_parallel(), &|tasks| {
+        threads::parallel_for(NAME, job.heads() * job.chunk_count(), operands.is_parallel(), &|tasks| {
             let mut worker = Worker::new(operands);
             for task in tasks {
                 let head = task / job.chunk_count();
@@ -96,7 +96,7 @@ impl<'a> Worker<'a> {
                 let scores = self.scores.resize(keys.len(), queries.len());
                 self.key.with_rows(keys.clone()).multiply(scaled_query, Start::Zero, scores, instructions);
                 self.masking.mask(&place, &mut self.scores);
-                instructions.run(Weigh { scores: &mut self.scores, running });
+                instructions.run(Depthwise { scores: &mut self.scores, running });
                 self.masking.drop_some(&mut self.scores);
                 let earlier = Start::OutputTimes(&running.correction);
                 let values = self.value.with_rows(keys).transposed();

@@ -2,7 +2,7 @@
 
 use super::block::Block;
 use super::tiling::QUERIES_IN_A_STRIP;
-use crate::backend::attention::job::Drops;
+use crate::backend::attention::job::Dropout;
 use crate::backend::cpu::vector::{F32Vector, Vectorised};
 use crate::formula::{attention_weight, weighted};
 
@@ -38,7 +38,7 @@ impl Vectorised for AddBias<'_> {
 pub struct DropSome<'a> {
     pub values: &'a mut [f32],
     pub draws: &'a [f32],
-    pub drops: Drops,
+    pub drops: Dropout,
 }
 
 impl Vectorised for DropSome<'_> {
@@ -70,12 +70,12 @@ impl Running {
 }
 
 /// Turns one more tile's scores into weights.
-pub struct Weigh<'a> {
+pub struct Depthwise<'a> {
     pub scores: &'a mut Block,
     pub running: &'a mut Running,
 }
 
-impl Vectorised for Weigh<'_> {
+impl Vectorised for Depthwise<'_> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
         let Running { max, total, correction } = self.running;

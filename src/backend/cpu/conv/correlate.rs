@@ -5,9 +5,9 @@ use std::slice;
 
 use candle_core::{Result, Tensor};
 
+use super::buffers::{self, Shared};
 use super::filters::{Filters, Strip};
 use super::pass::{PARALLEL_FROM, PIXELS_IN_A_BLOCK};
-use super::room::{self, Shared};
 use super::source::Source;
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::conv::sweep::{Phase, pixel_strides, share, unravel};
@@ -30,8 +30,8 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let output_dims = shape.output_dims();
     let input_storage = input.storage_and_layout().0;
     let output_storage = output.storage_and_layout().0;
-    let input = room::values(input, &input_storage, &input_dims)?;
-    let output = room::values(output, &output_storage, &output_dims)?;
+    let input = buffers::values(input, &input_storage, &input_dims)?;
+    let output = buffers::values(output, &output_storage, &output_dims)?;
     let phase = Phase::all(shape, Direction::ToOutput)?.next().expect("toward the output there is one");
     let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, shape.in_channels / shape.groups)?;
     let filters = Filters::new(shape, Direction::ToOutput, &phase, instructions);
@@ -43,10 +43,10 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let tiles = filters.rows().div_ceil(ROWS_IN_A_TILE);
     let bands = (2 * threads::count()).div_ceil(segments * strip_count).min(tiles);
     let is_parallel = phase.pixels().saturating_mul(segment_length) >= PARALLEL_FROM;
-    let (_owner, sums) = room::scratch(segments * segment_length)?;
+    let (_owner, sums) = buffers::scratch(segments * segment_length)?;
     let sum_rows = Vec::from_iter((0..filters.rows()).map(|row| row * filters.width));
 
-    threads::spread(shape.name, segments * strip_count * bands, is_parallel, &|tasks| {
+    threads::parallel_for(shape.name, segments * strip_count * bands, is_parallel, &|tasks| {
         let mut source = Source::new(input, &input_dims, &phase, filters.sources);
         let mut scratch = Scratch::new();
         for task in tasks {
@@ -108,9 +108,9 @@ unsafe fn unpack(
     segments: usize,
     is_parallel: bool,
 ) -> Result<Fresh> {
-    let (gradient, start) = room::output(shape.weight_dims())?;
+    let (gradient, start) = buffers::output(shape.weight_dims())?;
     let segment_length = filters.strip_count() * filters.strip_length();
-    threads::spread(shape.name, filters.strip_count(), is_parallel, &|strips| {
+    threads::parallel_for(shape.name, filters.strip_count(), is_parallel, &|strips| {
         for index in strips {
             let in_segment = |segment: usize| sums.at(segment * segment_length + index * filters.strip_length());
             // SAFETY: passed on to the caller. A strip belongs to one task, and an element of the weight to one strip.

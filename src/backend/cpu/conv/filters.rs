@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::room::FLOATS_IN_A_LINE;
+use super::buffers::FLOATS_IN_A_LINE;
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::conv::sweep::{Phase, unravel};
 use crate::backend::cpu::simd::InstructionSet;

@@ -1,10 +1,10 @@
 //! Convolutions in f32 with no matrix of patches: a block of pixels is padded once, stays in the cache, and is read
 //! through tables of offsets.
 
+mod buffers;
 mod correlate;
 mod filters;
 mod pass;
-mod room;
 mod source;
 
 pub use correlate::correlate;

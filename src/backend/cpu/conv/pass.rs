@@ -2,8 +2,8 @@
 
 use candle_core::{Result, Tensor};
 
+use super::buffers::{self, Shared};
 use super::filters::{Filters, Strip};
-use super::room::{self, Shared};
 use super::source::{Source, list_pixels};
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::conv::sweep::{Phase, pixel_strides, share};
@@ -32,11 +32,11 @@ pub fn convolve(
     let [source_dims, target_dims] = shape.source_and_target_dims(direction);
     let source_storage = source.storage_and_layout().0;
     let weight_storage = weight.storage_and_layout().0;
-    let source = room::values(source, &source_storage, &source_dims)?;
-    let weight = room::values(weight, &weight_storage, &shape.weight_dims())?;
+    let source = buffers::values(source, &source_storage, &source_dims)?;
+    let weight = buffers::values(weight, &weight_storage, &shape.weight_dims())?;
     let bias = bias.map_or_else(|| vec![0.0; target_dims[1]], Vec::from);
     let target_strides = pixel_strides(&target_dims);
-    let (target, target_start) = room::output(Order::ChannelsLast.stored(target_dims))?;
+    let (target, target_start) = buffers::output(Order::ChannelsLast.stored(target_dims))?;
 
     for phase in Phase::all(shape, direction)? {
         let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, source_dims[1] / shape.groups)?;
@@ -48,7 +48,7 @@ pub fn convolve(
         let parts = (TASKS_FOR_A_THREAD * threads::count()).div_ceil(phase.block_count()).min(strip_count);
         let steps = filters.rows().div_ceil(TERMS_IN_A_STEP).max(1);
 
-        threads::spread(shape.name, phase.block_count() * parts, is_parallel, &|tasks| {
+        threads::parallel_for(shape.name, phase.block_count() * parts, is_parallel, &|tasks| {
             let mut source = Source::new(source, &source_dims, &phase, filters.sources);
             let mut output_rows = Vec::new();
             for task in tasks {
@@ -82,8 +82,8 @@ pub fn convolve(
 
 /// The strips, one after another, with zeros in the columns that they don't use.
 fn pack(name: &str, filters: &Filters, weight: &[f32], is_parallel: bool) -> Result<(Vec<f32>, Shared)> {
-    let (owner, packed) = room::scratch(filters.strip_count() * filters.strip_length())?;
-    threads::spread(name, filters.strip_count(), is_parallel, &|strips| {
+    let (owner, packed) = buffers::scratch(filters.strip_count() * filters.strip_length())?;
+    threads::parallel_for(name, filters.strip_count(), is_parallel, &|strips| {
         for index in strips {
             let strip = packed.at(index * filters.strip_length());
             // SAFETY: each strip belongs to one task, and the places are within it.

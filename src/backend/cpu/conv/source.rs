@@ -1,6 +1,6 @@
 //! What a block reads, as offsets from one address.
 
-use super::room::FLOATS_IN_A_LINE;
+use super::buffers::FLOATS_IN_A_LINE;
 use crate::backend::conv::sweep::{Block, Phase, Reach, pixel_strides, unravel};
 use crate::backend::cpu::stage::Scratch;
 

@@ -109,7 +109,7 @@ unsafe fn run_in_parts<T: Compute + WithDType>(whole: Product<T>) -> Result<()> 
         ..whole
     }));
 
-    threads::spread("matmul", split.tasks(), split.is_parallel, &|tasks| {
+    threads::parallel_for("matmul", split.tasks(), split.is_parallel, &|tasks| {
         let parts = tasks.map(|task| split.part(task));
         let products = parts.map(|part| segments[part.segment].part(part.rows, part.columns, part.depths));
         // SAFETY: each part of each segment's output belongs to one task.

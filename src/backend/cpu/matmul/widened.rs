@@ -45,7 +45,7 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
     let width = columns.div_ceil(fewest_strips).next_multiple_of(FEWEST_COLUMNS).min(side);
     let strips = columns.div_ceil(width);
     let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
-    threads::spread(NAME, bands * strips, is_parallel, &|tasks| {
+    threads::parallel_for(NAME, bands * strips, is_parallel, &|tasks| {
         let mut worker = new_worker();
         for task in tasks {
             let top = task % bands * height;

@@ -13,13 +13,13 @@ use super::pass::Pass;
 use super::scope::creates_graph;
 
 /// It frees the graph as [`backward`](super::backward()) does. Its gradients may have any layout, and share storage.
-pub struct StagedPass {
+pub struct IncrementalPass {
     pass: Pass,
     /// For each variable the first op that read it, which is the last to add to its gradient.
     first_readers: HashMap<TensorId, Serial>,
 }
 
-impl StagedPass {
+impl IncrementalPass {
     /// If one of candle's ops is in the graph, candle drives the pass and can't be stopped, so all of it runs now.
     pub fn begin(loss: &Tensor) -> Result<Self> {
         let edge = edge_of(loss);

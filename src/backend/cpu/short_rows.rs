@@ -12,7 +12,7 @@ use super::stage::{Scratch, Tile};
 use super::threads;
 use crate::backend::job::Job;
 
-/// The sums have another order here, so the choice depends on the length alone.
+/// Rows up to this long take this path. It sums in another order, so the choice must not depend on the number of rows.
 pub const LONGEST_ROW: usize = 32;
 const ROWS_IN_A_BAND: usize = 256;
 const PARALLEL_FROM: usize = 16384;
@@ -26,7 +26,7 @@ pub fn run(job: &Job, buffers: &Buffers, body: Loop<f32>) -> Result<()> {
     let instructions = InstructionSet::current()?;
 
     let tasks = geometry.rows() / plane * bands_per_plane;
-    threads::spread(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
+    threads::parallel_for(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
         let mut scratch = Scratch::new();
         for task in tasks {
             let row_in_plane = task % bands_per_plane * ROWS_IN_A_BAND;
