@@ -1,7 +1,6 @@
 """Compiles every .cu file in a folder to a cubin with NVRTC, which needs no GPU and no driver.
 
-Usage: compile_cubins.py LIBNVRTC FOLDER [--short]
---short compiles every kernel for the oldest GPU, and every tenth for the newer one.
+Usage: compile_cubins.py LIBNVRTC FOLDER
 """
 
 import ctypes
@@ -10,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-OLDEST, NEWER = "sm_75", "sm_90"
+ARCHITECTURES = ("sm_75", "sm_90")
 
 
 def problems(library: str, architecture: str, path: Path) -> list[str]:
@@ -43,17 +42,17 @@ def problems(library: str, architecture: str, path: Path) -> list[str]:
 
 
 def main() -> None:
-    library, folder, *flags = sys.argv[1:]
+    library, folder = sys.argv[1:]
     paths = sorted(Path(folder).glob("*.cu"))
     if not paths:
         sys.exit(f"no kernels in {folder}")
-    for architecture, chosen in {OLDEST: paths, NEWER: paths[::10] if "--short" in flags else paths}.items():
+    for architecture in ARCHITECTURES:
         with ProcessPoolExecutor() as pool:
-            results = pool.map(partial(problems, library, architecture), chosen, chunksize=8)
+            results = pool.map(partial(problems, library, architecture), paths, chunksize=8)
             found = [problem for each in results for problem in each]
         if found:
             sys.exit("\n".join(found))
-        print(f"{len(chosen)} kernels compiled for {architecture}")
+        print(f"{len(paths)} kernels compiled for {architecture}")
 
 
 if __name__ == "__main__":

@@ -78,16 +78,22 @@ executables() {
     cargo "$1" --message-format json-render-diagnostics "${@:2}" | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
 }
 
+count_tests() {
+    ${RUNNER:-} "$@" --list | awk '/: test$/ { count++ } END { print count + 0 }'
+}
+
 # run_tests PROGRAM [--FLAG]... [FILTER]...: runs a test program, under $RUNNER if that is set. A filter that matches no
 # test is an error, where the program itself would pass.
 run_tests() {
-    local program=$1 flags=() filters=() argument filter
+    local program=$1 flags=() filters=() argument filter matches
     shift
     for argument; do
         if [[ $argument = --* ]]; then flags+=("$argument"); else filters+=("$argument"); fi
     done
     for filter in "${filters[@]:-}"; do
-        ${RUNNER:-} "$program" --list "${flags[@]}" "$filter" | grep ': test$' >/dev/null && continue
+        matches=$(count_tests "$program" "${flags[@]}" "$filter")
+        [[ ${flags[*]} = *--ignored* ]] || matches=$((matches - $(count_tests "$program" --ignored "${flags[@]}" "$filter")))
+        ((matches > 0)) && continue
         echo "no test of $program matches '$filter'" >&2
         return 1
     done

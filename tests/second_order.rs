@@ -204,6 +204,17 @@ fn a_broadcast_in_a_half_type_is_summed_in_f32() -> Result<()> {
 }
 
 #[test]
+fn a_norm_of_huge_values_has_its_gradient() -> Result<()> {
+    keep_backward_graphs();
+    let size = 2f32.powi(80);
+    let x = Var::new(&[[-size], [-size], [size], [size]], &Device::Cpu)?;
+    let y = functional::batch_norm(&x, None, None, None, NormFuncOptions::default())?;
+    // The first output's slopes are (1, 0, 0, 0), less their mean and their part along (−1, −1, 1, 1), over the size.
+    let slopes = (derivative(&y.narrow(0, 0, 1)?, &x)? * f64::from(size))?;
+    check_close(&values(&slopes), &[0.5, -0.5, 0.0, 0.0], 0.0, 1e-6)
+}
+
+#[test]
 fn the_spatial_layers_match_finite_differences() -> Result<()> {
     keep_backward_graphs();
     for case in vision::cases() {

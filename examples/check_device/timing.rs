@@ -80,6 +80,8 @@ pub fn has_work(args: &Args, ops: &[Op]) -> bool {
 pub fn run(args: &Args, ops: &[Op], times: &mut Records) -> Findings {
     let mut findings = Findings::begin("time");
     let mut summary = Vec::new();
+    #[cfg(feature = "cuda")]
+    findings.attempt("the memory pool", || keep_freed_memory(&args.device));
     for (name, batch, config) in wanted_networks(args) {
         let line = findings.attempt(name, || time_step(name, batch, &config, &args.device, times));
         summary.extend(line.inspect(|line| println!("{line}")));
@@ -110,6 +112,25 @@ pub fn run(args: &Args, ops: &[Op], times: &mut Records) -> Findings {
     }
     println!();
     findings.end(summary.join("\n  "))
+}
+
+/// By default CUDA unmaps freed memory at each wait, which would take longer than the ops. PyTorch keeps its own too.
+#[cfg(feature = "cuda")]
+fn keep_freed_memory(device: &Device) -> Result<()> {
+    use candle_core::cuda::cudarc::driver::{result, sys};
+
+    let Device::Cuda(device) = device else { return Ok(()) };
+    let context = device.cuda_stream().context().clone();
+    if !context.has_async_alloc() {
+        return Ok(());
+    }
+    let mut threshold = u64::MAX;
+    // SAFETY: the device is open, and this attribute is a u64.
+    unsafe {
+        let pool = result::device::get_default_mem_pool(context.cu_device())?;
+        let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        Ok(result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast())?)
+    }
 }
 
 /// The time of one more call. A wait makes candle give back its idle buffers, so each batch begins by allocating; the

@@ -89,7 +89,9 @@ pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Fresh> {
 pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Fresh> {
     let mut wanted = vec![1; x.rank() - shape.rank()];
     wanted.extend(shape.dims());
-    let leading = wanted.iter().take_while(|&&size| size == 1).count();
+    // A last dimension of size 1 is one column, whose sum threads share as they do any other's.
+    let summable = x.rank() - usize::from(x.dims().last() == Some(&1));
+    let leading = wanted[..summable].iter().take_while(|&&size| size == 1).count();
 
     let mut dims = x.dims().to_vec();
     // Only the last sum is rounded to `dtype`.

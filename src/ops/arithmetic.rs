@@ -41,7 +41,7 @@ pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 }
 
 /// `a · b` in `dtype`, for floats of any dtypes that broadcast to `shape`.
-fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+pub fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
     let product = backend::mul(&broadcast_if_needed(a, shape)?, b, dtype)?;
 
     // Each factor is saved only if the other one needs a gradient.

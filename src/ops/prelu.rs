@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Shape, Tensor, bail};
 
-use super::arithmetic::{add, mul};
+use super::arithmetic::{add, mul, mul_as};
 use super::broadcast::sum_to;
 use super::mask::mask;
 use super::pair::PairGradients;
@@ -10,7 +10,7 @@ use super::views::reshape;
 use crate::autograd::{Op, Term, Terms, creates_graph};
 use crate::backend::{Kernel, Launch, sum_to_shape};
 use crate::formula::{Map, Real, leak, leaky, mul_or_zero};
-use crate::tensor::{Order, check_same_dtype, compute_dtype};
+use crate::tensor::{Fresh, Order, check_same_dtype, compute_dtype};
 
 /// `x` if `x > 0`, and otherwise `weight · x`. The weight has one element, or one for each channel (dimension 1).
 ///
@@ -52,16 +52,30 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// The gradients that [`Backward`] gives, from ops that can be differentiated again.
+/// The backward pass from ops that can be differentiated again.
 fn composed_backward(x: &Tensor, slopes: &Tensor, grad: &Tensor, weight_shape: &Shape) -> Result<Terms> {
-    let is_above = x.detach().gt(0.0)?.to_dtype(x.dtype())?;
-    let is_below = is_above.affine(-1.0, 1.0)?;
+    const SIDES: Kernel = Kernel::map::<Sides, _, _, _>();
+    let dtype = x.dtype();
+    let wide = compute_dtype(dtype);
+    let sides = Launch::new("prelu", &SIDES, x).read(x)?.write(dtype).write(dtype).run()?;
+    let [is_above, is_below] = sides.map(Fresh::into_tensor);
     let grad_above = mask("prelu", grad, is_above, false)?;
     let grad_below = mask("prelu", grad, is_below.clone(), false)?;
     let x_below = mask("prelu", x, is_below, false)?;
     let by_x = add(&grad_above, &mul(&grad_below, slopes)?)?;
-    let by_slopes = sum_to(&mul(&grad_below, &x_below)?, slopes.shape(), x.dtype())?;
+    let by_slopes = sum_to(&mul_as(&grad_below, &x_below, x.shape(), wide)?, slopes.shape(), dtype)?;
     Ok(vec![Some(Term::made_by_op(by_x)), Some(Term::made_by_op(reshape(&by_slopes, weight_shape)?))])
+}
+
+/// 1 where `x` is above zero and 0 elsewhere, and the reverse. NaN stays NaN.
+struct Sides;
+
+impl Map<1, 2, 0> for Sides {
+    #[inline(always)]
+    fn apply<R: Real>([x]: [R; 1], _: [R; 0]) -> [R; 2] {
+        let is_above = R::select(x.is_nan(), x, R::select(x.greater(0.0), 1.0, 0.0));
+        [is_above, R::from(1.0) - is_above]
+    }
 }
 
 struct Forward;

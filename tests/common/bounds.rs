@@ -78,7 +78,8 @@ impl<'a> Check<'a> {
             Sums::None => Tolerance::Exact,
             Sums::ForParameters if only_tracked == Some(0) => Tolerance::Exact,
             Sums::ForParameters | Sums::Some => Tolerance::SHORT_OP,
-            Sums::Products(count) => Tolerance::OneOp { product_terms: count * shape[2] },
+            // A weight's gradient sums over the rows instead.
+            Sums::Products(count) => Tolerance::OneOp { product_terms: count * shape[2].max(shape[0] * shape[1]) },
             Sums::Chain => Tolerance::SeveralOps,
         };
         Self::new(name, dtype, tolerance, move |device, seed| Trial { seed, ..trial }.run(op, device))

@@ -21,6 +21,12 @@ pub const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16]
 
 /// Every device that the build has. A feature whose device is missing is a failure, not a skip.
 pub fn devices() -> Vec<Device> {
+    // Opening a GPU loads candle's kernels again. Its handles belong to one thread's stream.
+    thread_local!(static DEVICES: Vec<Device> = open_devices());
+    DEVICES.with(Vec::clone)
+}
+
+fn open_devices() -> Vec<Device> {
     vec![
         Device::Cpu,
         #[cfg(feature = "cuda")]

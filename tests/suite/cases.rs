@@ -5,6 +5,8 @@ use std::fmt::Debug;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_layers::checkpoint;
+use candle_layers::testing::dry_run;
+use candle_layers::testing::gpu::plan::Dialect;
 use serde::de::DeserializeOwned;
 
 use crate::CPU;
@@ -22,7 +24,7 @@ pub trait Answered: Debug + DeserializeOwned {
     fn results(&self, device: &Device, dtype: DType, layout: Layout) -> Result<Vec<Tensor>>;
 
     /// The bound, in steps of the dtype at the size of each tensor's largest value.
-    fn steps(&self, device: &Device, dtype: DType) -> f64;
+    fn steps(&self, on_gpu: bool, dtype: DType) -> f64;
 }
 
 fn compare(actual: &[Tensor], expected: &[Tensor], dtype: DType, steps: f64, least_size: f64) -> Result<()> {
@@ -41,7 +43,8 @@ fn answers<C: Answered>(number: usize, mut find: impl FnMut(&str) -> Option<Tens
     (0..).map_while(|index| find(&format!("{}/{number}/{index}", C::FAMILY))).collect()
 }
 
-/// On every device, in every dtype and layout. Gives the number of cases that have no answer.
+/// On every device, in every dtype and layout, and along a GPU's code paths on the CPU.
+/// Gives the number of cases that have no answer.
 pub fn check_stored<C: Answered>(cases: &[C]) -> Result<usize> {
     let mut unanswered = 0;
     for (number, case) in cases.iter().enumerate() {
@@ -53,9 +56,17 @@ pub fn check_stored<C: Answered>(cases: &[C]) -> Result<usize> {
         for (device, dtype) in targets() {
             for layout in LAYOUTS.into_iter().filter(|&layout| layout != Layout::Broadcast) {
                 case.results(&device, dtype, layout)
-                    .and_then(|actual| compare(&actual, &expected, dtype, case.steps(&device, dtype), C::LEAST_SIZE))
+                    .and_then(|actual| {
+                        compare(&actual, &expected, dtype, case.steps(!device.is_cpu(), dtype), C::LEAST_SIZE)
+                    })
                     .with_context(|| format!("{case:?}, {dtype:?}, {layout:?} on {device:?}"))?;
             }
+        }
+        for dtype in FLOATS {
+            let (results, _) = dry_run(Dialect::Cuda, || case.results(CPU, dtype, Layout::Contiguous));
+            results
+                .and_then(|actual| compare(&actual, &expected, dtype, case.steps(true, dtype), C::LEAST_SIZE))
+                .with_context(|| format!("{case:?}, {dtype:?} on a GPU's code paths"))?;
         }
     }
     Ok(unanswered)
@@ -73,7 +84,7 @@ pub fn check_random<C: Answered>() -> Result<()> {
         refused += usize::from(expected.is_empty());
         for dtype in [DType::F32, DType::F64] {
             let outcome = match case.results(CPU, dtype, LAYOUTS[number % 5]) {
-                Ok(actual) => compare(&actual, &expected, dtype, case.steps(CPU, dtype), LEAST_SIZE_IN_RANDOM_CASES),
+                Ok(actual) => compare(&actual, &expected, dtype, case.steps(false, dtype), LEAST_SIZE_IN_RANDOM_CASES),
                 Err(_) if expected.is_empty() => Ok(()),
                 Err(error) => Err(error),
             };

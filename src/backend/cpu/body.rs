@@ -40,12 +40,15 @@ impl Body<f32> {
         if dtype == DType::F32 {
             return Some(Self::plain(loops.in_f32));
         }
-        let run = loops.halves.filter(|_| is_half(dtype) && instructions.is_simd())?;
+        if !is_half(dtype) {
+            return None;
+        }
         if let Some(tabulated) = loops.tabulated.filter(|tabulated| tabulated.pays_on(instructions)) {
             // SAFETY: `Kernel` tabulates only a formula that has the right inputs.
             let table = unsafe { table_of(loops, tabulated, dtype, instructions) };
             return Some(Self { run: look_up, dtype, table: Some(table) });
         }
+        let run = loops.halves.filter(|_| instructions.is_simd())?;
         Some(Self { run, dtype, table: None })
     }
 }

@@ -49,7 +49,7 @@ impl<'a> Buffers<'a> {
             };
             let Some((first_byte, bytes)) = buffer else { bail!("{}: a tensor is not on the CPU", job.name) };
             let size = operand.dtype.size_in_bytes();
-            if job.geometry.last_offset(operand).saturating_mul(size) >= bytes {
+            if job.geometry.last_offset(operand).saturating_add(1).saturating_mul(size) > bytes {
                 bail!("{}: a tensor's shape reaches past its {} stored elements", job.name, bytes / size)
             }
             *start = first_byte;

@@ -1,6 +1,6 @@
 //! The filling of a formula's tables, and the loops that read them.
 //!
-//! Its own loops fill them, so a result that is looked up is the one that would be computed.
+//! Its own loop fills them, so a result that is looked up is the one that would be computed.
 
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
@@ -20,47 +20,45 @@ use crate::tensor::lock;
 /// The table for `loops`, which is made at the first call and then kept.
 ///
 /// # Safety
-/// They must have a loop over halves, and the inputs that `tabulated` says.
+/// They must have the inputs that `tabulated` says.
 pub unsafe fn table_of(loops: &Loops, tabulated: Tabulated, dtype: DType, instructions: InstructionSet) -> Table {
     type Key = (usize, DType, Discriminant<InstructionSet>);
     static TABLES: LazyLock<Mutex<HashMap<Key, Table>>> = LazyLock::new(Mutex::default);
 
-    let halves = loops.halves.expect("a table stands in for this loop");
-    // SAFETY: passed on to the caller.
-    let fill = || unsafe {
+    let fill = || {
+        // SAFETY: passed on to the caller.
+        let results = unsafe { for_every_half(loops.in_f32, dtype, instructions) };
         match tabulated {
-            Tabulated::Values(_) => Table::Values(values(halves, dtype, instructions)),
-            Tabulated::Slopes => Table::Slopes(slopes(loops.in_f32, dtype, instructions)),
+            Tabulated::Values(_) => {
+                Table::Values(leaked(results.into_iter().map(|value| narrow(value, dtype)).collect()))
+            }
+            Tabulated::Slopes => Table::Slopes(leaked(results)),
         }
     };
-    *lock(&TABLES).entry((halves as usize, dtype, discriminant(&instructions))).or_insert_with(fill)
+    *lock(&TABLES).entry((loops.in_f32 as usize, dtype, discriminant(&instructions))).or_insert_with(fill)
 }
 
-unsafe fn values(over_halves: Loop<f32>, dtype: DType, instructions: InstructionSet) -> &'static [u16; PATTERNS] {
-    let mut bits = Vec::from_iter(0..=u16::MAX);
-    let mut span = Span { dtype, columns: PATTERNS, ..f32::span(&[], 2, instructions) };
-    span.operands[..2].fill(bits.as_mut_ptr().cast());
-    // SAFETY: the input and the output are both `bits`, which is that long.
-    unsafe { over_halves(&span) };
-    kept(bits)
-}
-
-unsafe fn slopes(in_f32: Loop<f32>, dtype: DType, instructions: InstructionSet) -> &'static [f32; PATTERNS] {
-    let widen = |bits| match dtype {
-        DType::BF16 => bf16::from_bits(bits).to_f32(),
-        _ => f16::from_bits(bits).to_f32(),
-    };
-    let mut inputs = Vec::from_iter((0..=u16::MAX).map(widen));
-    let mut factors = vec![1.0; PATTERNS];
+/// The formula's result for each pattern of bits. If it has a second input, that is 1.
+unsafe fn for_every_half(in_f32: Loop<f32>, dtype: DType, instructions: InstructionSet) -> Vec<f32> {
+    let mut inputs = Vec::from_iter((0..=u16::MAX).map(|bits| widen(bits, dtype)));
+    let mut results = vec![1.0; PATTERNS];
     let mut span = Span { columns: PATTERNS, ..f32::span(&[], 3, instructions) };
     span.operands[0] = inputs.as_mut_ptr();
-    span.operands[1..3].fill(factors.as_mut_ptr());
+    span.operands[1..3].fill(results.as_mut_ptr());
     // SAFETY: both vectors are that long, and the output takes the place of the ones.
     unsafe { in_f32(&span) };
-    kept(factors)
+    results
 }
 
-fn kept<T>(entries: Vec<T>) -> &'static [T; PATTERNS] {
+fn widen(bits: u16, dtype: DType) -> f32 {
+    if dtype == DType::BF16 { bf16::from_bits(bits).to_f32() } else { f16::from_bits(bits).to_f32() }
+}
+
+fn narrow(value: f32, dtype: DType) -> u16 {
+    if dtype == DType::BF16 { bf16::from_f32(value).to_bits() } else { f16::from_f32(value).to_bits() }
+}
+
+fn leaked<T>(entries: Vec<T>) -> &'static [T; PATTERNS] {
     (&*entries.leak()).try_into().expect("there is an entry for each pattern")
 }
 
@@ -72,7 +70,7 @@ pub unsafe fn look_up(span: &Span<f32>) {
     match span.table.expect("the span was made for this loop") {
         // SAFETY: passed on to the caller.
         Table::Values(values) => unsafe { look_up_values(span, values) },
-        Table::Slopes(slopes) => span.instructions.run_simd(SlopeLoop(span, slopes)),
+        Table::Slopes(slopes) => span.instructions.run(SlopeLoop(span, slopes)),
     }
 }
 

@@ -19,10 +19,10 @@ const uint first_source = sample_index * args.dims[3];
 const uint first_partner = sample_index * args.dims[4];
 const uint first_w = STARTS[row_w], end_w = STARTS[row_w + 1u];
 
-#if defined(FOLD_Max) || defined(FOLD_MaxAndChoice)
+#if defined(FOLD_Max) || defined(FOLD_MaxWithIndex)
 real total = from_bits(0xff800000u);
 real choice = -1.0f;
-#elif defined(FOLD_Weigh)
+#elif defined(FOLD_Depthwise)
 real total = BIAS(channel);
 #else
 real total = 0.0f;
@@ -38,11 +38,11 @@ for (uint d = STARTS[row_d]; d < STARTS[row_d + 1u]; d++) {
                 const uint at = (outer_source + TAPS[2u * w]) * channels + channel;
                 const uint number = outer_number + TAPS[2u * w + 1u];
                 const real value = SOURCE(at);
-#if defined(FOLD_Blend)
+#if defined(FOLD_WeightedSum)
                 sum = fma(value, WEIGHT(w), sum);
-#elif defined(FOLD_Weigh)
+#elif defined(FOLD_Depthwise)
                 sum = fma(value, PARTNER((first_partner + number) * channels + channel), sum);
-#elif defined(FOLD_Route)
+#elif defined(FOLD_MaxBackward)
                 if (PARTNER(at) == (real)number) sum += value;
 #else
                 if (value > total || isnan(value) || choice < 0.0f) {
@@ -51,9 +51,9 @@ for (uint d = STARTS[row_d]; d < STARTS[row_d + 1u]; d++) {
                 }
 #endif
             }
-#if defined(FOLD_Blend)
+#if defined(FOLD_WeightedSum)
             total = fma(sum, WEIGHT(d) * WEIGHT(h), total);
-#elif defined(FOLD_Weigh) || defined(FOLD_Route)
+#elif defined(FOLD_Depthwise) || defined(FOLD_MaxBackward)
             total += sum;
 #endif
         }
@@ -61,6 +61,6 @@ for (uint d = STARTS[row_d]; d < STARTS[row_d + 1u]; d++) {
 }
 
 STORE0(index, total);
-#if defined(FOLD_MaxAndChoice)
+#if defined(FOLD_MaxWithIndex)
 STORE1(index, choice);
 #endif

@@ -24,12 +24,15 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
         Some(x) if saved.fixed_scale.is_none() => {
             let centre =
                 |values: &Tensor| if *centred { sub(values, &mean(*sets, values)?) } else { Ok(values.clone()) };
-            let deviations = centre(x)?;
+            // The forward pass found this factor, which keeps the squares from overflowing.
+            let shrink = sets.broadcastable(&moments.shrink)?;
+            let deviations = centre(&mul(x, &shrink)?)?;
             let variance = mean(*sets, &mul(&deviations, &deviations)?)?;
-            let inverse_std = Unary::new::<InverseStd, 1>([saved.eps]).apply(&variance, false)?;
+            let eps = scale(&mul(&shrink, &shrink)?, saved.eps, sets.wide)?;
+            let inverse_std = Unary::new::<InverseRoot, 0>([]).apply(&add(&variance, &eps)?, false)?;
             let normalised = mul(&deviations, &inverse_std)?;
             let projection = mul(&normalised, &mean(*sets, &mul(&weighted_grad, &normalised)?)?)?;
-            (Some(normalised), mul(&sub(&centre(&weighted_grad)?, &projection)?, &inverse_std)?)
+            (Some(normalised), mul(&sub(&centre(&weighted_grad)?, &projection)?, &mul(&inverse_std, &shrink)?)?)
         }
         _ => {
             let inverse_std = sets.broadcastable(&moments.inverse_std)?;
@@ -66,14 +69,14 @@ fn mean(sets: Sets, values: &Tensor) -> Result<Tensor> {
     sets.broadcastable(&scale(&of_channels, 1.0 / sets.size() as f64, sets.wide)?)
 }
 
-struct InverseStd;
+struct InverseRoot;
 
-impl Formula<1> for InverseStd {
+impl Formula for InverseRoot {
     const NAME: &str = "norm";
-    const OPTIONS: [&str; 1] = ["eps"];
+    const OPTIONS: [&str; 0] = [];
 
     #[inline(always)]
-    fn value<R: Real>(variance: R, [eps]: [R; 1]) -> R {
-        R::from(1.0) / (variance + eps).sqrt()
+    fn value<R: Real>(x: R, _: [R; 0]) -> R {
+        R::from(1.0) / x.sqrt()
     }
 }

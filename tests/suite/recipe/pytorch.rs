@@ -15,7 +15,7 @@ impl Answered for Case {
         self.run(device, dtype, layout, 0)
     }
 
-    fn steps(&self, _: &Device, dtype: DType) -> f64 {
+    fn steps(&self, _: bool, dtype: DType) -> f64 {
         match (self, dtype.size_in_bytes()) {
             (_, 4..) => 32.0,
             // The layers' outputs and gradients are rounded between them.

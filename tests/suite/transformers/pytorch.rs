@@ -16,14 +16,14 @@ impl Answered for Case {
         self.run(device, dtype, layout, 0)
     }
 
-    fn steps(&self, device: &Device, dtype: DType) -> f64 {
+    fn steps(&self, on_gpu: bool, dtype: DType) -> f64 {
         match (self, dtype.size_in_bytes()) {
             // PyTorch's own angle, at a position of 100,000, is no nearer.
             (Case::Rotary { offset: 1000.., .. }, 8) => 1e5,
             (_, 4..) => 32.0,
             _ if self.is_a_layer() => 8.0,
             // A GPU rounds the logits.
-            (Case::Head { .. }, _) if !device.is_cpu() => 8.0,
+            (Case::Head { .. }, _) if on_gpu => 8.0,
             // One rounding.
             _ => 0.51,
         }

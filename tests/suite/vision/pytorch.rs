@@ -15,7 +15,7 @@ impl Answered for Case {
         self.run(device, dtype, layout, 0)
     }
 
-    fn steps(&self, _: &Device, dtype: DType) -> f64 {
+    fn steps(&self, _: bool, dtype: DType) -> f64 {
         if dtype.size_in_bytes() == 2 { 3.0 } else { 12.0 }
     }
 }
