@@ -31,7 +31,8 @@ impl Findings {
         match result {
             Ok(value) => Some(value),
             Err(error) => {
-                let failure = format!("{name}: {error:#}");
+                let cause = format!("{error:#}");
+                let failure = if cause.starts_with(name) { cause } else { format!("{name}: {cause}") };
                 println!("FAILED {failure}");
                 self.failures.push(failure);
                 None

@@ -46,7 +46,12 @@ const ROWS: &[(&str, &[usize], &str, Function, Function)] = &[
     ("upsample_bilinear2d", &[1, 1, 2, 2], "backward not supported for upsample_bilinear2d",
         |x| x.upsample_bilinear2d(4, 4, false),
         |x| interpolate(x, UpsampleOptions::default().size(4).mode(UpsampleMode::Bilinear))),
-    ("scatter_add", &[3], WRONG, |x| x.scatter_add(&places(), &fixed(&[2]), 0), |x| x.index_add(&places(), &fixed(&[2]), 0)),
+    ("scatter_add", &[3], WRONG,
+        |x| x.scatter_add(&Tensor::new(&[2u32, 0, 2], CPU)?, &fixed(&[3]), 0),
+        |x| x.index_add(&Tensor::new(&[2u32, 0, 2], CPU)?, &fixed(&[3]), 0)),
+    ("scatter_add with fewer ids", &[3], "shape mismatch in scatter",
+        |x| x.scatter_add(&places(), &fixed(&[2]), 0),
+        |x| x.index_add(&places(), &fixed(&[2]), 0)),
     ("scatter", &[3], WRONG,
         |x| x.scatter(&places(), &fixed(&[2]), 0),
         |x| {
@@ -64,10 +69,10 @@ const ROWS: &[(&str, &[usize], &str, Function, Function)] = &[
 
 #[test]
 fn each_fault_is_still_there_and_each_remedy_works() -> Result<()> {
-    for (name, shape, fault, stock, remedy) in ROWS {
+    for (name, shape, fault, theirs, remedy) in ROWS {
         let x = random(*shape, 0).to_dtype(DType::F64)?;
-        check_close(&values(&remedy(&x)?), &values(&stock(&x)?), 0.0, 1e-12).context(*name)?;
-        let error = message(check_gradient(stock, &x));
+        check_close(&values(&remedy(&x)?), &values(&theirs(&x)?), 0.0, 1e-12).context(*name)?;
+        let error = message(check_gradient(theirs, &x));
         assert!(error.contains(fault), "{name}: {error}");
         check_gradient(remedy, &x).context(*name)?;
     }
@@ -87,10 +92,10 @@ fn the_fused_norms_still_cut_the_graph() -> Result<()> {
 #[test]
 fn candle_sums_the_gradient_of_an_embedding_in_its_half_type() -> Result<()> {
     let weight = candle_core::Var::ones((1, 1), DType::BF16, CPU)?;
-    let stock = candle_nn::Embedding::new(weight.as_tensor().clone(), 1);
+    let theirs = candle_nn::Embedding::new(weight.as_tensor().clone(), 1);
     let ids = Tensor::zeros(1024, DType::U32, CPU)?;
     let gradient = |y: Tensor| y.backward().map(|gradients| values(gradients.get(&weight).unwrap()));
-    assert_eq!(gradient(stock.forward(&ids)?)?, [256.0]);
-    assert_eq!(gradient(Embedding::from(stock).forward(&ids)?)?, [1024.0]);
+    assert_eq!(gradient(theirs.forward(&ids)?)?, [256.0]);
+    assert_eq!(gradient(Embedding::from(theirs).forward(&ids)?)?, [1024.0]);
     Ok(())
 }
