@@ -1,11 +1,11 @@
 //! The [`impl_layer!`](crate::impl_layer) macro.
 
-/// Makes a struct, which must be `Clone`, a [`Layer`].
+/// Makes a struct, which must be `Clone`, a [`Layer`](crate::Layer).
 ///
 /// List the fields that belong to the tree. Each is a layer, a `Vec` of layers, a `Tensor` (a parameter, which
 /// is trainable if it is a variable), or an `Option` of one of these.
 /// Tensors that are saved but not learnt follow `buffers:`, and `training:` names a
-/// `bool` field for [`train`](Layer::train) and [`eval`](Layer::eval) to set.
+/// `bool` field for [`train`](crate::Layer::train) and [`eval`](crate::Layer::eval) to set.
 ///
 /// ```
 /// use candle_core::Tensor;
