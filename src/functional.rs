@@ -5,9 +5,9 @@
 //!
 //! # Channels last
 //!
-//! Convolutions, pools and `interpolate` give PyTorch's shapes, with the channels last in memory. This crate's activations,
-//! norms over channels, `add`, `mul` and `cat` keep that order, so between those nothing is ever transposed. candle's own
-//! ops take such a tensor more slowly, and some only after `.contiguous()`.
+//! Convolutions, pools and `interpolate` give PyTorch's shapes, with the channels last in memory. This crate's
+//! activations, norms over channels, `add`, `mul` and `cat` keep that order, so between those nothing is ever
+//! transposed. candle's own ops take such a tensor more slowly, and some only after `.contiguous()`.
 //!
 //! # Views
 //!

@@ -7,7 +7,8 @@
 //! cargo run --release --example bert -- out/classifier classify "I was charged twice."
 //! ```
 //!
-//! The lines of `requests.tsv` are model-written and model-labelled. They are for trying the example, not for measuring.
+//! The lines of `requests.tsv` are model-written and model-labelled. They are for trying the example, not for
+//! measuring.
 
 #[path = "../common/mod.rs"]
 mod common;

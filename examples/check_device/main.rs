@@ -35,7 +35,8 @@ enum Stage {
     Compile,
     /// Compare each op, forward and backward, with the CPU
     Compare,
-    /// Compare the loss and gradients of an MLP, a convolutional net and a small Llama, and training steps, with the CPU
+    /// Compare the loss and gradients of an MLP, a convolutional net and a small Llama, and training steps, with the
+    /// CPU
     Models,
     /// Time them, beside candle-nn and a plain copy
     Time,

@@ -40,7 +40,8 @@ struct Args {
     model: PathBuf,
     /// The text to learn from
     text: PathBuf,
-    /// The folder to save the tuned model in. A model that is there is replaced [default: out/finetuned, or out/adapter]
+    /// The folder to save the tuned model in. A model that is there is replaced [default: out/finetuned, or
+    /// out/adapter]
     #[arg(long)]
     out: Option<PathBuf>,
     /// A layer or parameter to leave as it is, such as model.embed_tokens, with whatever is tied to it. May be

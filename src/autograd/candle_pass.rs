@@ -3,10 +3,10 @@
 //! candle runs our nodes through their proxies, and gives them no context: nothing says which call of `backward` is
 //! running, or that it has ended. So:
 //!
-//! - **A call is known by an address.** It lends every custom op the same local variable, the gradient. No two calls that
-//!   are running, nested or on other threads, have that at the same address.
-//! - **candle owns the pass.** Each dummy gradient that we give it for a proxy holds an `Arc` of the pass. So the pass is
-//!   dropped when the last proxy has run, or when candle returns an error.
+//! - **A call is known by an address.** It lends every custom op the same local variable, the gradient. No two calls
+//!   that are running, nested or on other threads, have that at the same address.
+//! - **candle owns the pass.** Each dummy gradient that we give it for a proxy holds an `Arc` of the pass. So the pass
+//!   is dropped when the last proxy has run, or when candle returns an error.
 
 use std::cell::RefCell;
 use std::collections::HashSet;

@@ -2,25 +2,27 @@
 //!
 //! This crate's ops hand their gradients straight to each other, under candle's `loss.backward()` too.
 
-// How it works. candle's `Tensor::backward` can't be replaced, and on every edge it allocates zeros and adds into them. So
-// our ops have a graph of their own, and show candle only its shape.
+// How it works. candle's `Tensor::backward` can't be replaced, and on every edge it allocates zeros and adds into them.
+// So our ops have a graph of their own, and show candle only its shape.
 //
 // The forward pass:
 // - `op`: an op computes its values, makes an `Op` of its inputs, and records its backward closure there.
-// - `node`: that makes a `Node`, which owns the closure and so the tensors that it saved. It has an `Edge` for each input:
-//   to another node's output, or to a *foreign* tensor (a variable, or the output of one of candle's ops).
+// - `node`: that makes a `Node`, which owns the closure and so the tensors that it saved. It has an `Edge` for each
+//   input: to another node's output, or to a *foreign* tensor (a variable, or the output of one of candle's ops).
 // - `proxy`: each node has a one-element tensor, which represents it in candle's graph.
-// - `outputs`: the tensor that the op returns has the proxy as its parent. A registry leads from its id back to the node.
+// - `outputs`: the tensor that the op returns has the proxy as its parent. A registry leads from its id back to the
+//   node.
 //
 // The backward pass:
 // - `gradient`: a closure returns a `Term` for each input, and the terms for one tensor make a `Sum`.
 // - `pass`: a `Pass` holds the sums that wait for their nodes, and runs the nodes, the latest first.
 // - `backward`: runs the `Pass` directly if the graph has only our ops. Otherwise, and under `loss.backward()`, candle
 //   drives: it calls each proxy in its own order, and `candle_pass` finds our `Pass` again at each call.
-// - `incremental`: a pass that runs just far enough to finish each gradient that is asked for, for data-parallel training.
+// - `incremental`: a pass that runs just far enough to finish each gradient that is asked for, for data-parallel
+//   training.
 //
-// `scope` has `no_grad` and the switch for second derivatives. `recompute` is PyTorch's `checkpoint`, and `replay` repeats
-// its random draws.
+// `scope` has `no_grad` and the switch for second derivatives. `recompute` is PyTorch's `checkpoint`, and `replay`
+// repeats its random draws.
 
 pub(crate) mod backward;
 mod candle_pass;

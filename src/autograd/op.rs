@@ -98,8 +98,8 @@ impl Op {
         values.into_iter().enumerate().map(|(index, values)| output(&producer, index, values)).collect()
     }
 
-    /// The output of an op whose one input is `source`, given the `view` of it that candle made. It is the view itself where our
-    /// ops can recognise it, and otherwise a copy.
+    /// The output of an op whose one input is `source`, given the `view` of it that candle made. It is the view itself
+    /// where our ops can recognise it, and otherwise a copy.
     pub fn record_view(
         self,
         source: &Tensor,

@@ -1,8 +1,8 @@
 //! Proxies: the tensors that represent our nodes in candle's graph, so that candle runs each after all its consumers.
 //!
 //! A proxy is a custom op with one meaningless element. Its parents are the proxies of the nodes that made its node's
-//! inputs, and the foreign inputs themselves. Its backward method runs the node. So the real gradients between two of our
-//! ops never go through candle.
+//! inputs, and the foreign inputs themselves. Its backward method runs the node. So the real gradients between two of
+//! our ops never go through candle.
 
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -42,7 +42,8 @@ impl<const N: usize> Outputs for [Tensor; N] {
 }
 
 /// `function(inputs)`, keeping only the inputs. The backward pass runs `function` again, as
-/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them. With second derivatives on, it is a plain call.
+/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them. With second derivatives on, it is a plain
+/// call.
 ///
 /// The closure may capture layers and variables, which get their gradients. Any other tracked tensor must be one of
 /// the `inputs`. In the second run Dropout and RReLU draw the same numbers, and [`BatchNorm`](crate::BatchNorm) leaves

@@ -44,7 +44,8 @@ impl Operand {
     }
 }
 
-/// The shape that all operands share. Once it is simplified it has at least two dimensions, and the last runs along a row.
+/// The shape that all operands share. Once it is simplified it has at least two dimensions, and the last runs along a
+/// row.
 pub struct Geometry {
     pub dims: PerDim,
     /// Sorted by role.
@@ -99,8 +100,8 @@ impl Geometry {
         self.dims = padded(&merged, 1, |(size, _)| size);
     }
 
-    /// Puts the dimensions in the order in which the last output lies in memory, for a kernel that may take the elements
-    /// in any order.
+    /// Puts the dimensions in the order in which the last output lies in memory, for a kernel that may take the
+    /// elements in any order.
     pub fn sort_by_output(&mut self) {
         let output = self.operands.iter().rfind(|operand| operand.role == Role::Output);
         let Some(output) = output.filter(|output| !output.strides.iter().rev().is_sorted()) else { return };

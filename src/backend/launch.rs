@@ -45,6 +45,7 @@ impl<'a> Launch<'a> {
     pub fn new(name: &'static str, kernel: &'static Kernel, like: &'a Tensor) -> Box<Self> {
         let signature = (kernel.signature)();
         let dims = per_dim(like.dims());
+        // Allocated first, so that the struct is built in place rather than copied from the stack.
         let launch = Box::new_uninit();
         Box::write(
             launch,
@@ -157,8 +158,8 @@ impl<'a> Launch<'a> {
         self.create(Role::Output, (stored.into(), dtype, order), order.strides(dims), &[0])
     }
 
-    /// Outputs that lie side by side, along `dim`, in one new tensor. Output `i` is part `places[i]` of it, so `places` must
-    /// be a permutation.
+    /// Outputs that lie side by side, along `dim`, in one new tensor. Output `i` is part `places[i]` of it, so `places`
+    /// must be a permutation.
     pub fn write_parts(mut self: Box<Self>, dtype: DType, dim: usize, places: &[usize]) -> Box<Self> {
         assert!((0..places.len()).all(|place| places.contains(&place)), "the parts must fill the tensor");
         self.is_flat = false;

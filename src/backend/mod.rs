@@ -2,8 +2,8 @@
 //!
 //! Ops call these, on untracked tensors:
 //!
-//! - [`Kernel`] is a formula compiled for every back end, and [`Launch`] runs one on some tensors. The result is a `Fresh`:
-//!   storage that is not yet a tensor, so that autograd can still record it.
+//! - [`Kernel`] is a formula compiled for every back end, and [`Launch`] runs one on some tensors. The result is a
+//!   `Fresh`: storage that is not yet a tensor, so that autograd can still record it.
 //! - `basic`, `sums`, `finite`, `pick`, `lookup` and `rotate` are the launches that several ops share.
 //! - `matmul`, `window`, `conv` and `attention` have loops that a formula can't express.
 //! - `collective` exchanges tensors between processes.

@@ -55,7 +55,8 @@ pub fn total(
     Ok(sum_rows(&sums.into_tensor(), 0, dtype)?.with_shape(()))
 }
 
-/// The elements of an untracked `x` as a matrix whose rows threads can share out. Its shape depends on their number alone.
+/// The elements of an untracked `x` as a matrix whose rows threads can share out. Its shape depends on their number
+/// alone.
 pub(super) fn in_rows(x: &Tensor) -> Result<Tensor> {
     const SHORTEST: usize = 64;
     const LONGEST: usize = 4096;

@@ -1,8 +1,8 @@
 //! The numbers that kernels are written against, and the shapes of formula. It knows no device and no tensor.
 //!
 //! - [`Real`] is the number type: a SIMD vector, an `f64`, a dual number, or a line of GPU code.
-//! - [`Map`] is a formula over elements, and [`RowMap`] one over rows. [`Formula`] is a function of one number, of which
-//!   [`Derivative`] makes maps.
+//! - [`Map`] is a formula over elements, and [`RowMap`] one over rows. [`Formula`] is a function of one number, of
+//!   which [`Derivative`] makes maps.
 //! - `math` has the elementary functions in f32, and `noise` the counter-based generator.
 //! - `leak` and `weight` are parts that several formulas share.
 

@@ -1,4 +1,5 @@
-//! Counts what some work asks of a GPU, for the tests and `check_device`. Without the `testing` feature it does nothing.
+//! Counts what some work asks of a GPU, for the tests and `check_device`. Without the `testing` feature it does
+//! nothing.
 
 /// What this crate's ops did. candle's own are not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

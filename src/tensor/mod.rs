@@ -1,10 +1,11 @@
 //! candle's tensors from below: back ends, dtypes, fresh buffers, transfers, and when two tensors are the same.
 //!
-//! - [`Backend`] says which back end serves a device. [`upload`], [`download`] and [`transfer()`] make every copy between two.
+//! - [`Backend`] says which back end serves a device. [`upload`], [`download`] and [`transfer()`] make every copy
+//!   between two.
 //! - [`Unwritten`] is a buffer that a kernel has yet to fill. Filled, it is [`Fresh`], and can become a tensor.
 //! - [`Order`] and [`Nesting`] choose a result's layout. [`with_storages_mut`] and `bytes` lend a tensor's storage.
-//! - [`storage_address`], [`Footprint`] and [`ties()`] tell which tensors share elements. [`Watch`] follows a parameter to
-//!   the variable that replaces it.
+//! - [`storage_address`], [`Footprint`] and [`ties()`] tell which tensors share elements. [`Watch`] follows a parameter
+//!   to the variable that replaces it.
 
 mod borrow;
 pub(crate) mod bytes;

@@ -1,9 +1,9 @@
 //! The module tree: the [`Layer`] trait, and all that follows from its two traversals.
 //!
-//! - [`Layer`] has `visit` and `visit_mut`, which `impl_layer!` writes from a struct's [`Field`]s. [`Container`], `Box`, `Vec`
-//!   and candle-nn's `VarMap` are layers too.
-//! - Its other methods are in `walk` (listings), `state` (modes and resets), `rebind` (casts, moves, freezing and copies),
-//!   `persist` (saving and loading), `borrow` and `print`.
+//! - [`Layer`] has `visit` and `visit_mut`, which `impl_layer!` writes from a struct's [`Field`]s. [`Container`],
+//!   `Box`, `Vec` and candle-nn's `VarMap` are layers too.
+//! - Its other methods are in `walk` (listings), `state` (modes and resets), `rebind` (casts, moves, freezing and
+//!   copies), `persist` (saving and loading), `borrow` and `print`.
 
 mod bonds;
 mod borrow;

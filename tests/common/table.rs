@@ -297,8 +297,8 @@ pub fn spatial_ops() -> Vec<Op> {
     ]
 }
 
-/// They take the last two dimensions for positions and a head's size. `transformers.rs` has the cases that are held against
-/// PyTorch.
+/// They take the last two dimensions for positions and a head's size. `transformers.rs` has the cases that are held
+/// against PyTorch.
 pub fn sequence_ops() -> Vec<Op> {
     use Input::*;
     let causal = AttentionOptions::default().is_causal(true);

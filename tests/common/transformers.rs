@@ -1,4 +1,5 @@
-//! Cases for attention, embeddings and the layers around them. `tests/pytorch/transformer_cases.py` takes the same steps.
+//! Cases for attention, embeddings and the layers around them. `tests/pytorch/transformer_cases.py` takes the same
+//! steps.
 
 use anyhow::{Result, bail};
 use candle_core::{DType, Device, Module, Tensor};

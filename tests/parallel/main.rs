@@ -1,8 +1,8 @@
 //! Data-parallel training, in real processes. `.ci/check-mpi` runs this under `mpirun`.
 //!
 //! With no argument it runs every check. Each rank also trains a model by itself on the whole batches, with no
-//! `Replica`, and that is the expected answer. `fail`, `panic`, `leave` or `detach` (its loss) makes the last rank do so
-//! in mid-training.
+//! `Replica`, and that is the expected answer. `fail`, `panic`, `leave` or `detach` (its loss) makes the last rank do
+//! so in mid-training.
 
 #[path = "../common/mod.rs"]
 mod common;

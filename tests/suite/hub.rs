@@ -1,4 +1,5 @@
-//! GPT-2 from the hub, with PEFT's adapters. `tests/pytorch/check_hub.py` prepares the files, and checks what this writes.
+//! GPT-2 from the hub, with PEFT's adapters. `tests/pytorch/check_hub.py` prepares the files, and checks what this
+//! writes.
 
 use std::path::PathBuf;
 

@@ -15,8 +15,8 @@ use crate::tensor::saturating_product;
 const MAX_REACH: usize = 1 << 30;
 const MAX_PHASES: usize = 1 << 16;
 
-/// A phase along one axis. Its target `i` is `first_target + i · target_step`, and with its tap `t` that reads the source
-/// `first_source + i · source_step + t · tap_step`.
+/// A phase along one axis. Its target `i` is `first_target + i · target_step`, and with its tap `t` that reads the
+/// source `first_source + i · source_step + t · tap_step`.
 #[derive(Clone, Copy)]
 pub struct Sweep {
     /// The length of the source, outside which it is zero.

@@ -67,8 +67,8 @@ fn misalignment(geometry: &Geometry, buffers: &Buffers) -> usize {
     buffers.address(last, output.dtype, output.offset).addr() % CACHE_LINE / output.dtype.size_in_bytes()
 }
 
-/// Rows with few leftover elements stay rows, so that an operand with gaps between them, or one that repeats, needn't be
-/// staged. Others are run as one.
+/// Rows with few leftover elements stay rows, so that an operand with gaps between them, or one that repeats, needn't
+/// be staged. Others are run as one.
 fn stays_in_rows(columns: usize) -> bool {
     columns >= 8 * MAX_LANES || columns.is_multiple_of(MAX_LANES)
 }
@@ -100,8 +100,8 @@ struct Worker<'a, T> {
     body: Loop<T>,
     span: Span<T>,
     scratch: Scratch<T>,
-    /// The tile that each operand's block stands for, once any is staged. An input with one value for each channel is the
-    /// same tile every time.
+    /// The tile that each operand's block stands for, once any is staged. An input with one value for each channel is
+    /// the same tile every time.
     staged: Vec<Option<Tile>>,
 }
 
@@ -171,8 +171,8 @@ impl<T: Compute> Worker<'_, T> {
     }
 }
 
-/// Runs the loop over `rows` rows of any `length`. The span's first operands are the `inputs`, and the rest its outputs.
-/// If the formula is `random`, the draws follow.
+/// Runs the loop over `rows` rows of any `length`. The span's first operands are the `inputs`, and the rest its
+/// outputs. If the formula is `random`, the draws follow.
 ///
 /// # Safety
 /// The operands must point to that many contiguous rows of the span's dtype, which no other thread has.

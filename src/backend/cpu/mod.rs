@@ -5,13 +5,13 @@
 //!
 //! - `map` drives elementwise formulas, `rows` those over rows, and `short_rows` those over many short rows. `small`
 //!   is a short way into `map`.
-//! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and `lane_rows`
-//!   are its two ways through a row formula, and `table` its lookup for half types.
+//! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and
+//!   `lane_rows` are its two ways through a row formula, and `table` its lookup for half types.
 //! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
 //! - `simd` chooses the instruction set, and `registers` makes a `vector` of its registers.
 //!
-//! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and attention
-//! share `microkernel`.
+//! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and
+//! attention share `microkernel`.
 
 mod attention;
 mod body;

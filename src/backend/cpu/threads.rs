@@ -48,8 +48,8 @@ pub fn catching(name: &str, work: impl FnOnce()) -> Result<()> {
     }
 }
 
-/// Shares out, among at most `threads`, whole launches that are too small to be shared out themselves. `work` may launch
-/// this crate's kernels on CPU tensors, and no task may write what another reads.
+/// Shares out, among at most `threads`, whole launches that are too small to be shared out themselves. `work` may
+/// launch this crate's kernels on CPU tensors, and no task may write what another reads.
 ///
 /// The threads are new ones. A launch locks its tensors and then the pool, so tasks that locked theirs within the pool
 /// could deadlock with another thread that reads the same.

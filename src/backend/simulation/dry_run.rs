@@ -38,8 +38,8 @@ impl Simulator for DryRun {
     }
 }
 
-/// Runs `work`, whose tensors are on the CPU, along a GPU's code paths but with the CPU's kernels. Gives its result, and
-/// each kernel that the GPU would have needed.
+/// Runs `work`, whose tensors are on the CPU, along a GPU's code paths but with the CPU's kernels. Gives its result,
+/// and each kernel that the GPU would have needed.
 pub fn dry_run<T>(dialect: Dialect, work: impl FnOnce() -> T) -> (T, HashMap<Variant, KernelSource>) {
     let dry_run = Rc::new(DryRun { dialect, kernels: RefCell::default() });
     let result = simulate(dry_run.clone(), work);

@@ -1,6 +1,7 @@
 //! Which inputs each output reads along one axis.
 
-/// The largest size, kernel, stride, dilation or padding along an axis. Sums of a few products of two fit in an `isize`.
+/// The largest size, kernel, stride, dilation or padding along an axis. Sums of a few products of two fit in an
+/// `isize`.
 pub const MAX_EXTENT: usize = 1 << 30;
 
 /// A kernel that slides along an axis. What lies outside the input is left out.

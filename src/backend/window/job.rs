@@ -5,8 +5,8 @@ use candle_core::DType;
 /// A sum along the last axis starts afresh after this many terms, which keeps the rounding error of a long one small.
 pub const TERMS_IN_A_BLOCK: usize = 256;
 
-/// How an output pixel combines its taps, channel by channel. A *tap* is one input pixel that it reads, the *source* is the
-/// first operand, and the *partner* is the second: a weight, or a max pool's indices.
+/// How an output pixel combines its taps, channel by channel. A *tap* is one input pixel that it reads, the *source* is
+/// the first operand, and the *partner* is the second: a weight, or a max pool's indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fold {
     /// The sum of the sources times the table's weights.

@@ -28,7 +28,8 @@ const MOST_KEPT_ENTRIES: usize = 1 << 22;
 pub enum Rows {
     /// Each lists the inputs that it reads, with their taps' numbers.
     Outputs,
-    /// Each lists the outputs that read it, with their taps' numbers. So a gradient is gathered too, and never scattered.
+    /// Each lists the outputs that read it, with their taps' numbers. So a gradient is gathered too, and never
+    /// scattered.
     Inputs,
     /// Each lists the inputs that it meets, with the outputs that it meets them for.
     KernelTaps,

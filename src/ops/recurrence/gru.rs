@@ -37,7 +37,7 @@ impl Cell for GruCell {
     fn backward(&self, gates: &Tensor, before: &State, saved: Option<&Tensor>, grad: &State) -> Result<Backward> {
         const KERNEL: Kernel = Kernel::map::<StepBack, _, _, _>();
         let dtype = gates.dtype();
-        let parts = [split::<3>(gates)?, split::<3>(saved.expect("the forward step kept its gates"))?].concat();
+        let parts = [split::<3>(gates)?, split::<3>(saved.expect("the forward step saved its gates"))?].concat();
         let launch = Launch::new(self.name(), &KERNEL, &before.hidden).read_all(&parts)?.read(&before.hidden)?;
         let launch = launch.read(&grad.hidden)?.write_parts(dtype, 1, &[0, 1, 2]).write_parts(dtype, 1, &[0, 1, 2]);
         let [gates, hidden_gates, hidden] = launch.write(dtype).run()?.map(|gradient| gradient.into_tensor());

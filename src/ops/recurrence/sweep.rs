@@ -237,7 +237,9 @@ impl Sweep {
         Ok(vec![
             term(Operand::Sequence, &|| product(&of_input_gates, &self.weights.input)?.reshape(&self.shape))?,
             term(Operand::Hidden, &|| Ok(of_first_hidden.clone()))?,
-            term(Operand::CellState, &|| Ok(of_first_cell_state.clone().expect("only a memory wants one")))?,
+            term(Operand::CellState, &|| {
+                Ok(of_first_cell_state.clone().expect("only a cell with a cell state needs its gradient"))
+            })?,
             term(Operand::InputWeight, &|| product(&of_input_gates.t()?, &self.x))?,
             term(Operand::HiddenWeight, &|| {
                 product(&of_hidden_gates.t()?, &joined(self.steps.iter().map(|step| &step.before.hidden))?)

@@ -15,8 +15,8 @@ use crate::backend::cpu::microkernel::Start;
 use crate::backend::cpu::threads;
 use crate::tensor::with_storages_mut;
 
-/// Adds to the gradients of the query, the key and the value, where there are such. Each is in f32 and in storage of its
-/// own, with contiguous rows. `output` and `statistics` are the forward pass's, the first in its logical shape.
+/// Adds to the gradients of the query, the key and the value, where there are such. Each is in f32 and in storage of
+/// its own, with contiguous rows. `output` and `statistics` are the forward pass's, the first in its logical shape.
 pub fn add_attention_gradients(
     job: &Attention,
     [output, statistics]: [&Tensor; 2],

@@ -1,7 +1,7 @@
 //! Shares out the backward pass, so that no two threads add to one gradient and no sum's order depends on their number.
 //!
-//! A key head's chunks of queries are split into partitions, and so are its tiles of keys. In each round, every partition of
-//! chunks is paired with another partition of tiles.
+//! A key head's chunks of queries are split into partitions, and so are its tiles of keys. In each round, every
+//! partition of chunks is paired with another partition of tiles.
 
 use std::ops::Range;
 

@@ -34,8 +34,8 @@ pub unsafe fn multiply<T: Compute + PartialEq>(
     }
 }
 
-/// Whether to take the rows in bands, as suits a linear layer's forward pass. `gemm` is slow to pack its transposed weight,
-/// and a bias that was written to the whole output first would have left the caches again.
+/// Whether to take the rows in bands, as suits a linear layer's forward pass. `gemm` is slow to pack its transposed
+/// weight, and a bias that was written to the whole output first would have left the caches again.
 fn gains_from_bands<T: Copy>(product: &Product<T>) -> bool {
     let is_like_a_layer = product.b.column_stride != 1 || matches!(product.start, Start::Bias(_));
     is_like_a_layer && product.rows() >= ROWS_IN_A_BAND && product.columns() > 1

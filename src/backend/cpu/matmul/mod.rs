@@ -32,8 +32,8 @@ pub enum Addend<'a> {
     Output,
 }
 
-/// Writes `a · b + addend` to `output`, row after row and in `dtype`. The matrices have any layout. Either all three are
-/// f64, or none is.
+/// Writes `a · b + addend` to `output`, row after row and in `dtype`. The matrices have any layout. Either all three
+/// are f64, or none is.
 pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype: DType) -> Result<()> {
     check(a, b, addend, output, dtype)?;
     if a.dim(0)? * b.dim(1)? == 0 {

@@ -55,7 +55,8 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
             let a = a.matrix(0).with_rows(rows.clone());
             let b = b.matrix(0).with_columns(columns.clone());
             let output = output.matrix(0).with_rows(rows).with_columns(columns);
-            // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one task.
+            // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one
+            // task.
             unsafe { worker.sum_block(a, b, start.at_column(left), output) };
         }
     })
