@@ -139,7 +139,10 @@ fn main() -> Result<ExitCode> {
     };
     let stages =
         Vec::from_iter(Stage::value_variants().iter().copied().filter(|stage| runs(*stage) && has_work(stage)));
-    ensure!(!stages.is_empty(), "these stages have no such name; try `silu`, `layer_norm`, `llama` or `step`");
+    ensure!(
+        !stages.is_empty(),
+        "no check of these stages has that name; try `silu` in `compare`, or `llama` in `models`"
+    );
     ensure!(runs(Stage::Time) || args.times.is_none(), "`--times` needs the stage `time`");
     // Before the work, so that a wrong path doesn't waste it.
     let mut times = timing::Records::new(args.times.clone())?;
