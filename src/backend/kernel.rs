@@ -67,13 +67,13 @@ impl Kernel {
         kernel
     }
 
-    /// The contiguous output for `inputs`, without the cost of a launch, if they suit [`cpu::map_small`].
+    /// The contiguous output for `inputs`, without the cost of a launch, if they suit [`cpu::map_contiguous`].
     #[inline]
-    pub fn map_small(&self, name: &str, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
+    pub fn map_contiguous(&self, name: &str, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
         if Backend::of(inputs[0].device()).is_gpu() || !(self.signature)().is_plain_map(inputs.len(), options.len()) {
             return Ok(None);
         }
         // SAFETY: the formula has these inputs and options.
-        unsafe { cpu::map_small(name, &self.cpu, options, inputs) }
+        unsafe { cpu::map_contiguous(name, &self.cpu, options, inputs) }
     }
 }

@@ -103,7 +103,8 @@ impl Unary {
         let kernel = &self.kernels.derivatives[operands.len() - 1];
         let order = Order::inherited(operands);
         if order == Order::RowMajor
-            && let Some(output) = kernel.map_small(self.kernels.name, &self.options[..self.option_count], operands)?
+            && let Some(output) =
+                kernel.map_contiguous(self.kernels.name, &self.options[..self.option_count], operands)?
         {
             return Ok(output);
         }

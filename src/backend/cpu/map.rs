@@ -1,5 +1,7 @@
 //! Runs an elementwise kernel, tile by tile.
 
+use std::ops::Range;
+
 use candle_core::{DType, Result};
 
 use super::body::Body;
@@ -21,7 +23,7 @@ const DIRECT_TILE: usize = 8192;
 /// The rows and columns of a tile of a transposed operand.
 const TRANSPOSED_TILE: (usize, usize) = (64, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
-pub const PARALLEL_FROM: usize = 32768;
+const PARALLEL_FROM: usize = 32768;
 
 pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops, instructions: InstructionSet) -> Result<()> {
     let geometry = &job.geometry;
@@ -33,13 +35,21 @@ pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops, instructions: Ins
 
 pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>, instructions: InstructionSet) -> Result<()> {
     let geometry = &job.geometry;
-    let (height, width) = tile_shape(geometry, lies_as(geometry, body.dtype) && !job.random);
+    let is_direct = lies_as(geometry, body.dtype) && !job.random;
+    if is_direct && geometry.rows() == 1 {
+        let mut span = body.span(&job.options, geometry.operands.len(), instructions);
+        for (index, operand) in geometry.operands.iter().enumerate() {
+            span.operands[index] = buffers.address(index, operand.dtype, operand.offset).cast();
+        }
+        // SAFETY: `Buffers` checked the bounds.
+        return unsafe { run_row(job.name, body.run, &mut span, geometry.columns(), input_count(geometry)) };
+    }
+    let (height, width) = tile_shape(geometry, is_direct);
     let plane = geometry.rows_per_plane();
     let columns = geometry.columns();
     let shift = misalignment(geometry, buffers);
     let bands_per_plane = plane.div_ceil(height);
     let tiles_per_band = columns.div_ceil(width);
-    let edge = |tile: usize| if tile == tiles_per_band { columns } else { (tile * width).saturating_sub(shift) };
 
     let tasks = geometry.rows() / plane * bands_per_plane * tiles_per_band;
     threads::parallel_for(job.name, tasks, geometry.rows() * columns >= PARALLEL_FROM, &|tasks| {
@@ -47,13 +57,60 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>, instructions
         let mut worker = Worker { job, buffers, body: body.run, span, scratch: Scratch::new(), staged: Vec::new() };
         for task in tasks {
             let band = task / tiles_per_band;
-            let tile = task % tiles_per_band;
+            let tile = columns_of_tile(task % tiles_per_band, width, shift, columns);
             let row_in_plane = band % bands_per_plane * height;
             let row = band / bands_per_plane * plane + row_in_plane;
             // SAFETY: `Buffers` checked the bounds, and each tile belongs to one task.
-            unsafe { worker.tile(row, edge(tile), height.min(plane - row_in_plane), edge(tile + 1) - edge(tile)) };
+            unsafe { worker.tile(row, tile.start, height.min(plane - row_in_plane), tile.len()) };
         }
     })
+}
+
+/// Runs the loop over one row, where it lies. The span's first operands are the `inputs`, and the rest its outputs.
+///
+/// # Safety
+/// The operands must point to `length` contiguous elements of the span's dtype, which no other thread has.
+#[inline(always)]
+pub unsafe fn run_row<T: Compute>(
+    name: &str,
+    body: Loop<T>,
+    span: &mut Span<T>,
+    length: usize,
+    inputs: usize,
+) -> Result<()> {
+    if length < PARALLEL_FROM {
+        // SAFETY: passed on to the caller.
+        return threads::catching(name, || unsafe { run_rows(body, span, [1, length], inputs, false) });
+    }
+    let shift = past_a_cache_line(span.operands[span.operand_count - 1].cast(), span.dtype);
+    let row = SharedSpan(*span);
+    // The closure owns what it reads. Each reference would be another cache line for the other cores to wait for.
+    threads::parallel_for(name, length.div_ceil(DIRECT_TILE), true, &move |tiles| {
+        for tile in tiles.map(|tile| columns_of_tile(tile, DIRECT_TILE, shift, length)) {
+            // SAFETY: the tile is within the row, and belongs to one task.
+            unsafe { run_rows(body, &mut row.starting_at(tile.start), [1, tile.len()], inputs, false) };
+        }
+    })
+}
+
+struct SharedSpan<T>(Span<T>);
+
+// SAFETY: it is only addresses, and `run_row` gives each element to one thread.
+unsafe impl<T> Sync for SharedSpan<T> {}
+
+impl<T: Compute> SharedSpan<T> {
+    fn starting_at(&self, column: usize) -> Span<T> {
+        let mut span = self.0;
+        let bytes = column * span.dtype.size_in_bytes();
+        span.operands = span.operands.map(|operand| operand.wrapping_byte_add(bytes));
+        span
+    }
+}
+
+/// The cuts between tiles of `width` are moved back by `shift`.
+fn columns_of_tile(tile: usize, width: usize, shift: usize, columns: usize) -> Range<usize> {
+    let cut = |at: usize| if at >= columns { columns } else { at.saturating_sub(shift) };
+    cut(tile * width)..cut((tile + 1) * width)
 }
 
 /// One long row is cut where the output's cache lines start, so that no store straddles two. This is the number of
@@ -64,7 +121,16 @@ fn misalignment(geometry: &Geometry, buffers: &Buffers) -> usize {
     }
     let last = geometry.operands.len() - 1;
     let output = &geometry.operands[last];
-    buffers.address(last, output.dtype, output.offset).addr() % CACHE_LINE / output.dtype.size_in_bytes()
+    past_a_cache_line(buffers.address(last, output.dtype, output.offset), output.dtype)
+}
+
+/// The number of elements between the start of a cache line and `address`.
+fn past_a_cache_line(address: *mut u8, dtype: DType) -> usize {
+    address.addr() % CACHE_LINE / dtype.size_in_bytes()
+}
+
+fn input_count(geometry: &Geometry) -> usize {
+    geometry.operands.partition_point(|operand| operand.role == Role::Input)
 }
 
 /// Rows with few leftover elements stay rows, so that an operand with gaps between them, or one that repeats, needn't
@@ -136,7 +202,7 @@ impl<T: Compute> Worker<'_, T> {
                 unsafe { tile.gather(self.span.operands[index], instructions) };
             }
         }
-        let inputs = geometry.operands.partition_point(|operand| operand.role == Role::Input);
+        let inputs = input_count(geometry);
         if self.job.random {
             self.draw(row, column, rows, columns);
         }
@@ -177,7 +243,7 @@ impl<T: Compute> Worker<'_, T> {
 /// # Safety
 /// The operands must point to that many contiguous rows of the span's dtype, which no other thread has.
 #[inline(always)]
-pub unsafe fn run_rows<T: Compute>(
+unsafe fn run_rows<T: Compute>(
     body: Loop<T>,
     span: &mut Span<T>,
     [rows, length]: [usize; 2],

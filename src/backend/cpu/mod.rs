@@ -3,8 +3,8 @@
 //! [`run`] takes a formula's launch to a driver. That cuts it into tiles, spreads those over `threads`, and calls the
 //! formula's loop on each:
 //!
-//! - `map` drives elementwise formulas, `rows` those over rows, and `short_rows` those over many short rows. `small`
-//!   is a short way into `map`.
+//! - `map` drives elementwise formulas, `rows` those over rows, and `short_rows` those over many short rows.
+//!   `contiguous` is a short way into `map`.
 //! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and
 //!   `lane_rows` are its two ways through a row formula, and `table` its lookup for half types.
 //! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
@@ -15,6 +15,7 @@
 
 mod attention;
 mod body;
+mod contiguous;
 mod conv;
 mod draws;
 mod finite;
@@ -34,7 +35,6 @@ mod registers;
 mod rows;
 mod short_rows;
 mod simd;
-mod small;
 mod stage;
 mod table;
 mod table_loops;
@@ -48,6 +48,7 @@ use candle_core::{Result, Storage};
 use crate::backend::job::Job;
 use crate::tensor::StorageMut;
 pub use attention::{add_attention_gradients, attend};
+pub use contiguous::map_contiguous;
 pub use conv::{convolve, correlate};
 pub use finite::first_not_finite;
 pub use loops::Loops;
@@ -55,7 +56,6 @@ pub use matmul::{Addend, matmul};
 pub use pick::{Picker, Spacing};
 #[cfg(feature = "testing")]
 pub use simd::InstructionSet;
-pub use small::map_small;
 pub use table::{FormulaLength, Tabulated};
 pub use threads::parallel_launches;
 pub use window::run_window;

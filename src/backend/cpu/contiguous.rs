@@ -1,27 +1,26 @@
-//! Hands small contiguous tensors to the elementwise driver as one row.
+//! Hands contiguous tensors to the elementwise driver as one row.
 //!
-//! They need no geometry, tiles or threads. On a thousand elements, working those out takes as long as all the rest.
+//! They need no geometry. On a thousand elements, working one out takes as long as all the rest.
 
 use candle_core::{Device, Result, Storage, Tensor};
 
 use super::body::Body;
 use super::loops::Loops;
-use super::map::{PARALLEL_FROM, run_rows};
+use super::map::run_row;
 use super::simd::InstructionSet;
-use super::threads::catching;
 use crate::tensor::{Fresh, Unwritten, bytes_of};
 
 const MOST_INPUTS: usize = 2;
 
-/// The one output of `loops`. `None` unless the inputs are small, contiguous, on the CPU, and of one shape and dtype.
+/// The one output of `loops`. `None` unless the inputs are contiguous, on the CPU, and of one shape and dtype.
 ///
 /// # Safety
 /// The formula must have these inputs and options, one output, and no draws.
-pub unsafe fn map_small(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
+pub unsafe fn map_contiguous(name: &str, loops: &Loops, options: &[f64], inputs: &[&Tensor]) -> Result<Option<Fresh>> {
     let first = inputs[0];
     let dtype = first.dtype();
     let length = first.elem_count();
-    if inputs.len() > MOST_INPUTS || !(1..PARALLEL_FROM).contains(&length) {
+    if inputs.len() > MOST_INPUTS || length == 0 {
         return Ok(None);
     }
     let instructions = InstructionSet::current()?;
@@ -46,7 +45,7 @@ pub unsafe fn map_small(name: &str, loops: &Loops, options: &[f64], inputs: &[&T
 
     // SAFETY: each operand has `length` elements, and the loop writes all of the output's.
     unsafe {
-        catching(name, || run_rows(body.run, &mut span, [1, length], inputs.len(), false))?;
+        run_row(name, body.run, &mut span, length, inputs.len())?;
         Ok(Some(output.assume_written()))
     }
 }
