@@ -81,8 +81,11 @@ fn dropout_follows_the_mode_and_resumes_from_a_checkpoint() -> Result<()> {
 fn the_weights_that_are_returned_are_those_that_were_used() -> Result<()> {
     let options = MultiheadAttentionOptions::new(3, 1).dropout(0.5).bias(false);
     let identity = Tensor::eye(3, DType::F32, CPU)?;
-    let tensors = [("in_proj_weight".to_owned(), identity.repeat((3, 1))?), ("out_proj.weight".to_owned(), identity)];
-    let layer = options.build_from(VarBuilder::from_tensors(tensors.into(), DType::F32, CPU))?;
+    let tensors = HashMap::from([("in_proj_weight", identity.repeat((3, 1))?), ("out_proj.weight", identity)]);
+    let file = tempfile::NamedTempFile::new()?;
+    candle_core::safetensors::save(&tensors, file.path())?;
+    let mut layer = options.build(DType::F32, CPU, &mut Generator::new(0))?;
+    layer.load(file.path())?;
     let x = random((300, 3), 0);
     let (y, weights) = layer.forward_with_weights(&x, &x, &x, unmasked(), true)?;
     assert!(values(&weights).contains(&0.0));
