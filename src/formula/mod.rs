@@ -15,8 +15,7 @@ pub(crate) mod noise;
 mod real;
 mod weight;
 
-pub use derivative::Derivative;
-pub use derivative::Formula;
+pub use derivative::{Derivative, Formula};
 pub use leak::{leak, leaky};
 pub(crate) use map::pass;
 pub use map::{MAX_ROW_RESULTS, Map, OneOutput, Row, RowMap};

@@ -69,11 +69,11 @@ fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     let mut changing = adapted_layers(model)?;
     changing.retain(|layer| direction.pending(layer.linear).is_some());
     let weights: HashSet<String> = changing.iter().map(|layer| join(&layer.path, "weight")).collect();
-    let list_tensors = list_tensors(model);
-    for tie in ties(&list_tensors.tensors) {
+    let in_model = list_tensors(model);
+    for tie in ties(&in_model.tensors) {
         let names = Vec::from_iter(tie.members().map(|(name, _)| name));
         let Some(name) = names.iter().find(|name| weights.contains(**name)) else { continue };
-        let outside = list_tensors.tied_outside.get(*name);
+        let outside = in_model.tied_outside.get(*name);
         if names.len() > 1 || outside.is_some() {
             let names = outside.map_or_else(|| listing(&names), |tie| tie.names.clone());
             bail!("lora: {name} can't take its adapter's update, because it is tied ({names})")

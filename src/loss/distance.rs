@@ -126,7 +126,7 @@ impl Criterion for HuberOptions {
     }
 }
 
-/// A parabola up to a distance of `knee`, and straight lines beyond.
+/// A parabola up to a distance of `threshold`, and straight lines beyond.
 struct Huber {
     threshold: f64,
     curvature: f64,

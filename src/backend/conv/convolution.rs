@@ -12,7 +12,7 @@ enum Method {
     /// The CPU's own kernel, in f32.
     Direct,
     /// Patches gathered for a library's matrix product.
-    Gathered,
+    Im2col,
 }
 
 impl Method {
@@ -21,7 +21,7 @@ impl Method {
         if shape.groups > 1 && shape.groups == shape.in_channels.min(shape.out_channels) {
             Self::Depthwise
         } else if has_better_product || like.dtype() == DType::F64 {
-            Self::Gathered
+            Self::Im2col
         } else {
             Self::Direct
         }
@@ -51,7 +51,7 @@ pub fn convolve(
     let convolve = match Method::choose(shape, source) {
         Method::Depthwise => depthwise::convolve,
         Method::Direct => direct::convolve,
-        Method::Gathered => im2col::convolve,
+        Method::Im2col => im2col::convolve,
     };
     convolve(shape, direction, source, weight, bias.as_ref())
 }
@@ -65,7 +65,7 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let correlate = match Method::choose(shape, input) {
         Method::Depthwise => depthwise::correlate,
         Method::Direct => direct::correlate,
-        Method::Gathered => im2col::correlate,
+        Method::Im2col => im2col::correlate,
     };
     correlate(shape, &input.detach(), &output.detach())
 }

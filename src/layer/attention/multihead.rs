@@ -146,7 +146,7 @@ impl MultiheadAttention {
 
     /// [`forward`](Self::forward), and the weights after dropout, whose memory is quadratic in the length. They are
     /// `(batch, heads, queries, keys)`, without the heads if `average_attn_weights`, and without the batch if the input
-    /// is.
+    /// has none.
     pub fn forward_with_weights(
         &self,
         query: &Tensor,

@@ -56,7 +56,7 @@ recurrent_layer! {
 
 impl GRU {
     /// The output and the last hidden state, from `state` or from zeros, in the stored mode. A state is
-    /// `(layers · directions, batch, hidden_size)`, without the batch if the input is.
+    /// `(layers · directions, batch, hidden_size)`, without the batch if the input has none.
     pub fn forward_with_state(&self, x: &Tensor, state: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
         self.forward_with_state_t(x, state, self.mode.is_training())
     }

@@ -54,7 +54,7 @@ impl LSTMOptions {
 }
 
 /// What an [`LSTM`] carries from step to step. Each is `(layers · directions, batch, size)`, without the batch if the
-/// input is.
+/// input has none.
 #[derive(Clone, Debug)]
 pub struct LSTMState {
     /// The hidden state.

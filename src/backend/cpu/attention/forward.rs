@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Layout, Result};
 
 use super::block::Block;
 use super::masking::{Masking, Place};
-use super::passes::{Depthwise, Running};
+use super::passes::{OnlineSoftmax, Running};
 use super::tiling::{Operands, strips, tiles, within};
 use crate::backend::attention::job::{Attention, Chunk, NAME};
 use crate::backend::cpu::matrices::Matrices;
@@ -96,7 +96,7 @@ impl<'a> Worker<'a> {
                 let scores = self.scores.resize(keys.len(), queries.len());
                 self.key.with_rows(keys.clone()).multiply(scaled_query, Start::Zero, scores, instructions);
                 self.masking.mask(&place, &mut self.scores);
-                instructions.run(Depthwise { scores: &mut self.scores, running });
+                instructions.run(OnlineSoftmax { scores: &mut self.scores, running });
                 self.masking.drop_some(&mut self.scores);
                 let earlier = Start::OutputTimes(&running.correction);
                 let values = self.value.with_rows(keys).transposed();

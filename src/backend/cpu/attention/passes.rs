@@ -70,12 +70,12 @@ impl Running {
 }
 
 /// Turns one more tile's scores into weights.
-pub struct Depthwise<'a> {
+pub struct OnlineSoftmax<'a> {
     pub scores: &'a mut Block,
     pub running: &'a mut Running,
 }
 
-impl Vectorised for Depthwise<'_> {
+impl Vectorised for OnlineSoftmax<'_> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
         let Running { max, total, correction } = self.running;
