@@ -28,7 +28,6 @@ enum Mode {
     Autograd,
     /// The forward pass, and then candle's `backward()`.
     StockAutograd,
-    InPlace,
     Transposed,
 }
 
@@ -61,7 +60,6 @@ impl Cell {
             "layer_norm" => module(Box::new(LayerNorm::new(weight()?, weight()?, 1e-5))),
             "rms_norm" => module(Box::new(RMSNorm::new(weight()?, 1e-5))),
             "softmax" => activation(json!({"type": "softmax", "dim": -1}))?,
-            op if self.mode == Mode::InPlace => activation(json!({"type": op, "inplace": true}))?,
             op => activation(json!(op))?,
         })
     }
@@ -70,7 +68,7 @@ impl Cell {
     fn stock(&self) -> Result<Option<Op>> {
         let other = |shape| self.other_input(shape);
         Ok(Some(match (self.op, self.mode) {
-            (_, Mode::Backward | Mode::Autograd | Mode::InPlace) | ("rrelu", _) => return Ok(None),
+            (_, Mode::Backward | Mode::Autograd) | ("rrelu", _) => return Ok(None),
             ("leaky_relu", _) => Box::new(|x| candle_nn::ops::leaky_relu(x, 0.01)),
             ("hardtanh", _) => Box::new(|x| x.clamp(-1f32, 1f32)),
             ("silu", _) => Box::new(candle_nn::ops::silu),
@@ -200,7 +198,6 @@ fn others() -> Vec<Cell> {
     };
     let (square, f32) = (&[1024, 1024], DType::F32);
     let mut cells = vec![
-        cell("1M, in place", "hardtanh", Mode::InPlace, f32, square),
         cell("1M, transposed", "leaky_relu", Mode::Transposed, f32, square),
         cell("1M, transposed", "silu", Mode::Transposed, f32, square),
         cell("1M, training", "rrelu", Mode::Forward, f32, square),

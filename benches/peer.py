@@ -93,7 +93,7 @@ def kernel(request: dict[str, Any]) -> list[float]:
             return torch.autograd.grad(y, x, torch.ones_like(y))
 
     else:
-        call = forward_call(op + "_" if mode == "InPlace" else op, x.t() if mode == "Transposed" else x)
+        call = forward_call(op, x.t() if mode == "Transposed" else x)
     return [median_seconds(request["budget"], call)]
 
 

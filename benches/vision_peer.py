@@ -87,6 +87,25 @@ def network_step(work: dict[str, Any], channels_last: bool) -> tuple[Call, float
     return step, 3 * forward - forward_operations(model[0])
 
 
+def critic_step(work: dict[str, Any], channels_last: bool) -> tuple[Call, float]:
+    critic = nn.Sequential(*(getattr(nn, layer.pop("type"))(**layer) for layer in work["critic"]["layers"]))
+    for layer in critic:
+        if isinstance(layer, nn.Conv2d):
+            arrange_weights(layer, channels_last)
+    real, fake = (arranged(torch.randn(work["batch"], 3, 32, 32), channels_last) for _ in range(2))
+    optimiser = torch.optim.AdamW(critic.parameters(), lr=1e-6, fused=True)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        between = torch.lerp(fake, real, torch.rand(work["batch"], 1, 1, 1)).requires_grad_()
+        (slopes,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
+        penalty = (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+        torch.autograd.backward((critic(fake) - critic(real)).mean() + 10 * penalty)
+        optimiser.step()
+
+    return step, float("nan")
+
+
 def layer_step(work: dict[str, Any], channels_last: bool) -> tuple[Call, float]:
     dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[work["dtype"]]
     layer = getattr(nn, work["layer"].pop("type"))(**work["layer"]).to(dtype)
@@ -100,7 +119,8 @@ def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
     request = json.loads(sys.stdin.readline())
     work = request["work"]
-    step, operations = (network_step if "network" in work else layer_step)(work, request["variant"] == "channels last")
+    prepare = network_step if "network" in work else critic_step if "critic" in work else layer_step
+    step, operations = prepare(work, request["variant"] == "channels last")
     print(*seconds_and_memory(request["budget"], step), operations, flush=True)
 
 

@@ -13,6 +13,8 @@ FOLDERS = (
 
 # A trait's provided methods call functions that take the trait, so those files and this one need each other.
 MUTUAL = SOURCE / "tree" / "layer"
+# A backward pass that is itself differentiated records ops, and every op can start a backward pass.
+RECURSION = (SOURCE / "autograd" / "pass", SOURCE / "autograd" / "recorded_sum")
 
 
 def paths_in(file: Path) -> list[list[str]]:
@@ -51,6 +53,7 @@ def main() -> None:
             if ranks[1] > ranks[0]:
                 sys.exit(f"{file} imports from {target}, which comes later")
     imports[MUTUAL] = {target for target in imports[MUTUAL] if MUTUAL not in imports.get(target, ())}
+    imports[RECURSION[0]].remove(RECURSION[1])
     try:
         TopologicalSorter(imports).prepare()
     except CycleError as error:

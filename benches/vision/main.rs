@@ -51,6 +51,25 @@ fn compare_networks(args: &Args) -> Result<()> {
     args.publish("vision", &table.0)
 }
 
+fn compare_critics(args: &Args) -> Result<()> {
+    let columns = [
+        "Step with a gradient penalty, 64 × 32²",
+        "ours, ms",
+        "PyTorch, ms",
+        "× its speed",
+        "ours, MiB",
+        "PyTorch, MiB",
+    ];
+    let mut table = Table::new(&columns);
+    let critics: Vec<(String, Work)> = serde_json::from_str(include_str!("critics.json"))?;
+    for (name, work) in critics.into_iter().filter(|(name, _)| args.wants(name)) {
+        let [ours, theirs] = measure(args, &work)?;
+        let speed = theirs.seconds / ours.seconds;
+        table.row(&name, &[ours.seconds * 1e3, theirs.seconds * 1e3, speed, ours.mib, theirs.mib]);
+    }
+    args.publish("critics", &table.0)
+}
+
 fn compare_layers(args: &Args) -> Result<()> {
     let mut table = Table::new(&["Layer, forward and backward", "ours, ms", "PyTorch, ms", "× its speed"]);
     let layers: Vec<(String, Work)> = serde_json::from_str(include_str!("layers.json"))?;
@@ -67,5 +86,6 @@ fn main() -> Result<()> {
         return answer_one_request(Work::step);
     }
     compare_networks(&args)?;
+    compare_critics(&args)?;
     compare_layers(&args)
 }

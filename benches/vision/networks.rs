@@ -4,7 +4,7 @@
 mod resnet;
 
 use anyhow::Result;
-use candle_core::{DType, Device, ModuleT, Tensor};
+use candle_core::{DType, Device, ModuleT, Tensor, Var};
 use candle_layers::functional::flatten;
 use candle_layers::loss::cross_entropy;
 use candle_layers::*;
@@ -28,6 +28,8 @@ pub enum Network {
 pub enum Work {
     /// A step of AdamW on the cross-entropy of one batch, or a forward pass in evaluation.
     Network { network: Network, batch: usize, size: usize, training: bool },
+    /// A step of AdamW on the loss of a Wasserstein critic with a gradient penalty, for a batch of 32 × 32 images.
+    Critic { critic: serde_json::Value, batch: usize },
     /// One layer's forward pass and all its gradients.
     Layer { layer: serde_json::Value, shape: Vec<usize>, dtype: String },
 }
@@ -106,6 +108,7 @@ impl Work {
                     }
                 }
             }
+            Self::Critic { critic, batch } => critic_step(&serde_json::from_value(critic)?, batch),
             Self::Layer { layer, shape, dtype } => layer_step(serde_json::from_value(layer)?, shape, dtype.parse()?),
         }
     }
@@ -120,11 +123,23 @@ fn network_step(model: impl Layer + ModuleT + Clone, x: Tensor, training: bool) 
     Ok(training_step(model, move |model| cross_entropy(&model.forward_t(&x, true)?, &targets)))
 }
 
+fn critic_step(config: &ModelConfig, batch: usize) -> Result<Step> {
+    let real = random((batch, 3, 32, 32), DType::F32, 0)?;
+    let fake = random((batch, 3, 32, 32), DType::F32, 1)?;
+    Ok(training_step(config.build(DType::F32, CPU, &mut Generator::new(0))?, move |critic| {
+        let share = Tensor::rand(0f32, 1.0, (batch, 1, 1, 1), CPU)?;
+        let between = Var::from_tensor(&((&real - &fake)?.broadcast_mul(&share)? + &fake)?)?;
+        let [slopes] = autograd::grad(&critic.forward(&between)?, [&between])?;
+        let penalty = (slopes.flatten_from(1)?.sqr()?.sum(1)?.sqrt()? - 1.0)?.sqr()?.mean_all()?;
+        (critic.forward(&fake)? - critic.forward(&real)?)?.mean_all()? + penalty * 10.0
+    }))
+}
+
 /// The input and the output's gradient have their channels last, as they do within a network.
 fn layer_step(layer: LayerConfig, shape: Vec<usize>, dtype: DType) -> Result<Step> {
     let model = ModelConfig::new([layer]).build(dtype, CPU, &mut Generator::new(0))?;
     let channels_last = |x: Tensor| functional::interpolate(&x, UpsampleOptions::default().scale_factor(1.0));
-    let x = candle_core::Var::from_tensor(&random(shape, dtype, 0)?)?;
+    let x = Var::from_tensor(&random(shape, dtype, 0)?)?;
     let x = channels_last(x.into_inner())?;
     let upstream = channels_last(random(model.forward(&x)?.shape(), dtype, 1)?)?;
     Ok(Box::new(move || {

@@ -35,7 +35,7 @@ impl Parts<'_> {
         Ok(Block {
             conv1: self.conv(inputs, outputs, 3, stride)?,
             bn1: self.norm(outputs)?,
-            act: activation()?,
+            act: ReLU::default(),
             conv2: self.conv(outputs, outputs, 3, 1)?,
             bn2: self.norm(outputs)?,
             downsample,
@@ -45,10 +45,6 @@ impl Parts<'_> {
     fn stage(&mut self, inputs: usize, outputs: usize) -> Result<Sequential> {
         Ok(Sequential::new().with(self.block(inputs, outputs)?).with(self.block(outputs, outputs)?))
     }
-}
-
-fn activation() -> Result<ReLU> {
-    ReLU::new(ReLUOptions::default().inplace(true))
 }
 
 #[derive(Clone)]
@@ -91,7 +87,7 @@ impl ResNet {
         Ok(Self {
             conv1: parts.conv(3, 64, 7, 2)?,
             bn1: parts.norm(64)?,
-            act: activation()?,
+            act: ReLU::default(),
             layer1: parts.stage(64, 64)?,
             layer2: parts.stage(64, 128)?,
             layer3: parts.stage(128, 256)?,

@@ -137,8 +137,7 @@ impl Activation {
         self.forward_t(x, self.is_training())
     }
 
-    /// `self(gate) · up`, as in a Llama block. It is one kernel for SiLU, GELU, ReLU and Sigmoid. It never
-    /// works in place, since `up` may be `gate` itself.
+    /// `self(gate) · up`, as in a Llama block. It is one kernel for SiLU, GELU, ReLU and Sigmoid.
     pub fn gated(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         match self {
             Self::SiLU(_) => swiglu_pair(gate, up),
@@ -147,7 +146,7 @@ impl Activation {
             Self::Sigmoid(_) => glu_pair(gate, up),
             _ => {
                 let opened = match self.next_call(self.is_training()) {
-                    Some(call) => call.apply(gate, false)?,
+                    Some(call) => call.apply(gate)?,
                     None => self.forward(gate)?,
                 };
                 if opened.shape() != up.shape() {
@@ -184,7 +183,7 @@ pub(super) fn gain_of(call: Unary, name: &dyn Display) -> Result<f64> {
     let cells = (2.0 * REACH / CELL) as u32;
     let points: Vec<f64> = (0..cells).map(|cell| (f64::from(cell) + 0.5) * CELL - REACH).collect();
     let inputs = Tensor::new(&points[..], &Device::Cpu)?;
-    let values = elements::<f64>(&call.apply(&inputs, false)?)?;
+    let values = elements::<f64>(&call.apply(&inputs)?)?;
     let integral: f64 = points.iter().zip(values).map(|(z, value)| value * value * libm::exp(-0.5 * z * z)).sum();
     let mean_square = integral * CELL / std::f64::consts::TAU.sqrt();
     if !mean_square.is_normal() {

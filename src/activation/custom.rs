@@ -56,7 +56,7 @@ impl Custom {
         })
     }
 
-    /// Whether to overwrite the input, unless autograd tracks it or its elements overlap.
+    /// PyTorch's flag. It changes nothing here: the input is never overwritten.
     #[must_use]
     pub fn inplace(self, inplace: bool) -> Self {
         Self { inplace, ..self }
@@ -75,7 +75,7 @@ impl Custom {
 
 impl Module for Custom {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.call.apply(x, self.inplace)
+        self.call.apply(x)
     }
 }
 

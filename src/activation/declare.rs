@@ -104,8 +104,7 @@ macro_rules! elementwise {
             $options $(($($(#[$required_doc])* $required: f64,)+))? {
                 $($(#[$field_doc])* $field: f64 = $default,)*
                 $(
-                    /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
-                    /// overlap. Don't give it a tensor that a tracked op has already read.
+                    /// PyTorch's flag. It changes nothing here: the input is never overwritten.
                     $inplace: bool = false,
                 )?
             }
@@ -128,7 +127,7 @@ macro_rules! elementwise {
             if !is_exempt {
                 $crate::config::Options::checked(options, stringify!($name))?;
             }
-            options.unary().apply(x, false $(|| options.$inplace)?)
+            options.unary().apply(x)
         }
 
         const _: () = {

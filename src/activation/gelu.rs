@@ -52,7 +52,7 @@ module! {
 
 /// `x · Φ(x)`, where Φ is the normal distribution function, or its tanh approximation.
 pub fn gelu(x: &Tensor, options: GELUOptions) -> Result<Tensor> {
-    options.unary().apply(x, false)
+    options.unary().apply(x)
 }
 
 /// From the tail `Φ(−|x|)`, because `1 + erf` cancels to nothing for negative `x`.

@@ -55,7 +55,7 @@ macro_rules! random_module {
                 // A call that will fail must not advance the layer's random stream.
                 let stream = if x.dtype().is_float() { &self.stream } else { &Stream::new(Some(0)) };
                 match self.options.call(train, stream) {
-                    Some(call) => call.apply(x, self.options.inplace),
+                    Some(call) => call.apply(x),
                     None => Ok(x.clone()),
                 }
             }
@@ -71,8 +71,7 @@ options! {
         lower: f64 = 1.0 / 8.0,
         /// The largest slope.
         upper: f64 = 1.0 / 3.0,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
-        /// overlap. Don't give it a tensor that a tracked op has already read.
+        /// PyTorch's flag. It changes nothing here: the input is never overwritten.
         inplace: bool = false,
     }
     check {
@@ -92,8 +91,7 @@ options! {
         upper: f64 = 1.0 / 3.0,
         /// Whether to draw the slopes, or to use their mean.
         training: bool = false,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
-        /// overlap. Don't give it a tensor that a tracked op has already read.
+        /// PyTorch's flag. It changes nothing here: the input is never overwritten.
         inplace: bool = false,
         /// The seed of the slopes. With none, each call takes a fresh one from the system.
         seed: Option<u64> as u64 = None,
@@ -148,8 +146,7 @@ options! {
     DropoutOptions {
         /// The chance that an element is zeroed.
         p: f64 = 0.5,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
-        /// overlap. Don't give it a tensor that a tracked op has already read.
+        /// PyTorch's flag. It changes nothing here: the input is never overwritten.
         inplace: bool = false,
     }
     check { require!((0.0..=1.0).contains(&p), p, "from 0 to 1"); }
@@ -163,8 +160,7 @@ options! {
         p: f64 = 0.5,
         /// Whether to drop anything.
         training: bool = true,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
-        /// overlap. Don't give it a tensor that a tracked op has already read.
+        /// PyTorch's flag. It changes nothing here: the input is never overwritten.
         inplace: bool = false,
         /// The seed of the mask. With none, each call takes a fresh one from the system.
         seed: Option<u64> as u64 = None,

@@ -7,17 +7,17 @@ use candle_core::{Result, Tensor, TensorId, bail};
 
 use super::candle_pass::CandlePass;
 use super::gradient::Gradient;
-use super::node::Edge;
+use super::node::{Edge, Graph};
 use super::outputs::edge_of;
 use super::pass::Pass;
 use super::proxy::root;
-use super::scope::creates_graph;
+use super::scope::candle_creates_graph;
+use super::stale::check_variables;
 use crate::backend::cast;
 
 /// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
 ///
 /// Each of this crate's ops frees what it kept as soon as it has run, so a second pass through it is an error.
-/// With second derivatives on, nothing is freed.
 /// As in candle, a loss with several elements counts as their sum.
 ///
 /// ```
@@ -32,8 +32,8 @@ use crate::backend::cast;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
-    // A second derivative goes through the first one's graph again.
-    let gradients = gradients_of(loss, !creates_graph())?;
+    // Where `loss.backward()` gives tracked gradients, so does this.
+    let gradients = gradients_of(loss, if candle_creates_graph() { Graph::Create } else { Graph::Free })?;
     check_reached_a_variable(&gradients)?;
     Ok(gradients)
 }
@@ -42,7 +42,7 @@ pub fn check_reached_a_variable(gradients: &GradStore) -> Result<()> {
     if gradients.get_ids().next().is_none() {
         bail!(
             "backward: the loss depends on no variable; is the model frozen, did it run under `no_grad`, \
-             or is the loss a gradient that was made without CANDLE_GRAD_DO_NOT_DETACH=1?"
+             or is the loss a gradient that was not made by `autograd::grad`?"
         )
     }
     Ok(())
@@ -50,20 +50,20 @@ pub fn check_reached_a_variable(gradients: &GradStore) -> Result<()> {
 
 /// Like [`backward`], but the graph stays whole, and a loss that depends on no variable has no gradients.
 pub fn backward_retaining_graph(loss: &Tensor) -> Result<GradStore> {
-    gradients_of(loss, false)
+    gradients_of(loss, Graph::Retain)
 }
 
-fn gradients_of(loss: &Tensor, frees_saved: bool) -> Result<GradStore> {
+fn gradients_of(loss: &Tensor, graph: Graph) -> Result<GradStore> {
     let mut store = GradStore::default();
-    for (id, gradient) in propagate(vec![(loss, Gradient::of_loss(loss)?)], frees_saved)? {
+    for (id, gradient) in propagate(vec![(loss, Gradient::of_loss(loss)?)], graph)? {
         store.insert_id(id, in_own_storage(gradient)?);
     }
     Ok(store)
 }
 
-/// Contiguous, and shared with no other variable's, so that an in-place op on one changes no other.
+/// Contiguous, and shared with no other variable's, so that a write to one changes no other.
 fn in_own_storage(gradient: Gradient) -> Result<Tensor> {
-    // `cast` would cut a tracked gradient's graph, and no in-place op overwrites one.
+    // `cast` would cut a tracked gradient's graph.
     if gradient.track_op() || (gradient.is_exclusive() && gradient.is_contiguous()) {
         return gradient.contiguous();
     }
@@ -71,9 +71,9 @@ fn in_own_storage(gradient: Gradient) -> Result<Tensor> {
 }
 
 /// From some tensors' gradients to those of the variables that they depend on.
-pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, frees_saved: bool) -> Result<HashMap<TensorId, Gradient>> {
-    let mut pass = Pass::new(frees_saved);
-    let edges: Vec<Edge> = seeds.iter().map(|(tensor, _)| edge_of(tensor)).collect();
+pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, graph: Graph) -> Result<HashMap<TensorId, Gradient>> {
+    let mut pass = Pass::new(graph);
+    let edges: Vec<Edge> = seeds.iter().map(|(tensor, _)| edge_of(tensor)).collect::<Result<_>>()?;
     for (edge, (_, gradient)) in edges.iter().zip(seeds) {
         pass.accumulate(edge, gradient.into())?;
     }
@@ -91,13 +91,16 @@ pub fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
     let root = root(edges, call.clone())?;
     let mut by_candle_ops = root.backward()?;
     let mut pass = std::mem::take(&mut *call.pass());
-    for variable in root.sorted_nodes().into_iter().filter(|tensor| tensor.is_variable()) {
-        if let Some(gradient) = by_candle_ops.remove(variable) {
-            // candle's sum is a new tensor. It may be tracked, and would hold on to the graph.
-            let gradient =
-                if creates_graph() { Gradient::shared(gradient) } else { Gradient::exclusive(gradient.detach()) };
-            pass.accumulate(&Edge::Foreign(variable.clone()), gradient.into())?;
-        }
+    let graph = root.sorted_nodes();
+    let is_read_by_candle = |tensor: &&Tensor| tensor.is_variable() && by_candle_ops.get(tensor).is_some();
+    let variables = Vec::from_iter(graph.iter().copied().filter(is_read_by_candle));
+    check_variables(&graph, &variables)?;
+    for variable in variables {
+        let gradient = by_candle_ops.remove(variable).expect("it has a gradient");
+        // candle's sum is a new tensor. It may be tracked, and would hold on to the graph.
+        let is_recorded = pass.graph() == Graph::Create;
+        let gradient = if is_recorded { Gradient::shared(gradient) } else { Gradient::exclusive(gradient.detach()) };
+        pass.accumulate(&Edge::Foreign(variable.clone()), gradient.into())?;
     }
     Ok(pass)
 }

@@ -16,7 +16,9 @@ use candle_core::{Result, Tensor, TensorId, bail};
 
 use super::custom_op::attach;
 use super::gradient::Gradient;
+use super::node::Graph;
 use super::pass::Pass;
+use super::scope::candle_creates_graph;
 use crate::tensor::{Fresh, lock};
 
 thread_local! {
@@ -43,7 +45,8 @@ impl CandlePass {
     /// The pass of the call that lent `grad`, which must be candle's own reference. A new one if the call has none yet.
     pub fn existing_or_new(grad: &Tensor) -> Arc<Self> {
         Self::find(grad).unwrap_or_else(|| {
-            let new = Arc::new(Self::default());
+            let graph = if candle_creates_graph() { Graph::Create } else { Graph::Retain };
+            let new = Arc::new(Self { pass: Mutex::new(Pass::new(graph)), ..Self::default() });
             new.register(grad);
             new
         })

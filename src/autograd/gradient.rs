@@ -1,11 +1,12 @@
 //! Gradients on their way from op to op, and their sums.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use super::scope::creates_graph;
-use crate::backend::{add, add_into, add_product_into, cast, product};
+use super::view::View;
+use crate::backend::{add, add_into, add_product_into, cast, cast_in, product};
 use crate::tensor::{Fresh, compute_dtype};
 
 /// The gradient of a tensor, in its shape and dtype and in any layout.
@@ -24,7 +25,7 @@ impl Gradient {
         Self { tensor, is_exclusive: false }
     }
 
-    /// The new output of one of our ops. While second derivatives are on, the graph may hold it too.
+    /// The new output of one of our ops. In a recorded pass, the graph may hold it too.
     pub fn made_by_op(tensor: Tensor) -> Self {
         Self { is_exclusive: !tensor.track_op(), tensor }
     }
@@ -90,12 +91,10 @@ pub enum Term {
         right: Tensor,
         shape: Shape,
     },
-    /// Zeros of `shape`, but for `values` from `start` on along `dim`.
-    Part {
-        values: Tensor,
-        dim: usize,
-        start: usize,
-        shape: Shape,
+    /// The gradient of a view of the tensor. Where there is a sum already, it goes straight into its part of that.
+    OfView {
+        grad: Gradient,
+        view: Arc<View>,
     },
 }
 
@@ -120,21 +119,26 @@ impl Term {
         Self::Whole(Gradient::made_by_op(tensor))
     }
 
+    /// The same term outside any graph. candle's own are tracked if it is told to record its backward passes.
+    pub fn detached(self) -> Self {
+        match self {
+            Self::Whole(gradient) if gradient.track_op() => Gradient::shared(gradient.detach()).into(),
+            term => term,
+        }
+    }
+
     pub fn evaluate(self) -> Result<Gradient> {
         match self {
             Self::Whole(gradient) => Ok(gradient),
             Self::Product { left, right, shape } => Ok(Gradient::exclusive(product(&left, &right)?.reshape(shape)?)),
-            Self::Part { values, dim, start, shape } => {
-                let whole = Gradient::from(Fresh::zeros(shape, values.dtype(), values.device())?);
-                add_part(&whole, &values, dim, start)?;
+            Self::OfView { grad, view } if view.is_rearrangement() => grad.rearranged(|grad| view.undo(grad)),
+            Self::OfView { grad, view } => {
+                let whole = Gradient::from(view.zeros(&grad)?);
+                view.add_into(&whole, &grad)?;
                 Ok(whole)
             }
         }
     }
-}
-
-fn add_part(whole: &Tensor, values: &Tensor, dim: usize, start: usize) -> Result<()> {
-    add_into(&whole.narrow(dim, start, values.dim(dim)?)?, values)
 }
 
 /// The terms of one tensor's gradient so far. The first is moved in. Half types are summed in f32 and rounded once.
@@ -158,17 +162,13 @@ impl Sum {
     }
 
     fn add(mut self, term: Term) -> Result<Self> {
-        if creates_graph() {
-            self.total = Gradient::shared(self.total.add(&term.evaluate()?.tensor)?);
-            return Ok(self);
-        }
         let wide = compute_dtype(self.dtype);
         match term {
-            Term::Part { values, dim, start, .. } => {
-                if !self.total.is_writable_as(wide) {
-                    self.total = cast(&self.total, wide)?.into();
+            Term::OfView { grad, view } if !view.is_rearrangement() => {
+                if !self.total.is_writable_as(wide) || !view.base_order().holds(&self.total) {
+                    self.total = cast_in(view.base_order(), &self.total, wide)?.into();
                 }
-                add_part(&self.total, &values, dim, start)?;
+                view.add_into(&self.total, &grad)?;
             }
             Term::Product { left, right, .. } if self.total.is_writable_as(wide) && self.total.is_contiguous() => {
                 add_product_into(&self.total.reshape((left.dim(0)?, right.dim(1)?))?, &left, &right)?;

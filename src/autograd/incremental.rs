@@ -7,10 +7,9 @@ use candle_core::{Result, Tensor, TensorId};
 
 use super::backward::run_inside_candle;
 use super::gradient::Gradient;
-use super::node::{Edge, Serial, ancestors_since};
+use super::node::{Edge, Graph, Serial, ancestors_since};
 use super::outputs::edge_of;
 use super::pass::Pass;
-use super::scope::creates_graph;
 
 /// It frees the graph as [`backward`](super::backward()) does. Its gradients may have any layout, and share storage.
 pub struct IncrementalPass {
@@ -22,8 +21,8 @@ pub struct IncrementalPass {
 impl IncrementalPass {
     /// If one of candle's ops is in the graph, candle drives the pass and can't be stopped, so all of it runs now.
     pub fn begin(loss: &Tensor) -> Result<Self> {
-        let edge = edge_of(loss);
-        let mut pass = Pass::new(!creates_graph());
+        let edge = edge_of(loss)?;
+        let mut pass = Pass::new(Graph::Free);
         pass.accumulate(&edge, Gradient::of_loss(loss)?.into())?;
         let mut first_readers = HashMap::new();
         if edge.depends_on_candle_op() {

@@ -16,7 +16,7 @@ pub fn isolate_backward(
 ) -> Result<(Tensor, impl Fn(&Tensor) -> Result<InputGradients>)> {
     let first = next_serial();
     let output = forward()?;
-    let end = edge_of(&output);
+    let end = edge_of(&output)?;
     let nodes = ancestors_since(first, end.producer().map(|producer| producer.node.clone()));
     if nodes.is_empty() {
         bail!("no op of this crate was recorded")

@@ -10,24 +10,31 @@
 // - `node`: that makes a `Node`, which owns the closure and so the tensors that it saved. It has an `Edge` for each
 //   input: to another node's output, or to a *foreign* tensor (a variable, or the output of one of candle's ops).
 // - `proxy`: each node has a one-element tensor, which represents it in candle's graph.
-// - `outputs`: the tensor that the op returns has the proxy as its parent. A registry leads from its id back to the
-//   node.
+// - `outputs`: the tensor that the op returns has the proxy as its parent. A registry leads from its storage back to
+//   the node, so it recognises any `view` of the tensor too.
 //
 // The backward pass:
 // - `gradient`: a closure returns a `Term` for each input, and the terms for one tensor make a `Sum`.
-// - `pass`: a `Pass` holds the sums that wait for their nodes, and runs the nodes, the latest first.
+// - `pass`: a `Pass` holds the sums that wait for their nodes, and runs the nodes, the latest first. Each node checks
+//   the versions of what it saved, and `stale` does what it can for candle's ops.
 // - `backward`: runs the `Pass` directly if the graph has only our ops. Otherwise, and under `loss.backward()`, candle
 //   drives: it calls each proxy in its own order, and `candle_pass` finds our `Pass` again at each call.
 // - `incremental`: a pass that runs just far enough to finish each gradient that is asked for, for data-parallel
 //   training.
 //
-// `scope` has `no_grad` and the switch for second derivatives. `recompute` is PyTorch's `checkpoint`, and `replay`
+// Higher derivatives:
+// - `grad`: runs a `partial` pass, from one tensor to some others, with recording on. The closures then call our ops,
+//   and `recorded_sum` adds their terms, so the gradients have a graph too.
+//
+// `scope` has `no_grad`, which passes its result through `detach`. `recompute` is PyTorch's `checkpoint`, and `replay`
 // repeats its random draws.
 
 pub(crate) mod backward;
 mod candle_pass;
 mod custom_op;
+mod detach;
 mod dropping;
+mod grad;
 mod gradient;
 pub(crate) mod incremental;
 #[cfg(feature = "testing")]
@@ -35,13 +42,19 @@ pub(crate) mod isolate;
 mod node;
 mod op;
 mod outputs;
+mod partial;
 mod pass;
 mod proxy;
 mod recompute;
+mod recorded_sum;
 mod replay;
 mod scope;
+mod stale;
+mod view;
 
 pub use backward::backward;
+pub use detach::Detach;
+pub use grad::grad;
 pub use recompute::recompute;
 pub use replay::is_recomputing;
 pub use scope::no_grad;
@@ -49,6 +62,10 @@ pub use scope::no_grad;
 pub(crate) use backward::{backward_retaining_graph, check_reached_a_variable};
 pub(crate) use gradient::{Gradient, Term, Terms};
 pub(crate) use incremental::IncrementalPass;
+pub(crate) use node::{Context, Edge};
 pub(crate) use op::Op;
+pub(crate) use outputs::admit_view;
+pub(crate) use partial::terms_of_composition;
 pub(crate) use replay::replayable_key;
-pub(crate) use scope::{creates_graph, requires_grad};
+pub(crate) use scope::{is_recording, requires_grad};
+pub(crate) use view::View;

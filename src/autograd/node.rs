@@ -3,33 +3,86 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor, TensorId, bail};
 
 use super::dropping::drop_without_recursion;
-use super::gradient::{Gradient, Terms};
-use crate::tensor::lock;
+use super::gradient::{Gradient, Term, Terms};
+use super::scope::with_recording;
+use super::stale::REMEDY;
+use super::view::View;
+use crate::tensor::{Version, lock};
 
-/// An op's backward closure: from the gradients of its outputs to the terms of its inputs' gradients.
-#[derive(Clone)]
-pub enum Backward {
-    OneOutput(Arc<dyn Fn(Gradient) -> Result<Terms> + Send + Sync>),
-    /// It gets `None` for each output that no gradient reached.
-    ManyOutputs(Arc<dyn Fn(Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync>),
+/// What a pass does with the graph.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Graph {
+    #[default]
+    Retain,
+    /// Each op drops its saved tensors once it has run.
+    Free,
+    /// The pass is recorded too, so that its gradients can be differentiated.
+    Create,
 }
 
-impl Backward {
-    pub fn run(&self, mut gradients: Vec<Option<Gradient>>) -> Result<Terms> {
-        match self {
-            Self::OneOutput(backward) => gradients.pop().flatten().map_or(Ok(Vec::new()), &**backward),
-            Self::ManyOutputs(backward) => backward(gradients),
+/// An op's backward closure: from the gradients of its outputs to the terms of its inputs' gradients. It gets `None`
+/// for each output that no gradient reached.
+pub type Backward = Box<dyn Fn(&Context, Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync>;
+
+/// All that an op keeps for its backward pass.
+pub struct Rule {
+    pub backward: Backward,
+    /// What runs instead in a recorded pass, if `backward` is fused.
+    pub when_recorded: Option<Backward>,
+    /// The tensors that the closures read.
+    pub saved: Vec<Version>,
+    pub output: OnceLock<Version>,
+}
+
+impl Rule {
+    pub fn of_one_output(backward: impl Fn(&Context, Gradient) -> Result<Terms> + Send + Sync + 'static) -> Backward {
+        Box::new(move |context, mut gradients| match gradients.pop().flatten() {
+            Some(grad) => backward(context, grad),
+            None => Ok(Vec::new()),
+        })
+    }
+
+    fn check_saved(&self, name: &str) -> Result<()> {
+        match self.saved.iter().chain(self.output.get()).find(|version| !version.is_current()) {
+            Some(stale) => bail!(
+                "{name}: a tensor of shape {:?} that its backward pass reads has changed since the forward pass; \
+                 {REMEDY}",
+                stale.tensor().dims()
+            ),
+            None => Ok(()),
         }
+    }
+}
+
+/// What a backward closure may ask about its op and its pass.
+pub struct Context<'a> {
+    pub inputs: &'a [Edge],
+    output: Option<&'a Version>,
+    wanted: &'a dyn Fn(&Edge) -> bool,
+}
+
+impl Context<'_> {
+    /// Whether this pass has a use for the gradient of the input at `index`. False if there is no such input.
+    pub fn wants(&self, index: usize) -> bool {
+        self.inputs.get(index).is_some_and(self.wanted)
+    }
+
+    /// The op's output, untracked.
+    pub fn output(&self) -> &Tensor {
+        self.output.expect("the op saved its output").tensor()
     }
 }
 
 /// Nodes are numbered as they are made, so each comes after its ancestors.
 pub type Serial = u64;
+
+/// One output of a node.
+pub type OutputId = (Serial, usize);
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
 
@@ -50,8 +103,10 @@ pub struct Node {
     main_chain: Chain,
     /// A second chain, which follows the second-longest input at each join. A running sum lies along it.
     side_chain: Chain,
-    /// It owns the saved tensors. `None` once a pass has freed it.
-    backward: Mutex<Option<Backward>>,
+    /// If the node stands for a view of its one input: that tensor's id, and its window.
+    pub view: Option<(TensorId, Arc<View>)>,
+    /// `None` once a pass has freed it.
+    rule: Mutex<Option<Arc<Rule>>>,
 }
 
 /// A node, and the one-element tensor that represents it in candle's graph.
@@ -81,17 +136,25 @@ impl Edge {
         }
     }
 
-    pub fn depends_on_candle_op(&self) -> bool {
+    pub fn output_id(&self) -> Option<OutputId> {
         match self {
-            Self::NoGrad => false,
-            Self::Output { producer, .. } => producer.node.depends_on_candle_op,
-            Self::Foreign(tensor) => !tensor.is_variable(),
+            Self::Output { producer, index } => Some((producer.node.serial, *index)),
+            _ => None,
         }
+    }
+
+    /// Whether it leads to the output of one of candle's ops.
+    pub fn is_candle_op(&self) -> bool {
+        matches!(self, Self::Foreign(tensor) if !tensor.is_variable())
+    }
+
+    pub fn depends_on_candle_op(&self) -> bool {
+        self.is_candle_op() || self.producer().is_some_and(|producer| producer.node.depends_on_candle_op)
     }
 }
 
 impl Node {
-    pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, backward: Backward) -> Self {
+    pub fn new(name: &'static str, inputs: Vec<Edge>, output_count: usize, rule: Arc<Rule>) -> Self {
         // Enumerated, so that two inputs from one node count separately.
         let parents = inputs.iter().filter_map(Edge::producer).enumerate();
         let shortness = |(_, parent): &(usize, &Producer)| Reverse(parent.node.main_chain.length);
@@ -104,9 +167,20 @@ impl Node {
             depends_on_candle_op: inputs.iter().any(Edge::depends_on_candle_op),
             main_chain: Chain::after(longest, |node| &node.main_chain),
             side_chain: Chain::after(next_longest.or(longest), |node| &node.side_chain),
-            backward: Mutex::new(Some(backward)),
+            view: None,
+            rule: Mutex::new(Some(rule)),
             inputs,
         }
+    }
+
+    pub fn of_view(base: Edge, id: TensorId, view: View) -> Self {
+        let view = Arc::new(view);
+        let held = view.clone();
+        let backward = Rule::of_one_output(move |_, grad| Ok(vec![Some(Term::OfView { grad, view: held.clone() })]));
+        let rule = Rule { backward, when_recorded: None, saved: Vec::new(), output: OnceLock::new() };
+        let mut node = Self::new("view", vec![base], 1, Arc::new(rule));
+        node.view = Some((id, view));
+        node
     }
 
     /// The proxies of far ancestors that this node should have as parents, before its inputs'.
@@ -117,17 +191,28 @@ impl Node {
         [&self.side_chain, &self.main_chain].into_iter().filter_map(Chain::far_proxy)
     }
 
-    /// Runs the op's backward pass. With `frees_saved`, its saved tensors go once the terms have been used.
-    pub fn run_backward(&self, gradients: Vec<Option<Gradient>>, frees_saved: bool) -> Result<Terms> {
-        let backward = if frees_saved { lock(&self.backward).take() } else { lock(&self.backward).clone() };
-        let Some(backward) = backward else {
+    /// Runs the op's backward pass. If that frees the graph, the saved tensors go once the terms have been used.
+    pub fn run_backward(
+        &self,
+        gradients: Vec<Option<Gradient>>,
+        graph: Graph,
+        wanted: &dyn Fn(&Edge) -> bool,
+    ) -> Result<Terms> {
+        let rule = if graph == Graph::Free { lock(&self.rule).take() } else { lock(&self.rule).clone() };
+        let Some(rule) = rule else {
             bail!(
                 "{}: an earlier `autograd::backward` freed what this op kept; to go through a graph twice, \
                  use `loss.backward()` or `Accumulator::backward` for all passes but the last",
                 self.name
             )
         };
-        backward.run(gradients)
+        let is_recorded = graph == Graph::Create;
+        let backward = rule.when_recorded.as_ref().filter(|_| is_recorded).unwrap_or(&rule.backward);
+        let context = Context { inputs: &self.inputs, output: rule.output.get(), wanted };
+        let terms = with_recording(is_recorded, || backward(&context, gradients));
+        // Afterwards, so that a write by another thread in the meantime is caught too.
+        rule.check_saved(self.name)?;
+        terms
     }
 }
 
@@ -166,8 +251,8 @@ impl Drop for Node {
     fn drop(&mut self) {
         let skips = [self.main_chain.skip.take(), self.side_chain.skip.take()];
         let inputs = std::mem::take(&mut self.inputs);
-        let backward = lock(&self.backward).take();
-        drop_without_recursion((inputs, skips, backward));
+        let rule = lock(&self.rule).take();
+        drop_without_recursion((inputs, skips, rule));
     }
 }
 

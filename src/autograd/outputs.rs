@@ -1,57 +1,47 @@
-//! The tensors that our ops return, and the way from one back to its node.
+//! The tensors that our ops return, and the way from one, or from a view of one, back to its node.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use candle_core::{Result, Tensor, TensorId};
+use rustc_hash::FxHashMap;
 
 use super::candle_pass::CandlePass;
 use super::custom_op::attach;
 use super::gradient::Gradient;
-use super::node::{Edge, Producer};
-use crate::tensor::{Fresh, lock};
+use super::node::{Edge, Node, Producer};
+use super::proxy::producer;
+use super::view::View;
+use crate::tensor::{Fresh, Order, lock, storage_address};
 
 /// A view is one of candle's ops too, and candle walks and drops a chain of those by recursion.
 const MAX_VIEWS_IN_A_ROW: usize = 16;
+/// How many chains of views of one output are followed at a time.
+const FOLLOWED_VIEWS: usize = 16;
 
-/// Every output that is alive, and the views of it.
-static OUTPUTS: LazyLock<Mutex<HashMap<TensorId, Entry>>> = LazyLock::new(Mutex::default);
+/// Every output that is alive, by the address of its storage. Any other tracked tensor there is a view of it.
+static OUTPUTS: LazyLock<Mutex<FxHashMap<usize, Entry>>> = LazyLock::new(Mutex::default);
 
 struct Entry {
+    id: TensorId,
     edge: Edge,
-    /// The output whose storage this is: itself, unless it is a view.
-    base: TensorId,
-    views_from_base: usize,
-    /// In a base's entry, all views of it. They hold it, so they have gone when it goes.
-    views: Vec<TensorId>,
+    /// Untracked. It keeps the address from being used again until the entry has gone.
+    stored: Tensor,
+    order: Order,
+    /// The latest views that our ops have made, each with the length of its chain.
+    view_depths: VecDeque<(TensorId, usize)>,
 }
 
-/// Lives in an output's custom op, and so exactly as long as the output.
+/// Lives in an output's custom op, and so exactly as long as the output and its views.
 #[derive(Default)]
-struct Registration(OnceLock<TensorId>);
+struct Registration(OnceLock<usize>);
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut outputs = lock(&OUTPUTS);
-        let base = self.0.get().and_then(|id| outputs.remove(id));
-        let views: Vec<_> = base.iter().flat_map(|base| &base.views).map(|id| outputs.remove(id)).collect();
-        // Dropping an entry may drop other outputs.
-        drop(outputs);
-        drop((views, base));
+        // Dropping an entry may drop other outputs, so the lock goes first.
+        let entry = self.0.get().and_then(|address| lock(&OUTPUTS).remove(address));
+        drop(entry);
     }
-}
-
-/// Where the gradient of `tensor` goes.
-pub fn edge_of(tensor: &Tensor) -> Edge {
-    if !tensor.track_op() || !tensor.dtype().is_float() {
-        return Edge::NoGrad;
-    }
-    if !tensor.is_variable()
-        && let Some(entry) = lock(&OUTPUTS).get(&tensor.id())
-    {
-        return entry.edge.clone();
-    }
-    Edge::Foreign(tensor.clone())
 }
 
 /// Makes `values` an output of `producer`. A candle op that reads it adds to the same sum of gradients as ours do.
@@ -60,31 +50,67 @@ pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor
     let held = registration.clone();
     let node = producer.node.clone();
     let order = values.order;
-    let stored = attach(node.name, &[&producer.proxy], values, move |parents, grad| {
+    let tracked = attach(node.name, &[&producer.proxy], values, move |parents, grad| {
         let _held = &held;
         let call = CandlePass::existing_or_new(grad);
         let gradient = Gradient::shared(order.logical_view(grad.clone()));
         call.pass().accumulate_for_output(&node, index, gradient.into())?;
         Ok([call.dummy_gradient(parents[0])?, None, None])
     })?;
-    let tensor = order.logical_view(stored);
-    let base = *registration.0.get_or_init(|| tensor.id());
+    let stored = tracked.detach();
+    let tensor = order.logical_view(tracked);
+    let address = *registration.0.get_or_init(|| storage_address(&stored));
     let edge = Edge::Output { producer: producer.clone(), index };
-    lock(&OUTPUTS).insert(base, Entry { edge, base, views_from_base: 0, views: Vec::new() });
+    lock(&OUTPUTS).insert(address, Entry { id: tensor.id(), edge, stored, order, view_depths: VecDeque::new() });
     Ok(tensor)
 }
 
-/// Whether a view of `tensor` can be registered. It must be an output of ours or a view of one, since only those remove
-/// their entries when they are dropped.
-pub fn takes_views(tensor: &Tensor) -> bool {
-    lock(&OUTPUTS).get(&tensor.id()).is_some_and(|entry| entry.views_from_base < MAX_VIEWS_IN_A_ROW)
+/// The edge of the tensor that fills `tensor`'s storage, as far as that is known, and the view that `tensor` is of it.
+pub fn base_of(tensor: &Tensor) -> (Edge, Option<View>) {
+    if !tensor.track_op() || !tensor.dtype().is_float() {
+        return (Edge::NoGrad, None);
+    }
+    let of_ours = visit_entry(tensor, |entry| {
+        if entry.id == tensor.id() {
+            return Some((entry.edge.clone(), None));
+        }
+        let view = View::new(tensor.layout().clone(), entry.stored.shape().clone(), entry.order)?;
+        Some((entry.edge.clone(), Some(view)))
+    });
+    of_ours.flatten().unwrap_or_else(|| (Edge::Foreign(tensor.clone()), None))
 }
 
-/// Makes `view`, which a candle op made from `source`, the output of `producer` as far as our ops are concerned.
-pub fn register_view(source: &Tensor, view: &Tensor, producer: Producer) {
-    let mut outputs = lock(&OUTPUTS);
-    let Some(&Entry { base, views_from_base, .. }) = outputs.get(&source.id()) else { return };
-    outputs.entry(base).and_modify(|base| base.views.push(view.id()));
-    let edge = Edge::Output { producer, index: 0 };
-    outputs.insert(view.id(), Entry { edge, base, views_from_base: views_from_base + 1, views: Vec::new() });
+/// Where the gradient of `tensor` goes. A view gets its node only now, so one that no op has read costs nothing.
+pub fn edge_of(tensor: &Tensor) -> Result<Edge> {
+    match base_of(tensor) {
+        (base, Some(view)) => {
+            Ok(Edge::Output { producer: producer(Node::of_view(base, tensor.id(), view))?, index: 0 })
+        }
+        (edge, None) => Ok(edge),
+    }
+}
+
+/// Whether the tracked `tensor` is an output of ours, or a view of one.
+pub fn is_output(tensor: &Tensor) -> bool {
+    visit_entry(tensor, |_| ()).is_some()
+}
+
+/// Whether `view`, which a candle op has just made of the tracked `source`, can stand for a copy: our ops will
+/// recognise it, and its chain is not too long.
+pub fn admit_view(source: &Tensor, view: &Tensor) -> bool {
+    let admit = |Entry { view_depths, .. }: &mut Entry| {
+        let depth = 1 + view_depths.iter().find(|(id, _)| *id == source.id()).map_or(0, |&(_, depth)| depth);
+        view_depths.truncate(FOLLOWED_VIEWS - 1);
+        view_depths.push_front((view.id(), depth));
+        depth <= MAX_VIEWS_IN_A_ROW
+    };
+    visit_entry(source, admit).unwrap_or(false)
+}
+
+fn visit_entry<T>(tensor: &Tensor, visit: impl FnOnce(&mut Entry) -> T) -> Option<T> {
+    if tensor.is_variable() {
+        return None;
+    }
+    let address = storage_address(tensor);
+    lock(&OUTPUTS).get_mut(&address).map(visit)
 }

@@ -6,44 +6,110 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor, TensorId};
 
 use super::gradient::{Gradient, Sum, Term};
-use super::node::{Edge, Node, Serial};
+use super::node::{Edge, Graph, Node, OutputId, Serial};
+use super::recorded_sum::recorded_sum;
+
+type EdgeFilter = dyn Fn(&Edge) -> bool + Send;
+
+/// How far a pass to some chosen tensors goes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Reach {
+    /// Through one of them to another that it was computed from.
+    #[default]
+    ThroughInputs,
+    /// To them, whatever they were computed from.
+    ToInputs,
+}
 
 #[derive(Default)]
 pub struct Pass {
-    /// Whether each op drops its saved tensors once it has run.
-    frees_saved: bool,
+    graph: Graph,
+    /// Which edges get their gradients. Without it, all do.
+    wanted: Option<Box<EdgeFilter>>,
     pending: BTreeMap<Serial, PendingNode>,
     /// The gradients of variables and of the outputs of candle's ops.
-    foreign: HashMap<TensorId, Sum>,
+    foreign: HashMap<TensorId, Total>,
+    /// The gradients of some outputs, which stay once their nodes have run.
+    retained: HashMap<OutputId, Option<Tensor>>,
+    reach: Reach,
 }
 
 struct PendingNode {
     node: Arc<Node>,
     /// One for each output.
-    sums: Vec<Option<Sum>>,
+    totals: Vec<Option<Total>>,
+}
+
+/// The terms that have reached one tensor.
+enum Total {
+    Summed(Sum),
+    /// In a recorded pass they become the inputs of one op.
+    Listed(Vec<Term>),
+}
+
+impl Total {
+    fn with(earlier: Option<Self>, term: Term, graph: Graph) -> Result<Self> {
+        Ok(match earlier {
+            Some(Self::Listed(mut terms)) => {
+                terms.push(term);
+                Self::Listed(terms)
+            }
+            Some(Self::Summed(sum)) => Self::Summed(Sum::with(Some(sum), term.detached())?),
+            None if graph == Graph::Create => Self::Listed(vec![term]),
+            None => Self::Summed(Sum::with(None, term.detached())?),
+        })
+    }
+
+    fn finish(self) -> Result<Gradient> {
+        match self {
+            Self::Summed(sum) => sum.finish(),
+            Self::Listed(terms) => recorded_sum(terms),
+        }
+    }
 }
 
 impl Pass {
-    pub fn new(frees_saved: bool) -> Self {
-        Self { frees_saved, ..Self::default() }
+    pub fn new(graph: Graph) -> Self {
+        Self { graph, ..Self::default() }
+    }
+
+    /// A pass that goes only along `wanted` edges, and keeps the gradients of `retained`.
+    pub fn partial(
+        graph: Graph,
+        wanted: impl Fn(&Edge) -> bool + Send + 'static,
+        retained: impl IntoIterator<Item = OutputId>,
+        reach: Reach,
+    ) -> Self {
+        let retained = retained.into_iter().map(|output| (output, None)).collect();
+        Self { graph, wanted: Some(Box::new(wanted)), retained, reach, ..Self::default() }
+    }
+
+    pub fn graph(&self) -> Graph {
+        self.graph
+    }
+
+    fn wants(&self, edge: &Edge) -> bool {
+        !matches!(edge, Edge::NoGrad) && self.wanted.as_ref().is_none_or(|wanted| wanted(edge))
     }
 
     pub fn accumulate(&mut self, edge: &Edge, term: Term) -> Result<()> {
         match edge {
-            Edge::NoGrad => Ok(()),
-            Edge::Output { producer, index } => self.accumulate_for_output(&producer.node, *index, term),
-            Edge::Foreign(tensor) => {
-                let sum = Sum::with(self.foreign.remove(&tensor.id()), term)?;
-                self.foreign.insert(tensor.id(), sum);
+            Edge::Output { producer, index } if self.wants(edge) => {
+                self.accumulate_for_output(&producer.node, *index, term)
+            }
+            Edge::Foreign(tensor) if self.wants(edge) => {
+                let total = Total::with(self.foreign.remove(&tensor.id()), term, self.graph)?;
+                self.foreign.insert(tensor.id(), total);
                 Ok(())
             }
+            _ => Ok(()),
         }
     }
 
     pub fn accumulate_for_output(&mut self, node: &Arc<Node>, index: usize, term: Term) -> Result<()> {
-        let empty = || PendingNode { node: node.clone(), sums: (0..node.output_count).map(|_| None).collect() };
-        let sum = &mut self.pending.entry(node.serial).or_insert_with(empty).sums[index];
-        *sum = Some(Sum::with(sum.take(), term)?);
+        let empty = || PendingNode { node: node.clone(), totals: (0..node.output_count).map(|_| None).collect() };
+        let total = &mut self.pending.entry(node.serial).or_insert_with(empty).totals[index];
+        *total = Some(Total::with(total.take(), term, self.graph)?);
         Ok(())
     }
 
@@ -54,11 +120,31 @@ impl Pass {
         node: &'a Node,
     ) -> Result<impl Iterator<Item = (&'a Edge, Option<Term>)> + use<'a>> {
         let mut terms = Vec::new();
-        if let Some(PendingNode { sums, .. }) = self.pending.remove(&node.serial) {
-            let gradients = sums.into_iter().map(|sum| sum.map(Sum::finish).transpose());
-            terms = node.run_backward(gradients.collect::<Result<_>>()?, self.frees_saved)?;
+        if let Some(gradients) = self.take_for_outputs(node)?
+            && self.goes_through(node)
+        {
+            terms = node.run_backward(gradients, self.graph, &|edge| self.wants(edge))?;
         }
         Ok(node.inputs.iter().zip(terms))
+    }
+
+    fn goes_through(&self, node: &Node) -> bool {
+        let is_an_end = self.reach == Reach::ToInputs && self.retained.contains_key(&(node.serial, 0));
+        !is_an_end && node.inputs.iter().any(|edge| self.wants(edge))
+    }
+
+    fn take_for_outputs(&mut self, node: &Node) -> Result<Option<Vec<Option<Gradient>>>> {
+        let Some(PendingNode { totals, .. }) = self.pending.remove(&node.serial) else { return Ok(None) };
+        let mut gradients = Vec::with_capacity(totals.len());
+        for (index, total) in totals.into_iter().enumerate() {
+            let mut gradient = total.map(Total::finish).transpose()?;
+            if let Some(retained) = self.retained.get_mut(&(node.serial, index)) {
+                *retained = gradient.map(Gradient::into_tensor);
+                gradient = retained.clone().map(Gradient::shared);
+            }
+            gradients.push(gradient);
+        }
+        Ok(Some(gradients))
     }
 
     /// Runs `node`, whose consumers must all have run.
@@ -87,11 +173,16 @@ impl Pass {
 
     /// What has reached a foreign tensor so far.
     pub fn take(&mut self, tensor: &Tensor) -> Result<Option<Gradient>> {
-        self.foreign.remove(&tensor.id()).map(Sum::finish).transpose()
+        self.foreign.remove(&tensor.id()).map(Total::finish).transpose()
+    }
+
+    /// The gradient of one of the outputs that [`partial`](Self::partial) was given.
+    pub fn retained(&self, output: OutputId) -> Option<&Tensor> {
+        self.retained.get(&output)?.as_ref()
     }
 
     /// What has reached each foreign tensor, and has not been taken.
     pub fn into_gradients(self) -> Result<HashMap<TensorId, Gradient>> {
-        self.foreign.into_iter().map(|(id, sum)| Ok((id, sum.finish()?))).collect()
+        self.foreign.into_iter().map(|(id, total)| Ok((id, total.finish()?))).collect()
     }
 }

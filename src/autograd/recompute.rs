@@ -1,18 +1,23 @@
 //! Trades time for memory: a closure runs again in the backward pass, instead of saving its intermediate tensors.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 
 use super::backward::propagate;
-use super::gradient::Term;
-use super::node::{Edge, Serial, ancestors_since, next_serial};
-use super::op::Op;
-use super::outputs::edge_of;
+use super::grad::THROUGH_CANDLE;
+use super::gradient::{Gradient, Term, Terms};
+use super::node::{Context, Edge, Graph, Serial, ancestors_since, next_serial};
+use super::op::{Op, copy};
+use super::outputs::base_of;
+use super::partial::terms_of_composition;
 use super::replay::{run_again, run_first};
-use super::scope::{creates_graph, is_recording, requires_grad, with_recording};
+use super::scope::{candle_creates_graph, is_recording, requires_grad, with_recording};
 use crate::backend::cast;
 use crate::tensor::{Fresh, check_float, check_same_device, checksum};
+
+const NAME: &str = "recompute";
 
 /// What a recomputed closure returns: a `Tensor`, or an array of them. It can't be named outside the crate.
 pub trait Outputs: Sized {
@@ -42,8 +47,7 @@ impl<const N: usize> Outputs for [Tensor; N] {
 }
 
 /// `function(inputs)`, keeping only the inputs. The backward pass runs `function` again, as
-/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them. With second derivatives on, it is a plain
-/// call.
+/// `torch.utils.checkpoint` does. It returns a `Tensor` or an array of them.
 ///
 /// The closure may capture layers and variables, which get their gradients. Any other tracked tensor must be one of
 /// the `inputs`. In the second run Dropout and RReLU draw the same numbers, and [`BatchNorm`](crate::BatchNorm) leaves
@@ -64,74 +68,161 @@ pub fn recompute<const N: usize, O: Outputs>(
     inputs: [&Tensor; N],
     function: impl Fn([&Tensor; N]) -> Result<O> + Send + Sync + 'static,
 ) -> Result<O> {
-    // Second derivatives need the intermediate tensors.
-    if !is_recording() || creates_graph() {
+    // A pass that candle records needs the intermediate tensors of its ops.
+    if !is_recording() || candle_creates_graph() {
         return function(inputs);
     }
-    let tracked = inputs.map(requires_grad);
-    let run = move |inputs: [&Tensor; N], is_second_run: bool| -> Result<(Vec<Leaf>, Vec<Tensor>)> {
-        let leaves = inputs.iter().zip(tracked).map(|(input, tracked)| Leaf::new(input, tracked, is_second_run));
-        let leaves: Vec<Leaf> = leaves.collect::<Result<_>>()?;
-        let outputs = function(std::array::from_fn(|index| &leaves[index].copy))?;
-        Ok((leaves, outputs.into_tensors()))
-    };
-
-    let first_inside = next_serial();
-    let ((leaves, outputs), keys) = run_first(|| run(inputs, false))?;
-    outputs.iter().try_for_each(|output| check_float("recompute", output.dtype()))?;
-    let variables = captured_variables(&outputs, &leaves, first_inside)?;
-    let sources = Vec::from_iter(inputs.into_iter().chain(&variables));
-    let tracked_sources = sources.iter().copied().filter(|source| requires_grad(source));
-    check_one_device(tracked_sources.chain(&outputs))?;
-    let checksums = checksums_of(&outputs)?;
-    let values = outputs.iter().map(|output| cast(output, output.dtype())).collect::<Result<_>>()?;
-
-    let op = Op::new("recompute", &sources);
-    let saved = inputs.map(|input| op.save(input));
-    let outputs = op.record_many(values, move |gradients| {
-        let (leaves, outputs) = with_recording(true, || run_again(keys.clone(), || run(saved.each_ref(), true)))?;
-        if checksums_of(&outputs)? != checksums {
-            bail!(
-                "recompute: the closure gave other values when it ran again; it must not use candle's random ops, \
-                 and its weights and inputs must not change before the backward pass"
-            )
-        }
-        let seeds = outputs.iter().zip(gradients).filter_map(|(output, gradient)| Some((output, gradient?)));
-        let mut found = propagate(seeds.collect(), true)?;
-        let ends = leaves.iter().map(|leaf| leaf.end.as_ref()).chain(variables.iter().map(Some));
-        Ok(ends.map(|end| found.remove(&end?.id()).map(Term::Whole)).collect())
-    })?;
-    match O::from_tensors(outputs) {
+    let function = move |inputs: &[Tensor]| Ok(function(std::array::from_fn(|index| &inputs[index]))?.into_tensors());
+    match O::from_tensors(record(&inputs, Box::new(function))?) {
         Some(outputs) => Ok(outputs),
         None => bail!("recompute: the number of outputs changed"),
     }
 }
 
-/// An input as the closure sees it.
-struct Leaf {
-    /// Untracked floats are copied too, in case an in-place op overwrites one.
-    copy: Tensor,
-    /// If the input is tracked, a variable at which the closure's graph ends. A pass files the gradient under its id.
-    end: Option<Tensor>,
+type Function = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+
+/// Runs `function` for the first time, and records the ops that will run it again.
+fn record(inputs: &[&Tensor], function: Function) -> Result<Vec<Tensor>> {
+    let first_inside = next_serial();
+    let leaves = Leaves::of(inputs.iter().copied(), false)?;
+    let (outputs, keys) = run_first(|| function(&leaves.copies))?;
+    outputs.iter().try_for_each(|output| check_float(NAME, output.dtype()))?;
+    let variables = captured_variables(&outputs, &leaves, first_inside)?;
+    let tracked = inputs.iter().copied().chain(&variables).filter(|source| requires_grad(source));
+    check_one_device(tracked.chain(&outputs))?;
+    let block = Arc::new(Block {
+        function,
+        keys,
+        inputs: inputs.iter().copied().cloned().collect(),
+        variables,
+        checksums: checksums_of(&outputs)?,
+        has_candle_ops: outputs.iter().any(|output| base_of(output).0.depends_on_candle_op()),
+    });
+
+    // candle sends zeros through every op of its own that the graph reaches, and they become NaN at an infinite slope.
+    // So an output must not reach an input of that kind which it doesn't depend on.
+    let mut by_unused_inputs = BTreeMap::<Vec<usize>, Vec<usize>>::new();
+    for (index, output) in outputs.iter().enumerate() {
+        let mut unused = leaves.unused_by(output);
+        unused.retain(|&input| base_of(inputs[input]).0.depends_on_candle_op());
+        by_unused_inputs.entry(unused).or_default().push(index);
+    }
+    let mut recorded = BTreeMap::new();
+    for (unused, indexes) in by_unused_inputs {
+        let values = indexes.iter().map(|&index| cast(&outputs[index], outputs[index].dtype()));
+        let values = values.collect::<Result<_>>()?;
+        recorded.extend(indexes.clone().into_iter().zip(block.clone().record(&unused, indexes, values)?));
+    }
+    Ok(recorded.into_values().collect())
 }
 
-impl Leaf {
-    fn new(input: &Tensor, tracked: bool, is_second_run: bool) -> Result<Self> {
-        if !input.dtype().is_float() {
-            return Ok(Self { copy: input.detach(), end: None });
+/// A closure, and all that it needs to run again.
+struct Block {
+    function: Function,
+    /// Those that its random layers drew.
+    keys: Vec<u64>,
+    inputs: Vec<Tensor>,
+    /// Those that it captured.
+    variables: Vec<Tensor>,
+    /// Of the first run's outputs.
+    checksums: Vec<Option<u64>>,
+    has_candle_ops: bool,
+}
+
+impl Block {
+    /// One op for the outputs at `indexes`, which depend on none of the `unused` inputs.
+    fn record(self: Arc<Self>, unused: &[usize], indexes: Vec<usize>, values: Vec<Fresh>) -> Result<Vec<Tensor>> {
+        let mut sources = [&self.inputs[..], &self.variables].concat();
+        unused.iter().for_each(|&index| sources[index] = sources[index].detach());
+        let mut op = Op::new(NAME, &Vec::from_iter(&sources))?;
+        for source in &sources {
+            op.save(source);
         }
-        let values = cast(input, input.dtype())?;
-        if !tracked {
-            return Ok(Self { copy: values.into_tensor(), end: None });
-        }
-        let end = Fresh::placeholder(input.device())?.into_variable();
-        let copy = Op::new("recompute", &[&end]).record(values, move |grad| {
-            if !is_second_run {
-                bail!("recompute: the loss depends on a tensor that the closure made but didn't return; return it too")
+        op.record_many(values, move |context, given| {
+            let mut gradients = Vec::from_iter(self.checksums.iter().map(|_| None));
+            indexes.iter().zip(given).for_each(|(&index, gradient)| gradients[index] = gradient);
+            match (is_recording(), self.has_candle_ops) {
+                (false, _) => self.terms(gradients),
+                (true, false) => self.recorded_terms(context, gradients),
+                (true, true) => self.terms_that_refuse_derivatives(context, gradients),
             }
-            Ok(vec![Some(grad.into())])
-        })?;
-        Ok(Self { copy, end: Some(end) })
+        })
+    }
+
+    fn run_again(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let outputs = run_again(self.keys.clone(), || (self.function)(inputs))?;
+        if checksums_of(&outputs)? != self.checksums {
+            bail!(
+                "recompute: the closure gave other values when it ran again; it must not use candle's random ops, \
+                 and its weights and inputs must not change before the backward pass"
+            )
+        }
+        Ok(outputs)
+    }
+
+    fn terms(&self, gradients: Vec<Option<Gradient>>) -> Result<Terms> {
+        let leaves = with_recording(true, || Leaves::of(self.inputs.iter(), true))?;
+        let outputs = with_recording(true, || self.run_again(&leaves.copies))?;
+        let seeds = outputs.iter().zip(gradients).filter_map(|(output, gradient)| Some((output, gradient?)));
+        let mut found = propagate(seeds.collect(), Graph::Free)?;
+        let ends = leaves.ends.iter().map(Option::as_ref).chain(self.variables.iter().map(Some));
+        Ok(ends.map(|end| found.remove(&end?.id()).map(Term::Whole)).collect())
+    }
+
+    /// The second run stays in the graph, since the gradients depend on it.
+    fn recorded_terms(&self, context: &Context, gradients: Vec<Option<Gradient>>) -> Result<Terms> {
+        let copy_if_tracked = |input: &Tensor| if requires_grad(input) { copy(NAME, input) } else { Ok(input.clone()) };
+        let copies: Vec<Tensor> = self.inputs.iter().map(copy_if_tracked).collect::<Result<_>>()?;
+        let outputs = self.run_again(&copies)?;
+        // The pass must stop at every copy, or it would find a captured variable again behind one.
+        let sources = copies.iter().map(|copy| Some(copy).filter(|copy| requires_grad(copy)));
+        let variables = (copies.len()..).zip(&self.variables);
+        let sources = sources.chain(variables.map(|(index, variable)| Some(variable).filter(|_| context.wants(index))));
+        let found = terms_of_composition(&outputs, gradients, &Vec::from_iter(sources))?;
+        Ok(found.into_iter().map(|gradient| gradient.map(Term::made_by_op)).collect())
+    }
+
+    fn terms_that_refuse_derivatives(&self, context: &Context, gradients: Vec<Option<Gradient>>) -> Result<Terms> {
+        let incoming = Vec::from_iter(gradients.iter().flatten().map(|gradient| Tensor::clone(gradient)));
+        let refusing = |term: Term| {
+            let op = Op::on_edges(NAME, context.inputs.into()).and(&Vec::from_iter(&incoming))?;
+            op.record_not_differentiable(&term.evaluate()?.into_tensor(), THROUGH_CANDLE).map(Term::made_by_op)
+        };
+        self.terms(gradients)?.into_iter().map(|term| term.map(refusing).transpose()).collect()
+    }
+}
+
+/// The inputs as the closure sees them, cut off from the graph that they came from.
+struct Leaves {
+    copies: Vec<Tensor>,
+    /// For each tracked input, a variable at which the closure's graph ends. A pass files the gradient under its id.
+    ends: Vec<Option<Tensor>>,
+}
+
+impl Leaves {
+    fn of<'a>(inputs: impl Iterator<Item = &'a Tensor>, is_second_run: bool) -> Result<Self> {
+        let leaf = |input: &Tensor| {
+            if !requires_grad(input) {
+                return Ok((input.detach(), None));
+            }
+            let end = Fresh::placeholder(input.device())?.into_variable();
+            let copy = Op::new(NAME, &[&end])?.record(cast(input, input.dtype())?, move |grad| {
+                if !is_second_run {
+                    bail!("{NAME}: the loss depends on a tensor that the closure made but didn't return; return it too")
+                }
+                Ok(vec![Some(grad.into())])
+            })?;
+            Ok((copy, Some(end)))
+        };
+        let (copies, ends) = inputs.map(leaf).collect::<Result<_>>()?;
+        Ok(Self { copies, ends })
+    }
+
+    /// The indexes of the tracked inputs that `output` doesn't depend on.
+    fn unused_by(&self, output: &Tensor) -> Vec<usize> {
+        let used: HashSet<_> = output.sorted_nodes().into_iter().map(Tensor::id).collect();
+        let is_unused = |&index: &usize| self.ends[index].as_ref().is_some_and(|end| !used.contains(&end.id()));
+        (0..self.ends.len()).filter(is_unused).collect()
     }
 }
 
@@ -147,12 +238,12 @@ fn checksums_of(outputs: &[Tensor]) -> Result<Vec<Option<u64>>> {
 
 /// The variables that `outputs` depend on, besides the ends of `leaves`. It is an error if they depend on an op of ours
 /// that is older than `first_inside`.
-fn captured_variables(outputs: &[Tensor], leaves: &[Leaf], first_inside: Serial) -> Result<Vec<Tensor>> {
-    let mut seen: HashSet<_> = leaves.iter().flat_map(|leaf| &leaf.end).map(Tensor::id).collect();
+fn captured_variables(outputs: &[Tensor], leaves: &Leaves, first_inside: Serial) -> Result<Vec<Tensor>> {
+    let mut seen: HashSet<_> = leaves.ends.iter().flatten().map(Tensor::id).collect();
     let mut variables = Vec::new();
     let mut nodes = Vec::new();
     for tensor in outputs.iter().flat_map(Tensor::sorted_nodes).filter(|tensor| seen.insert(tensor.id())) {
-        match edge_of(tensor) {
+        match base_of(tensor).0 {
             Edge::Output { producer, .. } => nodes.push(producer.node),
             _ if tensor.is_variable() => variables.push(tensor.clone()),
             _ => {}

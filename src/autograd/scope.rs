@@ -4,14 +4,13 @@ use std::cell::Cell;
 
 use candle_core::Tensor;
 
+use super::detach::Detach;
 use crate::tensor::with_value;
 
 thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
 
 /// Runs `function` with this crate's ops building no graph on this thread: they keep nothing, and their outputs are
-/// untracked.
-///
-/// candle has no such switch, so a candle op that reads a variable still tracks its own output.
+/// untracked. No tensor in its result is tracked, whatever ops made it.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -22,8 +21,8 @@ thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
 /// assert!(!logits.track_op());
 /// # Ok::<(), candle_core::Error>(())
 /// ```
-pub fn no_grad<T>(function: impl FnOnce() -> T) -> T {
-    with_recording(false, function)
+pub fn no_grad<T: Detach>(function: impl FnOnce() -> T) -> T {
+    with_recording(false, function).detached()
 }
 
 pub fn with_recording<T>(recording: bool, function: impl FnOnce() -> T) -> T {
@@ -39,9 +38,8 @@ pub fn requires_grad(tensor: &Tensor) -> bool {
     tensor.track_op() && tensor.dtype().is_float() && is_recording()
 }
 
-/// Whether backward passes are recorded too, for second derivatives, as with PyTorch's `create_graph`. Like candle, it
-/// reads the setting once on each thread.
-pub fn creates_graph() -> bool {
+/// Whether candle records the backward passes of its own ops. Like candle, it reads the setting once on each thread.
+pub fn candle_creates_graph() -> bool {
     thread_local! {
         static CREATES: bool =
             std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|text| !text.is_empty() && text != "0");

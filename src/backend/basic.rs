@@ -1,6 +1,6 @@
 //! Copies and arithmetic that several ops share.
 
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Layout, Result, Shape, Tensor, bail};
 
 use super::kernel::Kernel;
 use super::launch::Launch;
@@ -27,6 +27,26 @@ pub fn cast(x: &Tensor, dtype: DType) -> Result<Fresh> {
 pub fn cast_in(order: Order, x: &Tensor, dtype: DType) -> Result<Fresh> {
     let [copy] = Launch::new("cast", &CAST, x).read(x)?.write_in(order, dtype).run()?;
     Ok(copy)
+}
+
+/// A contiguous copy of the elements that lie at `window` within the contiguous `whole`.
+pub fn copy_window(whole: &Tensor, window: &Layout) -> Result<Fresh> {
+    let like = Fresh::placeholder(whole.device())?.into_tensor().broadcast_as(window.shape())?;
+    let [copy] = Launch::new("gather", &CAST, &like).read_within(whole, window)?.write(whole.dtype()).run()?;
+    Ok(copy)
+}
+
+/// The result of a convolution or a pool, in the order in which the caller is to get it.
+pub fn in_image_order(result: Fresh, like: &Tensor) -> Result<Fresh> {
+    let dims = result.logical_dims();
+    if result.order == Order::RowMajor || Order::of_images(&dims, like.device()) == Order::ChannelsLast {
+        return Ok(result);
+    }
+    let lies_both_ways = dims[1] == 1 || dims[2..].iter().all(|&size| size == 1);
+    if lies_both_ways {
+        return Ok(result.with_shape(dims).stored_as(Order::RowMajor));
+    }
+    cast(&result.into_tensor(), like.dtype())
 }
 
 /// The values of `x` in `dtype`, channels last and with no gaps. They are copied only if they aren't so already.
@@ -65,7 +85,8 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     }
     dims[dim] = length;
 
-    let order = Order::inherited(parts);
+    let follows_images = parts.iter().any(|part| Order::inherited(&[part]) == Order::ChannelsLast);
+    let order = if follows_images { Order::ChannelsLast } else { Order::RowMajor };
     let strides = order.strides(&dims);
     let mut whole = Unwritten::new(order.stored(dims).into(), first.dtype(), first.device())?;
     for (part, start) in parts.iter().zip(starts) {
@@ -141,6 +162,12 @@ pub fn add(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
 /// Adds `term`, broadcast, to `target` in place.
 pub fn add_into(target: &Tensor, term: &Tensor) -> Result<()> {
     let [] = Launch::new("add", &PLUS, target).update(target)?.read(term)?.run()?;
+    Ok(())
+}
+
+/// Adds `term` to the elements that lie at `window` within the contiguous `whole`, in place.
+pub fn add_into_window(whole: &Tensor, window: &Layout, term: &Tensor) -> Result<()> {
+    let [] = Launch::new("add", &PLUS, term).update_within(whole, window)?.read(term)?.run()?;
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! One run of a kernel: checks the operands, allocates the outputs and hands over to a device's driver.
 
-use candle_core::{DType, Result, Shape, Tensor, bail};
+use candle_core::{DType, Layout, Result, Shape, Tensor, bail};
 use smallvec::{SmallVec, smallvec};
 
 use super::dispatch::dispatch;
@@ -10,7 +10,7 @@ use super::kernel::Kernel;
 use super::kernel_call::KernelCall;
 use super::signature::{MAX_OPTIONS, Signature};
 use crate::tensor::{
-    Backend, Fresh, Order, PerDim, StorageMut, Unwritten, compute_dtype, contiguous_strides, per_dim,
+    Backend, Fresh, Order, PerDim, StorageMut, Unwritten, compute_dtype, contiguous_strides, per_dim, read_storages,
     saturating_product, storage_address, with_storages_mut,
 };
 
@@ -106,39 +106,25 @@ impl<'a> Launch<'a> {
         tensors.into_iter().try_fold(self, Self::read)
     }
 
-    /// An input that lies at `strides` within the contiguous `tensor`. Its elements may overlap.
-    pub(super) fn read_strided(mut self: Box<Self>, tensor: &'a Tensor, strides: &[usize]) -> Result<Box<Self>> {
-        let steps = self.like.dims().iter().zip(strides).map(|(size, stride)| size.saturating_sub(1) * stride);
-        if !tensor.is_contiguous() || strides.len() != self.like.rank() || steps.sum::<usize>() >= tensor.elem_count() {
-            bail!("{}: strides {strides:?} reach past a tensor of shape {:?}", self.job.name, tensor.dims())
-        }
-        self.is_flat = false;
-        let slot = Slot::Read(self.read.len());
-        let offset = tensor.layout().start_offset();
-        self.job.geometry.push(Operand {
-            role: Role::Input,
-            slot,
-            dtype: tensor.dtype(),
-            offset,
-            strides: strides.into(),
-        });
+    /// An input that lies at `window` within the contiguous `tensor`. Its elements may overlap.
+    pub(super) fn read_within(mut self: Box<Self>, tensor: &'a Tensor, window: &Layout) -> Result<Box<Self>> {
+        self.window(Role::Input, Slot::Read(self.read.len()), tensor, window)?;
         self.read.push(tensor);
+        Ok(self)
+    }
+
+    /// An input that is also an output, and lies at `window` within the contiguous `tensor`.
+    pub(super) fn update_within(mut self: Box<Self>, tensor: &'a Tensor, window: &Layout) -> Result<Box<Self>> {
+        let slot = self.slot_to_update(window)?;
+        self.window(Role::Input, slot, tensor, window)?;
+        self.window(Role::Output, slot, tensor, window)?;
+        self.updated.push(tensor);
         Ok(self)
     }
 
     /// An input that is also an output.
     pub fn update(mut self: Box<Self>, tensor: &'a Tensor) -> Result<Box<Self>> {
-        let name = self.job.name;
-        if tensor.shape() != self.like.shape() {
-            bail!("{name}: a tensor of shape {:?} can't be updated in place as {:?}", tensor.dims(), self.like.dims())
-        }
-        if tensor.elem_count() > 0 && tensor.layout().has_internal_overlap() {
-            bail!("{name}: a tensor whose elements overlap can't be updated in place")
-        }
-        if !self.created.is_empty() || self.signature.output_is_scratch {
-            bail!("{name}: the kernel can't update this operand in place")
-        }
-        let slot = Slot::Written(self.updated.len());
+        let slot = self.slot_to_update(tensor.layout())?;
         self.view(Role::Input, slot, tensor)?;
         self.view(Role::Output, slot, tensor)?;
         self.updated.push(tensor);
@@ -279,8 +265,7 @@ impl<'a> Launch<'a> {
             geometry.simplify(self.along);
         }
         let call = KernelCall { job: &self.job, kernel: self.kernel };
-        let mut guards = Few::new();
-        self.read.iter().for_each(|tensor| guards.push(tensor.storage_and_layout().0));
+        let guards = read_storages(&self.read);
         let mut read = Few::new();
         guards.iter().for_each(|guard| read.push(&**guard));
         let device = self.like.device();
@@ -296,6 +281,32 @@ impl<'a> Launch<'a> {
         let others = dims.filter(|&(dim, _)| Some(dim) != self.along);
         let rows = saturating_product(others.map(|(_, &size)| size));
         (rows, self.along.map_or(1, |dim| self.like.dims()[dim]))
+    }
+
+    fn slot_to_update(&self, layout: &Layout) -> Result<Slot> {
+        let name = self.job.name;
+        if layout.shape() != self.like.shape() {
+            bail!("{name}: a tensor of shape {:?} can't be updated in place as {:?}", layout.dims(), self.like.dims())
+        }
+        if layout.shape().elem_count() > 0 && layout.has_internal_overlap() {
+            bail!("{name}: a tensor whose elements overlap can't be updated in place")
+        }
+        if !self.created.is_empty() || self.signature.output_is_scratch {
+            bail!("{name}: the kernel can't update this operand in place")
+        }
+        Ok(Slot::Written(self.updated.len()))
+    }
+
+    fn window(&mut self, role: Role, slot: Slot, tensor: &Tensor, window: &Layout) -> Result<()> {
+        let steps = window.dims().iter().zip(window.stride()).map(|(size, stride)| size.saturating_sub(1) * stride);
+        let fits = window.dims().contains(&0) || window.start_offset() + steps.sum::<usize>() < tensor.elem_count();
+        if !fits || !tensor.is_contiguous() || window.shape() != self.like.shape() {
+            bail!("{}: the window {window:?} reaches past a tensor of shape {:?}", self.job.name, tensor.dims())
+        }
+        self.is_flat = false;
+        let offset = tensor.layout().start_offset() + window.start_offset();
+        self.job.geometry.push(Operand { role, slot, dtype: tensor.dtype(), offset, strides: window.stride().into() });
+        Ok(())
     }
 
     fn view(&mut self, role: Role, slot: Slot, tensor: &Tensor) -> Result<()> {

@@ -42,7 +42,8 @@ mod sums;
 mod window;
 
 pub use basic::{
-    add, add_into, cast, channels_last, concatenate, dense, filled, fresh_filled, mul, mul_into, reshaped, scaled,
+    add, add_into, add_into_window, cast, cast_in, channels_last, concatenate, copy_window, dense, filled,
+    fresh_filled, in_image_order, mul, mul_into, reshaped, scaled,
 };
 pub use conv::convolution::{convolve, correlate};
 pub use conv::shape::{ConvShape, Direction};
@@ -52,7 +53,8 @@ pub use kernel::Kernel;
 pub use launch::Launch;
 pub use lookup::{flat_indices, select_rows, sum_by_row};
 pub use matmul::{
-    add_large_product_into, add_product_into, matmul, product, sum_of_products, symmetric_product, unrounded_product,
+    add_large_product_into, add_product_into, matmul, product, stacked_product, sum_of_products, symmetric_product,
+    unrounded_product,
 };
 pub use pick::Choice;
 pub use rotate::rotate;

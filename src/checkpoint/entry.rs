@@ -12,7 +12,7 @@ use safetensors::tensor::TensorInfo;
 
 use super::dtypes::{decode, first_unrepresentable, may_overflow, read_as};
 use super::error::file_error;
-use crate::tensor::{Backend, bytes, overwrite, saturating_product, zeros_on_host};
+use crate::tensor::{Backend, bytes, overwrite, overwrite_from, saturating_product, with_bytes_mut, zeros_on_host};
 
 /// Values that must be converted or checked pass through memory this many at a time.
 const CHUNK: usize = 1 << 17;
@@ -62,11 +62,10 @@ impl Entry {
         }
         let is_on_gpu = Backend::of(target.device()).is_gpu();
         if !is_on_gpu && self.info.dtype == target.dtype().into() {
-            return bytes::with_bytes_mut(target, |bytes| self.read_bytes(0, bytes));
+            return with_bytes_mut(target, |bytes| self.read_bytes(0, bytes));
         }
-        let flat = target.detach().flatten_all()?;
         for chunk in self.chunks(if is_on_gpu { GPU_CHUNK } else { CHUNK }) {
-            overwrite(&flat.narrow(0, chunk.start, chunk.len())?, &self.read_chunk(chunk)?)?;
+            overwrite_from(chunk.start, target, &self.read_chunk(chunk)?)?;
         }
         Ok(())
     }

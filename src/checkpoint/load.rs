@@ -103,7 +103,7 @@ impl Fill<'_> {
         let order = storage_order(&self.target).expect("it is writable");
         let as_stored = self.entry.read()?.permute(order)?.contiguous()?;
         let others = other.entry.read()?.to_dtype(as_stored.dtype())?;
-        let start = Footprint::of(&self.target).start;
+        let start = Footprint::of(self.target.layout()).start;
         let size = as_stored.dtype().size_in_bytes();
         bytes::with_bytes(&as_stored, |stored| {
             let own_at = |offset: usize| stored.chunks_exact(size).nth(offset.checked_sub(start)?);

@@ -6,6 +6,8 @@ use std::fmt;
 use super::load_options::LoadRule;
 use crate::config::listing;
 
+use crate::autograd::Detach;
+
 /// What a load did. It prints as a short summary.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -22,6 +24,12 @@ pub struct LoadReport {
     pub rules: Vec<RuleReport>,
     /// The file's metadata, less the crate's own records.
     pub metadata: BTreeMap<String, String>,
+}
+
+impl Detach for LoadReport {
+    fn detached(self) -> Self {
+        self
+    }
 }
 
 /// What one rule of a load did.

@@ -56,3 +56,15 @@ impl<F: Formula<N>, const N: usize, const RANDOM: bool> Map<3, 1, N> for Derivat
         [R::select(x.is_nan(), x, mul_or_zero(mul_or_zero(curvature, grad), outer))]
     }
 }
+
+impl<F: Formula<N>, const N: usize, const RANDOM: bool> Map<4, 1, N> for Derivative<F, 3, RANDOM> {
+    const RANDOM: bool = RANDOM;
+
+    #[inline(always)]
+    fn apply<R: Real>([x, first, second, third]: [R; 4], options: [R; N]) -> [R; 1] {
+        let twice_varying = Dual::variable(Dual::variable(x));
+        let slope = F::backward(twice_varying, Dual::from(1.0), Dual::constants(Dual::constants(options)));
+        let factor = mul_or_zero(mul_or_zero(first, second), third);
+        [R::select(x.is_nan(), x, mul_or_zero(slope.slope().slope(), factor))]
+    }
+}

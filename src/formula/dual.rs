@@ -1,4 +1,4 @@
-//! Forward-mode differentiation, for users' formulas and for second derivatives.
+//! Forward-mode differentiation, for users' formulas and for higher derivatives.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
@@ -16,6 +16,12 @@ impl<R: Real> Dual<R> {
     #[cfg_attr(optimised, inline(always))]
     pub fn variable(value: R) -> Self {
         Self { value, slope: Some(R::from(1.0)) }
+    }
+
+    /// One that varies at this rate.
+    #[cfg_attr(optimised, inline(always))]
+    pub fn moving(value: R, slope: R) -> Self {
+        Self { value, slope: Some(slope) }
     }
 
     #[cfg_attr(optimised, inline(always))]

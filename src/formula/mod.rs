@@ -16,6 +16,7 @@ mod real;
 mod weight;
 
 pub use derivative::{Derivative, Formula};
+pub use dual::Dual;
 pub use leak::{leak, leaky};
 pub(crate) use map::pass;
 pub use map::{MAX_ROW_RESULTS, Map, OneOutput, Row, RowMap};

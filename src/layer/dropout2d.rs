@@ -18,8 +18,7 @@ options! {
     Dropout2dOptions {
         /// The chance that a channel is zeroed.
         p: f64 = 0.5,
-        /// Whether to overwrite the input, and so its aliases, unless autograd tracks it or its elements
-        /// overlap. Don't give it a tensor that a tracked op has already read.
+        /// PyTorch's flag. It changes nothing here: the input is never overwritten.
         inplace: bool = false,
     }
     check { require!((0.0..=1.0).contains(&p), p, "from 0 to 1"); }
@@ -65,7 +64,7 @@ impl Dropout2d {
 impl ModuleT for Dropout2d {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         const NAME: &str = "dropout2d";
-        let Dropout2dOptions { p, inplace } = self.options;
+        let p = self.options.p;
         if !train || p == 0.0 {
             return Ok(x.clone());
         }
@@ -77,7 +76,7 @@ impl ModuleT for Dropout2d {
         dims[2..].fill(1);
         let ones = filled(1.0, dims, compute_dtype(x.dtype()), x.device())?;
         let dropout = DropoutOptions::default().p(p).call(true, &self.stream).expect("p is more than 0");
-        mask(NAME, x, dropout.value(&ones)?.into_tensor(), inplace)
+        mask(NAME, x, dropout.value(&ones)?.into_tensor())
     }
 }
 

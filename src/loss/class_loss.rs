@@ -5,10 +5,11 @@ use candle_core::{Result, Tensor};
 use super::reduction::Reduction;
 use super::targets::Targets;
 use super::weights::Weights;
-use crate::backend::Kernel;
+use crate::autograd::Op;
+use crate::backend::{Kernel, Launch};
 use crate::config::{options, require};
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::ops::{IndexNames, below_max, is_ignored};
+use crate::ops::{IndexNames, LOG_SOFTMAX, below_max, is_ignored, mask, mul, sum_along};
 
 options! {
     /// The options of [`cross_entropy_with`](super::cross_entropy_with) and
@@ -38,6 +39,8 @@ pub struct Kernels {
     pub loss_and_slopes: Kernel,
     /// Reads the gradient of the sample's share last, and gives that of the logits.
     pub gradient: Kernel,
+    /// Gives what each log-probability is multiplied by in the loss.
+    pub factors: Kernel,
 }
 
 impl Kernels {
@@ -46,11 +49,13 @@ impl Kernels {
             loss: Kernel::rows_often_short::<Loss<WEIGHTED, false>, INPUTS, 3>(),
             loss_and_slopes: Kernel::rows::<Loss<WEIGHTED, true>, INPUTS, 3>(),
             gradient: Kernel::rows_often_short::<LogitsGradient<WEIGHTED>, WITH_GRADIENT, 3>(),
+            factors: Kernel::rows::<Factors<WEIGHTED>, INPUTS, 3>(),
         }
     }
 }
 
 /// The cross-entropy of any logits with some class indices.
+#[derive(Clone)]
 pub struct ClassLoss {
     pub targets: Targets,
     pub kernels: &'static Kernels,
@@ -79,6 +84,23 @@ impl ClassLoss {
             weights: targets.weights.as_ref().map(|weights| weights.of_classes.clone()),
             targets,
         })
+    }
+
+    /// The loss in ops that can be differentiated again. The logits are in f32 or f64, and `classes` broadcast to them.
+    pub fn composed(&self, name: &'static str, logits: &Tensor, classes: &Tensor, dim: usize) -> Result<Tensor> {
+        let weights = self.weights.as_ref().map(|weights| along_classes(weights, logits.rank())).transpose()?;
+        let launch = Launch::new(name, &self.kernels.factors, logits).along(dim)?.options(&self.options);
+        let [factors] = launch.read(logits)?.read(classes)?.read_all(&weights)?.write(logits.dtype()).run()?;
+        let terms = mask(name, &LOG_SOFTMAX.apply(name, logits, dim as isize, 1.0)?, factors.into_tensor())?;
+        let loss = self.targets.reduction.composed(&sum_along(&terms, dim)?, self.targets.classes.shape())?;
+        self.targets.correction.iter().try_fold(loss, |loss, correction| mul(&loss, correction))
+    }
+
+    /// Saves what the kernels read besides the logits.
+    pub fn save_in(&self, op: &mut Op) {
+        for tensor in self.weights.iter().chain([&self.targets.classes]) {
+            op.save(tensor);
+        }
     }
 }
 
@@ -138,6 +160,22 @@ impl<const WEIGHTED: bool, const WITH_SLOPES: bool, const I: usize> RowMap<I, 3>
                 ([R::select(ignored.greater(0.0), 0.0, slope)], [])
             }));
         }
+    }
+}
+
+struct Factors<const WEIGHTED: bool>;
+
+impl<const WEIGHTED: bool, const I: usize> RowMap<I, 3> for Factors<WEIGHTED> {
+    const INTEGER_INPUTS: &[usize] = &[1];
+    const HAS_COLUMN_INDEX: bool = true;
+
+    #[inline(always)]
+    fn apply<R: Real>(row: &mut impl Row<R, I>, [smoothing, scale, ignore_index]: [R; 3]) {
+        let class_count = row.length();
+        pass!(row.write(|inputs| {
+            let factor = target_weight::<R, WEIGHTED, I>(inputs, smoothing, class_count) * -scale;
+            ([R::select(is_ignored(inputs[1], ignore_index, class_count), 0.0, factor)], [])
+        }));
     }
 }
 

@@ -6,10 +6,9 @@ use super::class_loss::{ClassLoss, CrossEntropyOptions, along_classes};
 use super::criterion::Criterion;
 use super::soft_targets::soft_cross_entropy;
 use super::targets::class_dim;
-use crate::autograd::Op;
 use crate::backend::{Launch, mul};
 use crate::config::Options;
-use crate::ops::IndexNames;
+use crate::ops::{IndexNames, fused_op};
 
 const NAME: &str = "cross_entropy";
 
@@ -42,12 +41,16 @@ impl Criterion for CrossEntropyOptions {
             return soft_cross_entropy(NAME, logits, targets, &options);
         }
         let dim = class_dim(NAME, logits, targets)?;
-        let ClassLoss { targets, kernels, options, weights } =
-            ClassLoss::new::<Classes>(targets, logits.dim(dim)?, logits, &options)?;
+        let loss = ClassLoss::new::<Classes>(targets, logits.dim(dim)?, logits, &options)?;
         let dtype = logits.dtype();
+        let classes = loss.targets.classes.unsqueeze(dim)?;
+        let mut operands = vec![logits.clone(), classes.clone()];
 
-        let op = Op::new(NAME, &[logits]);
-        let mut operands = vec![op.save(logits), targets.classes.unsqueeze(dim)?];
+        let held = loss.clone();
+        let mut op =
+            fused_op(NAME, &[logits], move |inputs| Ok(vec![held.composed(NAME, &inputs[0], &classes, dim)?]))?;
+        loss.save_in(&mut op);
+        let ClassLoss { targets, kernels, options, weights } = loss;
         operands.extend(weights.map(|weights| along_classes(&weights, logits.rank())).transpose()?);
         let launch = Launch::new(NAME, &kernels.loss, logits).along(dim)?.options(&options).read_all(&operands)?;
         let [losses] = launch.row_results(targets.reduction.term_dtype(dtype)).run()?;

@@ -7,11 +7,11 @@ use candle_core::{Result, Tensor, bail};
 
 use super::class_loss::{ClassLoss, CrossEntropyOptions};
 use super::reduction::Reduction;
-use crate::autograd::{Gradient, Op, Term};
+use crate::autograd::{Gradient, Term};
 use crate::backend::{Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
 use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
 use crate::config::Options;
-use crate::ops::{IndexNames, check_linear};
+use crate::ops::{IndexNames, check_linear, fused_op, linear, reshape};
 use crate::tensor::{Backend, Fresh, compute_dtype, lock};
 
 const NAME: &str = "linear_cross_entropy";
@@ -44,13 +44,21 @@ pub fn linear_cross_entropy_with(
     let loss = ClassLoss::new::<Head>(targets, class_count, input, &options)?;
 
     let inputs = Vec::from_iter([input, weight].into_iter().chain(bias));
-    let op = Op::new(NAME, &inputs);
     let samples = loss.targets.classes.elem_count();
+    let rows = (samples, weight.dim(1)?);
+    let classes = flat_indices(&loss.targets.classes)?.unsqueeze(1)?;
+    let held = (loss.clone(), classes.clone());
+    let mut op = fused_op(NAME, &inputs, move |inputs| {
+        let (loss, classes) = &held;
+        let logits = linear(&reshape(&inputs[0], rows)?, &inputs[1], inputs.get(2))?;
+        Ok(vec![loss.composed(NAME, &logits, classes, 1)?])
+    })?;
+    loss.save_in(&mut op);
     let head = Head {
-        x: reshaped(&op.save(input), (samples, weight.dim(1)?))?,
-        weight: op.save(weight),
-        bias: bias.map(|bias| op.save(bias)),
-        classes: flat_indices(&loss.targets.classes)?.unsqueeze(1)?,
+        x: reshaped(&input.detach(), rows)?,
+        weight: weight.detach(),
+        bias: bias.map(Tensor::detach),
+        classes,
         loss,
         needs_grad: [0, 1, 2].map(|index| op.needs_grad(index)),
     };

@@ -1,17 +1,17 @@
 //! The negative log-likelihood.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use super::criterion::Criterion;
 use super::reduction::Reduction;
 use super::targets::{Targets, class_dim};
 use super::weights::Weights;
-use crate::autograd::{Gradient, Op};
+use crate::autograd::Op;
 use crate::backend::{Choice, Kernel, Launch, filled, mul_into};
 use crate::config::{Options, options};
 use crate::formula::{Map, Real, mul_or_zero};
-use crate::ops::IndexNames;
-use crate::tensor::compute_dtype;
+use crate::ops::{IndexNames, LinearMap, backward_of};
+use crate::tensor::{Fresh, compute_dtype};
 
 const NAME: &str = "nll_loss";
 
@@ -47,33 +47,57 @@ impl IndexNames for NLLOptions {
 
 impl Criterion for NLLOptions {
     fn loss(&self, input: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        const KERNEL: Kernel = Kernel::map::<Weighted, _, _, _>();
         let Self { weight, ignore_index, reduction } = self.clone().checked(NAME)?;
         let dim = class_dim(NAME, input, targets)?;
         let targets = Targets::new::<Self>(targets, input.dim(dim)?, input, &weight, ignore_index, reduction)?;
-        let dtype = input.dtype();
-        let choice = Choice { indices: targets.classes.clone(), dim, ignored: ignore_index };
-        let picked = choice.pick(&input.detach())?;
         let weights = match &targets.weights {
             Some(weights) => weights.of_samples.clone(),
-            None => filled(1.0, (), compute_dtype(dtype), input.device())?.broadcast_as(picked.shape())?,
-        };
-        let factor = [-targets.share];
-        let weighted = move |values: &Tensor, dtype| {
-            let launch = Launch::new(NAME, &KERNEL, &weights).options(&factor).read(values)?.read(&weights)?;
-            launch.write(dtype).run().map(|[weighted]| weighted)
-        };
-
-        let loss = targets.combine(weighted(&picked, reduction.term_dtype(dtype))?, dtype)?;
-        let shape = input.shape().clone();
-        Op::new(NAME, &[input]).record(loss, move |grad| {
-            let of_samples = weighted(&grad, compute_dtype(dtype))?.into_tensor();
-            if let Some(correction) = &targets.correction {
-                mul_into(&of_samples, correction)?;
+            None => {
+                filled(1.0, (), compute_dtype(input.dtype()), input.device())?.broadcast_as(targets.classes.shape())?
             }
-            let gradient = choice.place(&of_samples, &shape, dtype)?;
-            Ok(vec![Some(Gradient::exclusive(gradient).into())])
-        })
+        };
+        let mut op = Op::new(NAME, &[input])?;
+        let choice = Choice { indices: op.save(&targets.classes), dim, ignored: ignore_index };
+        let likelihood = Likelihood { targets, choice, weights, shape: input.shape().clone() };
+        op.record(likelihood.loss(&input.detach())?, backward_of(NAME, likelihood))
+    }
+}
+
+/// The loss for some targets, which is linear in the input.
+struct Likelihood {
+    targets: Targets,
+    choice: Choice,
+    /// One for each sample.
+    weights: Tensor,
+    /// The input's.
+    shape: Shape,
+}
+
+impl Likelihood {
+    fn loss(&self, input: &Tensor) -> Result<Fresh> {
+        let losses = self.weighted(&self.choice.pick(input)?, self.targets.reduction.term_dtype(input.dtype()))?;
+        self.targets.combine(losses, input.dtype())
+    }
+
+    fn weighted(&self, values: &Tensor, dtype: DType) -> Result<Fresh> {
+        const KERNEL: Kernel = Kernel::map::<Weighted, _, _, _>();
+        let launch = Launch::new(NAME, &KERNEL, &self.weights).options(&[-self.targets.share]);
+        let [weighted] = launch.read(values)?.read(&self.weights)?.write(dtype).run()?;
+        Ok(weighted)
+    }
+}
+
+impl LinearMap for Likelihood {
+    fn apply(&self, input: &Tensor) -> Result<Tensor> {
+        self.loss(input).map(Fresh::into_tensor)
+    }
+
+    fn apply_transposed(&self, grad: &Tensor) -> Result<Tensor> {
+        let of_samples = self.weighted(grad, compute_dtype(grad.dtype()))?.into_tensor();
+        if let Some(correction) = &self.targets.correction {
+            mul_into(&of_samples, correction)?;
+        }
+        self.choice.place(&of_samples, &self.shape, grad.dtype())
     }
 }
 

@@ -1,9 +1,10 @@
 //! From the losses of the samples to one.
 
-use candle_core::{DType, Result, Shape};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use crate::backend::sum_all;
 use crate::config::{Checked, choice, require};
+use crate::ops::{reshape, sum_to};
 use crate::tensor::{Fresh, compute_dtype};
 
 choice! {
@@ -43,5 +44,10 @@ impl Reduction {
             return Ok(terms.with_shape(shape));
         }
         sum_all(&terms.into_tensor(), dtype)
+    }
+
+    /// [`combine`](Self::combine), in ops that can be differentiated again.
+    pub(super) fn composed(self, terms: &Tensor, shape: &Shape) -> Result<Tensor> {
+        if self == Self::None { reshape(terms, shape) } else { sum_to(terms, &().into(), terms.dtype()) }
     }
 }

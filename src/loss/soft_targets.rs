@@ -1,14 +1,14 @@
 //! Cross-entropy with a probability for each class as its target.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Shape, Tensor, bail};
 
 use super::class_loss::{CrossEntropyOptions, along_classes, half_gap};
 use super::pointwise::check_pair;
 use super::weights::Weights;
-use crate::autograd::{Op, Term};
-use crate::backend::{Kernel, Launch};
+use crate::autograd::Term;
+use crate::backend::{Kernel, Launch, filled};
 use crate::formula::{Real, Row, RowMap, mul_or_zero, pass};
-use crate::ops::below_max;
+use crate::ops::{LOG_SOFTMAX, add, below_max, fused_op, mask, mul, scale, sum_along};
 use crate::tensor::saturating_product;
 
 pub fn soft_cross_entropy(
@@ -34,13 +34,17 @@ pub fn soft_cross_entropy(
     let share = reduction.scale(saturating_product(samples.iter().copied()));
     let options = [1.0 - label_smoothing, label_smoothing / class_count as f64, share];
 
-    let op = Op::new(name, &[logits, targets]);
-    let operands = [op.save(logits), op.save(targets), weights];
+    let samples = Shape::from(samples);
+    let shape = samples.clone();
+    let op = fused_op(name, &[logits, targets, &weights], move |inputs| {
+        Ok(vec![reduction.composed(&composed(name, inputs, dim, options)?, &shape)?])
+    })?;
+    let operands = [logits.clone(), targets.clone(), weights];
     let launch = Launch::new(name, &FORWARD, logits).along(dim)?.options(&options).read_all(&operands)?;
     let [losses] = launch.row_results(reduction.term_dtype(dtype)).run()?;
 
     let backward_kernels = [0, 1].map(|index| op.needs_grad(index).then_some(&BACKWARD[index]));
-    op.record(reduction.combine(losses, &samples.into(), dtype)?, move |grad| {
+    op.record(reduction.combine(losses, &samples, dtype)?, move |grad| {
         let grad = if grad.rank() == 0 { grad.into_tensor() } else { grad.unsqueeze(dim)? };
         let term = |kernel| -> Result<Term> {
             let launch = Launch::new(name, kernel, &operands[0]).along(dim)?.options(&options);
@@ -49,6 +53,16 @@ pub fn soft_cross_entropy(
         };
         backward_kernels.into_iter().map(|kernel| kernel.map(term).transpose()).collect()
     })
+}
+
+/// The samples' losses, from the kernels' operands and options, in ops that can be differentiated again.
+fn composed(name: &'static str, operands: &[Tensor], dim: usize, options: [f64; 3]) -> Result<Tensor> {
+    let [confidence, on_each, share] = options;
+    let (logits, targets, weights) = (&operands[0], &operands[1], &operands[2]);
+    let dtype = logits.dtype();
+    let smoothed = add(&scale(targets, confidence, dtype)?, &filled(on_each, (), dtype, logits.device())?)?;
+    let factors = mask(name, &scale(&smoothed, -share, dtype)?, weights.clone())?;
+    sum_along(&mul(&LOG_SOFTMAX.apply(name, logits, dim as isize, 1.0)?, &factors)?, dim)
 }
 
 /// The target after smoothing, times its class's weight.

@@ -24,6 +24,7 @@ pub fn class_dim(name: &str, input: &Tensor, targets: &Tensor) -> Result<usize> 
 }
 
 /// Targets that have been checked, or will be when `defer_checks` ends.
+#[derive(Clone)]
 pub struct Targets {
     /// On the input's device.
     pub classes: Tensor,
@@ -36,6 +37,7 @@ pub struct Targets {
     pub correction: Option<Tensor>,
 }
 
+#[derive(Clone)]
 pub struct ClassWeights {
     pub of_classes: Tensor,
     /// The weight of each sample's class, or zero for an ignored sample.

@@ -6,7 +6,7 @@ use candle_core::{ModuleT, Result, Tensor};
 
 use super::config::{LayerConfig, ModelConfig};
 use super::step::Step;
-use crate::layer::{Linear, forward_of_candle_conv};
+use crate::layer::{Embedding, Linear, forward_of_candle_conv};
 use crate::tree::{
     AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
     stored_mode_of,
@@ -77,6 +77,11 @@ impl Sequential {
             } else if let Some(linear) = layer.downcast_ref::<Linear>() {
                 // candle's `forward_t` would drop the mode, which an adapter needs.
                 linear.forward_t(&x, training)?
+            } else if let Some(embedding) = layer.downcast_ref::<candle_nn::Embedding>()
+                && embedding.embeddings().dtype().is_float()
+            {
+                // candle's sums a half type's gradient in that type.
+                Embedding::from(embedding.clone()).forward_t(&x, training)?
             } else {
                 forward_of_candle_conv(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?
             };

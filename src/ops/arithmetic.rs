@@ -15,7 +15,7 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let sum = backend::add(&broadcast_if_needed(a, &shape)?, b, a.dtype())?;
 
-    let op = Op::new("add", &[a, b]).twice_differentiable();
+    let op = Op::new("add", &[a, b])?;
     let a_shape = op.needs_grad(0).then(|| a.shape().clone());
     let b_shape = op.needs_grad(1).then(|| b.shape().clone());
     op.record(sum, move |grad| {
@@ -42,13 +42,12 @@ pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 
 /// `a · b` in `dtype`, for floats of any dtypes that broadcast to `shape`.
 pub fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
-    let product = backend::mul(&broadcast_if_needed(a, shape)?, b, dtype)?;
-
     // Each factor is saved only if the other one needs a gradient.
-    let op = Op::new("mul", &[a, b]).twice_differentiable();
+    let mut op = Op::new("mul", &[a, b])?;
     let for_a = op.needs_grad(0).then(|| (op.save(b), a.shape().clone(), a.dtype()));
     let for_b = op.needs_grad(1).then(|| (op.save(a), b.shape().clone(), b.dtype()));
-    op.record(product, move |grad| {
+    let product = backend::mul(&broadcast_if_needed(a, shape)?, b, dtype)?;
+    op.record_with_context(product, move |context, grad| {
         let term = |(other, shape, dtype): &(Tensor, Shape, DType)| -> Result<Term> {
             if shape == grad.shape() {
                 return Ok(Term::made_by_op(mul_as(&grad, other, shape, *dtype)?));
@@ -56,20 +55,25 @@ pub fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Ten
             let products = mul_as(&grad, other, grad.shape(), compute_dtype(*dtype))?;
             Ok(Term::made_by_op(sum_to(&products, shape, *dtype)?))
         };
-        [&for_a, &for_b].into_iter().map(|saved| saved.as_ref().map(term).transpose()).collect()
+        let wanted = [&for_a, &for_b].into_iter().zip(0..);
+        wanted.map(|(saved, index)| saved.as_ref().filter(|_| context.wants(index)).map(term).transpose()).collect()
     })
+}
+
+/// `a − b`.
+pub fn sub(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    add(a, &scale(b, -1.0, b.dtype())?)
 }
 
 /// `x · factor` in `dtype`.
 pub fn scale(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
     let x_dtype = x.dtype();
-    let op = Op::new("mul", &[x]).twice_differentiable();
+    let op = Op::new("mul", &[x])?;
     op.record(backend::scaled(x, factor, dtype)?, move |grad| {
         Ok(vec![Some(Term::made_by_op(scale(&grad, factor, x_dtype)?))])
     })
 }
 
-/// Returns `x` itself if it already has `shape`, so that the result inherits its memory order.
 fn broadcast_if_needed(x: &Tensor, shape: &Shape) -> Result<Tensor> {
     if x.shape() == shape { Ok(x.clone()) } else { x.broadcast_as(shape) }
 }

@@ -9,25 +9,31 @@ use crate::backend::{cast, sum_to_shape};
 pub fn sum_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
     let x_shape = x.shape().clone();
     let x_dtype = x.dtype();
-    let op = Op::new("sum", &[x]).twice_differentiable();
+    let op = Op::new("sum", &[x])?;
     op.record(sum_to_shape(&x.detach(), shape, dtype)?, move |grad| {
         Ok(vec![Some(Term::made_by_op(broadcast_to(&grad, &x_shape, x_dtype)?))])
     })
 }
 
 /// A contiguous copy of `x`, broadcast to `shape`, in `dtype`.
-fn broadcast_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+pub fn broadcast_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
     let x_shape = x.shape().clone();
     let x_dtype = x.dtype();
-    let op = Op::new("broadcast", &[x]).twice_differentiable();
+    let op = Op::new("broadcast", &[x])?;
     op.record(cast(&x.detach().broadcast_as(shape)?, dtype)?, move |grad| {
         Ok(vec![Some(Term::made_by_op(sum_to(&grad, &x_shape, x_dtype)?))])
     })
 }
 
-/// The values of `x` in `dtype`, contiguous. It copies only if it has to.
-pub fn contiguous_as(x: &Tensor, dtype: DType) -> Result<Tensor> {
-    if x.dtype() == dtype && x.is_contiguous() { Ok(x.clone()) } else { broadcast_to(x, x.shape(), dtype) }
+/// The values of `x` in `dtype`: `x` itself if it has that already.
+pub fn to_dtype(x: &Tensor, dtype: DType) -> Result<Tensor> {
+    if x.dtype() == dtype { Ok(x.clone()) } else { broadcast_to(x, x.shape(), dtype) }
+}
+
+/// The sums of `x` along `dim`, which stays with a size of 1. A scalar is its own sum.
+pub fn sum_along(x: &Tensor, dim: usize) -> Result<Tensor> {
+    let dims = x.dims().iter().enumerate().map(|(other, &size)| if other == dim { 1 } else { size });
+    sum_to(x, &Vec::from_iter(dims).into(), x.dtype())
 }
 
 /// The gradient of an input of `shape`, given that of its broadcast.

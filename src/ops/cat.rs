@@ -19,7 +19,7 @@ fn cat_along(parts: &[&Tensor], dim: usize) -> Result<Tensor> {
     }
     let whole = concatenate(parts, dim)?;
 
-    let op = Op::new("cat", parts).twice_differentiable();
+    let op = Op::new("cat", parts)?;
     let mut grad_ranges = Vec::with_capacity(parts.len());
     let mut start = 0;
     for (index, part) in parts.iter().enumerate() {

@@ -4,8 +4,8 @@
 use candle_core::{Result, Tensor};
 
 use super::broadcast::sum_to;
-use crate::autograd::{Op, Term, creates_graph};
-use crate::backend::{ConvShape, Direction, channels_last, convolve, correlate};
+use crate::autograd::{Op, Term, requires_grad};
+use crate::backend::{ConvShape, Direction, channels_last, convolve, correlate, in_image_order};
 use crate::tensor::Order;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,6 +28,14 @@ pub fn conv(
 }
 
 fn missing_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Tensor>) -> Result<Tensor> {
+    let inputs = Vec::from_iter(known.iter().map(|(_, tensor)| *tensor).chain(bias));
+    let mut op = Op::new(shape.name, &inputs)?;
+    // Each tensor is saved only if the other one needs a gradient.
+    let others = [0, 1].map(|index| {
+        let (part, other) = known[1 - index];
+        op.needs_grad(index).then(|| (part, op.save(other)))
+    });
+
     let find = |wanted| known.iter().find(|(part, _)| *part == wanted).map(|(_, tensor)| *tensor);
     let (missing, values) = match [Part::Input, Part::Weight, Part::Output].map(find) {
         [Some(input), Some(weight), _] => (Part::Output, convolve(shape, Direction::ToOutput, input, weight, bias)?),
@@ -36,26 +44,17 @@ fn missing_part(shape: &ConvShape, known: [(Part, &Tensor); 2], bias: Option<&Te
         _ => unreachable!("two different parts are known"),
     };
 
-    let inputs = Vec::from_iter(known.iter().map(|(_, tensor)| *tensor).chain(bias));
-    let op = Op::new(shape.name, &inputs).twice_differentiable();
-    // Each tensor is saved only if the other one needs a gradient.
-    let save = |(part, tensor): (Part, &Tensor)| (part, op.save(tensor));
-    let for_first = op.needs_grad(0).then(|| save(known[1]));
-    let for_second = op.needs_grad(1).then(|| save(known[0]));
-    let bias_needs_grad = op.needs_grad(2);
     let shape = shape.clone();
-    op.record(values, move |grad| {
+    op.record_with_context(in_image_order(values, inputs[0])?, move |context, grad| {
         let mut grad = grad.into_tensor();
         // Convert the layout once, for all three gradients.
-        if missing != Part::Weight && !creates_graph() {
+        if missing != Part::Weight && !requires_grad(&grad) {
             grad = channels_last(&grad, grad.dtype())?;
         }
         let term = |(part, other): &(Part, Tensor)| missing_part(&shape, [(missing, &grad), (*part, other)], None);
-        let by_first = for_first.as_ref().map(term).transpose()?;
-        let by_second = for_second.as_ref().map(term).transpose()?;
-        let by_bias = if bias_needs_grad { Some(sum_over_pixels(&grad)?) } else { None };
-        let gradients = [by_first, by_second, by_bias].into_iter();
-        Ok(gradients.map(|gradient| gradient.map(Term::made_by_op)).collect())
+        let by_known = |index: usize| others[index].as_ref().filter(|_| context.wants(index)).map(term).transpose();
+        let by_bias = context.wants(2).then(|| sum_over_pixels(&grad)).transpose()?;
+        Ok([by_known(0)?, by_known(1)?, by_bias].map(|gradient| gradient.map(Term::made_by_op)).into())
     })
 }
 

@@ -3,8 +3,9 @@
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::indices::{IndexNames, Indices};
-use crate::autograd::{Gradient, Op, is_recomputing};
-use crate::backend::{Kernel, Launch, cast, filled, reshaped, select_rows, sum_by_row};
+use super::linear_map::{LinearMap, backward_of};
+use crate::autograd::{Op, is_recomputing};
+use crate::backend::{Kernel, Launch, cast, dense, filled, reshaped, select_rows, sum_by_row};
 use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer, upload};
 
@@ -41,42 +42,17 @@ impl Lookup {
         let shape = [ids.dims(), &[width]].concat();
         check_size(&shape)?;
         let rows = Rows::checked(ids, count, weight.device())?;
-        let op = Op::new(NAME, &[weight]);
-        let weight = weight.detach();
+        let op = Op::new(NAME, &[weight])?;
         if let Some(max_norm) = self.max_norm
             && !is_recomputing()
         {
             const KERNEL: Kernel = Kernel::rows::<Renorm, _, _>();
             let id_counts = rows.id_counts(weight.dtype())?;
             let options = [max_norm, self.norm_type];
-            let [] = Launch::new(NAME, &KERNEL, &weight).options(&options).update(&weight)?.read(&id_counts)?.run()?;
+            let [] = Launch::new(NAME, &KERNEL, weight).options(&options).update(weight)?.read(&id_counts)?.run()?;
         }
-        let dtype = weight.dtype();
-        let mut selected = select_rows(&weight, &rows.numbers)?;
-        if let Some(are_valid) = &rows.are_valid {
-            selected = if_valid(&selected.into_tensor(), are_valid, dtype)?;
-        }
-        op.record(selected.with_shape(shape), move |grad| {
-            let sums = self.sums(&rows, &reshaped(&grad, (rows.numbers.elem_count(), width))?)?;
-            let gradient = if sums.dtype() == dtype { Gradient::exclusive(sums) } else { cast(&sums, dtype)?.into() };
-            Ok(vec![Some(gradient.into())])
-        })
-    }
-
-    /// The weight's gradient, not yet rounded.
-    fn sums(self, rows: &Rows, grad: &Tensor) -> Result<Tensor> {
-        const MEAN: Kernel = Kernel::map::<Mean, _, _, _>();
-        const CLEAR: Kernel = Kernel::map::<Clear, _, _, _>();
-        let sums = rows.sums(grad)?;
-        if self.scale_grad_by_freq {
-            let id_counts = rows.id_counts(sums.dtype())?;
-            let [] = Launch::new(NAME, &MEAN, &sums).update(&sums)?.read(&id_counts)?.run()?;
-        }
-        if let Some(row) = self.padding_idx.and_then(|index| padding_row(index, rows.count)) {
-            let padding = sums.narrow(0, row, 1)?;
-            let [] = Launch::new(NAME, &CLEAR, &padding).update(&padding)?.run()?;
-        }
-        Ok(sums)
+        let selected = rows.select(&weight.detach())?.with_shape(&shape[..]);
+        op.record(selected, backward_of(NAME, Derivative { lookup: self, rows, shape }))
     }
 
     /// Checks the inputs, and returns the weight's numbers of rows and columns.
@@ -98,6 +74,46 @@ impl Lookup {
             bail!("{NAME}: padding_idx {index} is out of range for {count} embeddings")
         }
         Ok((count, width))
+    }
+}
+
+/// A lookup as its gradient sees it: without the padding row, and perhaps with each row over its frequency.
+struct Derivative {
+    lookup: Lookup,
+    rows: Rows,
+    /// The output's.
+    shape: Vec<usize>,
+}
+
+impl Derivative {
+    /// Applies those two changes, in place, to a matrix in the weight's shape.
+    fn scale_rows(&self, matrix: &Tensor) -> Result<()> {
+        const MEAN: Kernel = Kernel::map::<Mean, _, _, _>();
+        const CLEAR: Kernel = Kernel::map::<Clear, _, _, _>();
+        if self.lookup.scale_grad_by_freq {
+            let id_counts = self.rows.id_counts(matrix.dtype())?;
+            let [] = Launch::new(NAME, &MEAN, matrix).update(matrix)?.read(&id_counts)?.run()?;
+        }
+        if let Some(row) = self.lookup.padding_idx.and_then(|index| padding_row(index, self.rows.count)) {
+            let padding = matrix.narrow(0, row, 1)?;
+            let [] = Launch::new(NAME, &CLEAR, &padding).update(&padding)?.run()?;
+        }
+        Ok(())
+    }
+}
+
+impl LinearMap for Derivative {
+    fn apply(&self, matrix: &Tensor) -> Result<Tensor> {
+        let scaled = cast(matrix, compute_dtype(matrix.dtype()))?.into_tensor();
+        self.scale_rows(&scaled)?;
+        dense(&self.rows.select(&scaled)?.with_shape(&self.shape[..]).into_tensor(), matrix.dtype())
+    }
+
+    fn apply_transposed(&self, grad: &Tensor) -> Result<Tensor> {
+        let width = self.shape[self.shape.len() - 1];
+        let sums = self.rows.sums(&reshaped(grad, (self.rows.numbers.elem_count(), width))?)?;
+        self.scale_rows(&sums)?;
+        dense(&sums, grad.dtype())
     }
 }
 
@@ -126,6 +142,14 @@ impl Rows {
         let numbers = flat_on_device(numbers)?;
         let are_valid = flat_on_device(are_valid)?;
         Ok(Self { numbers: numbers.to_dtype(DType::U32)?, count, are_valid: Some(are_valid.unsqueeze(1)?) })
+    }
+
+    fn select(&self, matrix: &Tensor) -> Result<Fresh> {
+        let selected = select_rows(matrix, &self.numbers)?;
+        match &self.are_valid {
+            Some(are_valid) => if_valid(&selected.into_tensor(), are_valid, matrix.dtype()),
+            None => Ok(selected),
+        }
     }
 
     fn sums(&self, of_ids: &Tensor) -> Result<Tensor> {

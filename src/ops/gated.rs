@@ -4,8 +4,11 @@ use std::marker::PhantomData;
 
 use candle_core::{Result, Tensor, bail};
 
+use super::arithmetic::mul;
+use super::composition::fused_op;
 use super::pair::PairGradients;
-use crate::autograd::{Op, Term};
+use super::unary::Unary;
+use crate::autograd::Term;
 use crate::backend::{Kernel, Launch};
 use crate::formula::{Formula, Map, Real};
 use crate::tensor::{Fresh, check_same_dtype, resolve_dim};
@@ -14,6 +17,8 @@ pub struct Gate {
     name: &'static str,
     forward: Kernel,
     backward: PairGradients,
+    /// `f` alone.
+    activation: fn() -> Unary,
 }
 
 impl Gate {
@@ -22,6 +27,7 @@ impl Gate {
             name,
             forward: Kernel::map_with_halves::<Gated<F>, 2, 1, 0>(),
             backward: PairGradients::of::<GatedBackward<F>, 0>(),
+            activation: || Unary::new::<F, 0>([]),
         }
     }
 
@@ -30,15 +36,18 @@ impl Gate {
         Ok(y)
     }
 
+    fn composed(&self, gate: &Tensor, up: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(vec![mul(&(self.activation)().apply(gate)?, up)?])
+    }
+
     pub fn over_pair(&'static self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         if gate.shape() != up.shape() {
             bail!("{}: the gate has shape {:?} but the other input has {:?}", self.name, gate.dims(), up.dims())
         }
         check_same_dtype(self.name, ("gate", gate), ("other input", up))?;
-        let op = Op::new(self.name, &[gate, up]);
+        let op = fused_op(self.name, &[gate, up], |inputs| self.composed(&inputs[0], &inputs[1]))?;
         let grad_dtypes = [0, 1].map(|input| op.needs_grad(input).then_some(gate.dtype()));
-        let gate = op.save(gate);
-        let up = op.save(up);
+        let [gate, up] = [gate, up].map(Tensor::clone);
         op.record(self.value(&gate, &up)?, move |grad| {
             let gradients = self.backward.run(self.name, [&gate, &up, &grad], &[], grad_dtypes)?;
             Ok(gradients.map(|gradient| gradient.map(Term::from)).into())
@@ -50,10 +59,14 @@ impl Gate {
         let Some(half) = x.dims().get(axis).filter(|size| size.is_multiple_of(2)).map(|size| size / 2) else {
             bail!("{}: dim {dim} of shape {:?} must have an even size", self.name, x.dims())
         };
-        let op = Op::new(self.name, &[x]);
-        let x = op.save(x);
-        let gate = x.narrow(axis, if gate_first { 0 } else { half }, half)?;
-        let up = x.narrow(axis, if gate_first { half } else { 0 }, half)?;
+        let starts = if gate_first { [0, half] } else { [half, 0] };
+        let halves = move |x: &Tensor| starts.map(|start| x.narrow(axis, start, half));
+        let op = fused_op(self.name, &[x], move |inputs| {
+            let [gate, up] = halves(&inputs[0]);
+            self.composed(&gate?, &up?)
+        })?;
+        let [gate, up] = halves(&x.detach());
+        let [gate, up] = [gate?, up?];
         op.record(self.value(&gate, &up)?, move |grad| {
             let launch = Launch::new(self.name, &self.backward.both, &gate).read(&gate)?.read(&up)?.read(&grad)?;
             let [gradient] =

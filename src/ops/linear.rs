@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::broadcast::sum_to;
 use super::matmul::product_term;
-use super::views::reshape;
+use super::views::{contiguous, reshape};
 use crate::autograd::{Op, Term};
 use crate::backend::matmul;
 use crate::tensor::{check_float, check_same_device, check_same_dtype};
@@ -16,23 +16,23 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let batch = &x.dims()[..x.rank() - 1];
     let rows: usize = batch.iter().product();
     let out_shape = [batch, &[out_features]].concat();
-
-    let op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias))).twice_differentiable();
-    let x_rows = reshape(&op.save(x), (rows, in_features))?;
-    let weight = op.save(weight);
-    let y = matmul(&x_rows, &weight.t()?, bias)?.with_shape(out_shape);
+    let x = &contiguous(x)?;
 
     // The weight is saved only for the input's gradient, and the input only for the weight's.
+    let mut op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias)))?;
+    let for_x = op.needs_grad(0).then(|| op.save(weight));
+    let for_weight = op.needs_grad(1).then(|| op.save(x));
+    let y = matmul(&x.detach().reshape((rows, in_features))?, &weight.detach().t()?, bias)?.with_shape(out_shape);
+
     let x_shape = x.shape().clone();
     let weight_shape = weight.shape().clone();
-    let for_x = op.needs_grad(0).then_some(weight);
-    let for_weight = op.needs_grad(1).then_some(x_rows);
-    let bias_needs_grad = op.needs_grad(2);
-    op.record(y, move |grad| {
+    op.record_with_context(y, move |context, grad| {
         let grad = reshape(&grad, (rows, out_features))?;
-        let by_x = for_x.as_ref().map(|weight| product_term(&grad, weight, &x_shape));
-        let by_weight = for_weight.as_ref().map(|x_rows| product_term(&grad.t()?, x_rows, &weight_shape));
-        let by_bias = bias_needs_grad.then(|| sum_to(&grad, &out_features.into(), grad.dtype()).map(Term::made_by_op));
+        let for_x = for_x.as_ref().filter(|_| context.wants(0));
+        let for_weight = for_weight.as_ref().filter(|_| context.wants(1));
+        let by_x = for_x.map(|weight| product_term(&grad, weight, &x_shape));
+        let by_weight = for_weight.map(|x| product_term(&grad.t()?, &reshape(x, (rows, in_features))?, &weight_shape));
+        let by_bias = context.wants(2).then(|| sum_to(&grad, &out_features.into(), grad.dtype()).map(Term::made_by_op));
         Ok(vec![by_x.transpose()?, by_weight.transpose()?, by_bias.transpose()?])
     })
 }

@@ -3,11 +3,11 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::arithmetic;
-use super::broadcast::{contiguous_as, sum_to};
+use super::broadcast::{sum_to, to_dtype};
 use super::linear::check_linear;
-use super::matmul::{matmul, product_term};
-use super::views::reshape;
-use crate::autograd::{Op, Term, Terms};
+use super::matmul::{matmul, product_term, transposed};
+use super::views::{contiguous, reshape};
+use crate::autograd::{Op, Term, Terms, is_recording, no_grad};
 use crate::backend::{add, dense, product, scaled, sum_of_products};
 use crate::tensor::{check_float, check_same_device, check_same_dtype, compute_dtype};
 
@@ -40,45 +40,51 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
     let out_shape = [batch, &[out_features]].concat();
     let wide = down.dtype();
 
-    let inputs = Vec::from_iter([x, weight, input, down, up].into_iter().chain(bias));
-    let op = Op::new(NAME, &inputs).twice_differentiable();
-    let x_rows = reshape(&op.save(x), (rows, in_features))?;
-    let input_rows = reshape(&op.save(input), (rows, in_features))?;
-    let [weight, down, up] = [weight, down, up].map(|tensor| op.save(tensor));
+    let x_is_input = x.id() == input.id();
+    let x = &contiguous(x)?;
+    let input = if x_is_input { x } else { &contiguous(input)? };
+    let as_rows = move |x: &Tensor| reshape(x, (rows, in_features));
     // Scaling the rank-sized intermediate is cheapest.
-    let hidden = arithmetic::scale(&matmul(&contiguous_as(&input_rows, wide)?, &down.t()?)?, scale, wide)?;
-    let y = sum_of_products([&x_rows, &weight.t()?], bias, [&hidden, &up.t()?])?.with_shape(out_shape);
+    let hidden_of = move |input: &Tensor, down: &Tensor| {
+        arithmetic::scale(&matmul(&to_dtype(&as_rows(input)?, wide)?, &transposed(down)?)?, scale, wide)
+    };
+
+    let mut op = Op::new(NAME, &Vec::from_iter([x, weight, input, down, up].into_iter().chain(bias)))?;
+    let [weight, down, up] = [weight, down, up].map(|tensor| op.save(tensor));
+    let for_weight = op.needs_grad(WEIGHT).then(|| op.save(x));
+    let for_factors = (op.needs_grad(DOWN) || op.needs_grad(UP)).then(|| op.save(input));
+    let hidden = no_grad(|| hidden_of(input, &down))?;
+    let base = [&as_rows(&x.detach())?, &weight.detach().t()?];
+    let y = sum_of_products(base, bias, [&hidden, &up.detach().t()?])?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
-    let [x_needs_grad, input_needs_grad, up_needs_grad, bias_needs_grad] =
-        [X, INPUT, UP, BIAS].map(|index| op.needs_grad(index));
-    let for_weight = op.needs_grad(WEIGHT).then_some(x_rows);
-    let for_down = op.needs_grad(DOWN).then_some(input_rows);
-    op.record(y, move |grad| {
+    op.record_with_context(y, move |context, grad| {
         let grad = reshape(&grad, (rows, out_features))?;
-        let wide_grad = contiguous_as(&grad, wide)?;
+        let wide_grad = to_dtype(&grad, wide)?;
         let of_hidden = arithmetic::scale(&matmul(&wide_grad, &up)?, scale, wide)?;
 
         let mut terms: Terms = Vec::from_iter((X..=BIAS).map(|_| None));
-        if x_needs_grad {
+        if context.wants(X) {
             terms[X] = Some(product_term(&grad, &weight, &x_shape)?);
         }
-        if let Some(x_rows) = &for_weight {
-            terms[WEIGHT] = Some(product_term(&grad.t()?, x_rows, weight.shape())?);
+        if let Some(x) = for_weight.as_ref().filter(|_| context.wants(WEIGHT)) {
+            terms[WEIGHT] = Some(product_term(&grad.t()?, &as_rows(x)?, weight.shape())?);
         }
-        if input_needs_grad && wide == grad.dtype() {
+        if context.wants(INPUT) && wide == grad.dtype() {
             terms[INPUT] = Some(product_term(&of_hidden, &down, &x_shape)?);
-        } else if input_needs_grad {
-            let by_input = contiguous_as(&matmul(&of_hidden, &down)?, grad.dtype())?;
+        } else if context.wants(INPUT) {
+            let by_input = to_dtype(&matmul(&of_hidden, &down)?, grad.dtype())?;
             terms[INPUT] = Some(Term::made_by_op(reshape(&by_input, &x_shape)?));
         }
-        if let Some(input_rows) = &for_down {
-            terms[DOWN] = Some(product_term(&of_hidden.t()?, &contiguous_as(input_rows, wide)?, down.shape())?);
+        if let Some(input) = for_factors.as_ref().filter(|_| context.wants(DOWN)) {
+            terms[DOWN] = Some(product_term(&of_hidden.t()?, &to_dtype(&as_rows(input)?, wide)?, down.shape())?);
         }
-        if up_needs_grad {
-            terms[UP] = Some(product_term(&wide_grad.t()?, &hidden, up.shape())?);
+        if let Some(input) = for_factors.as_ref().filter(|_| context.wants(UP)) {
+            // The forward pass's is untracked.
+            let hidden = if is_recording() { &hidden_of(input, &down)? } else { &hidden };
+            terms[UP] = Some(product_term(&wide_grad.t()?, hidden, up.shape())?);
         }
-        if bias_needs_grad {
+        if context.wants(BIAS) {
             terms[BIAS] = Some(Term::made_by_op(sum_to(&grad, &out_features.into(), grad.dtype())?));
         }
         Ok(terms)

@@ -17,15 +17,10 @@ impl Map<2, 1, 0> for Masked {
 }
 
 /// `x · factors`, rounded once, where zero times infinity is zero. The factors, in any float dtype, broadcast to `x`.
-pub fn mask(name: &'static str, x: &Tensor, factors: Tensor, inplace: bool) -> Result<Tensor> {
+pub fn mask(name: &'static str, x: &Tensor, factors: Tensor) -> Result<Tensor> {
     const KERNEL: Kernel = Kernel::map::<Masked, _, _, _>();
-    let launch = Launch::new(name, &KERNEL, x);
-    if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
-        let [] = launch.update(x)?.read(&factors)?.run()?;
-        return Ok(x.clone());
-    }
-    let [product] = launch.read(x)?.read(&factors)?.write_in(Order::inherited(&[x]), x.dtype()).run()?;
-    Op::new(name, &[x])
-        .twice_differentiable()
-        .record(product, move |grad| Ok(vec![Some(Term::made_by_op(mask(name, &grad, factors.clone(), false)?))]))
+    let launch = Launch::new(name, &KERNEL, x).read(x)?.read(&factors)?;
+    let [product] = launch.write_in(Order::inherited(&[x]), x.dtype()).run()?;
+    Op::new(name, &[x])?
+        .record(product, move |grad| Ok(vec![Some(Term::made_by_op(mask(name, &grad, factors.clone())?))]))
 }

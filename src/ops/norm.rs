@@ -2,7 +2,11 @@
 
 use candle_core::{Result, Shape, Tensor, bail};
 
+use super::arithmetic::{add, mul};
+use super::channel_norm::ChannelNorm;
+use super::composition::fused_op;
 use super::norm_formulas::{Backward, Scale, ScaleAndShift};
+use super::views::reshape;
 use crate::autograd::{Gradient, Op, Terms};
 use crate::backend::{Kernel, Launch, filled, reshaped, sum_partials};
 use crate::tensor::check_same_dtype;
@@ -45,16 +49,16 @@ impl Normalisation<'_> {
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         self.check(x)?;
         let Self { name, shape, weight, bias, eps, centred } = self;
-        let op = Op::new(name, &Vec::from_iter([Some(x), weight, bias].into_iter().flatten()));
+        let op = self.op(x)?;
         let length: usize = shape.iter().product();
-        let mut rows = op.save(x);
+        let mut rows = x.detach();
         // Keeping the batch's dimensions spares a strided input its copy.
         if shape.len() > 1 {
             let count: usize = x.dims()[..x.rank() - shape.len()].iter().product();
             rows = reshaped(&rows, (count, length))?;
         }
         let scale = match weight {
-            Some(weight) => op.save(weight).reshape(length)?,
+            Some(weight) => weight.detach().reshape(length)?,
             None => filled(1.0, length, x.dtype(), x.device())?,
         };
         let shift = match bias {
@@ -82,6 +86,34 @@ impl Normalisation<'_> {
             parameters,
         };
         op.record(y.with_shape(x.shape()), move |grad| saved.terms(grad))
+    }
+
+    /// Under `grad` each row is a channel of a [`ChannelNorm`], which has higher derivatives.
+    fn op(&self, x: &Tensor) -> Result<Op> {
+        let Self { name, shape, weight, bias, eps, centred } = *self;
+        let rows: usize = x.dims()[..x.rank() - shape.len()].iter().product();
+        let length: usize = shape.iter().product();
+        let [has_weight, has_bias] = [weight, bias].map(|parameter| parameter.is_some());
+        fused_op(name, &Vec::from_iter([Some(x), weight, bias].into_iter().flatten()), move |inputs| {
+            let norm = ChannelNorm {
+                name,
+                groups: None,
+                weight: None,
+                bias: None,
+                running: None,
+                training: true,
+                eps,
+                centred,
+            };
+            let mut y = reshape(&norm.apply(&reshape(&inputs[0], (1, rows, length))?)?, inputs[0].shape())?;
+            if has_weight {
+                y = mul(&y, &inputs[1])?;
+            }
+            if has_bias {
+                y = add(&y, &inputs[inputs.len() - 1])?;
+            }
+            Ok(vec![y])
+        })
     }
 
     fn check(&self, x: &Tensor) -> Result<()> {

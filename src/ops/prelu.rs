@@ -2,15 +2,15 @@
 
 use candle_core::{Result, Shape, Tensor, bail};
 
-use super::arithmetic::{add, mul, mul_as};
-use super::broadcast::sum_to;
+use super::arithmetic::{add, mul};
+use super::composition::fused_op;
 use super::mask::mask;
 use super::pair::PairGradients;
 use super::views::reshape;
-use crate::autograd::{Op, Term, Terms, creates_graph};
+use crate::autograd::Term;
 use crate::backend::{Kernel, Launch, sum_to_shape};
 use crate::formula::{Map, Real, leak, leaky, mul_or_zero};
-use crate::tensor::{Fresh, Order, check_same_dtype, compute_dtype};
+use crate::tensor::{Order, check_same_dtype, compute_dtype};
 
 /// `x` if `x > 0`, and otherwise `weight · x`. The weight has one element, or one for each channel (dimension 1).
 ///
@@ -30,19 +30,17 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     }
     check_same_dtype("prelu", ("input", x), ("weight", weight))?;
     let slope_dims = Vec::from_iter((1..x.rank()).map(|dim| if dim == 1 { count } else { 1 }));
-    let op = Op::new("prelu", &[x, weight]).twice_differentiable();
+    let slope_shape = Shape::from(slope_dims);
+    let slopes = weight.detach().reshape(&slope_shape)?;
+    let op = fused_op("prelu", &[x, weight], move |inputs| composed(&inputs[0], &reshape(&inputs[1], &slope_shape)?))?;
     let order = Order::inherited(&[x]);
-    let x = op.save(x);
-    let slopes = op.save(weight).reshape(slope_dims)?;
+    let x = x.clone();
     let dtype = x.dtype();
     let [y] = Launch::new("prelu", &FORWARD, &x).read(&x)?.read(&slopes)?.write_in(order, dtype).run()?;
 
     let grad_dtypes = [op.needs_grad(0).then_some(dtype), op.needs_grad(1).then_some(compute_dtype(dtype))];
     let weight_shape = weight.shape().clone();
     op.record(y, move |grad| {
-        if creates_graph() {
-            return composed_backward(&x, &slopes, &grad, &weight_shape);
-        }
         let [by_x, by_slope] = BACKWARD.run("prelu", [&x, &slopes, &grad], &[], grad_dtypes)?;
         let by_weight = match by_slope {
             Some(terms) => Some(sum_to_shape(&terms.into_tensor(), slopes.shape(), dtype)?.with_shape(&weight_shape)),
@@ -52,19 +50,11 @@ pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// The backward pass from ops that can be differentiated again.
-fn composed_backward(x: &Tensor, slopes: &Tensor, grad: &Tensor, weight_shape: &Shape) -> Result<Terms> {
+fn composed(x: &Tensor, slopes: &Tensor) -> Result<Vec<Tensor>> {
     const SIDES: Kernel = Kernel::map::<Sides, _, _, _>();
-    let dtype = x.dtype();
-    let wide = compute_dtype(dtype);
-    let sides = Launch::new("prelu", &SIDES, x).read(x)?.write(dtype).write(dtype).run()?;
-    let [is_above, is_below] = sides.map(Fresh::into_tensor);
-    let grad_above = mask("prelu", grad, is_above, false)?;
-    let grad_below = mask("prelu", grad, is_below.clone(), false)?;
-    let x_below = mask("prelu", x, is_below, false)?;
-    let by_x = add(&grad_above, &mul(&grad_below, slopes)?)?;
-    let by_slopes = sum_to(&mul_as(&grad_below, &x_below, x.shape(), wide)?, slopes.shape(), dtype)?;
-    Ok(vec![Some(Term::made_by_op(by_x)), Some(Term::made_by_op(reshape(&by_slopes, weight_shape)?))])
+    let sides = Launch::new("prelu", &SIDES, x).read(x)?.write(x.dtype()).write(x.dtype()).run()?;
+    let [above, below] = sides.map(|side| mask("prelu", x, side.into_tensor()));
+    Ok(vec![add(&above?, &mul(&below?, slopes)?)?])
 }
 
 /// 1 where `x` is above zero and 0 elsewhere, and the reverse. NaN stays NaN.

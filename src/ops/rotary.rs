@@ -54,13 +54,16 @@ impl Rotation {
     /// The result has the memory layout of `x`.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         check_float(NAME, x.dtype())?;
-        let nesting = Nesting::of(x);
+        let mut op = Op::new(NAME, &[x])?;
+        op.save(&self.cos);
+        op.save(&self.sin);
+        let nesting = Nesting::of_result(x);
         let [stored, cos, sin] = [&x.detach(), &self.cos, &self.sin].map(|tensor| nesting.stored_view(tensor));
         let turned = rotate(&stored?, [&cos?, &sin?], self.interleaved, self.direction)?;
 
         let places = nesting.places();
         let back = Self { direction: -self.direction, ..self.clone() };
-        let stored = Op::new(NAME, &[x]).twice_differentiable().record(turned, move |grad| {
+        let stored = op.record(turned, move |grad| {
             Ok(vec![Some(Gradient::made_by_op(back.apply(&nesting.logical_view(&grad)?)?).into())])
         })?;
         permute(&stored, &places)

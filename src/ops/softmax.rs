@@ -2,10 +2,13 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::{Gradient, Op};
-use crate::backend::{Kernel, Launch};
+use super::arithmetic::{mul, scale, sub};
+use super::broadcast::sum_along;
+use super::composition::fused_op;
+use crate::autograd::{Op, Term, Terms, is_recording};
+use crate::backend::{Kernel, Launch, cast};
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::{compute_dtype, resolve_dim};
+use crate::tensor::{Fresh, is_half, resolve_dim};
 
 /// A function of whole rows. Its one option is the sign of the input.
 pub struct RowFunction {
@@ -13,40 +16,69 @@ pub struct RowFunction {
     from_output: Kernel,
     /// The backward pass for half types, whose outputs have lost too many digits.
     from_input: Kernel,
+    /// `from_output` in our own ops, given the output, its gradient, the dimension and the sign.
+    composed_backward: fn(&Tensor, &Tensor, usize, f64) -> Result<Tensor>,
 }
 
 pub static SOFTMAX: RowFunction = RowFunction {
     forward: Kernel::rows::<Softmax, _, _>(),
     from_output: Kernel::rows::<SoftmaxGradFromOutput, _, _>(),
     from_input: Kernel::rows::<SoftmaxGradFromInput, _, _>(),
+    composed_backward: |y, grad, dim, sign| {
+        let mean = sum_along(&mul(y, grad)?, dim)?;
+        scale(&mul(y, &sub(grad, &mean)?)?, sign, y.dtype())
+    },
 };
 
 pub static LOG_SOFTMAX: RowFunction = RowFunction {
     forward: Kernel::rows::<LogSoftmax, _, _>(),
     from_output: Kernel::rows::<LogSoftmaxGradFromOutput, _, _>(),
     from_input: Kernel::rows::<LogSoftmaxGradFromInput, _, _>(),
+    composed_backward: |y, grad, dim, _| {
+        let probabilities = SOFTMAX.apply("log_softmax", y, dim as isize, 1.0)?;
+        sub(grad, &mul(&probabilities, &sum_along(grad, dim)?)?)
+    },
 };
 
 impl RowFunction {
     pub fn apply(&'static self, name: &'static str, x: &Tensor, dim: isize, sign: f64) -> Result<Tensor> {
         let dim = resolve_dim(name, x, dim)?;
-        let options = [sign];
-        let [y] = Launch::new(name, &self.forward, x).along(dim)?.options(&options).read(x)?.write(x.dtype()).run()?;
-
-        let backward = move |kernel, saved: &Tensor, grad: Gradient| {
-            let options = [sign];
-            let launch = Launch::new(name, kernel, saved).along(dim)?.options(&options);
-            let [gradient] = launch.read(saved)?.read(&grad)?.write(saved.dtype()).run()?;
-            Ok(vec![Some(gradient.into())])
-        };
-        let op = Op::new(name, &[x]);
-        if x.dtype() == compute_dtype(x.dtype()) {
-            op.record_saving_output(y, move |y, grad| backward(&self.from_output, y, grad))
-        } else {
-            let x = op.save(x);
-            op.record(y, move |grad| backward(&self.from_input, &x, grad))
+        let launch = Launch::new(name, &self.forward, x).along(dim)?.options(&[sign]).read(x)?.write(x.dtype());
+        if !is_half(x.dtype()) {
+            let [y] = launch.run()?;
+            return self.record(Op::new(name, &[x])?, y, dim, sign);
         }
+        let op = fused_op(name, &[x], move |inputs| Ok(vec![self.apply(name, &inputs[0], dim as isize, sign)?]))?;
+        let [y] = launch.run()?;
+        let x = x.clone();
+        op.record(y, move |grad| fused_terms(name, &self.from_input, [&x, &grad], dim, sign))
     }
+
+    /// Makes `y`, in f32 or f64, this function of the one input of `op`.
+    pub fn record(&'static self, op: Op, y: Fresh, dim: usize, sign: f64) -> Result<Tensor> {
+        let name = op.name();
+        op.record_saving_output(y, move |context, grad| {
+            let y = context.output();
+            if !is_recording() {
+                return fused_terms(name, &self.from_output, [y, &grad], dim, sign);
+            }
+            // The gradient depends on the input through the output, so that is tracked again.
+            let y = self.record(Op::on_edges(name, context.inputs.into()), cast(y, y.dtype())?, dim, sign)?;
+            Ok(vec![Some(Term::made_by_op((self.composed_backward)(&y, &grad, dim, sign)?))])
+        })
+    }
+}
+
+fn fused_terms(
+    name: &'static str,
+    kernel: &'static Kernel,
+    [saved, grad]: [&Tensor; 2],
+    dim: usize,
+    sign: f64,
+) -> Result<Terms> {
+    let launch = Launch::new(name, kernel, saved).along(dim)?.options(&[sign]);
+    let [gradient] = launch.read(saved)?.read(grad)?.write(saved.dtype()).run()?;
+    Ok(vec![Some(gradient.into())])
 }
 
 /// `x − max`, but 0 for `x = +∞`: in the limit, an infinite element gets all of the row's probability.

@@ -1,16 +1,16 @@
-//! Elementwise functions of one tensor: from a formula to a twice-differentiable op.
+//! Elementwise functions of one tensor: from a formula to an op with three derivatives.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
-use crate::autograd::{Gradient, Op, Term, creates_graph, requires_grad};
+use crate::autograd::{Context, Edge, Gradient, Op, Term, Terms, is_recording};
 use crate::backend::{FormulaLength, Kernel, Launch, MAX_OPTIONS};
 use crate::formula::{Derivative, Formula};
 use crate::tensor::{Fresh, Order};
 
-/// A formula's value and its first two derivatives.
+/// A formula's value and its first three derivatives.
 pub struct UnaryKernels {
     name: &'static str,
-    derivatives: [Kernel; 3],
+    derivatives: [Kernel; 4],
 }
 
 impl UnaryKernels {
@@ -20,6 +20,7 @@ impl UnaryKernels {
             Kernel::map_with_halves::<Derivative<F, 0, RANDOM>, 1, 1, N>(),
             Kernel::map_with_halves::<Derivative<F, 1, RANDOM>, 2, 1, N>(),
             Kernel::map::<Derivative<F, 2, RANDOM>, 3, 1, N>(),
+            Kernel::map::<Derivative<F, 3, RANDOM>, 4, 1, N>(),
         ];
         Self { name: F::NAME, derivatives }
     }
@@ -59,21 +60,16 @@ impl Unary {
         Self { saves_output, ..self }
     }
 
-    /// The op as autograd sees it. `inplace` is ignored where overwriting `x` would be wrong.
-    pub fn apply(self, x: &Tensor, inplace: bool) -> Result<Tensor> {
-        if requires_grad(x) {
-            let op = Op::new(self.kernels.name, &[x]).twice_differentiable();
-            if self.saves_output && !creates_graph() {
-                return op.record_saving_output(self.value(x)?, move |y, grad| Ok(vec![Some(self.backward(y, grad)?)]));
-            }
-            let input = op.save(x);
-            return op.record(self.value(x)?, move |grad| Ok(vec![Some(self.backward(&input, grad)?)]));
+    /// The op as autograd sees it.
+    pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+        let mut op = Op::new(self.kernels.name, &[x])?;
+        if self.saves_output {
+            return op.record_saving_output(self.value(x)?, move |context, grad| {
+                self.backward(context, context.output(), grad)
+            });
         }
-        if inplace && !x.track_op() && !x.layout().has_internal_overlap() {
-            let [] = self.launch(0, x).update(x)?.run()?;
-            return Ok(x.clone());
-        }
-        Ok(self.value(x)?.into_tensor())
+        let x = op.save(x);
+        op.record_with_context(self.value(&x)?, move |context, grad| self.backward(context, &x, grad))
     }
 
     /// The values, untracked.
@@ -113,31 +109,37 @@ impl Unary {
         Ok(output)
     }
 
-    fn backward(&self, x: &Tensor, grad: Gradient) -> Result<Term> {
-        if creates_graph() {
-            return Ok(Gradient::shared(self.tracked_gradient(x, &grad)?).into());
-        }
-        if grad.is_exclusive() && (grad.is_contiguous() || Order::of(&grad).holds(&grad)) {
+    fn backward(&self, context: &Context, x: &Tensor, grad: Gradient) -> Result<Terms> {
+        let term = if is_recording() {
+            self.recorded_derivative(&context.inputs[0], x, &[&grad])?
+        } else if grad.is_exclusive() && (grad.is_contiguous() || Order::of(&grad).holds(&grad)) {
             self.gradient_in_place(x, &grad)?;
-            return Ok(grad.into());
-        }
-        Ok(self.gradient(x, &grad)?.into())
+            grad.into()
+        } else {
+            self.gradient(x, &grad)?.into()
+        };
+        Ok(vec![Some(term)])
     }
 
-    /// The gradient as an op of its own, whose backward pass gives the second derivative.
-    fn tracked_gradient(self, x: &Tensor, grad: &Tensor) -> Result<Tensor> {
+    /// [`derivative`](Self::derivative) as an op of its own. `x` gives the input's values, and `of_x` its edge.
+    fn recorded_derivative(self, of_x: &Edge, x: &Tensor, factors: &[&Tensor]) -> Result<Term> {
         let name = self.kernels.name;
-        let op = Op::new(name, &[x, grad]).twice_differentiable();
-        let grad_needs_grad = op.needs_grad(1);
-        let values = self.gradient(x, grad)?;
+        if factors.len() >= self.kernels.derivatives.len() {
+            bail!("{name}: derivatives past the third are not supported")
+        }
+        let of_x = if is_recording() { of_x.clone() } else { Edge::NoGrad };
+        let mut op = Op::on_edges(name, vec![of_x]).and(factors)?;
         let x = op.save(x);
-        let grad = op.save(grad);
-        op.record(values, move |outer| {
-            let curvature = self.derivative(&[&x, &grad, &outer])?;
-            let by_x = Op::new(name, &[&x, &grad, &outer]).record_not_differentiable("third", curvature)?;
-            // The gradient is linear in `grad`.
-            let by_grad = if grad_needs_grad { Some(self.backward(&x, outer)?) } else { None };
-            Ok(vec![Some(Gradient::shared(by_x).into()), by_grad])
-        })
+        let factors = Vec::from_iter(factors.iter().map(|factor| op.save(factor)));
+        let values = self.derivative(&Vec::from_iter([&x].into_iter().chain(&factors)))?;
+        let derivative = op.record_with_context(values, move |context, outer| {
+            // It is linear in each factor, so `outer` takes that one's place. For `x` it joins them.
+            let term = |index: usize| {
+                let others = (1..).zip(&factors).filter(|&(other, _)| other != index).map(|(_, factor)| factor);
+                self.recorded_derivative(&context.inputs[0], &x, &Vec::from_iter(others.chain([&*outer])))
+            };
+            (0..=factors.len()).map(|index| context.wants(index).then(|| term(index)).transpose()).collect()
+        })?;
+        Ok(Term::made_by_op(derivative))
     }
 }

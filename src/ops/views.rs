@@ -1,11 +1,13 @@
 //! The same elements in another arrangement. Each takes the arguments of the `Tensor` method of its name.
 
-use candle_core::shape::{Dim, ShapeWithOneHole};
-use candle_core::{Result, Shape, Tensor, bail};
+use std::sync::Arc;
 
-use super::cat::cat;
-use crate::autograd::{Gradient, Op, Term, requires_grad};
-use crate::backend::{cast, filled};
+use candle_core::shape::{Dim, ShapeWithOneHole};
+use candle_core::{Layout, Result, Shape, Tensor, bail};
+
+use crate::autograd::{Op, Term, View, admit_view, requires_grad};
+use crate::backend::cast;
+use crate::tensor::{Fresh, Order, has_usual_strides, is_misread_by_matmul};
 
 /// `x` in another shape, in which one size may be `()`. It is a copy if `x` is not contiguous, and otherwise
 /// [usually a view](crate::functional#views).
@@ -18,30 +20,28 @@ pub fn reshape(x: &Tensor, shape: impl ShapeWithOneHole) -> Result<Tensor> {
 
 fn reshape_to(x: &Tensor, shape: Shape) -> Result<Tensor> {
     // candle's own element count would overflow silently.
-    if shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)).is_none() {
+    let Some(count) = shape.dims().iter().try_fold(1usize, |count, &size| count.checked_mul(size)) else {
         bail!("reshape: shape {:?} is too large", shape.dims())
+    };
+    if count != x.elem_count() {
+        bail!("reshape: shape {:?} doesn't fit {:?}", shape.dims(), x.dims())
     }
-    if !x.dtype().is_float() || (!x.track_op() && x.is_contiguous()) {
-        return x.reshape(shape);
+    if x.is_contiguous() || !x.dtype().is_float() {
+        return view("reshape", x, &|x| x.reshape(&shape), &|_| Ok(Layout::contiguous(&shape)));
     }
-    let op = Op::new("reshape", &[x]).twice_differentiable();
-    let original = x.shape().clone();
-    let backward = move |grad: Gradient| Ok(vec![Some(grad.rearranged(|grad| reshape(grad, &original))?.into())]);
-    if x.is_contiguous() {
-        op.record_view(x, x.reshape(shape)?, backward)
-    } else {
-        op.record(cast(x, x.dtype())?.with_shape(shape), backward)
-    }
+    record_copy("reshape", x, cast(x, x.dtype())?.with_shape(&shape), Layout::contiguous(shape))
+}
+
+/// `x` itself if it is contiguous, and otherwise a copy that is.
+pub fn contiguous(x: &Tensor) -> Result<Tensor> {
+    if x.is_contiguous() { Ok(x.clone()) } else { reshape_to(x, x.shape().clone()) }
 }
 
 /// `x` with two dimensions swapped. It is [usually a view](crate::functional#views).
 pub fn transpose(x: &Tensor, first: impl Dim, second: impl Dim) -> Result<Tensor> {
     let first = first.to_index(x.shape(), "transpose")?;
     let second = second.to_index(x.shape(), "transpose")?;
-    let view = x.transpose(first, second)?;
-    Op::new("transpose", &[x])
-        .twice_differentiable()
-        .record_view(x, view, move |grad| Ok(vec![Some(grad.rearranged(|grad| grad.transpose(first, second))?.into())]))
+    view("transpose", x, &|x| x.transpose(first, second), &|layout| layout.transpose(first, second))
 }
 
 /// `x` with its dimensions in the order `dims`, as [`transpose`] would give it.
@@ -49,36 +49,38 @@ pub fn permute(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
     if dims.iter().copied().eq(0..x.rank()) {
         return Ok(x.clone());
     }
-    let view = x.permute(dims)?;
-    let mut inverse = Vec::from_iter(0..dims.len());
-    inverse.sort_by_key(|&place| dims[place]);
-    Op::new("permute", &[x])
-        .twice_differentiable()
-        .record_view(x, view, move |grad| Ok(vec![Some(grad.rearranged(|grad| grad.permute(&inverse[..]))?.into())]))
+    view("permute", x, &|x| x.permute(dims), &|layout| layout.permute(dims))
 }
 
 /// `length` slices of `x` along `dim`, from `start` on. It is [usually a view](crate::functional#views).
-/// Where one of this crate's ops made `x`, the gradients of all its parts go into one buffer.
+/// The gradients of all the parts of `x` go into one buffer.
 pub fn narrow(x: &Tensor, dim: impl Dim, start: usize, length: usize) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "narrow")?;
-    let view = x.narrow(dim, start, length)?;
-    let shape = x.shape().clone();
-    Op::new("narrow", &[x])
-        .twice_differentiable()
-        .record_view(x, view, move |grad| Ok(vec![Some(padded_with_zeros(grad.into_tensor(), dim, start, &shape)?)]))
+    view("narrow", x, &|x| x.narrow(dim, start, length), &|layout| layout.narrow(dim, start, length))
 }
 
-/// Zeros of `shape`, but for `values` from `start` on along `dim`. Unless it must be tracked, the backward pass adds
-/// the values straight into their part of the gradient's sum.
-fn padded_with_zeros(values: Tensor, dim: usize, start: usize, shape: &Shape) -> Result<Term> {
-    if !requires_grad(&values) {
-        return Ok(Term::Part { values: values.detach(), dim, start, shape: shape.clone() });
+/// The view that `of_tensor` makes, or a copy of it where candle would misread it or our ops wouldn't recognise it.
+/// `of_layout` makes the same view of a layout.
+fn view(
+    name: &'static str,
+    x: &Tensor,
+    of_tensor: &dyn Fn(&Tensor) -> Result<Tensor>,
+    of_layout: &dyn Fn(&Layout) -> Result<Layout>,
+) -> Result<Tensor> {
+    let is_tracked = requires_grad(x);
+    let mut view = if is_tracked { of_tensor(x)? } else { of_tensor(&x.detach())? };
+    if view.is_contiguous() && !has_usual_strides(&view) {
+        view = view.reshape(view.shape())?;
     }
-    let zeros = |length| {
-        let mut dims = shape.dims().to_vec();
-        dims[dim] = length;
-        filled(0.0, dims, values.dtype(), values.device())
-    };
-    let end = start + values.dim(dim)?;
-    cat(&[&zeros(start)?, &values, &zeros(shape.dim(dim)? - end)?], dim).map(Term::made_by_op)
+    let is_misread = x.dtype().is_float() && is_misread_by_matmul(&view);
+    if !is_misread && (!is_tracked || view.id() == x.id() || admit_view(x, &view)) {
+        return Ok(view);
+    }
+    record_copy(name, x, cast(&view, x.dtype())?, of_layout(&Layout::contiguous(x.shape()))?)
+}
+
+/// `values` are the elements that would lie at `layout` if `x` were contiguous.
+fn record_copy(name: &'static str, x: &Tensor, values: Fresh, layout: Layout) -> Result<Tensor> {
+    let view = Arc::new(View::new(layout, x.shape().clone(), Order::RowMajor).expect("no element repeats"));
+    Op::new(name, &[x])?.record(values, move |grad| Ok(vec![Some(Term::OfView { grad, view: view.clone() })]))
 }

@@ -3,9 +3,8 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::accumulator::Accumulator;
-use crate::autograd::Op;
-use crate::backend::scaled;
 use crate::config::{Checked, Fields, Json, Options, Setting, options, require, serde_by_setting};
+use crate::ops;
 use crate::tensor::compute_dtype;
 
 const NAME: &str = "GradScaler";
@@ -85,10 +84,7 @@ impl GradScaler {
         if !self.options.enabled {
             return Ok(loss.clone());
         }
-        let scale = self.scale;
-        let dtype = loss.dtype();
-        let product = scaled(loss, scale, compute_dtype(dtype))?;
-        Op::new(NAME, &[loss]).record(product, move |grad| Ok(vec![Some(scaled(&grad, scale, dtype)?.into())]))
+        ops::scale(loss, self.scale, compute_dtype(loss.dtype()))
     }
 
     /// Takes the scale out of `gradients` and adapts it. Call it once for each step, before clipping. It waits for a

@@ -1,11 +1,26 @@
-//! Locks tensors' storage for writing.
+//! Locks tensors' storage, for reading and for writing.
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, MetalStorage, Result, Tensor};
+use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, MetalStorage, Result, StorageRef, Tensor, bail};
+use smallvec::SmallVec;
 
-use super::bytes::bytes_of_mut;
+use super::bytes::{byte_range, bytes_of_mut};
+use super::version::Write;
+
+/// The storage of each tensor, locked for reading. Take all that a kernel reads in one call.
+///
+/// A plain lock would wait behind a writer, who may be waiting for a storage that this thread has just locked: the
+/// same one, if two of the tensors share it.
+pub fn read_storages<'a>(tensors: &[&'a Tensor]) -> SmallVec<[StorageRef<'a>; 4]> {
+    let Some((first, rest)) = tensors.split_first() else { return SmallVec::new() };
+    // candle shows a lock only through a guard, so these are found while nothing is held.
+    let locks: SmallVec<[_; 4]> =
+        rest.iter().map(|tensor| StorageRef::rwlock(&tensor.storage_and_layout().0)).collect();
+    let first = first.storage_and_layout().0;
+    std::iter::once(first).chain(locks.into_iter().map(|lock| lock.read_recursive())).collect()
+}
 
 /// Storage that a kernel may write.
 pub enum StorageMut<'a> {
@@ -26,7 +41,7 @@ impl StorageMut<'_> {
     }
 }
 
-/// Calls `run` with the storages of `tensors`, which must all differ, and then `held`.
+/// Calls `run` with the storages of `tensors`, which must all differ, and then `held`. It moves their versions.
 /// candle lends mutable storage only to an in-place op, so this nests one op for each tensor.
 pub fn with_storages_mut(
     tensors: &[&Tensor],
@@ -34,12 +49,28 @@ pub fn with_storages_mut(
     run: &dyn Fn(&mut [StorageMut]) -> Result<()>,
 ) -> Result<()> {
     match tensors.split_last() {
-        Some((last, rest)) => last.inplace_op1(&Borrow { rest, held: Cell::new(held), run }),
+        Some((last, rest)) => last.inplace_op1(&Borrow { write: Write::to(last), rest, held: Cell::new(held), run }),
         None => run(&mut { held }),
     }
 }
 
+/// Lends the bytes of a contiguous CPU tensor, to be overwritten.
+pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -> Result<()> {
+    if tensor.elem_count() == 0 {
+        return Ok(());
+    }
+    let range = byte_range(tensor.layout(), tensor.dtype())?;
+    with_storages_mut(&[tensor], Vec::new(), &|storages| {
+        let [StorageMut::Cpu(bytes)] = storages else { bail!("the tensor is not on the CPU") };
+        match bytes.get_mut(range.clone()) {
+            Some(bytes) => fill(bytes),
+            None => bail!("the tensor's shape reaches past its stored elements"),
+        }
+    })
+}
+
 struct Borrow<'a, 'b> {
+    write: Write,
     rest: &'a [&'a Tensor],
     held: Cell<Vec<StorageMut<'b>>>,
     run: &'a dyn Fn(&mut [StorageMut]) -> Result<()>,
@@ -47,6 +78,7 @@ struct Borrow<'a, 'b> {
 
 impl Borrow<'_, '_> {
     fn proceed(&self, storage: StorageMut) -> Result<()> {
+        self.write.record();
         let mut held: Vec<StorageMut> = self.held.take();
         held.insert(0, storage);
         with_storages_mut(self.rest, held, self.run)

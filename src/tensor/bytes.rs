@@ -1,6 +1,6 @@
 //! A CPU tensor's own memory as bytes, so that reading and writing need no copy.
 
-use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Result, Storage, Tensor, bail};
+use candle_core::{CpuStorage, DType, Layout, Result, Storage, Tensor, bail};
 
 use super::device::Backend;
 
@@ -40,7 +40,7 @@ pub fn unsupported(name: &str, dtype: impl std::fmt::Display) -> String {
     format!("{name:?} has dtype {dtype}; the supported ones are f32, f64, f16, bf16, u8, u32, i16, i32 and i64")
 }
 
-fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
+pub(super) fn byte_range(layout: &Layout, dtype: DType) -> Result<std::ops::Range<usize>> {
     let Some((start, end)) = layout.contiguous_offsets() else { bail!("the tensor is not contiguous") };
     Ok(start * dtype.size_in_bytes()..end * dtype.size_in_bytes())
 }
@@ -74,27 +74,4 @@ pub fn checksum(tensor: &Tensor) -> Result<Option<u64>> {
         let rest = rest.iter().map(|&byte| u64::from(byte));
         Ok(Some(words.chain(rest).fold(0, mix)))
     })
-}
-
-/// Lends the bytes of a contiguous CPU tensor, to be overwritten.
-pub fn with_bytes_mut(tensor: &Tensor, fill: impl Fn(&mut [u8]) -> Result<()>) -> Result<()> {
-    struct Fill<F> {
-        fill: F,
-        dtype: DType,
-    }
-
-    impl<F: Fn(&mut [u8]) -> Result<()>> InplaceOp1 for Fill<F> {
-        fn name(&self) -> &'static str {
-            "load"
-        }
-
-        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-            match bytes_of_mut(storage)?.get_mut(byte_range(layout, self.dtype)?) {
-                Some(bytes) => (self.fill)(bytes),
-                None => bail!("the tensor's shape reaches past its stored elements"),
-            }
-        }
-    }
-
-    if tensor.elem_count() == 0 { Ok(()) } else { tensor.inplace_op1(&Fill { fill, dtype: tensor.dtype() }) }
 }

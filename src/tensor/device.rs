@@ -51,6 +51,12 @@ impl Backend {
         if self.is_gpu() { 1 << 26 } else { 1 << 24 }
     }
 
+    /// Whether candle's `gather`, `index_select` and their kin misread a tensor that isn't contiguous. Elsewhere they
+    /// refuse it.
+    pub fn ignores_strides(self) -> bool {
+        self == Self::Metal
+    }
+
     /// Whether candle holds on to an uploaded buffer, even a dropped one, until the host next waits for the device.
     pub fn pools_uploads(self) -> bool {
         self == Self::Metal

@@ -1,6 +1,6 @@
 //! Which elements of its storage a tensor reads, in whatever order.
 
-use candle_core::Tensor;
+use candle_core::{Layout, Tensor};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Footprint {
@@ -22,8 +22,8 @@ impl Axis {
 }
 
 impl Footprint {
-    pub fn of(tensor: &Tensor) -> Self {
-        let all = tensor.stride().iter().zip(tensor.dims()).map(|(&stride, &size)| Axis { stride, size });
+    pub fn of(layout: &Layout) -> Self {
+        let all = layout.stride().iter().zip(layout.dims()).map(|(&stride, &size)| Axis { stride, size });
         let mut moving = Vec::from_iter(all.filter(|axis| axis.stride > 0 && axis.size > 1));
         moving.sort_by_key(|axis| axis.stride);
         let mut axes: Vec<Axis> = Vec::new();
@@ -33,7 +33,7 @@ impl Footprint {
                 _ => axes.push(axis),
             }
         }
-        Self { start: tensor.layout().start_offset(), axes }
+        Self { start: layout.start_offset(), axes }
     }
 
     /// One past the last element.

@@ -51,6 +51,10 @@ impl Fresh {
         Self { order, ..self }
     }
 
+    pub fn logical_dims(&self) -> Vec<usize> {
+        self.order.logical(self.shape.dims().iter().copied())
+    }
+
     /// The same elements in another stored shape of the same size.
     pub fn with_shape(self, shape: impl Into<Shape>) -> Self {
         let shape = shape.into();

@@ -3,7 +3,9 @@
 //! - [`Backend`] says which back end serves a device. [`upload`], [`download`] and [`transfer()`] make every copy
 //!   between two.
 //! - [`Unwritten`] is a buffer that a kernel has yet to fill. Filled, it is [`Fresh`], and can become a tensor.
-//! - [`Order`] and [`Nesting`] choose a result's layout. [`with_storages_mut`] and `bytes` lend a tensor's storage.
+//! - [`Order`] and [`Nesting`] choose a result's layout, and `handover` knows the layouts that candle misreads.
+//! - [`read_storages`], [`with_storages_mut`] and `bytes` lend a tensor's storage. A [`Version`] tells whether it has
+//!   been written since.
 //! - [`storage_address`], [`Footprint`] and [`ties()`] tell which tensors share elements. [`Watch`] follows a parameter
 //!   to the variable that replaces it.
 
@@ -15,6 +17,7 @@ mod dims;
 mod dtype;
 mod footprint;
 mod fresh;
+mod handover;
 mod heirs;
 mod identity;
 mod locking;
@@ -25,8 +28,9 @@ mod scoped;
 mod ties;
 mod transfer;
 mod unwritten;
+mod version;
 
-pub use borrow::{StorageMut, with_storages_mut};
+pub use borrow::{StorageMut, read_storages, with_bytes_mut, with_storages_mut};
 pub use bytes::{bytes_of, checksum};
 pub use counts::count;
 #[cfg(feature = "testing")]
@@ -36,6 +40,7 @@ pub use dims::{PerDim, check_size, contiguous_strides, per_dim, resolve_dim, sat
 pub use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
 pub use footprint::{Footprint, storage_order};
 pub use fresh::{Fresh, zeros_on_host};
+pub use handover::{has_usual_strides, is_misread_by_matmul};
 pub use heirs::{Heir, Watch, Watcher, record_heir};
 pub use identity::storage_address;
 pub use locking::lock;
@@ -44,5 +49,6 @@ pub use order::Order;
 pub use pages::reserve;
 pub use scoped::{visit_value, with_value};
 pub use ties::{Named, Tie, covers, ties};
-pub use transfer::{convert, crc32_of, download, elements, increment, overwrite, transfer, upload};
+pub use transfer::{convert, crc32_of, download, elements, increment, overwrite, overwrite_from, transfer, upload};
 pub use unwritten::Unwritten;
+pub use version::{Time, Version, last_write};

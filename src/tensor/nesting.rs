@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use candle_core::{Layout, Result, Tensor};
 
+use super::device::Backend;
 use super::dims::contiguous_strides;
 
 /// The dimensions, from the slowest in memory to the fastest. The last one always stays last.
@@ -19,6 +20,12 @@ impl Nesting {
             dims[..tensor.rank() - 1].sort_by_key(|&dim| Reverse(strides[dim]));
         }
         Self(dims)
+    }
+
+    /// That of a result which follows `input`, and goes to the caller.
+    pub fn of_result(input: &Tensor) -> Self {
+        let is_safe = !Backend::of(input.device()).ignores_strides();
+        if is_safe { Self::of(input) } else { Self(Vec::from_iter(0..input.rank())) }
     }
 
     /// Where each dimension is among the stored ones.

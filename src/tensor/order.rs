@@ -1,27 +1,9 @@
 //! The order in which a new tensor's dimensions lie in memory.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
+use candle_core::{Device, Result, Tensor};
 
-use candle_core::{Result, Tensor, TensorId};
-
+use super::device::Backend;
 use super::dims::{PerDim, contiguous_strides};
-
-/// How many channels-last tensors a thread recognises as this crate's own. What is computed from a forgotten one
-/// is contiguous, which costs time.
-const REMEMBERED: usize = 64;
-
-thread_local!(static RECENT: RefCell<VecDeque<TensorId>> = const { RefCell::new(VecDeque::new()) });
-
-/// Whether it is remembered. One that stays in use is never forgotten.
-fn recall(id: TensorId) -> bool {
-    RECENT.with_borrow_mut(|recent| {
-        let Some(place) = recent.iter().position(|&known| known == id) else { return false };
-        recent.remove(place);
-        recent.push_front(id);
-        true
-    })
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
@@ -36,15 +18,26 @@ impl Order {
         if tensor.rank() > 2 && tensor.stride()[1] == 1 { Self::ChannelsLast } else { Self::RowMajor }
     }
 
-    /// The order of an elementwise result, whose rank is the first input's.
+    /// The order in which a convolution or a pool returns a result of this shape.
     ///
-    /// It follows only what this crate's convolutions and pools began. A caller who permuted a tensor may need a
-    /// contiguous result, as many of candle's ops do.
+    /// With only one long axis, dropping the others would leave a stack of transposed matrices, which candle's product
+    /// misreads.
+    pub fn of_images(dims: &[usize], device: &Device) -> Self {
+        let [_, channels, sizes @ ..] = dims else { return Self::RowMajor };
+        let is_image = *channels > 1 && sizes.iter().filter(|&&size| size > 1).count() >= 2;
+        if is_image && !Backend::of(device).ignores_strides() { Self::ChannelsLast } else { Self::RowMajor }
+    }
+
+    /// The order of an elementwise result in the shape of the first input: channels last if an input of that shape lies
+    /// as a convolution would return it.
     pub fn inherited(inputs: &[&Tensor]) -> Self {
-        let began_here = |input: &&Tensor| {
-            Self::of(input) == Self::ChannelsLast && input.rank() == inputs[0].rank() && recall(input.id())
+        let lies_as_images = |input: &&Tensor| {
+            Self::of(input) == Self::ChannelsLast
+                && input.dims() == inputs[0].dims()
+                && Self::of_images(input.dims(), input.device()) == Self::ChannelsLast
+                && Self::ChannelsLast.holds(input)
         };
-        if inputs.iter().any(began_here) { Self::ChannelsLast } else { Self::RowMajor }
+        if inputs.iter().any(lies_as_images) { Self::ChannelsLast } else { Self::RowMajor }
     }
 
     /// Something of each dimension, from the slowest in memory to the fastest.
@@ -57,7 +50,7 @@ impl Order {
     }
 
     /// The reverse of [`Order::stored`].
-    fn logical(self, stored: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    pub(super) fn logical(self, stored: impl IntoIterator<Item = usize>) -> Vec<usize> {
         let mut logical = Vec::from_iter(stored);
         if self == Self::ChannelsLast {
             logical[1..].rotate_right(1);
@@ -87,16 +80,11 @@ impl Order {
         }
     }
 
-    /// The reverse of [`Order::stored_view`]. [`Order::inherited`] recognises the result.
+    /// The reverse of [`Order::stored_view`].
     pub fn logical_view(self, stored: Tensor) -> Tensor {
-        if self == Self::RowMajor {
-            return stored;
+        match self {
+            Self::RowMajor => stored,
+            Self::ChannelsLast => stored.permute(self.logical(0..stored.rank())).expect("it permutes the dimensions"),
         }
-        let view = stored.permute(self.logical(0..stored.rank())).expect("it is a permutation of the dimensions");
-        RECENT.with_borrow_mut(|recent| {
-            recent.truncate(REMEMBERED - 1);
-            recent.push_front(view.id());
-        });
-        view
     }
 }

@@ -35,7 +35,7 @@ fn split_by_overlap(indexes: Vec<usize>, tensors: &[Named]) -> Vec<Vec<usize>> {
     if indexes.len() == 1 {
         return vec![indexes];
     }
-    let mut placed = Vec::from_iter(indexes.into_iter().map(|index| (Footprint::of(&tensors[index].1), index)));
+    let mut placed = Vec::from_iter(indexes.into_iter().map(|index| (Footprint::of(tensors[index].1.layout()), index)));
     placed.sort_by_key(|(footprint, _)| footprint.start);
     let mut finished = Vec::new();
     let mut open: Vec<Group> = Vec::new();
@@ -138,5 +138,5 @@ impl<'a> Tie<'a> {
 
 /// Whether `whole` holds every element of `part`, which is tied to it.
 pub fn covers(whole: &Tensor, part: &Tensor) -> bool {
-    Footprint::of(whole).covers(&Footprint::of(part))
+    Footprint::of(whole.layout()).covers(&Footprint::of(part.layout()))
 }

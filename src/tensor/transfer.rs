@@ -12,6 +12,7 @@ use super::bytes::{bytes_of, with_bytes};
 use super::counts::count;
 use super::device::Backend;
 use super::footprint::storage_order;
+use super::version::Write;
 
 /// Before the pooled uploads pass this size, the host waits for the device, which frees those that were dropped.
 const MOST_POOLED_BYTES: usize = 64 << 20;
@@ -117,22 +118,37 @@ pub fn overwrite(target: &Tensor, values: &Tensor) -> Result<()> {
     if target.shape() != values.shape() {
         bail!("a tensor of shape {:?} can't be filled with values of shape {:?}", target.dims(), values.dims())
     }
-    if !target.is_contiguous() {
-        return overwrite(&target.detach().permute(&order[..])?, &values.permute(order)?);
+    overwrite_from(0, target, &values.permute(order)?)
+}
+
+/// [`overwrite`], for a run of the elements of a `target` that has no gaps. `start` counts them as they are stored.
+pub fn overwrite_from(start: usize, target: &Tensor, values: &Tensor) -> Result<()> {
+    if storage_order(target).is_none() || start + values.elem_count() > target.elem_count() {
+        bail!("a tensor of shape {:?} has no run of {} elements from {start} on", target.dims(), values.elem_count())
     }
     // Metal's copy doesn't check the dtype.
     let values = values.to_dtype(target.dtype())?.contiguous()?;
-    target.inplace_op2(&upload(&values, target.device())?, &CopyRun)
+    target.inplace_op2(&upload(&values, target.device())?, &CopyRun { start, write: Write::to(target) })
 }
 
 /// Adds 1 to a contiguous tensor of integers, in place and on its device.
 pub fn increment(counter: &Tensor) -> Result<()> {
-    counter.inplace_op2(&counter.detach().affine(1.0, 1.0)?, &CopyRun)
+    counter.inplace_op2(&counter.detach().affine(1.0, 1.0)?, &CopyRun { start: 0, write: Write::to(counter) })
 }
 
 /// A copy between contiguous tensors, which on a GPU needs no kernel. `slice_set` does, and CUDA has none for i16, for
 /// i32, or for bf16 below sm_80.
-struct CopyRun;
+struct CopyRun {
+    start: usize,
+    write: Write,
+}
+
+impl CopyRun {
+    fn copy<S: BackendStorage>(&self, to: &mut S, place: &Layout, from: &S, layout: &Layout) -> Result<()> {
+        self.write.record();
+        from.copy_strided_src(to, place.start_offset() + self.start, layout)
+    }
+}
 
 impl InplaceOp2 for CopyRun {
     fn name(&self) -> &'static str {
@@ -140,14 +156,14 @@ impl InplaceOp2 for CopyRun {
     }
 
     fn cpu_fwd(&self, to: &mut CpuStorage, place: &Layout, from: &CpuStorage, layout: &Layout) -> Result<()> {
-        from.copy_strided_src(to, place.start_offset(), layout)
+        self.copy(to, place, from, layout)
     }
 
     fn cuda_fwd(&self, to: &mut CudaStorage, place: &Layout, from: &CudaStorage, layout: &Layout) -> Result<()> {
-        from.copy_strided_src(to, place.start_offset(), layout)
+        self.copy(to, place, from, layout)
     }
 
     fn metal_fwd(&self, to: &mut MetalStorage, place: &Layout, from: &MetalStorage, layout: &Layout) -> Result<()> {
-        from.copy_strided_src(to, place.start_offset(), layout)
+        self.copy(to, place, from, layout)
     }
 }

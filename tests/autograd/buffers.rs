@@ -12,9 +12,11 @@ pub struct Counts {
     pub alive: isize,
     /// The most that were alive at once.
     pub peak: isize,
+    /// Those that are alive in allocations of any size.
+    pub bytes: isize,
 }
 
-thread_local!(static COUNTS: Cell<Counts> = const { Cell::new(Counts { made: 0, alive: 0, peak: 0 }) });
+thread_local!(static COUNTS: Cell<Counts> = const { Cell::new(Counts { made: 0, alive: 0, peak: 0, bytes: 0 }) });
 
 /// The result of `function`, and the buffers that it made. `alive` is negative if it freed more.
 pub fn count<T>(function: impl FnOnce() -> T) -> (T, Counts) {
@@ -25,15 +27,20 @@ pub fn count<T>(function: impl FnOnce() -> T) -> (T, Counts) {
         made: outer.made + inner.made,
         alive: outer.alive + inner.alive,
         peak: outer.peak.max(outer.alive + inner.peak),
+        bytes: outer.bytes + inner.bytes,
     });
     (result, inner)
 }
 
 fn note(layout: Layout, change: isize) {
+    let mut counts = COUNTS.get();
+    counts.bytes += change * layout.size() as isize;
     if layout.size() == COUNTED.0 * COUNTED.1 * size_of::<f32>() {
-        let Counts { made, alive, peak } = COUNTS.get();
-        COUNTS.set(Counts { made: made + change.max(0), alive: alive + change, peak: peak.max(alive + change) });
+        counts.made += change.max(0);
+        counts.alive += change;
+        counts.peak = counts.peak.max(counts.alive);
     }
+    COUNTS.set(counts);
 }
 
 struct Counting;

@@ -8,13 +8,21 @@ use crate::CPU;
 use crate::common::*;
 
 #[test]
-fn an_in_place_gate_leaves_its_input_for_the_product() -> Result<()> {
-    let mish = Activation::from(Mish::new(MishOptions::default().inplace(true))?);
+fn a_gate_may_be_its_own_factor() -> Result<()> {
+    let mish = Activation::from(Mish::default());
     let x = Tensor::new(&[-1f64, 2.0], CPU)?;
     let exact = [-1f64, 2.0].map(|x| x * x * x.exp().ln_1p().tanh());
     check_close(&values(&mish.gated(&x, &x)?), &exact, 1e-14, 0.0)?;
-    assert_eq!(values(&x), [-1.0, 2.0]);
     assert_refused(mish.gated(&x, &x.unsqueeze(0)?), &["Mish", "[2]", "[1, 2]"]);
+    Ok(())
+}
+
+#[test]
+fn candles_embedding_in_a_sequential_sums_its_gradient_in_f32() -> Result<()> {
+    let weight = crate::variable(&Tensor::ones((1, 1), DType::BF16, CPU)?);
+    let model = Sequential::new().with(candle_nn::Embedding::new(weight.clone(), 1));
+    let y = model.forward(&Tensor::zeros(1024, DType::U32, CPU)?)?;
+    assert_eq!(crate::gradient(&y.backward()?, &weight)?, [1024.0]);
     Ok(())
 }
 

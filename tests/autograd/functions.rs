@@ -132,16 +132,6 @@ fn integers_are_served_too() -> Result<()> {
 }
 
 #[test]
-fn a_view_under_no_grad_cannot_overwrite_a_variable() -> Result<()> {
-    let weight = variable(&Tensor::new(&[[-1f32, 2.0], [-3.0, 4.0]], CPU)?);
-    let in_place = LeakyReLUOptions::default().negative_slope(0.5).inplace(true);
-    let row = autograd::no_grad(|| leaky_relu(&narrow(&weight, 0, 0, 1)?, in_place))?;
-    assert_eq!(values(&row), [-0.5, 2.0]);
-    assert_eq!(values(&weight), [-1.0, 2.0, -3.0, 4.0]);
-    Ok(())
-}
-
-#[test]
 fn the_gradients_of_two_terms_share_no_storage() -> Result<()> {
     let a = random_variable(2, 0);
     let b = random_variable(2, 1);

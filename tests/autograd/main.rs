@@ -7,14 +7,19 @@ mod common;
 
 mod buckets;
 mod buffers;
+mod candle_contract;
 mod depth;
+mod derivatives;
 mod faults;
 mod functions;
+mod grad;
 mod memory;
 mod passes;
 mod probe;
 mod random_graphs;
+mod random_programs;
 mod recomputation;
+mod stale;
 
 use anyhow::{Context, Result};
 use candle_core::backprop::GradStore;
@@ -43,6 +48,11 @@ fn linear(inputs: usize, outputs: usize, seed: u64) -> Linear {
 
 fn tanh(x: &Tensor) -> candle_core::Result<Tensor> {
     candle_layers::tanh(x, Default::default())
+}
+
+/// The gradient of the sum, as a tensor that can be differentiated again.
+fn derivative(y: &Tensor, x: &Tensor) -> candle_core::Result<Tensor> {
+    autograd::grad(y, [x]).map(|[gradient]| gradient)
 }
 
 fn gradient(gradients: &GradStore, variable: &Tensor) -> Result<Vec<f64>> {

@@ -141,3 +141,14 @@ fn attention_on_the_cpu_never_holds_its_scores_and_copies_no_head() -> Result<()
     assert_eq!(counts.made, 1, "the output");
     Ok(())
 }
+
+#[test]
+fn views_cost_no_memory_once_they_are_dropped() -> Result<()> {
+    let long_lived = tanh(&random_variable(100_000, 0))?;
+    let read = |start| tanh(&reshape(&narrow(&long_lived, 0, start, 1)?, (1, 1))?).map(drop);
+    let (outcome, counts) = count(|| (0..100_000).try_for_each(read));
+    outcome?;
+    // This thread may have been the one to grow a table that all tests share.
+    assert!(counts.bytes < 16 << 20, "{} bytes", counts.bytes);
+    Ok(())
+}

@@ -8,7 +8,7 @@ use candle_core::{Module, Tensor, bail};
 use candle_layers::autograd::{backward, no_grad};
 use candle_layers::functional::add;
 use candle_layers::optim::{Accumulator, Optimizer};
-use candle_layers::{Layer, Linear};
+use candle_layers::{LSTMState, Layer, Linear};
 
 use crate::common::*;
 use crate::probe::probe;
@@ -176,5 +176,20 @@ fn no_grad_holds_for_its_own_scope_and_thread() -> Result<()> {
     for (_, pass) in PASSES {
         assert_eq!(gradient(&no_grad(|| pass(&doubled))?, &x)?, [2.0; 3]);
     }
+    Ok(())
+}
+
+#[test]
+fn nothing_that_comes_out_of_no_grad_is_tracked() -> Result<()> {
+    let s = variable(&Tensor::new(1f32, CPU)?);
+    for (_, pass) in PASSES {
+        let target = no_grad(|| &s * 1.0)?;
+        assert_eq!(gradient(&pass(&((&s * 2.0)? - target)?.sqr()?)?, &s)?, [4.0]);
+    }
+
+    let nested =
+        no_grad(|| anyhow::Ok((s.clone(), Some([s.exp()?]), vec![LSTMState { h: s.sqr()?, c: s.neg()? }], 1)))?;
+    let (itself, Some([exponential]), states, _) = nested else { unreachable!() };
+    assert!(![&itself, &exponential, &states[0].h, &states[0].c].iter().any(|tensor| tensor.track_op()));
     Ok(())
 }

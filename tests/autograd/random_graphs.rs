@@ -9,16 +9,16 @@ use crate::common::*;
 use crate::{PASSES, gradient, tanh, variable};
 
 /// Every tensor is square, so that any op can take any of them.
-const SIZE: usize = 4;
+pub const SIZE: usize = 4;
 const VARIABLES: usize = 3;
 const CONSTANTS: usize = 1;
 
 type Outputs = candle_core::Result<Vec<Tensor>>;
 
 /// One op of up to three tensors, written both ways.
-struct Twins {
-    ours: fn([&Tensor; 3]) -> Outputs,
-    stock: fn([&Tensor; 3]) -> Outputs,
+pub struct Twins {
+    pub ours: fn([&Tensor; 3]) -> Outputs,
+    pub stock: fn([&Tensor; 3]) -> Outputs,
 }
 
 fn first_row(x: &Tensor) -> candle_core::Result<Tensor> {
@@ -33,7 +33,7 @@ fn stock_sigmoid(x: &Tensor) -> candle_core::Result<Tensor> {
     (x.neg()?.exp()? + 1.0)?.recip()
 }
 
-const OPS: &[Twins] = &[
+pub const OPS: &[Twins] = &[
     Twins { ours: |[a, ..]| Ok(vec![tanh(a)?]), stock: |[a, ..]| Ok(vec![a.tanh()?]) },
     Twins { ours: |[a, b, _]| Ok(vec![functional::add(a, b)?]), stock: |[a, b, _]| Ok(vec![(a + b)?]) },
     Twins {

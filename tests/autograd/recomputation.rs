@@ -142,3 +142,21 @@ fn it_runs_on_every_device_with_stock_ops_and_views_inside() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_unused_output_sends_nothing_through_an_infinite_slope() -> Result<()> {
+    let a = variable(&Tensor::new(&[1f32], CPU)?);
+    let b = variable(&Tensor::new(&[0f32], CPU)?);
+    for (_, pass) in PASSES {
+        let [outside, _] = recompute([&a, &b.sqrt()?], |[a, root]| Ok([a.clone(), root.clone()]))?;
+        let [deeper, _] = recompute([&a, &tanh(&b.sqrt()?)?], |[a, root]| Ok([a.clone(), add(a, root)?]))?;
+        let [inside, _] = recompute([&a, &b], |[a, b]| Ok([a.clone(), b.sqrt()?]))?;
+        for first in [outside, deeper, inside] {
+            let loss = add(&first, &b)?;
+            assert_eq!(values(&crate::derivative(&loss, &b)?), [1.0]);
+            let gradients = pass(&loss)?;
+            assert_eq!([gradient(&gradients, &a)?, gradient(&gradients, &b)?], [[1.0]; 2]);
+        }
+    }
+    Ok(())
+}

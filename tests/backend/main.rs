@@ -123,7 +123,7 @@ fn each_element_draws_from_its_logical_index() -> Result<()> {
     const KERNELS: UnaryKernels = UnaryKernels::of::<Draw, 1, true>();
     let x = Tensor::zeros((301, 130), DType::F32, CPU)?.t()?;
     let draw = |index: u32| f64::from(threefry([7, 9], [index / 2, 0])[index as usize % 2] >> 9) / f64::from(1 << 23);
-    let drawn = Unary::with_kernels(&KERNELS, &[], 9 << 32 | 7).apply(&x, false)?;
+    let drawn = Unary::with_kernels(&KERNELS, &[], 9 << 32 | 7).apply(&x)?;
     assert_eq!(values(&drawn), Vec::from_iter((0..301 * 130).map(draw)));
     Ok(())
 }

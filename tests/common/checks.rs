@@ -6,6 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 
 use super::bounds::{Check, Tolerance};
+use super::line::derivatives;
 use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
@@ -43,6 +44,10 @@ pub fn kernel_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<
     for op in ops {
         checks.extend(trials(op, dtype).into_iter().map(|trial| Check::of_trial(op, trial)));
     }
+    // Half types take their higher derivatives in f32 too.
+    if dtype == DType::F32 {
+        checks.extend(ops.iter().filter(|op| !is_like_the_first_elementwise(op)).map(higher_derivatives));
+    }
     for case in vision::cases() {
         let name = format!("{}, {:?}", case.layer, case.shape);
         checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
@@ -75,13 +80,23 @@ fn of_case(
     })
 }
 
+/// The elementwise activations are launched alike, so the first stands for the rest.
+fn is_like_the_first_elementwise(op: &Op) -> bool {
+    ELEMENTWISE[1..].iter().any(|row| row.json == op.name)
+}
+
+fn higher_derivatives(op: &Op) -> Check<'_> {
+    Check::new(format!("{}: F32, higher derivatives", op.name), DType::F32, Tolerance::SeveralOps, |device, _| {
+        Ok(vec![derivatives(&|line| op.along(line, device, DType::F32), 0.0, device, DType::F32)?.into()])
+    })
+}
+
 fn trials(op: &Op, dtype: DType) -> Vec<Trial> {
     let contiguous = |shape| Trial::new(shape, dtype, Layout::Contiguous);
     // Rows that fill whole packs, and rows that leave a tail.
     let whole_packs = contiguous([2, 5, 48]);
     let mut trials = vec![whole_packs, contiguous([6, 3, 14])];
-    // The elementwise activations are launched alike, so the first stands for the rest.
-    if ELEMENTWISE[1..].iter().any(|row| row.json == op.name) {
+    if is_like_the_first_elementwise(op) {
         return trials;
     }
     trials.extend(LAYOUTS.map(|layout| Trial::new([4, 5, 24], dtype, layout)));
@@ -99,7 +114,7 @@ fn trials(op: &Op, dtype: DType) -> Vec<Trial> {
     trials
 }
 
-/// Each elementwise formula's value, both derivatives and its value in place, where formulas change course.
+/// Each elementwise formula's value and its three derivatives, where formulas change course.
 fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
     let mut layers = Vec::from_iter(ELEMENTWISE.iter().map(|row| (row.json, row.activation().boxed())));
     layers.push(("rrelu, training", RReLU::default().with_seed(1).boxed()));
@@ -117,11 +132,9 @@ fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
                 let x = edges(device, dtype, flushes_subnormals);
                 let grad = place(&random(x.shape(), seed + 1), device, dtype);
                 let mut tensors = Vec::new();
-                for grads in [&[][..], &[&grad], &[&grad, &grad]] {
+                for grads in [&[][..], &[&grad], &[&grad; 2], &[&grad; 3]] {
                     tensors.push(values(&call.derivative(&[&[&x], grads].concat())?.into_tensor()));
                 }
-                call.apply(&x, true)?;
-                tensors.push(values(&x));
                 Ok(tensors)
             },
         )

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor, Var};
 use candle_layers::{Layer, MemberMut, autograd, functional};
 
+use super::line::Line;
 use super::vision::pattern;
 use super::{Layout, place, values};
 
@@ -14,11 +15,18 @@ pub struct Maker<'a> {
     pub layout: Layout,
     seed: u64,
     tracked: Vec<Tensor>,
+    /// With one, what would be variables move along it.
+    line: Option<&'a mut Line>,
 }
 
 impl<'a> Maker<'a> {
     pub fn new(device: &'a Device, dtype: DType, layout: Layout, seed: u64) -> Self {
-        Self { device, dtype, layout, seed: 100 * seed, tracked: Vec::new() }
+        Self { device, dtype, layout, seed: 100 * seed, tracked: Vec::new(), line: None }
+    }
+
+    /// One for finite differences, in f64 on the CPU.
+    pub fn along(line: &'a mut Line) -> Self {
+        Self { line: Some(line), ..Self::new(&Device::Cpu, DType::F64, Layout::Contiguous, 0) }
     }
 
     /// The outputs, and then the gradient of each tensor that was made to get one.
@@ -42,7 +50,11 @@ impl<'a> Maker<'a> {
 
     /// A tracked tensor with these values.
     pub fn track(&mut self, values: &Tensor) -> candle_core::Result<Tensor> {
-        let variable = Var::from_tensor(&place(values, self.device, self.dtype))?.into_inner();
+        let values = place(values, self.device, self.dtype);
+        if let Some(line) = &mut self.line {
+            return line.moved(&values);
+        }
+        let variable = Var::from_tensor(&values)?.into_inner();
         self.tracked.push(variable.clone());
         Ok(variable)
     }

@@ -98,7 +98,7 @@ impl Case {
         maker.with_gradients(outputs)
     }
 
-    fn outputs(self, maker: &mut Maker) -> Result<Vec<Tensor>> {
+    pub fn outputs(self, maker: &mut Maker) -> Result<Vec<Tensor>> {
         let Maker { device, dtype, .. } = *maker;
         let generator = &mut Generator::new(0);
         match self {

@@ -5,9 +5,13 @@
 use std::cell::Cell;
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
-use candle_core::{DType, ModuleT, Result, Tensor};
+use candle_core::{DType, Device, ModuleT, Result, Tensor};
 use candle_layers::loss::{self, BCEWithLogitsOptions, CrossEntropyOptions, Reduction};
 use candle_layers::*;
+
+use super::line::Line;
+use super::place;
+use super::vision::pattern;
 
 /// An elementwise activation, with its value and slope by the textbook, in f64.
 pub struct Elementwise {
@@ -183,6 +187,14 @@ pub enum Sums {
 }
 
 impl Op {
+    /// Its output, with all its inputs moving along `line`. They start from values that every dtype holds.
+    pub fn along(&self, line: &mut Line, device: &Device, dtype: DType) -> anyhow::Result<Vec<Tensor>> {
+        let input =
+            |(input, seed): (&Input, u64)| line.moved(&place(&pattern(input.shape(&[2, 3, 4]), seed), device, dtype));
+        let inputs: Vec<Tensor> = self.inputs.iter().zip(0..).map(input).collect::<Result<_>>()?;
+        Ok(vec![(self.run)(&inputs)?])
+    }
+
     fn with(self, sums: Sums) -> Self {
         Self { sums, ..self }
     }

@@ -133,7 +133,7 @@ impl Case {
         maker.with_gradients(outputs)
     }
 
-    fn outputs(&self, maker: &mut Maker) -> Result<Vec<Tensor>> {
+    pub fn outputs(&self, maker: &mut Maker) -> Result<Vec<Tensor>> {
         let Maker { device, dtype, .. } = *maker;
         let generator = &mut Generator::new(0);
         let output = match self.clone() {

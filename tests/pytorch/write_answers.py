@@ -15,7 +15,7 @@ import transformer_cases
 from safetensors.torch import load_file, save_file
 from torch import nn
 from twins import build_layer, build_model, build_op, initialise
-from vision import answers_for
+from vision import answers_for, pattern
 
 OUTPUT = Path("tests/data/pytorch.safetensors")
 TABLE = Path("tests/common/table.rs").read_text()
@@ -105,12 +105,42 @@ def training():
     answers.update({f"end/{name}": p for name, p in model.named_parameters()})
 
 
-def gradient_penalty():
-    torch.manual_seed(4)
-    model = nn.Sequential(nn.Linear(3, 5), nn.SiLU(), nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
-    x = torch.randn(6, 3, requires_grad=True)
-    torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
-    answers.update({f"penalty/{name}": p.grad for name, p in model.named_parameters()})
+def derivative(y, x):
+    """Zeros where y is constant."""
+    if not y.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(y.sum(), x, create_graph=True, materialize_grads=True)[0]
+
+
+def third_derivatives():
+    for text in re.findall(r'row\(r#"(.*?)"#', TABLE):
+        x = answers["points"].clone().requires_grad_()
+        # PyTorch doesn't differentiate Hardsigmoid's slope, which is constant.
+        y = x.detach() if "hardsigmoid" in text else build_layer(json.loads(text)).eval()(x)
+        answers[f"third/{text}"] = derivative(derivative(derivative(y, x), x), x)
+
+
+def second_order_losses():
+    def critic(model):
+        real, fake = (pattern((4, 3, 8, 8), seed).float() for seed in (1, 2))
+        between = (0.25 * real + 0.75 * fake).requires_grad_()
+        penalty = (derivative(model(between), between).flatten(1).norm(dim=1) - 1).square().mean()
+        return (model(fake) - model(real)).mean() + 10 * penalty
+
+    def burgers(model):
+        x, t = (pattern((16, 1), seed).float().requires_grad_() for seed in (1, 2))
+        u = model(torch.cat([x, t], 1))
+        u_x = derivative(u, x)
+        return (derivative(u, t) + u * u_x - 0.5 * derivative(u_x, x)).square().mean()
+
+    configs = json.loads(Path("tests/data/second-order.json").read_text())
+    for function in (critic, burgers):
+        name = function.__name__
+        torch.manual_seed(8)
+        model = build_model(configs[name])
+        answers[f"{name}/loss"] = function(model)
+        answers[f"{name}/loss"].backward()
+        answers.update({f"{name}/{path}": p.grad for path, p in model.named_parameters()})
 
 
 def vision():
@@ -138,7 +168,7 @@ def recipe():
 
 torch.manual_seed(0)
 for part in (
-    *(elementwise, other_ops, long_rows, initialisers, training, gradient_penalty),
+    *(elementwise, other_ops, long_rows, initialisers, training, third_derivatives, second_order_losses),
     *(vision, transformers, recipe),
 ):
     part()

@@ -81,8 +81,7 @@ fn ones<R: Real>(x: R) -> [R; 6] {
 fn formulas() -> Result<()> {
     close(&vector(&ones(0.0)), &[1.0; 6]);
     let (x, custom) = (vector(&[-2.0]), Custom::new(StraightThrough, [])?.inplace(true));
-    x.apply(&custom)?;
-    close(&x, &[2.0]);
+    close(&x.apply(&custom)?, &[2.0]);
     assert!(custom.options().is_empty());
     close(&vector(&[custom.gain()?, Activation::from(ReLU::default()).gain()?]), &[1.0, 2f64.sqrt()]);
     Ok(())

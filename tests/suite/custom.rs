@@ -94,8 +94,7 @@ fn a_custom_module_is_a_layer_like_any_other() -> Result<()> {
     assert_eq!(layer.to_string(), "Doubled(inplace=true)");
     check_close(&[layer.gain()?], &[1.6765 / 2.0], 1e-4, 0.0)?;
     let x = vector(&[100.0], CPU, DType::BF16);
-    Sequential::new().with(layer).forward(&x)?;
-    assert_eq!(values(&x), [200.0]);
+    assert_eq!(values(&Sequential::new().with(layer).forward(&x)?), [200.0]);
     assert_refused(Custom::new(Medley, [f64::NAN]), &["Medley", "a:", "NaN"]);
     Ok(())
 }

@@ -4,10 +4,10 @@ use anyhow::Result;
 use candle_core::{DType, ModuleT, Tensor, Var};
 use candle_layers::*;
 
+use crate::CPU;
 use crate::common::bounds::Check;
 use crate::common::table::{ELEMENTWISE, all_ops};
 use crate::common::*;
-use crate::{CPU, activation};
 
 #[test]
 fn every_layout_gives_the_contiguous_result() -> Result<()> {
@@ -171,60 +171,32 @@ fn a_permuted_input_gets_the_gradient_of_its_own_elements() -> Result<()> {
 }
 
 #[test]
-fn in_place_overwrites_the_elements_of_a_view_and_no_others() -> Result<()> {
-    let options = LeakyReLUOptions::default().negative_slope(0.5);
-    for (device, dtype) in targets() {
-        for layout in LAYOUTS.into_iter().filter(|&layout| layout != Layout::Broadcast) {
-            let x = layout.store(&place(&random((3, 67, 300), 0), &device, dtype))?;
-            let expected = values(&leaky_relu(&x, options)?);
-            let y = leaky_relu(&x, options.inplace(true))?;
-            assert!(y.id() == x.id() && values(&x) == expected, "{layout:?}, {dtype:?}");
-        }
-        let whole = vector(&[-2.0; 6], &device, dtype).reshape((2, 3))?;
-        leaky_relu(&whole.narrow(1, 1, 1)?, options.inplace(true))?;
-        assert_eq!(values(&whole), [-2.0, -1.0, -2.0, -2.0, -1.0, -2.0]);
+fn an_in_place_op_gives_one_answer_in_training_and_in_inference() -> Result<()> {
+    let names = "relu relu6 leaky_relu rrelu hardtanh hardsigmoid hardswish elu selu celu silu mish dropout dropout2d";
+    let layer = Linear::new(Var::new(&[[-2f32], [7.0]], CPU)?.into_inner(), None);
+    let x = Tensor::ones((1, 1), DType::F32, CPU)?;
+    for name in names.split(' ') {
+        let config: ModelConfig =
+            serde_json::from_value(serde_json::json!({"layers": [{"type": name, "inplace": true}]}))?;
+        let residual = |layer: &Linear| {
+            let hidden = layer.forward_t(&x, false)?;
+            let changed = config.build(DType::F32, CPU, &mut Generator::new(0))?.forward(&hidden)?;
+            assert_eq!(values(&hidden), [-2.0, 7.0], "{name}");
+            changed + hidden
+        };
+        let training = values(&residual(&layer)?);
+        assert_eq!(values(&autograd::no_grad(|| residual(&layer))?), training, "{name}");
+        assert_eq!(values(&residual(&layer.inference_copy()?)?), training, "{name}");
     }
     Ok(())
 }
 
 #[test]
-fn every_inplace_option_overwrites() -> Result<()> {
-    let names = [
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "rrelu",
-        "hardtanh",
-        "hardsigmoid",
-        "hardswish",
-        "elu",
-        "selu",
-        "celu",
-        "silu",
-        "mish",
-    ];
-    for name in names {
-        let x = vector(&[-2.0, 7.0], CPU, DType::F32);
-        let expected = values(&name.parse::<Activation>()?.forward_t(&x, false)?);
-        assert_eq!(values(&x), [-2.0, 7.0]);
-        activation(&format!(r#"{{"type": "{name}", "inplace": true}}"#)).forward_t(&x, false)?;
-        assert_eq!(values(&x), expected, "{name}");
-    }
-    Ok(())
-}
-
-#[test]
-fn in_place_spares_a_tracked_or_overlapping_tensor() -> Result<()> {
-    let options = LeakyReLUOptions::default().negative_slope(-2.0).inplace(true);
-    for device in devices() {
-        let x = Var::new(&[-1f32, 1.0], &device)?;
-        for input in [x.as_tensor().clone(), (x.as_tensor() * 1.0)?] {
-            let y = leaky_relu(&input, options)?;
-            assert_eq!((values(&input), values(&y)), (vec![-1.0, 1.0], vec![2.0, 1.0]));
-            assert_eq!(values(y.backward()?.get(&x).unwrap()), [-2.0, 1.0]);
-        }
-        let repeated = Tensor::new(-1f32, &device)?.broadcast_as(3)?;
-        assert_eq!((values(&leaky_relu(&repeated, options)?), values(&repeated)), (vec![2.0; 3], vec![-1.0; 3]));
-    }
+fn an_in_place_op_leaves_the_input_that_a_layer_has_saved() -> Result<()> {
+    let layer = Linear::new(Var::new(&[[1f32, 1.0]], CPU)?.into_inner(), None);
+    let x = Tensor::new(&[[-1f32, 2.0]], CPU)?;
+    let y = layer.forward_t(&x, false)?;
+    assert_eq!(values(&relu(&x, ReLUOptions::default().inplace(true))?), [0.0, 2.0]);
+    assert_eq!(values(y.backward()?.get(layer.weight()).unwrap()), [-1.0, 2.0]);
     Ok(())
 }

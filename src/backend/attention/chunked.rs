@@ -82,6 +82,17 @@ impl<'a> Chunked<'a> {
         Ok(())
     }
 
+    /// Adds what dropout multiplies each weight by to `(..., heads, queries, keys)`.
+    pub fn add_dropout_factors_into(&self, whole: &Tensor) -> Result<()> {
+        for chunk in self.job.chunks() {
+            let part = part(whole, &chunk)?;
+            let factors = filled(1.0, part.shape(), part.dtype(), part.device())?;
+            self.drop_some(&chunk, &factors)?;
+            add_into(&part, &factors)?;
+        }
+        Ok(())
+    }
+
     pub fn add_gradients_into(&self, sums: &Gradients, upstream: Upstream) -> Result<()> {
         const SCORES_GRADIENT: Kernel = Kernel::rows::<ScoresGradient, _, _>();
         let job = self.job;

@@ -141,7 +141,7 @@ impl Attention {
 
     /// The output lies as the query does, so heads that were split off by a view can be joined by one.
     pub fn output_nesting(&self) -> Nesting {
-        Nesting::of(&self.query)
+        Nesting::of_result(&self.query)
     }
 
     pub fn has_no_scores(&self) -> bool {

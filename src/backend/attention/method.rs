@@ -61,6 +61,15 @@ impl Attention {
         Ok(weights)
     }
 
+    /// What dropout multiplies each weight by.
+    pub fn dropout_factors(&self) -> Result<Tensor> {
+        let factors = self.zeros(&self.dims_with(self.queries(), self.keys()))?;
+        if !self.has_no_scores() {
+            Chunked::new(self)?.add_dropout_factors_into(&factors)?;
+        }
+        Ok(factors)
+    }
+
     pub fn gradients_of_weights(&self, grad: &Tensor, wanted: Inputs<bool>) -> Result<Gradients> {
         self.gradients_in_chunks(Upstream::OfWeights(grad), wanted)
     }

@@ -15,7 +15,7 @@ use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 
 use super::engine::{Engine, Pending, Place};
-use crate::tensor::bytes::with_bytes_mut;
+use crate::tensor::with_bytes_mut;
 use crate::tensor::{Backend, download, overwrite, upload, zeros_on_host};
 
 /// In one message. MPI counts in 32 bits, and a sum needs a copy of what it sends.

@@ -1,10 +1,10 @@
 //! Convolutions as a library's matrix products, of the patches of one block at a time.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Layout, Result, Tensor};
 
 use super::shape::{ConvShape, Direction};
 use super::sweep::{Block, Phase, pixel_strides};
-use crate::backend::basic::{CAST, PLUS, add_into, cast, channels_last, filled, reshaped};
+use crate::backend::basic::{CAST, PLUS, add_into, cast, channels_last, copy_window, filled, reshaped};
 use crate::backend::launch::Launch;
 use crate::backend::matmul::{add_product_into, product};
 use crate::backend::window::axis::{Axis, Rule, three};
@@ -152,11 +152,9 @@ impl Padded {
 
     /// A row for each pixel, with these channels of each tap.
     fn patches(&self, first_channel: usize, channels: usize) -> Result<Tensor> {
-        let elements = self.elements.narrow(0, first_channel, self.elements.elem_count() - first_channel)?;
-        let like = elements.narrow(0, 0, 1)?.broadcast_as([&self.dims[..], &[channels]].concat())?;
-        let launch =
-            Launch::new("gather", &CAST, &like).read_strided(&elements, &[&self.strides[..], &[1]].concat())?;
-        let [patches] = launch.write(like.dtype()).run()?;
+        let dims = [&self.dims[..], &[channels]].concat();
+        let window = Layout::new(dims.into(), [&self.strides[..], &[1]].concat(), first_channel);
+        let patches = copy_window(&self.elements, &window)?;
         patches.into_tensor().reshape((self.dims[..4].iter().product::<usize>(), ()))
     }
 }

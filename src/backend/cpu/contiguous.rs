@@ -8,7 +8,7 @@ use super::body::Body;
 use super::loops::Loops;
 use super::map::run_row;
 use super::simd::InstructionSet;
-use crate::tensor::{Fresh, Unwritten, bytes_of};
+use crate::tensor::{Fresh, Unwritten, bytes_of, read_storages};
 
 const MOST_INPUTS: usize = 2;
 
@@ -27,12 +27,12 @@ pub unsafe fn map_contiguous(name: &str, loops: &Loops, options: &[f64], inputs:
     let Some(body) = Body::direct(loops, dtype, instructions) else { return Ok(None) };
 
     let mut span = body.span(options, inputs.len() + 1, instructions);
-    let mut guards = [const { None }; MOST_INPUTS];
+    let storages = read_storages(inputs);
     for (index, input) in inputs.iter().enumerate() {
         if input.dtype() != dtype || !input.dims().iter().eq(first.dims()) || !input.is_contiguous() {
             return Ok(None);
         }
-        let Storage::Cpu(storage) = &**guards[index].insert(input.storage_and_layout().0) else { return Ok(None) };
+        let Storage::Cpu(storage) = &*storages[index] else { return Ok(None) };
         let start = input.layout().start_offset() * dtype.size_in_bytes();
         let Some(bytes) = bytes_of(storage)?.get(start..start + length * dtype.size_in_bytes()) else {
             return Ok(None);

@@ -7,8 +7,8 @@ use candle_core::{DType, Result, Storage, Tensor, bail};
 use super::simd::InstructionSet;
 use super::threads;
 use super::vector::{F32Vector, Vectorised};
-use crate::tensor::bytes::run_of;
 use crate::tensor::check_float;
+use crate::tensor::{bytes::run_of, read_storages};
 
 const BYTES_IN_A_TASK: usize = 1 << 17;
 
@@ -16,7 +16,7 @@ const BYTES_IN_A_TASK: usize = 1 << 17;
 pub fn first_not_finite(tensors: &[Tensor]) -> Result<Option<usize>> {
     const NAME: &str = "is_finite";
     let instructions = InstructionSet::current()?;
-    let guards = Vec::from_iter(tensors.iter().map(|tensor| tensor.storage_and_layout().0));
+    let guards = read_storages(&Vec::from_iter(tensors));
     let mut parts = Vec::new();
     for (index, (tensor, storage)) in tensors.iter().zip(&guards).enumerate() {
         check_float(NAME, tensor.dtype())?;

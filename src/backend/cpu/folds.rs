@@ -65,6 +65,7 @@ impl<'a, T: Copy> Pixels<'a, T> {
             Fold::Max => self.fold_as::<V>(Fold::Max),
             Fold::MaxWithIndex => self.fold_as::<V>(Fold::MaxWithIndex),
             Fold::MaxBackward => self.fold_as::<V>(Fold::MaxBackward),
+            Fold::Chosen => self.fold_as::<V>(Fold::Chosen),
         }
     }
 
@@ -122,7 +123,7 @@ impl<'a, T: Copy> Pixels<'a, T> {
             let mut total = match fold {
                 Fold::Max | Fold::MaxWithIndex => V::from(f64::NEG_INFINITY),
                 Fold::Depthwise => V::load_first(bias.add(channel), count),
-                Fold::WeightedSum | Fold::MaxBackward => V::from(0.0),
+                Fold::WeightedSum | Fold::MaxBackward | Fold::Chosen => V::from(0.0),
             };
             for outer in self.outer_taps.iter() {
                 let mut tap = inner_taps.start;
@@ -140,8 +141,10 @@ impl<'a, T: Copy> Pixels<'a, T> {
                                 let factors = partner.add((first_partner + number) * channels + channel);
                                 sum = value.mul_add(V::load_first(factors, count), sum);
                             }
-                            Fold::MaxBackward => {
-                                let was_chosen = V::load_first(partner.add(at), count).equals(f64::from(number as u32));
+                            Fold::MaxBackward | Fold::Chosen => {
+                                let of_choice = if fold == Fold::Chosen { pixel * channels + channel } else { at };
+                                let was_chosen =
+                                    V::load_first(partner.add(of_choice), count).equals(f64::from(number as u32));
                                 sum = sum + V::select(was_chosen, value, 0.0);
                             }
                             Fold::Max => total = V::select(value.greater(total) | value.is_nan(), value, total),
@@ -157,7 +160,7 @@ impl<'a, T: Copy> Pixels<'a, T> {
                         Fold::WeightedSum => {
                             total = sum.mul_add(V::splat(outer.weights[0]) * V::splat(outer.weights[1]), total)
                         }
-                        Fold::Depthwise | Fold::MaxBackward => total = total + sum,
+                        Fold::Depthwise | Fold::MaxBackward | Fold::Chosen => total = total + sum,
                         Fold::Max | Fold::MaxWithIndex => {}
                     }
                 }

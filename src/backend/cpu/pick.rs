@@ -6,8 +6,9 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use candle_core::{DType, Device, Result, Tensor, WithDType};
 
 use super::threads;
-use crate::tensor::bytes::{with_bytes, with_bytes_mut};
+use crate::tensor::bytes::with_bytes;
 use crate::tensor::lock;
+use crate::tensor::with_bytes_mut;
 
 const ROWS_IN_A_TASK: usize = 4096;
 

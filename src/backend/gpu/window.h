@@ -44,6 +44,8 @@ for (uint d = STARTS[row_d]; d < STARTS[row_d + 1u]; d++) {
                 sum = fma(value, PARTNER((first_partner + number) * channels + channel), sum);
 #elif defined(FOLD_MaxBackward)
                 if (PARTNER(at) == (real)number) sum += value;
+#elif defined(FOLD_Chosen)
+                if (PARTNER(index) == (real)number) sum += value;
 #else
                 if (value > total || isnan(value) || choice < 0.0f) {
                     total = value;
@@ -53,7 +55,7 @@ for (uint d = STARTS[row_d]; d < STARTS[row_d + 1u]; d++) {
             }
 #if defined(FOLD_WeightedSum)
             total = fma(sum, WEIGHT(d) * WEIGHT(h), total);
-#elif defined(FOLD_Depthwise) || defined(FOLD_MaxBackward)
+#elif defined(FOLD_Depthwise) || defined(FOLD_MaxBackward) || defined(FOLD_Chosen)
             total += sum;
 #endif
         }

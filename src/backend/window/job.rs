@@ -19,6 +19,8 @@ pub enum Fold {
     MaxWithIndex,
     /// The sum of those sources whose choice, which lies at the same place in the partner, is the tap's number.
     MaxBackward,
+    /// The source whose tap's number is the choice, which lies at the output's place in the partner.
+    Chosen,
 }
 
 /// Contiguous elements that the kernel reads.

@@ -12,7 +12,9 @@ use crate::backend::dispatch::dispatch;
 #[cfg(feature = "gpu")]
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
 use crate::backend::runnable::Runnable;
-use crate::tensor::{Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype, saturating_product};
+use crate::tensor::{
+    Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype, read_storages, saturating_product,
+};
 
 /// A choice is a tap's number as a float, which is exact up to this.
 const MAX_CHOICES: usize = 1 << 24;
@@ -56,6 +58,12 @@ impl Window<'_> {
     pub fn max_backward(self, source: &Tensor, choices: &Tensor) -> Result<Fresh> {
         let [sums] = self.run(Fold::MaxBackward, &[source, choices], [source.dtype()])?;
         Ok(sums)
+    }
+
+    /// The elements of `source` at the places of the maxima that gave `choices`.
+    pub fn chosen(self, source: &Tensor, choices: &Tensor) -> Result<Fresh> {
+        let [chosen] = self.run(Fold::Chosen, &[source, choices], [source.dtype()])?;
+        Ok(chosen)
     }
 
     fn sizes(self, role: Role) -> Vec<usize> {
@@ -108,7 +116,7 @@ impl Window<'_> {
 
         let outputs = dtypes.iter().map(|&dtype| Unwritten::new(stored.into(), dtype, device));
         let mut outputs: Vec<_> = outputs.collect::<Result<_>>()?;
-        let guards = Vec::from_iter(read.iter().map(|tensor| tensor.storage_and_layout().0));
+        let guards = read_storages(&read);
         let storages = Vec::from_iter(guards.iter().map(|guard| &**guard));
         dispatch(&job, device, &storages, &mut Vec::from_iter(outputs.iter_mut().map(Unwritten::storage_mut)))?;
         // SAFETY: the kernel writes every channel of every pixel.
@@ -128,6 +136,7 @@ impl Window<'_> {
                     && bias.dims() == [1, channels]
             }
             (Fold::MaxBackward, [choices]) => choices.shape() == source.shape(),
+            (Fold::Chosen, [choices]) => has_shape(choices, batch, Role::Row),
             (_, others) => others.is_empty(),
         };
         let agrees = |other: &&Tensor| {

@@ -4,8 +4,8 @@ use candle_core::{D, DType, Result, Tensor, bail};
 
 use crate::backend::{Kernel, Launch, filled};
 use crate::formula::{Map, Real};
-use crate::ops::{add, cat, check_mask, reshape};
-use crate::tensor::{compute_dtype, convert};
+use crate::ops::{add, cat, check_mask, reshape, to_dtype};
+use crate::tensor::compute_dtype;
 
 pub const NAME: &str = "MultiheadAttention";
 
@@ -82,8 +82,7 @@ impl<'a> AttentionMasks<'a> {
             masks.push(if mask.rank() == 3 { reshape(mask, (batch, heads, queries, keys))? } else { mask.clone() });
         }
         if let Some(mask) = self.key_padding_mask {
-            let of_samples = if mask.rank() == 1 { mask.unsqueeze(0)? } else { mask.clone() };
-            masks.push(of_samples.unsqueeze(1)?.unsqueeze(1)?);
+            masks.push(reshape(mask, (batch, 1, 1, keys))?);
         }
         if masks.is_empty() || (masks.len() == 1 && extra_keys == 0) {
             return Ok(masks.pop());
@@ -106,7 +105,7 @@ impl<'a> AttentionMasks<'a> {
 fn additive(mask: &Tensor, dtype: DType) -> Result<Tensor> {
     const KERNEL: Kernel = Kernel::map::<Hidden, _, _, _>();
     if mask.dtype().is_float() {
-        return convert(mask, dtype);
+        return to_dtype(mask, dtype);
     }
     let [added] = Launch::new(NAME, &KERNEL, mask).read(mask)?.write(dtype).run()?;
     Ok(added.into_tensor())

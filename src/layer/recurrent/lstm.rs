@@ -5,6 +5,7 @@ use candle_core::{Result, Tensor};
 use super::declare::recurrent_layer;
 use super::plan::{Plan, check_options};
 use super::stack::run_without_dropout;
+use crate::autograd::Detach;
 use crate::config::{Options, options, require};
 use crate::ops::LstmCell;
 
@@ -61,6 +62,12 @@ pub struct LSTMState {
     pub h: Tensor,
     /// The cell state.
     pub c: Tensor,
+}
+
+impl Detach for LSTMState {
+    fn detached(self) -> Self {
+        self.detach()
+    }
 }
 
 impl LSTMState {

@@ -121,7 +121,7 @@ fn run(
             && let Some(stream) = stream
             && let Some(dropout) = DropoutOptions::default().p(plan.dropout).call(true, stream)
         {
-            sequence = dropout.apply(&sequence, false)?;
+            sequence = dropout.apply(&sequence)?;
         }
         let mut outputs = Vec::new();
         for (direction, weights) in directions.iter().enumerate() {

@@ -2,10 +2,14 @@
 
 use candle_core::{DType, Result, Shape, Tensor};
 
+use super::composed;
 use super::fitting::{fit, input_gradient};
 use crate::autograd::{Gradient, Op, Terms};
 use crate::backend::attention::{Attention, Band, Dropout, Gradients, Inputs, MAX_LENGTH, NAME};
-use crate::backend::{cast, filled, mul, sum_to_shape};
+use crate::backend::{cast, filled, mul};
+use crate::ops::arithmetic::scale;
+use crate::ops::broadcast::sum_along;
+use crate::ops::composition::fused_op;
 use crate::ops::views::{permute, reshape};
 
 /// Checked inputs, and the options of one call.
@@ -53,7 +57,9 @@ impl AttentionCall {
 
     /// `(..., heads, queries, value_size)`
     pub fn output(&self) -> Result<Tensor> {
-        let (op, backward) = self.begin();
+        let (op, backward) = self.begin(&Vec::from_iter(&self.inputs), |job, inputs| {
+            job.output_nesting().stored_view(&composed::output(job, inputs)?)
+        })?;
         let dtype = self.job.query.dtype();
         let nesting = self.job.output_nesting();
         let permutation = nesting.places();
@@ -71,7 +77,7 @@ impl AttentionCall {
             let saved_output = reads_output.then_some(unrounded);
             op.record(rounded, move |grad| terms(saved_output.as_ref(), grad))?
         } else if reads_output {
-            op.record_saving_output(output, move |output, grad| terms(Some(output), grad))?
+            op.record_saving_output(output, move |context, grad| terms(Some(context.output()), grad))?
         } else {
             op.record(output, move |grad| terms(None, grad))?
         };
@@ -82,18 +88,18 @@ impl AttentionCall {
 
     /// `(..., heads, queries, keys)`, after dropout. With `averaged`, their mean over the heads, as one head.
     pub fn weights(&self, averaged: bool) -> Result<Tensor> {
-        let (op, mut backward) = self.begin();
-        backward.needs_grad.value = false;
-        let mut weights = self.job.weights()?;
-        let shape = weights.shape().clone();
-        let mut factor = 1.0;
-        if averaged {
-            let mut dims = shape.dims().to_vec();
-            let heads_dim = shape.rank() - 3;
-            factor /= dims[heads_dim] as f64;
-            dims[heads_dim] = 1;
-            weights = sum_to_shape(&weights, &dims.into(), weights.dtype())?.into_tensor();
-        }
+        let shape = Shape::from(self.job.dims_with(self.queries(), self.keys()));
+        let heads_dim = shape.rank() - 3;
+        let factor = if averaged { 1.0 / shape.dim(heads_dim)? as f64 } else { 1.0 };
+        let summed = move |weights: Tensor| if averaged { sum_along(&weights, heads_dim) } else { Ok(weights) };
+
+        let value = self.inputs[2].detach();
+        let mut inputs = Vec::from_iter(&self.inputs);
+        inputs[2] = &value;
+        let (op, backward) = self.begin(&inputs, move |job, inputs| {
+            scale(&summed(composed::weights(job, inputs)?)?, factor, job.compute_dtype())
+        })?;
+        let weights = summed(self.job.weights()?)?;
         let factor = filled(factor, (), weights.dtype(), weights.device())?;
         op.record(mul(&weights, &factor, self.job.query.dtype())?, move |grad| {
             let grad = mul(&grad, &factor, factor.dtype())?.into_tensor().broadcast_as(&shape)?;
@@ -101,12 +107,17 @@ impl AttentionCall {
         })
     }
 
-    fn begin(&self) -> (Op, Backward) {
-        let op = Op::new(NAME, &Vec::from_iter(&self.inputs));
+    fn begin(
+        &self,
+        inputs: &[&Tensor],
+        composition: impl Fn(&Attention, &[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<(Op, Backward)> {
+        let job = self.job.clone();
+        let op = fused_op(NAME, inputs, move |inputs| Ok(vec![composition(&job, inputs)?]))?;
         let needs_grad =
             Inputs { query: op.needs_grad(0), key: op.needs_grad(1), value: op.needs_grad(2), mask: op.needs_grad(3) };
         let inputs = self.inputs.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
-        (op, Backward { job: self.job.clone(), needs_grad, inputs })
+        Ok((op, Backward { job: self.job.clone(), needs_grad, inputs }))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Scaled dot-product attention.
 
 mod call;
+mod composed;
 mod fitting;
 
 pub use call::AttentionCall;

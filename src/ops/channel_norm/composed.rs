@@ -6,16 +6,16 @@ use super::backward::{Parameter, Saved};
 use super::sets::Sets;
 use crate::autograd::{Term, Terms};
 use crate::formula::{Formula, Real};
-use crate::ops::arithmetic::{add, mul, scale};
-use crate::ops::broadcast::{contiguous_as, sum_to};
+use crate::ops::arithmetic::{add, mul, scale, sub};
+use crate::ops::broadcast::{sum_to, to_dtype};
 use crate::ops::unary::Unary;
 use crate::ops::views::reshape;
 
 /// What [`Saved::terms`] gives. Statistics that depend on the input are measured again, so that they are tracked.
 pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
     let Saved { sets, moments, centred, .. } = saved;
-    let widened = |tensor: &Tensor| contiguous_as(tensor, sets.wide);
-    let weight = sets.broadcastable(&widened(&saved.weight)?)?;
+    let widened = |tensor: &Tensor| to_dtype(tensor, sets.wide);
+    let weight = reshape(&widened(&saved.weight)?, sets.broadcastable(&saved.weight)?.shape())?;
     let wide_grad = widened(grad)?;
     let weighted_grad = mul(&wide_grad, &weight)?;
     let x = saved.x.as_ref().map(widened).transpose()?;
@@ -29,7 +29,7 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
             let deviations = centre(&mul(x, &shrink)?)?;
             let variance = mean(*sets, &mul(&deviations, &deviations)?)?;
             let eps = scale(&mul(&shrink, &shrink)?, saved.eps, sets.wide)?;
-            let inverse_std = Unary::new::<InverseRoot, 0>([]).apply(&add(&variance, &eps)?, false)?;
+            let inverse_std = Unary::new::<InverseRoot, 0>([]).apply(&add(&variance, &eps)?)?;
             let normalised = mul(&deviations, &inverse_std)?;
             let projection = mul(&normalised, &mean(*sets, &mul(&weighted_grad, &normalised)?)?)?;
             (Some(normalised), mul(&sub(&centre(&weighted_grad)?, &projection)?, &mul(&inverse_std, &shrink)?)?)
@@ -41,7 +41,7 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
         }
     };
 
-    let mut terms = vec![Some(Term::made_by_op(contiguous_as(&by_input, grad.dtype())?))];
+    let mut terms = vec![Some(Term::made_by_op(to_dtype(&by_input, grad.dtype())?))];
     let Some(normalised) = normalised else { return Ok(terms) };
     for wanted in &saved.parameters {
         let term = wanted.map(|(parameter, dtype)| {
@@ -54,10 +54,6 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
         terms.push(term.transpose()?);
     }
     Ok(terms)
-}
-
-fn sub(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    add(a, &scale(b, -1.0, b.dtype())?)
 }
 
 /// The mean of each set, in a shape that broadcasts to `values`.

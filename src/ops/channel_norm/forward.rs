@@ -7,7 +7,7 @@ use super::composed;
 use super::formulas::Normalise;
 use super::sets::Sets;
 use super::statistics::{Moments, Running};
-use crate::autograd::{Op, creates_graph, is_recomputing};
+use crate::autograd::{Op, is_recomputing, is_recording};
 use crate::backend::{Kernel, Launch, filled, mul};
 use crate::ops::spatial::unfit;
 use crate::tensor::{Fresh, Order, check_float, check_same_device, check_same_dtype, is_half, storage_address};
@@ -61,7 +61,9 @@ impl ChannelNorm<'_> {
 
     fn normalise(&self, sets: Sets, x: &Tensor, moments: Moments, fixed: Option<Running>) -> Result<Tensor> {
         const NORMALISE: Kernel = Kernel::map::<Normalise, _, _, _>();
-        let op = Op::new(self.name, &self.inputs(x)).twice_differentiable();
+        let mut op = Op::new(self.name, &self.inputs(x))?;
+        let reads_input = fixed.is_none() || op.needs_grad(1) || op.needs_grad(2);
+        let saved_x = reads_input.then(|| op.save(x));
         let constant = |value| filled(value, sets.channels, sets.wide, x.device());
         let weight = self.weight.map_or_else(|| constant(1.0), |weight| Ok(op.save(weight)))?;
         let bias = self.bias.map_or_else(|| constant(0.0), |bias| Ok(bias.detach()))?;
@@ -77,10 +79,9 @@ impl ChannelNorm<'_> {
             let input_index = 1 + parameters.len();
             parameters.push(op.needs_grad(input_index).then_some((role, tensor.dtype())));
         }
-        let reads_input = fixed.is_none() || parameters.iter().any(Option::is_some);
         let saved = Saved {
             sets,
-            x: reads_input.then(|| op.save(x)),
+            x: saved_x,
             moments,
             weight,
             fixed_scale: fixed.map(|_| scale),
@@ -89,13 +90,13 @@ impl ChannelNorm<'_> {
             input_needs_grad: op.needs_grad(0),
             parameters,
         };
-        op.record(y, move |grad| if creates_graph() { composed::terms(&saved, &grad) } else { saved.terms(grad) })
+        op.record(y, move |grad| if is_recording() { composed::terms(&saved, &grad) } else { saved.terms(grad) })
     }
 
     /// For an input with no elements. All its gradients are zeros.
     fn empty_output(&self, x: &Tensor) -> Result<Tensor> {
         let inputs = self.inputs(x);
-        let op = Op::new(self.name, &inputs);
+        let op = Op::new(self.name, &inputs)?;
         let inputs = Vec::from_iter(inputs.into_iter().map(Tensor::detach));
         let zeros_like = |like: &Tensor| Fresh::zeros(like.shape().clone(), like.dtype(), like.device());
         op.record(zeros_like(x)?, move |_| inputs.iter().map(|input| Ok(Some(zeros_like(input)?.into()))).collect())

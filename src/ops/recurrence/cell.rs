@@ -2,7 +2,8 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::formula::Real;
+use crate::formula::{Formula, Real};
+use crate::ops::unary::Unary;
 
 pub trait Cell: Send + Sync {
     fn name(&self) -> &'static str;
@@ -22,6 +23,9 @@ pub trait Cell: Send + Sync {
 
     /// `gates` is as the forward step left it, and `grad` holds the gradients of the state after the step.
     fn backward(&self, gates: &Tensor, before: &State, saved: Option<&Tensor>, grad: &State) -> Result<Backward>;
+
+    /// The forward step in ops that can be differentiated again, from the two contributions to the gates.
+    fn composed_step(&self, of_input: &Tensor, of_hidden: &Tensor, before: &State) -> Result<State>;
 }
 
 #[derive(Clone)]
@@ -51,6 +55,32 @@ pub struct Backward {
 pub fn split<const N: usize>(gates: &Tensor) -> Result<Vec<Tensor>> {
     let size = gates.dim(1)? / N;
     (0..N).map(|gate| gates.narrow(1, gate * size, size)).collect()
+}
+
+/// The time steps, in the order in which they are visited.
+pub fn order(length: usize, is_reversed: bool) -> impl Iterator<Item = usize> {
+    (0..length).map(move |turn| if is_reversed { length - 1 - turn } else { turn })
+}
+
+pub fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    Unary::new::<Squash, 1>([0.0]).apply(x)
+}
+
+pub fn tanh(x: &Tensor) -> Result<Tensor> {
+    Unary::new::<Squash, 1>([1.0]).apply(x)
+}
+
+/// The sigmoid, or with an option of 1, tanh. Only higher derivatives use it, so one set of kernels serves both.
+struct Squash;
+
+impl Formula<1> for Squash {
+    const NAME: &str = "recurrent gate";
+    const OPTIONS: [&str; 1] = ["is_tanh"];
+
+    #[inline(always)]
+    fn value<R: Real>(x: R, [is_tanh]: [R; 1]) -> R {
+        R::select(is_tanh.equals(1.0), x.tanh(), x.sigmoid())
+    }
 }
 
 /// The sigmoid's derivative, from its output `y`.

@@ -2,9 +2,10 @@
 
 use candle_core::{Result, Tensor};
 
-use super::cell::{Backward, Cell, Forward, State, sigmoid_slope, split, tanh_slope};
+use super::cell::{Backward, Cell, Forward, State, sigmoid, sigmoid_slope, split, tanh, tanh_slope};
 use crate::backend::{Kernel, Launch, matmul};
 use crate::formula::{Map, Real};
+use crate::ops::arithmetic::{add, mul, sub};
 
 pub struct GruCell;
 
@@ -42,6 +43,15 @@ impl Cell for GruCell {
         let launch = launch.read(&grad.hidden)?.write_parts(dtype, 1, &[0, 1, 2]).write_parts(dtype, 1, &[0, 1, 2]);
         let [gates, hidden_gates, hidden] = launch.write(dtype).run()?.map(|gradient| gradient.into_tensor());
         Ok(Backward { gates, hidden_gates: Some(hidden_gates), hidden: Some(hidden), cell_state: None })
+    }
+
+    fn composed_step(&self, of_input: &Tensor, of_hidden: &Tensor, before: &State) -> Result<State> {
+        let [of_input, of_hidden] = [split::<3>(of_input)?, split::<3>(of_hidden)?];
+        let reset = sigmoid(&add(&of_input[0], &of_hidden[0])?)?;
+        let update = sigmoid(&add(&of_input[1], &of_hidden[1])?)?;
+        let candidate = tanh(&add(&of_input[2], &mul(&reset, &of_hidden[2])?)?)?;
+        let hidden = add(&candidate, &mul(&update, &sub(&before.hidden, &candidate)?)?)?;
+        Ok(State { hidden, cell_state: None })
     }
 }
 

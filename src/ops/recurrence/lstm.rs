@@ -2,9 +2,10 @@
 
 use candle_core::{Result, Tensor};
 
-use super::cell::{Backward, Cell, Forward, State, sigmoid_slope, split, tanh_slope};
+use super::cell::{Backward, Cell, Forward, State, sigmoid, sigmoid_slope, split, tanh, tanh_slope};
 use crate::backend::{Kernel, Launch, add_product_into};
 use crate::formula::{Map, Real};
+use crate::ops::arithmetic::{add, mul};
 
 pub struct LstmCell;
 
@@ -49,6 +50,13 @@ impl Cell for LstmCell {
             hidden: None,
             cell_state: Some(cell_state.into_tensor()),
         })
+    }
+
+    fn composed_step(&self, of_input: &Tensor, of_hidden: &Tensor, before: &State) -> Result<State> {
+        let gates = split::<4>(&add(of_input, of_hidden)?)?;
+        let kept = mul(&sigmoid(&gates[1])?, before.cell_state.as_ref().expect("an LSTM has one"))?;
+        let cell_state = add(&kept, &mul(&sigmoid(&gates[0])?, &tanh(&gates[2])?)?)?;
+        Ok(State { hidden: mul(&sigmoid(&gates[3])?, &tanh(&cell_state)?)?, cell_state: Some(cell_state) })
     }
 }
 

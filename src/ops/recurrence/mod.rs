@@ -1,11 +1,14 @@
 //! One direction of one layer of an LSTM or a GRU, over a whole sequence, as one op.
 
 mod cell;
+mod composed;
 mod gru;
 mod lstm;
 mod sweep;
+mod weights;
 
 pub use cell::Cell;
 pub use gru::GruCell;
 pub use lstm::LstmCell;
-pub use sweep::{Recurrence, RecurrentWeights};
+pub use sweep::Recurrence;
+pub use weights::RecurrentWeights;

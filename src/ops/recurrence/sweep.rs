@@ -5,22 +5,15 @@
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use super::cell::{Backward, Cell, State};
+use super::cell::{Backward, Cell, State, order};
+use super::composed;
+use super::weights::RecurrentWeights;
 use crate::autograd::{Gradient, Op, Term, Terms};
 use crate::backend::{
     add, add_into, add_product_into, cast, concatenate, dense, filled, product, sum_columns, unrounded_product,
 };
+use crate::ops::composition::fused_op;
 use crate::tensor::{compute_dtype, is_half};
-
-#[derive(Clone)]
-pub struct RecurrentWeights {
-    pub input: Tensor,
-    pub hidden: Tensor,
-    /// The input's bias and the hidden state's.
-    pub biases: Option<[Tensor; 2]>,
-    /// What an LSTM's output goes through before it is the hidden state.
-    pub projection: Option<Tensor>,
-}
 
 /// The caller has checked that its tensors fit each other.
 pub struct Recurrence<'a> {
@@ -58,7 +51,7 @@ impl Recurrence<'_> {
         let cell_state = self.cell_state.unwrap_or(&absent);
         let projection = projection.as_ref().unwrap_or(&absent);
         let inputs: [_; INPUTS] = [self.x, self.hidden, cell_state, input, hidden, input_bias, hidden_bias, projection];
-        let op = Op::new(self.cell.name(), &inputs);
+        let op = self.op(&inputs)?;
 
         let dtype = self.x.dtype();
         let needs_grad: [bool; INPUTS] = std::array::from_fn(|index| op.needs_grad(index));
@@ -73,9 +66,27 @@ impl Recurrence<'_> {
             outputs.push(cast(&cell_state, dtype)?);
         }
 
-        let recorded = op.record_many(outputs, move |gradients| sweep.terms(sweep.backward(gradients)?))?;
+        let recorded = op.record_many(outputs, move |_, gradients| sweep.terms(sweep.backward(gradients)?))?;
         let mut outputs = recorded.into_iter();
         Ok((outputs.next().expect("it was recorded"), outputs.next()))
+    }
+
+    fn op(&self, inputs: &[&Tensor; INPUTS]) -> Result<Op> {
+        let &Self { cell, is_reversed, .. } = self;
+        let has_biases = self.weights.biases.is_some();
+        let has_projection = self.weights.projection.is_some();
+        fused_op(cell.name(), inputs, move |inputs| {
+            let operand = |operand: Operand| inputs[operand as usize].clone();
+            let weights = RecurrentWeights {
+                input: operand(Operand::InputWeight),
+                hidden: operand(Operand::HiddenWeight),
+                biases: has_biases.then(|| [Operand::InputBias, Operand::HiddenBias].map(operand)),
+                projection: has_projection.then(|| operand(Operand::Projection)),
+            };
+            let cell_state = cell.has_cell_state().then(|| operand(Operand::CellState));
+            let first = State { hidden: operand(Operand::Hidden), cell_state };
+            composed::run(cell, &weights, &operand(Operand::Sequence), first, is_reversed)
+        })
     }
 }
 
@@ -251,9 +262,4 @@ impl Sweep {
             })?,
         ])
     }
-}
-
-/// The time steps, in the order in which they are visited.
-fn order(length: usize, is_reversed: bool) -> impl Iterator<Item = usize> {
-    (0..length).map(move |turn| if is_reversed { length - 1 - turn } else { turn })
 }

@@ -211,8 +211,7 @@ fn dropout2d_drops_whole_channels_and_resumes_its_stream() -> Result<()> {
     let next = values(&model.forward(&x)?);
     assert!(next != values(&y) && next == values(&Sequential::open(file.path(), CPU)?.forward(&x)?));
 
-    let overwritten = functional::dropout2d(&x, DropoutFuncOptions::default().p(1.0).inplace(true))?;
-    assert!(overwritten.id() == x.id() && largest(&values(&x)) == 0.0);
+    assert_eq!(largest(&values(&functional::dropout2d(&x, DropoutFuncOptions::default().p(1.0))?)), 0.0);
     Ok(())
 }
 

@@ -52,14 +52,14 @@ fn the_order_changes_no_value_and_no_gradient() -> Result<()> {
 }
 
 #[test]
-fn our_ops_keep_the_order_that_a_pool_began_and_no_other() -> Result<()> {
+fn our_ops_keep_the_channels_last_whoever_put_them_there() -> Result<()> {
     let x = random((2, 5, 3, 4), 0);
     let permuted = random((2, 3, 4, 5), 0).permute((0, 3, 1, 2))?;
     for (index, step) in KEEPING_THE_ORDER.into_iter().enumerate() {
-        for x in [x.clone(), Var::from_tensor(&x)?.into_inner()] {
-            assert!(step(&pooled(&x)?)?.permute((0, 2, 3, 1))?.is_contiguous(), "step {index}");
+        for x in [pooled(&x)?, pooled(Var::from_tensor(&x)?.as_tensor())?, permuted.clone()] {
+            assert!(step(&x)?.permute((0, 2, 3, 1))?.is_contiguous(), "step {index}");
         }
-        assert!(step(&permuted)?.is_contiguous(), "step {index}");
+        assert!(step(&x.t()?)?.is_contiguous(), "step {index}");
     }
     Ok(())
 }
@@ -75,10 +75,13 @@ fn the_gradients_of_parameters_are_contiguous() -> Result<()> {
 }
 
 #[test]
-fn a_tensor_that_stays_in_use_keeps_passing_on_its_order() -> Result<()> {
-    let x = avg_pool2d(&counting((2, 3, 4, 4)), AvgPool2dOptions::new(2))?;
-    for _ in 0..200 {
-        assert_eq!(relu(&x, Default::default())?.stride(), [12, 1, 6, 3]);
-    }
+fn the_order_of_a_result_depends_on_nothing_that_ran_before() -> Result<()> {
+    let pool = || avg_pool2d(&counting((2, 3, 4, 4)), AvgPool2dOptions::new(2));
+    let x = pool()?;
+    let strides = || tanh(&x, Default::default()).unwrap().stride().to_vec();
+    assert_eq!(strides(), [12, 1, 6, 3]);
+    (0..200).try_for_each(|_| pool().map(drop))?;
+    assert_eq!(strides(), [12, 1, 6, 3]);
+    assert_eq!(std::thread::scope(|scope| scope.spawn(strides).join().unwrap()), [12, 1, 6, 3]);
     Ok(())
 }

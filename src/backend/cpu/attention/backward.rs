@@ -23,19 +23,16 @@ pub fn add_attention_gradients(
     grad: &Tensor,
     sums: [Option<&Tensor>; 3],
 ) -> Result<()> {
-    let output_storage = output.storage_and_layout().0;
-    let statistics_storage = statistics.storage_and_layout().0;
-    let grad_storage = grad.storage_and_layout().0;
     with_storages_mut(&Vec::from_iter(sums.into_iter().flatten()), Vec::new(), &|storages| {
         let mut storages = storages.iter_mut();
         let [by_query, by_key, by_value] =
             sums.map(|sum| Some(Matrices::writing(NAME, sum?.layout(), DType::F32, storages.next()?)));
-        Operands::with(job, |operands| {
+        Operands::with(job, &[statistics, output, grad], |operands, others| {
             let pass = Pass {
                 operands,
-                statistics: Matrices::reading(NAME, statistics, &statistics_storage)?,
-                output: Matrices::reading(NAME, output, &output_storage)?,
-                grad: Matrices::reading(NAME, grad, &grad_storage)?,
+                statistics: &others[0],
+                output: &others[1],
+                grad: &others[2],
                 by_query: by_query.transpose()?,
                 by_key: by_key.transpose()?,
                 by_value: by_value.transpose()?,
@@ -48,9 +45,9 @@ pub fn add_attention_gradients(
 /// What all tasks share.
 struct Pass<'a> {
     operands: &'a Operands<'a>,
-    statistics: Matrices<'a>,
-    output: Matrices<'a>,
-    grad: Matrices<'a>,
+    statistics: &'a Matrices<'a>,
+    output: &'a Matrices<'a>,
+    grad: &'a Matrices<'a>,
     by_query: Option<Matrices<'a>>,
     by_key: Option<Matrices<'a>>,
     by_value: Option<Matrices<'a>>,

@@ -25,7 +25,7 @@ pub fn attend(job: &Attention) -> Result<[Fresh; 2]> {
     let statistics_layout = Layout::contiguous((job.heads(), 2, job.queries()));
     let mut output = Unwritten::new(nesting.stored_dims(&job.output_dims()).into(), DType::F32, &Device::Cpu)?;
     let mut statistics = Unwritten::new(statistics_layout.shape().clone(), DType::F32, &Device::Cpu)?;
-    Operands::with(job, |operands| {
+    Operands::with(job, &[], |operands, _| {
         let mut output_storage = output.storage_mut();
         let mut statistics_storage = statistics.storage_mut();
         let output = Matrices::writing(NAME, &nesting.layout(&job.output_dims()), DType::F32, &mut output_storage)?;

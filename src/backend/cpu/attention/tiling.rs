@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use crate::backend::attention::job::{Attention, Chunk, NAME};
 use crate::backend::cpu::matrices::Matrices;
 use crate::backend::cpu::simd::InstructionSet;
-use crate::tensor::saturating_product;
+use crate::tensor::{read_storages, saturating_product};
 
 /// The widest that the microkernel goes.
 pub const QUERIES_IN_A_STRIP: usize = 64;
@@ -43,21 +43,29 @@ pub struct Operands<'a> {
 }
 
 impl Operands<'_> {
-    /// Calls `run` while the job's storages are locked for reading.
-    pub fn with<T>(job: &Attention, run: impl FnOnce(&Operands) -> Result<T>) -> Result<T> {
+    /// Calls `run` while the job's storages, and those of `others`, are locked for reading.
+    pub fn with<T>(
+        job: &Attention,
+        others: &[&Tensor],
+        run: impl FnOnce(&Operands, &[Matrices]) -> Result<T>,
+    ) -> Result<T> {
         let scores = job.dims_with(job.queries(), job.keys());
         let mask = job.mask.as_ref().map(|mask| mask.broadcast_as(scores)).transpose()?;
-        let tensors: Vec<&Tensor> = [&job.query, &job.key, &job.value].into_iter().chain(&mask).collect();
-        let guards = Vec::from_iter(tensors.iter().map(|tensor| tensor.storage_and_layout().0));
+        let mut tensors: Vec<&Tensor> = [&job.query, &job.key, &job.value].into_iter().chain(&mask).collect();
+        let first_other = tensors.len();
+        tensors.extend(others);
+        let guards = read_storages(&tensors);
         let matrices = |index: usize| Matrices::reading(NAME, tensors[index], &guards[index]);
-        run(&Operands {
+        let others: Vec<Matrices> = (first_other..tensors.len()).map(matrices).collect::<Result<_>>()?;
+        let operands = Operands {
             job,
             query: matrices(0)?,
             key: matrices(1)?,
             value: matrices(2)?,
             mask: mask.as_ref().map(|_| matrices(3)).transpose()?,
             instructions: InstructionSet::current()?,
-        })
+        };
+        run(&operands, &others)
     }
 
     pub fn is_parallel(&self) -> bool {

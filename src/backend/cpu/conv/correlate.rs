@@ -15,7 +15,7 @@ use crate::backend::cpu::microkernel::{Product, ROWS_IN_A_TILE, Start};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::Scratch;
 use crate::backend::cpu::threads;
-use crate::tensor::Fresh;
+use crate::tensor::{Fresh, read_storages};
 
 /// The blocks are summed in segments, side by side. That changes the order, so their number depends on the shape alone.
 const MOST_SEGMENTS: usize = 32;
@@ -28,10 +28,9 @@ pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<F
     let instructions = InstructionSet::current()?;
     let input_dims = shape.input_dims();
     let output_dims = shape.output_dims();
-    let input_storage = input.storage_and_layout().0;
-    let output_storage = output.storage_and_layout().0;
-    let input = buffers::values(input, &input_storage, &input_dims)?;
-    let output = buffers::values(output, &output_storage, &output_dims)?;
+    let storages = read_storages(&[input, output]);
+    let input = buffers::values(input, &storages[0], &input_dims)?;
+    let output = buffers::values(output, &storages[1], &output_dims)?;
     let phase = Phase::all(shape, Direction::ToOutput)?.next().expect("toward the output there is one");
     let phase = phase.cut(shape.name, PIXELS_IN_A_BLOCK, shape.in_channels / shape.groups)?;
     let filters = Filters::new(shape, Direction::ToOutput, &phase, instructions);

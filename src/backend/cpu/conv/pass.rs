@@ -10,7 +10,7 @@ use crate::backend::conv::sweep::{Phase, pixel_strides, share};
 use crate::backend::cpu::microkernel::{Product, Start};
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::threads;
-use crate::tensor::{Fresh, Order};
+use crate::tensor::{Fresh, Order, read_storages};
 
 /// Enough to repay the fetching of a strip, and few enough for their sources to stay in the second-level cache.
 pub const PIXELS_IN_A_BLOCK: usize = 448;
@@ -30,10 +30,9 @@ pub fn convolve(
 ) -> Result<Fresh> {
     let instructions = InstructionSet::current()?;
     let [source_dims, target_dims] = shape.source_and_target_dims(direction);
-    let source_storage = source.storage_and_layout().0;
-    let weight_storage = weight.storage_and_layout().0;
-    let source = buffers::values(source, &source_storage, &source_dims)?;
-    let weight = buffers::values(weight, &weight_storage, &shape.weight_dims())?;
+    let storages = read_storages(&[source, weight]);
+    let source = buffers::values(source, &storages[0], &source_dims)?;
+    let weight = buffers::values(weight, &storages[1], &shape.weight_dims())?;
     let bias = bias.map_or_else(|| vec![0.0; target_dims[1]], Vec::from);
     let target_strides = pixel_strides(&target_dims);
     let (target, target_start) = buffers::output(Order::ChannelsLast.stored(target_dims))?;

@@ -18,7 +18,7 @@ use super::matrices::Matrices;
 use super::simd::InstructionSet;
 use super::stage::{Compute, Tile};
 use super::threads;
-use crate::tensor::{StorageMut, check_float, compute_dtype, elements};
+use crate::tensor::{StorageMut, check_float, compute_dtype, elements, read_storages};
 use product::{Matrix, Product, Start};
 use split::Split;
 
@@ -78,10 +78,9 @@ fn check(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype:
 
 /// The operands must have passed [`check`], and the output must not be empty.
 fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, start: Start<T>, output: &mut StorageMut) -> Result<()> {
-    let a_storage = a.storage_and_layout().0;
-    let b_storage = b.storage_and_layout().0;
-    let a = matrix(a, &a_storage)?;
-    let b = matrix(b, &b_storage)?;
+    let storages = read_storages(&[a, b]);
+    let a = matrix(a, &storages[0])?;
+    let b = matrix(b, &storages[1])?;
     let (output, _) = output.host_bytes().expect("it is on the CPU");
     let whole = Product { a, b, output: output.cast(), output_stride: b.columns, start };
     #[cfg(feature = "cblas")]

@@ -12,7 +12,7 @@ use crate::backend::cpu::matrices::Matrices;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{Scratch, Tile};
 use crate::backend::cpu::threads;
-use crate::tensor::StorageMut;
+use crate::tensor::{StorageMut, read_storages};
 
 /// A block's most rows and columns, and a panel's terms. The three matrices stay in the second-level cache.
 const SIDE: usize = 256;
@@ -26,10 +26,9 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
     let instructions = InstructionSet::current()?;
     let (rows, depth) = a.dims2()?;
     let columns = b.dim(1)?;
-    let a_storage = a.storage_and_layout().0;
-    let b_storage = b.storage_and_layout().0;
-    let a = Matrices::reading(NAME, a, &a_storage)?;
-    let b = Matrices::reading(NAME, b, &b_storage)?;
+    let storages = read_storages(&[a, b]);
+    let a = Matrices::reading(NAME, a, &storages[0])?;
+    let b = Matrices::reading(NAME, b, &storages[1])?;
     let output = Matrices::writing(NAME, &Layout::contiguous((rows, columns)), dtype, output)?;
 
     let new_worker = || Worker {
