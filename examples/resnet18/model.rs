@@ -4,7 +4,7 @@ use candle_core::{DType, Device, ModuleT, Result, Tensor};
 use candle_layers::functional::{adaptive_avg_pool2d, add, flatten, max_pool2d};
 use candle_layers::{
     AdaptiveAvgPool2dOptions, BatchNorm2d, BatchNorm2dOptions, Conv2d, Conv2dOptions, FlattenOptions, Generator,
-    Linear, LinearOptions, MaxPool2dOptions, ReLU, ReLUOptions, Sequential, impl_layer,
+    Linear, LinearOptions, MaxPool2dOptions, ReLU, Sequential, impl_layer,
 };
 
 /// The channels that reach the classifier.

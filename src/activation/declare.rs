@@ -84,7 +84,8 @@ pub(crate) use module;
 /// Options are numbers; those in parentheses have no default. `+ inplace` adds that flag. The `check` block and
 /// the two formulas see each option as a variable, and the formulas' number type is `R`. Options for which the
 /// `function_also_takes` block is true are refused by the module alone. `saves_output` says that `backward` gives the
-/// same from the output as from the input. `tabulated` is the argument of `UnaryKernels::tabulated`.
+/// same from the output as from the input. `piecewise_linear` says that the slope is constant between kinks.
+/// `tabulated` is the argument of `UnaryKernels::tabulated`.
 macro_rules! elementwise {
     (
         $(#[doc = $doc:literal])*
@@ -93,6 +94,7 @@ macro_rules! elementwise {
         } $(+ $inplace:ident)?;
         $(check $check:block)?
         $(function_also_takes($given:ident) $also_takes:block)?
+        $(piecewise_linear = $piecewise_linear:literal;)?
         $(saves_output = $saves_output:literal;)?
         $(tabulated = $length:ident;)?
         value($x:ident) $value:block
@@ -149,6 +151,7 @@ macro_rules! elementwise {
             impl $crate::formula::Formula<COUNT> for FormulaOf<$name> {
                 const NAME: &'static str = stringify!($function);
                 const OPTIONS: [&'static str; COUNT] = [$($(stringify!($required),)+)? $(stringify!($field)),*];
+                $(const IS_PIECEWISE_LINEAR: bool = $piecewise_linear;)?
 
                 #[inline(always)]
                 fn value<R: Real>($x: R, [$($($required,)+)? $($field),*]: [R; COUNT]) -> R $value

@@ -27,6 +27,7 @@ impl Module for Identity {
 elementwise! {
     /// `max(x, 0)`.
     ReLU, relu, ReLUOptions {} + inplace;
+    piecewise_linear = true;
     saves_output = true;
     value(x) { x.max(0.0) }
     backward(x, grad) { R::select(x.greater(0.0), grad, 0.0) }
@@ -35,6 +36,7 @@ elementwise! {
 elementwise! {
     /// `min(max(x, 0), 6)`.
     ReLU6, relu6, ReLU6Options {} + inplace;
+    piecewise_linear = true;
     saves_output = true;
     value(x) { x.clamp(0.0, 6.0) }
     backward(x, grad) { R::select(x.greater(0.0) & x.less(6.0), grad, 0.0) }
@@ -53,6 +55,7 @@ elementwise! {
         /// The slope at and below zero.
         negative_slope = 0.01,
     } + inplace;
+    piecewise_linear = true;
     value(x) { leaky(x, negative_slope) }
     backward(x, grad) { leak(x, grad, negative_slope) }
 }
@@ -67,6 +70,7 @@ elementwise! {
     } + inplace;
     check { require!(min_val < max_val, min_val, "less than max_val ({max_val})"); }
     function_also_takes(options) { options.min_val == options.max_val }
+    piecewise_linear = true;
     value(x) { x.clamp(min_val, max_val) }
     backward(x, grad) { R::select(x.greater(min_val) & x.less(max_val), grad, 0.0) }
 }
@@ -79,6 +83,7 @@ fn ramp<R: Real>(x: R) -> R {
 elementwise! {
     /// `min(max(x + 3, 0), 6) / 6`.
     Hardsigmoid, hardsigmoid, HardsigmoidOptions {} + inplace;
+    piecewise_linear = true;
     value(x) { ramp(x) }
     backward(x, grad) { R::select(x.abs().less(3.0), grad / 6.0, 0.0) }
 }
@@ -96,6 +101,7 @@ elementwise! {
         /// Half the width of the dead zone.
         lambd = 0.5,
     };
+    piecewise_linear = true;
     value(x) { R::select(x.abs().less_eq(lambd), 0.0, x) }
     backward(x, grad) { R::select(x.abs().less_eq(lambd), 0.0, grad) }
 }
@@ -107,6 +113,7 @@ elementwise! {
         lambd = 0.5,
     };
     check { require!(lambd >= 0.0 && lambd.is_finite(), lambd, "finite and at least 0"); }
+    piecewise_linear = true;
     value(x) { x - x.clamp(-lambd, lambd) }
     backward(x, grad) { R::select(x.abs().less_eq(lambd), 0.0, grad) }
 }
@@ -119,6 +126,7 @@ elementwise! {
         /// What replaces it.
         value,
     ) {} + inplace;
+    piecewise_linear = true;
     value(x) { R::select(x.less_eq(threshold), value, x) }
     backward(x, grad) { R::select(x.less_eq(threshold), 0.0, grad) }
 }

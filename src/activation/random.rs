@@ -128,6 +128,7 @@ struct RandomSlope;
 impl Formula<3> for RandomSlope {
     const NAME: &'static str = "rrelu";
     const OPTIONS: [&'static str; 3] = ["lower", "range", "draw"];
+    const IS_PIECEWISE_LINEAR: bool = true;
 
     #[inline(always)]
     fn value<R: Real>(x: R, [lower, range, draw]: [R; 3]) -> R {
@@ -195,6 +196,7 @@ struct RandomMask;
 impl Formula<3> for RandomMask {
     const NAME: &'static str = "dropout";
     const OPTIONS: [&'static str; 3] = ["p", "scale", "draw"];
+    const IS_PIECEWISE_LINEAR: bool = true;
 
     #[inline(always)]
     fn value<R: Real>(x: R, options: [R; 3]) -> R {

@@ -14,6 +14,7 @@ use super::proxy::root;
 use super::scope::candle_creates_graph;
 use super::stale::check_variables;
 use crate::backend::cast;
+use crate::tensor::Time;
 
 /// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
 ///
@@ -78,7 +79,7 @@ pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, graph: Graph) -> Result<HashMa
         pass.accumulate(edge, gradient.into())?;
     }
     if edges.iter().any(Edge::depends_on_candle_op) {
-        pass = run_inside_candle(pass, &edges)?;
+        pass = run_inside_candle(pass, &edges, Time::default())?;
     } else {
         pass.run_all()?;
     }
@@ -86,7 +87,8 @@ pub fn propagate(seeds: Vec<(&Tensor, Gradient)>, graph: Graph) -> Result<HashMa
 }
 
 /// Only candle can run its own ops, so it drives the pass, and runs ours through their proxies.
-pub fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
+/// What is older than `oldest` doesn't bear on the gradients that the caller wants.
+pub fn run_inside_candle(pass: Pass, edges: &[Edge], oldest: Time) -> Result<Pass> {
     let call = CandlePass::keeping_variables(pass);
     let root = root(edges, call.clone())?;
     let mut by_candle_ops = root.backward()?;
@@ -94,7 +96,7 @@ pub fn run_inside_candle(pass: Pass, edges: &[Edge]) -> Result<Pass> {
     let graph = root.sorted_nodes();
     let is_read_by_candle = |tensor: &&Tensor| tensor.is_variable() && by_candle_ops.get(tensor).is_some();
     let variables = Vec::from_iter(graph.iter().copied().filter(is_read_by_candle));
-    check_variables(&graph, &variables)?;
+    check_variables(graph.iter().copied().filter(|tensor| Time::of(tensor) >= oldest), &variables)?;
     for variable in variables {
         let gradient = by_candle_ops.remove(variable).expect("it has a gradient");
         // candle's sum is a new tensor. It may be tracked, and would hold on to the graph.

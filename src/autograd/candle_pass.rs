@@ -9,10 +9,10 @@
 //!   is dropped when the last proxy has run, or when candle returns an error.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use candle_core::{Result, Tensor, TensorId, bail};
+use rustc_hash::FxHashSet;
 
 use super::custom_op::attach;
 use super::gradient::Gradient;
@@ -31,7 +31,7 @@ thread_local! {
 pub struct CandlePass {
     pass: Mutex<Pass>,
     /// The proxies that candle already has a dummy gradient for.
-    scheduled: Mutex<HashSet<TensorId>>,
+    scheduled: Mutex<FxHashSet<TensorId>>,
     /// Whether the variables' gradients stay in `pass`. Otherwise candle gets them, for its `GradStore`.
     keeps_variables: bool,
 }

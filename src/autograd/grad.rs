@@ -8,7 +8,7 @@ use super::outputs::base_of;
 use super::partial::{PartialGraph, Reached};
 use super::pass::Reach;
 use super::scope::candle_creates_graph;
-use crate::backend::{cast, fresh_filled};
+use crate::backend::filled;
 
 const NAME: &str = "grad";
 
@@ -20,8 +20,8 @@ pub const THROUGH_CANDLE: &str = "this gradient went through one of candle's own
 /// The gradient of the sum of `output` for each of `inputs`, as `torch.autograd.grad` gives it with `create_graph`.
 ///
 /// The gradients are tracked, so a loss can be made of them, and `grad` can take their derivatives. Under
-/// [`no_grad`](super::no_grad()) they are not. Only the ops between the inputs and the output run, and the graph stays
-/// whole.
+/// [`no_grad`](super::no_grad()) they are not. Of this crate's ops only those between the inputs and the output run,
+/// and the graph stays whole.
 ///
 /// An input is a variable, or any tracked tensor. One that the output doesn't depend on is an error. So is
 /// differentiating a gradient that went through one of candle's own ops, other than a view.
@@ -61,13 +61,10 @@ fn gradients(output: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     inputs.iter().zip(reached).enumerate().map(finish).collect()
 }
 
-/// It depends on `input` even where it is constant, so that its own gradient is zero and not an error.
+/// A contiguous copy, tied to `input` so that the gradient of a constant one is zero and not an error.
 fn tracked_copy(gradient: Option<Tensor>, input: &Tensor) -> Result<Tensor> {
-    let (values, gradient) = match gradient {
-        Some(gradient) => (cast(&gradient, gradient.dtype())?, gradient),
-        None => (fresh_filled(0.0, input.shape().clone(), input.dtype(), input.device())?, input.detach()),
-    };
-    // candle would send zeros through its ops, and they become NaN at an infinite slope.
-    let link = if base_of(input).0.depends_on_candle_op() { &input.detach() } else { input };
-    Op::new(NAME, &[&gradient, link])?.record(values, |grad| Ok(vec![Some(grad.into())]))
+    let gradient = gradient.map_or_else(|| filled(0.0, input.shape(), input.dtype(), input.device()), Ok)?;
+    // Not behind one of candle's ops, though. It would get zeros, which become NaN at an infinite slope.
+    let tie = Some(input).filter(|input| !base_of(input).0.depends_on_candle_op());
+    Op::new(NAME, &Vec::from_iter([&gradient].into_iter().chain(tie)))?.record_copy(&gradient)
 }

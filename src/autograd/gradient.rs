@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::{DType, Result, Shape, Tensor, bail};
 
 use super::view::View;
 use crate::backend::{add, add_into, add_product_into, cast, cast_in, product};
@@ -85,6 +85,8 @@ impl From<Fresh> for Gradient {
 /// What one op adds to the gradient of one of its inputs.
 pub enum Term {
     Whole(Gradient),
+    /// Zeros, which cost nothing: an op that gets only these doesn't run. Only a pass takes them.
+    Zero,
     /// `left · right`, seen in `shape`. Where there is a sum already, the product goes straight into it.
     Product {
         left: Tensor,
@@ -130,6 +132,7 @@ impl Term {
     pub fn evaluate(self) -> Result<Gradient> {
         match self {
             Self::Whole(gradient) => Ok(gradient),
+            Self::Zero => bail!("backward: a gradient of zeros has no shape"),
             Self::Product { left, right, shape } => Ok(Gradient::exclusive(product(&left, &right)?.reshape(shape)?)),
             Self::OfView { grad, view } if view.is_rearrangement() => grad.rearranged(|grad| view.undo(grad)),
             Self::OfView { grad, view } => {

@@ -10,6 +10,7 @@ use super::gradient::Gradient;
 use super::node::{Edge, Graph, Serial, ancestors_since};
 use super::outputs::edge_of;
 use super::pass::Pass;
+use crate::tensor::Time;
 
 /// It frees the graph as [`backward`](super::backward()) does. Its gradients may have any layout, and share storage.
 pub struct IncrementalPass {
@@ -26,7 +27,7 @@ impl IncrementalPass {
         pass.accumulate(&edge, Gradient::of_loss(loss)?.into())?;
         let mut first_readers = HashMap::new();
         if edge.depends_on_candle_op() {
-            return Ok(Self { pass: run_inside_candle(pass, &[edge])?, first_readers });
+            return Ok(Self { pass: run_inside_candle(pass, &[edge], Time::default())?, first_readers });
         }
         for node in ancestors_since(0, edge.producer().map(|producer| producer.node.clone())) {
             for input in &node.inputs {

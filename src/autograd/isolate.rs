@@ -28,14 +28,15 @@ pub fn isolate_backward(
         let mut gradients = Vec::new();
         for node in nodes.iter().rev() {
             let mut outside = Vec::new();
-            for (edge, term) in pass.run_backward(node)? {
+            pass.run_with(node, |pass, edge, term| {
                 match term {
                     Some(term) if is_inside(edge) => pass.accumulate(edge, term)?,
                     Some(term) => outside.push(Some(term.evaluate()?.into_tensor())),
                     None if is_inside(edge) => {}
                     None => outside.push(None),
                 }
-            }
+                Ok(())
+            })?;
             gradients.splice(..0, outside);
         }
         Ok(gradients)

@@ -1,4 +1,4 @@
-//! The graph of this crate's own ops. It holds the tensors that each op saved, and none of their outputs.
+//! The graph of this crate's own ops. It holds the tensors that each op saved, and no others.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -36,18 +36,36 @@ pub struct Rule {
     pub when_recorded: Option<Backward>,
     /// The tensors that the closures read.
     pub saved: Vec<Version>,
+    /// If they read that too.
     pub output: OnceLock<Version>,
 }
 
 impl Rule {
     pub fn of_one_output(backward: impl Fn(&Context, Gradient) -> Result<Terms> + Send + Sync + 'static) -> Backward {
-        Box::new(move |context, mut gradients| match gradients.pop().flatten() {
-            Some(grad) => backward(context, grad),
-            None => Ok(Vec::new()),
-        })
+        Box::new(move |context, mut gradients| backward(context, gradients.pop().flatten().expect("one has come")))
     }
 
-    fn check_saved(&self, name: &str) -> Result<()> {
+    pub fn of_view(view: Arc<View>) -> Backward {
+        Self::of_one_output(move |_, grad| Ok(vec![Some(Term::OfView { grad, view: view.clone() })]))
+    }
+
+    pub fn run(
+        &self,
+        inputs: &[Edge],
+        gradients: Vec<Option<Gradient>>,
+        graph: Graph,
+        wanted: &dyn Fn(&Edge) -> bool,
+    ) -> Result<Terms> {
+        // Only `Term::Zero` has come, and a backward pass is linear in its gradients.
+        if gradients.iter().all(Option::is_none) {
+            return Ok(inputs.iter().map(|_| Some(Term::Zero)).collect());
+        }
+        let is_recorded = graph == Graph::Create;
+        let backward = self.when_recorded.as_ref().filter(|_| is_recorded).unwrap_or(&self.backward);
+        with_recording(is_recorded, || backward(&Context { inputs, output: self.output.get(), wanted }, gradients))
+    }
+
+    pub fn check_saved(&self, name: &str) -> Result<()> {
         match self.saved.iter().chain(self.output.get()).find(|version| !version.is_current()) {
             Some(stale) => bail!(
                 "{name}: a tensor of shape {:?} that its backward pass reads has changed since the forward pass; \
@@ -175,8 +193,7 @@ impl Node {
 
     pub fn of_view(base: Edge, id: TensorId, view: View) -> Self {
         let view = Arc::new(view);
-        let held = view.clone();
-        let backward = Rule::of_one_output(move |_, grad| Ok(vec![Some(Term::OfView { grad, view: held.clone() })]));
+        let backward = Rule::of_view(view.clone());
         let rule = Rule { backward, when_recorded: None, saved: Vec::new(), output: OnceLock::new() };
         let mut node = Self::new("view", vec![base], 1, Arc::new(rule));
         node.view = Some((id, view));
@@ -191,13 +208,8 @@ impl Node {
         [&self.side_chain, &self.main_chain].into_iter().filter_map(Chain::far_proxy)
     }
 
-    /// Runs the op's backward pass. If that frees the graph, the saved tensors go once the terms have been used.
-    pub fn run_backward(
-        &self,
-        gradients: Vec<Option<Gradient>>,
-        graph: Graph,
-        wanted: &dyn Fn(&Edge) -> bool,
-    ) -> Result<Terms> {
+    /// What the op kept. A pass that frees the graph takes it away.
+    pub fn rule(&self, graph: Graph) -> Result<Arc<Rule>> {
         let rule = if graph == Graph::Free { lock(&self.rule).take() } else { lock(&self.rule).clone() };
         let Some(rule) = rule else {
             bail!(
@@ -206,13 +218,7 @@ impl Node {
                 self.name
             )
         };
-        let is_recorded = graph == Graph::Create;
-        let backward = rule.when_recorded.as_ref().filter(|_| is_recorded).unwrap_or(&rule.backward);
-        let context = Context { inputs: &self.inputs, output: rule.output.get(), wanted };
-        let terms = with_recording(is_recorded, || backward(&context, gradients));
-        // Afterwards, so that a write by another thread in the meantime is caught too.
-        rule.check_saved(self.name)?;
-        terms
+        Ok(rule)
     }
 }
 

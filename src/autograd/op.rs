@@ -9,12 +9,13 @@ use super::node::{Backward, Context, Edge, Node, Producer, Rule};
 use super::outputs::{edge_of, is_output, output};
 use super::proxy::producer;
 use super::scope::requires_grad;
+use super::view::View;
 use crate::backend::cast;
 use crate::tensor::{Fresh, Version};
 
 /// One call of an op, whose forward kernels run apart from it.
 ///
-/// The graph holds neither inputs nor outputs. An op's backward closure captures what [`save`](Self::save) gives it,
+/// The graph holds only the tensors that ops save. An op's backward closure captures what [`save`](Self::save) gives it,
 /// and computes a term for each input that [`needs_grad`](Self::needs_grad) one.
 ///
 /// Under `grad` the closure is recorded in its turn. So it must be written in our own ops, unless the op has a
@@ -62,7 +63,7 @@ impl Op {
     /// forward kernel reads it, since another thread may write it in between.
     pub fn save(&mut self, tensor: &Tensor) -> Tensor {
         if self.needs_any_grad() {
-            // candle's writes, which only a sample shows, go to weights and data.
+            // A sample takes time, and nobody calls `Var::set` on an op's output.
             let version = if tensor.track_op() && is_output(tensor) { Version::of } else { Version::sampled };
             self.saved.push(version(tensor.clone()));
         }
@@ -113,10 +114,10 @@ impl Op {
     /// The part that is not compiled again for each op.
     fn record_one(self, values: Fresh, backward: Backward, saves_output: bool) -> Result<Tensor> {
         let (producer, rule) = self.into_producer(1, backward)?;
-        let output = output(&producer, 0, values)?;
+        let (output, untracked) = output(&producer, 0, values)?;
         if saves_output {
             // A tracked one would hold its own node.
-            rule.output.get_or_init(|| Version::of(output.detach()));
+            rule.output.get_or_init(|| Version::of(untracked));
         }
         Ok(output)
     }
@@ -131,7 +132,20 @@ impl Op {
             return Ok(values.into_iter().map(Fresh::into_tensor).collect());
         }
         let (producer, _) = self.into_producer(values.len(), Box::new(backward))?;
-        values.into_iter().enumerate().map(|(index, values)| output(&producer, index, values)).collect()
+        values.into_iter().enumerate().map(|(index, values)| Ok(output(&producer, index, values)?.0)).collect()
+    }
+
+    /// A contiguous copy of `first`, the op's first input. No other input gets a gradient.
+    pub fn record_copy(self, first: &Tensor) -> Result<Tensor> {
+        self.record(cast(first, first.dtype())?, |grad| Ok(vec![Some(grad.into())]))
+    }
+
+    /// `values`, a copy of this view of the op's one input.
+    pub fn record_view(self, values: Fresh, view: Arc<View>) -> Result<Tensor> {
+        if !self.needs_any_grad() {
+            return Ok(values.into_tensor());
+        }
+        self.record_one(values, Rule::of_view(view), false)
     }
 
     /// A copy of `values` that is an error to differentiate, where an untracked one would give a silent zero.
@@ -149,5 +163,5 @@ impl Op {
 
 /// A contiguous copy that has a node of its own, so that its gradient is told apart from that of `x`.
 pub fn copy(name: &'static str, x: &Tensor) -> Result<Tensor> {
-    Op::new(name, &[x])?.record(cast(x, x.dtype())?, |grad| Ok(vec![Some(grad.into())]))
+    Op::new(name, &[x])?.record_copy(x)
 }

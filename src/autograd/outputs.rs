@@ -1,6 +1,6 @@
 //! The tensors that our ops return, and the way from one, or from a view of one, back to its node.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use candle_core::{Result, Tensor, TensorId};
@@ -12,12 +12,12 @@ use super::gradient::Gradient;
 use super::node::{Edge, Node, Producer};
 use super::proxy::producer;
 use super::view::View;
-use crate::tensor::{Fresh, Order, lock, storage_address};
+use crate::tensor::{Fresh, Order, Time, lock, storage_address};
 
 /// A view is one of candle's ops too, and candle walks and drops a chain of those by recursion.
 const MAX_VIEWS_IN_A_ROW: usize = 16;
-/// How many chains of views of one output are followed at a time.
-const FOLLOWED_VIEWS: usize = 16;
+/// candle doesn't say when a view is dropped, so only this many of an output's have their depths kept.
+const MAX_KNOWN_DEPTHS: usize = 1024;
 
 /// Every output that is alive, by the address of its storage. Any other tracked tensor there is a view of it.
 static OUTPUTS: LazyLock<Mutex<FxHashMap<usize, Entry>>> = LazyLock::new(Mutex::default);
@@ -28,8 +28,8 @@ struct Entry {
     /// Untracked. It keeps the address from being used again until the entry has gone.
     stored: Tensor,
     order: Order,
-    /// The latest views that our ops have made, each with the length of its chain.
-    view_depths: VecDeque<(TensorId, usize)>,
+    /// The length of the chain behind each view of a view that our ops have made.
+    view_depths: BTreeMap<Time, usize>,
 }
 
 /// Lives in an output's custom op, and so exactly as long as the output and its views.
@@ -44,8 +44,9 @@ impl Drop for Registration {
     }
 }
 
-/// Makes `values` an output of `producer`. A candle op that reads it adds to the same sum of gradients as ours do.
-pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor> {
+/// Makes `values` an output of `producer`, and gives the same values untracked too. A candle op that reads the output
+/// adds to the same sum of gradients as ours do.
+pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<(Tensor, Tensor)> {
     let registration = Arc::new(Registration::default());
     let held = registration.clone();
     let node = producer.node.clone();
@@ -61,8 +62,9 @@ pub fn output(producer: &Producer, index: usize, values: Fresh) -> Result<Tensor
     let tensor = order.logical_view(tracked);
     let address = *registration.0.get_or_init(|| storage_address(&stored));
     let edge = Edge::Output { producer: producer.clone(), index };
-    lock(&OUTPUTS).insert(address, Entry { id: tensor.id(), edge, stored, order, view_depths: VecDeque::new() });
-    Ok(tensor)
+    lock(&OUTPUTS)
+        .insert(address, Entry { id: tensor.id(), edge, stored: stored.clone(), order, view_depths: BTreeMap::new() });
+    Ok((tensor, order.logical_view(stored)))
 }
 
 /// The edge of the tensor that fills `tensor`'s storage, as far as that is known, and the view that `tensor` is of it.
@@ -98,10 +100,15 @@ pub fn is_output(tensor: &Tensor) -> bool {
 /// Whether `view`, which a candle op has just made of the tracked `source`, can stand for a copy: our ops will
 /// recognise it, and its chain is not too long.
 pub fn admit_view(source: &Tensor, view: &Tensor) -> bool {
-    let admit = |Entry { view_depths, .. }: &mut Entry| {
-        let depth = 1 + view_depths.iter().find(|(id, _)| *id == source.id()).map_or(0, |&(_, depth)| depth);
-        view_depths.truncate(FOLLOWED_VIEWS - 1);
-        view_depths.push_front((view.id(), depth));
+    let admit = |Entry { id, view_depths, .. }: &mut Entry| {
+        if source.id() == *id {
+            return true;
+        }
+        let depth = 1 + view_depths.get(&Time::of(source)).unwrap_or(&1);
+        view_depths.insert(Time::of(view), depth);
+        if view_depths.len() > MAX_KNOWN_DEPTHS {
+            view_depths.pop_first();
+        }
         depth <= MAX_VIEWS_IN_A_ROW
     };
     visit_entry(source, admit).unwrap_or(false)

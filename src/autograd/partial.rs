@@ -84,15 +84,18 @@ impl PartialGraph {
     /// Whether one of candle's ops, other than a view, lies between an end and an input.
     pub fn crosses_candle_op(&self) -> Result<bool> {
         let ids: HashSet<TensorId> = self.inputs.iter().map(|input| input.in_candle().id()).collect();
-        let is_opaque = |tensor: &&Tensor| {
-            !tensor.is_variable() && !ids.contains(&tensor.id()) && self.view_of_variable(tensor).is_none()
+        let follows_an_input = |tensor: &Tensor| {
+            tensor.sorted_nodes().iter().any(|source| source.id() != tensor.id() && ids.contains(&source.id()))
         };
-        let opaque = Vec::from_iter(self.foreign.iter().filter(is_opaque).cloned().map(Edge::Foreign));
-        if opaque.is_empty() {
-            return Ok(false);
+        let is_opaque = |tensor: &&Tensor| !tensor.is_variable() && self.view_of_variable(tensor).is_none();
+        let (inputs, others): (Vec<_>, Vec<_>) =
+            self.foreign.iter().filter(is_opaque).partition(|tensor| ids.contains(&tensor.id()));
+        if ids.len() > 1 && inputs.into_iter().any(follows_an_input) {
+            return Ok(true);
         }
-        let joined = root(&opaque, Arc::new(CandlePass::default()))?;
-        Ok(joined.sorted_nodes().iter().any(|tensor| ids.contains(&tensor.id())))
+        // Joined, they take one search.
+        let others = Vec::from_iter(others.into_iter().cloned().map(Edge::Foreign));
+        Ok(!others.is_empty() && follows_an_input(&root(&others, Arc::new(CandlePass::default()))?))
     }
 
     /// The input, a variable, of which candle made `tensor` as a view.
@@ -109,39 +112,54 @@ impl PartialGraph {
     /// Each input's gradient, given those of the ends. It is recorded unless this runs under `no_grad`. No op of
     /// candle's may lie between.
     pub fn run(&self, seeds: Vec<Gradient>) -> Result<Vec<Reached>> {
-        let views = self.foreign.iter().filter_map(|tensor| Some((tensor, self.view_of_variable(tensor)?)));
-        let views = Vec::from_iter(views);
         let outputs = self.outputs_of_inputs()?;
+        let wanted = self.wanted(&outputs);
+        let graph = if is_recording() { Graph::Create } else { Graph::Retain };
+        let pass = Pass::partial(graph, move |edge| wanted.contains(edge), outputs.concat(), self.reach);
+        let mut pass = self.seeded(pass, seeds)?;
+        pass.run_all()?;
+        self.pass_views_to_variables(&mut pass)?;
+        let reached = self.collect(pass, &outputs)?.into_iter().zip(self.links(&outputs));
+        Ok(reached.map(|(gradient, is_linked)| Reached { gradient, is_linked }).collect())
+    }
 
+    fn views_of_variables(&self) -> impl Iterator<Item = (&Tensor, (&Tensor, View))> {
+        self.foreign.iter().filter_map(|tensor| Some((tensor, self.view_of_variable(tensor)?)))
+    }
+
+    fn wanted(&self, outputs: &[Vec<OutputId>]) -> Wanted {
         let mut wanted = Wanted { outputs: outputs.iter().flatten().copied().collect(), ..Wanted::default() };
         wanted.foreign.extend(self.inputs.iter().map(|input| input.tensor.id()));
-        wanted.foreign.extend(views.iter().map(|(tensor, _)| tensor.id()));
+        wanted.foreign.extend(self.views_of_variables().map(|(tensor, _)| tensor.id()));
         for node in self.nodes.values() {
             if node.inputs.iter().any(|edge| wanted.contains(edge)) {
                 wanted.nodes.insert(node.serial);
             }
         }
-        let retained = wanted.outputs.clone();
-        let graph = if is_recording() { Graph::Create } else { Graph::Retain };
-        let mut pass =
-            self.seeded(Pass::partial(graph, move |edge| wanted.contains(edge), retained, self.reach), seeds)?;
-        pass.run_all()?;
+        wanted
+    }
 
-        let mut linked: HashSet<TensorId> = self.foreign.iter().map(Tensor::id).collect();
-        for (tensor, (variable, view)) in views {
-            linked.insert(variable.id());
-            if let Some(grad) = pass.take(tensor)? {
-                pass.accumulate(&Edge::Foreign(variable.clone()), Term::OfView { grad, view: Arc::new(view) })?;
-            }
+    /// A view keeps its gradient too, since it may be an input itself.
+    fn pass_views_to_variables(&self, pass: &mut Pass) -> Result<()> {
+        for (tensor, (variable, view)) in self.views_of_variables() {
+            let Some(gradient) = pass.take(tensor)? else { continue };
+            let shared = || Gradient::shared(gradient.clone());
+            pass.accumulate(&Edge::Foreign(variable.clone()), Term::OfView { grad: shared(), view: Arc::new(view) })?;
+            pass.accumulate(&Edge::Foreign(tensor.clone()), shared().into())?;
         }
+        Ok(())
+    }
+
+    /// For each input, whether the ends depend on it.
+    fn links(&self, outputs: &[Vec<OutputId>]) -> Vec<bool> {
+        let viewed = self.views_of_variables().map(|(_, (variable, _))| variable);
+        let foreign: HashSet<TensorId> = self.foreign.iter().chain(viewed).map(Tensor::id).collect();
         let edges = self.nodes.values().flat_map(|node| &node.inputs).chain(&self.ends);
-        let linked_outputs: HashSet<OutputId> = edges.filter_map(Edge::output_id).collect();
+        let read: HashSet<OutputId> = edges.filter_map(Edge::output_id).collect();
         let is_linked = |(input, outputs): (&Input, &Vec<OutputId>)| {
-            linked.contains(&input.tensor.id()) || outputs.iter().any(|output| linked_outputs.contains(output))
+            foreign.contains(&input.tensor.id()) || outputs.iter().any(|output| read.contains(output))
         };
-        let are_linked = self.inputs.iter().zip(&outputs).map(is_linked);
-        let reached = self.collect(pass, &outputs)?.into_iter().zip(are_linked);
-        Ok(reached.map(|(gradient, is_linked)| Reached { gradient, is_linked }).collect())
+        self.inputs.iter().zip(outputs).map(is_linked).collect()
     }
 
     /// [`run`](Self::run), driven by candle. That records the pass only if its own variable tells it to.
@@ -161,9 +179,8 @@ impl PartialGraph {
             Edge::NoGrad => false,
         };
         let graph = if is_recording() && candle_creates_graph() { Graph::Create } else { Graph::Retain };
-        let pass =
-            self.seeded(Pass::partial(graph, is_recent, outputs.iter().flatten().copied(), self.reach), seeds)?;
-        let gradients = self.collect(run_inside_candle(pass, &self.ends)?, &outputs)?;
+        let pass = self.seeded(Pass::partial(graph, is_recent, outputs.concat(), self.reach), seeds)?;
+        let gradients = self.collect(run_inside_candle(pass, &self.ends, oldest)?, &outputs)?;
         Ok(gradients.into_iter().map(|gradient| Reached { is_linked: gradient.is_some(), gradient }).collect())
     }
 
@@ -175,22 +192,37 @@ impl PartialGraph {
     /// For each input, the outputs whose gradients add up to its own. A view has one for each op that has read it.
     fn outputs_of_inputs(&self) -> Result<Vec<Vec<OutputId>>> {
         let outputs = |(index, input): (usize, &Input)| {
-            let Some(own) = &input.view else { return Ok(Vec::from_iter(input.base.output_id())) };
-            let mut outputs = Vec::new();
-            for node in self.nodes.values().filter(|node| node.inputs[0].output_id() == input.base.output_id()) {
-                match &node.view {
-                    Some((id, _)) if *id == input.tensor.id() => outputs.push((node.serial, 0)),
-                    // Nothing tells a view of this view from a later view of its base.
-                    Some((id, view)) if Time::of_id(*id) > Time::of(&input.tensor) && view.may_meet(own) => bail!(
-                        "grad: input {index} is a view, and the output depends on a later view of the same elements; \
-                         ask for the gradient of the tensor that both are views of"
-                    ),
-                    _ => {}
-                }
+            self.check_no_later_view(index, input)?;
+            if input.view.is_none() {
+                return Ok(Vec::from_iter(input.base.output_id()));
             }
-            Ok(outputs)
+            let is_own = |node: &&Arc<Node>| node.view.as_ref().is_some_and(|(id, _)| *id == input.tensor.id());
+            Ok(self.nodes.values().filter(is_own).map(|node| (node.serial, 0)).collect())
         };
         self.inputs.iter().enumerate().map(outputs).collect()
+    }
+
+    /// A view's gradient goes straight to its base. So nothing tells a view of an input from a later view of its base.
+    fn check_no_later_view(&self, index: usize, input: &Input) -> Result<()> {
+        let of_variable = self.view_of_variable(&input.tensor);
+        let Some(own) = input.view.as_ref().or(of_variable.as_ref().map(|(_, view)| view)) else { return Ok(()) };
+        let is_later = |id, view: &View| Time::of_id(id) > Time::of(&input.tensor) && view.may_meet(own);
+        let has_later_view = match &of_variable {
+            Some((base, _)) => self
+                .views_of_variables()
+                .any(|(tensor, (other, view))| other.id() == base.id() && is_later(tensor.id(), &view)),
+            None => {
+                let of_base = self.nodes.values().filter(|node| node.inputs[0].output_id() == input.base.output_id());
+                of_base.filter_map(|node| node.view.as_ref()).any(|(id, view)| is_later(*id, view))
+            }
+        };
+        if has_later_view {
+            bail!(
+                "grad: input {index} is a view, and the output depends on a later view of the same elements; \
+                 ask for the gradient of the tensor that both are views of"
+            )
+        }
+        Ok(())
     }
 
     fn collect(&self, pass: Pass, outputs: &[Vec<OutputId>]) -> Result<Vec<Option<Tensor>>> {
@@ -234,16 +266,19 @@ impl Wanted {
     }
 }
 
-/// The recorded backward pass of an op that `outputs` compute again from `inputs`, with our own ops. `gradients` are
-/// those of the op's outputs, and an input that is `None` gets no term.
+/// The recorded backward pass of an op that `outputs` compute again from `inputs`. `gradients` are those of the op's
+/// outputs, and an input that is `None` gets no term. There is no result if one of candle's ops lies between.
 pub fn terms_of_composition(
     outputs: &[Tensor],
     gradients: Vec<Option<Gradient>>,
     inputs: &[Option<&Tensor>],
-) -> Result<Vec<Option<Tensor>>> {
+) -> Result<Option<Vec<Option<Tensor>>>> {
     let seeded = outputs.iter().zip(gradients).filter_map(|(output, gradient)| Some((output, gradient?)));
     let (ends, seeds): (Vec<_>, Vec<_>) = seeded.unzip();
     let graph = PartialGraph::between(&ends, &Vec::from_iter(inputs.iter().copied().flatten()), Reach::ToInputs)?;
+    if graph.crosses_candle_op()? {
+        return Ok(None);
+    }
     let mut reached = graph.run(seeds)?.into_iter();
-    Ok(inputs.iter().map(|input| input.and_then(|_| reached.next()?.gradient)).collect())
+    Ok(Some(inputs.iter().map(|input| input.and_then(|_| reached.next()?.gradient)).collect()))
 }

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, TensorId};
+use rustc_hash::FxHashMap;
 
 use super::gradient::{Gradient, Sum, Term};
 use super::node::{Edge, Graph, Node, OutputId, Serial};
 use super::recorded_sum::recorded_sum;
+use crate::backend::fresh_filled;
 
 type EdgeFilter = dyn Fn(&Edge) -> bool + Send;
 
@@ -28,9 +30,9 @@ pub struct Pass {
     wanted: Option<Box<EdgeFilter>>,
     pending: BTreeMap<Serial, PendingNode>,
     /// The gradients of variables and of the outputs of candle's ops.
-    foreign: HashMap<TensorId, Total>,
+    foreign: FxHashMap<TensorId, Total>,
     /// The gradients of some outputs, which stay once their nodes have run.
-    retained: HashMap<OutputId, Option<Tensor>>,
+    retained: FxHashMap<OutputId, Option<Tensor>>,
     reach: Reach,
 }
 
@@ -42,6 +44,8 @@ struct PendingNode {
 
 /// The terms that have reached one tensor.
 enum Total {
+    /// Only `Term::Zero`, for a tensor like this one.
+    Zero(Tensor),
     Summed(Sum),
     /// In a recorded pass they become the inputs of one op.
     Listed(Vec<Term>),
@@ -49,19 +53,26 @@ enum Total {
 
 impl Total {
     fn with(earlier: Option<Self>, term: Term, graph: Graph) -> Result<Self> {
+        let term = match term {
+            // A product reads saved tensors, which are checked only now.
+            Term::Product { .. } if graph == Graph::Create => term.evaluate()?.into(),
+            _ if graph == Graph::Create => term,
+            _ => term.detached(),
+        };
         Ok(match earlier {
             Some(Self::Listed(mut terms)) => {
                 terms.push(term);
                 Self::Listed(terms)
             }
-            Some(Self::Summed(sum)) => Self::Summed(Sum::with(Some(sum), term.detached())?),
-            None if graph == Graph::Create => Self::Listed(vec![term]),
-            None => Self::Summed(Sum::with(None, term.detached())?),
+            Some(Self::Summed(sum)) => Self::Summed(Sum::with(Some(sum), term)?),
+            _ if graph == Graph::Create => Self::Listed(vec![term]),
+            _ => Self::Summed(Sum::with(None, term)?),
         })
     }
 
     fn finish(self) -> Result<Gradient> {
         match self {
+            Self::Zero(like) => Ok(fresh_filled(0.0, like.shape().clone(), like.dtype(), like.device())?.into()),
             Self::Summed(sum) => sum.finish(),
             Self::Listed(terms) => recorded_sum(terms),
         }
@@ -97,6 +108,10 @@ impl Pass {
             Edge::Output { producer, index } if self.wants(edge) => {
                 self.accumulate_for_output(&producer.node, *index, term)
             }
+            Edge::Foreign(tensor) if self.wants(edge) && matches!(term, Term::Zero) => {
+                self.foreign.entry(tensor.id()).or_insert_with(|| Total::Zero(tensor.clone()));
+                Ok(())
+            }
             Edge::Foreign(tensor) if self.wants(edge) => {
                 let total = Total::with(self.foreign.remove(&tensor.id()), term, self.graph)?;
                 self.foreign.insert(tensor.id(), total);
@@ -109,23 +124,31 @@ impl Pass {
     pub fn accumulate_for_output(&mut self, node: &Arc<Node>, index: usize, term: Term) -> Result<()> {
         let empty = || PendingNode { node: node.clone(), totals: (0..node.output_count).map(|_| None).collect() };
         let total = &mut self.pending.entry(node.serial).or_insert_with(empty).totals[index];
-        *total = Some(Total::with(total.take(), term, self.graph)?);
+        if !matches!(term, Term::Zero) {
+            *total = Some(Total::with(total.take(), term, self.graph)?);
+        }
         Ok(())
     }
 
-    /// Runs `node`, whose consumers must all have run, and gives each term with the edge that it belongs to.
-    /// A node that no gradient has reached gives none.
-    pub fn run_backward<'a>(
+    /// Runs `node`, whose consumers must all have run.
+    pub fn run(&mut self, node: &Node) -> Result<()> {
+        self.run_with(node, |pass, edge, term| term.map_or(Ok(()), |term| pass.accumulate(edge, term)))
+    }
+
+    /// [`run`](Self::run), where `deliver` takes each term with the edge that it belongs to. A node that no gradient
+    /// has reached gives none.
+    pub fn run_with(
         &mut self,
-        node: &'a Node,
-    ) -> Result<impl Iterator<Item = (&'a Edge, Option<Term>)> + use<'a>> {
-        let mut terms = Vec::new();
-        if let Some(gradients) = self.take_for_outputs(node)?
-            && self.goes_through(node)
-        {
-            terms = node.run_backward(gradients, self.graph, &|edge| self.wants(edge))?;
-        }
-        Ok(node.inputs.iter().zip(terms))
+        node: &Node,
+        mut deliver: impl FnMut(&mut Self, &Edge, Option<Term>) -> Result<()>,
+    ) -> Result<()> {
+        let Some(gradients) = self.take_for_outputs(node)?.filter(|_| self.goes_through(node)) else { return Ok(()) };
+        let rule = node.rule(self.graph)?;
+        let terms = rule.run(&node.inputs, gradients, self.graph, &|edge| self.wants(edge));
+        let outcome = terms
+            .and_then(|terms| node.inputs.iter().zip(terms).try_for_each(|(edge, term)| deliver(self, edge, term)));
+        // Last, so that a write by another thread in the meantime is caught too.
+        rule.check_saved(node.name).and(outcome)
     }
 
     fn goes_through(&self, node: &Node) -> bool {
@@ -145,16 +168,6 @@ impl Pass {
             gradients.push(gradient);
         }
         Ok(Some(gradients))
-    }
-
-    /// Runs `node`, whose consumers must all have run.
-    pub fn run(&mut self, node: &Node) -> Result<()> {
-        for (edge, term) in self.run_backward(node)? {
-            if let Some(term) = term {
-                self.accumulate(edge, term)?;
-            }
-        }
-        Ok(())
     }
 
     /// Runs every node that gradients reach, the latest first. There must be no candle op between them.

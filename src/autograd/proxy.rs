@@ -4,10 +4,10 @@
 //! inputs, and the foreign inputs themselves. Its backward method runs the node. So the real gradients between two of
 //! our ops never go through candle.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use rustc_hash::FxHashSet;
 
 use super::candle_pass::CandlePass;
 use super::custom_op::{MAX_PARENTS, ParentGradients, attach};
@@ -70,8 +70,10 @@ fn proxy_tree(
     mut parents: Vec<Parent>,
     run: impl Fn(&Tensor) -> Result<Arc<CandlePass>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let mut seen = HashSet::new();
-    parents.retain(|parent| seen.insert(parent.tensor.id()));
+    if parents.len() > 1 {
+        let mut seen = FxHashSet::default();
+        parents.retain(|parent| seen.insert(parent.tensor.id()));
+    }
     while parents.len() + usize::from(needs_variable(&parents)) > MAX_PARENTS {
         let proxies = parents.chunks(2).map(|pair| single_proxy(name, pair.to_vec(), CandlePass::existing));
         parents = proxies.map(|proxy| Ok(Parent::proxy(&proxy?))).collect::<Result<_>>()?;

@@ -96,7 +96,6 @@ fn record(inputs: &[&Tensor], function: Function) -> Result<Vec<Tensor>> {
         inputs: inputs.iter().copied().cloned().collect(),
         variables,
         checksums: checksums_of(&outputs)?,
-        has_candle_ops: outputs.iter().any(|output| base_of(output).0.depends_on_candle_op()),
     });
 
     // candle sends zeros through every op of its own that the graph reaches, and they become NaN at an infinite slope.
@@ -126,7 +125,6 @@ struct Block {
     variables: Vec<Tensor>,
     /// Of the first run's outputs.
     checksums: Vec<Option<u64>>,
-    has_candle_ops: bool,
 }
 
 impl Block {
@@ -141,11 +139,7 @@ impl Block {
         op.record_many(values, move |context, given| {
             let mut gradients = Vec::from_iter(self.checksums.iter().map(|_| None));
             indexes.iter().zip(given).for_each(|(&index, gradient)| gradients[index] = gradient);
-            match (is_recording(), self.has_candle_ops) {
-                (false, _) => self.terms(gradients),
-                (true, false) => self.recorded_terms(context, gradients),
-                (true, true) => self.terms_that_refuse_derivatives(context, gradients),
-            }
+            if is_recording() { self.recorded_terms(context, gradients) } else { self.terms(gradients) }
         })
     }
 
@@ -178,8 +172,11 @@ impl Block {
         let sources = copies.iter().map(|copy| Some(copy).filter(|copy| requires_grad(copy)));
         let variables = (copies.len()..).zip(&self.variables);
         let sources = sources.chain(variables.map(|(index, variable)| Some(variable).filter(|_| context.wants(index))));
-        let found = terms_of_composition(&outputs, gradients, &Vec::from_iter(sources))?;
-        Ok(found.into_iter().map(|gradient| gradient.map(Term::made_by_op)).collect())
+        let seeds = gradients.iter().map(|gradient| gradient.as_deref().cloned().map(Gradient::shared)).collect();
+        match terms_of_composition(&outputs, seeds, &Vec::from_iter(sources))? {
+            Some(found) => Ok(found.into_iter().map(|gradient| gradient.map(Term::made_by_op)).collect()),
+            None => self.terms_that_refuse_derivatives(context, gradients),
+        }
     }
 
     fn terms_that_refuse_derivatives(&self, context: &Context, gradients: Vec<Option<Gradient>>) -> Result<Terms> {

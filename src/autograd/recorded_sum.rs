@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 
 use super::gradient::{Gradient, Sum, Term};
-use super::op::Op;
+use super::op::{Op, copy};
 use super::scope::with_recording;
 use super::view::View;
 use crate::backend::cast_in;
 use crate::tensor::Order;
+
+const NAME: &str = "sum of gradients";
 
 /// There must be a term. The result is never exclusive, since a recorded op may save it.
 pub fn recorded_sum(mut terms: Vec<Term>) -> Result<Gradient> {
@@ -20,38 +22,36 @@ pub fn recorded_sum(mut terms: Vec<Term>) -> Result<Gradient> {
     let mut inputs = Vec::new();
     let mut views = Vec::new();
     for term in terms {
-        let untracked = match term {
-            Term::Whole(gradient) => {
-                inputs.push(gradient.clone());
-                views.push(None);
-                Gradient::shared(gradient.detach()).into()
-            }
-            Term::OfView { grad, view } => {
-                inputs.push(grad.clone());
-                views.push(Some(view.clone()));
-                Term::OfView { grad: Gradient::shared(grad.detach()), view }
-            }
-            constant @ Term::Product { .. } => constant,
+        let (grad, view) = match term {
+            Term::OfView { grad, view } => (grad, Some(view)),
+            whole => (whole.evaluate()?, None),
         };
-        sum = Some(Sum::with(sum, untracked)?);
+        let untracked = Gradient::shared(grad.detach());
+        let term = match view.clone() {
+            Some(view) => Term::OfView { grad: untracked, view },
+            None => untracked.into(),
+        };
+        sum = Some(Sum::with(sum, term)?);
+        inputs.push(grad.into_tensor());
+        views.push(view);
     }
     let total = sum.expect("there is a term").finish()?.into_tensor();
-    let op = with_recording(true, || Op::new("sum of gradients", &Vec::from_iter(&inputs)))?;
+    let op = with_recording(true, || Op::new(NAME, &Vec::from_iter(&inputs)))?;
     if !op.needs_any_grad() {
         return Ok(Gradient::shared(total));
     }
     let values = cast_in(Order::inherited(&[&total]), &total, total.dtype())?;
     let total = op.record_with_context(values, move |context, grad| {
+        // Or each view would make a dense copy of its own.
+        let has_views_by_rows = views.iter().flatten().any(|view| view.base_order() == Order::RowMajor);
+        let grad = if has_views_by_rows && !grad.is_contiguous() { copy(NAME, &grad)? } else { grad.into_tensor() };
         let term = |view: &Option<Arc<View>>| match view {
-            Some(view) => copy_of_view(&grad, view.clone()).map(Term::made_by_op),
+            Some(view) => {
+                Op::new("view", &[&grad])?.record_view(view.copy_from(&grad)?, view.clone()).map(Term::made_by_op)
+            }
             None => Ok(Gradient::shared(grad.clone()).into()),
         };
         views.iter().enumerate().map(|(index, view)| context.wants(index).then(|| term(view)).transpose()).collect()
     })?;
     Ok(Gradient::shared(total))
-}
-
-fn copy_of_view(whole: &Tensor, view: Arc<View>) -> Result<Tensor> {
-    let values = view.copy_from(whole)?;
-    Op::new("view", &[whole])?.record(values, move |grad| Ok(vec![Some(Term::OfView { grad, view: view.clone() })]))
 }

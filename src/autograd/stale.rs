@@ -10,16 +10,16 @@ use crate::tensor::{Time, last_write, storage_address};
 pub const REMEDY: &str = "run the backward pass before an optimiser's step, a load or any other write, \
                           or run the forward pass again after it";
 
-/// `graph` is as candle sorts it, and `variables` are those that its ops read.
+/// `graph` has the tensors of a backward pass, and `variables` are those that its ops read.
 ///
 /// candle doesn't show which op reads what. So a variable is stale if the graph computed anything from it before its
 /// last write.
-pub fn check_variables(graph: &[&Tensor], variables: &[&Tensor]) -> Result<()> {
+pub fn check_variables<'a>(graph: impl Iterator<Item = &'a Tensor>, variables: &[&Tensor]) -> Result<()> {
     // A view, such as a tied weight's, reads nothing and may be kept for good.
     let storages: HashSet<usize> = variables.iter().copied().map(storage_address).collect();
     let is_computed = |tensor: &&Tensor| !tensor.is_variable() && !storages.contains(&storage_address(tensor));
     let latest_write = variables.iter().copied().map(last_write).max().unwrap_or_default();
-    let older = graph.iter().copied().filter(|tensor| Time::of(tensor) < latest_write);
+    let older = graph.filter(|tensor| Time::of(tensor) < latest_write);
     let mut older = Vec::from_iter(older.filter(is_computed));
     older.sort_by_key(|tensor| Time::of(tensor));
 

@@ -31,7 +31,10 @@ pub fn cast_in(order: Order, x: &Tensor, dtype: DType) -> Result<Fresh> {
 
 /// A contiguous copy of the elements that lie at `window` within the contiguous `whole`.
 pub fn copy_window(whole: &Tensor, window: &Layout) -> Result<Fresh> {
-    let like = Fresh::placeholder(whole.device())?.into_tensor().broadcast_as(window.shape())?;
+    if whole.elem_count() == 0 {
+        return Fresh::zeros(window.shape().clone(), whole.dtype(), whole.device());
+    }
+    let like = whole.flatten_all()?.narrow(0, 0, 1)?.reshape(())?.broadcast_as(window.shape())?;
     let [copy] = Launch::new("gather", &CAST, &like).read_within(whole, window)?.write(whole.dtype()).run()?;
     Ok(copy)
 }

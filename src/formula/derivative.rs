@@ -15,6 +15,9 @@ pub trait Formula<const N: usize = 0>: 'static {
     const NAME: &'static str;
     /// The names of the options.
     const OPTIONS: [&'static str; N];
+    /// Whether the slope is constant between kinks, so that no higher derivative needs a kernel.
+    #[doc(hidden)]
+    const IS_PIECEWISE_LINEAR: bool = false;
 
     /// The function itself.
     fn value<R: Real>(x: R, options: [R; N]) -> R;

@@ -6,7 +6,9 @@ use candle_core::{ModuleT, Result, Tensor};
 
 use super::config::{LayerConfig, ModelConfig};
 use super::step::Step;
+use crate::autograd::requires_grad;
 use crate::layer::{Embedding, Linear, forward_of_candle_conv};
+use crate::tensor::is_half;
 use crate::tree::{
     AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
     stored_mode_of,
@@ -78,7 +80,8 @@ impl Sequential {
                 // candle's `forward_t` would drop the mode, which an adapter needs.
                 linear.forward_t(&x, training)?
             } else if let Some(embedding) = layer.downcast_ref::<candle_nn::Embedding>()
-                && embedding.embeddings().dtype().is_float()
+                && is_half(embedding.embeddings().dtype())
+                && requires_grad(embedding.embeddings())
             {
                 // candle's sums a half type's gradient in that type.
                 Embedding::from(embedding.clone()).forward_t(&x, training)?

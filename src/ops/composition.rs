@@ -50,5 +50,6 @@ fn terms(
     let rounded = |(gradient, input): (Option<Tensor>, &Tensor)| {
         gradient.map(|gradient| to_dtype(&gradient, input.dtype()).map(Term::made_by_op)).transpose()
     };
-    terms_of_composition(&outputs, seeds, &wanted)?.into_iter().zip(inputs).map(rounded).collect()
+    let gradients = terms_of_composition(&outputs, seeds, &wanted)?.expect("a composition has only our ops");
+    gradients.into_iter().zip(inputs).map(rounded).collect()
 }

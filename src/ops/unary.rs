@@ -10,27 +10,42 @@ use crate::tensor::{Fresh, Order};
 /// A formula's value and its first three derivatives.
 pub struct UnaryKernels {
     name: &'static str,
-    derivatives: [Kernel; 4],
+    value_and_slope: [Kernel; 2],
+    /// The second and the third. `None` if they are zero.
+    higher_derivatives: Option<[Kernel; 2]>,
 }
 
 impl UnaryKernels {
     /// With `RANDOM`, the formula's last option is each element's uniform draw.
     pub const fn of<F: Formula<N>, const N: usize, const RANDOM: bool>() -> Self {
-        let derivatives = [
+        let value_and_slope = [
             Kernel::map_with_halves::<Derivative<F, 0, RANDOM>, 1, 1, N>(),
             Kernel::map_with_halves::<Derivative<F, 1, RANDOM>, 2, 1, N>(),
-            Kernel::map::<Derivative<F, 2, RANDOM>, 3, 1, N>(),
-            Kernel::map::<Derivative<F, 3, RANDOM>, 4, 1, N>(),
         ];
-        Self { name: F::NAME, derivatives }
+        let higher_derivatives = if F::IS_PIECEWISE_LINEAR {
+            None
+        } else {
+            Some([
+                Kernel::map::<Derivative<F, 2, RANDOM>, 3, 1, N>(),
+                Kernel::map::<Derivative<F, 3, RANDOM>, 4, 1, N>(),
+            ])
+        };
+        Self { name: F::NAME, value_and_slope, higher_derivatives }
     }
 
     /// For a long formula whose `backward` is `grad` times a slope. Half types then look both up.
     pub const fn tabulated<F: Formula>(length: FormulaLength) -> Self {
         let mut kernels = Self::of::<F, 0, false>();
-        kernels.derivatives[0] = Kernel::tabulated_values::<Derivative<F, 0, false>>(length);
-        kernels.derivatives[1] = Kernel::tabulated_slopes::<Derivative<F, 1, false>>();
+        kernels.value_and_slope[0] = Kernel::tabulated_values::<Derivative<F, 0, false>>(length);
+        kernels.value_and_slope[1] = Kernel::tabulated_slopes::<Derivative<F, 1, false>>();
         kernels
+    }
+
+    fn of_order(&self, order: usize) -> Result<&Kernel> {
+        match self.value_and_slope.iter().chain(self.higher_derivatives.iter().flatten()).nth(order) {
+            Some(kernel) => Ok(kernel),
+            None => bail!("{}: derivatives past the third are not supported", self.name),
+        }
     }
 }
 
@@ -60,6 +75,11 @@ impl Unary {
         Self { saves_output, ..self }
     }
 
+    /// Whether every derivative after the first is zero.
+    pub fn is_piecewise_linear(&self) -> bool {
+        self.kernels.higher_derivatives.is_none()
+    }
+
     /// The op as autograd sees it.
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         let mut op = Op::new(self.kernels.name, &[x])?;
@@ -84,19 +104,19 @@ impl Unary {
 
     /// Turns `grad`, which nothing else may hold, into the gradient.
     pub fn gradient_in_place(&self, x: &Tensor, grad: &Tensor) -> Result<()> {
-        let [] = self.launch(1, x).read(x)?.update(grad)?.run()?;
+        let [] = self.launch(self.kernels.of_order(1)?, x).read(x)?.update(grad)?.run()?;
         Ok(())
     }
 
-    fn launch<'a>(&self, order: usize, x: &'a Tensor) -> Box<Launch<'a>> {
-        let launch = Launch::new(self.kernels.name, &self.kernels.derivatives[order], x);
+    fn launch<'a>(&self, kernel: &'static Kernel, x: &'a Tensor) -> Box<Launch<'a>> {
+        let launch = Launch::new(self.kernels.name, kernel, x);
         launch.options(&self.options[..self.option_count]).rng_key(self.rng_key)
     }
 
     /// The first of `operands` is the input. The derivative's order is the number of the others, which multiply it.
     pub fn derivative(&self, operands: &[&Tensor]) -> Result<Fresh> {
         let x = operands[0];
-        let kernel = &self.kernels.derivatives[operands.len() - 1];
+        let kernel = self.kernels.of_order(operands.len() - 1)?;
         let order = Order::inherited(operands);
         if order == Order::RowMajor
             && let Some(output) =
@@ -104,7 +124,7 @@ impl Unary {
         {
             return Ok(output);
         }
-        let launch = self.launch(operands.len() - 1, x).read_all(operands.iter().copied())?;
+        let launch = self.launch(kernel, x).read_all(operands.iter().copied())?;
         let [output] = launch.write_in(order, x.dtype()).run()?;
         Ok(output)
     }
@@ -124,8 +144,8 @@ impl Unary {
     /// [`derivative`](Self::derivative) as an op of its own. `x` gives the input's values, and `of_x` its edge.
     fn recorded_derivative(self, of_x: &Edge, x: &Tensor, factors: &[&Tensor]) -> Result<Term> {
         let name = self.kernels.name;
-        if factors.len() >= self.kernels.derivatives.len() {
-            bail!("{name}: derivatives past the third are not supported")
+        if factors.len() > 1 && self.is_piecewise_linear() {
+            return Ok(Term::Zero);
         }
         let of_x = if is_recording() { of_x.clone() } else { Edge::NoGrad };
         let mut op = Op::on_edges(name, vec![of_x]).and(factors)?;

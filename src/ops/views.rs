@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::shape::{Dim, ShapeWithOneHole};
 use candle_core::{Layout, Result, Shape, Tensor, bail};
 
-use crate::autograd::{Op, Term, View, admit_view, requires_grad};
+use crate::autograd::{Op, View, admit_view, requires_grad};
 use crate::backend::cast;
 use crate::tensor::{Fresh, Order, has_usual_strides, is_misread_by_matmul};
 
@@ -82,5 +82,5 @@ fn view(
 /// `values` are the elements that would lie at `layout` if `x` were contiguous.
 fn record_copy(name: &'static str, x: &Tensor, values: Fresh, layout: Layout) -> Result<Tensor> {
     let view = Arc::new(View::new(layout, x.shape().clone(), Order::RowMajor).expect("no element repeats"));
-    Op::new(name, &[x])?.record(values, move |grad| Ok(vec![Some(Term::OfView { grad, view: view.clone() })]))
+    Op::new(name, &[x])?.record_view(values, view)
 }

@@ -11,8 +11,8 @@ use super::version::Write;
 
 /// The storage of each tensor, locked for reading. Take all that a kernel reads in one call.
 ///
-/// A plain lock would wait behind a writer, who may be waiting for a storage that this thread has just locked: the
-/// same one, if two of the tensors share it.
+/// Two of the tensors may share a storage. If a writer asked for it between two plain locks, the second would wait for
+/// the writer, and the writer for the first. So all but the first lock go ahead of waiting writers.
 pub fn read_storages<'a>(tensors: &[&'a Tensor]) -> SmallVec<[StorageRef<'a>; 4]> {
     let Some((first, rest)) = tensors.split_first() else { return SmallVec::new() };
     // candle shows a lock only through a guard, so these are found while nothing is held.

@@ -128,7 +128,7 @@ pub fn overwrite_from(start: usize, target: &Tensor, values: &Tensor) -> Result<
     }
     // Metal's copy doesn't check the dtype.
     let values = values.to_dtype(target.dtype())?.contiguous()?;
-    target.inplace_op2(&upload(&values, target.device())?, &CopyRun { start, write: Write::to(target) })
+    target.inplace_op2(&upload(&values, target.device())?, &CopyRun { start, write: Write::to_any_view(target) })
 }
 
 /// Adds 1 to a contiguous tensor of integers, in place and on its device.

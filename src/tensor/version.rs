@@ -10,7 +10,7 @@ use candle_core::{CpuStorage, Storage, Tensor, TensorId};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::bytes::bytes_of;
-use super::identity::storage_address;
+use super::identity::memory_address;
 use super::locking::lock;
 
 /// A point in time, on the clock by which candle numbers its tensors. So it orders candle's ops too.
@@ -49,35 +49,40 @@ impl Hasher for Time {
     }
 }
 
-/// By address: each storage that has a [`Version`], and each variable's that has been written. An entry that outlives
-/// its variable does no harm, because the next storage at that address is newer than its last write.
+/// By address: each storage that has a [`Version`], and each that has been written and may be a variable's. An entry
+/// that outlives its storage does no harm, because the next one at that address is newer than its last write.
 static STORAGES: LazyLock<Mutex<FxHashMap<usize, Entry>>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
 struct Entry {
     last_write: Time,
     versions: usize,
-    is_variable: bool,
+    may_be_variable: bool,
 }
 
 /// A write to a tensor's storage. Whatever lends out storage for writing makes one.
 #[derive(Clone, Copy)]
 pub struct Write {
     address: usize,
-    is_variable: bool,
+    may_be_variable: bool,
 }
 
 impl Write {
     /// The storage must not be locked yet.
     pub fn to(tensor: &Tensor) -> Self {
-        Self { address: storage_address(tensor), is_variable: tensor.is_variable() }
+        Self { address: memory_address(tensor), may_be_variable: tensor.is_variable() }
+    }
+
+    /// For a tensor of the user's choice, which may be a view of a variable.
+    pub fn to_any_view(tensor: &Tensor) -> Self {
+        Self { may_be_variable: true, ..Self::to(tensor) }
     }
 
     /// Call it with the storage locked, so that no reader sees the new version with the old values.
     pub fn record(self) {
         let mut storages = lock(&STORAGES);
-        if self.is_variable {
-            storages.entry(self.address).or_default().is_variable = true;
+        if self.may_be_variable {
+            storages.entry(self.address).or_default().may_be_variable = true;
         }
         if let Some(entry) = storages.get_mut(&self.address) {
             entry.last_write = Time::now();
@@ -87,7 +92,7 @@ impl Write {
 
 /// When this crate last wrote `variable`. If it never did, that is before the variable was made.
 pub fn last_write(variable: &Tensor) -> Time {
-    let address = storage_address(variable);
+    let address = memory_address(variable);
     lock(&STORAGES).get(&address).map_or(Time::default(), |entry| entry.last_write)
 }
 
@@ -101,7 +106,7 @@ pub struct Version {
 
 impl Version {
     pub fn of(tensor: Tensor) -> Self {
-        let address = storage_address(&tensor);
+        let address = memory_address(&tensor);
         let mut storages = lock(&STORAGES);
         let entry = storages.entry(address).or_default();
         entry.versions += 1;
@@ -130,7 +135,7 @@ impl Drop for Version {
         let mut storages = lock(&STORAGES);
         let Some(entry) = storages.get_mut(&self.address) else { return };
         entry.versions -= 1;
-        if entry.versions == 0 && !entry.is_variable {
+        if entry.versions == 0 && !entry.may_be_variable {
             storages.remove(&self.address);
         }
     }

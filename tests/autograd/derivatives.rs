@@ -82,10 +82,7 @@ fn attention_and_its_kin_match_finite_differences() -> Result<()> {
 
 #[test]
 fn the_losses_and_recurrent_layers_match_finite_differences() -> Result<()> {
-    let is_differentiable = |case: &recipe::Case| {
-        matches!(case, recipe::Case::Loss { .. } | recipe::Case::Lstm { .. } | recipe::Case::Gru { .. })
-    };
-    for case in recipe::cases().into_iter().filter(is_differentiable) {
+    for case in recipe::cases().into_iter().filter(recipe::Case::is_differentiable) {
         check_derivatives(&|line| case.clone().outputs(&mut Maker::along(line)))
             .with_context(|| format!("{case:?}"))?;
     }

@@ -88,6 +88,42 @@ fn an_input_may_be_any_tracked_tensor() -> Result<()> {
 }
 
 #[test]
+fn an_input_that_candle_made_of_another_input_is_right_or_refused() -> Result<()> {
+    let x = numbers(&[3.0, 4.0]);
+    let first = x.narrow(0, 0, 1)?;
+    assert_eq!(
+        grad(&mul(&first, &first)?, [&x, &first])?.map(|gradient| values(&gradient)),
+        [vec![6.0, 0.0], vec![6.0]]
+    );
+    assert_refused(grad(&cube(&first.unsqueeze(0)?)?, [&x, &first]), &["input 1 is a view", "later view"]);
+    let doubled = (&x * 2.0)?;
+    assert_refused(grad(&mul(&doubled, &x)?, [&x, &doubled]), &["input 1", "make that input a `Var`"]);
+    Ok(())
+}
+
+#[test]
+fn a_recomputed_block_may_have_a_tied_weight() -> Result<()> {
+    let weight = variable(&Tensor::new(&[[1f32], [2.0]], CPU)?);
+    let tied = Linear::new(weight.t()?, None);
+    let x = numbers(&[3.0, 4.0]);
+    let [slope, by_weight] = grad(&recompute([&x], move |[x]| tied.forward(x))?, [&x, &weight])?;
+    assert_eq!([values(&slope), values(&by_weight)], [[1.0, 2.0], [3.0, 4.0]]);
+    assert_eq!(gradient(&backward(&mul(&slope, &slope)?)?, &weight)?, [2.0, 4.0]);
+    Ok(())
+}
+
+#[test]
+fn a_penalty_gives_zeros_to_what_only_a_kink_depends_on() -> Result<()> {
+    let [x, bias] = [numbers(&[-1.0, 2.0]), numbers(&[0.5])];
+    for (_, pass) in PASSES {
+        let y = cube(&numbers(&[2.0]))?;
+        let slope = derivative(&mul(&relu(&add(&x, &bias)?, Default::default())?, &y)?, &x)?;
+        assert_eq!(gradient(&pass(&slope.sqr()?)?, &bias)?, [0.0]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_view_gets_the_gradient_of_its_own_uses() -> Result<()> {
     let whole = add(&numbers(&[1.0, 2.0, 3.0]), &Tensor::zeros(3, DType::F32, CPU)?)?;
     let first = narrow(&whole, 0, 0, 1)?;

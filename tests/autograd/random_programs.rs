@@ -37,6 +37,7 @@ enum Action {
 struct Program {
     /// With their inputs, counted back from the latest tensor.
     actions: Vec<(Action, [usize; 3])>,
+    has_candles_ops: bool,
     /// The indexes of the passes that it may end with.
     last_passes: &'static [usize],
 }
@@ -76,18 +77,21 @@ impl Program {
             (action, [below(2), below(5), below(100)])
         };
         let actions = (0..length).map(action).collect();
-        Self { actions, last_passes: if has_candles_ops && has_writes { &[1] } else { &[0, 0, 1] } }
+        Self { actions, has_candles_ops, last_passes: if has_candles_ops && has_writes { &[1] } else { &[0, 0, 1] } }
     }
 
     /// Phrases of the errors that its actions may cause.
     fn earned_errors(&self) -> Vec<&str> {
-        let phrase = |&(action, _): &(Action, _)| match action {
-            Action::Step(_) | Action::CandlesStep(_) => Some("has changed since"),
-            Action::Pass(1) => Some("freed what this op kept"),
-            Action::Grad(_) => Some("went through one of candle's own ops"),
-            _ => None,
-        };
-        self.actions.iter().filter_map(phrase).collect()
+        let count =
+            |is_counted: fn(Action) -> bool| self.actions.iter().filter(|(action, _)| is_counted(*action)).count();
+        let grads = count(|action| matches!(action, Action::Grad(_)));
+        let causes = [
+            (count(|action| matches!(action, Action::Step(_) | Action::CandlesStep(_))) > 0, "has changed since"),
+            (count(|action| matches!(action, Action::Pass(1))) > 0, "freed what this op kept"),
+            (grads > 0 && self.has_candles_ops, "went through one of candle's own ops"),
+            (grads > 2, "past the third"),
+        ];
+        causes.into_iter().filter(|&(is_there, _)| is_there).map(|(_, phrase)| phrase).collect()
     }
 
     /// The terms of the loss. With `frozen`, `no_grad` gives what it gave in that run, and no pass is made.
@@ -131,7 +135,7 @@ impl Program {
             };
             run.tensors.extend(outputs);
         }
-        let ends = functional::cat(&[run.back(0), run.back(2), run.variables[0].clone()], 0)?;
+        let ends = functional::cat(&[&[run.back(0), run.back(2)], &run.variables[..]].concat(), 0)?;
         Ok(functional::mul(&ends, &fixed(ends.dims(), 99))?)
     }
 }
@@ -176,30 +180,44 @@ impl Run {
     }
 }
 
+/// The variables' gradients by `grad`, which is asked for that of one more tensor too. `None` if it refuses that one.
+fn by_grad(loss: &Tensor, run: &Run) -> Result<Option<GradStore>> {
+    let [a, b, c] = [0, 1, 2].map(|index| &run.variables[index]);
+    let gradients = match autograd::grad(loss, [a, b, c, &run.back(3)]) {
+        Err(error) if error.to_string().contains("input 3") => return Ok(None),
+        gradients => gradients?,
+    };
+    let mut store = GradStore::default();
+    for (variable, gradient) in run.variables.iter().zip(gradients) {
+        store.insert(variable, gradient);
+    }
+    Ok(Some(store))
+}
+
+/// Runs `program`, and gives the gradients of each of its last passes.
+fn all_gradients(program: &Program, run: &mut Run) -> Result<Vec<GradStore>> {
+    let loss = &program.run(run, None)?;
+    let mut all = Vec::from_iter(by_grad(loss, run)?);
+    // Those that keep the graph run side by side.
+    let (&last, others) = program.last_passes.split_last().expect("there is a pass");
+    let side_by_side = std::thread::scope(|scope| {
+        let threads = Vec::from_iter(others.iter().map(|&index| scope.spawn(move || PASSES[index].1(loss))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>, _>>()
+    });
+    all.extend(side_by_side?);
+    all.push(PASSES[last].1(loss)?);
+    Ok(all)
+}
+
 /// Whether the program gave gradients. They are right if it did.
 fn check(program: &Program) -> Result<bool> {
     const STEP: f64 = 1e-6;
     let mut run = Run::new(0.0);
-    let passes = |loss: Tensor| {
-        // Those that keep the graph run side by side.
-        let (last, others) = program.last_passes.split_last().expect("there is a pass");
-        let mut all = std::thread::scope(|scope| {
-            let threads = Vec::from_iter(others.iter().map(|&index| {
-                scope.spawn({
-                    let loss = &loss;
-                    move || PASSES[index].1(loss)
-                })
-            }));
-            Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap()))
-        });
-        all.push(PASSES[*last].1(&loss));
-        Ok(all.into_iter().collect::<Result<Vec<_>, _>>()?)
-    };
-    let all_gradients = match program.run(&mut run, None).and_then(passes) {
+    let is_earned =
+        |error: &anyhow::Error| program.earned_errors().iter().any(|phrase| error.to_string().contains(phrase));
+    let all_gradients = match all_gradients(program, &mut run) {
         Ok(all_gradients) => all_gradients,
-        Err(error) if program.earned_errors().iter().any(|phrase| error.to_string().contains(phrase)) => {
-            return Ok(false);
-        }
+        Err(error) if is_earned(&error) => return Ok(false),
         Err(error) => bail!("an error that nothing caused: {error}"),
     };
 

@@ -138,6 +138,11 @@ fn a_variable_that_one_of_candles_ops_read_is_noticed_by_our_passes() -> Result<
     step(std::slice::from_ref(&weight))?;
     assert_refused(backward(&tanh(&early)?), &["one of candle's ops", "[2, 2]", STALE[0]]);
 
+    let filled = random_variable((2, 2), 2);
+    let early = x.matmul(&filled)?;
+    Init::Zeros.fill(&filled.detach(), &mut Generator::new(0))?;
+    assert_refused(backward(&early), &["one of candle's ops"]);
+
     // Neither an old view of the weight nor an old tensor beside it is stale.
     let hidden = tanh(&x)?;
     step(std::slice::from_ref(&weight))?;
@@ -158,16 +163,16 @@ fn a_recomputed_block_notices_its_weights() -> Result<()> {
 #[test]
 fn a_thread_that_steps_a_weight_neither_blocks_nor_misleads_one_that_reads_it_twice() -> Result<()> {
     const ROUNDS: usize = 3000;
-    let weight = random_variable((2, 2), 0);
+    let weight = random_variable((1, 1), 0);
     let (done, finished) = std::sync::mpsc::channel();
     let [stepped, read] = [weight.clone(), weight];
     let stepper_done = done.clone();
     std::thread::spawn(move || stepper_done.send((0..ROUNDS).try_for_each(|_| step(std::slice::from_ref(&stepped)))));
     std::thread::spawn(move || {
-        let round = |_| {
-            Linear::new(read.clone(), None).forward(&read)?;
+        let round = |round| {
             scaled_dot_product_attention(&read, &read, &read, None, Default::default())?;
-            let square = mul(&read, &read)?;
+            let square =
+                if round % 2 == 0 { mul(&read, &read)? } else { Linear::new(read.clone(), None).forward(&read)? };
             match backward(&square) {
                 Ok(gradients) => {
                     let halves = gradient(&gradients, &read)?.into_iter().map(|twice| (twice / 2.0).powi(2));

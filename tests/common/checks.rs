@@ -6,7 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 
 use super::bounds::{Check, Tolerance};
-use super::line::derivatives;
+use super::line::{Line, derivatives};
+use super::maker::Maker;
 use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
@@ -46,7 +47,7 @@ pub fn kernel_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<
     }
     // Half types take their higher derivatives in f32 too.
     if dtype == DType::F32 {
-        checks.extend(ops.iter().filter(|op| !is_like_the_first_elementwise(op)).map(higher_derivatives));
+        checks.extend(higher_derivative_checks(ops));
     }
     for case in vision::cases() {
         let name = format!("{}, {:?}", case.layer, case.shape);
@@ -85,10 +86,26 @@ fn is_like_the_first_elementwise(op: &Op) -> bool {
     ELEMENTWISE[1..].iter().any(|row| row.json == op.name)
 }
 
-fn higher_derivatives(op: &Op) -> Check<'_> {
-    Check::new(format!("{}: F32, higher derivatives", op.name), DType::F32, Tolerance::SeveralOps, |device, _| {
-        Ok(vec![derivatives(&|line| op.along(line, device, DType::F32), 0.0, device, DType::F32)?.into()])
-    })
+fn higher_derivative_checks(ops: &[Op]) -> Vec<Check<'_>> {
+    const DTYPE: DType = DType::F32;
+    fn check<'a>(name: String, run: impl Fn(&mut Line, &Device) -> Result<Vec<Tensor>> + 'a) -> Check<'a> {
+        Check::new(format!("{name}: {DTYPE:?}, higher derivatives"), DTYPE, Tolerance::SeveralOps, move |device, _| {
+            Ok(vec![derivatives(&|line| run(line, device), 0.0, device, DTYPE)?.into()])
+        })
+    }
+    fn maker<'a>(line: &'a mut Line, device: &'a Device) -> Maker<'a> {
+        Maker::new(device, DTYPE, Layout::Contiguous, 0).moving_along(line)
+    }
+
+    let ops = ops.iter().filter(|op| !is_like_the_first_elementwise(op));
+    let mut checks = Vec::from_iter(ops.map(|op| check(op.name.into(), |line, device| op.along(line, device, DTYPE))));
+    for case in transformers::cases().into_iter().filter(|case| !case.is_a_layer()) {
+        checks.push(check(format!("{case:?}"), move |line, device| case.outputs(&mut maker(line, device))));
+    }
+    for case in recipe::cases().into_iter().filter(recipe::Case::is_differentiable) {
+        checks.push(check(format!("{case:?}"), move |line, device| case.clone().outputs(&mut maker(line, device))));
+    }
+    checks
 }
 
 fn trials(op: &Op, dtype: DType) -> Vec<Trial> {
@@ -132,8 +149,8 @@ fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
                 let x = edges(device, dtype, flushes_subnormals);
                 let grad = place(&random(x.shape(), seed + 1), device, dtype);
                 let mut tensors = Vec::new();
-                for grads in [&[][..], &[&grad], &[&grad; 2], &[&grad; 3]] {
-                    tensors.push(values(&call.derivative(&[&[&x], grads].concat())?.into_tensor()));
+                for order in 0..=if call.is_piecewise_linear() { 1 } else { 3 } {
+                    tensors.push(values(&call.derivative(&[&x, &grad, &grad, &grad][..=order])?.into_tensor()));
                 }
                 Ok(tensors)
             },

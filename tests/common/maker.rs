@@ -26,7 +26,11 @@ impl<'a> Maker<'a> {
 
     /// One for finite differences, in f64 on the CPU.
     pub fn along(line: &'a mut Line) -> Self {
-        Self { line: Some(line), ..Self::new(&Device::Cpu, DType::F64, Layout::Contiguous, 0) }
+        Self::new(&Device::Cpu, DType::F64, Layout::Contiguous, 0).moving_along(line)
+    }
+
+    pub fn moving_along(self, line: &'a mut Line) -> Self {
+        Self { line: Some(line), ..self }
     }
 
     /// The outputs, and then the gradient of each tensor that was made to get one.

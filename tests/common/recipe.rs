@@ -91,6 +91,10 @@ impl Case {
         }
     }
 
+    pub fn is_differentiable(&self) -> bool {
+        matches!(self, Self::Loss { .. } | Self::Lstm { .. } | Self::Gru { .. })
+    }
+
     /// The outputs, and then the gradient of each input and parameter.
     pub fn run(&self, device: &Device, dtype: DType, layout: Layout, seed: u64) -> Result<Vec<Tensor>> {
         let mut maker = Maker::new(device, dtype, layout, seed);

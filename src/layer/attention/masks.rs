@@ -82,7 +82,8 @@ impl<'a> AttentionMasks<'a> {
             masks.push(if mask.rank() == 3 { reshape(mask, (batch, heads, queries, keys))? } else { mask.clone() });
         }
         if let Some(mask) = self.key_padding_mask {
-            masks.push(reshape(mask, (batch, 1, 1, keys))?);
+            let of_samples = if mask.rank() == 1 { mask.unsqueeze(0)? } else { mask.clone() };
+            masks.push(of_samples.unsqueeze(1)?.unsqueeze(1)?);
         }
         if masks.is_empty() || (masks.len() == 1 && extra_keys == 0) {
             return Ok(masks.pop());

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::backward::{Parameter, Saved};
 use super::sets::Sets;
-use crate::autograd::{Term, Terms};
+use crate::autograd::{Context, Term, Terms};
 use crate::formula::{Formula, Real};
 use crate::ops::arithmetic::{add, mul, scale, sub};
 use crate::ops::broadcast::{sum_to, to_dtype};
@@ -12,7 +12,7 @@ use crate::ops::unary::Unary;
 use crate::ops::views::reshape;
 
 /// What [`Saved::terms`] gives. Statistics that depend on the input are measured again, so that they are tracked.
-pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
+pub fn terms(saved: &Saved, context: &Context, grad: &Tensor) -> Result<Terms> {
     let Saved { sets, moments, centred, .. } = saved;
     let widened = |tensor: &Tensor| to_dtype(tensor, sets.wide);
     let weight = reshape(&widened(&saved.weight)?, sets.broadcastable(&saved.weight)?.shape())?;
@@ -31,8 +31,9 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
             let eps = scale(&mul(&shrink, &shrink)?, saved.eps, sets.wide)?;
             let inverse_std = Unary::new::<InverseRoot, 0>([]).apply(&add(&variance, &eps)?)?;
             let normalised = mul(&deviations, &inverse_std)?;
-            let projection = mul(&normalised, &mean(*sets, &mul(&weighted_grad, &normalised)?)?)?;
-            (Some(normalised), mul(&sub(&centre(&weighted_grad)?, &projection)?, &mul(&inverse_std, &shrink)?)?)
+            let along = mean(*sets, &mul(&weighted_grad, &normalised)?)?;
+            let projected_out = add(&centre(&weighted_grad)?, &mul(&normalised, &scale(&along, -1.0, sets.wide)?)?)?;
+            (Some(normalised), mul(&projected_out, &mul(&inverse_std, &shrink)?)?)
         }
         _ => {
             let inverse_std = sets.broadcastable(&moments.inverse_std)?;
@@ -43,8 +44,8 @@ pub fn terms(saved: &Saved, grad: &Tensor) -> Result<Terms> {
 
     let mut terms = vec![Some(Term::made_by_op(to_dtype(&by_input, grad.dtype())?))];
     let Some(normalised) = normalised else { return Ok(terms) };
-    for wanted in &saved.parameters {
-        let term = wanted.map(|(parameter, dtype)| {
+    for (index, parameter) in (1..).zip(&saved.parameters) {
+        let term = parameter.filter(|_| context.wants(index)).map(|(parameter, dtype)| {
             let summands = match parameter {
                 Parameter::Weight => mul(&wide_grad, &normalised)?,
                 Parameter::Bias => wide_grad.clone(),

@@ -90,7 +90,9 @@ impl ChannelNorm<'_> {
             input_needs_grad: op.needs_grad(0),
             parameters,
         };
-        op.record(y, move |grad| if is_recording() { composed::terms(&saved, &grad) } else { saved.terms(grad) })
+        op.record_with_context(y, move |context, grad| {
+            if is_recording() { composed::terms(&saved, context, &grad) } else { saved.terms(grad) }
+        })
     }
 
     /// For an input with no elements. All its gradients are zeros.
