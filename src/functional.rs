@@ -7,12 +7,13 @@
 //!
 //! Convolutions, pools and `interpolate` give PyTorch's shapes, with the channels last in memory. This crate's
 //! activations, norms over channels, `add`, `mul` and `cat` keep that order, so between those nothing is ever
-//! transposed. candle's own ops take such a tensor more slowly, and some only after `.contiguous()`.
+//! transposed. candle's own ops take such a tensor more slowly, and some only after `.contiguous()`. A result with
+//! fewer than two spatial sizes above 1, or on Metal, is contiguous.
 //!
 //! # Views
 //!
 //! `reshape`, `transpose` and `narrow` share their input's storage. They copy a tracked input that none of this crate's
-//! ops made, any tracked input under [`no_grad`](crate::autograd::no_grad), and a view that is already 16 views deep.
+//! ops made, a view that is already 16 views deep, and a stack of transposed matrices, which candle would misread.
 
 pub use crate::layer::functions::{
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm,

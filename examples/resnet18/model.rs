@@ -99,7 +99,9 @@ impl ResNet {
 
 impl ModuleT for ResNet {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        let mut x = x.apply(&self.conv1)?.apply_t(&self.bn1, train)?.apply(&self.act)?;
+        // These are the largest tensors, so each goes as soon as the next is made.
+        let mut x = x.apply(&self.conv1)?.apply_t(&self.bn1, train)?;
+        x = x.apply(&self.act)?;
         x = max_pool2d(&x, MaxPool2dOptions::new(3).stride(2).padding(1))?;
         for stage in [&self.layer1, &self.layer2, &self.layer3, &self.layer4] {
             x = stage.forward_t(&x, train)?;

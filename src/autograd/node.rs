@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::{Result, Tensor, TensorId, bail};
+use smallvec::SmallVec;
 
 use super::dropping::drop_without_recursion;
 use super::gradient::{Gradient, Term, Terms};
@@ -29,14 +30,16 @@ pub enum Graph {
 /// for each output that no gradient reached.
 pub type Backward = Box<dyn Fn(&Context, Vec<Option<Gradient>>) -> Result<Terms> + Send + Sync>;
 
+/// The tensors that an op's backward closures read. Most ops have one or two.
+pub type Saved = SmallVec<[Version; 2]>;
+
 /// All that an op keeps for its backward pass.
 pub struct Rule {
     pub backward: Backward,
     /// What runs instead in a recorded pass, if `backward` is fused.
     pub when_recorded: Option<Backward>,
-    /// The tensors that the closures read.
-    pub saved: Vec<Version>,
-    /// If they read that too.
+    pub saved: Saved,
+    /// The op's output, if they read that too.
     pub output: OnceLock<Version>,
 }
 
@@ -194,7 +197,7 @@ impl Node {
     pub fn of_view(base: Edge, id: TensorId, view: View) -> Self {
         let view = Arc::new(view);
         let backward = Rule::of_view(view.clone());
-        let rule = Rule { backward, when_recorded: None, saved: Vec::new(), output: OnceLock::new() };
+        let rule = Rule { backward, when_recorded: None, saved: Saved::new(), output: OnceLock::new() };
         let mut node = Self::new("view", vec![base], 1, Arc::new(rule));
         node.view = Some((id, view));
         node

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor, bail};
 
 use super::gradient::{Gradient, Terms};
-use super::node::{Backward, Context, Edge, Node, Producer, Rule};
+use super::node::{Backward, Context, Edge, Node, Producer, Rule, Saved};
 use super::outputs::{edge_of, is_output, output};
 use super::proxy::producer;
 use super::scope::requires_grad;
@@ -23,7 +23,7 @@ use crate::tensor::{Fresh, Version};
 pub struct Op {
     name: &'static str,
     inputs: Vec<Edge>,
-    saved: Vec<Version>,
+    saved: Saved,
     when_recorded: Option<Backward>,
 }
 
@@ -34,7 +34,7 @@ impl Op {
 
     /// An op whose inputs are known only by their edges, as those of a [`Context`] are.
     pub fn on_edges(name: &'static str, inputs: Vec<Edge>) -> Self {
-        Self { name, inputs, saved: Vec::new(), when_recorded: None }
+        Self { name, inputs, saved: Saved::new(), when_recorded: None }
     }
 
     /// The op with more inputs.

@@ -22,7 +22,7 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let mut op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias)))?;
     let for_x = op.needs_grad(0).then(|| op.save(weight));
     let for_weight = op.needs_grad(1).then(|| op.save(x));
-    let y = matmul(&x.detach().reshape((rows, in_features))?, &weight.detach().t()?, bias)?.with_shape(out_shape);
+    let y = matmul(&reshape(&x.detach(), (rows, in_features))?, &weight.detach().t()?, bias)?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
     let weight_shape = weight.shape().clone();

@@ -26,6 +26,9 @@ fn reshape_to(x: &Tensor, shape: Shape) -> Result<Tensor> {
     if count != x.elem_count() {
         bail!("reshape: shape {:?} doesn't fit {:?}", shape.dims(), x.dims())
     }
+    if *x.shape() == shape && has_usual_strides(x) {
+        return Ok(if requires_grad(x) { x.clone() } else { x.detach() });
+    }
     if x.is_contiguous() || !x.dtype().is_float() {
         return view("reshape", x, &|x| x.reshape(&shape), &|_| Ok(Layout::contiguous(&shape)));
     }

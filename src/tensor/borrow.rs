@@ -13,13 +13,16 @@ use super::version::Write;
 ///
 /// Two of the tensors may share a storage. If a writer asked for it between two plain locks, the second would wait for
 /// the writer, and the writer for the first. So all but the first lock go ahead of waiting writers.
-pub fn read_storages<'a>(tensors: &[&'a Tensor]) -> SmallVec<[StorageRef<'a>; 4]> {
-    let Some((first, rest)) = tensors.split_first() else { return SmallVec::new() };
+#[inline]
+pub fn read_storages<'a>(tensors: &[&'a Tensor]) -> SmallVec<[StorageRef<'a>; 8]> {
+    let mut guards = SmallVec::new();
+    let Some((first, rest)) = tensors.split_first() else { return guards };
     // candle shows a lock only through a guard, so these are found while nothing is held.
-    let locks: SmallVec<[_; 4]> =
-        rest.iter().map(|tensor| StorageRef::rwlock(&tensor.storage_and_layout().0)).collect();
-    let first = first.storage_and_layout().0;
-    std::iter::once(first).chain(locks.into_iter().map(|lock| lock.read_recursive())).collect()
+    let mut locks = SmallVec::<[_; 8]>::new();
+    rest.iter().for_each(|tensor| locks.push(StorageRef::rwlock(&tensor.storage_and_layout().0)));
+    guards.push(first.storage_and_layout().0);
+    locks.iter().for_each(|lock| guards.push(lock.read_recursive()));
+    guards
 }
 
 /// Storage that a kernel may write.

@@ -4,8 +4,8 @@ use candle_core::Tensor;
 
 use super::dims::contiguous_strides;
 
-/// Whether a contiguous tensor has the strides of a new one. Those of its dimensions of size 1 may be anything, and
-/// candle's products read them.
+/// Whether it has the strides of a new tensor. A contiguous one may have any in its dimensions of size 1, and candle's
+/// products read them.
 pub fn has_usual_strides(tensor: &Tensor) -> bool {
     *tensor.stride() == *contiguous_strides(tensor.dims())
 }

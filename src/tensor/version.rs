@@ -3,6 +3,7 @@
 //! candle's storage has no room for a version, so a table keeps one for each storage that someone may ask about.
 
 use std::hash::{Hash, Hasher};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex};
 
 use candle_core::op::BackpropOp;
@@ -30,7 +31,7 @@ impl Time {
     }
 
     fn now() -> Self {
-        Self::of(&Tensor::from_storage(Storage::Cpu(CpuStorage::U8(Vec::new())), 0, BackpropOp::none(), false))
+        Self::of(&Tensor::from_storage(Storage::Cpu(CpuStorage::U8(Vec::new())), (), BackpropOp::none(), false))
     }
 }
 
@@ -52,6 +53,13 @@ impl Hasher for Time {
 /// By address: each storage that has a [`Version`], and each that has been written and may be a variable's. An entry
 /// that outlives its storage does no harm, because the next one at that address is newer than its last write.
 static STORAGES: LazyLock<Mutex<FxHashMap<usize, Entry>>> = LazyLock::new(Mutex::default);
+
+/// The latest of the entries' writes. It changes only while they are locked.
+static LATEST_WRITE: AtomicUsize = AtomicUsize::new(0);
+
+fn latest_write() -> Time {
+    Time(LATEST_WRITE.load(Ordering::Acquire))
+}
 
 #[derive(Default)]
 struct Entry {
@@ -86,6 +94,7 @@ impl Write {
         }
         if let Some(entry) = storages.get_mut(&self.address) {
             entry.last_write = Time::now();
+            LATEST_WRITE.store(entry.last_write.0, Ordering::Release);
         }
     }
 }
@@ -100,7 +109,8 @@ pub fn last_write(variable: &Tensor) -> Time {
 pub struct Version {
     tensor: Tensor,
     address: usize,
-    last_write: Time,
+    /// It has every write up to this one.
+    latest_write: Time,
     sample: Option<u64>,
 }
 
@@ -108,9 +118,8 @@ impl Version {
     pub fn of(tensor: Tensor) -> Self {
         let address = memory_address(&tensor);
         let mut storages = lock(&STORAGES);
-        let entry = storages.entry(address).or_default();
-        entry.versions += 1;
-        Self { tensor, address, last_write: entry.last_write, sample: None }
+        storages.entry(address).or_default().versions += 1;
+        Self { tensor, address, latest_write: latest_write(), sample: None }
     }
 
     /// On the CPU this one also notices a write of candle's, such as `Var::set`, if that changes a sampled element.
@@ -125,8 +134,9 @@ impl Version {
     }
 
     pub fn is_current(&self) -> bool {
-        let last_write = lock(&STORAGES)[&self.address].last_write;
-        last_write == self.last_write && (self.sample.is_none() || self.sample == sample(&self.tensor))
+        let is_written =
+            latest_write() > self.latest_write && lock(&STORAGES)[&self.address].last_write > self.latest_write;
+        !is_written && (self.sample.is_none() || self.sample == sample(&self.tensor))
     }
 }
 
@@ -143,7 +153,7 @@ impl Drop for Version {
 
 /// A hash of some scattered elements, or of all if there are few. `None` on a GPU, which the host would wait for.
 fn sample(tensor: &Tensor) -> Option<u64> {
-    const SAMPLES: usize = 64;
+    const SAMPLES: usize = 32;
     /// A prime, so that its multiples reach every element, and no row length keeps them in one column.
     const STEP: usize = 2_654_435_761;
 
