@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor, TensorId};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::gradient::{Gradient, Sum, Term};
 use super::node::{Edge, Graph, Node, OutputId, Serial};
@@ -39,7 +40,7 @@ pub struct Pass {
 struct PendingNode {
     node: Arc<Node>,
     /// One for each output.
-    totals: Vec<Option<Total>>,
+    totals: SmallVec<[Option<Total>; 1]>,
 }
 
 /// The terms that have reached one tensor.

@@ -8,11 +8,14 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 use super::candle_pass::CandlePass;
 use super::custom_op::{MAX_PARENTS, ParentGradients, attach};
 use super::node::{Edge, Node, Producer};
 use crate::tensor::Fresh;
+
+type Parents = SmallVec<[Parent; MAX_PARENTS]>;
 
 #[derive(Clone)]
 struct Parent {
@@ -67,15 +70,15 @@ pub fn root(edges: &[Edge], call: Arc<CandlePass>) -> Result<Tensor> {
 /// proxies joins them.
 fn proxy_tree(
     name: &'static str,
-    mut parents: Vec<Parent>,
+    mut parents: Parents,
     run: impl Fn(&Tensor) -> Result<Arc<CandlePass>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     if parents.len() > 1 {
-        let mut seen = FxHashSet::default();
+        let mut seen = FxHashSet::with_capacity_and_hasher(parents.len(), Default::default());
         parents.retain(|parent| seen.insert(parent.tensor.id()));
     }
     while parents.len() + usize::from(needs_variable(&parents)) > MAX_PARENTS {
-        let proxies = parents.chunks(2).map(|pair| single_proxy(name, pair.to_vec(), CandlePass::existing));
+        let proxies = parents.chunks(2).map(|pair| single_proxy(name, pair.into(), CandlePass::existing));
         parents = proxies.map(|proxy| Ok(Parent::proxy(&proxy?))).collect::<Result<_>>()?;
     }
     single_proxy(name, parents, run)
@@ -90,7 +93,7 @@ fn needs_variable(parents: &[Parent]) -> bool {
 /// One custom op. Its backward method calls `run` with candle's gradient, and then gives each parent its own.
 fn single_proxy(
     name: &'static str,
-    mut parents: Vec<Parent>,
+    mut parents: Parents,
     run: impl Fn(&Tensor) -> Result<Arc<CandlePass>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let device = parents[0].tensor.device().clone();
@@ -99,7 +102,7 @@ fn single_proxy(
     }
     let is_proxy: [bool; MAX_PARENTS] =
         std::array::from_fn(|index| parents.get(index).is_some_and(|parent| parent.is_proxy));
-    let tensors: Vec<&Tensor> = parents.iter().map(|parent| &parent.tensor).collect();
+    let tensors: SmallVec<[&Tensor; MAX_PARENTS]> = parents.iter().map(|parent| &parent.tensor).collect();
     attach(name, &tensors, Fresh::placeholder(&device)?, move |parents, grad| {
         let call = run(grad)?;
         let mut gradients = ParentGradients::default();

@@ -19,7 +19,7 @@ pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tens
     let x = &contiguous(x)?;
 
     // The weight is saved only for the input's gradient, and the input only for the weight's.
-    let mut op = Op::new("linear", &Vec::from_iter([x, weight].into_iter().chain(bias)))?;
+    let mut op = Op::new("linear", &[x, weight])?.and(bias.as_slice())?;
     let for_x = op.needs_grad(0).then(|| op.save(weight));
     let for_weight = op.needs_grad(1).then(|| op.save(x));
     let y = matmul(&reshape(&x.detach(), (rows, in_features))?, &weight.detach().t()?, bias)?.with_shape(out_shape);
