@@ -11,7 +11,7 @@ use super::node::{Edge, Graph};
 use super::outputs::edge_of;
 use super::pass::Pass;
 use super::proxy::root;
-use super::scope::candle_creates_graph;
+use super::scope::{candle_creates_graph, check_not_made_under_no_grad};
 use super::stale::check_variables;
 use crate::backend::cast;
 use crate::tensor::Time;
@@ -55,6 +55,7 @@ pub fn backward_retaining_graph(loss: &Tensor) -> Result<GradStore> {
 }
 
 fn gradients_of(loss: &Tensor, graph: Graph) -> Result<GradStore> {
+    check_not_made_under_no_grad("backward", loss)?;
     let mut store = GradStore::default();
     for (id, gradient) in propagate(vec![(loss, Gradient::of_loss(loss)?)], graph)? {
         store.insert_id(id, in_own_storage(gradient)?);

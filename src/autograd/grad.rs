@@ -7,20 +7,21 @@ use super::op::Op;
 use super::outputs::base_of;
 use super::partial::{PartialGraph, Reached};
 use super::pass::Reach;
-use super::scope::candle_creates_graph;
+use super::scope::{candle_creates_graph, check_not_made_under_no_grad};
 use crate::backend::filled;
 
 const NAME: &str = "grad";
 
 /// Why a gradient that went through one of candle's ops is an error to differentiate.
 pub const THROUGH_CANDLE: &str = "this gradient went through one of candle's own ops, whose backward passes can't be \
-    differentiated; between the input and the output use only views and this crate's ops, such as `functional::add`, \
-    `mul` and `cat`, and leave out a last `sum_all`, since `grad` sums the output itself";
+    differentiated; between the input and the output use only views and this crate's layers, losses and ops, such as \
+    `functional::add`, `mul` and `reshape`, and no last `sum_all`, since `grad` sums the output itself; or run the \
+    program with CANDLE_GRAD_DO_NOT_DETACH=1";
 
 /// The gradient of the sum of `output` for each of `inputs`, as `torch.autograd.grad` gives it with `create_graph`.
 ///
-/// The gradients are tracked, so a loss can be made of them, and `grad` can take their derivatives. Under
-/// [`no_grad`](super::no_grad()) they are not. Of this crate's ops only those between the inputs and the output run,
+/// The gradients are tracked, so a loss can be made of them, and `grad` can take their derivatives. Called under
+/// [`no_grad`](super::no_grad()), on an output from outside it, they are not. Of this crate's ops only those between the inputs and the output run,
 /// and the graph stays whole.
 ///
 /// An input is a variable, or any tracked tensor. One that the output doesn't depend on is an error. So is
@@ -40,10 +41,16 @@ pub fn grad<const N: usize>(output: &Tensor, inputs: [&Tensor; N]) -> Result<[Te
     Ok(gradients(output, &inputs)?.try_into().expect("there is one for each input"))
 }
 
+/// [`grad`], for any number of inputs, such as a model's [`parameters`](crate::Layer::parameters).
+pub fn grad_for_all(output: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    gradients(output, &Vec::from_iter(inputs))
+}
+
 fn gradients(output: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     if let Some(index) = inputs.iter().position(|input| !input.track_op() || !input.dtype().is_float()) {
         bail!("{NAME}: input {index} is not a tracked float; make it a `Var` before the forward pass")
     }
+    check_not_made_under_no_grad(NAME, output)?;
     let graph = PartialGraph::between(&[output], inputs, Reach::ThroughInputs)?;
     let seeds = vec![Gradient::of_loss(output)?];
     let crosses_candle_op = graph.crosses_candle_op()?;
@@ -51,7 +58,10 @@ fn gradients(output: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
 
     let finish = |(index, (input, Reached { is_linked, gradient })): (usize, (&&Tensor, Reached))| match gradient {
         _ if !is_linked => {
-            bail!("{NAME}: the output doesn't depend on input {index}; was it detached, or made under `no_grad`?")
+            bail!(
+                "{NAME}: the output doesn't depend on input {index}; the forward pass must read that very tensor, \
+                 with no `detach`, `no_grad` or `GradStore` on the way"
+            )
         }
         Some(gradient) if crosses_candle_op && !candle_creates_graph() => {
             Op::new(NAME, &[output])?.record_not_differentiable(&gradient, THROUGH_CANDLE)

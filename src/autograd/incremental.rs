@@ -10,6 +10,7 @@ use super::gradient::Gradient;
 use super::node::{Edge, Graph, Serial, ancestors_since};
 use super::outputs::edge_of;
 use super::pass::Pass;
+use super::scope::check_not_made_under_no_grad;
 use crate::tensor::Time;
 
 /// It frees the graph as [`backward`](super::backward()) does. Its gradients may have any layout, and share storage.
@@ -22,6 +23,7 @@ pub struct IncrementalPass {
 impl IncrementalPass {
     /// If one of candle's ops is in the graph, candle drives the pass and can't be stopped, so all of it runs now.
     pub fn begin(loss: &Tensor) -> Result<Self> {
+        check_not_made_under_no_grad("backward", loss)?;
         let edge = edge_of(loss)?;
         let mut pass = Pass::new(Graph::Free);
         pass.accumulate(&edge, Gradient::of_loss(loss)?.into())?;

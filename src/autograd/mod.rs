@@ -54,7 +54,7 @@ mod view;
 
 pub use backward::backward;
 pub use detach::Detach;
-pub use grad::grad;
+pub use grad::{grad, grad_for_all};
 pub use recompute::recompute;
 pub use replay::is_recomputing;
 pub use scope::no_grad;

@@ -2,12 +2,16 @@
 
 use std::cell::Cell;
 
-use candle_core::Tensor;
+use candle_core::{Result, Tensor, bail};
 
 use super::detach::Detach;
-use crate::tensor::with_value;
+use crate::tensor::{Time, with_value};
 
-thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
+thread_local! {
+    static RECORDING: Cell<bool> = const { Cell::new(true) };
+    /// When the outermost `no_grad` began.
+    static NO_GRAD_SINCE: Cell<Option<Time>> = const { Cell::new(None) };
+}
 
 /// Runs `function` with this crate's ops building no graph on this thread: they keep nothing, and their outputs are
 /// untracked. No tensor in its result is tracked, whatever ops made it.
@@ -22,7 +26,18 @@ thread_local!(static RECORDING: Cell<bool> = const { Cell::new(true) });
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn no_grad<T: Detach>(function: impl FnOnce() -> T) -> T {
-    with_recording(false, function).detached()
+    let since = NO_GRAD_SINCE.get().filter(|_| !is_recording()).unwrap_or_else(Time::now);
+    with_value(&NO_GRAD_SINCE, Some(since), || with_recording(false, function)).0.detached()
+}
+
+/// Refuses to begin a pass from a tensor that one of candle's ops made under the `no_grad` that is still running. Its
+/// graph has candle's ops and lacks ours, so it would give a part of the gradient.
+pub fn check_not_made_under_no_grad(name: &str, output: &Tensor) -> Result<()> {
+    let since = NO_GRAD_SINCE.get().filter(|_| !is_recording());
+    if output.track_op() && since.is_some_and(|since| Time::of(output) > since) {
+        bail!("{name}: the output was made under `no_grad`; run the forward pass outside it")
+    }
+    Ok(())
 }
 
 pub fn with_recording<T>(recording: bool, function: impl FnOnce() -> T) -> T {

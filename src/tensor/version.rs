@@ -30,7 +30,7 @@ impl Time {
         time
     }
 
-    fn now() -> Self {
+    pub fn now() -> Self {
         Self::of(&Tensor::from_storage(Storage::Cpu(CpuStorage::U8(Vec::new())), (), BackpropOp::none(), false))
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use candle_core::{D, DType, Module, Tensor};
-use candle_layers::autograd::{backward, grad, no_grad, recompute};
+use candle_layers::autograd::{backward, grad, grad_for_all, no_grad, recompute};
 use candle_layers::functional::{add, cat, mul, narrow, reshape};
 use candle_layers::*;
 
@@ -67,6 +67,17 @@ fn a_physics_informed_network_matches_pytorch() -> Result<()> {
             Ok(((u_t + (u * u_x)?)? - (u_xx * 0.5)?)?.sqr()?.mean_all()?)
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_hessian_vector_product_takes_all_of_a_models_parameters() -> Result<()> {
+    let layer = Linear::new(variable(&Tensor::new(&[[2f32]], CPU)?), Some(numbers(&[1.0])));
+    // (3w + b)² has the Hessian [[18, 6], [6, 2]].
+    let loss = loss::mse_loss(&layer.forward(&Tensor::new(&[3f32], CPU)?)?, &Tensor::new(&[0f32], CPU)?)?;
+    let slopes = grad_for_all(&loss, &layer.parameters())?;
+    let products = grad_for_all(&add(&slopes[0], &slopes[1])?, &layer.parameters())?;
+    assert_eq!(Vec::from_iter(products.iter().flat_map(values)), [24.0, 8.0]);
     Ok(())
 }
 
@@ -199,6 +210,11 @@ fn under_no_grad_the_gradients_are_plain() -> Result<()> {
     let y = cube(&x)?;
     let [slope] = no_grad(|| grad(&y, [&x]))?;
     assert_eq!((values(&slope), slope.track_op()), (vec![12.0], false));
+
+    // candle would record its sum there, and we not the cube.
+    let mixed = || cube(&x)? + &x;
+    assert_refused(no_grad(|| grad(&mixed()?, [&x])), &["made under `no_grad`"]);
+    assert_refused(no_grad(|| backward(&mixed()?)), &["made under `no_grad`"]);
     Ok(())
 }
 
