@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
 
 use super::bounds::{Check, Tolerance};
-use super::line::{Line, derivatives};
+use super::line::{Line, higher_gradients};
 use super::maker::Maker;
 use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
@@ -89,9 +89,12 @@ fn is_like_the_first_elementwise(op: &Op) -> bool {
 fn higher_derivative_checks(ops: &[Op]) -> Vec<Check<'_>> {
     const DTYPE: DType = DType::F32;
     fn check<'a>(name: String, run: impl Fn(&mut Line, &Device) -> Result<Vec<Tensor>> + 'a) -> Check<'a> {
-        Check::new(format!("{name}: {DTYPE:?}, higher derivatives"), DTYPE, Tolerance::SeveralOps, move |device, _| {
-            Ok(vec![derivatives(&|line| run(line, device), 0.0, device, DTYPE)?.into()])
-        })
+        Check::new(
+            format!("{name}: {DTYPE:?}, higher derivatives"),
+            DTYPE,
+            Tolerance::SeveralOps,
+            move |device, seed| Ok(vec![higher_gradients(&|line| run(line, device), seed, device, DTYPE)?]),
+        )
     }
     fn maker<'a>(line: &'a mut Line, device: &'a Device) -> Maker<'a> {
         Maker::new(device, DTYPE, Layout::Contiguous, 0).moving_along(line)

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor, Var};
-use candle_layers::autograd::{grad, no_grad};
+use candle_layers::autograd::{grad, grad_for_all, no_grad};
 use candle_layers::functional::{add, cat, mul, reshape};
 
 use super::{check_close, place, random, values};
@@ -11,6 +11,7 @@ use super::{check_close, place, random, values};
 pub struct Line {
     position: Tensor,
     seed: u64,
+    moved: Vec<Tensor>,
 }
 
 /// From a line to outputs that depend on its position.
@@ -18,7 +19,9 @@ pub type Function<'a> = &'a dyn Fn(&mut Line) -> Result<Vec<Tensor>>;
 
 impl Line {
     pub fn moved(&mut self, start: &Tensor) -> candle_core::Result<Tensor> {
-        add(start, &mul(&self.pattern_like(start), &self.position)?)
+        let moved = add(start, &mul(&self.pattern_like(start), &self.position)?)?;
+        self.moved.push(moved.clone());
+        Ok(moved)
     }
 
     fn pattern_like(&mut self, like: &Tensor) -> Tensor {
@@ -27,8 +30,8 @@ impl Line {
     }
 
     /// A line at `position`, and terms whose sum is a loss of the outputs of `function`.
-    fn terms(function: Function, position: &Tensor) -> Result<(Self, Tensor)> {
-        let mut line = Self { position: Var::from_tensor(position)?.into_inner(), seed: 0 };
+    fn terms(function: Function, position: &Tensor, seed: u64) -> Result<(Self, Tensor)> {
+        let mut line = Self { position: Var::from_tensor(position)?.into_inner(), seed: 100 * seed, moved: Vec::new() };
         let mut terms = Vec::new();
         for output in function(&mut line)?.iter().filter(|output| output.track_op()) {
             // With a cube, the gradient that enters each backward pass has two derivatives of its own.
@@ -41,11 +44,22 @@ impl Line {
 
 /// That loss, and its first three derivatives by the position.
 pub fn derivatives(function: Function, position: f64, device: &Device, dtype: DType) -> Result<[f64; 4]> {
-    let (line, mut latest) = Line::terms(function, &place(&Tensor::new(position, &Device::Cpu)?, device, dtype))?;
+    let (line, mut latest) = Line::terms(function, &place(&Tensor::new(position, &Device::Cpu)?, device, dtype), 0)?;
     let mut all = [values(&latest).iter().sum(); 4];
     for derivative in &mut all[1..] {
         [latest] = grad(&latest, [&line.position])?;
         *derivative = values(&latest)[0];
+    }
+    Ok(all)
+}
+
+/// The gradients of the loss's first and of its second derivative by the position, for all the tensors that move.
+pub fn higher_gradients(function: Function, seed: u64, device: &Device, dtype: DType) -> Result<Vec<f64>> {
+    let (line, mut latest) = Line::terms(function, &Tensor::zeros((), dtype, device)?, seed)?;
+    let mut all = Vec::new();
+    for _ in 0..2 {
+        [latest] = grad(&latest, [&line.position])?;
+        all.extend(no_grad(|| grad_for_all(&latest, &line.moved))?.iter().flat_map(values));
     }
     Ok(all)
 }
@@ -66,7 +80,7 @@ pub fn check_derivatives(function: Function) -> Result<()> {
         check_close(&[here[order]], &[difference], 1e-6, rounding).with_context(|| format!("derivative {order}"))?;
     }
 
-    let (line, terms) = Line::terms(function, &Tensor::new(POSITION, &Device::Cpu)?)?;
+    let (line, terms) = Line::terms(function, &Tensor::new(POSITION, &Device::Cpu)?, 0)?;
     let [fused] = no_grad(|| grad(&terms, [&line.position]))?;
     check_close(&[here[1]], &values(&fused), 1e-10, 1e-10).context("the fused backward pass")
 }

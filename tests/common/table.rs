@@ -190,7 +190,7 @@ impl Op {
     /// Its output, with all its inputs moving along `line`. They start from values that every dtype holds.
     pub fn along(&self, line: &mut Line, device: &Device, dtype: DType) -> anyhow::Result<Vec<Tensor>> {
         let input =
-            |(input, seed): (&Input, u64)| line.moved(&place(&pattern(input.shape(&[2, 3, 4]), seed), device, dtype));
+            |(input, seed): (&Input, u64)| line.moved(&place(&pattern(input.shape(&[4, 3, 6]), seed), device, dtype));
         let inputs: Vec<Tensor> = self.inputs.iter().zip(0..).map(input).collect::<Result<_>>()?;
         Ok(vec![(self.run)(&inputs)?])
     }
