@@ -26,10 +26,6 @@ use candle_core::{DType, Device, Shape, Tensor, Var};
 ///     }
 /// }
 /// ```
-#[diagnostic::on_unimplemented(
-    message = "`no_grad` can't detach the tensors that `{Self}` may hold",
-    note = "implement `candle_layers::autograd::Detach` for it, or return a tuple"
-)]
 pub trait Detach {
     /// The same value, with no tracked tensor in it.
     #[must_use]
@@ -131,8 +127,28 @@ macro_rules! unchanged {
 unchanged!((), bool, char, String, &str, std::time::Duration, std::path::PathBuf);
 unchanged!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, half::f16, half::bf16, f32, f64);
 unchanged!(DType, Device, Shape, Var);
-// What a closure that only panics returns. Stable Rust can name that type in no other way.
-unchanged!(<fn() -> ! as Function>::Output);
+
+/// Any [`Detach`] type, or `!`, the result of a closure that never returns. It can't be named outside the crate.
+#[diagnostic::on_unimplemented(
+    message = "`no_grad` can't detach the tensors that `{Self}` may hold",
+    note = "implement `candle_layers::autograd::Detach` for it, or return a tuple"
+)]
+pub trait Returned {
+    fn untracked(self) -> Self;
+}
+
+impl<T: Detach> Returned for T {
+    fn untracked(self) -> Self {
+        self.detached()
+    }
+}
+
+// Stable Rust can name `!` only like this, and a `Detach` for it would conflict with every user's.
+impl Returned for <fn() -> ! as Function>::Output {
+    fn untracked(self) -> Self {
+        self
+    }
+}
 
 pub trait Function {
     type Output;

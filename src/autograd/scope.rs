@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use candle_core::{Result, Tensor, bail};
 
-use super::detach::Detach;
+use super::detach::Returned;
 use crate::tensor::{Time, with_value};
 
 thread_local! {
@@ -14,7 +14,8 @@ thread_local! {
 }
 
 /// Runs `function` with this crate's ops building no graph on this thread: they keep nothing, and their outputs are
-/// untracked. No tensor in its result is tracked, whatever ops made it.
+/// untracked. No tensor in its result is tracked, whatever ops made it, so the result must be
+/// [`Detach`](super::Detach).
 ///
 /// ```
 /// # use candle_core::{DType, Device, Module, Tensor};
@@ -25,9 +26,9 @@ thread_local! {
 /// assert!(!logits.track_op());
 /// # Ok::<(), candle_core::Error>(())
 /// ```
-pub fn no_grad<T: Detach>(function: impl FnOnce() -> T) -> T {
+pub fn no_grad<T: Returned>(function: impl FnOnce() -> T) -> T {
     let since = NO_GRAD_SINCE.get().filter(|_| !is_recording()).unwrap_or_else(Time::now);
-    with_value(&NO_GRAD_SINCE, Some(since), || with_recording(false, function)).0.detached()
+    with_value(&NO_GRAD_SINCE, Some(since), || with_recording(false, function)).0.untracked()
 }
 
 /// Refuses to begin a pass from a tensor that one of candle's ops made under the `no_grad` that is still running. Its
