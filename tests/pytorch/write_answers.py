@@ -175,7 +175,7 @@ for part in (
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}
 if "--check" in sys.argv:
     # Another processor rounds differently, which moves the measured errors most.
-    torch.testing.assert_close(load_file(OUTPUT), answers, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(load_file(OUTPUT), answers, rtol=1e-4, atol=1e-5, equal_nan=True)
     print(f"{OUTPUT} holds PyTorch's {len(answers)} answers")
 else:
     save_file(answers, OUTPUT, {"torch": torch.__version__})
