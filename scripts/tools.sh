@@ -71,6 +71,7 @@ install_all_tools() {
     use_emulator
     use_qemu
     use_mpi
+    debian_packages strace
 }
 
 # executables CARGO_ARGUMENT...: runs cargo, and prints the path of each program that it builds.

@@ -1,6 +1,5 @@
 //! A model's folder, as `transformers` reads and writes it.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, ensure};
@@ -54,29 +53,21 @@ impl<'a> Folder<'a> {
     /// Fills the folder `out` like this one, but with the weights of `model`, which are in `dtype`.
     pub fn save_like(&self, model: &dyn Layer, dtype: DType, out: &Path) -> Result<()> {
         check_finite(model)?;
-        // Each tensor once: `transformers` ties the head again from the config.
-        checkpoint::save(&model.named_parameters(), out.join("model.safetensors"), &SaveOptions::default())?;
         let mut config = self.config.clone();
         for key in ["torch_dtype", "dtype"] {
             if let Some(name) = config.get_mut(key) {
                 *name = dtype.as_str().replace('f', "float").into();
             }
         }
-        write_whole(out, "config.json", &serde_json::to_vec_pretty(&config)?)?;
+        let mut options = SaveOptions::default().file("config.json", serde_json::to_vec_pretty(&config)?);
         for name in COPIED_FILES {
-            if let Ok(bytes) = fs::read(self.path.join(name)) {
-                write_whole(out, name, &bytes)?;
+            if let Ok(bytes) = checkpoint::read_file(self.path.join(name)) {
+                options = options.file(name, bytes);
             }
         }
-        Ok(())
+        // Each tensor once: `transformers` ties the head again from the config.
+        Ok(checkpoint::save(&model.named_parameters(), out.join("model.safetensors"), &options)?)
     }
-}
-
-/// A process that is killed half-way leaves the file as it was.
-fn write_whole(folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
-    let unfinished = folder.join(format!(".{name}.part"));
-    fs::write(&unfinished, bytes)?;
-    Ok(fs::rename(unfinished, folder.join(name))?)
 }
 
 /// Refuses a model whose training has diverged.

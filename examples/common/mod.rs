@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_layers::optim::{GradScaler, GradScalerOptions};
 use candle_layers::parallel::World;
-use candle_layers::{Dropout, Generator, Layer};
+use candle_layers::{Dropout, Generator, Layer, checkpoint};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 /// Reads `cpu`, `cuda` or `metal`, with an optional `:index`.
@@ -97,7 +97,7 @@ pub fn report(world: &World, line: impl Display) {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| path.display().to_string())?;
+    let bytes = checkpoint::read_file(path)?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "{} is not text in UTF-8 or UTF-16; save it as one of those", path.display());
     Ok(text.into_owned())

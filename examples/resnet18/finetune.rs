@@ -77,8 +77,7 @@ pub fn run(mut model: ResNet, folder: &Path, args: &Args, device: &Device) -> Re
     let mut generator = Generator::new(args.seed);
     model.fc = LinearOptions::new(FEATURES, classes.len()).build(DType::F32, device, &mut generator)?;
     train(&model, &training, args, device, &mut generator)?;
-    fs::write(config, timm_config(&classes, args.size)?)?;
-    model.save(&weights)?;
+    model.save_to(&weights, &SaveOptions::default().file("config.json", timm_config(&classes, args.size)?))?;
     println!("saved config.json and model.safetensors in {}", args.out.display());
     if held_out.is_empty() {
         println!("no accuracy: holding a picture out takes a class of at least five");

@@ -60,12 +60,12 @@ impl Config {
     /// ImageNet's, if the model has none.
     fn of(model: &Path) -> Result<Self> {
         let path = if model.is_dir() { model.join("config.json") } else { model.with_file_name("config.json") };
-        if !path.exists() {
+        let bytes = checkpoint::read_file(&path);
+        if bytes.is_err() && !path.exists() {
             let pretrained_cfg = Preprocessing { input_size: [3, 224, 224] };
             return Ok(Self { num_classes: 1000, label_names: Vec::new(), pretrained_cfg });
         }
-        let read = || -> Result<Self> { Ok(serde_json::from_slice(&std::fs::read(&path)?)?) };
-        read().with_context(|| path.display().to_string())
+        serde_json::from_slice(&bytes?).with_context(|| path.display().to_string())
     }
 }
 

@@ -7,6 +7,7 @@ mod batches;
 mod common;
 mod recipe;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -89,6 +90,8 @@ struct Training {
     model: Sequential,
     run: Run,
     progress: Progress,
+    /// Whether the output folder holds this run.
+    has_saved: bool,
 }
 
 impl Training {
@@ -103,7 +106,7 @@ impl Training {
         model.to_dtype(dtype)?;
         let mut run = Run::new(recipe.optimiser.build(&model)?, recipe.schedule, generator);
         run.scaler = common::scaler_for(dtype)?;
-        Ok(Self { model, run, progress: Progress { setup, losses: Vec::new(), generator: None } })
+        Ok(Self { model, run, progress: Progress { setup, losses: Vec::new(), generator: None }, has_saved: false })
     }
 
     fn resume(args: &Args, device: &Device, setup: String) -> Result<Self> {
@@ -130,7 +133,7 @@ impl Training {
                 path.display()
             );
         }
-        let training = Self { model, run, progress };
+        let training = Self { model, run, progress, has_saved: true };
         let dtype = training.dtype();
         ensure!(args.dtype.is_none_or(|given| given == dtype), "the run in {folder} is in {}", dtype.as_str());
         Ok(training)
@@ -143,14 +146,31 @@ impl Training {
     /// Gives the folder that an earlier run was moved to, if there was one.
     fn save(&mut self, folder: &Path) -> Result<Option<PathBuf>> {
         self.run.metadata.insert(PROGRESS_KEY.into(), serde_json::to_string(&self.progress)?);
+        self.run.files = self.config_files(folder)?;
         let earlier = self.run.save(&self.model, folder)?;
-        if let Some(earlier) = &earlier {
-            for name in [CONFIG, CURVE].into_iter().filter(|name| folder.join(name).exists()) {
-                fs::rename(folder.join(name), earlier.join(name))?;
-            }
+        self.has_saved = true;
+        if let Some(earlier) = &earlier
+            && folder.join(CURVE).exists()
+        {
+            fs::rename(folder.join(CURVE), earlier.join(CURVE))?;
         }
-        write_config(ModelConfig::describing(&self.model), folder)?;
         Ok(earlier)
+    }
+
+    /// The model's config. A file of that name that is the user's own stays, under a new name if it says something else.
+    fn config_files(&self, folder: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
+        let config = ModelConfig::describing(&self.model);
+        let mut files = BTreeMap::from([(CONFIG.into(), (serde_json::to_string_pretty(&config)? + "\n").into_bytes())]);
+        let path = folder.join(CONFIG);
+        let Ok(present) = checkpoint::read_file(&path) else { return Ok(files) };
+        let goes_with_earlier_run = !self.has_saved && Run::exists(folder);
+        if ModelConfig::from_file(&path).ok() == config {
+            files.insert(CONFIG.into(), present);
+        } else if !goes_with_earlier_run {
+            let mut names = (1..).map(|number| format!("previous-config-{number}.json"));
+            files.insert(names.find(|name| !folder.join(name).exists()).context("no name is free")?, present);
+        }
+        Ok(files)
     }
 
     /// Gives the loss of this rank's `share` of a batch, if it has one.
@@ -214,19 +234,6 @@ impl Training {
         let lines = ["training", "held out"].into_iter().enumerate().map(line).collect();
         plot::draw(path, &[Panel { title: "Loss".into(), axes: ["epoch", "cross-entropy"], lines }], 1, (720, 420))
     }
-}
-
-/// Another file of that name is kept under a new one.
-fn write_config(config: Option<ModelConfig>, folder: &Path) -> Result<()> {
-    let path = folder.join(CONFIG);
-    if ModelConfig::from_file(&path).ok() == config {
-        return Ok(());
-    }
-    if path.exists() {
-        let mut names = (1..).map(|number| folder.join(format!("previous-config-{number}.json")));
-        fs::rename(&path, names.find(|name| !name.exists()).context("no name is free")?)?;
-    }
-    fs::write(&path, serde_json::to_string_pretty(&config)? + "\n").with_context(|| path.display().to_string())
 }
 
 /// Such a folder has the model, and AdamW's state by the number of its epochs.

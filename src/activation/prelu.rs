@@ -6,6 +6,7 @@ use crate::config::{Options, options, require};
 use crate::ops::prelu;
 use crate::random::Generator;
 use crate::tensor::overwrite;
+use crate::tensor::parameters;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 /// Reading a config allocates the weight, so its size needs a limit.
@@ -39,12 +40,14 @@ impl PReLU {
         let options = options.checked("PReLU")?;
         let weight =
             Var::from_vec(vec![options.init as f32; options.num_parameters], options.num_parameters, &Device::Cpu)?;
+        parameters::register([weight.as_tensor()]);
         Ok(Self { options, weight: weight.into_inner(), mode: Mode::default() })
     }
 
     /// A module around a vector of slopes, such as one from a `VarBuilder`.
     pub fn from_weight(weight: Tensor) -> Result<Self> {
         let options = PReLUOptions::default().num_parameters(weight.dims1()?);
+        parameters::register([&weight]);
         Ok(Self { options, weight, mode: Mode::default() })
     }
 

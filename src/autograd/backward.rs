@@ -14,7 +14,7 @@ use super::proxy::root;
 use super::scope::{candle_creates_graph, check_not_made_under_no_grad};
 use super::stale::check_variables;
 use crate::backend::cast;
-use crate::tensor::Time;
+use crate::tensor::{Time, contiguous};
 
 /// The gradient of `loss` for each variable that it depends on, and for nothing else. Any optimiser's `step` takes it.
 ///
@@ -67,7 +67,7 @@ fn gradients_of(loss: &Tensor, graph: Graph) -> Result<GradStore> {
 fn in_own_storage(gradient: Gradient) -> Result<Tensor> {
     // `cast` would cut a tracked gradient's graph.
     if gradient.track_op() || (gradient.is_exclusive() && gradient.is_contiguous()) {
-        return gradient.contiguous();
+        return contiguous(&gradient);
     }
     Ok(cast(&gradient, gradient.dtype())?.into_tensor())
 }

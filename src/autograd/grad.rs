@@ -21,8 +21,8 @@ pub const THROUGH_CANDLE: &str = "this gradient went through one of candle's own
 /// The gradient of the sum of `output` for each of `inputs`, as `torch.autograd.grad` gives it with `create_graph`.
 ///
 /// The gradients are tracked, so a loss can be made of them, and `grad` can take their derivatives. Called under
-/// [`no_grad`](super::no_grad()), on an output from outside it, they are not. Of this crate's ops only those between the inputs and the output run,
-/// and the graph stays whole.
+/// [`no_grad`](super::no_grad()), on an output from outside it, they are not. Of this crate's ops only those
+/// between the inputs and the output run, and the graph stays whole.
 ///
 /// An input is a variable, or any tracked tensor. One that the output doesn't depend on is an error. So is
 /// differentiating a gradient that went through one of candle's own ops, other than a view.

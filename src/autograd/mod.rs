@@ -27,7 +27,7 @@
 //   and `recorded_sum` adds their terms, so the gradients have a graph too.
 //
 // `scope` has `no_grad`, which passes its result through `detach`. `recompute` is PyTorch's `checkpoint`, and `replay`
-// repeats its random draws.
+// repeats its random draws. It repeats the `train_flag` of its first run too.
 
 pub(crate) mod backward;
 mod candle_pass;
@@ -50,6 +50,7 @@ mod recorded_sum;
 mod replay;
 mod scope;
 mod stale;
+mod train_flag;
 mod view;
 
 pub use backward::backward;
@@ -68,4 +69,5 @@ pub(crate) use outputs::admit_view;
 pub(crate) use partial::terms_of_composition;
 pub(crate) use replay::replayable_key;
 pub(crate) use scope::{is_recording, requires_grad};
+pub(crate) use train_flag::TrainFlag;
 pub(crate) use view::View;

@@ -39,7 +39,7 @@ pub struct Rule {
     /// What runs instead in a recorded pass, if `backward` is fused.
     pub when_recorded: Option<Backward>,
     pub saved: Saved,
-    /// The op's output, if they read that too.
+    /// The op's output, if the backward closures read it.
     pub output: OnceLock<Version>,
 }
 

@@ -15,8 +15,8 @@ use crate::tensor::{Fresh, Version};
 
 /// One call of an op, whose forward kernels run apart from it.
 ///
-/// The graph holds only the tensors that ops save. An op's backward closure captures what [`save`](Self::save) gives it,
-/// and computes a term for each input that [`needs_grad`](Self::needs_grad) one.
+/// The graph holds only the tensors that ops save. An op's backward closure captures what [`save`](Self::save) gives
+/// it, and computes a term for each input that [`needs_grad`](Self::needs_grad) one.
 ///
 /// Under `grad` the closure is recorded in its turn. So it must be written in our own ops, unless the op has a
 /// [second closure](Self::when_recorded) for that.

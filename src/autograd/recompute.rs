@@ -14,6 +14,7 @@ use super::outputs::base_of;
 use super::partial::terms_of_composition;
 use super::replay::{run_again, run_first};
 use super::scope::{candle_creates_graph, is_recording, requires_grad, with_recording};
+use super::train_flag::TrainFlag;
 use crate::backend::cast;
 use crate::tensor::{Fresh, check_float, check_same_device, checksum};
 
@@ -93,6 +94,7 @@ fn record(inputs: &[&Tensor], function: Function) -> Result<Vec<Tensor>> {
     let block = Arc::new(Block {
         function,
         keys,
+        train_flag: TrainFlag::current(),
         inputs: inputs.iter().copied().cloned().collect(),
         variables,
         checksums: checksums_of(&outputs)?,
@@ -100,10 +102,11 @@ fn record(inputs: &[&Tensor], function: Function) -> Result<Vec<Tensor>> {
 
     // candle sends zeros through every op of its own that the graph reaches, and they become NaN at an infinite slope.
     // So an output must not reach an input of that kind which it doesn't depend on.
+    let of_candle_ops =
+        Vec::from_iter((0..inputs.len()).filter(|&input| base_of(inputs[input]).0.depends_on_candle_op()));
     let mut by_unused_inputs = BTreeMap::<Vec<usize>, Vec<usize>>::new();
     for (index, output) in outputs.iter().enumerate() {
-        let mut unused = leaves.unused_by(output);
-        unused.retain(|&input| base_of(inputs[input]).0.depends_on_candle_op());
+        let unused = leaves.unused_by(output, &of_candle_ops);
         by_unused_inputs.entry(unused).or_default().push(index);
     }
     let mut recorded = BTreeMap::new();
@@ -120,6 +123,7 @@ struct Block {
     function: Function,
     /// Those that its random layers drew.
     keys: Vec<u64>,
+    train_flag: TrainFlag,
     inputs: Vec<Tensor>,
     /// Those that it captured.
     variables: Vec<Tensor>,
@@ -144,7 +148,7 @@ impl Block {
     }
 
     fn run_again(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let outputs = run_again(self.keys.clone(), || (self.function)(inputs))?;
+        let outputs = run_again(self.keys.clone(), || self.train_flag.scope(|| (self.function)(inputs)))?;
         if checksums_of(&outputs)? != self.checksums {
             bail!(
                 "recompute: the closure gave other values when it ran again; it must not use candle's random ops, \
@@ -215,11 +219,14 @@ impl Leaves {
         Ok(Self { copies, ends })
     }
 
-    /// The indexes of the tracked inputs that `output` doesn't depend on.
-    fn unused_by(&self, output: &Tensor) -> Vec<usize> {
+    /// Those of these indexes whose inputs are tracked, and that `output` doesn't depend on.
+    fn unused_by(&self, output: &Tensor, indexes: &[usize]) -> Vec<usize> {
+        if indexes.is_empty() {
+            return Vec::new();
+        }
         let used: HashSet<_> = output.sorted_nodes().into_iter().map(Tensor::id).collect();
         let is_unused = |&index: &usize| self.ends[index].as_ref().is_some_and(|end| !used.contains(&end.id()));
-        (0..self.ends.len()).filter(is_unused).collect()
+        indexes.iter().copied().filter(is_unused).collect()
     }
 }
 

@@ -18,15 +18,15 @@ pub fn check_variables<'a>(graph: impl Iterator<Item = &'a Tensor>, variables: &
     // A view, such as a tied weight's, reads nothing and may be kept for good.
     let storages: HashSet<usize> = variables.iter().copied().map(storage_address).collect();
     let is_computed = |tensor: &&Tensor| !tensor.is_variable() && !storages.contains(&storage_address(tensor));
-    let latest_write = variables.iter().copied().map(last_write).max().unwrap_or_default();
+    let writes = Vec::from_iter(variables.iter().copied().map(last_write));
+    let latest_write = writes.iter().copied().max().unwrap_or_default();
     let older = graph.filter(|tensor| Time::of(tensor) < latest_write);
     let mut older = Vec::from_iter(older.filter(is_computed));
     older.sort_by_key(|tensor| Time::of(tensor));
 
     // All the writes of one step come after the same tensors, so they share one search.
     let mut by_older_count = BTreeMap::<usize, Vec<&Tensor>>::new();
-    for &variable in variables {
-        let written = last_write(variable);
+    for (&variable, written) in variables.iter().zip(writes) {
         by_older_count.entry(older.partition_point(|tensor| Time::of(tensor) < written)).or_default().push(variable);
     }
     for (count, variables) in by_older_count {

@@ -30,7 +30,7 @@ impl Choice {
             let [picked] = launch.read(x)?.read(&indices)?.row_results(dtype).run()?;
             return Ok(picked.with_shape(self.indices.shape()).into_tensor());
         }
-        self.cpu_picker(x.dims())?.pick(&dense(x, x.dtype())?)?.to_dtype(dtype)
+        convert(&self.cpu_picker(x.dims())?.pick(&dense(x, x.dtype())?)?, dtype)
     }
 
     /// [`pick`](Self::pick), where every row is the same `vector` of f32 or f64.

@@ -2,28 +2,65 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use candle_core::{DType, Error, Result, Tensor};
 use safetensors::tensor::TensorInfo;
 
 use super::dtypes::{decode, first_unrepresentable, may_overflow, read_as};
 use super::error::file_error;
-use crate::tensor::{Backend, bytes, overwrite, overwrite_from, saturating_product, with_bytes_mut, zeros_on_host};
+use crate::tensor::{
+    Backend, bytes, elements, overwrite, overwrite_from, saturating_product, with_bytes_mut, zeros_on_host,
+};
 
 /// Values that must be converted or checked pass through memory this many at a time.
 const CHUNK: usize = 1 << 17;
 /// Larger, because each upload may make the host wait.
 const GPU_CHUNK: usize = 1 << 24;
 
-/// An open file. It stays the same file even if a save replaces it meanwhile.
+/// A file of tensors.
 pub struct Shard {
     pub path: PathBuf,
-    pub file: File,
+    pub access: Access,
     pub data_start: u64,
+}
+
+pub enum Access {
+    /// It stays the same file even if a save replaces it meanwhile.
+    Open(File),
+    /// Opened for each read, since a checkpoint may have more shards than a process may have open files.
+    Closed { size: u64, modified: Option<SystemTime> },
+}
+
+impl Access {
+    pub fn closed(file: &File) -> io::Result<Self> {
+        let facts = file.metadata()?;
+        Ok(Self::Closed { size: facts.len(), modified: facts.modified().ok() })
+    }
+}
+
+impl Shard {
+    fn read_at(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+        let mut read_from = |mut file: &File| {
+            file.seek(SeekFrom::Start(self.data_start + offset as u64))?;
+            file.read_exact(bytes)
+        };
+        match self.access {
+            Access::Open(ref file) => read_from(file),
+            Access::Closed { size, modified } => {
+                let file = File::open(&self.path)?;
+                let facts = file.metadata()?;
+                if (facts.len(), facts.modified().ok()) != (size, modified) {
+                    return Err(io::Error::other("another program changed the file while it was being read"));
+                }
+                read_from(&file)
+            }
+        }
+    }
 }
 
 /// A tensor that has not been read yet.
@@ -99,6 +136,10 @@ impl Entry {
         Ok(true)
     }
 
+    pub fn is_all_zero(&self) -> Result<bool> {
+        Ok(elements::<f64>(&self.read()?)?.iter().all(|&value| value == 0.0))
+    }
+
     fn chunks(&self, length: usize) -> impl Iterator<Item = Range<usize>> {
         let count = saturating_product(self.dims().iter().copied());
         (0..count).step_by(length).map(move |start| start..count.min(start + length))
@@ -114,9 +155,7 @@ impl Entry {
     }
 
     fn read_bytes(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let mut file = &self.shard.file;
-        let start = SeekFrom::Start(self.shard.data_start + (self.info.data_offsets.0 + offset) as u64);
-        file.seek(start).and_then(|_| file.read_exact(bytes)).map_err(|cause| self.error(cause))
+        self.shard.read_at(self.info.data_offsets.0 + offset, bytes).map_err(|cause| self.error(cause))
     }
 
     fn error(&self, cause: impl Display) -> Error {

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::rc::Rc;
 
 use candle_core::Result;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::entry::{Entry, Shard};
+use super::entry::{Access, Entry, Shard};
 use super::error::file_error;
 
 /// The safetensors library's own limit.
@@ -17,24 +17,30 @@ pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The header's length is the file's first word.
 const LENGTH_BYTES: u64 = 8;
 
-/// The tensors, still unread, and the metadata. The header is checked against the file's length.
-pub fn open(path: &Path) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
-    let (shard, header) = read_header(path).map_err(|cause| file_error(path, cause))?;
-    let shard = Rc::new(shard);
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    // Opening a pipe would wait for a writer.
+    if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("not a regular file")) }
+}
+
+/// The tensors of `file`, still unread, and the metadata. The header is checked against the file's length.
+pub fn contents(
+    file: File,
+    path: &Path,
+    access: fn(File) -> io::Result<Access>,
+) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
+    let (data_start, header) = read_header(&file).map_err(|cause| file_error(path, cause))?;
+    let access = access(file).map_err(|cause| file_error(path, cause))?;
+    let shard = Rc::new(Shard { path: path.to_owned(), access, data_start });
     let entry = |(name, info): (String, &TensorInfo)| (name.clone(), Entry::new(shard.clone(), name, info.clone()));
     let metadata = header.metadata().iter().flatten().map(|(key, value)| (key.clone(), value.clone()));
     Ok((header.tensors().into_iter().map(entry).collect(), metadata.collect()))
 }
 
-fn read_header(path: &Path) -> std::result::Result<(Shard, Metadata), Box<dyn std::error::Error>> {
-    // Opening a pipe would wait for a writer.
-    if !path.metadata()?.is_file() {
-        return Err("not a regular file".into());
-    }
-    let mut file = File::open(path)?;
+/// Where the tensors start, and the header.
+fn read_header(mut file: &File) -> std::result::Result<(u64, Metadata), Box<dyn std::error::Error>> {
     let size = file.metadata()?.len();
     let mut start = Vec::new();
-    (&file).take(64).read_to_end(&mut start)?;
+    file.take(64).read_to_end(&mut start)?;
     let cut_off = |needed: u64| format!("the file is cut off: it has {size} bytes and needs at least {needed}");
 
     let length = start.first_chunk().map(|&word| u64::from_le_bytes(word));
@@ -53,7 +59,7 @@ fn read_header(path: &Path) -> std::result::Result<(Shard, Metadata), Box<dyn st
 
     let needed = data_start.saturating_add(header.data_len() as u64);
     match size.checked_sub(needed) {
-        Some(0) => Ok((Shard { path: path.to_owned(), file, data_start }, header)),
+        Some(0) => Ok((data_start, header)),
         Some(extra) => Err(format!("the file is damaged: {extra} bytes follow its last tensor").into()),
         None => Err(cut_off(needed).into()),
     }

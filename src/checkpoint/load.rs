@@ -11,7 +11,7 @@ use super::load_report::LoadReport;
 use super::matching::Matching;
 use super::mismatch::{describe_mismatches, explain};
 use super::source::Source;
-use crate::tensor::{Footprint, Named, bytes, covers, storage_order, ties};
+use crate::tensor::{Footprint, Named, bytes, contiguous, convert, covers, storage_order, ties};
 
 /// A load that has passed its checks. Only a failure of the disk or the device can stop it.
 pub struct Load<'a> {
@@ -101,8 +101,8 @@ impl Fill<'_> {
             return self.entry.has_same_values(other.entry);
         }
         let order = storage_order(&self.target).expect("it is writable");
-        let as_stored = self.entry.read()?.permute(order)?.contiguous()?;
-        let others = other.entry.read()?.to_dtype(as_stored.dtype())?;
+        let as_stored = contiguous(&self.entry.read()?.permute(order)?)?;
+        let others = convert(&other.entry.read()?, as_stored.dtype())?;
         let start = Footprint::of(self.target.layout()).start;
         let size = as_stored.dtype().size_in_bytes();
         bytes::with_bytes(&as_stored, |stored| {

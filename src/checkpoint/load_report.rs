@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::load_options::LoadRule;
-use crate::config::listing;
-
 use crate::autograd::Detach;
+use crate::config::listing;
 
 /// What a load did. It prints as a short summary.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,4 +1,4 @@
-//! Pairs a file's tensors with a model's by their names and shapes, under a load's rules. It reads no values.
+//! Pairs a file's tensors with a model's by their names and shapes, under a load's rules.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -62,7 +62,7 @@ impl<'a> Matching<'a> {
 
         matching.rename(&mut candidates)?;
         matching.ignore(&mut candidates);
-        let preset = matching.apply_preset(&mut candidates, targets);
+        let preset = matching.apply_preset(&mut candidates, targets)?;
         // Again, because the preset may have renamed tensors.
         matching.ignore(&mut candidates);
         matching.transpose(&mut candidates);
@@ -107,14 +107,22 @@ impl<'a> Matching<'a> {
         &mut self,
         candidates: &mut Vec<Candidate>,
         targets: &'m [Named],
-    ) -> Option<TransformersPreset<'m>> {
-        let rule = self.report.rules.iter_mut().find(|rule| rule.rule == LoadRule::Transformers)?;
-        let in_model = Vec::from_iter(targets.iter().map(|(name, _)| name.as_str()));
+    ) -> Result<Option<TransformersPreset<'m>>> {
+        let Some(rule) = self.report.rules.iter_mut().find(|rule| rule.rule == LoadRule::Transformers) else {
+            return Ok(None);
+        };
         let in_file = Vec::from_iter(candidates.iter().map(|candidate| candidate.name.as_str()));
-        let preset = TransformersPreset::new(&in_file, &in_model);
+        let preset = TransformersPreset::new(&in_file, targets);
         rename_each(candidates, rule, |name| preset.renamed(name));
-        ignore_each(candidates, rule, |candidate| preset.ignores(&candidate.name));
-        Some(preset)
+        let file = BTreeMap::from_iter(candidates.iter().map(|candidate| (candidate.name.as_str(), candidate.entry)));
+        let mut ignored = HashSet::new();
+        for &name in file.keys() {
+            if preset.ignores(name, &file)? {
+                ignored.insert(name.to_owned());
+            }
+        }
+        ignore_each(candidates, rule, |candidate| ignored.contains(&candidate.name));
+        Ok(Some(preset))
     }
 
     fn transpose(&mut self, candidates: &mut [Candidate]) {

@@ -4,32 +4,45 @@
 //! options, and the same guarantees for plain named tensors.
 
 // A load opens a `source`, pairs its tensors with the model's in `matching`, and then `load` checks and copies them.
-// A `save` goes through `write` or `shards`, and `replace` keeps the old file whole meanwhile.
+// A `save` puts what `write` or `shards` gives into a `file_set`, which writes it in `staging` and commits it by a
+// `journal`. A reader looks through a `folder`, which knows of that journal.
 
+mod disk;
 mod dtypes;
 mod entry;
 mod error;
 mod file;
+mod file_set;
+mod folder;
+mod journal;
 mod load;
 mod load_options;
 mod load_report;
 mod matching;
 mod mismatch;
+pub(crate) mod names;
 mod read;
 mod records;
 mod renaming;
-mod replace;
+mod run_files;
 mod save;
 mod shards;
 mod source;
+mod staging;
 mod text;
 mod transformers;
 mod write;
 
 pub use load_options::{LoadOptions, LoadRule};
 pub use load_report::{LoadReport, RuleReport};
-pub use read::{metadata, read};
+pub use read::{metadata, read, read_file};
 pub use save::{SaveOptions, save};
 
-pub(crate) use replace::{PARTIAL_PREFIX, replace_with_json, staging_in, sync_folder};
-pub(crate) use {error::file_error, save::save_with_records, source::Source, text::read_text};
+pub(crate) use error::file_error;
+pub(crate) use file_set::FileSet;
+pub(crate) use folder::Folder;
+pub(crate) use run_files::{RUN_RECORD, files_of_run};
+pub(crate) use save::{Records, add_tensors, save_with_records};
+pub(crate) use source::Source;
+pub(crate) use staging::remove_abandoned;
+pub(crate) use text::{read_text, read_text_in};

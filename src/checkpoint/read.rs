@@ -5,6 +5,7 @@ use std::path::Path;
 
 use candle_core::{Device, Result, Tensor};
 
+use super::folder::open_saved;
 use super::source::Source;
 use crate::tensor::upload;
 
@@ -17,4 +18,10 @@ pub fn read(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, 
 /// Reads a checkpoint's metadata, less the crate's own records, and none of its tensors.
 pub fn metadata(path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
     Ok(Source::open(path.as_ref())?.user_metadata())
+}
+
+/// Reads any file, such as one of [`SaveOptions::files`](super::SaveOptions#structfield.files). Unlike `std::fs::read`, it
+/// finds the one that belongs to the tensors even after a save was killed.
+pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<u8>> {
+    open_saved(path.as_ref(), |path| std::fs::read(path))
 }

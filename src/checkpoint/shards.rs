@@ -1,20 +1,22 @@
-//! Saves a folder of shards. No shard replaces a file, so the old checkpoint is whole until the index changes.
+//! Saves a folder of shards. No shard replaces a file, so other programs too find the old checkpoint whole until the
+//! index changes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::Path;
 
 use candle_core::{Result, bail};
 use serde_json::json;
 
-use super::replace::{replace_with_json, staging_in, sync_folder};
-use super::source::{INDEX, WEIGHTS, read_index};
-use super::write::{size_in_bytes, write};
+use super::file_set::FileSet;
+use super::folder::Folder;
+use super::names::{INDEX, WEIGHTS};
+use super::source::read_index;
+use super::write::{Metadata, size_in_bytes, write};
 use crate::tensor::Named;
 
 const EXTENSION: &str = ".safetensors";
 
-pub fn write_shards(tensors: &[Named], folder: &Path, metadata: &BTreeMap<String, String>, limit: u64) -> Result<()> {
+pub fn check_can_shard(folder: &Path, limit: u64) -> Result<()> {
     if limit == 0 {
         bail!("max_shard_size must be at least 1")
     }
@@ -26,37 +28,27 @@ pub fn write_shards(tensors: &[Named], folder: &Path, metadata: &BTreeMap<String
     if folder.join(WEIGHTS).is_dir() {
         bail!("it holds a folder named {WEIGHTS}, which would hide the shards")
     }
+    Ok(())
+}
+
+/// Adds the shards and their index to `set`, in the place of the folder's model.
+pub fn write_shards(set: &mut FileSet, tensors: &[Named], metadata: &Metadata, limit: u64) -> Result<()> {
+    let present = set.folder().names()?;
     let shards = split(tensors, limit);
-    let names = free_names(folder, shards.len());
+    let names = free_names(&present, shards.len());
     let index = index(&shards, &names)?;
-    let replaced = replaced_files(folder);
 
-    let staging = staging_in(folder)?;
-    for (shard, name) in shards.iter().zip(&names) {
-        write(shard, &staging.path().join(name), metadata)?;
+    // The metadata grows with the model, so only the first shard has all of it.
+    let mut format = metadata.clone();
+    format.retain(|key, _| key == "format");
+    for (number, (shard, name)) in shards.iter().zip(&names).enumerate() {
+        set.write(name, |file| write(file, shard, if number == 0 { metadata } else { &format }))?;
     }
-    replace_with_json(&staging.path().join(INDEX), &index)?;
-
-    let move_in = |name: &str| fs::rename(staging.path().join(name), folder.join(name));
-    let publish = || -> std::io::Result<()> {
-        for name in &names {
-            move_in(name)?;
-        }
-        // The shards must be on disk before an index names them.
-        sync_folder(folder)?;
-        move_in(INDEX)
-    };
-    if let Err(error) = publish() {
-        remove_all(folder, &names);
-        return Err(error.into());
+    set.write_json(INDEX, &index)?;
+    for name in replaced_files(set.folder(), &present) {
+        set.remove(name);
     }
-    sync_folder(folder)?;
-    // `transformers` would read this file, and not the index.
-    if folder.join(WEIGHTS).symlink_metadata().is_ok() {
-        fs::remove_file(folder.join(WEIGHTS))?;
-    }
-    remove_all(folder, &replaced);
-    Ok(sync_folder(folder)?)
+    Ok(())
 }
 
 /// Splits `tensors`, in order, into at least one shard.
@@ -78,12 +70,12 @@ fn split(tensors: &[Named], limit: u64) -> Vec<&[Named]> {
 }
 
 /// The shard names that `transformers` uses, with a numeric suffix if any of them is taken.
-fn free_names(folder: &Path, count: usize) -> Vec<String> {
+fn free_names(present: &BTreeSet<String>, count: usize) -> Vec<String> {
     let suffixes = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
     let names = |suffix| {
         Vec::from_iter((1..=count).map(|number| format!("model-{number:05}-of-{count:05}{suffix}{EXTENSION}")))
     };
-    let are_free = |names: &Vec<String>| names.iter().all(|name| folder.join(name).symlink_metadata().is_err());
+    let are_free = |names: &Vec<String>| names.iter().all(|name| !present.contains(name));
     suffixes.map(names).find(are_free).expect("some are free")
 }
 
@@ -101,19 +93,20 @@ fn index(shards: &[&[Named]], names: &[String]) -> Result<serde_json::Value> {
     Ok(json!({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
 }
 
-/// The shards of the folder's index that are in the folder itself.
-fn replaced_files(folder: &Path) -> Vec<String> {
-    let listed: BTreeSet<String> = read_index(&folder.join(INDEX)).unwrap_or_default().into_values().collect();
-    let is_own = |name: &String| {
-        let is_bare = Path::new(name).file_name().is_some_and(|bare| bare == name.as_str());
-        is_bare && name.ends_with(EXTENSION) && folder.join(name).symlink_metadata().is_ok()
-    };
-    listed.into_iter().filter(is_own).collect()
+/// The single file, and the shards in the folder itself: those of its index, and any that have lost theirs.
+fn replaced_files<'a>(folder: &Folder, present: &'a BTreeSet<String>) -> Vec<&'a String> {
+    let listed = BTreeSet::from_iter(read_index(folder, Path::new(INDEX)).unwrap_or_default().into_values());
+    let is_of_model =
+        |name: &String| name == WEIGHTS || is_shard_name(name) || listed.contains(name) && name.ends_with(EXTENSION);
+    present.iter().filter(|name| is_of_model(name) && !folder.path().join(name).is_dir()).collect()
 }
 
-/// What can't be removed only takes room, and must not fail a save.
-fn remove_all(folder: &Path, names: &[String]) {
-    for name in names {
-        let _ = fs::remove_file(folder.join(name));
+/// Whether [`free_names`] could give it.
+fn is_shard_name(name: &str) -> bool {
+    let is_number = |part: &&str| part.parse::<u32>().is_ok();
+    match Vec::from_iter(name.strip_suffix(EXTENSION).unwrap_or_default().split('-'))[..] {
+        ["model", number, "of", count] => [number, count].iter().all(is_number),
+        ["model", number, "of", count, suffix] => [number, count, suffix].iter().all(is_number),
+        _ => false,
     }
 }

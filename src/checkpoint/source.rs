@@ -1,28 +1,33 @@
 //! Finds a checkpoint's tensors, in one file or across the shards of an index.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path, PathBuf};
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::disk::folder_of;
 use super::dtypes::common_float;
-use super::entry::Entry;
+use super::entry::{Access, Entry};
 use super::error::file_error;
 use super::file::{self, PICKLE};
+use super::folder::{Folder, open_saved};
+use super::journal::is_inside;
+use super::names::{INDEX, WEIGHTS};
 use super::records::{FORMAT_VERSION, RESERVED, VERSION_KEY};
-use super::text::read_text;
+use super::text::read_text_in;
 
 const MAX_INDEX_MIB: u64 = 100;
-pub const WEIGHTS: &str = "model.safetensors";
-pub const INDEX: &str = "model.safetensors.index.json";
 
 /// A checkpoint whose headers have been read and checked.
 pub struct Source {
     pub path: PathBuf,
     pub entries: BTreeMap<String, Entry>,
     metadata: BTreeMap<String, String>,
+    /// That of shards. It keeps a save from removing them before they are read.
+    _folder: Option<Folder>,
 }
 
 #[derive(Deserialize)]
@@ -31,25 +36,46 @@ struct Index {
 }
 
 impl Source {
+    /// Opens a file, an index, or a folder that holds either.
     pub fn open(path: &Path) -> Result<Self> {
-        let path = if path.is_dir() { path.join(choose_in(path)?) } else { path.to_owned() };
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-            return Self::open_index(path);
+        if path.is_dir() {
+            let folder = Folder::open(path)?;
+            let name = choose_in(&folder)?;
+            return if is_index(Path::new(&name)) {
+                Self::open_index(folder, name.as_ref())
+            } else {
+                Self::file_in(&folder, name)
+            };
         }
-        let (entries, metadata) = file::open(&path)?;
-        Ok(Self { path, entries, metadata })
+        match path.file_name() {
+            Some(name) if is_index(path) => Self::open_index(Folder::open(folder_of(path))?, name.as_ref()),
+            _ => Self::of_file(open_saved(path, file::open_regular)?, path.into()),
+        }
     }
 
-    fn open_index(path: PathBuf) -> Result<Self> {
-        let weight_map = read_index(&path)?;
+    pub fn file_in(folder: &Folder, name: impl AsRef<Path>) -> Result<Self> {
+        let path = folder.path().join(&name);
+        Self::of_file(file::open_regular(&folder.locate(name)?).map_err(|cause| file_error(&path, cause))?, path)
+    }
+
+    fn of_file(file: File, path: PathBuf) -> Result<Self> {
+        let (entries, metadata) = file::contents(file, &path, |file| Ok(Access::Open(file)))?;
+        Ok(Self { path, entries, metadata, _folder: None })
+    }
+
+    fn open_index(folder: Folder, name: &Path) -> Result<Self> {
+        let path = folder.path().join(name);
+        let weight_map = read_index(&folder, name)?;
         let mut entries: BTreeMap<String, Entry> = BTreeMap::new();
         let mut metadata = BTreeMap::new();
         for shard in weight_map.values().collect::<BTreeSet<_>>() {
             // Links are followed: Hugging Face's cache is made of them.
-            if !Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            if !is_inside(Path::new(shard)) {
                 return Err(file_error(&path, format_args!("the shard {shard:?} is outside the index's folder")));
             }
-            let (tensors, shard_metadata) = file::open(&path.with_file_name(shard))?;
+            let place = folder.locate(shard)?;
+            let file = file::open_regular(&place).map_err(|cause| file_error(&place, cause))?;
+            let (tensors, shard_metadata) = file::contents(file, &place, |file| Access::closed(&file))?;
             let is_in_its_shard =
                 |(name, _): &(String, Entry)| weight_map.get(name).is_none_or(|listed| listed == shard);
             for (name, entry) in tensors.into_iter().filter(is_in_its_shard) {
@@ -66,7 +92,7 @@ impl Source {
         if let Some((name, shard)) = weight_map.iter().find(|(name, _)| !entries.contains_key(*name)) {
             return Err(file_error(&path, format_args!("the index puts {name:?} in {shard:?}, which lacks it")));
         }
-        Ok(Self { path, entries, metadata })
+        Ok(Self { path, entries, metadata, _folder: Some(folder) })
     }
 
     /// The narrowest dtype that holds all its floats as they are.
@@ -97,23 +123,27 @@ impl Source {
     }
 }
 
+fn is_index(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+}
+
 /// The file that an index names for each tensor.
-pub fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
-    let index: Index = serde_json::from_str(&read_text(path, MAX_INDEX_MIB)?)
-        .map_err(|cause| file_error(path, format_args!("not a shard index: {cause}")))?;
+pub fn read_index(folder: &Folder, name: &Path) -> Result<BTreeMap<String, String>> {
+    let index: Index = serde_json::from_str(&read_text_in(folder, name, MAX_INDEX_MIB)?)
+        .map_err(|cause| file_error(&folder.path().join(name), format_args!("not a shard index: {cause}")))?;
     Ok(index.weight_map)
 }
 
 /// The name of the one checkpoint in a folder.
-fn choose_in(folder: &Path) -> Result<String> {
-    let listing = folder.read_dir().map_err(|cause| file_error(folder, cause))?;
-    let names = listing.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+fn choose_in(folder: &Folder) -> Result<String> {
+    let mut names = folder.names()?;
     // macOS leaves a hidden `._name` beside each file on some drives.
-    let names: BTreeSet<String> = names.filter(|name| !name.starts_with('.')).collect();
+    names.retain(|name| !name.starts_with('.'));
     let ending = |endings: &[&str]| -> Vec<&str> {
         names.iter().map(String::as_str).filter(|name| endings.iter().any(|ending| name.ends_with(ending))).collect()
     };
-    let standard = [WEIGHTS, INDEX].into_iter().filter(|name| names.contains(*name)).collect();
+    // As in `transformers`, the single file comes before an index.
+    let standard = Vec::from_iter([WEIGHTS, INDEX].into_iter().find(|name| names.contains(*name)));
     let by_preference: [Vec<&str>; 3] = [standard, ending(&[".safetensors.index.json"]), ending(&[".safetensors"])];
     let candidates = by_preference.into_iter().find(|kind| !kind.is_empty()).unwrap_or_default();
     let pickles = ending(&[".bin", ".pt", ".pth"]);
@@ -123,5 +153,5 @@ fn choose_in(folder: &Path) -> Result<String> {
         ([], None) => "the folder holds no safetensors file and no shard index".into(),
         (several, _) => format!("the folder holds several checkpoints; name one of {}", several.join(", ")),
     };
-    Err(file_error(folder, cause))
+    Err(file_error(folder.path(), cause))
 }

@@ -1,34 +1,33 @@
 //! Writes one safetensors file, a tensor at a time.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::Path;
 
 use candle_core::{Error, Result, Tensor, bail};
 use safetensors::tensor::TensorInfo;
 use serde_json::json;
 
 use super::file::MAX_HEADER_BYTES;
-use super::replace::replace;
-use crate::tensor::{Named, bytes, download};
+use crate::tensor::{Named, bytes, contiguous, download};
 
 const METADATA_KEY: &str = "__metadata__";
 
-pub fn write(tensors: &[Named], path: &Path, metadata: &BTreeMap<String, String>) -> Result<()> {
+pub type Metadata = BTreeMap<String, String>;
+
+pub fn write(file: &File, tensors: &[Named], metadata: &Metadata) -> Result<()> {
     // The widest dtypes go first, so that every tensor is aligned.
     let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size_in_bytes()));
     let header = header(&tensors, metadata)?;
-    replace(path, |file| {
-        let mut file = BufWriter::new(file);
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        for (_, tensor) in tensors.iter().filter(|(_, tensor)| tensor.elem_count() > 0) {
-            let tensor = download(&tensor.detach())?.contiguous()?;
-            bytes::with_bytes(&tensor, |bytes| Ok(file.write_all(bytes)?))?;
-        }
-        Ok(file.flush()?)
-    })
+    let mut file = BufWriter::new(file);
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    for (_, tensor) in tensors.iter().filter(|(_, tensor)| tensor.elem_count() > 0) {
+        let tensor = contiguous(&download(&tensor.detach())?)?;
+        bytes::with_bytes(&tensor, |bytes| Ok(file.write_all(bytes)?))?;
+    }
+    Ok(file.flush()?)
 }
 
 pub fn size_in_bytes(tensor: &Tensor) -> usize {
@@ -37,7 +36,7 @@ pub fn size_in_bytes(tensor: &Tensor) -> usize {
 
 /// Sorted, so that the same model always gives the same bytes. The safetensors crate's writer orders the metadata by
 /// hash.
-fn header(tensors: &[&Named], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+fn header(tensors: &[&Named], metadata: &Metadata) -> Result<Vec<u8>> {
     let mut entries = BTreeMap::from([(METADATA_KEY, json!(metadata))]);
     let mut offset = 0;
     for (name, tensor) in tensors {

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use crate::backend::matmul;
-use crate::tensor::elements;
+use crate::tensor::{elements, zeros_on_host};
 
 /// Rows per block. Between blocks the work is matrix products.
 const BLOCK: usize = 64;
@@ -16,15 +16,16 @@ pub fn orthonormalise(matrix: &Tensor) -> Result<Tensor> {
 
 fn orthonormalise_rows(matrix: &Tensor) -> Result<Tensor> {
     let (rows, length) = matrix.dims2()?;
-    let result = Tensor::zeros((rows, length), matrix.dtype(), matrix.device())?;
+    let result = zeros_on_host(&[rows, length], matrix.dtype())?;
     for start in (0..rows).step_by(BLOCK) {
         let done = result.narrow(0, 0, start)?;
         let mut block = matrix.narrow(0, start, BLOCK.min(rows - start))?;
         // A second round removes what rounding left of the first.
         for _ in 0..2 {
             let overlaps = matmul(&block, &done.t()?, None)?.into_tensor();
-            let along_done = matmul(&overlaps, &done, None)?.into_tensor();
-            let mut values = elements(&(&block - along_done)?)?;
+            let along_done: Vec<f64> = elements(&matmul(&overlaps, &done, None)?.into_tensor())?;
+            let mut values: Vec<f64> = elements(&block)?;
+            values.iter_mut().zip(along_done).for_each(|(value, along)| *value -= along);
             gram_schmidt(&mut values, length);
             block = Tensor::from_vec(values, block.shape(), block.device())?;
         }

@@ -9,10 +9,12 @@ use super::gain::{FanMode, fan_in_and_fan_out};
 use super::orthogonal::orthonormalise;
 use super::postponed::{is_postponed, is_postponing, postpone};
 use super::scheme::{Init, KaimingOptions, SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions};
-use crate::backend::fresh_filled;
+use crate::backend::{fresh_filled, scaled};
 use crate::config::Setting;
 use crate::random::{Draw, Generator};
-use crate::tensor::{check_float, elements, overwrite, upload};
+use crate::tensor::{
+    Backend, Fresh, check_float, check_room, collected, elements, overwrite, parameters, upload, variable_from, zeroed,
+};
 
 /// Past this, a shape is surely a mistake.
 const MAX_ELEMENTS: usize = 1 << 32;
@@ -26,7 +28,7 @@ impl Init {
         device: &Device,
         generator: &mut Generator,
     ) -> Result<Tensor> {
-        upload(&self.draw(shape.into(), dtype, generator)?, device)
+        upload(&self.draw(shape.into(), dtype, generator)?.into_tensor(), device)
     }
 
     /// A new variable, which under [`build_and_load`](crate::build_and_load) isn't drawn yet.
@@ -37,9 +39,24 @@ impl Init {
         device: &Device,
         generator: &mut Generator,
     ) -> Result<Var> {
-        if !is_postponing() || shape.elem_count() == 0 {
-            return Var::from_tensor(&self.sample(shape, dtype, device, generator)?);
-        }
+        let variable = if is_postponing() && shape.elem_count() > 0 {
+            self.postponed_variable(shape, dtype, device, generator)?
+        } else if Backend::of(device).is_gpu() {
+            variable_from(&self.sample(shape, dtype, device, generator)?)?
+        } else {
+            self.draw(shape, dtype, generator)?.into_variable()
+        };
+        parameters::register([&variable]);
+        Var::from_tensor(&variable)
+    }
+
+    fn postponed_variable(
+        &self,
+        shape: Shape,
+        dtype: DType,
+        device: &Device,
+        generator: &mut Generator,
+    ) -> Result<Tensor> {
         self.check_for(&shape, dtype)?;
         let constant = match self {
             Self::Zeros => Some(0.0),
@@ -51,7 +68,7 @@ impl Init {
         if constant.is_none() {
             postpone(self, &variable, generator);
         }
-        Var::from_tensor(&variable)
+        Ok(variable)
     }
 
     fn check_for(&self, shape: &Shape, dtype: DType) -> Result<()> {
@@ -65,12 +82,11 @@ impl Init {
     }
 
     /// The values, on the CPU.
-    fn draw(&self, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
+    fn draw(&self, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Fresh> {
         let name = self.name();
         self.check_for(&shape, dtype)?;
         let sample = if dtype == DType::F64 { Sampler::<f64>::sample } else { Sampler::<f32>::sample };
-        let drawn = sample(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
-        drawn.to_dtype(dtype)
+        sample(self, shape, dtype, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))
     }
 
     /// Overwrites a `Var`, or any tensor with no gaps or repeats, in place: whatever holds it sees the new values.
@@ -80,7 +96,7 @@ impl Init {
             postpone(self, target, generator);
             return Ok(());
         }
-        overwrite(target, &self.draw(target.shape().clone(), target.dtype(), generator)?)
+        overwrite(target, &self.draw(target.shape().clone(), target.dtype(), generator)?.into_tensor())
     }
 
     /// How PyTorch starts the weight of a linear or convolution layer: `U(−b, b)` with `b = 1 / √fan_in`.
@@ -114,20 +130,17 @@ struct Sampler<'a, T> {
     generator: &'a mut Generator,
 }
 
-fn zeros<T: Draw>(count: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    if values.try_reserve_exact(count).is_err() {
-        bail!("not enough memory for {count} elements")
-    }
-    values.resize(count, T::default());
-    Ok(values)
-}
-
 impl<T: Draw> Sampler<'_, T> {
-    fn sample(init: &Init, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Tensor> {
-        let mut sampler = Sampler { values: zeros::<T>(shape.elem_count())?, dims: shape.dims(), dtype, generator };
+    fn sample(init: &Init, shape: Shape, dtype: DType, generator: &mut Generator) -> Result<Fresh> {
+        let mut sampler = Sampler { values: zeroed::<T>(shape.elem_count())?, dims: shape.dims(), dtype, generator };
         sampler.apply(init)?;
-        Tensor::from_vec(sampler.values, &shape, &Device::Cpu)
+        let values = sampler.values;
+        let as_f32 = values.iter().map(|value| value.to_f64() as f32);
+        Ok(match dtype {
+            DType::F16 => Fresh::from_vec(collected(as_f32.map(f16::from_f32))?, shape),
+            DType::BF16 => Fresh::from_vec(collected(as_f32.map(bf16::from_f32))?, shape),
+            _ => Fresh::from_vec(values, shape),
+        })
     }
 
     fn apply(&mut self, init: &Init) -> Result<()> {
@@ -224,9 +237,9 @@ impl<T: Draw> Sampler<'_, T> {
             bail!("a mean of {mean} and a std of {std} are too large for {}", self.dtype.as_str())
         }
 
-        let mut drawn = zeros::<T>(self.values.len())?;
-        let mut chances = Vec::new();
-        let mut pending: Vec<usize> = (0..drawn.len()).collect();
+        let mut drawn = zeroed::<T>(self.values.len())?;
+        let mut chances = zeroed::<T>(if from_normal { 0 } else { drawn.len() })?;
+        let mut pending = collected(0..drawn.len())?;
         for _ in 0..MAX_ROUNDS {
             if pending.is_empty() {
                 return Ok(());
@@ -234,7 +247,6 @@ impl<T: Draw> Sampler<'_, T> {
             if from_normal {
                 self.generator.fill_normal(&mut drawn, mean, std);
             } else {
-                chances.resize(drawn.len(), T::zero());
                 self.generator.fill_uniform(&mut drawn, a, b);
                 self.generator.fill_uniform(&mut chances, 0.0, 1.0);
             }
@@ -282,9 +294,9 @@ impl<T: Draw> Sampler<'_, T> {
         };
         if !self.values.is_empty() {
             self.normal(0.0, 1.0);
-            let matrix = Tensor::from_slice(&self.values, (rows, self.values.len() / rows), &Device::Cpu)?;
-            let orthonormal = orthonormalise(&matrix.to_dtype(DType::F64)?)?;
-            self.values = elements(&(orthonormal * gain)?)?;
+            let wide = collected(self.values.iter().map(|value| value.to_f64()))?;
+            let matrix = Tensor::from_vec(wide, (rows, self.values.len() / rows), &Device::Cpu)?;
+            self.values = elements(&scaled(&orthonormalise(&matrix)?, gain, DType::F64)?.into_tensor())?;
         }
         Ok(())
     }
@@ -296,6 +308,7 @@ impl<T: Draw> Sampler<'_, T> {
             return Ok(());
         }
         let zeros_per_column = (sparsity * rows as f64).ceil() as usize;
+        check_room(rows, DType::U32)?;
         for column in 0..columns {
             for row in self.generator.permutation(rows as u32).into_iter().take(zeros_per_column) {
                 self.values[row as usize * columns + column] = T::zero();

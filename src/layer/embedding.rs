@@ -9,9 +9,10 @@ use super::outline::{Dims, Fitted, Outline};
 use super::parameter::{parameter, stored_parameter};
 use crate::config::{Options, options, require};
 use crate::init::{Init, NormalOptions};
-use crate::ops::{Lookup, MAX_EMBEDDINGS, padding_row};
+use crate::ops::{Lookup, MAX_EMBEDDINGS, linear, padding_row};
 use crate::random::Generator;
-use crate::tree::{Bonds, Layer, Mode, display_as_layer, stored_bonds, stored_mode};
+use crate::tensor::parameters;
+use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 options! {
     /// The options of [`functional::embedding`](crate::functional::embedding).
@@ -90,7 +91,6 @@ impl EmbeddingOptions {
 pub struct Embedding {
     options: EmbeddingOptions,
     weight: Tensor,
-    bonds: Bonds,
     mode: Mode,
 }
 
@@ -140,8 +140,14 @@ impl Embedding {
         self.options.embedding_dim
     }
 
+    /// `x · weightᵀ`: the embedding as the output head of a language model, with no second layer to keep tied to it.
+    pub fn as_linear(&self, x: &Tensor) -> Result<Tensor> {
+        linear(x, &self.weight, None)
+    }
+
     fn around(weight: Tensor, options: EmbeddingOptions) -> Self {
-        Self { options, weight, bonds: Bonds::default(), mode: Mode::default() }
+        parameters::register([&weight]);
+        Self { options, weight, mode: Mode::default() }
     }
 
     fn clear_padding(&self, generator: &mut Generator) -> Result<()> {
@@ -183,7 +189,6 @@ impl Module for Embedding {
 
 impl Layer for Embedding {
     stored_mode!();
-    stored_bonds!();
     crate::impl_layer!(@members weight: Parameter,);
 
     fn own_settings(&self) -> String {

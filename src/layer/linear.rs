@@ -11,9 +11,8 @@ use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
 use crate::ops::{Update, check_linear, linear, updated_linear};
 use crate::random::Generator;
-use crate::tree::{
-    Bonds, Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_bonds, stored_mode,
-};
+use crate::tensor::parameters;
+use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, join, stored_mode};
 
 options! {
     /// The options of a [`Linear`].
@@ -69,7 +68,6 @@ pub struct Linear {
     init: Option<Init>,
     bias_init: Option<Init>,
     pub(crate) lora: Lora,
-    bonds: Bonds,
     mode: Mode,
 }
 
@@ -109,18 +107,12 @@ crate::impl_layer!(Adapter { dropout as "lora_dropout", down as "lora_A", up as 
 impl Linear {
     /// A layer around a weight of shape `(out_features, in_features)`. The forward pass checks the shapes.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self {
-            weight,
-            bias,
-            init: None,
-            bias_init: None,
-            lora: Lora::None,
-            bonds: Bonds::default(),
-            mode: Mode::default(),
-        }
+        parameters::register(std::iter::once(&weight).chain(&bias));
+        Self { weight, bias, init: None, bias_init: None, lora: Lora::None, mode: Mode::default() }
     }
 
-    /// The weight. It has no part of a [LoRA](crate::lora) adapter that isn't merged.
+    /// The weight. It has no part of a [LoRA](crate::lora) adapter that isn't merged, so
+    /// [`linear_cross_entropy`](crate::loss::linear_cross_entropy) refuses it then.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
@@ -156,6 +148,25 @@ impl Linear {
         if let Lora::Active(adapter) = &self.lora { Some(adapter) } else { None }
     }
 
+    /// `path` is the layer's, for errors.
+    pub(crate) fn set_lora(&mut self, path: &str, lora: Lora) -> Result<()> {
+        let is_active = matches!(lora, Lora::Active(_));
+        if is_active != self.active_adapter().is_some() {
+            if !self.weight.track_op() {
+                // A view of its own, since a clone of the layer holds the same tensor and has no part in this.
+                let own = self.weight.broadcast_as(self.weight.shape())?;
+                parameters::record_replacement(&join(path, "weight"), &self.weight, &own);
+                self.weight = own;
+            }
+            parameters::set_has_adapter(&self.weight, is_active);
+            if !is_active && let Some(variable) = parameters::variable_of(&self.weight) {
+                parameters::set_has_adapter(&variable, false);
+            }
+        }
+        self.lora = lora;
+        Ok(())
+    }
+
     pub(crate) fn set_weight(&mut self, weight: Tensor) {
         self.weight = weight;
     }
@@ -176,7 +187,6 @@ impl Module for Linear {
 
 impl Layer for Linear {
     stored_mode!();
-    stored_bonds!();
 
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
         self.weight.visit_field("weight", FieldKind::Parameter, visitor);
@@ -189,7 +199,10 @@ impl Layer for Linear {
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
         self.weight.visit_field_mut("weight", FieldKind::Parameter, visitor)?;
         self.bias.visit_field_mut("bias", FieldKind::Parameter, visitor)?;
-        if let Lora::Active(adapter) = &mut self.lora { adapter.visit_mut(visitor) } else { Ok(()) }
+        let Lora::Active(adapter) = &mut self.lora else { return Ok(()) };
+        // The weight may be a new one.
+        parameters::set_has_adapter(&self.weight, true);
+        adapter.visit_mut(visitor)
     }
 
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {

@@ -9,6 +9,7 @@ use crate::config::{Options, options, require};
 use crate::init::Init;
 use crate::ops::Normalisation;
 use crate::random::Generator;
+use crate::tensor::parameters;
 use crate::tensor::saturating_product;
 use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
 
@@ -186,6 +187,7 @@ impl From<candle_nn::LayerNorm> for LayerNorm {
     fn from(layer: candle_nn::LayerNorm) -> Self {
         let weight = layer.weight().clone();
         let bias = layer.bias().cloned();
+        parameters::register(std::iter::once(&weight).chain(&bias));
         let options = LayerNormOptions::new(weight.dims().into()).eps(layer.eps()).bias(bias.is_some());
         Self {
             options,
@@ -258,6 +260,7 @@ pub type RmsNorm = RMSNorm;
 impl RMSNorm {
     /// A layer around this weight, whose shape is the one normalised over.
     pub fn new(weight: Tensor, eps: f64) -> Self {
+        parameters::register([&weight]);
         Self {
             options: RMSNormOptions::new(weight.dims().into()).eps(eps),
             weight: Weight { tensor: weight, learnt: true },

@@ -18,6 +18,11 @@ pub trait Outline {
         0
     }
 
+    /// How many recurrent layers it stacks. Each has tensors of its own, however small.
+    fn recurrent_layers(&self) -> usize {
+        0
+    }
+
     /// The numbers of dimensions that an input may have.
     fn ranks(&self) -> RangeInclusive<usize> {
         0..=usize::MAX

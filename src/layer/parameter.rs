@@ -5,6 +5,7 @@ use candle_nn::{Init as Hint, VarBuilder};
 
 use crate::init::{Init, fan_in_and_fan_out};
 use crate::random::Generator;
+use crate::tensor::parameters;
 use crate::tree::Layer;
 
 /// A new variable. `Init` checks the shape and the dtype.
@@ -32,7 +33,7 @@ pub fn stored_parameter(builder: &VarBuilder, name: &str, shape: Vec<usize>, ini
         }
         _ => Hint::Const(0.0),
     };
-    builder.get_with_hints(shape, name, hint)
+    builder.get_with_hints(shape, name, hint).inspect(|tensor| parameters::register([tensor]))
 }
 
 /// A new layer like `template`, in training mode, with tensors and a seed of its own.

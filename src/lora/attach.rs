@@ -1,10 +1,13 @@
 //! Adds adapters to a model, and takes them off.
 
+use std::collections::BTreeMap;
+
 use candle_core::{Error, Result, bail};
 
 use super::options::LoraOptions;
 use super::plan::Plan;
-use crate::config::Options;
+use super::targets;
+use crate::config::{Options, quoted};
 use crate::layer::{Adapter, Linear, Lora};
 use crate::random::Generator;
 use crate::tree::Layer;
@@ -17,9 +20,10 @@ pub fn attach(model: &mut dyn Layer, options: &LoraOptions, generator: &mut Gene
     let paths = Vec::from_iter(model.named_modules().into_iter().map(|(path, _)| path));
     let matches_a_layer = |ending: &str| paths.iter().any(|path| path.ends_with(ending));
     if let Some(ending) = options.modules_to_save.iter().find(|ending| !matches_a_layer(ending)) {
-        bail!("lora: modules_to_save: {ending:?} matches no layer")
+        bail!("lora: modules_to_save: {} matches no layer", quoted(ending))
     }
-    let plan = generator.rewind_on_error(|generator| Plan::new(model, &options, generator));
+    let plan = targets::check_each_name_matches(model, &options.target_modules)
+        .and_then(|()| generator.rewind_on_error(|generator| Plan::new(model, &options, generator)));
     let plan = plan.map_err(|cause| Error::msg(format!("lora: {cause}")))?;
     plan.apply(model, Vec::new())
 }
@@ -27,10 +31,7 @@ pub fn attach(model: &mut dyn Layer, options: &LoraOptions, generator: &mut Gene
 /// Drops the adapters. What was merged stays in the weights, and the base stays frozen.
 pub fn remove(model: &mut dyn Layer) -> Result<()> {
     adapted_layers(model)?;
-    for_each_linear(model, |_, linear| {
-        linear.lora = Lora::None;
-        Ok(())
-    })
+    for_each_linear(model, |path, linear| linear.set_lora(path, Lora::None))
 }
 
 /// A layer that has an adapter, merged or not.
@@ -54,6 +55,12 @@ pub(super) fn adapted_layers(model: &dyn Layer) -> Result<Vec<Adapted<'_>>> {
         bail!("lora: this {} has no adapter; call `lora::attach` or `lora::load` first", model.name())
     }
     Ok(adapted)
+}
+
+/// What each adapter that isn't merged multiplies its update by, by the path of its layer.
+pub(crate) fn active_scales(model: &dyn Layer) -> BTreeMap<String, f64> {
+    let scale_of = |layer: &dyn Layer| Some(layer.downcast_ref::<Linear>()?.active_adapter()?.scale);
+    model.named_modules().into_iter().filter_map(|(path, layer)| Some((path, scale_of(layer)?))).collect()
 }
 
 pub(super) fn for_each_linear(

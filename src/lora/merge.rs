@@ -2,15 +2,15 @@
 
 use std::collections::HashSet;
 
-use candle_core::{Result, Tensor, Var, bail};
+use candle_core::{Result, Tensor, bail};
 
 use super::attach::{Adapted, adapted_layers, for_each_linear};
 use crate::backend::first_not_finite;
 use crate::config::listing;
 use crate::layer::{Adapter, Linear, Lora};
 use crate::ops::updated_weight;
-use crate::tensor::{record_heir, ties, transfer};
-use crate::tree::{Layer, join, list_tensors};
+use crate::tensor::{parameters, ties, transfer, variable_from};
+use crate::tree::{Kind, Layer, join, tensors};
 
 /// Adds each adapter's update to its weight. The model then runs as fast as the base, and has and saves only the base's
 /// tensors. The weights are new ones, so a clone of the model doesn't change.
@@ -50,16 +50,15 @@ fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
         let Some(adapter) = direction.pending(linear) else { return Ok(()) };
         let mut weight = updated(linear, adapter, direction)?;
         if linear.weight().is_variable() {
-            weight = Var::from_tensor(&weight)?.into_inner();
+            weight = variable_from(&weight)?;
         }
         let mut adapter = Box::new(adapter.clone());
         adapter.to_device(weight.device())?;
         adapter.set_training(linear.is_training());
 
-        record_heir(&join(path, "weight"), linear.weight(), &weight);
+        parameters::record_replacement(&join(path, "weight"), linear.weight(), &weight);
         linear.set_weight(weight);
-        linear.lora = if direction == Direction::In { Lora::Merged(adapter) } else { Lora::Active(adapter) };
-        Ok(())
+        linear.set_lora(path, if direction == Direction::In { Lora::Merged(adapter) } else { Lora::Active(adapter) })
     })
 }
 
@@ -69,14 +68,12 @@ fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     let mut changing = adapted_layers(model)?;
     changing.retain(|layer| direction.pending(layer.linear).is_some());
     let weights: HashSet<String> = changing.iter().map(|layer| join(&layer.path, "weight")).collect();
-    let in_model = list_tensors(model);
-    for tie in ties(&in_model.tensors) {
+    let in_model = tensors(model, Kind::Any);
+    for tie in ties(&in_model) {
         let names = Vec::from_iter(tie.members().map(|(name, _)| name));
         let Some(name) = names.iter().find(|name| weights.contains(**name)) else { continue };
-        let outside = in_model.tied_outside.get(*name);
-        if names.len() > 1 || outside.is_some() {
-            let names = outside.map_or_else(|| listing(&names), |tie| tie.names.clone());
-            bail!("lora: {name} can't take its adapter's update, because it is tied ({names})")
+        if names.len() > 1 {
+            bail!("lora: {name} can't take its adapter's update, because it is tied ({})", listing(&names))
         }
     }
     for Adapted { path, linear, adapter } in changing {

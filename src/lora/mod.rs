@@ -18,14 +18,16 @@
 // `Linear`.
 
 mod attach;
-mod folder;
 mod merge;
 mod options;
 mod peft_config;
+pub(crate) mod peft_folder;
 mod plan;
 mod targets;
 
 pub use attach::{attach, remove};
-pub use folder::{load, save};
 pub use merge::{merge, unmerge};
 pub use options::{LoraOptions, TargetModules};
+pub use peft_folder::{load, save};
+
+pub(crate) use attach::active_scales;

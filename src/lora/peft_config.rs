@@ -1,17 +1,16 @@
 //! PEFT's `adapter_config.json`.
 
-use std::path::Path;
-
 use candle_core::{Error, Result};
 use serde_json::Value;
 
 use super::options::LoraOptions;
-use crate::checkpoint::{file_error, read_text};
+use crate::checkpoint::names::ADAPTER_CONFIG;
+use crate::checkpoint::{Folder, file_error, read_text_in};
 use crate::config::{Checked, Invalid, Json, Setting, expected};
 
 const MAX_MIB: u64 = 16;
 
-const SUPPORTED: [&str; 9] = [
+const SUPPORTED: [&str; 10] = [
     "target_modules",
     "r",
     "lora_alpha",
@@ -19,6 +18,7 @@ const SUPPORTED: [&str; 9] = [
     "use_rslora",
     "fan_in_fan_out",
     "modules_to_save",
+    "ensure_weight_tying",
     "task_type",
     "base_model_name_or_path",
 ];
@@ -39,8 +39,10 @@ const BOOKKEEPING: [&str; 9] = [
 /// The other ways to initialise an adapter, such as PiSSA, change the base weights too.
 const SUPPORTED_INITS: [&str; 3] = ["eva", "gaussian", "orthogonal"];
 
-pub fn read(path: &Path) -> Result<LoraOptions> {
-    let json = serde_json::from_str(&read_text(path, MAX_MIB)?).map_err(|cause| file_error(path, cause))?;
+pub fn read(folder: &Folder) -> Result<LoraOptions> {
+    let path = &folder.path().join(ADAPTER_CONFIG);
+    let json = serde_json::from_str(&read_text_in(folder, ADAPTER_CONFIG, MAX_MIB)?)
+        .map_err(|cause| file_error(path, cause))?;
     options_in(json).map_err(|cause| file_error(path, cause))
 }
 
@@ -73,12 +75,17 @@ fn changes_nothing(name: &str, value: &Json) -> bool {
     }
 }
 
-/// Only fields that every release of PEFT since rsLoRA knows.
+/// By default it has only fields that every release of PEFT since rsLoRA knows.
 pub fn written(options: &LoraOptions) -> Result<Value> {
     let mut config = serde_json::to_value(options).map_err(Error::wrap)?;
     config["peft_type"] = "LORA".into();
     if options.modules_to_save.is_empty() {
         config["modules_to_save"] = Value::Null;
+    }
+    if !options.ensure_weight_tying
+        && let Some(fields) = config.as_object_mut()
+    {
+        fields.remove("ensure_weight_tying");
     }
     // PEFT declares an integer, and some servers insist on one.
     if f64::from(options.lora_alpha as i32) == options.lora_alpha {

@@ -8,17 +8,18 @@ use candle_core::{Result, Tensor, bail};
 use super::options::{LoraOptions, TargetModules};
 use super::{peft_config, targets};
 use crate::activation::{Dropout, DropoutOptions};
+use crate::config::ends_in;
 use crate::init::Init;
 use crate::layer::{Adapter, AdapterOrigin, Linear, LinearOptions, Lora};
 use crate::random::Generator;
-use crate::tensor::{Named, check_float, compute_dtype};
-use crate::tree::{Kind, Layer, MemberMut, join, tensors, unshare};
+use crate::tensor::{Named, check_float, compute_dtype, parameters, ties};
+use crate::tree::{Kind, Layer, MemberMut, detach, join, tensors, unshare};
 
 pub struct Plan {
     options: LoraOptions,
     /// By the path of the layer, in the tree's order.
     factors: Vec<(String, Factors)>,
-    /// The tensors of the layers that are trained whole. As in PEFT they are copies, tied to nothing outside the layer.
+    /// The tensors of the layers that are trained whole. As in PEFT they are copies.
     copies: Vec<Named>,
 }
 
@@ -36,7 +37,7 @@ impl Plan {
             bail!("{path} has an adapter already; call `lora::merge` or `lora::remove` first")
         }
         // Freeze a clone first, to find out whether the model can be frozen.
-        model.boxed().freeze("")?;
+        detach(&mut *model.boxed())?;
 
         let saved_whole = targets::saved_whole(model, options);
         let adapted = targets::adapted(model, &options.target_modules, &saved_whole)?;
@@ -47,12 +48,15 @@ impl Plan {
         }
 
         let mut copies = Vec::new();
-        for (path, layer) in modules.iter().filter(|(path, _)| saved_whole.contains(path)) {
+        for (path, layer) in modules.iter().filter(|(path, _)| saved_whole.contains(path.as_str())) {
             let mut copy = layer.boxed();
-            copy.freeze("")?;
+            detach(&mut *copy)?;
             unshare(&mut *copy)?;
             copy.unfreeze("")?;
             copies.extend(tensors(&*copy, Kind::Saved).into_iter().map(|(name, tensor)| (join(path, &name), tensor)));
+        }
+        if options.ensure_weight_tying {
+            copies.extend(tied_to_embeddings(model, &copies)?);
         }
         let factors = adapted.into_iter().map(|(path, layer)| Ok((path, Factors::new(layer, &options, generator)?)));
         Ok(Self { factors: factors.collect::<Result<_>>()?, options, copies })
@@ -66,6 +70,9 @@ impl Plan {
 
     /// Freezes the model and puts all in place. `overwritten` names base tensors that belong with the adapters too.
     pub fn apply(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
+        for (path, tensor) in self.tensors() {
+            parameters::set_path(&tensor, &path);
+        }
         let Self { options, factors, copies } = self;
         let origin = Arc::new(AdapterOrigin {
             config: peft_config::written(&options)?,
@@ -86,16 +93,32 @@ impl Plan {
                 Ok(())
             })?;
             let Some(linear) = layer.downcast_mut::<Linear>() else { return Ok(()) };
-            // What was merged earlier is now a part of the base.
-            linear.lora = Lora::None;
-            if let Some(Factors { down, up, dropout }) = factors.remove(path) {
-                let mut adapter = Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone() };
-                adapter.set_training(linear.is_training());
-                linear.lora = Lora::Active(Box::new(adapter));
-            }
-            Ok(())
+            let Some(Factors { down, up, dropout }) = factors.remove(path) else {
+                // What was merged earlier is now a part of the base.
+                return linear.set_lora(path, Lora::None);
+            };
+            let mut adapter = Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone() };
+            adapter.set_training(linear.is_training());
+            linear.set_lora(path, Lora::Active(Box::new(adapter)))
         })
     }
+}
+
+/// For each tensor that is tied to a copied embedding and is not copied itself, the same view of that copy.
+fn tied_to_embeddings(model: &dyn Layer, copies: &[Named]) -> Result<Vec<Named>> {
+    let copies: HashMap<&String, &Tensor> = copies.iter().map(|(name, copy)| (name, copy)).collect();
+    let is_embedding = |name: &str| ends_in(name, "embed_tokens.weight") || ends_in(name, "lm_head.weight");
+    let parameters = tensors(model, Kind::Parameter);
+    let mut views = Vec::new();
+    for tie in ties(&parameters) {
+        let mut embeddings =
+            tie.members().filter(|(name, tensor)| is_embedding(name) && tensor.layout() == tie.base().1.layout());
+        let Some(copy) = embeddings.find_map(|(name, _)| copies.get(name)) else { continue };
+        for member in tie.members().filter(|(name, _)| !copies.contains_key(name)) {
+            views.push((member.0.clone(), tie.view_like(member, copy)?));
+        }
+    }
+    Ok(views)
 }
 
 pub fn named_factors(path: &str, down: &Linear, up: &Linear) -> [Named; 2] {

@@ -3,17 +3,22 @@
 use std::collections::HashSet;
 
 use candle_core::{Result, bail};
-use fancy_regex::{Regex, escape};
+use fancy_regex::{Regex, RegexBuilder, escape};
 
 use super::options::{LoraOptions, TargetModules};
-use crate::config::{ends_in, listing};
+use crate::config::{ancestors, ends_in, listing, quoted};
 use crate::layer::{Linear, MultiheadAttention};
 use crate::tree::{Layer, holds, join};
+
+/// Room for the paths of 10,000 layers, each spelt out.
+const MAX_REGEX_BYTES: usize = 1 << 20;
+/// For each path.
+const MAX_BACKTRACKS: usize = 100_000;
 
 type Module<'a> = (String, &'a dyn Layer);
 
 /// The outermost layers that are trained whole. Unlike a target's name, an ending here need not start at a dot.
-pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> Vec<String> {
+pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> HashSet<String> {
     let mut paths: Vec<String> = Vec::new();
     for (path, _) in model.named_modules() {
         let is_within_last = paths.last().is_some_and(|last| holds(last, &path));
@@ -21,23 +26,34 @@ pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> Vec<String> {
             paths.push(path);
         }
     }
-    paths
+    paths.into_iter().collect()
+}
+
+/// Refuses a name that matches nothing, which is likely misspelt. PEFT doesn't, so a saved config may have one.
+pub fn check_each_name_matches(model: &dyn Layer, targets: &TargetModules) -> Result<()> {
+    let TargetModules::Names(names) = targets else { return Ok(()) };
+    let modules = model.named_modules();
+    let known: HashSet<&str> = modules[1..].iter().flat_map(|(path, _)| endings(path)).collect();
+    if let Some(name) = names.iter().find(|name| !known.contains(name.as_str())) {
+        bail!("target_modules: {} matches no layer, so correct or remove it; {}", quoted(name), choices(&modules[1..]))
+    }
+    Ok(())
 }
 
 /// The layers that get an adapter, in the tree's order.
 pub fn adapted<'a>(
     model: &'a dyn Layer,
     targets: &TargetModules,
-    saved_whole: &[String],
+    saved_whole: &HashSet<String>,
 ) -> Result<Vec<(String, &'a Linear)>> {
     let mut modules = model.named_modules();
     // PyTorch's attention reads this layer's weight and never calls it, so PEFT's adapter there has no effect.
     let attentions = modules.iter().filter(|(_, layer)| layer.downcast_ref::<MultiheadAttention>().is_some());
-    let bypassed = Vec::from_iter(attentions.map(|(path, _)| join(path, "out_proj")));
+    let bypassed = HashSet::<String>::from_iter(attentions.map(|(path, _)| join(path, "out_proj")));
     modules.retain(|(path, _)| !path.is_empty());
 
     let is_chosen = match targets {
-        TargetModules::Names(names) => by_names(&modules, names)?,
+        TargetModules::Names(names) => by_names(&modules, names),
         TargetModules::Regex(pattern) => by_regex(&modules, pattern)?,
         TargetModules::AllLinear => {
             let is_wanted =
@@ -47,7 +63,7 @@ pub fn adapted<'a>(
     };
     let mut adapted = Vec::new();
     for ((path, layer), is_chosen) in modules.iter().zip(is_chosen) {
-        if !is_chosen || saved_whole.iter().any(|saved| holds(saved, path)) {
+        if !is_chosen || ancestors(path).any(|outer| saved_whole.contains(outer)) {
             continue;
         }
         let Some(linear) = layer.downcast_ref::<Linear>() else {
@@ -73,10 +89,8 @@ pub fn adapted<'a>(
 /// Targets that choose exactly these paths, in PEFT too.
 pub fn matching_exactly(model: &dyn Layer, paths: Vec<&str>) -> TargetModules {
     let chosen: HashSet<&str> = paths.iter().copied().collect();
-    let is_also_matched = |(path, _): &Module| {
-        let mut endings = path.match_indices('.').map(|(dot, _)| &path[dot + 1..]);
-        !chosen.contains(path.as_str()) && endings.any(|ending| chosen.contains(ending))
-    };
+    let is_also_matched =
+        |(path, _): &Module| !chosen.contains(path.as_str()) && endings(path).any(|ending| chosen.contains(ending));
     if model.named_modules().iter().any(is_also_matched) {
         return TargetModules::Regex(Vec::from_iter(paths.into_iter().map(escape)).join("|"));
     }
@@ -87,25 +101,32 @@ fn is_linear(layer: &dyn Layer) -> bool {
     layer.downcast_ref::<Linear>().is_some() || layer.downcast_ref::<candle_nn::Linear>().is_some()
 }
 
-fn by_names(modules: &[Module], names: &[String]) -> Result<Vec<bool>> {
-    if let Some(name) = names.iter().find(|name| !modules.iter().any(|(path, _)| ends_in(path, name))) {
-        bail!("target_modules: {name:?} matches no layer, so correct or remove it; {}", choices(modules))
-    }
-    Ok(modules.iter().map(|(path, _)| names.iter().any(|name| ends_in(path, name))).collect())
+/// A path, and each rest of it after a dot.
+fn endings(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(path).chain(path.match_indices('.').map(|(dot, _)| &path[dot + 1..]))
+}
+
+fn by_names(modules: &[Module], names: &[String]) -> Vec<bool> {
+    let names: HashSet<&str> = names.iter().map(String::as_str).collect();
+    modules.iter().map(|(path, _)| endings(path).any(|ending| names.contains(ending))).collect()
 }
 
 fn by_regex(modules: &[Module], pattern: &str) -> Result<Vec<bool>> {
+    let shown = quoted(pattern);
+    if pattern.len() > MAX_REGEX_BYTES {
+        bail!("target_modules: {shown} is longer than the limit of {MAX_REGEX_BYTES} bytes")
+    }
     let search = || {
         // Compile the pattern alone first, so that an error's position refers to the user's text.
         Regex::new(pattern)?;
-        let whole = Regex::new(&format!(r"\A(?:{pattern})\z"))?;
+        let whole = RegexBuilder::new(&format!(r"\A(?:{pattern})\z")).backtrack_limit(MAX_BACKTRACKS).build()?;
         modules.iter().map(|(path, _)| whole.is_match(path)).collect::<fancy_regex::Result<Vec<bool>>>()
     };
     match search() {
-        Err(cause) => bail!("target_modules: {pattern:?} is not a usable regular expression: {cause}"),
+        Err(cause) => bail!("target_modules: {shown} is not a usable regular expression: {:.300}", cause.to_string()),
         Ok(is_chosen) if is_chosen.contains(&true) => Ok(is_chosen),
         Ok(_) => bail!(
-            "target_modules: the regular expression {pattern:?} matches no layer's whole path (names go in a list); {}",
+            "target_modules: the regular expression {shown} matches no layer's whole path (names go in a list); {}",
             choices(modules)
         ),
     }

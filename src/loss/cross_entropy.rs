@@ -53,9 +53,9 @@ impl Criterion for CrossEntropyOptions {
         let ClassLoss { targets, kernels, options, weights } = loss;
         operands.extend(weights.map(|weights| along_classes(&weights, logits.rank())).transpose()?);
         let launch = Launch::new(NAME, &kernels.loss, logits).along(dim)?.options(&options).read_all(&operands)?;
-        let [losses] = launch.row_results(targets.reduction.term_dtype(dtype)).run()?;
+        let [losses] = launch.row_results(targets.reduction.result_dtype(dtype)).run()?;
 
-        op.record(targets.combine(losses, dtype)?, move |grad| {
+        op.record(targets.combine(losses)?, move |grad| {
             let grad = match &targets.correction {
                 Some(factor) => mul(&grad, factor, factor.dtype())?.into_tensor(),
                 None if grad.rank() == 0 => grad.into_tensor(),

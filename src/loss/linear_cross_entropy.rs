@@ -12,7 +12,7 @@ use crate::backend::{Launch, add_into, add_product_into, concatenate, filled, mu
 use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
 use crate::config::Options;
 use crate::ops::{IndexNames, check_linear, fused_op, linear, reshape};
-use crate::tensor::{Backend, Fresh, compute_dtype, lock};
+use crate::tensor::{Backend, Fresh, compute_dtype, lock, parameters};
 
 const NAME: &str = "linear_cross_entropy";
 /// Each chunk reads the whole weight, so smaller chunks would be slow.
@@ -38,6 +38,11 @@ pub fn linear_cross_entropy_with(
 ) -> Result<Tensor> {
     let options = options.checked(NAME)?;
     let class_count = check_linear(NAME, input, weight, bias)?;
+    if parameters::has_adapter(weight) {
+        bail!(
+            "{NAME}: the weight's layer has a LoRA adapter, which this would leave out; call the layer, and `cross_entropy`"
+        )
+    }
     if input.dims()[..input.rank() - 1] != *targets.dims() {
         bail!("{NAME}: targets of shape {:?} don't fit an input of shape {:?}", targets.dims(), input.dims())
     }
@@ -72,7 +77,7 @@ pub fn linear_cross_entropy_with(
         (head.losses()?, None)
     };
 
-    let loss = head.loss.targets.combine(losses, input.dtype())?;
+    let loss = head.loss.targets.combine(losses)?;
     let shapes = Vec::from_iter(inputs.iter().map(|input| input.shape().clone()));
     let precomputed = Mutex::new(precomputed);
     op.record(loss, move |grad| {
@@ -126,7 +131,7 @@ impl Head {
     }
 
     fn losses(&self) -> Result<Fresh> {
-        let dtype = self.loss.targets.reduction.term_dtype(self.x.dtype());
+        let dtype = self.loss.targets.reduction.result_dtype(self.x.dtype());
         let mut parts = Vec::new();
         for chunk in self.chunks() {
             let logits = self.logits(&chunk)?;

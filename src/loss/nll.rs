@@ -58,7 +58,7 @@ impl Criterion for NLLOptions {
         };
         let mut op = Op::new(NAME, &[input])?;
         let choice = Choice { indices: op.save(&targets.classes), dim, ignored: ignore_index };
-        let likelihood = Likelihood { targets, choice, weights, shape: input.shape().clone() };
+        let likelihood = Likelihood { targets, choice, weights, shape: input.shape().clone(), dtype: input.dtype() };
         op.record(likelihood.loss(&input.detach())?, backward_of(NAME, likelihood))
     }
 }
@@ -71,12 +71,13 @@ struct Likelihood {
     weights: Tensor,
     /// The input's.
     shape: Shape,
+    dtype: DType,
 }
 
 impl Likelihood {
     fn loss(&self, input: &Tensor) -> Result<Fresh> {
-        let losses = self.weighted(&self.choice.pick(input)?, self.targets.reduction.term_dtype(input.dtype()))?;
-        self.targets.combine(losses, input.dtype())
+        let losses = self.weighted(&self.choice.pick(input)?, self.targets.reduction.result_dtype(input.dtype()))?;
+        self.targets.combine(losses)
     }
 
     fn weighted(&self, values: &Tensor, dtype: DType) -> Result<Fresh> {
@@ -97,7 +98,7 @@ impl LinearMap for Likelihood {
         if let Some(correction) = &self.targets.correction {
             mul_into(&of_samples, correction)?;
         }
-        self.choice.place(&of_samples, &self.shape, grad.dtype())
+        self.choice.place(&of_samples, &self.shape, self.dtype)
     }
 }
 

@@ -72,7 +72,7 @@ impl Kernels {
             let [losses] = launch.write_in(order, dtype).run()?;
             losses
         } else {
-            total(name, &self.sum, operands, &options, dtype)?
+            total(name, &self.sum, operands, &options, reduction.result_dtype(dtype))?
         };
 
         let call = Arc::new(Call { name, kernels: self, operands: saved, options, order });

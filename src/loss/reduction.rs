@@ -8,7 +8,7 @@ use crate::ops::{reshape, sum_to};
 use crate::tensor::{Fresh, compute_dtype};
 
 choice! {
-    /// How the losses of the samples are combined.
+    /// How the losses of the samples are combined. For inputs in f16 or bf16, a mean or a sum is in f32.
     Reduction, "reduction" {
         /// Their mean, and 0 if there are none.
         Mean = "mean",
@@ -34,16 +34,17 @@ impl Reduction {
         if self == Self::Mean { 1.0 / count.max(1) as f64 } else { 1.0 }
     }
 
-    /// The dtype of the losses before they are combined.
-    pub(super) fn term_dtype(self, dtype: DType) -> DType {
+    /// The dtype of the result, for an input of `dtype`. A half type would round a sum coarsely, or overflow.
+    pub(super) fn result_dtype(self, dtype: DType) -> DType {
         if self == Self::None { dtype } else { compute_dtype(dtype) }
     }
 
-    pub(super) fn combine(self, terms: Fresh, shape: &Shape, dtype: DType) -> Result<Fresh> {
+    pub(super) fn combine(self, terms: Fresh, shape: &Shape) -> Result<Fresh> {
         if self == Self::None {
             return Ok(terms.with_shape(shape));
         }
-        sum_all(&terms.into_tensor(), dtype)
+        let terms = terms.into_tensor();
+        sum_all(&terms, terms.dtype())
     }
 
     /// [`combine`](Self::combine), in ops that can be differentiated again.

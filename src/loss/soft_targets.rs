@@ -41,10 +41,10 @@ pub fn soft_cross_entropy(
     })?;
     let operands = [logits.clone(), targets.clone(), weights];
     let launch = Launch::new(name, &FORWARD, logits).along(dim)?.options(&options).read_all(&operands)?;
-    let [losses] = launch.row_results(reduction.term_dtype(dtype)).run()?;
+    let [losses] = launch.row_results(reduction.result_dtype(dtype)).run()?;
 
     let backward_kernels = [0, 1].map(|index| op.needs_grad(index).then_some(&BACKWARD[index]));
-    op.record(reduction.combine(losses, &samples, dtype)?, move |grad| {
+    op.record(reduction.combine(losses, &samples)?, move |grad| {
         let grad = if grad.rank() == 0 { grad.into_tensor() } else { grad.unsqueeze(dim)? };
         let term = |kernel| -> Result<Term> {
             let launch = Launch::new(name, kernel, &operands[0]).along(dim)?.options(&options);

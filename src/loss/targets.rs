@@ -1,6 +1,6 @@
 //! Class indices as targets: their checks, and each sample's share of the loss.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
 use super::reduction::Reduction;
 use super::weights::Weights;
@@ -91,12 +91,13 @@ impl Targets {
         Ok(Self { classes, weights, reduction, share, correction })
     }
 
-    /// The result in `dtype`, from the samples' losses.
-    pub fn combine(&self, losses: Fresh, dtype: DType) -> Result<Fresh> {
-        let shape = self.classes.shape();
-        let Some(correction) = &self.correction else { return self.reduction.combine(losses, shape, dtype) };
-        let uncorrected = self.reduction.combine(losses, shape, correction.dtype())?.into_tensor();
-        mul(&uncorrected, correction, dtype)
+    /// The result, from the samples' losses.
+    pub fn combine(&self, losses: Fresh) -> Result<Fresh> {
+        let combined = self.reduction.combine(losses, self.classes.shape())?;
+        match &self.correction {
+            Some(correction) => mul(&combined.into_tensor(), correction, correction.dtype()),
+            None => Ok(combined),
+        }
     }
 }
 

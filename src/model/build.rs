@@ -18,7 +18,7 @@ impl ModelConfig {
         check_float("build", dtype)?;
         check::parameter_count(self).map_err(Error::msg)?;
         shapes::check(self).map_err(Error::msg)?;
-        self.build_layers(dtype, device, generator).map_err(Error::msg)
+        generator.rewind_on_error(|generator| self.build_layers(dtype, device, generator)).map_err(Error::msg)
     }
 }
 

@@ -9,8 +9,8 @@ use candle_core::{Result, Tensor, bail};
 use crate::checkpoint::{LoadOptions, LoadReport, Source};
 use crate::init::{PostponedDraw, postponing};
 use crate::random::Generator;
-use crate::tensor::{covers, download, elements, storage_address};
-use crate::tree::{Layer, list_tensors, load_after};
+use crate::tensor::{contiguous, covers, download, elements, storage_address};
+use crate::tree::{Kind, Layer, load_after, tensors};
 
 /// Builds a model and loads a checkpoint into it, without drawing the weights that the checkpoint has.
 ///
@@ -47,7 +47,7 @@ pub fn build_for<L: Layer>(
     let report = load_after(model.as_layer_mut(), source, options, |overwritten| draw_unloaded(draws, overwritten))?;
 
     let loaded: HashSet<&String> = report.loaded.iter().collect();
-    for (name, tensor) in list_tensors(model.as_layer()).tensors {
+    for (name, tensor) in tensors(model.as_layer(), Kind::Any) {
         if !loaded.contains(&name) && tensor.dtype().is_float() && count_nan(&tensor)? > 0 {
             bail!(
                 "{name} was neither loaded nor initialised: it is a copy of a weight that wasn't drawn yet, or was only partly set; \
@@ -81,7 +81,7 @@ fn draw_unloaded(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result
 
 fn count_nan(tensor: &Tensor) -> Result<usize> {
     const CHUNK: usize = 1 << 17;
-    let flat = download(&tensor.detach())?.flatten_all()?;
+    let flat = contiguous(&download(&tensor.detach())?)?.flatten_all()?;
     let mut count = 0;
     for start in (0..flat.elem_count()).step_by(CHUNK) {
         let chunk = flat.narrow(0, start, CHUNK.min(flat.elem_count() - start))?;

@@ -6,12 +6,12 @@ use candle_core::{ModuleT, Result, Tensor};
 
 use super::config::{LayerConfig, ModelConfig};
 use super::step::Step;
-use crate::autograd::requires_grad;
-use crate::layer::{Embedding, Linear, forward_of_candle_conv};
+use crate::autograd::{TrainFlag, requires_grad};
+use crate::layer::{Embedding, forward_of_candle_conv};
 use crate::tensor::is_half;
 use crate::tree::{
-    AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, stored_mode,
-    stored_mode_of,
+    AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_mode, has_ties,
+    register_parameters, stored_mode, stored_mode_of,
 };
 
 /// Layers applied in order, and named by their positions, as in PyTorch.
@@ -32,6 +32,7 @@ impl Sequential {
 
     /// Adds a layer at the end.
     pub fn push(&mut self, layer: impl Layer + ModuleT + Clone) {
+        register_parameters(&layer);
         self.steps.push(Box::new(layer));
     }
 
@@ -64,39 +65,50 @@ impl Sequential {
 
     /// The forward pass, with each layer in the mode that [`train`](Layer::train) or [`eval`](Layer::eval) stored.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.run(x, None)
+        match TrainFlag::current() {
+            TrainFlag::Given(train) => self.forward_t(x, train),
+            TrainFlag::Default(_) => self.steps.iter().try_fold(x.clone(), |x, step| self.in_stored_mode(&**step, &x)),
+        }
     }
 
-    /// With no `mode`, each layer has its own.
-    fn run(&self, x: &Tensor, mode: Option<bool>) -> Result<Tensor> {
-        let mut x = x.clone();
-        for step in &self.steps {
-            let layer = step.as_layer();
-            let training = mode.or_else(|| stored_mode_of(layer)).unwrap_or(self.mode.is_training());
-            x = if let Some(nested) = layer.downcast_ref::<Self>() {
-                // `forward_t` would give all its layers one mode.
-                nested.run(&x, mode)?
-            } else if let Some(linear) = layer.downcast_ref::<Linear>() {
-                // candle's `forward_t` would drop the mode, which an adapter needs.
-                linear.forward_t(&x, training)?
-            } else if let Some(embedding) = layer.downcast_ref::<candle_nn::Embedding>()
-                && is_half(embedding.embeddings().dtype())
-                && requires_grad(embedding.embeddings())
-            {
-                // candle's sums a half type's gradient in that type.
-                Embedding::from(embedding.clone()).forward_t(&x, training)?
-            } else {
-                forward_of_candle_conv(layer, &x).unwrap_or_else(|| step.forward_t(&x, training))?
-            };
+    fn in_stored_mode(&self, step: &dyn Step, x: &Tensor) -> Result<Tensor> {
+        if let Some(nested) = step.as_layer().downcast_ref::<Self>() {
+            // `forward_t` would give all its layers one mode.
+            return nested.forward(x);
         }
-        Ok(x)
+        let training = stored_mode_of(step.as_layer()).unwrap_or(self.mode.is_training());
+        TrainFlag::Default(training).scope(|| run(step, x, training))
     }
 }
 
 impl ModuleT for Sequential {
+    /// The flag reaches every layer, also through a `Module` or a closure, which candle would drop it at.
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        self.run(x, Some(train))
+        self.steps.iter().try_fold(x.clone(), |x, step| in_given_mode(&**step, &x, train))
     }
+}
+
+fn in_given_mode(step: &dyn Step, x: &Tensor, training: bool) -> Result<Tensor> {
+    let run = |step| TrainFlag::Given(training).scope(|| run(step, x, training));
+    if !has_mode(step.as_layer(), !training) {
+        return run(step);
+    }
+    // A user's layer may read a mode of its own, or call its children on other threads.
+    let mut switched = step.cloned();
+    switched.set_training(training);
+    run(&*switched)
+}
+
+fn run(step: &dyn Step, x: &Tensor, training: bool) -> Result<Tensor> {
+    let layer = step.as_layer();
+    if let Some(embedding) = layer.downcast_ref::<candle_nn::Embedding>()
+        && is_half(embedding.embeddings().dtype())
+        && requires_grad(embedding.embeddings())
+    {
+        // candle's sums a half type's gradient in that type.
+        return Embedding::from(embedding.clone()).forward_t(x, training);
+    }
+    forward_of_candle_conv(layer, x).unwrap_or_else(|| step.forward_t(x, training))
 }
 
 impl Layer for Sequential {

@@ -3,18 +3,21 @@
 use std::collections::HashMap;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor, TensorId, bail};
 use candle_nn::Optimizer;
 use castaway::{LifetimeFree, cast};
+use rustc_hash::FxHashSet;
 
 use super::adamw::AdamW;
-use super::base::{AnyOptimizer, GradientHints};
+use super::base::AnyOptimizer;
 use super::clip::{clip, clip_on_device, norm, scale};
 use super::finite::check_gradients;
+use super::mismatch::{check_all_held, parameters_where};
 use crate::autograd::backward_retaining_graph;
 use crate::backend::{self, add, first_not_finite};
 use crate::config::listing;
-use crate::tensor::{Heir, Watch, Watcher, compute_dtype};
+use crate::tensor::parameters::{self, Held, Holder, Status};
+use crate::tensor::{Named, Time, compute_dtype};
 use crate::tree::Layer;
 
 // SAFETY: the type has no lifetime, and nor has any of its fields.
@@ -50,20 +53,25 @@ pub struct Accumulator {
     allow_missing: bool,
     /// Whether the sums have been found finite since the last gradient was added, so that a step needn't look again.
     are_finite: bool,
-    watch: Watch,
-    /// The parameters that the model replaced after the accumulator was made, so that their gradients were lost.
-    replaced: Vec<String>,
+    made: Time,
+    /// The parameters that have had a gradient which no accumulator took.
+    passed_over: FxHashSet<TensorId>,
 }
 
 #[derive(Clone, Debug)]
 struct Entry {
     name: String,
-    parameter: Tensor,
+    parameter: Held,
     /// In f32 for a half-precision parameter, once anything has been added to it.
     sum: Option<Tensor>,
 }
 
 impl Entry {
+    fn new((name, parameter): Named) -> Self {
+        parameters::set_path(&parameter, &name);
+        Self { name, parameter: Held::new(Holder::Accumulator, parameter), sum: None }
+    }
+
     fn check_shape(&self, gradient: &Tensor) -> Result<()> {
         if gradient.shape() != self.parameter.shape() {
             bail!("the gradient of {} has shape {:?}, not {:?}", self.name, gradient.dims(), self.parameter.dims())
@@ -75,14 +83,13 @@ impl Entry {
 impl Accumulator {
     /// An empty accumulator for the parameters that are trainable now. `model` may be a `VarMap`.
     pub fn new(model: &dyn Layer) -> Self {
-        let (trainable, frozen): (Vec<_>, Vec<_>) =
-            model.named_parameters().into_iter().partition(|(_, tensor)| tensor.is_variable());
-        let variables = trainable.iter().map(|(_, parameter)| parameter.clone()).collect();
+        let mut trainable = model.named_parameters();
+        trainable.retain(|(_, tensor)| tensor.is_variable());
         Self {
             index_by_name: trainable.iter().map(|(name, _)| name.clone()).zip(0..).collect(),
-            entries: trainable.into_iter().map(|(name, parameter)| Entry { name, parameter, sum: None }).collect(),
-            watch: Watch::new(Watcher::Accumulator, variables, &frozen),
-            replaced: Vec::new(),
+            entries: trainable.into_iter().map(Entry::new).collect(),
+            made: Time::now(),
+            passed_over: FxHashSet::default(),
             allow_missing: false,
             are_finite: false,
         }
@@ -108,7 +115,7 @@ impl Accumulator {
                 entry.check_shape(gradient)?;
             }
         }
-        self.look_for_replaced(gradients);
+        self.note_passed_over(gradients);
         for index in 0..self.entries.len() {
             if let Some(gradient) = gradients.get(&self.entries[index].parameter) {
                 self.add_at(index, gradient)?;
@@ -119,7 +126,7 @@ impl Accumulator {
 
     /// The trainable parameters, in the order of the indexes that `add_at` and `replace_at` take.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.entries.iter().map(|entry| (entry.name.as_str(), &entry.parameter))
+        self.entries.iter().map(|entry| (entry.name.as_str(), &*entry.parameter))
     }
 
     pub(crate) fn add_at(&mut self, index: usize, gradient: &Tensor) -> Result<()> {
@@ -139,13 +146,10 @@ impl Accumulator {
         std::mem::replace(&mut self.entries[index].sum, sum)
     }
 
-    /// Records the parameters whose `gradients` went to variables that replaced them, so that the next step fails.
-    pub(crate) fn look_for_replaced(&mut self, gradients: &GradStore) {
-        if self.replaced.is_empty() {
-            let name =
-                |replacement: Heir| replacement.of.map_or(replacement.path, |index| self.entries[index].name.clone());
-            self.replaced = self.watch.usurpers(gradients).into_iter().map(name).collect();
-        }
+    /// Remembers the parameters whose `gradients` no accumulator takes, for the step to judge.
+    pub(crate) fn note_passed_over(&mut self, gradients: &GradStore) {
+        let has_no_accumulator = |&id: &TensorId| Status::of(id).is_some_and(|status| !status.has_accumulator);
+        self.passed_over.extend(gradients.get_ids().copied().filter(has_no_accumulator));
     }
 
     /// Multiplies the gradients by `factor`, such as one over the number of tokens whose losses were summed.
@@ -160,7 +164,7 @@ impl Accumulator {
     /// Forgets the gradients.
     pub fn zero_grad(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.sum = None);
-        self.replaced.clear();
+        self.passed_over.clear();
     }
 
     /// The summed gradient of the parameter with this name, if it has one.
@@ -215,10 +219,22 @@ impl Accumulator {
     /// This crate's optimisers get the sums as they are, and any other gets them in their parameters' dtypes. A
     /// gradient that isn't finite in that dtype is an error.
     pub fn step(&self, optimiser: &mut impl Optimizer) -> Result<()> {
-        if !self.replaced.is_empty() {
+        let other = match cast!(optimiser, &mut AnyOptimizer) {
+            Ok(ours) => return self.step_builtin(ours),
+            Err(other) => other,
+        };
+        match cast!(other, &mut AdamW) {
+            Ok(adamw) => self.step_builtin(&mut adamw.base),
+            Err(other) => self.step_external(other),
+        }
+    }
+
+    /// Refuses sums that lack a gradient: one of their own, or one that was passed over and `is_wanted`.
+    fn check_complete(&self, is_wanted: impl Fn(&Status) -> bool) -> Result<()> {
+        if let Some(names) = parameters_where(self.passed_over.iter().copied(), is_wanted) {
             bail!(
-                "the gradients of {} were lost: the model was unfrozen, cast or moved since the accumulator was made",
-                listing(&self.replaced)
+                "the gradients of {names} were lost, since the accumulator doesn't have them; make it again after \
+                 casting, moving, unfreezing or replacing a layer, or attaching adapters"
             )
         }
         let missing = self.missing();
@@ -230,33 +246,29 @@ impl Accumulator {
             };
             bail!("no gradient reached {}; {advice}", listing(&missing))
         }
-        let other = match cast!(optimiser, &mut AnyOptimizer) {
-            Ok(ours) => return self.step_builtin(ours),
-            Err(other) => other,
-        };
-        match cast!(other, &mut AdamW) {
-            Ok(adamw) => self.step_builtin(&mut adamw.base),
-            Err(other) => self.step_external(other),
-        }
+        Ok(())
     }
 
     fn step_builtin(&self, optimiser: &mut AnyOptimizer) -> Result<()> {
+        check_all_held(optimiser.name(), self.passed_over.iter().copied())?;
+        self.check_complete(|status| optimiser.holds(status.variable.id()))?;
         let mut gradients = GradStore::default();
         for (entry, sum) in self.sums() {
             gradients.insert(&entry.parameter, sum.clone());
         }
         if !self.allow_missing && !self.entries.is_empty() && !optimiser.is_reached_by(&gradients) {
             bail!(
-                "{}: it holds none of {}; make the optimiser after casting, moving or unfreezing the model",
+                "{}: it holds none of {}; make the optimiser again after changing the model",
                 optimiser.name(),
                 listing(&Vec::from_iter(self.entries.iter().map(|entry| &entry.name)))
             )
         }
-        let name_of = |id| self.entries.iter().find(|entry| entry.parameter.id() == id).map(|entry| entry.name.clone());
-        optimiser.step_with_hints(&gradients, GradientHints { are_finite: self.are_finite, name_of: &name_of })
+        optimiser.step_knowing(&gradients, self.are_finite)
     }
 
     fn step_external(&self, optimiser: &mut impl Optimizer) -> Result<()> {
+        // What that optimiser holds can't be seen. An older parameter may be that of another one.
+        self.check_complete(|status| !status.has_optimiser && Time::of(&status.variable) > self.made)?;
         let mut gradients = GradStore::default();
         let mut unchecked = Vec::new();
         for (Entry { name, parameter, .. }, sum) in self.sums() {

@@ -70,6 +70,11 @@ impl AdamW {
         Self::new(variables, ParamsAdamW { lr, ..ParamsAdamW::default() })
     }
 
+    /// See [`AnyOptimizer::ignore`].
+    pub fn ignore(&mut self, variables: impl IntoIterator<Item = Var>) {
+        self.base.ignore(variables);
+    }
+
     /// The hyperparameters.
     pub fn params(&self) -> &ParamsAdamW {
         &self.params

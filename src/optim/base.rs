@@ -4,18 +4,21 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, TensorId, Var, bail};
+use candle_core::{Error, Result, Tensor, TensorId, Var, bail};
 use candle_nn::Optimizer;
+use rustc_hash::FxHashSet;
 
 use super::config::OptimizerConfig;
 use super::finite::check_gradients;
 use super::groups::Assignment;
+use super::mismatch::{check_all_held, check_slots};
 use super::schedule::Schedule;
 use super::slot::{Slot, step_all};
 use super::state_file::{self, Saved, named};
 use crate::autograd::backward_retaining_graph;
-use crate::config::{Setting, listing};
-use crate::tensor::{Heir, Watch, Watcher};
+use crate::config::Setting;
+use crate::tensor::parameters::{self, Held, Holder, describe};
+use crate::tensor::storage_address;
 use crate::tree::Layer;
 
 /// Any optimiser, from [`OptimizerConfig::build`]. It updates each weight in place, in one pass.
@@ -24,8 +27,8 @@ use crate::tree::Layer;
 ///   would in f32.
 /// - A gradient that isn't finite is an error, and then nothing changes. The host waits for a GPU to find one, except
 ///   within [`defer_checks`](crate::defer_checks).
-/// - So is a gradient for a parameter that was cast, moved or unfrozen after the optimiser was made. An optimiser that
-///   was made from a list of variables detects this only for those variables.
+/// - So is a model that has changed under it: a gradient for a parameter that no optimiser holds, a weight that the
+///   model has replaced, or one that it has frozen since the backward pass.
 /// - As in PyTorch, a parameter with no gradient is left alone and does not count the step.
 ///   [`Accumulator`](super::Accumulator) names such parameters.
 #[derive(Debug)]
@@ -34,20 +37,28 @@ pub struct AnyOptimizer {
     /// The learning rates of the next step, indexed as in [`OptimizerConfig::method`].
     pub(super) rates: Vec<f64>,
     pub(super) slots: Vec<Slot>,
-    watch: Watch,
-}
-
-/// What a caller knows about the gradients that it hands over.
-#[derive(Clone, Copy)]
-pub struct GradientHints<'a> {
-    pub are_finite: bool,
-    pub name_of: &'a dyn Fn(TensorId) -> Option<String>,
+    pub(super) ignored: Vec<Held>,
+    /// Those of the weights.
+    ids: FxHashSet<TensorId>,
+    storages: FxHashSet<usize>,
 }
 
 impl AnyOptimizer {
-    pub(super) fn of_slots(config: OptimizerConfig, slots: Vec<Slot>, frozen: &[(String, Tensor)]) -> Self {
-        let watch = Watch::new(Watcher::Optimiser, slots.iter().map(|slot| slot.weight.clone()).collect(), frozen);
-        Self { rates: config.base_rates().collect(), config, slots, watch }
+    pub(super) fn of_slots(config: OptimizerConfig, slots: Vec<Slot>) -> Self {
+        Self {
+            rates: config.base_rates().collect(),
+            ids: slots.iter().map(|slot| slot.weight.id()).collect(),
+            storages: slots.iter().map(|slot| storage_address(&slot.weight)).collect(),
+            ignored: Vec::new(),
+            config,
+            slots,
+        }
+    }
+
+    /// Says that `variables` are left out on purpose, as when an optimiser of another crate trains them. A gradient for
+    /// a parameter that is neither held nor ignored by any of this crate's optimisers is an error.
+    pub fn ignore(&mut self, variables: impl IntoIterator<Item = Var>) {
+        self.ignored.extend(variables.into_iter().map(|variable| Held::new(Holder::Optimiser, variable.into_inner())));
     }
 
     /// The options, with each group's base rate.
@@ -104,8 +115,8 @@ impl AnyOptimizer {
         named(&self.slots, model, self.name())
     }
 
-    pub(super) fn weight_ids(&self) -> HashSet<TensorId> {
-        self.slots.iter().map(|slot| slot.weight.id()).collect()
+    pub(super) fn holds(&self, variable: TensorId) -> bool {
+        self.ids.contains(&variable)
     }
 
     pub(super) fn is_reached_by(&self, gradients: &GradStore) -> bool {
@@ -123,68 +134,52 @@ impl AnyOptimizer {
         self.config.check().map_err(|error| error.of(self.name()))
     }
 
-    /// The parameters that the model has replaced, so that their gradients went to variables not held here.
-    fn replaced(&self, gradients: &GradStore, hints: GradientHints) -> Vec<String> {
-        let name = |replacement: Heir| {
-            let own = replacement.of.and_then(|index| self.slots[index].name.clone());
-            own.or_else(|| (hints.name_of)(replacement.id)).unwrap_or(replacement.path)
-        };
-        self.watch.usurpers(gradients).into_iter().map(name).collect()
+    /// Refuses a step that would leave a parameter untrained, or train one that the model no longer does.
+    fn check_matches_model(&self, gradients: &GradStore) -> Result<()> {
+        check_all_held(self.name(), gradients.get_ids().copied().filter(|&id| !self.holds(id)))?;
+        check_slots(self.name(), &self.slots, gradients)
     }
 
-    fn label(&self, index: usize, hints: GradientHints) -> String {
-        let Slot { name, weight, .. } = &self.slots[index];
-        let name = name.clone().or_else(|| (hints.name_of)(weight.id()));
-        name.unwrap_or_else(|| format!("variable {index}, of shape {:?},", weight.dims()))
-    }
-
-    fn check_fit(&self, index: usize, gradient: &Tensor, hints: GradientHints) -> Result<()> {
+    fn check_fit(&self, index: usize, gradient: &Tensor) -> Result<()> {
         let name = self.name();
         let slot = &self.slots[index];
         if !slot.fits(gradient) {
             bail!(
                 "{name}: the gradient of {} has {:?} {:?}, and doesn't fit its variable of {:?} {:?}, or is on another device",
-                self.label(index, hints),
+                describe(&slot.weight),
                 gradient.dtype(),
                 gradient.dims(),
                 slot.weight.dtype(),
                 slot.weight.dims()
             )
         }
-        if self.watch.has_storage_of(gradient) {
-            bail!("{name}: the gradient of {} shares its storage with a variable", self.label(index, hints))
+        if self.storages.contains(&storage_address(gradient)) {
+            bail!("{name}: the gradient of {} shares its storage with a variable", describe(&slot.weight))
         }
         Ok(())
     }
 
-    pub(super) fn step_with_hints(&mut self, gradients: &GradStore, hints: GradientHints) -> Result<()> {
+    /// A step, which needn't read the gradients twice if they are known to be finite.
+    pub(super) fn step_knowing(&mut self, gradients: &GradStore, are_finite: bool) -> Result<()> {
         // Everything is checked first, so that a refused step changes nothing.
         let name = self.name();
         self.check_ready()?;
-        let replaced = self.replaced(gradients, hints);
-        if !replaced.is_empty() {
-            bail!(
-                "{name}: it can't train {}, which the model has cast, moved or unfrozen since; make the optimiser again",
-                listing(&replaced)
-            )
-        }
+        self.check_matches_model(gradients)?;
         let mut with_gradients = Vec::new();
         for (index, slot) in self.slots.iter().enumerate() {
             if let Some(gradient) = gradients.get(&slot.weight) {
-                self.check_fit(index, gradient, hints)?;
+                self.check_fit(index, gradient)?;
                 with_gradients.push((index, gradient));
             }
         }
-        if !hints.are_finite {
+        if !are_finite {
             let tensors = Vec::from_iter(with_gradients.iter().map(|&(_, gradient)| gradient));
-            check_gradients(name, &tensors, |index| self.label(with_gradients[index].0, hints))?;
+            check_gradients(name, &tensors, |index| describe(&self.slots[with_gradients[index].0].weight))?;
         }
 
         step_all(&mut self.slots, &with_gradients, &self.config, &self.rates)
     }
 }
-
-const NO_HINTS: GradientHints = GradientHints { are_finite: false, name_of: &|_| None };
 
 impl Optimizer for AnyOptimizer {
     type Config = OptimizerConfig;
@@ -205,24 +200,25 @@ impl Optimizer for AnyOptimizer {
                 slots.push(Slot::new(None, weight, assignment).with_initial_state(&config)?);
             }
         }
-        Ok(Self::of_slots(config, slots, &[]))
+        let weights = Vec::from_iter(slots.iter().map(|slot| (describe(&slot.weight), Tensor::clone(&slot.weight))));
+        parameters::check_ties(&weights).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
+        Ok(Self::of_slots(config, slots))
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        self.step_with_hints(gradients, NO_HINTS)
+        self.step_knowing(gradients, false)
     }
 
     /// A loss that depends on none of the variables is an error, since nothing would be learnt.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let gradients = backward_retaining_graph(loss)?;
         if !self.is_reached_by(&gradients) {
-            let cause = match &self.replaced(&gradients, NO_HINTS)[..] {
-                [] => "did the model run under `no_grad`, or was it frozen since the optimiser was made?".into(),
-                names => {
-                    format!("the model has cast, moved or unfrozen {} since; make the optimiser again", listing(names))
-                }
-            };
-            bail!("{}: no gradient reached any of its variables; {cause}", self.name())
+            self.check_matches_model(&gradients)?;
+            bail!(
+                "{}: no gradient reached any of its variables; did the model run under `no_grad`, or was it frozen since \
+                 the optimiser was made?",
+                self.name()
+            )
         }
         self.step(&gradients)
     }

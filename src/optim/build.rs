@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use candle_core::{Result, bail};
+use candle_core::{Error, Result, bail};
 
 use super::base::AnyOptimizer;
 use super::config::OptimizerConfig;
 use super::groups::assignments;
 use super::slot::Slot;
 use crate::config::Setting;
-use crate::tree::Layer;
+use crate::tree::{Layer, check_ties};
 
 impl OptimizerConfig {
     /// An optimiser of the parameters that are trainable now. `model` may be a `VarMap`.
@@ -32,6 +32,7 @@ impl OptimizerConfig {
             let fits = now.name() == then.name() && now.state_names() == then.state_names();
             if fits && slot.weight.shape() == same.weight.shape() { slot.copy_state_from(same) } else { Ok(()) }
         })?;
+        optimiser.ignored.clone_from(&earlier.ignored);
         if *self == earlier.config {
             optimiser.rates.clone_from(&earlier.rates);
         }
@@ -41,8 +42,9 @@ impl OptimizerConfig {
     fn build_with(&self, model: &dyn Layer, prepare: impl Fn(&mut Slot) -> Result<()>) -> Result<AnyOptimizer> {
         let name = self.name();
         let assignments = self.check().and_then(|()| assignments(model, self)).map_err(|error| error.of(name))?;
-        let floats = model.named_parameters().into_iter().filter(|(_, tensor)| tensor.dtype().is_float());
-        let (trainable, frozen): (Vec<_>, Vec<_>) = floats.partition(|(_, tensor)| tensor.is_variable());
+        check_ties(model).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
+        let mut trainable = model.named_parameters();
+        trainable.retain(|(_, tensor)| tensor.is_variable() && tensor.dtype().is_float());
         if trainable.is_empty() {
             bail!("{name}: this {} has no trainable parameter", model.name())
         }
@@ -53,6 +55,6 @@ impl OptimizerConfig {
             prepare(&mut slot)?;
             slots.push(slot.with_initial_state(self)?);
         }
-        Ok(AnyOptimizer::of_slots(self.clone(), slots, &frozen))
+        Ok(AnyOptimizer::of_slots(self.clone(), slots))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use candle_core::{Tensor, TensorId};
 
 use super::config::{OptimizerConfig, at_group};
-use crate::config::{Checked, Invalid, Json, PathPattern};
+use crate::config::{Checked, Invalid, Json, PathIndex};
 use crate::tensor::ties;
 use crate::tree::{Kind, Layer, Member, tensors};
 
@@ -28,14 +28,16 @@ impl Assignment {
 pub fn assignments(model: &dyn Layer, config: &OptimizerConfig) -> Checked<HashMap<String, Assignment>> {
     let parameters = tensors(model, Kind::Parameter);
     let ties = ties(&parameters);
+    let members =
+        ties.iter().enumerate().flat_map(|(tie, members)| members.members().map(move |(name, _)| (name.as_str(), tie)));
+    let (names, tie_of): (Vec<_>, Vec<_>) = members.unzip();
+    let paths = PathIndex::new(names);
     let mut groups: Vec<Option<usize>> = vec![None; ties.len()];
     for (index, group) in config.groups.iter().enumerate() {
         // Group 0 is that of the parameters that nothing matches.
         let number = index + 1;
         for path in &group.params {
-            let pattern = PathPattern::new(path);
-            let is_matched = |&tie: &usize| ties[tie].members().any(|(name, _)| pattern.matches(name));
-            let matched = Vec::from_iter((0..ties.len()).filter(is_matched));
+            let matched = Vec::from_iter(paths.matches(path).into_iter().map(|member| tie_of[member]));
             for &tie in &matched {
                 groups[tie].get_or_insert(number);
             }

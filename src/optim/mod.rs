@@ -3,7 +3,7 @@
 //! Start at [`OptimizerConfig`].
 
 // An optimiser is a `method`: its options and one formula, as in `sgd`, `adam`, `rmsprop` and `muon`. `base` has all
-// that they share, with a `slot` for each weight. `state_file`, `run` and `run_folder` save them.
+// that they share, with a `slot` for each weight, and `mismatch` compares them with their model. `state_file` and `run` save them.
 
 mod accumulator;
 mod adam;
@@ -15,10 +15,10 @@ mod config;
 mod finite;
 mod groups;
 mod method;
+mod mismatch;
 mod muon;
 mod rmsprop;
 mod run;
-mod run_folder;
 mod scaler;
 mod schedule;
 mod sgd;

@@ -6,6 +6,7 @@ use super::config::OptimizerConfig;
 use super::groups::Assignment;
 use super::method::{Common, Update};
 use crate::backend::{cast, dense, filled, parallel_launches};
+use crate::tensor::parameters::{self, Held, Holder};
 use crate::tensor::{Backend, check_float, compute_dtype, is_half, transfer};
 
 pub const REMAINDER: &str = "remainder";
@@ -18,7 +19,7 @@ const ELEMENTS_FOR_A_THREAD: usize = 1 << 19;
 pub struct Slot {
     /// Its path, where the optimiser has seen the model.
     pub name: Option<String>,
-    pub weight: Tensor,
+    pub weight: Held,
     pub assignment: Assignment,
     /// In the order of its method's `state_names`, in f32 or f64.
     pub state: Vec<Tensor>,
@@ -29,7 +30,17 @@ pub struct Slot {
 impl Slot {
     /// With no state yet.
     pub fn new(name: Option<String>, weight: Tensor, assignment: Assignment) -> Self {
-        Self { name, weight, assignment, state: Vec::new(), remainder: None, steps: 0 }
+        if let Some(name) = &name {
+            parameters::set_path(&weight, name);
+        }
+        Self {
+            name,
+            weight: Held::new(Holder::Optimiser, weight),
+            assignment,
+            state: Vec::new(),
+            remainder: None,
+            steps: 0,
+        }
     }
 
     /// Allocates, as zeros, any state that `config` calls for and the slot lacks.

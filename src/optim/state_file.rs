@@ -10,7 +10,7 @@ use super::adam::AdamWOptions;
 use super::config::OptimizerConfig;
 use super::groups::{Assignment, assignments};
 use super::slot::{REMAINDER, Slot};
-use crate::checkpoint::{LoadOptions, SaveOptions, Source, file_error, save_with_records};
+use crate::checkpoint::{LoadOptions, Records, SaveOptions, Source, file_error, save_with_records};
 use crate::config::{Setting, listing};
 use crate::tensor::{crc32_of, storage_address};
 use crate::tree::Layer;
@@ -40,13 +40,13 @@ struct Parameter {
 /// Tells a weight at one step from the same weight at another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fingerprint {
+pub struct Fingerprint {
     dtype: String,
     crc32: u32,
 }
 
 impl Fingerprint {
-    fn of(weight: &Tensor) -> Result<Self> {
+    pub fn of(weight: &Tensor) -> Result<Self> {
         Ok(Self { dtype: weight.dtype().as_str().into(), crc32: crc32_of([Ok(weight.clone())])? })
     }
 }
@@ -95,7 +95,7 @@ pub fn named(slots: &[Slot], model: &dyn Layer, optimiser: &str) -> Result<Vec<(
     let with_name = |slot: &Slot| match names.remove(&storage_address(&slot.weight)) {
         Some(name) => Ok((name, slot.clone())),
         None => bail!(
-            "{optimiser}: its variable {}of shape {:?} is not in this {}; was the model cast, moved or unfrozen since?",
+            "{optimiser}: its variable {}of shape {:?} is not in this {}; was the model cast, moved or replaced since?",
             slot.name.as_ref().map_or(String::new(), |name| format!("{name} ")),
             slot.weight.dims(),
             model.name()
@@ -113,7 +113,7 @@ fn state_of(name: &str, slot: &Slot, config: &OptimizerConfig) -> impl Iterator<
 /// An optimiser's state, ready to be written.
 pub struct Snapshot {
     record: Record,
-    tensors: Vec<(String, Tensor)>,
+    pub tensors: Vec<(String, Tensor)>,
 }
 
 impl Snapshot {
@@ -134,7 +134,16 @@ impl Snapshot {
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
-        save_with_records(&self.tensors, path, &SaveOptions::default(), vec![(RECORD, self.record.to_json()?)])
+        save_with_records(&self.tensors, path, &SaveOptions::default(), self.records()?)
+    }
+
+    pub fn records(&self) -> Result<Records> {
+        Ok(vec![(RECORD, self.record.to_json()?)])
+    }
+
+    /// Whether the optimiser has ever moved the parameter of this name.
+    pub fn has_stepped(&self, name: &str) -> bool {
+        self.record.parameters.get(name).is_some_and(|parameter| parameter.steps > 0)
     }
 }
 
@@ -146,7 +155,10 @@ pub struct Saved {
 
 impl Saved {
     pub fn open(path: &Path) -> Result<Self> {
-        let source = Source::open(path)?;
+        Self::read(Source::open(path)?)
+    }
+
+    pub fn read(source: Source) -> Result<Self> {
         let record = match source.record(RECORD)? {
             Some(record) => Some(record),
             None => source.record::<AdamWRecord>(ADAMW_RECORD)?.map(Record::from),

@@ -7,7 +7,7 @@ use crate::backend::collective::Engine;
 use crate::layer::Embedding;
 use crate::random::Stream;
 use crate::tensor::ties;
-use crate::tree::{Layer, list_tensors};
+use crate::tree::{Kind, Layer, tensors};
 
 /// Refuses a layer whose forward pass changes its weights, since each rank would change different rows.
 pub fn check_replicable(model: &dyn Layer) -> Result<()> {
@@ -38,7 +38,7 @@ pub fn facts_of(model: &dyn Layer) -> Vec<String> {
 }
 
 fn facts_of_ties(model: &dyn Layer) -> Vec<String> {
-    let tensors = list_tensors(model).tensors;
+    let tensors = tensors(model, Kind::Any);
     let mut facts = Vec::new();
     for tie in ties(&tensors) {
         let (base_name, base) = tie.base();

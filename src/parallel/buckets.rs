@@ -78,7 +78,7 @@ impl Exchange {
             for parameter in reached {
                 all.insert(&parameter, parameter.clone());
             }
-            gradients.look_for_replaced(&all);
+            gradients.note_passed_over(&all);
             if factor != 0.0 {
                 check_reached_a_variable(&all)?;
             }

@@ -3,6 +3,7 @@
 use candle_core::{CpuStorage, DType, Layout, Result, Storage, Tensor, bail};
 
 use super::device::Backend;
+use super::pages::check_room;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
@@ -66,6 +67,9 @@ pub fn with_bytes<T>(tensor: &Tensor, visit: impl FnOnce(&[u8]) -> Result<T>) ->
 pub fn checksum(tensor: &Tensor) -> Result<Option<u64>> {
     if Backend::of(tensor.device()).is_gpu() || tensor.elem_count() == 0 {
         return Ok(None);
+    }
+    if !tensor.is_contiguous() {
+        check_room(tensor.elem_count(), tensor.dtype())?;
     }
     let mix = |sum: u64, word: u64| sum.rotate_left(5).wrapping_add(word);
     with_bytes(&tensor.detach().contiguous()?, |bytes| {

@@ -8,7 +8,7 @@ use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, Wit
 use super::bytes::bytes_of_mut;
 use super::dims::check_size;
 use super::order::Order;
-use super::pages::reserve;
+use super::pages::{check_room, reserve};
 
 /// A kernel's output, not yet a tensor, so that it can still become a node of the graph.
 pub struct Fresh {
@@ -23,11 +23,21 @@ impl Fresh {
         // GPU allocators refuse a size of zero.
         let padded = || Shape::from(shape.elem_count().max(1));
         let storage = match device {
-            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            Device::Cpu => {
+                check_size(shape.dims())?;
+                check_room(shape.elem_count(), dtype)?;
+                Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?)
+            }
             Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&padded(), dtype)?),
             Device::Metal(device) => Storage::Metal(device.zeros_impl(&padded(), dtype)?),
         };
         Ok(Self { storage, shape, order: Order::RowMajor })
+    }
+
+    /// Takes the vector as its storage.
+    pub(crate) fn from_vec<T: WithDType>(values: Vec<T>, shape: Shape) -> Self {
+        assert_eq!(values.len(), shape.elem_count());
+        Self { storage: Storage::Cpu(T::to_cpu_storage_owned(values)), shape, order: Order::RowMajor }
     }
 
     /// A scalar whose value means nothing, and that nothing writes. It isn't empty, because candle's GPU back ends

@@ -6,8 +6,8 @@
 //! - [`Order`] and [`Nesting`] choose a result's layout, and `handover` knows the layouts that candle misreads.
 //! - [`read_storages`], [`with_storages_mut`] and `bytes` lend a tensor's storage. A [`Version`] tells whether it has
 //!   been written since.
-//! - [`storage_address`], [`Footprint`] and [`ties()`] tell which tensors share elements. [`Watch`] follows a parameter
-//!   to the variable that replaces it.
+//! - [`storage_address`], [`Footprint`] and [`ties()`] tell which tensors share elements.
+//! - [`parameters`] has a record of each parameter: who holds it, and its `history`, which shows a tie that was cut.
 
 mod borrow;
 pub(crate) mod bytes;
@@ -18,17 +18,19 @@ mod dtype;
 mod footprint;
 mod fresh;
 mod handover;
-mod heirs;
+mod history;
 mod identity;
 mod locking;
 mod nesting;
 mod order;
 mod pages;
+pub(crate) mod parameters;
 mod scoped;
 mod ties;
 mod transfer;
 mod unwritten;
 mod version;
+mod weak;
 
 pub use borrow::{StorageMut, read_storages, with_bytes_mut, with_storages_mut};
 pub use bytes::{bytes_of, checksum};
@@ -41,14 +43,16 @@ pub use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype,
 pub use footprint::{Footprint, storage_order};
 pub use fresh::{Fresh, zeros_on_host};
 pub use handover::{has_usual_strides, is_misread_by_matmul};
-pub use heirs::{Heir, Watch, Watcher, record_heir};
 pub use identity::storage_address;
 pub use locking::lock;
 pub use nesting::Nesting;
 pub use order::Order;
-pub use pages::reserve;
+pub use pages::{check_room, collected, reserve, zeroed};
 pub use scoped::{visit_value, with_value};
 pub use ties::{Named, Tie, covers, ties};
-pub use transfer::{convert, crc32_of, download, elements, increment, overwrite, overwrite_from, transfer, upload};
+pub use transfer::{
+    contiguous, convert, crc32_of, download, elements, increment, overwrite, overwrite_from, transfer, upload,
+    variable_from,
+};
 pub use unwritten::Unwritten;
 pub use version::{Time, Version, last_write};

@@ -107,11 +107,6 @@ impl<'a> Tie<'a> {
         self.members.iter().map(|&(index, _)| index)
     }
 
-    /// Whether some member is more than a clone of the base.
-    pub fn has_views(&self) -> bool {
-        self.members().any(|(_, member)| member.layout() != self.base.1.layout())
-    }
-
     /// The base, and any member that reaches outside it.
     pub fn distinct(&self) -> impl Iterator<Item = &'a Named> {
         self.members().filter(|&member| std::ptr::eq(member, self.base) || !covers(&self.base.1, &member.1))

@@ -6,12 +6,13 @@ use std::cell::Cell;
 
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp2, Layout, MetalStorage};
-use candle_core::{Result, Storage, Tensor, WithDType, bail};
+use candle_core::{Result, Storage, Tensor, Var, WithDType, bail};
 
 use super::bytes::{bytes_of, with_bytes};
 use super::counts::count;
 use super::device::Backend;
 use super::footprint::storage_order;
+use super::pages::check_room;
 use super::version::Write;
 
 /// Before the pooled uploads pass this size, the host waits for the device, which frees those that were dropped.
@@ -42,7 +43,7 @@ pub fn upload(values: &Tensor, device: &Device) -> Result<Tensor> {
     }
     let bytes = values.elem_count() * values.dtype().size_in_bytes();
     let fills_its_storage = values.is_contiguous() && stored_bytes(values) == Some(bytes);
-    let compact = if fills_its_storage { values.clone() } else { values.force_contiguous()? };
+    let compact = if fills_its_storage { values.clone() } else { copy(values)? };
     if backend.pools_uploads() {
         make_room_in_pool(device, bytes.max(PAGE_BYTES))?;
     }
@@ -76,6 +77,7 @@ pub fn download(tensor: &Tensor) -> Result<Tensor> {
     }
     count(|counts| counts.readbacks += 1);
     POOLED_BYTES.set(0);
+    check_room(tensor.elem_count(), tensor.dtype())?;
     // candle's GPUs copy one run of any dtype, but have no strided copy for some.
     let source = if tensor.is_contiguous() { tensor.force_contiguous()? } else { tensor.clone() };
     source.to_device(&Device::Cpu)
@@ -83,14 +85,16 @@ pub fn download(tensor: &Tensor) -> Result<Tensor> {
 
 /// All the elements, in order, as `T`.
 pub fn elements<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
-    download(&tensor.detach())?.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()
+    let values = contiguous(&convert(&download(&tensor.detach())?, T::DTYPE)?)?;
+    check_room(values.elem_count(), T::DTYPE)?;
+    values.flatten_all()?.to_vec1()
 }
 
 /// Of the elements' bytes, on any device.
 pub fn crc32_of(tensors: impl IntoIterator<Item = Result<Tensor>>) -> Result<u32> {
     let mut hasher = crc32fast::Hasher::new();
     for tensor in tensors {
-        with_bytes(&download(&tensor?.detach())?.contiguous()?, |bytes| {
+        with_bytes(&contiguous(&download(&tensor?.detach())?)?, |bytes| {
             hasher.update(bytes);
             Ok(())
         })?;
@@ -100,11 +104,37 @@ pub fn crc32_of(tensors: impl IntoIterator<Item = Result<Tensor>>) -> Result<u32
 
 /// `to_dtype`. On Metal, candle's panics on an empty tensor.
 pub fn convert(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    if tensor.elem_count() == 0 {
-        Tensor::zeros(tensor.shape(), dtype, tensor.device())
-    } else {
-        tensor.to_dtype(dtype)
+    if tensor.dtype() == dtype {
+        return Ok(tensor.clone());
     }
+    if tensor.elem_count() == 0 {
+        return Tensor::zeros(tensor.shape(), dtype, tensor.device());
+    }
+    check_room_like(tensor, dtype)?;
+    tensor.to_dtype(dtype)
+}
+
+/// `contiguous`, with an error where candle's would abort for lack of memory.
+pub fn contiguous(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.is_contiguous() { Ok(tensor.clone()) } else { copy(tensor) }
+}
+
+fn copy(tensor: &Tensor) -> Result<Tensor> {
+    check_room_like(tensor, tensor.dtype())?;
+    tensor.force_contiguous()
+}
+
+/// `Var::from_tensor`, likewise. It copies any tensor but a variable.
+pub fn variable_from(tensor: &Tensor) -> Result<Tensor> {
+    if !tensor.is_variable() {
+        check_room_like(tensor, tensor.dtype())?;
+    }
+    Ok(Var::from_tensor(tensor)?.into_inner())
+}
+
+/// A GPU's allocations fail with an error already.
+fn check_room_like(tensor: &Tensor, dtype: DType) -> Result<()> {
+    if let Device::Cpu = tensor.device() { check_room(tensor.elem_count(), dtype) } else { Ok(()) }
 }
 
 /// Copies the CPU tensor `values` into `target`'s own storage, so that whatever holds `target` sees them.
@@ -127,7 +157,7 @@ pub fn overwrite_from(start: usize, target: &Tensor, values: &Tensor) -> Result<
         bail!("a tensor of shape {:?} has no run of {} elements from {start} on", target.dims(), values.elem_count())
     }
     // Metal's copy doesn't check the dtype.
-    let values = values.to_dtype(target.dtype())?.contiguous()?;
+    let values = contiguous(&convert(values, target.dtype())?)?;
     target.inplace_op2(&upload(&values, target.device())?, &CopyRun { start, write: Write::to_any_view(target) })
 }
 

@@ -19,9 +19,6 @@ pub fn disjoint<'a, const COUNT: usize>(
         }
     }
 
-    // So that none of them cuts a tie to a layer that it can't see.
-    walk::list_tensors(root);
-
     let mut found = paths.map(|_| None);
     let mut open = vec![(String::new(), root)];
     while let Some((path, layer)) = open.pop() {

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::{Result, Tensor, Var, bail};
+use candle_core::{Result, Tensor, bail};
 
 use super::display::display_as_layer;
 use super::field::{Field, FieldKind};
 use super::layer::{Layer, Visitor, VisitorMut};
 use super::mode::{Mode, stored_mode};
+use super::walk::register_parameters;
+use crate::tensor::{parameters, variable_from};
 
 /// Named layers, parameters and buffers, registered at run time. It has no forward pass of its own.
 #[derive(Clone, Debug, Default)]
@@ -34,6 +36,7 @@ impl Container {
     /// Adds a child. A name must be new, not empty, and free of dots.
     pub fn register_module(&mut self, name: &str, layer: impl Layer) -> Result<()> {
         self.claim(name, Place::Module(self.modules.len()))?;
+        register_parameters(&layer);
         self.modules.push((name.to_owned(), Box::new(layer)));
         Ok(())
     }
@@ -43,8 +46,9 @@ impl Container {
         if !tensor.dtype().is_float() {
             bail!("the parameter {name:?} has dtype {}, and only floats can be learnt", tensor.dtype().as_str())
         }
-        let parameter = Var::from_tensor(tensor)?.into_inner();
+        let parameter = variable_from(tensor)?;
         self.claim(name, Place::Tensor(self.tensors.len()))?;
+        parameters::register([&parameter]);
         self.tensors.push((name.to_owned(), parameter.clone(), FieldKind::Parameter));
         Ok(parameter)
     }

@@ -8,9 +8,9 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 
-use super::bonds::Bonds;
 use super::walk::{self, Kind};
 use super::{borrow, persist, print, rebind, state};
+use crate::autograd::TrainFlag;
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions};
 use crate::ops::Unary;
 use crate::random::{Generator, Stream};
@@ -171,12 +171,6 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         self.wrapped_mut()?.stream_mut()
     }
 
-    /// Where the layer remembers its ties to its siblings.
-    #[doc(hidden)]
-    fn bonds(&self) -> Option<&Bonds> {
-        self.wrapped()?.bonds()
-    }
-
     /// Copies any tensors that the layer holds outside the tree.
     #[doc(hidden)]
     fn unshare_hidden(&mut self) -> Result<()> {
@@ -291,8 +285,10 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     }
 
     /// The mode of this layer, or of the first below it that stores one. True if none does.
+    ///
+    /// Within a [`Sequential`](crate::Sequential)'s `forward_t` it is that call's flag.
     fn is_training(&self) -> bool {
-        walk::stored_mode_of(self.as_layer()).unwrap_or(true)
+        TrainFlag::current().resolve(walk::stored_mode_of(self.as_layer()))
     }
 
     /// Draws again whatever the tree draws: parameters, in place, and the seeds of RReLU and Dropout.
@@ -312,12 +308,13 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// Stops the parameter at `path`, or all below it, from getting gradients. The empty path is the whole tree.
     fn freeze(&mut self, path: &str) -> Result<()> {
-        rebind::set_trainable(self.as_layer_mut(), path, false)
+        rebind::freeze(self.as_layer_mut(), path)
     }
 
-    /// Undoes [`freeze`](Layer::freeze). The thawed parameters are new variables, so build the optimiser afterwards.
+    /// Undoes [`freeze`](Layer::freeze). Each parameter is the variable that it was, so an optimiser that holds it goes
+    /// on. One that nothing has held meanwhile, or that was never trainable, is a new variable.
     fn unfreeze(&mut self, path: &str) -> Result<()> {
-        rebind::set_trainable(self.as_layer_mut(), path, true)
+        rebind::unfreeze(self.as_layer_mut(), path)
     }
 
     /// A copy that shares nothing with this tree, and would draw the same random numbers.
@@ -339,7 +336,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
     {
         let mut copy = self.clone();
         copy.eval();
-        copy.freeze("")?;
+        rebind::detach(copy.as_layer_mut())?;
         state::set_borrows_statistics(copy.as_layer_mut(), true)?;
         Ok(copy)
     }

@@ -5,7 +5,6 @@
 //! - Its other methods are in `walk` (listings), `state` (modes and resets), `rebind` (casts, moves, freezing and
 //!   copies), `persist` (saving and loading), `borrow` and `print`.
 
-mod bonds;
 mod borrow;
 mod container;
 mod display;
@@ -21,12 +20,13 @@ mod var_map;
 mod walk;
 mod wrappers;
 
-pub(crate) use bonds::{Bonds, stored_bonds};
 pub use container::Container;
 pub(crate) use display::display_as_layer;
 pub use field::{Field, FieldKind, children};
 pub use layer::{AsLayer, Layer, Member, MemberMut, Visitor, VisitorMut};
 pub(crate) use mode::{Mode, stored_mode};
-pub(crate) use persist::{load_after, load_from, save_with};
-pub(crate) use rebind::{make_fillable, unshare};
-pub(crate) use walk::{Kind, has_ties, holds, join, list_tensors, stored_mode_of, tensors};
+pub(crate) use persist::{load_after, load_from, records_of};
+pub(crate) use rebind::{detach, make_fillable, unshare};
+pub(crate) use walk::{
+    Kind, check_ties, has_mode, has_ties, holds, join, register_parameters, stored_mode_of, tensors,
+};

@@ -1,18 +1,21 @@
 //! Training or evaluation.
 
-/// The mode of a layer that stores one. A new layer is in training mode.
+use crate::autograd::TrainFlag;
+
+/// The mode of a layer that stores one. Until it is set, the layer has that of the `Sequential` that calls it, and
+/// otherwise trains.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Mode {
-    evaluating: bool,
+    training: Option<bool>,
 }
 
 impl Mode {
     pub(crate) fn is_training(self) -> bool {
-        !self.evaluating
+        TrainFlag::current().resolve(self.training)
     }
 
     pub(crate) fn set(&mut self, training: bool) {
-        self.evaluating = !training;
+        self.training = Some(training);
     }
 }
 

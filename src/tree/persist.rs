@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::layer::Layer;
 use super::rebind;
 use super::walk::{self, Kind};
-use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions, Source, save_with_records};
+use crate::checkpoint::{LoadOptions, LoadReport, Records, SaveOptions, Source, save_with_records};
 use crate::random::Stream;
 
 /// It is a record and not a tensor, so that PyTorch's strict loading doesn't meet it.
@@ -26,17 +26,14 @@ struct StreamState {
 
 #[inline(never)]
 pub fn save(layer: &dyn Layer, path: &Path, options: &SaveOptions) -> Result<()> {
-    save_with(layer, path, options, Vec::new())
+    let records = records_of(layer)?;
+    save_with_records(&walk::tensors(layer, Kind::Saved), path, options, records)
 }
 
-/// The file gets the layer's own records, and `records` too.
-pub fn save_with(
-    layer: &dyn Layer,
-    path: &Path,
-    options: &SaveOptions,
-    mut records: Vec<(&str, String)>,
-) -> Result<()> {
+/// What a file has of a layer beside its tensors. It fails for one that must not be saved.
+pub fn records_of(layer: &dyn Layer) -> Result<Records> {
     check_serializable(layer)?;
+    walk::check_ties(layer)?;
     let modules = walk::modules_where(layer, Layer::is_serializable);
     let mut states = BTreeMap::new();
     let mut counters = HashMap::new();
@@ -47,11 +44,11 @@ pub fn save_with(
         states.insert(path, StreamState { seed, calls, counter });
     }
 
-    records.extend(layer.config_record().map(|config| ("config", config)));
+    let mut records = Vec::from_iter(layer.config_record().map(|config| ("config", config)));
     if !states.is_empty() {
         records.push((RANDOM_STATE, serde_json::to_string(&states).map_err(Error::wrap)?));
     }
-    save_with_records(&walk::tensors(layer, Kind::Saved), path, options, records)
+    Ok(records)
 }
 
 #[inline(never)]

@@ -1,8 +1,12 @@
 //! The nested printout.
 
+use std::collections::HashMap;
+
 use candle_core::Tensor;
 
 use super::layer::Layer;
+use super::walk::{self, Kind, join};
+use crate::tensor::ties;
 
 /// `Block` for `my_crate::model::Block<f32>`.
 #[inline(never)]
@@ -19,9 +23,31 @@ fn is_repeat((name, printout): &(String, String), (next_name, next_printout): &(
 
 /// One line for each layer, with its parameter count if it has any. A run of equal layers is shown once.
 #[inline(never)]
-pub fn tree(layer: &dyn Layer) -> String {
+pub fn tree(root: &dyn Layer) -> String {
+    subtree(root, "", &notes_on_ties(root))
+}
+
+/// By the path of each layer that has a parameter which is listed under another name.
+fn notes_on_ties(root: &dyn Layer) -> HashMap<String, String> {
+    let parameters = walk::tensors(root, Kind::Parameter);
+    let mut notes = HashMap::<String, String>::new();
+    for tie in ties(&parameters) {
+        let (base, _) = tie.base();
+        for (name, _) in tie.members().filter(|(name, _)| name != base) {
+            let (path, own_name) = name.rsplit_once('.').unwrap_or(("", name));
+            *notes.entry(path.into()).or_default() += &format!(", {own_name} tied to {base}");
+        }
+    }
+    notes
+}
+
+fn subtree(layer: &dyn Layer, path: &str, notes: &HashMap<String, String>) -> String {
     let mut text = format!("{}({}", layer.name(), layer.own_settings());
-    let children = Vec::from_iter(layer.named_children().into_iter().map(|(name, child)| (name, tree(child))));
+    let printed = |(name, child): (String, _)| {
+        let printout = subtree(child, &join(path, &name), notes);
+        (name, printout)
+    };
+    let children = Vec::from_iter(layer.named_children().into_iter().map(printed));
     for run in children.chunk_by(is_repeat) {
         let (first, child) = &run[0];
         let line = match run {
@@ -34,12 +60,12 @@ pub fn tree(layer: &dyn Layer) -> String {
 
     let parameters = layer.parameters();
     let count: usize = parameters.iter().map(Tensor::elem_count).sum();
-    let frozen: usize = parameters.iter().filter(|tensor| !tensor.is_variable()).map(Tensor::elem_count).sum();
+    let frozen: usize = parameters.iter().filter(|tensor| !tensor.track_op()).map(Tensor::elem_count).sum();
     if count > 0 {
         text += &format!("  # {count} parameter{}", if count == 1 { "" } else { "s" });
     }
     if frozen > 0 {
         text += &format!(", {frozen} frozen");
     }
-    text
+    text + notes.get(path).map_or("", String::as_str)
 }

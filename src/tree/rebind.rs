@@ -2,47 +2,35 @@
 
 use std::collections::{HashMap, HashSet};
 
-use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
+use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
 
-use super::bonds::TieFacts;
 use super::layer::{Layer, MemberMut};
-use super::walk::{self, Kind, Listing};
-use crate::tensor::{Named, Tie, check_float, convert, download, record_heir, storage_address, storage_order, ties};
-use crate::tensor::{transfer, upload};
+use super::walk::{self, Kind};
+use crate::config::quoted;
+use crate::tensor::{
+    Named, Tie, check_float, contiguous, convert, download, parameters, storage_address, storage_order,
+};
+use crate::tensor::{ties, transfer, upload, variable_from};
 
 /// The new tensors, by the ids of the old.
 type Replacements = HashMap<TensorId, Tensor>;
 /// Gives the replacements for one group of tied tensors.
 type Change<'a> = &'a dyn Fn(&Tie) -> Result<Replacements>;
 
-/// Replaces what `change` says of each tie. If anything fails, the tree is left as it was.
-///
-/// The new tensors are still the same parameters, which an optimiser that holds the old ones is told.
-fn rebind(layer: &mut dyn Layer, change: Change) -> Result<()> {
-    let Listing { tensors, tied_outside, .. } = walk::list_tensors(layer);
-    let replacements = gather(&tensors, change)?;
-    let changes = tensors.iter().filter_map(|(name, old)| Some((name, old, replacements.get(&old.id())?)));
-    for (name, old, new) in changes.clone() {
-        let Some(TieFacts { names, has_views }) = tied_outside.get(name) else { continue };
-        let is_moved = storage_address(old) != storage_address(new);
-        // A view outside would go on tracking a variable that no layer holds.
-        let strands_a_view = *has_views && old.is_variable();
-        if is_moved || strands_a_view {
-            bail!(
-                "{name} is tied to a tensor outside this {} ({names}), and would come apart from it; \
-                 call this on the model that holds both, or on a `deep_clone`",
-                layer.name()
-            )
-        }
-    }
+/// Replaces what `change` says of each tie, and gives each old tensor with its new one. If anything fails, the tree is
+/// left as it was.
+fn rebind(layer: &mut dyn Layer, change: Change) -> Result<Vec<[Tensor; 2]>> {
+    let tensors = walk::tensors(layer, Kind::Any);
+    let mut replacements = gather(&tensors, change)?;
     replace(layer, &replacements)?;
-    let mut recorded = HashSet::new();
-    for (name, old, new) in changes {
-        if recorded.insert(old.id()) {
-            record_heir(name, old, new);
+    let mut changes = Vec::new();
+    for (name, old) in tensors {
+        if let Some(new) = replacements.remove(&old.id()) {
+            parameters::record_replacement(&name, &old, &new);
+            changes.push([old, new]);
         }
     }
-    Ok(())
+    Ok(changes)
 }
 
 fn gather(tensors: &[Named], change: Change) -> Result<Replacements> {
@@ -80,8 +68,11 @@ fn moved_to(tie: &Tie, copy: Tensor, will_track: &dyn Fn(&Named) -> bool) -> Res
     {
         bail!("{name} is computed from a variable and would lose its link to it; compute it in the forward pass")
     }
-    let copy = if tie.members().any(will_track) { Var::from_tensor(&copy)?.into_inner() } else { copy };
+    let copy = if tie.members().any(will_track) { variable_from(&copy)? } else { copy };
     let frozen = copy.detach();
+    if copy.is_variable() {
+        parameters::set_variable_of(&frozen, &copy);
+    }
     let moved = |member| tie.view_like(member, if will_track(member) { &copy } else { &frozen });
     tie.members().map(|member| Ok((member.1.id(), moved(member)?))).collect()
 }
@@ -93,33 +84,55 @@ fn is_tracked((_, tensor): &Named) -> bool {
 #[inline(never)]
 pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
     check_float("to_dtype", dtype)?;
-    rebind(layer, &|tie| {
+    let cast = |tie: &Tie| {
         let (_, base) = tie.base();
         if !base.dtype().is_float() || base.dtype() == dtype {
             return Ok(Replacements::new());
         }
         moved_to(tie, convert(&base.detach(), dtype)?, &is_tracked)
-    })
+    };
+    rebind(layer, &cast).map(drop)
 }
 
 #[inline(never)]
 pub fn to_device(layer: &mut dyn Layer, device: &Device) -> Result<()> {
-    rebind(layer, &|tie| {
+    let moved = |tie: &Tie| {
         let (_, base) = tie.base();
         if base.device().same_device(device) {
             return Ok(Replacements::new());
         }
         moved_to(tie, transfer(&base.detach(), device)?, &is_tracked)
-    })
+    };
+    rebind(layer, &moved).map(drop)
 }
 
 #[inline(never)]
-pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<()> {
+pub fn freeze(layer: &mut dyn Layer, path: &str) -> Result<()> {
+    for [old, frozen] in set_trainable(layer, path, false)? {
+        if old.is_variable() {
+            parameters::record_freezing(&old, &frozen);
+        }
+    }
+    Ok(())
+}
+
+/// Freezes a clone of a tree, in a way that says nothing about the variables of the original.
+#[inline(never)]
+pub fn detach(clone: &mut dyn Layer) -> Result<()> {
+    set_trainable(clone, "", false).map(drop)
+}
+
+#[inline(never)]
+pub fn unfreeze(layer: &mut dyn Layer, path: &str) -> Result<()> {
+    set_trainable(layer, path, true).map(drop)
+}
+
+fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<Vec<[Tensor; 2]>> {
     let path = path.trim_end_matches('.');
     let parameters: HashSet<String> = walk::tensors(layer, Kind::Parameter).into_iter().map(|(name, _)| name).collect();
     let chosen: HashSet<&String> = parameters.iter().filter(|name| walk::holds(path, name)).collect();
     if chosen.is_empty() && !walk::modules(layer).iter().any(|(name, _)| name == path) {
-        bail!("{} has no layer or parameter at {path:?}", layer.name())
+        bail!("{} has no layer or parameter at {}", layer.name(), quoted(path))
     }
     rebind(layer, &|tie| {
         let is_to_change = |member: &Named| parameters.contains(&member.0) && is_tracked(member) != trainable;
@@ -128,26 +141,40 @@ pub fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Resu
             return Ok(Replacements::new());
         }
         let changing = tie.members().filter(|member| is_to_change(member));
-        let (_, base) = tie.base();
         if !trainable {
             Ok(changing.map(|(_, member)| (member.id(), member.detach())).collect())
-        } else if base.is_variable() {
-            changing.map(|member| Ok((member.1.id(), tie.view_like(member, base)?))).collect()
+        } else if let Some(variable) = variable_of(tie) {
+            changing.map(|member| Ok((member.1.id(), tie.view_like(member, &variable)?))).collect()
         } else {
             // By id, as a buffer may be the very tensor that a parameter is.
             let thawing: HashSet<TensorId> = changing.map(|(_, member)| member.id()).collect();
-            moved_to(tie, base.clone(), &|(_, member)| thawing.contains(&member.id()))
+            moved_to(tie, tie.base().1.clone(), &|(_, member)| thawing.contains(&member.id()))
         }
     })
 }
 
+/// The variable that the tie's base is, or was until it was frozen.
+fn variable_of(tie: &Tie) -> Option<Tensor> {
+    let (_, base) = tie.base();
+    if base.is_variable() {
+        return Some(base.clone());
+    }
+    let is_of_base =
+        |variable: &Tensor| storage_address(variable) == storage_address(base) && variable.layout() == base.layout();
+    tie.members().find_map(|(_, member)| parameters::variable_of(member).filter(is_of_base))
+}
+
 /// Gives the tree tensors and random streams of its own.
 pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
-    let replacements = gather(&walk::list_tensors(layer).tensors, &|tie| {
-        // Making a variable copies, with no link to the original.
-        moved_to(tie, Var::from_tensor(&tie.base().1.detach())?.into_inner(), &is_tracked)
-    })?;
+    // The copies have no history, so a cut tie would pass for two weights.
+    walk::check_ties(layer)?;
+    let tensors = walk::tensors(layer, Kind::Any);
+    // Making a variable copies, with no link to the original.
+    let replacements = gather(&tensors, &|tie| moved_to(tie, variable_from(&tie.base().1.detach())?, &is_tracked))?;
     replace(layer, &replacements)?;
+    for (name, old) in &tensors {
+        parameters::set_path(&replacements[&old.id()], name);
+    }
     let mut copies = HashMap::new();
     walk::apply(layer, "", &mut |_, layer| {
         layer.unshare_hidden()?;
@@ -163,12 +190,13 @@ pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
 
 /// Gives each untracked weight that has gaps or repeats storage of its own, so that it can be filled in place.
 pub fn make_fillable(layer: &mut dyn Layer) -> Result<()> {
-    rebind(layer, &|tie| {
+    let compacted = |tie: &Tie| {
         let (_, base) = tie.base();
         if storage_order(base).is_some() || tie.members().any(is_tracked) {
             return Ok(Replacements::new());
         }
         // On the host, since candle's GPUs have no strided copy for some dtypes.
-        moved_to(tie, upload(&download(base)?.contiguous()?, base.device())?, &is_tracked)
-    })
+        moved_to(tie, upload(&contiguous(&download(base)?)?, base.device())?, &is_tracked)
+    };
+    rebind(layer, &compacted).map(drop)
 }

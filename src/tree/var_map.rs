@@ -11,7 +11,7 @@ use crate::tensor::lock;
 fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
     let variables = lock(map.data());
     let kind = |name: &str| match name.rsplit('.').next() {
-        Some("running_mean" | "running_var") => FieldKind::Buffer,
+        Some("running_mean" | "running_var" | "num_batches_tracked") => FieldKind::Buffer,
         _ => FieldKind::Parameter,
     };
     let mut members: Vec<_> =
@@ -20,8 +20,8 @@ fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
     members
 }
 
-/// Gives any candle model this crate's checkpoints and gradient report. BatchNorm's running statistics count as
-/// buffers. `VarMap` has a `save` and a `load` of its own, so write `Layer::save(&map, path)`.
+/// Gives any candle model this crate's checkpoints and gradient report. BatchNorm's running statistics and its
+/// count are buffers. `VarMap` has a `save` and a `load` of its own, so write `Layer::save(&map, path)`.
 impl Layer for VarMap {
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
         members(self).into_iter().for_each(|(name, tensor, kind)| visitor(&name, kind.member(tensor)));

@@ -1,13 +1,9 @@
 //! Walks over a whole tree, and the listings that they give.
 
-use std::collections::HashMap;
-
 use candle_core::{Result, Tensor, Var};
 
-use super::bonds::{self, Holder, TieFacts};
-use super::field::FieldKind;
 use super::layer::{Layer, Member, MemberMut};
-use crate::tensor::{Named, ties};
+use crate::tensor::{Named, parameters, ties};
 
 /// Takes a layer's name or path, and the layer.
 pub type LayerVisitor<'v> = &'v mut dyn FnMut(&str, &mut dyn Layer) -> Result<()>;
@@ -17,7 +13,8 @@ pub type LayerVisitor<'v> = &'v mut dyn FnMut(&str, &mut dyn Layer) -> Result<()
 pub enum Kind {
     Parameter,
     Buffer,
-    /// Both, less those of layers that are not serialisable.
+    Any,
+    /// Any, less those of layers that are not serialisable.
     Saved,
 }
 
@@ -65,52 +62,44 @@ pub fn stored_mode_of(layer: &dyn Layer) -> Option<bool> {
     layer.own_mode().or_else(|| modules(layer).into_iter().find_map(|(_, layer)| layer.own_mode()))
 }
 
+/// Whether `layer`, or any below it, stores this mode.
+pub fn has_mode(layer: &dyn Layer, training: bool) -> bool {
+    let mut is_found = layer.own_mode() == Some(training);
+    layer.visit(&mut |_, member| {
+        if let Member::Child(child) = member {
+            is_found = is_found || has_mode(child, training);
+        }
+    });
+    is_found
+}
+
 /// Whether any two parameters are tied.
 pub fn has_ties(layer: &dyn Layer) -> bool {
     ties(&tensors(layer, Kind::Parameter)).iter().any(|tie| tie.members().len() > 1)
 }
 
-/// The tensors of a tree. A tied one appears under each of its names.
-pub struct Listing {
-    pub tensors: Vec<Named>,
-    kinds: Vec<FieldKind>,
-    /// By the name of each tensor that is known to be tied to one outside the tree.
-    pub tied_outside: HashMap<String, TieFacts>,
+/// Refuses a tree in which a tie has been cut.
+pub fn check_ties(root: &dyn Layer) -> Result<()> {
+    parameters::check_ties(&tensors(root, Kind::Parameter))
 }
 
-/// Lists every tensor. It also records in each layer which of its tensors are tied to another layer's.
-pub fn list_tensors(root: &dyn Layer) -> Listing {
-    list_tensors_of(modules(root))
-}
-
-fn list_tensors_of(layers: Vec<(String, &dyn Layer)>) -> Listing {
-    let mut tensors = Vec::new();
-    let mut kinds = Vec::new();
-    let mut holders = Vec::new();
-    for (path, layer) in layers {
-        layer.visit(&mut |name, member| {
-            let (tensor, kind) = match member {
-                Member::Parameter(tensor) => (tensor, FieldKind::Parameter),
-                Member::Buffer(tensor) => (tensor, FieldKind::Buffer),
-                Member::Child(_) => return,
-            };
-            tensors.push((join(&path, name), tensor));
-            kinds.push(kind);
-            holders.push(layer.bonds().map(|bonds| Holder { bonds, name: name.to_owned() }));
-        });
-    }
-    Listing { tied_outside: bonds::renew(&tensors, &holders), tensors, kinds }
+/// For a layer that may not be this crate's, and so has not registered its own.
+pub fn register_parameters(root: &dyn Layer) {
+    parameters::register(tensors(root, Kind::Parameter).iter().map(|(_, parameter)| parameter));
 }
 
 /// A tied tensor appears under each of its names.
 pub fn tensors(root: &dyn Layer, kind: Kind) -> Vec<Named> {
-    let wanted = match kind {
-        Kind::Parameter => FieldKind::Parameter,
-        Kind::Buffer => FieldKind::Buffer,
-        Kind::Saved => return list_tensors_of(modules_where(root, Layer::is_serializable)).tensors,
-    };
-    let Listing { tensors, kinds, .. } = list_tensors(root);
-    tensors.into_iter().zip(kinds).filter(|&(_, kind)| kind == wanted).map(|(tensor, _)| tensor).collect()
+    let layers = if kind == Kind::Saved { modules_where(root, Layer::is_serializable) } else { modules(root) };
+    let mut tensors = Vec::new();
+    for (path, layer) in layers {
+        layer.visit(&mut |name, member| match member {
+            Member::Parameter(tensor) if kind != Kind::Buffer => tensors.push((join(&path, name), tensor)),
+            Member::Buffer(tensor) if kind != Kind::Parameter => tensors.push((join(&path, name), tensor)),
+            _ => {}
+        });
+    }
+    tensors
 }
 
 /// A tied tensor appears once.

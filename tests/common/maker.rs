@@ -38,7 +38,7 @@ impl<'a> Maker<'a> {
         let mut terms = Vec::new();
         for output in outputs.iter().filter(|output| output.track_op()) {
             let upstream = self.constant(output.dims())?;
-            terms.push(functional::reshape(&functional::mul(output, &upstream)?, ((),))?);
+            terms.push(functional::reshape(&functional::mul(output, &upstream.to_dtype(output.dtype())?)?, ((),))?);
         }
         if terms.is_empty() {
             return Ok(outputs);

@@ -110,7 +110,7 @@ pub fn through_autograd(
     let variables: Vec<Tensor> =
         inputs.iter().map(|input| Ok(Var::from_tensor(input)?.into_inner())).collect::<Result<_>>()?;
     let output = run(&variables)?;
-    let gradients = output.broadcast_mul(upstream)?.backward()?;
+    let gradients = output.broadcast_mul(&upstream.to_dtype(output.dtype())?)?.backward()?;
     let gradient =
         |variable| gradients.get(variable).cloned().ok_or_else(|| anyhow::anyhow!("an input got no gradient"));
     std::iter::once(Ok(output)).chain(variables.iter().map(gradient)).collect()

@@ -23,15 +23,31 @@ pub trait Answered: Debug + DeserializeOwned {
 
     fn results(&self, device: &Device, dtype: DType, layout: Layout) -> Result<Vec<Tensor>>;
 
+    /// Whether its first result is a mean or a sum of losses.
+    fn is_reduced_loss(&self) -> bool {
+        false
+    }
+
     /// The bound, in steps of the dtype at the size of each tensor's largest value.
     fn steps(&self, on_gpu: bool, dtype: DType) -> f64;
 }
 
-fn compare(actual: &[Tensor], expected: &[Tensor], dtype: DType, steps: f64, least_size: f64) -> Result<()> {
+fn compare(
+    actual: &[Tensor],
+    expected: &[Tensor],
+    dtype: DType,
+    steps: f64,
+    least_size: f64,
+    is_reduced_loss: bool,
+) -> Result<()> {
     ensure!(actual.len() == expected.len(), "{} tensors, but expected {}", actual.len(), expected.len());
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         ensure!(actual.dims() == expected.dims(), "tensor {index} is {actual:?}, but expected {expected:?}");
-        let wanted = if expected.dtype().is_float() { dtype } else { expected.dtype() };
+        let wanted = match expected.dtype() {
+            other if !other.is_float() => other,
+            _ if index == 0 && is_reduced_loss && dtype.size_in_bytes() == 2 => DType::F32,
+            _ => dtype,
+        };
         ensure!(actual.dtype() == wanted, "tensor {index} is {actual:?}");
         let bound = steps * epsilon(dtype) * largest(&values(expected)).max(least_size);
         check_close(&values(actual), &values(expected), 0.0, bound).with_context(|| format!("tensor {index}"))?;
@@ -57,7 +73,14 @@ pub fn check_stored<C: Answered>(cases: &[C]) -> Result<usize> {
             for layout in LAYOUTS.into_iter().filter(|&layout| layout != Layout::Broadcast) {
                 case.results(&device, dtype, layout)
                     .and_then(|actual| {
-                        compare(&actual, &expected, dtype, case.steps(!device.is_cpu(), dtype), C::LEAST_SIZE)
+                        compare(
+                            &actual,
+                            &expected,
+                            dtype,
+                            case.steps(!device.is_cpu(), dtype),
+                            C::LEAST_SIZE,
+                            case.is_reduced_loss(),
+                        )
                     })
                     .with_context(|| format!("{case:?}, {dtype:?}, {layout:?} on {device:?}"))?;
             }
@@ -65,7 +88,9 @@ pub fn check_stored<C: Answered>(cases: &[C]) -> Result<usize> {
         for dtype in FLOATS {
             let (results, _) = dry_run(Dialect::Cuda, || case.results(CPU, dtype, Layout::Contiguous));
             results
-                .and_then(|actual| compare(&actual, &expected, dtype, case.steps(true, dtype), C::LEAST_SIZE))
+                .and_then(|actual| {
+                    compare(&actual, &expected, dtype, case.steps(true, dtype), C::LEAST_SIZE, case.is_reduced_loss())
+                })
                 .with_context(|| format!("{case:?}, {dtype:?} on a GPU's code paths"))?;
         }
     }
@@ -84,7 +109,14 @@ pub fn check_random<C: Answered>() -> Result<()> {
         refused += usize::from(expected.is_empty());
         for dtype in [DType::F32, DType::F64] {
             let outcome = match case.results(CPU, dtype, LAYOUTS[number % 5]) {
-                Ok(actual) => compare(&actual, &expected, dtype, case.steps(false, dtype), LEAST_SIZE_IN_RANDOM_CASES),
+                Ok(actual) => compare(
+                    &actual,
+                    &expected,
+                    dtype,
+                    case.steps(false, dtype),
+                    LEAST_SIZE_IN_RANDOM_CASES,
+                    case.is_reduced_loss(),
+                ),
                 Err(_) if expected.is_empty() => Ok(()),
                 Err(error) => Err(error),
             };

@@ -159,8 +159,21 @@ fn an_index_reads_only_its_own_shards_inside_its_folder() -> Result<()> {
         model.load(path)?;
         assert_eq!(snapshot(&model), [("a".into(), vec![7.0; 2]), ("b".into(), vec![7.0; 3])]);
     }
-    model.save(folder.join("model.safetensors"))?;
-    assert_refused(model.load(&folder), &["several", "model.safetensors, model.safetensors.index.json"]);
+    Ok(())
+}
+
+/// mlx-lm writes an index that names the one file. One that names others is left from an earlier model.
+#[test]
+fn a_single_file_comes_before_an_index_beside_it() -> Result<()> {
+    let folder = tempdir()?;
+    write(folder.path().join("model.safetensors"), &[("a", 2), ("b", 3)])?;
+    for shard in ["model.safetensors", "earlier.safetensors"] {
+        let index = serde_json::json!({"metadata": {"total_size": 20}, "weight_map": {"a": shard, "b": shard}});
+        fs::write(folder.path().join("model.safetensors.index.json"), index.to_string())?;
+        let mut model = pair("a", "b")?;
+        model.load(&folder)?;
+        assert_eq!(snapshot(&model), [("a".into(), vec![7.0; 2]), ("b".into(), vec![7.0; 3])]);
+    }
     Ok(())
 }
 

@@ -192,3 +192,54 @@ fn a_sharded_save_that_fails_half_way_changes_nothing() -> Result<()> {
     assert_eq!(values(&checkpoint::read(folder.path(), CPU)?["a"]), values(&random(2, 0)));
     Ok(())
 }
+
+#[test]
+fn ten_times_the_layers_and_shards_take_ten_times_the_bytes() -> Result<()> {
+    let bytes = |count: usize| -> Result<u64> {
+        let layers = vec![LayerConfig::Linear(LinearOptions::new(2, 2)); count];
+        let model = ModelConfig::new(layers).build(DType::F32, CPU, &mut Generator::new(0))?;
+        let folder = tempdir()?;
+        model.save_to(&folder, &SaveOptions::default().max_shard_size(24))?;
+        Ok(crate::recipe::lora_runs::bytes_in(folder.path()))
+    };
+    assert!(bytes(100)? < 11 * bytes(10)?);
+    Ok(())
+}
+
+#[test]
+fn other_files_are_saved_with_the_tensors_or_not_at_all() -> Result<()> {
+    let outer = tempdir()?;
+    let folder = outer.path().join("model");
+    fs::create_dir_all(folder.join("taken"))?;
+    let save = |name: &str, contents: &str| {
+        let options = SaveOptions::default().file("config.json", contents).file(name, contents);
+        Ok::<_, anyhow::Error>(pair("a", "b")?.save_to(folder.join("model.safetensors"), &options)?)
+    };
+    save("tokenizer/vocab.txt", "good")?;
+    let faults = [
+        ("../out", "within the folder"),
+        ("", "within the folder"),
+        ("taken", "is a folder"),
+        ("model.safetensors", "two files"),
+    ];
+    for (name, cause) in faults {
+        assert_refused(save(name, "bad"), &[cause]);
+    }
+    assert_eq!(listed(&folder)?, ["config.json", "model.safetensors", "taken", "tokenizer"]);
+    for name in ["config.json", "tokenizer/vocab.txt"] {
+        assert_eq!(checkpoint::read_file(folder.join(name))?, b"good");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_journal_reaches_nothing_outside_its_folder() -> Result<()> {
+    let outer = tempdir()?;
+    let folder = outer.path().join("model");
+    fs::create_dir_all(folder.join(".pending-save"))?;
+    fs::write(outer.path().join("other"), "")?;
+    fs::write(folder.join(".pending-save/journal.json"), json!({"written": [], "removed": ["../other"]}).to_string())?;
+    assert_refused(pair("a", "b")?.save(folder.join("model.safetensors")), &["outside the folder"]);
+    assert!(outer.path().join("other").exists());
+    Ok(())
+}

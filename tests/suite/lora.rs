@@ -260,7 +260,7 @@ fn an_option_that_would_change_the_results_is_named() -> Result<()> {
         (json!({"init_lora_weights": "pissa"}), "init_lora_weights"),
         (json!({"peft_type": "IA3", "feedforward_modules": ["up"]}), "peft_type"),
         (json!({"from_the_future": 2}), "from_the_future"),
-        (json!({"target_modules": ["up", "blocks.1.down", "gate"]}), "\"gate\" matches no layer"),
+        (json!({"target_modules": ["gate"]}), "no such Linear"),
         (json!({"target_modules": ["up"]}), "unexpected: base_model.model.blocks.1.down.lora_A.weight"),
         (json!({"target_modules": ["up", "down"]}), "missing: base_model.model.blocks.0.down.lora_A.weight"),
         (json!({"r": 50000}), "r is 50000"),
@@ -275,6 +275,7 @@ fn an_option_that_would_change_the_results_is_named() -> Result<()> {
     let harmless = json!({
         "peft_version": "9.0", "inference_mode": false, "auto_mapping": {"base_model_class": "Model"}, "revision": "main",
         "init_lora_weights": false, "fan_in_fan_out": true, "modules_to_save": ["score"], "from_the_future": null,
+        "target_modules": ["up", "blocks.1.down", "gate"], "ensure_weight_tying": true,
     });
     lora::load(&mut model, edited("names", harmless)?.path())?;
     check_near(&model.run()?, &answers("names", "y")?[""], DType::F32)?;
@@ -381,6 +382,58 @@ fn peft_reads() -> Result<()> {
         lora::save(&model, folder.join(format!("ours-{case}")))?;
         let path = folder.join(format!("ours-{case}.safetensors"));
         checkpoint::save(&[("y".into(), model.run()?)], path, &SaveOptions::default())?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_fused_loss_refuses_a_weight_whose_adapter_it_would_leave_out() -> Result<()> {
+    let (x, targets) = (random((1, 4), 0), Tensor::new(&[0u32], CPU)?);
+    let fused = |model: &Model| {
+        let weight = model.head.weight();
+        loss::linear_cross_entropy(&x.to_dtype(weight.dtype())?, weight, &targets)
+    };
+    let mut model = Model::base(DType::F32, CPU)?;
+    model.freeze("")?;
+    let reference = model.clone();
+    lora::attach(&mut model, &LoraOptions::new(["head"]), &mut Generator::new(0))?;
+    fused(&reference)?;
+    assert_refused(fused(&model), &["LoRA adapter"]);
+    assert_refused(fused(&model.deep_clone()?), &["LoRA adapter"]);
+    model.to_dtype(DType::F64)?;
+    model.unfreeze("")?;
+    assert_refused(fused(&model), &["LoRA adapter"]);
+
+    let _optimiser = AdamW::new_lr(model.trainable_variables(), 0.1)?;
+    model.freeze("")?;
+    lora::remove(&mut model)?;
+    fused(&model)?;
+    model.unfreeze("")?;
+    fused(&model)?;
+    Ok(())
+}
+
+#[test]
+fn ensure_weight_tying_keeps_a_head_tied_to_the_embedding_that_is_trained() -> Result<()> {
+    let base = || -> Result<Container> {
+        let Model { embed, blocks, head, .. } = Model::base(DType::F32, CPU)?;
+        let mut model = Container::new();
+        model.register_module("embed_tokens", embed)?;
+        model.register_module("blocks", blocks)?;
+        model.register_module("lm_head", head)?;
+        Ok(model)
+    };
+    for is_tied in [false, true] {
+        let (mut model, mut loaded, folder) = (base()?, base()?, tempdir()?);
+        let options =
+            LoraOptions::new(["up"]).modules_to_save(vec!["embed_tokens".into()]).ensure_weight_tying(is_tied);
+        lora::attach(&mut model, &options, &mut Generator::new(0))?;
+        Init::Ones.fill(&model.trainable_variables()[0], &mut Generator::new(0))?;
+        lora::save(&model, &folder)?;
+        lora::load(&mut loaded, &folder)?;
+        let head = loaded.module("lm_head").unwrap().parameters().remove(0);
+        assert_eq!((values(&head) == [1.0; 20], head.is_variable()), (is_tied, is_tied));
+        assert_eq!(fs::read_to_string(folder.path().join("adapter_config.json"))?.contains("tying"), is_tied);
     }
     Ok(())
 }

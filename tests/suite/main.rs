@@ -17,6 +17,7 @@ mod hub;
 mod init;
 mod layouts;
 mod lora;
+mod modes;
 mod modules;
 mod parallel;
 mod pytorch;

@@ -55,7 +55,9 @@ fn other_values_and_gradients() -> Result<()> {
             let inputs: Vec<Tensor> = (0..op.inputs.len()).map(|index| stored(format!("input{index}"))).collect();
             for (index, actual) in through_autograd(&op.run, &inputs, &stored("upstream".into()))?.iter().enumerate() {
                 let expected = answer(&format!("{}/{index}", op.name));
-                assert_eq!((actual.dims(), actual.dtype()), (expected.dims(), dtype), "{}", op.name);
+                let is_reduced_loss = index == 0 && expected.rank() == 0;
+                let wanted = if is_reduced_loss && dtype.size_in_bytes() == 2 { DType::F32 } else { dtype };
+                assert_eq!((actual.dims(), actual.dtype()), (expected.dims(), wanted), "{}", op.name);
                 let steps = if dtype.size_in_bytes() == 2 { 3.0 } else { 12.0 };
                 check_close(
                     &values(actual),

@@ -122,7 +122,6 @@ fn the_preset_forgives_what_transformers_does_and_no_more() -> Result<()> {
         "bert.embeddings.LayerNorm.beta",
         "bert.scale.gamma",
         "bert.embeddings.position_ids",
-        "bert.h.0.attn.bias",
         "bert.pooler.dense.weight",
         "cls.predictions.bias",
     ];
@@ -147,6 +146,41 @@ fn the_preset_forgives_what_transformers_does_and_no_more() -> Result<()> {
     ];
     for (in_file, in_model, fault) in unforgiven {
         assert_refused(places(in_file, in_model, &preset), &[fault]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_preset_drops_only_what_cannot_change_a_result() -> Result<()> {
+    let folder = tempdir()?;
+    let embedding = random((2, 3), 0);
+    let zeros = Tensor::zeros(2, DType::F32, CPU)?;
+    let tied = ("lm_head.weight", embedding.clone());
+    let cases = [
+        (vec![tied.clone()], true),
+        (vec![("lm_head.weight", random((2, 3), 1))], false),
+        (vec![("embed_out.weight", random((2, 3), 1))], false),
+        // The model has no matrix that it could use in this one's place.
+        (vec![("lm_head.weight", random((4, 3), 1))], true),
+        (vec![tied.clone(), ("lm_head.bias", zeros.clone())], true),
+        (vec![tied, ("lm_head.bias", random(2, 0))], false),
+        (vec![("final_logits_bias", zeros)], true),
+        (vec![("final_logits_bias", random(2, 0))], false),
+        (vec![("h.0.attn.bias", Tensor::tril2(2, DType::U8, CPU)?.reshape((1, 1, 2, 2))?)], true),
+        (vec![("h.0.attn.bias", random(2, 0))], false),
+    ];
+    for (extra, is_dropped) in cases {
+        let last = extra.last().unwrap().0;
+        let tensors = extra.into_iter().chain([("model.embed.weight", embedding.clone())]);
+        let file = save(&folder, &Vec::from_iter(tensors.map(|(name, tensor)| (name.to_owned(), tensor))))?;
+        for name in ["model.embed.weight", "embed.weight"] {
+            let result = model_of(&[name])?.load_from(&file, &LoadOptions::transformers());
+            if is_dropped {
+                result?;
+            } else {
+                assert_refused(result, &[&format!("unexpected: {last}"), "ignore("]);
+            }
+        }
     }
     Ok(())
 }

@@ -1,7 +1,8 @@
-//! A tie holds through every operation, or the operation fails and changes nothing.
+//! A tie holds through every operation, or the operation fails and changes nothing, or the next optimiser and save do.
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Module, Tensor, Var};
+use candle_layers::optim::{AdamW, Optimizer, OptimizerConfig, SGDOptions};
 use candle_layers::*;
 use tempfile::NamedTempFile;
 
@@ -41,9 +42,18 @@ impl Pair {
         if self.b.weight().track_op() {
             let variables = self.trainable_variables();
             let gradients = self.b.weight().to_dtype(DType::F32)?.sum_all()?.backward()?;
-            ensure!(variables.len() == 1 && gradients.get(&variables[0]).is_some(), "the gradient goes elsewhere");
+            match &variables[..] {
+                [variable] => ensure!(gradients.get(variable).is_some(), "the gradient goes elsewhere"),
+                // `a` was frozen alone, so no layer holds the variable that `b` is a view of.
+                _ => assert_refused(AdamW::new_lr(variables, 0.1)?.step(&gradients), &["no optimiser holds"]),
+            }
         }
         Ok(())
+    }
+
+    fn shares_storage(&self) -> bool {
+        let address = |layer: &Linear| std::ptr::from_ref(&*layer.weight().storage_and_layout().0);
+        address(&self.a) == address(&self.b)
     }
 
     fn state(&self) -> [(candle_core::TensorId, Vec<f64>); 2] {
@@ -52,15 +62,13 @@ impl Pair {
 }
 
 #[test]
-fn after_any_sequence_a_tie_holds_or_the_call_failed_and_changed_nothing() -> Result<()> {
+fn after_any_sequence_a_tie_holds_or_the_model_is_refused() -> Result<()> {
     let file = NamedTempFile::new()?;
-    let mut outcomes = [0; 2];
+    let mut outcomes = [0; 3];
     for seed in 0..300 {
         let mut generator = Generator::new(seed);
         let mut choose = |count: u32| generator.permutation(count)[0] as usize;
         let mut model = Pair::new(VIEWS[seed as usize % VIEWS.len()], seed)?;
-        // This also shows the children their tie, as any first use of the whole model does.
-        model.check_tied(0)?;
         let mut history = Vec::new();
         for round in 0..12 {
             let before = model.state();
@@ -84,11 +92,20 @@ fn after_any_sequence_a_tie_holds_or_the_call_failed_and_changed_nothing() -> Re
                 _ => model.inference_copy().map(|copy| model = copy),
             };
             ensure!(outcome.is_ok() || model.state() == before, "seed {seed}: {history:?} failed half-way");
+            let is_refused = model.save(file.path()).is_err_and(|error| error.to_string().contains("came apart"));
+            ensure!(model.shares_storage() != is_refused, "seed {seed}: {history:?}");
+            if is_refused {
+                assert!(part != 0 && action < 4, "seed {seed}: {history:?} cut a tie from the top");
+                assert_refused(OptimizerConfig::new(SGDOptions::default()).build(&model), &["b.weight and a.weight"]);
+                assert_refused(model.deep_clone().map(drop), &["came apart"]);
+                outcomes[2] += 1;
+                break;
+            }
             model.check_tied(round).map_err(|error| error.context(format!("seed {seed}: {history:?}")))?;
             outcomes[usize::from(outcome.is_ok())] += 1;
         }
     }
-    assert!(outcomes[0] > 100 && outcomes[1] > 2500, "{outcomes:?}");
+    assert!(outcomes[0] > 50 && outcomes[1] > 1500 && outcomes[2] > 50, "{outcomes:?}");
     Ok(())
 }
 
@@ -116,24 +133,55 @@ fn a_child_that_is_frozen_alone_stays_tied_and_frozen() -> Result<()> {
     model.to_dtype(DType::BF16)?;
     model.check_tied(0)?;
     assert!(!model.a.weight().track_op() && model.b.weight().is_variable());
-    assert_refused(model.a.unfreeze(""), &["b.weight, a.weight", "the model that holds both"]);
-    assert_refused(model.b.to_dtype(DType::F32), &["would come apart"]);
-
-    model.a.clone().to_dtype(DType::F32)?;
-    let Pair { mut a, b, .. } = model;
-    drop(b);
-    a.to_dtype(DType::F32)?;
-    assert_eq!(a.weight().dtype(), DType::F32);
+    model.a.unfreeze("")?;
+    model.check_tied(1)?;
+    assert_eq!(model.a.weight().id(), model.b.weight().id());
     Ok(())
 }
 
 #[test]
-fn a_new_model_tells_the_children_that_it_lends_of_their_tie() -> Result<()> {
-    for mut model in [Pair::new(SAME, 0)?, Pair::new(TRANSPOSED, 0)?.clone()] {
-        let [child] = model.modules_at_mut(["a"])?;
-        assert_refused(child.to_dtype(DType::F16), &["would come apart"]);
-        model.check_tied(0)?;
+fn children_that_are_cast_in_turn_are_refused_whatever_went_before() -> Result<()> {
+    let file = NamedTempFile::new()?;
+    let preludes: [fn(&mut Pair) -> candle_core::Result<()>; 3] = [
+        |_| Ok(()),
+        |model| model.modules_at_mut(["a"]).map(drop),
+        |model| (0..20).try_for_each(|round| model.to_dtype([DType::F64, DType::F32][round % 2])),
+    ];
+    for prelude in preludes {
+        let mut model = Pair::new(SAME, 0)?;
+        prelude(&mut model)?;
+        model.a.clone().to_dtype(DType::F16)?;
+        model.save(file.path())?;
+        model.a.to_dtype(DType::F64)?;
+        model.b.to_dtype(DType::F64)?;
+        assert_refused(AdamW::new_lr(model.trainable_variables(), 0.1), &["were tied"]);
+        assert_refused(model.save(file.path()), &["b.weight and a.weight were tied"]);
+
+        model.b = model.b.deep_clone()?;
+        model.save(file.path())?;
     }
+    Ok(())
+}
+
+#[test]
+fn the_printout_marks_a_tie() -> Result<()> {
+    assert_eq!(
+        Pair::new(TRANSPOSED, 0)?.summary(),
+        "Pair(
+  (b): Linear(in_features=3, out_features=4, bias=false)  # 12 parameters, weight tied to a.weight
+  (a): Linear(in_features=4, out_features=3, bias=false)  # 12 parameters
+)  # 12 parameters"
+    );
+    Ok(())
+}
+
+#[test]
+fn an_embedding_is_its_own_head() -> Result<()> {
+    let embedding = Embedding::new(Var::new(&[[1f32, 2.0], [3.0, 4.0]], CPU)?.into_inner(), 2);
+    let logits = embedding.as_linear(&embedding.forward(&Tensor::new(&[0u32], CPU)?)?)?;
+    assert_eq!(values(&logits), [5.0, 11.0]);
+    // Their sum is w₀·w₀ + w₀·w₁.
+    assert_eq!(values(autograd::backward(&logits)?.get(embedding.weight()).unwrap()), [5.0, 8.0, 1.0, 2.0]);
     Ok(())
 }
 

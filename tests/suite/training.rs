@@ -101,7 +101,7 @@ fn adamw_refuses_bad_settings_and_state() -> Result<()> {
     model.freeze("0")?;
     optimiser.save(&model, file.path())?;
     model.to_dtype(DType::F64)?;
-    assert_refused(take_steps(&model, &mut optimiser, 1), &["no gradient reached any"]);
+    assert_refused(take_steps(&model, &mut optimiser, 1), &["8.weight", "no optimiser holds"]);
     assert_refused(optimiser.save(&model, file.path()), &["not in this Sequential"]);
     Ok(())
 }

@@ -7,8 +7,8 @@ use candle_core::{DType, Result, Storage, Tensor, bail};
 use super::simd::InstructionSet;
 use super::threads;
 use super::vector::{F32Vector, Vectorised};
-use crate::tensor::check_float;
-use crate::tensor::{bytes::run_of, read_storages};
+use crate::tensor::bytes::run_of;
+use crate::tensor::{check_float, read_storages};
 
 const BYTES_IN_A_TASK: usize = 1 << 17;
 

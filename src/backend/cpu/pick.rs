@@ -7,8 +7,7 @@ use candle_core::{DType, Device, Result, Tensor, WithDType};
 
 use super::threads;
 use crate::tensor::bytes::with_bytes;
-use crate::tensor::lock;
-use crate::tensor::with_bytes_mut;
+use crate::tensor::{collected, contiguous, convert, lock, with_bytes_mut};
 
 const ROWS_IN_A_TASK: usize = 4096;
 
@@ -30,7 +29,7 @@ pub struct Picker {
 
 impl Picker {
     pub fn new(indices: &Tensor, ignored: i64, spacing: Spacing) -> Result<Self> {
-        Ok(Self { indices: indices.to_dtype(DType::I64)?.contiguous()?, ignored, spacing })
+        Ok(Self { indices: contiguous(&convert(indices, DType::I64)?)?, ignored, spacing })
     }
 
     /// The chosen elements of `x`, and zeros where none is.
@@ -53,7 +52,7 @@ impl Picker {
     }
 
     fn pick_as<T: WithDType + Pod>(&self, x: &Tensor) -> Result<Tensor> {
-        let mut picked = vec![T::zero(); self.indices.elem_count()];
+        let mut picked = collected(std::iter::repeat_n(T::zero(), self.indices.elem_count()))?;
         with_bytes(x, |stored| {
             self.share_out(&mut picked, self.spacing.inner, |first_block, indices, picked| {
                 let stored = &cast_slice::<_, T>(stored)[first_block * self.spacing.block..];

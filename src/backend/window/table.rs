@@ -7,7 +7,7 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::axis::{Axis, Tap};
-use crate::tensor::{Backend, reserve, saturating_product, upload};
+use crate::tensor::{Backend, collected, convert, saturating_product, upload, zeroed};
 
 /// The most taps, and the most rows, in a table.
 const MAX_ENTRIES: usize = 1 << 27;
@@ -112,7 +112,7 @@ impl Table {
         }
 
         // A counting sort by row, which keeps the order within each.
-        let mut starts = zeros::<u32>(row_count + 1)?;
+        let mut starts = zeroed::<u32>(row_count + 1)?;
         each_tap(&axes, rows, |row, _, _| starts[row + 1] += 1);
         let mut lengths = starts[1..].iter();
         let longest_row_of_each_axis =
@@ -122,9 +122,9 @@ impl Table {
         }
         // A GPU has no empty buffers.
         let tap_count = starts[row_count].max(1) as usize;
-        let mut taps = zeros::<[u32; 2]>(tap_count)?;
-        let mut weights = zeros::<f64>(tap_count)?;
-        let mut next = starts.clone();
+        let mut taps = zeroed::<[u32; 2]>(tap_count)?;
+        let mut weights = zeroed::<f64>(tap_count)?;
+        let mut next = collected(starts.iter().copied())?;
         each_tap(&axes, rows, |row, source_and_partner, weight| {
             taps[next[row] as usize] = source_and_partner;
             weights[next[row] as usize] = weight;
@@ -132,18 +132,12 @@ impl Table {
         });
 
         Ok(Self {
-            starts: upload(&Tensor::new(starts, &Device::Cpu)?, device)?,
-            taps: upload(&Tensor::new(taps.into_flattened(), &Device::Cpu)?, device)?,
-            weights: upload(&Tensor::new(weights, &Device::Cpu)?.to_dtype(dtype)?, device)?,
+            starts: upload(&Tensor::from_vec(starts, row_count + 1, &Device::Cpu)?, device)?,
+            taps: upload(&Tensor::from_vec(taps.into_flattened(), 2 * tap_count, &Device::Cpu)?, device)?,
+            weights: upload(&convert(&Tensor::from_vec(weights, tap_count, &Device::Cpu)?, dtype)?, device)?,
             most_taps: longest_row_of_each_axis.iter().product(),
         })
     }
-}
-
-fn zeros<T: Default>(count: usize) -> Result<Vec<T>> {
-    let mut values = reserve(count)?;
-    values.resize_with(count, T::default);
-    Ok(values)
 }
 
 /// A kept table, which becomes the latest.

@@ -9,7 +9,7 @@ use crate::layer::norm::reset_affine;
 use crate::layer::parameter::parameter;
 use crate::ops::Running;
 use crate::random::Generator;
-use crate::tensor::{check_float, overwrite};
+use crate::tensor::{check_float, overwrite, parameters};
 use crate::tree::{Field, FieldKind, Visitor, VisitorMut};
 
 const COUNTER: &str = "num_batches_tracked";
@@ -37,18 +37,18 @@ impl TensorSpec {
         self.gather(constant, || Tensor::zeros((), DType::I64, device))
     }
 
-    /// A builder that has no count of batches gives one of zero.
+    /// A file needn't have the count of batches, which then starts at zero.
     pub fn build_from(self, builder: VarBuilder) -> Result<Tensors> {
         let get = |name: &str, init: Init| {
             builder.get_with_hints(self.channels, name, candle_nn::Init::Const(f64::from(init == Init::Ones)))
         };
-        let counter = || {
-            if !builder.contains_tensor(COUNTER) {
-                return Tensor::zeros((), DType::I64, builder.device());
-            }
-            let stored = builder.get_with_hints_dtype((), COUNTER, Default::default(), DType::I64)?;
+        let counter = || match builder.get_with_hints_dtype((), COUNTER, candle_nn::Init::Const(0.0), DType::I64) {
+            // It stays shared, as the other buffers do.
+            Ok(variable) if variable.is_variable() => Ok(variable.detach()),
             // A copy, because training counts in place.
-            stored.detach().affine(1.0, 0.0)
+            Ok(stored) => stored.affine(1.0, 0.0),
+            Err(_) if !builder.contains_tensor(COUNTER) => Tensor::zeros((), DType::I64, builder.device()),
+            Err(error) => Err(error),
         };
         self.gather(get, counter)
     }
@@ -65,6 +65,7 @@ impl TensorSpec {
         };
         let weight = if self.affine { Some(get("weight", Init::Ones)?) } else { None };
         let bias = if self.affine && self.bias { Some(get("bias", Init::Zeros)?) } else { None };
+        parameters::register(weight.iter().chain(&bias));
         let statistics = if self.statistics {
             let mean = buffer("running_mean", Init::Zeros)?;
             let variance = buffer("running_var", Init::Ones)?;

@@ -10,6 +10,7 @@ use crate::init::Init;
 use crate::layer::norm::reset_affine;
 use crate::ops::{ChannelNorm, Running};
 use crate::random::Generator;
+use crate::tensor::parameters;
 use crate::tree::{Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
 
 /// candle-nn's batch normalisation on this crate's op, for an input of any rank from 2. Its two running statistics are
@@ -33,6 +34,7 @@ impl BatchNorm {
     pub fn new(num_features: usize, config: impl Into<BatchNormConfig>, builder: VarBuilder) -> Result<Self> {
         let config = config.into();
         let inner = candle_nn::batch_norm(num_features, config, builder)?;
+        parameters::register(inner.weight_and_bias().into_iter().flat_map(<[_; 2]>::from));
         Ok(Self { inner, config, borrows_statistics: false, mode: Mode::default() })
     }
 

@@ -99,7 +99,7 @@ impl<const D: usize> ConvNd<D> {
         let ([outputs, inputs], kernel_size) = split_weight::<D>(&weight);
         let sized = ConvNdOptions::new(inputs.saturating_mul(groups), outputs, kernel_size);
         let options = ConvNdOptions { stride, padding, dilation, groups, bias: bias.is_some(), ..sized };
-        Self { options, weight, bias, bonds: Default::default(), mode: Mode::default() }
+        Self::around(options, weight, bias)
     }
 }
 

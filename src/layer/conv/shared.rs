@@ -57,7 +57,6 @@ macro_rules! convolution {
             options: $options<D>,
             weight: Tensor,
             bias: Option<Tensor>,
-            bonds: crate::tree::Bonds,
             mode: Mode,
         }
 
@@ -69,7 +68,7 @@ macro_rules! convolution {
                 let bias_scheme = self.bias_init.clone().unwrap_or_else(|| Init::default_bias(self.fan_in()));
                 let weight = parameter(&weight_scheme, self.weight_dims(), dtype, device, generator)?;
                 let bias = self.bias.then(|| parameter(&bias_scheme, self.out_channels, dtype, device, generator));
-                Ok($name { options, weight, bias: bias.transpose()?, bonds: Default::default(), mode: Mode::default() })
+                Ok($name::around(options, weight, bias.transpose()?))
             }
 
             /// A layer around the `weight` and the `bias` of `builder`. It is the builder that starts any new ones, by
@@ -80,7 +79,7 @@ macro_rules! convolution {
                 let hint = candle_nn::Init::Uniform { lo: -bound, up: bound };
                 let weight = builder.get_with_hints(self.weight_dims(), "weight", hint)?;
                 let bias = self.bias.then(|| builder.get_with_hints(self.out_channels, "bias", hint));
-                Ok($name { options, weight, bias: bias.transpose()?, bonds: Default::default(), mode: Mode::default() })
+                Ok($name::around(options, weight, bias.transpose()?))
             }
 
             fn fan_in(&self) -> usize {
@@ -93,6 +92,11 @@ macro_rules! convolution {
         }
 
         impl<const D: usize> $name<D> {
+            fn around(options: $options<D>, weight: Tensor, bias: Option<Tensor>) -> Self {
+                crate::tensor::parameters::register(std::iter::once(&weight).chain(&bias));
+                Self { options, weight, bias, mode: Mode::default() }
+            }
+
             /// The options that build a layer like this one.
             pub fn options(&self) -> &$options<D> {
                 &self.options
@@ -118,7 +122,6 @@ macro_rules! convolution {
 
         impl<const D: usize> Layer for $name<D> {
             stored_mode!();
-            crate::tree::stored_bonds!();
             crate::impl_layer!(@members weight: Parameter, bias: Parameter,);
 
             fn name(&self) -> String {

@@ -108,7 +108,7 @@ impl<const D: usize> ConvTransposeNd<D> {
         let sized =
             ConvTransposeNdOptions::new(inputs, outputs.saturating_mul(groups), kernel_size).bias(bias.is_some());
         let options = ConvTransposeNdOptions { stride, padding, output_padding, groups, dilation, ..sized };
-        Self { options, weight, bias, bonds: Default::default(), mode: Mode::default() }
+        Self::around(options, weight, bias)
     }
 }
 

@@ -83,6 +83,10 @@ macro_rules! recurrent_layer {
                     self.plan().stored_elements()
                 }
 
+                fn recurrent_layers(&self) -> usize {
+                    self.num_layers
+                }
+
                 fn ranks(&self) -> std::ops::RangeInclusive<usize> {
                     2..=3
                 }

@@ -98,8 +98,13 @@ impl Plan {
     }
 
     pub fn stored_elements(&self) -> usize {
-        let bounded = Self { num_layers: self.num_layers.min(MAX_LAYERS), ..*self };
-        bounded.parameters().into_iter().map(|(_, shape)| saturating_product(shape)).fold(0, usize::saturating_add)
+        let of_first = |num_layers| {
+            let shapes = Self { num_layers, ..*self }.parameters().into_iter().map(|(_, shape)| shape);
+            shapes.map(saturating_product).fold(0, usize::saturating_add)
+        };
+        // All layers after the first are alike.
+        let of_each_later = of_first(2) - of_first(1);
+        of_first(1).saturating_add(of_each_later.saturating_mul(self.num_layers.saturating_sub(1)))
     }
 
     /// For an input of two or three dimensions.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::tensor::{Backend, compute_dtype, reserve, upload};
+use crate::tensor::{Backend, collected, compute_dtype, convert, reserve, upload};
 
 thread_local! {
     /// The tables last made, the latest first, so that a step on a GPU uploads none. Each thread has its own, because
@@ -64,15 +64,14 @@ impl Tables {
 
     fn new(positions: Range<usize>, key: &Key, device: &Device) -> Result<Self> {
         let Frequencies { dim, base } = key.frequencies;
-        let angular_frequencies =
-            Vec::from_iter((0..dim / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dim as f64)));
+        let angular_frequencies = collected((0..dim / 2).map(|pair| libm::pow(base, -2.0 * pair as f64 / dim as f64)))?;
         let shape = (positions.len(), angular_frequencies.len());
         let table = |function: fn(f64) -> f64| {
             let mut values = reserve(shape.0 * shape.1)?;
             for position in positions.clone() {
                 values.extend(angular_frequencies.iter().map(|frequency| function(position as f64 * frequency)));
             }
-            upload(&Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(key.dtype)?, device)
+            upload(&convert(&Tensor::from_vec(values, shape, &Device::Cpu)?, key.dtype)?, device)
         };
         Ok(Self { cos: table(libm::cos)?, sin: table(libm::sin)?, positions })
     }

@@ -89,8 +89,43 @@ fn a_mean_is_summed_in_f32_and_does_not_overflow() -> Result<()> {
     // A prime count can't be cut into rows.
     for count in [70_001, 1 << 17] {
         let filled = |value: f64, dtype| vector(&vec![value; count], CPU, dtype);
-        assert_eq!(values(&mse_loss(&filled(200.0, DType::F16), &filled(0.0, DType::F16))?), [40000.0]);
+        check_close(&values(&mse_loss(&filled(200.0, DType::F16), &filled(0.0, DType::F16))?), &[40000.0], 1e-5, 0.0)?;
         check_close(&values(&l1_loss(&filled(3e38, DType::F32), &filled(0.0, DType::F32))?), &[3e38], 1e-5, 0.0)?;
+    }
+    Ok(())
+}
+
+/// No sum here is a number of bf16, and each is past the largest of f16.
+#[test]
+fn a_reduced_loss_of_a_half_type_is_in_f32() -> Result<()> {
+    const ROWS: usize = 100_663;
+    let ln_2 = std::f64::consts::LN_2;
+    for (device, dtype) in targets().into_iter().filter(|(_, dtype)| dtype.size_in_bytes() == 2) {
+        let filled = |value: f64| vector(&vec![value; 2 * ROWS], &device, dtype).reshape((ROWS, 2));
+        let classes = Tensor::zeros(ROWS, DType::U32, &device)?;
+        let cases = [
+            ("CrossEntropyLoss", 0.0, classes.clone(), ln_2),
+            ("CrossEntropyLoss", 0.0, filled(0.5)?, ln_2),
+            ("NLLLoss", -1.0, classes.clone(), 1.0),
+            ("BCELoss", 0.5, filled(1.0)?, 2.0 * ln_2),
+            ("BCEWithLogitsLoss", 0.0, filled(1.0)?, 2.0 * ln_2),
+            ("MSELoss", 0.0, filled(1.0)?, 2.0),
+            ("L1Loss", 0.0, filled(1.0)?, 2.0),
+            ("HuberLoss", 0.0, filled(1.0)?, 1.0),
+            ("KLDivLoss", -1.0, filled(1.0)?, 2.0),
+        ];
+        for (name, value, target, of_a_row) in cases {
+            let input = candle_core::Var::from_tensor(&filled(value)?)?;
+            let loss =
+                |reduction| parse::<Loss>(json!({"type": name, "reduction": reduction})).forward(&input, &target);
+            let sum = loss("sum")?;
+            assert_eq!([&sum, &loss("mean")?, &loss("none")?].map(Tensor::dtype), [DType::F32, DType::F32, dtype]);
+            check_close(&values(&sum), &[of_a_row * ROWS as f64], 1e-5, 0.0).map_err(|error| error.context(name))?;
+            assert_eq!(sum.backward()?.get(&input).unwrap().dtype(), dtype);
+        }
+        let summed = CrossEntropyOptions::default().reduction(Reduction::Sum);
+        let fused = linear_cross_entropy_with(&filled(0.0)?, &filled(0.0)?.narrow(0, 0, 2)?, None, &classes, summed)?;
+        check_close(&values(&fused), &[ln_2 * ROWS as f64], 1e-5, 0.0)?;
     }
     Ok(())
 }

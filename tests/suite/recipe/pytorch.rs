@@ -15,6 +15,10 @@ impl Answered for Case {
         self.run(device, dtype, layout, 0)
     }
 
+    fn is_reduced_loss(&self) -> bool {
+        matches!(self, Case::Loss { options, .. } if options["reduction"] != "none")
+    }
+
     fn steps(&self, _: bool, dtype: DType) -> f64 {
         match (self, dtype.size_in_bytes()) {
             (_, 4..) => 32.0,

@@ -52,7 +52,7 @@ fn resumed(folder: &Path) -> Result<(usize, Snapshot)> {
 
 fn states_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder.join("optimiser"))?.map(|entry| entry.unwrap().path());
-    Ok(paths.filter(|path| !path.ends_with(".lock")).collect())
+    Ok(paths.collect())
 }
 
 #[test]
@@ -126,11 +126,69 @@ fn a_save_that_fails_half_way_leaves_the_last_one() -> Result<()> {
     fs::write(folder.join("optimiser/.partial-step-1"), "what a kill leaves")?;
     run.save(&model, folder)?;
     assert_eq!((resumed(folder)?.0, states_in(folder)?.len()), (4, 1));
+    Ok(())
+}
 
-    Init::Constant(ConstantOptions::new(f64::INFINITY)).fill(&model.parameters()[1], &mut Generator::new(0))?;
-    run.save(&model, folder)?;
-    candle_core::Var::from_tensor(&model.parameters()[1])?.set(&(random(16, 0) * f64::NAN)?)?;
-    assert_refused(run.save(&model, folder), &["0.bias", "NaN"]);
+fn fill(tensor: &Tensor, value: f64) -> Result<()> {
+    Ok(candle_core::Var::from_tensor(tensor)?.set(&tensor.detach().zeros_like()?.affine(1.0, value)?)?)
+}
+
+#[test]
+fn a_run_that_has_diverged_leaves_its_last_save() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (model, mut run) = plain(0)?;
+    run.save(&model, &folder)?;
+    let good = resumed(folder.path())?;
+    for (value, cause) in [(f64::INFINITY, "infinite"), (f64::NEG_INFINITY, "infinite"), (f64::NAN, "NaN")] {
+        fill(&model.parameters()[1], value)?;
+        assert_refused(run.save(&model, &folder), &["0.bias", cause]);
+        let mut new = Run::new(run.optimiser.config().build(&model)?, Schedule::default(), Generator::new(0));
+        assert_refused(new.save(&model, &folder), &["0.bias", cause]);
+    }
+    // The gradient is finite, and its square isn't.
+    fill(&model.parameters()[1], 0.0)?;
+    run.optimiser.step(&super::gradients_of(&model, 1e30)?)?;
+    assert_refused(run.save(&model, &folder), &["exp_avg_sq"]);
+    assert_eq!(resumed(folder.path())?, good);
+    Ok(())
+}
+
+#[test]
+fn a_mask_may_hold_infinity_where_it_always_did() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (mut model, _) = super::lone_weight(&[0.0, f64::NEG_INFINITY], DType::F32)?;
+    let mask = vector(&[0.0, f64::NEG_INFINITY], CPU, DType::F32);
+    model.register_buffer("mask", &mask)?;
+    let mut run =
+        Run::new(parse::<OptimizerConfig>(json!("AdamW")).build(&model)?, Schedule::default(), Generator::new(0));
+    for _ in 0..2 {
+        run.optimiser.step(&super::gradients_of(&model, 1.0)?)?;
+        run.save(&model, &folder)?;
+    }
+    Init::Constant(ConstantOptions::new(f64::INFINITY)).fill(&mask, &mut Generator::new(0))?;
+    assert_refused(run.save(&model, &folder), &["mask has become infinite"]);
+    Ok(())
+}
+
+#[test]
+fn no_other_save_spoils_a_run() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (model, mut run) = plain(0)?;
+    run.files.insert("config.json".into(), b"first".into());
+    run.save(&model, &folder)?;
+    let weights = folder.path().join("model.safetensors");
+    assert_refused(model.save(&weights), &["belongs to a run"]);
+    assert_refused(run.optimiser.save(&model, &weights), &["belongs to a run"]);
+    assert_refused(model.save_to(&folder, &SaveOptions::default().max_shard_size(100)), &["belongs to a run"]);
+    fs::copy(&weights, folder.path().join("best.safetensors"))?;
+    model.save(folder.path().join("best.safetensors"))?;
+    assert_eq!(resumed(folder.path())?, (0, snapshot(&model)));
+
+    let (model, mut run) = plain(1)?;
+    run.files.insert("config.json".into(), b"second".into());
+    let previous = run.save(&model, &folder)?.unwrap();
+    assert_eq!(fs::read(previous.join("config.json"))?, b"first");
+    assert_eq!(fs::read(folder.path().join("config.json"))?, b"second");
     Ok(())
 }
 

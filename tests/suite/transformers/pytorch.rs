@@ -16,6 +16,10 @@ impl Answered for Case {
         self.run(device, dtype, layout, 0)
     }
 
+    fn is_reduced_loss(&self) -> bool {
+        matches!(self, Case::Head { options, .. } if options["reduction"] != "none")
+    }
+
     fn steps(&self, on_gpu: bool, dtype: DType) -> f64 {
         match (self, dtype.size_in_bytes()) {
             // PyTorch's own angle, at a position of 100,000, is no nearer.

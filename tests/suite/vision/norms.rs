@@ -158,7 +158,7 @@ fn a_var_map_sees_the_statistics_move_and_a_file_does_not() -> Result<()> {
     let x = column(&[1.0, 3.0], DType::F32);
     let map = VarMap::new();
     BatchNorm1dOptions::new(1).build_from(VarBuilder::from_varmap(&map, DType::F32, CPU))?.forward(&x)?;
-    check_close(&buffers(&map).concat(), &[0.2, 1.1], 1e-6, 0.0)?;
+    check_close(&buffers(&map).concat(), &[1.0, 0.2, 1.1], 1e-6, 0.0)?;
 
     let stored = |value| vector(&[value], CPU, DType::F32);
     let tensors =
@@ -169,6 +169,27 @@ fn a_var_map_sees_the_statistics_move_and_a_file_does_not() -> Result<()> {
     layer.forward(&x)?;
     assert_eq!(buffers(&layer), [[3.0], [4.0], [2.0]]);
     assert_eq!(tensors.map(|(_, tensor)| values(&tensor)[0]), [4.0, 6.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn the_count_of_batches_survives_a_var_maps_file() -> Result<()> {
+    let build = |map: &VarMap| {
+        BatchNorm1dOptions::new(1).momentum(None).build_from(VarBuilder::from_varmap(map, DType::F32, CPU))
+    };
+    let (map, file) = (VarMap::new(), tempfile::NamedTempFile::new()?);
+    build(&map)?.forward(&column(&[1.0, 3.0], DType::F32))?;
+    for is_candles in [false, true] {
+        let mut other = VarMap::new();
+        let layer = build(&other)?;
+        if is_candles {
+            map.save(&file).and_then(|()| other.load(&file))?;
+        } else {
+            Layer::save(&map, &file).and_then(|()| Layer::load(&mut other, &file))?;
+        }
+        layer.forward(&column(&[4.0, 10.0], DType::F32))?;
+        assert_eq!(values(layer.running_mean().unwrap()), [4.5]);
+    }
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use super::matrices::Matrices;
 use super::simd::InstructionSet;
 use super::stage::{Compute, Tile};
 use super::threads;
-use crate::tensor::{StorageMut, check_float, compute_dtype, elements, read_storages};
+use crate::tensor::{StorageMut, check_float, compute_dtype, elements, read_storages, zeroed};
 use product::{Matrix, Product, Start};
 use split::Split;
 
@@ -100,7 +100,7 @@ unsafe fn run_in_parts<T: Compute + WithDType>(whole: Product<T>) -> Result<()> 
     let size = whole.rows() * whole.columns();
     let split = Split::new(whole.rows(), whole.columns(), whole.depth(), threads::count());
     // The first segment goes to the output, and each later one to a matrix of its own.
-    let mut later = vec![T::default(); (split.segments - 1) * size];
+    let mut later = zeroed::<T>((split.segments - 1) * size)?;
     let mut segments = vec![whole];
     segments.extend(later.chunks_mut(size).map(|sums| Product {
         output: sums.as_mut_ptr(),

@@ -1,7 +1,6 @@
 //! The folders that PEFT reads and writes.
 
-use std::collections::HashMap;
-use std::fs;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,15 +9,14 @@ use candle_core::{Result, Tensor, bail};
 use super::attach::{Adapted, adapted_layers};
 use super::peft_config;
 use super::plan::{Plan, named_factors};
-use crate::checkpoint::{
-    self, LoadOptions, SaveOptions, Source, file_error, replace_with_json, staging_in, sync_folder,
-};
+use crate::checkpoint::names::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS};
+use crate::checkpoint::{FileSet, Folder, LoadOptions, Source, add_tensors, file_error};
+use crate::config::listing;
+use crate::layer::AdapterOrigin;
 use crate::random::Generator;
 use crate::tensor::Named;
-use crate::tree::{Kind, Layer, join, tensors};
+use crate::tree::{Kind, Layer, check_ties, join, tensors};
 
-const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: &str = "adapter_model.safetensors";
 const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 /// Where PEFT keeps the model, and so the start of every name in the file.
 const PREFIX: &str = "base_model.model.";
@@ -29,13 +27,12 @@ const PREFIX: &str = "base_model.model.";
 /// that this crate lacks, such as DoRA, is an error. Embeddings that PEFT saved beside the adapters are loaded in
 /// place, so a clone of the model gets them too. The mode stays as it was: call [`eval`](Layer::eval) to predict.
 pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
-    let folder = folder.as_ref();
-    let config = folder.join(CONFIG);
-    let options = peft_config::read(&config)?;
-    let has_only_a_pickle = !folder.join(WEIGHTS).exists() && folder.join(PICKLED_WEIGHTS).exists();
+    let folder = Folder::open(folder.as_ref())?;
+    let config = folder.path().join(CONFIG);
+    let options = peft_config::read(&folder)?;
+    let has_only_a_pickle = !folder.has(WEIGHTS)? && folder.has(PICKLED_WEIGHTS)?;
     // Opening a pickle fails, with advice on converting it.
-    let weights = if has_only_a_pickle { PICKLED_WEIGHTS } else { WEIGHTS };
-    let source = Source::open(&folder.join(weights))?;
+    let source = Source::file_in(&folder, if has_only_a_pickle { PICKLED_WEIGHTS } else { WEIGHTS })?;
     // A small file must not be able to ask for huge adapters.
     if !source.entries.values().any(|entry| entry.dims().contains(&options.r)) {
         return Err(file_error(&config, format_args!("r is {}, but no tensor of {WEIGHTS} has that rank", options.r)));
@@ -80,31 +77,54 @@ fn check_some_paths_match(source: &Source, targets: &HashMap<String, Tensor>) ->
 }
 
 /// Writes the adapters and the `modules_to_save`, as `PeftModel.from_pretrained` reads them. The folder is made if it
-/// is missing. Both files are on disk before either replaces an old one.
+/// is missing, and the two files replace any old ones as one.
+///
+/// Any other parameter that is trainable is an error, since the folder has no place for it.
 pub fn save(model: &dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
-    let adapted = adapted_layers(model)?;
-    let origin = &adapted[0].adapter.origin;
-    let has_the_same_paths = adapted.iter().map(|layer| &layer.path).eq(&origin.targets);
-    let has_one_origin = adapted.iter().all(|layer| Arc::ptr_eq(&layer.adapter.origin, origin));
-    if !has_the_same_paths || !has_one_origin {
-        bail!(
-            "lora: the adapters were not attached to this {} as a whole; save the layer that they were attached to",
-            model.name()
-        )
-    }
-    let saved = tensors_to_save(model, &adapted, &origin.extra_tensors)?;
-
+    let files = PeftFiles::of(model)?;
     let write = || -> Result<()> {
-        let staging = staging_in(folder)?;
-        checkpoint::save(&saved, staging.path().join(WEIGHTS), &SaveOptions::default())?;
-        replace_with_json(&staging.path().join(CONFIG), &origin.config)?;
-        for name in [WEIGHTS, CONFIG] {
-            fs::rename(staging.path().join(name), folder.join(name))?;
-        }
-        Ok(sync_folder(folder)?)
+        let mut set = FileSet::begin(folder)?;
+        files.add_to(&mut set)?;
+        set.commit()
     };
     write().map_err(|cause| file_error(folder, cause))
+}
+
+/// What PEFT's two files hold for a model.
+pub struct PeftFiles {
+    origin: Arc<AdapterOrigin>,
+    /// Under PEFT's keys.
+    tensors: Vec<Named>,
+}
+
+impl PeftFiles {
+    pub fn of(model: &dyn Layer) -> Result<Self> {
+        let adapted = adapted_layers(model)?;
+        let origin = adapted[0].adapter.origin.clone();
+        let has_the_same_paths = adapted.iter().map(|layer| &layer.path).eq(&origin.targets);
+        let has_one_origin = adapted.iter().all(|layer| Arc::ptr_eq(&layer.adapter.origin, &origin));
+        if !has_the_same_paths || !has_one_origin {
+            bail!(
+                "lora: the adapters were not attached to this {} as a whole; save the layer that they were attached to",
+                model.name()
+            )
+        }
+        check_ties(model)?;
+        let tensors = tensors_to_save(model, &adapted, &origin.extra_tensors)?;
+        check_holds_all_that_trains(model, &tensors)?;
+        Ok(Self { origin, tensors })
+    }
+
+    /// The paths that the tensors have in the model.
+    pub fn paths(&self) -> HashSet<String> {
+        self.tensors.iter().map(|(key, _)| path_of_key(key)).collect()
+    }
+
+    pub fn add_to(&self, set: &mut FileSet) -> Result<()> {
+        set.write_json(CONFIG, &self.origin.config)?;
+        add_tensors(set, WEIGHTS, &self.tensors, &BTreeMap::new(), Vec::new())
+    }
 }
 
 /// The adapters' factors and the base model's `extra_tensors`, under PEFT's keys.
@@ -113,11 +133,11 @@ fn tensors_to_save(model: &dyn Layer, adapted: &[Adapted], extra_tensors: &[Stri
     for Adapted { path, adapter, .. } in adapted {
         saved.extend(named_factors(path, &adapter.down, &adapter.up));
     }
+    let by_path: HashMap<&str, &Adapted> = adapted.iter().map(|layer| (layer.path.as_str(), layer)).collect();
     let mut all: HashMap<String, Tensor> = tensors(model, Kind::Saved).into_iter().collect();
     for name in extra_tensors {
         let Some(tensor) = all.remove(name) else { bail!("lora: {name} is to be saved, but has left the model") };
-        let parent = name.rsplit_once('.').map(|(path, _)| path);
-        match adapted.iter().find(|layer| parent == Some(layer.path.as_str())) {
+        match name.rsplit_once('.').and_then(|(path, _)| by_path.get(path)) {
             Some(owner) if owner.linear.active_adapter().is_none() => {
                 bail!("lora: {name} is to be saved without its adapter's update; call `lora::unmerge` first")
             }
@@ -126,6 +146,29 @@ fn tensors_to_save(model: &dyn Layer, adapted: &[Adapted], extra_tensors: &[Stri
         }
     }
     Ok(saved.into_iter().map(|(name, tensor)| (key(&name), tensor)).collect())
+}
+
+fn check_holds_all_that_trains(model: &dyn Layer, saved: &[Named]) -> Result<()> {
+    let ids = HashSet::<_>::from_iter(saved.iter().map(|(_, tensor)| tensor.id()));
+    let mut left_out = model.named_parameters();
+    left_out.retain(|(_, tensor)| tensor.is_variable() && !ids.contains(&tensor.id()));
+    if !left_out.is_empty() {
+        bail!(
+            "lora: the folder would lack the trainable {}; name their layers in modules_to_save when attaching, or \
+             save the whole model",
+            listing(&Vec::from_iter(left_out.into_iter().map(|(name, _)| name)))
+        )
+    }
+    Ok(())
+}
+
+/// The path in the model of the tensor that [`PeftFiles`] has under `key`.
+pub fn path_of_key(key: &str) -> String {
+    let path = key.strip_prefix(PREFIX).unwrap_or(key);
+    match path.rsplit_once(".base_layer.") {
+        Some((layer, own)) if !own.contains('.') => join(layer, own),
+        _ => path.into(),
+    }
 }
 
 fn key(name: &str) -> String {

@@ -1,0 +1,42 @@
+//! Keeps a run that has diverged from replacing its last good save.
+
+use candle_core::{Result, Tensor, bail};
+
+use super::stored::Stored;
+use crate::backend::first_not_finite;
+use crate::tensor::{Named, elements};
+
+fn is_finite(tensor: &Tensor) -> Result<bool> {
+    Ok(!tensor.dtype().is_float() || first_not_finite(&[&tensor.detach()])?.is_none())
+}
+
+pub fn check_optimiser(state: &[Named]) -> Result<()> {
+    for (name, tensor) in state {
+        if !is_finite(tensor)? {
+            bail!("the optimiser's {name} holds NaN or infinity, so the run was not saved")
+        }
+    }
+    Ok(())
+}
+
+/// Refuses NaN. A mask may hold infinity, so that is refused only where the `earlier` save has a finite value. If that
+/// save is not the run's own, it says nothing of the masks, and only trainable tensors are held to it.
+pub fn check_model(tensors: &[Named], earlier: Option<&Stored>, is_own: bool) -> Result<()> {
+    for (name, tensor) in tensors {
+        if is_finite(tensor)? {
+            continue;
+        }
+        let values = elements::<f64>(tensor)?;
+        if values.iter().any(|value| value.is_nan()) {
+            bail!("{name} holds NaN, so the run was not saved")
+        }
+        let Some(entry) = earlier.and_then(|earlier| earlier.model.entries.get(name)) else { continue };
+        if (is_own || tensor.track_op()) && entry.dims() == tensor.dims() {
+            let before = elements::<f64>(&entry.read()?)?;
+            if values.iter().zip(before).any(|(now, before)| now.is_infinite() && before.is_finite()) {
+                bail!("{name} has become infinite since the last save, so that stays and the run was not saved")
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! What becomes of the files that a run's folder had before a save.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use candle_core::Result;
+
+use super::stored::{EXTENSION, Record, is_state_name};
+use crate::checkpoint::names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, STATES};
+use crate::checkpoint::{FileSet, Folder, files_of_run, remove_abandoned};
+
+const PREVIOUS: &str = "previous";
+
+/// Makes way for the save `new`, which has `extra` files too. The run's `own` last save is removed. Any other run, model
+/// or adapter that is in the way moves to a subfolder, whose path is returned.
+pub fn make_way<'a>(
+    set: &mut FileSet,
+    own: Option<&Record>,
+    new: &Record,
+    extra: impl Iterator<Item = &'a String>,
+) -> Result<Option<PathBuf>> {
+    let folder = set.folder();
+    remove_abandoned(&folder.path().join(STATES));
+    let mut in_the_way = files_of(new);
+    let mut replaced = BTreeSet::new();
+    if let Some(own) = own {
+        replaced = files_of(own);
+        replaced.extend(states_in(folder, is_state_name)?);
+    } else {
+        in_the_way.extend(files_of_run(folder).iter().map(PathBuf::from));
+        // States without a model are another run's too: its model may have been renamed.
+        in_the_way.extend(states_in(folder, |name| name.ends_with(EXTENSION))?);
+    }
+    let mut others = present(folder, in_the_way.difference(&replaced).cloned())?;
+    if own.is_none() && !others.is_empty() {
+        others.extend(present(folder, extra.map(PathBuf::from))?);
+    }
+
+    let previous = if others.is_empty() { None } else { Some(set_aside(set, &others)?) };
+    replaced.iter().chain(&others).for_each(|name| set.remove(name));
+    Ok(previous)
+}
+
+/// All but the optimiser's.
+fn files_of(record: &Record) -> BTreeSet<PathBuf> {
+    let of_peft = [ADAPTER_CONFIG, ADAPTER_WEIGHTS].into_iter().filter(|_| record.has_peft_files());
+    of_peft.chain([record.file_name()]).map(PathBuf::from).collect()
+}
+
+fn states_in(folder: &Folder, is_wanted: fn(&str) -> bool) -> Result<Vec<PathBuf>> {
+    let mut states = Vec::new();
+    if folder.has(STATES)? {
+        for entry in fs::read_dir(folder.path().join(STATES))? {
+            let entry = entry?;
+            if is_wanted(&entry.file_name().to_string_lossy()) && !entry.file_type()?.is_dir() {
+                states.push(Path::new(STATES).join(entry.file_name()));
+            }
+        }
+    }
+    Ok(states)
+}
+
+fn present(folder: &Folder, names: impl Iterator<Item = PathBuf>) -> Result<Vec<PathBuf>> {
+    names.filter_map(|name| folder.has(&name).map(|has| has.then_some(name)).transpose()).collect()
+}
+
+fn set_aside(set: &mut FileSet, names: &[PathBuf]) -> Result<PathBuf> {
+    for name in names {
+        set.link(name, &Path::new(PREVIOUS).join(name))?;
+    }
+    let folder = set.folder();
+    let previous = folder.path().join(PREVIOUS);
+    let present = folder.names()?;
+    if present.contains(PREVIOUS) {
+        let mut numbered = (1..).map(|number| format!("{PREVIOUS}-{number}"));
+        let free = numbered.find(|name| !present.contains(name)).expect("one is free");
+        fs::rename(&previous, folder.path().join(free))?;
+    }
+    Ok(previous)
+}
