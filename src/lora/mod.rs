@@ -23,6 +23,7 @@ mod options;
 mod peft_config;
 pub(crate) mod peft_folder;
 mod plan;
+mod regex;
 mod targets;
 
 pub use attach::{attach, remove};

@@ -2,18 +2,14 @@
 
 use std::collections::HashSet;
 
-use candle_core::{Result, bail};
-use fancy_regex::{Regex, RegexBuilder, escape};
+use candle_core::{Error, Result, bail};
+use fancy_regex::escape;
 
 use super::options::{LoraOptions, TargetModules};
+use super::regex::whole_path_regex;
 use crate::config::{ancestors, ends_in, listing, quoted};
 use crate::layer::{Linear, MultiheadAttention};
 use crate::tree::{Layer, holds, join};
-
-/// Room for the paths of 10,000 layers, each spelt out.
-const MAX_REGEX_BYTES: usize = 1 << 20;
-/// For each path.
-const MAX_BACKTRACKS: usize = 100_000;
 
 type Module<'a> = (String, &'a dyn Layer);
 
@@ -113,14 +109,9 @@ fn by_names(modules: &[Module], names: &[String]) -> Vec<bool> {
 
 fn by_regex(modules: &[Module], pattern: &str) -> Result<Vec<bool>> {
     let shown = quoted(pattern);
-    if pattern.len() > MAX_REGEX_BYTES {
-        bail!("target_modules: {shown} is longer than the limit of {MAX_REGEX_BYTES} bytes")
-    }
     let search = || {
-        // Compile the pattern alone first, so that an error's position refers to the user's text.
-        Regex::new(pattern)?;
-        let whole = RegexBuilder::new(&format!(r"\A(?:{pattern})\z")).backtrack_limit(MAX_BACKTRACKS).build()?;
-        modules.iter().map(|(path, _)| whole.is_match(path)).collect::<fancy_regex::Result<Vec<bool>>>()
+        let regex = whole_path_regex(pattern)?;
+        modules.iter().map(|(path, _)| regex.is_match(path).map_err(Error::wrap)).collect::<Result<Vec<bool>>>()
     };
     match search() {
         Err(cause) => bail!("target_modules: {shown} is not a usable regular expression: {:.300}", cause.to_string()),

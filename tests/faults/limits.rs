@@ -144,6 +144,7 @@ fn patterns() -> Result<()> {
     let mut attach = |options: LoraOptions| lora::attach(&mut model, &options, &mut Generator::new(0));
     refused(attach(LoraOptions::new(long.as_str())), "not a usable regular expression")?;
     refused(attach(LoraOptions::new("a|".repeat(1 << 20).as_str())), "longer than the limit")?;
+    refused(attach(LoraOptions::new(r"(?=a)\w{100}|".repeat(20_000).as_str())), "longer than the limit")?;
     refused(attach(LoraOptions::new(r"(a*)*\1b")), "backtracking")?;
     refused(attach(LoraOptions::new([&long])), "matches no layer")?;
     refused(attach(LoraOptions::new("all-linear").modules_to_save(vec![long.clone()])), "matches no layer")?;

@@ -93,9 +93,34 @@ fn a_stored_recurrent_model_goes_on() -> Result<()> {
 #[test]
 fn stored_shards_hold_their_model() -> Result<()> {
     let whole = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
-    let sharded = Sequential::open(format!("{FOLDER}/shards"), CPU)?;
-    assert_eq!(ModelConfig::describing(&sharded), ModelConfig::describing(&whole));
-    assert_eq!(snapshot(&sharded), snapshot(&whole));
+    for name in ["shards", "shards-with-one-config"] {
+        let sharded = Sequential::open(format!("{FOLDER}/{name}"), CPU)?;
+        assert_eq!(ModelConfig::describing(&sharded), ModelConfig::describing(&whole));
+        assert_eq!(snapshot(&sharded), snapshot(&whole));
+    }
+    Ok(())
+}
+
+/// Its base is `model.safetensors`.
+#[test]
+fn a_stored_lora_run_resumes_as_it_went_on() -> Result<()> {
+    let mut model = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
+    lora::load(&mut model, format!("{FOLDER}/lora-run"))?;
+    let mut run = Run::resume(&mut model, format!("{FOLDER}/lora-run"))?;
+    train(&model, &mut run, 2)?;
+    let later = checkpoint::read(format!("{FOLDER}/lora-run-two-steps-later.safetensors"), CPU)?;
+    snapshot(&model).iter().try_for_each(|(name, actual)| check_close(actual, &values(&later[name]), 0.0, 1e-5))
+}
+
+/// A save of the adapter of `lora-run` was killed while it moved its files into place.
+#[test]
+fn a_stored_pending_save_is_the_new_one() -> Result<()> {
+    let adapted = |name: &str| -> Result<_> {
+        let mut model = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
+        lora::load(&mut model, format!("{FOLDER}/{name}"))?;
+        Ok((snapshot(&model), model.summary()))
+    };
+    assert_eq!(adapted("interrupted-adapter")?, adapted("lora-run")?);
     Ok(())
 }
 
