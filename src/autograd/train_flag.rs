@@ -10,13 +10,19 @@ thread_local!(static CURRENT: Cell<TrainFlag> = const { Cell::new(TrainFlag::Def
 /// Whether to train.
 #[derive(Clone, Copy)]
 pub enum TrainFlag {
-    /// The caller gave it, so it holds for every layer.
-    Given(bool),
+    /// The caller asked for evaluation, which holds for every layer.
+    Evaluation,
     /// It holds for the layers that have never been put in a mode.
     Default(bool),
 }
 
 impl TrainFlag {
+    /// That of a call of `forward_t`. Training overrides no layer's own mode: a teacher that a closure has captured must
+    /// not start to drop, or to move its statistics.
+    pub fn given(train: bool) -> Self {
+        if train { Self::Default(true) } else { Self::Evaluation }
+    }
+
     pub fn current() -> Self {
         CURRENT.get()
     }
@@ -28,7 +34,7 @@ impl TrainFlag {
     /// The mode of a layer that has this one `stored`.
     pub fn resolve(self, stored: Option<bool>) -> bool {
         match self {
-            Self::Given(training) => training,
+            Self::Evaluation => false,
             Self::Default(training) => stored.unwrap_or(training),
         }
     }

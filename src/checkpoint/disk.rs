@@ -1,4 +1,4 @@
-//! Flushing and locking, on file systems that may have neither.
+//! Small steps on the file system.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -15,13 +15,6 @@ pub fn sync(file: &File) -> io::Result<()> {
 /// Flushes a folder's entries to disk. Windows can't open a folder as a file.
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     if cfg!(unix) { sync(&File::open(folder)?) } else { Ok(()) }
-}
-
-/// Waits for a lock on the folder itself, which needs no right to write there. It ends when the file is closed.
-pub fn lock_folder(folder: &Path, lock: fn(&File) -> io::Result<()>) -> Option<File> {
-    let file = File::open(folder).ok()?;
-    while lock(&file).is_err_and(|error| error.kind() == ErrorKind::Interrupted) {}
-    Some(file)
 }
 
 /// `None` if there is no such file.

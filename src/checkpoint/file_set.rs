@@ -1,5 +1,6 @@
 //! The one way in which files are saved: as a set, of which a reader finds all the old or all the new.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use super::folder::Folder;
 use super::journal::{FILES, Journal, PENDING, stays_within};
 use super::run_files::check_spares_run;
 use super::staging::Staging;
+use crate::config::quoted;
 
 /// New files for a folder. Nothing there changes before [`commit`](Self::commit).
 pub struct FileSet {
@@ -22,25 +24,28 @@ pub struct FileSet {
 impl FileSet {
     /// Makes the folder if it is missing. No other set begins there until this one has ended.
     pub fn begin(folder: &Path) -> Result<Self> {
+        if folder.as_os_str().is_empty() {
+            bail!("the path of the folder is empty; write \".\" for the current one")
+        }
         fs::create_dir_all(folder)?;
         Self::within(Folder::open_to_write(folder)?)
     }
 
     /// Saves a set of one file. If `path` is a link, it stays one, and its target is replaced.
     pub fn save_one(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
-        let path = match if_found(path.metadata())? {
-            Some(old) if old.is_file() => path.canonicalize()?,
-            Some(_) => bail!("not a regular file; give the name of a file to write"),
-            None if path.is_symlink() => return Self::save_one(&path.with_file_name(path.read_link()?), write),
-            None => path.into(),
-        };
-        let (folder, name) = split(&path)?;
+        let (folder, name) = split(path)?;
+        if folder.join(PENDING).try_exists()? {
+            // Finished later, it would undo this save.
+            Folder::open_to_write(folder)?;
+        }
+        if if_found(path.metadata())?.is_some_and(|old| !old.is_file()) {
+            bail!("not a regular file; give the name of a file to write")
+        }
+        if path.is_symlink() {
+            return Self::save_one(&folder.join(path.read_link()?), write);
+        }
         // One rename needs no lock, so saves of different files in a folder don't wait for each other.
-        let mut set = if folder.join(PENDING).try_exists()? {
-            Self::begin(folder)?
-        } else {
-            Self::within(Folder::unlocked(folder))?
-        };
+        let mut set = Self::within(Folder::unlocked(folder))?;
         set.write(name, write)?;
         set.commit()
     }
@@ -68,8 +73,19 @@ impl FileSet {
         Ok(sync(&file)?)
     }
 
-    pub fn write_bytes(&mut self, name: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
+    fn write_bytes(&mut self, name: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
         self.write(name, |mut file| Ok(file.write_all(bytes)?))
+    }
+
+    /// They may not be in subfolders, where a reader would not find the journal.
+    pub fn write_users_files(&mut self, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
+        for (name, bytes) in files {
+            if Path::new(name).file_name().is_none_or(|bare| bare != name.as_str()) || name == PENDING {
+                bail!("{} is not the name of a file within the folder itself", quoted(name))
+            }
+            self.write_bytes(name, bytes)?;
+        }
+        Ok(())
     }
 
     /// JSON for people to read.
@@ -90,7 +106,7 @@ impl FileSet {
 
     /// Removes a file of the folder, unless the set has a new one of that name.
     pub fn remove(&mut self, name: impl AsRef<Path>) {
-        self.changes.removed.push(name.as_ref().into());
+        self.changes.removed.insert(name.as_ref().into());
     }
 
     fn staged(&self, name: &Path) -> PathBuf {
@@ -98,8 +114,11 @@ impl FileSet {
     }
 
     fn stage(&mut self, name: &Path) -> Result<PathBuf> {
-        if !stays_within(self.folder.path(), name)? || name.file_name().is_none() || name.starts_with(PENDING) {
-            bail!("{name:?} is not the name of a file within the folder")
+        if !stays_within(self.folder.path(), name)? {
+            bail!(
+                "{} is behind a link that leads out of the folder, so it can't be saved with the rest",
+                name.display()
+            )
         }
         let staged = self.staged(name);
         if staged.try_exists()? {
@@ -128,7 +147,7 @@ impl FileSet {
         let Journal { written, removed } = std::mem::take(&mut self.changes);
         for name in removed {
             if !self.staged(&name).try_exists()? {
-                self.changes.removed.push(name);
+                self.changes.removed.insert(name);
             }
         }
         let is_alone = written.len() == 1;
@@ -142,7 +161,8 @@ impl FileSet {
 
     fn apply(self) -> Result<()> {
         let folder = self.folder.path();
-        if let ([name], []) = (&self.changes.written[..], &self.changes.removed[..])
+        if let [name] = &self.changes.written[..]
+            && self.changes.removed.is_empty()
             && name.iter().count() == 1
         {
             fs::rename(self.staged(name), folder.join(name))?;

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use candle_core::Result;
 
-use super::disk::{folder_of, if_found, lock_folder};
+use super::disk::{folder_of, if_found};
 use super::error::file_error;
 use super::journal::{Journal, PENDING};
+use super::lock::lock_folder;
 
 /// No save of several files changes the folder while this lives.
 pub struct Folder {
@@ -24,14 +25,14 @@ impl Folder {
         if !path.metadata().map_err(|cause| file_error(path, cause))?.is_dir() {
             return Err(file_error(path, "a folder is needed, and this is not one"));
         }
-        let lock = lock_folder(path, File::lock_shared);
+        let lock = lock_folder(path, File::try_lock_shared);
         let pending = Journal::pending_in(path).map_err(|cause| file_error(path, cause))?;
         Ok(Self { path: path.into(), pending, _lock: lock })
     }
 
     /// Waits for all readers and writers, and finishes what a killed save left pending.
     pub(super) fn open_to_write(path: &Path) -> io::Result<Self> {
-        let lock = lock_folder(path, File::lock);
+        let lock = lock_folder(path, File::try_lock);
         Journal::pending_in(path)?.finish(path)?;
         Ok(Self { _lock: lock, ..Self::unlocked(path) })
     }

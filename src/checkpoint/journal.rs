@@ -23,7 +23,7 @@ const JOURNAL: &str = "journal.json";
 pub struct Journal {
     /// In the order in which they are moved in.
     pub written: Vec<PathBuf>,
-    pub removed: Vec<PathBuf>,
+    pub removed: BTreeSet<PathBuf>,
 }
 
 /// Whether a path leads nowhere but into its folder.
@@ -73,8 +73,7 @@ impl Journal {
     /// Where the file `name` is. If the save removes it, nothing is there.
     pub fn locate(&self, folder: &Path, name: &Path) -> io::Result<PathBuf> {
         let staged = staged(folder, name);
-        let is_in = |names: &[PathBuf]| names.iter().any(|known| known == name);
-        let is_staged = is_in(&self.removed) || is_in(&self.written) && staged.try_exists()?;
+        let is_staged = self.removed.contains(name) || (!self.written.is_empty() && staged.try_exists()?);
         Ok(if is_staged { staged } else { folder.join(name) })
     }
 

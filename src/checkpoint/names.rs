@@ -1,5 +1,6 @@
 //! The names of the files in a folder.
 
+pub const EXTENSION: &str = ".safetensors";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";

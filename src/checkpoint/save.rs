@@ -59,7 +59,7 @@ pub fn save_with_records(tensors: &[Named], path: &Path, options: &SaveOptions, 
 fn save_files(tensors: &[Named], path: &Path, options: &SaveOptions, metadata: &Metadata) -> Result<()> {
     let begin = |folder| -> Result<FileSet> {
         let mut set = FileSet::begin(folder)?;
-        options.files.iter().try_for_each(|(name, bytes)| set.write_bytes(name, bytes))?;
+        set.write_users_files(&options.files)?;
         Ok(set)
     };
     match options.max_shard_size {

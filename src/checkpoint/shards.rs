@@ -9,12 +9,10 @@ use serde_json::json;
 
 use super::file_set::FileSet;
 use super::folder::Folder;
-use super::names::{INDEX, WEIGHTS};
+use super::names::{EXTENSION, INDEX, WEIGHTS};
 use super::source::read_index;
 use super::write::{Metadata, size_in_bytes, write};
 use crate::tensor::Named;
-
-const EXTENSION: &str = ".safetensors";
 
 pub fn check_can_shard(folder: &Path, limit: u64) -> Result<()> {
     if limit == 0 {
@@ -45,7 +43,7 @@ pub fn write_shards(set: &mut FileSet, tensors: &[Named], metadata: &Metadata, l
         set.write(name, |file| write(file, shard, if number == 0 { metadata } else { &format }))?;
     }
     set.write_json(INDEX, &index)?;
-    for name in replaced_files(set.folder(), &present) {
+    for name in files_of_model(set.folder())? {
         set.remove(name);
     }
     Ok(())
@@ -93,12 +91,13 @@ fn index(shards: &[&[Named]], names: &[String]) -> Result<serde_json::Value> {
     Ok(json!({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
 }
 
-/// The single file, and the shards in the folder itself: those of its index, and any that have lost theirs.
-fn replaced_files<'a>(folder: &Folder, present: &'a BTreeSet<String>) -> Vec<&'a String> {
+/// The single file, the index, and the shards in the folder itself: those of the index, and any that have lost theirs.
+pub fn files_of_model(folder: &Folder) -> Result<BTreeSet<String>> {
     let listed = BTreeSet::from_iter(read_index(folder, Path::new(INDEX)).unwrap_or_default().into_values());
-    let is_of_model =
-        |name: &String| name == WEIGHTS || is_shard_name(name) || listed.contains(name) && name.ends_with(EXTENSION);
-    present.iter().filter(|name| is_of_model(name) && !folder.path().join(name).is_dir()).collect()
+    let is_shard = |name: &String| is_shard_name(name) || (listed.contains(name) && name.ends_with(EXTENSION));
+    let mut names = folder.names()?;
+    names.retain(|name| (name == WEIGHTS || name == INDEX || is_shard(name)) && !folder.path().join(name).is_dir());
+    Ok(names)
 }
 
 /// Whether [`free_names`] could give it.

@@ -1,14 +1,15 @@
 //! The hidden folder in which a save writes its files, and the removal of those that killed saves left.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
 use super::disk::if_found;
+use super::journal::PENDING;
 
-const PREFIX: &str = ".partial-";
+const PREFIX: &str = ".candle-layers-partial-";
 /// The first file in it. It is locked for as long as its save lives.
 const LOCK: &str = "lock";
 
@@ -20,7 +21,10 @@ pub struct Staging {
 
 impl Staging {
     pub fn within(parent: &Path) -> io::Result<Self> {
-        remove_abandoned(parent);
+        for earlier in all_in(parent) {
+            // What can't be removed only takes room, and must not fail a save.
+            let _ = remove_if_abandoned(&earlier);
+        }
         // Until it is locked, another save may take it for abandoned.
         loop {
             let folder = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
@@ -38,18 +42,18 @@ impl Staging {
     }
 }
 
-/// What can't be removed only takes room, and must not fail a save.
-pub fn remove_abandoned(parent: &Path) {
+fn all_in(parent: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
-        let _ = remove_if_abandoned(&entry.path());
-    }
+    entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)).map(|entry| entry.path())
+}
+
+/// Whether some process is saving in `parent` now.
+pub fn has_live_save(parent: &Path) -> bool {
+    let is_locked = |lock: File| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock));
+    all_in(parent).chain([parent.join(PENDING)]).any(|folder| File::open(folder.join(LOCK)).is_ok_and(is_locked))
 }
 
 fn remove_if_abandoned(path: &Path) -> io::Result<()> {
-    if !path.symlink_metadata()?.is_dir() {
-        return fs::remove_file(path);
-    }
     // An empty one may be about to get its lock, and that must not be removed in turn.
     if fs::remove_dir(path).is_ok() {
         return Ok(());

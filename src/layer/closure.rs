@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{Module, Result, Tensor};
 
+use crate::autograd::TrainFlag;
 use crate::tree::{Layer, display_as_layer};
 
 /// Puts a function with no state, such as a reshape, into a [`Sequential`](crate::Sequential).
@@ -16,6 +17,11 @@ impl Functional {
     /// A layer that calls `function`.
     pub fn new(function: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static) -> Self {
         Self(Arc::new(function))
+    }
+
+    /// Calls the function, with the layers that it has captured in this mode. candle's `ModuleT` would drop the flag.
+    pub fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        TrainFlag::given(train).scope(|| self.0.forward(x))
     }
 }
 

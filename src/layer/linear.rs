@@ -89,6 +89,8 @@ pub(crate) struct Adapter {
     pub up: Linear,
     pub scale: f64,
     pub origin: Arc<AdapterOrigin>,
+    /// The record of the weight watches this.
+    pub alive: Arc<()>,
 }
 
 /// What saving a model's adapters needs beside their weights.
@@ -150,21 +152,22 @@ impl Linear {
 
     /// `path` is the layer's, for errors.
     pub(crate) fn set_lora(&mut self, path: &str, lora: Lora) -> Result<()> {
-        let is_active = matches!(lora, Lora::Active(_));
-        if is_active != self.active_adapter().is_some() {
-            if !self.weight.track_op() {
-                // A view of its own, since a clone of the layer holds the same tensor and has no part in this.
-                let own = self.weight.broadcast_as(self.weight.shape())?;
-                parameters::record_replacement(&join(path, "weight"), &self.weight, &own);
-                self.weight = own;
-            }
-            parameters::set_has_adapter(&self.weight, is_active);
-            if !is_active && let Some(variable) = parameters::variable_of(&self.weight) {
-                parameters::set_has_adapter(&variable, false);
-            }
+        if matches!(lora, Lora::Active(_)) != self.active_adapter().is_some() && !self.weight.track_op() {
+            // A view of its own, since a clone of the layer holds the same tensor and has no part in this.
+            let own = self.weight.broadcast_as(self.weight.shape())?;
+            parameters::record_replacement(&join(path, "weight"), &self.weight, &own);
+            self.weight = own;
         }
         self.lora = lora;
+        self.declare_adapter();
         Ok(())
+    }
+
+    /// So that an op which is given the weight alone can refuse it.
+    fn declare_adapter(&self) {
+        if let Some(adapter) = self.active_adapter() {
+            parameters::set_adapter(&self.weight, &adapter.alive);
+        }
     }
 
     pub(crate) fn set_weight(&mut self, weight: Tensor) {
@@ -199,10 +202,9 @@ impl Layer for Linear {
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
         self.weight.visit_field_mut("weight", FieldKind::Parameter, visitor)?;
         self.bias.visit_field_mut("bias", FieldKind::Parameter, visitor)?;
-        let Lora::Active(adapter) = &mut self.lora else { return Ok(()) };
         // The weight may be a new one.
-        parameters::set_has_adapter(&self.weight, true);
-        adapter.visit_mut(visitor)
+        self.declare_adapter();
+        if let Lora::Active(adapter) = &mut self.lora { adapter.visit_mut(visitor) } else { Ok(()) }
     }
 
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {

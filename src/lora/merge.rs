@@ -57,6 +57,7 @@ fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
         adapter.set_training(linear.is_training());
 
         parameters::record_replacement(&join(path, "weight"), linear.weight(), &weight);
+        parameters::mark_trained(&weight);
         linear.set_weight(weight);
         linear.set_lora(path, if direction == Direction::In { Lora::Merged(adapter) } else { Lora::Active(adapter) })
     })

@@ -70,9 +70,6 @@ impl Plan {
 
     /// Freezes the model and puts all in place. `overwritten` names base tensors that belong with the adapters too.
     pub fn apply(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
-        for (path, tensor) in self.tensors() {
-            parameters::set_path(&tensor, &path);
-        }
         let Self { options, factors, copies } = self;
         let origin = Arc::new(AdapterOrigin {
             config: peft_config::written(&options)?,
@@ -83,7 +80,7 @@ impl Plan {
         let copies: HashMap<String, Tensor> = copies.into_iter().collect();
 
         model.freeze("")?;
-        model.apply(&mut |path, layer| {
+        let attached = model.apply(&mut |path, layer| {
             layer.visit_mut(&mut |name, member| {
                 if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member
                     && let Some(copy) = copies.get(&join(path, name))
@@ -97,10 +94,16 @@ impl Plan {
                 // What was merged earlier is now a part of the base.
                 return linear.set_lora(path, Lora::None);
             };
-            let mut adapter = Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone() };
+            let mut adapter =
+                Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone(), alive: Arc::default() };
             adapter.set_training(linear.is_training());
             linear.set_lora(path, Lora::Active(Box::new(adapter)))
-        })
+        });
+        // An optimiser from before will name them.
+        for (path, parameter) in tensors(model, Kind::Parameter) {
+            parameters::register_at(&path, &parameter);
+        }
+        attached
     }
 }
 

@@ -110,7 +110,7 @@ fn by_names(modules: &[Module], names: &[String]) -> Vec<bool> {
 fn by_regex(modules: &[Module], pattern: &str) -> Result<Vec<bool>> {
     let shown = quoted(pattern);
     let search = || {
-        let regex = whole_path_regex(pattern)?;
+        let regex = whole_path_regex(pattern, modules.len())?;
         modules.iter().map(|(path, _)| regex.is_match(path).map_err(Error::wrap)).collect::<Result<Vec<bool>>>()
     };
     match search() {

@@ -66,7 +66,7 @@ impl Sequential {
     /// The forward pass, with each layer in the mode that [`train`](Layer::train) or [`eval`](Layer::eval) stored.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         match TrainFlag::current() {
-            TrainFlag::Given(train) => self.forward_t(x, train),
+            TrainFlag::Evaluation => self.forward_t(x, false),
             TrainFlag::Default(_) => self.steps.iter().try_fold(x.clone(), |x, step| self.in_stored_mode(&**step, &x)),
         }
     }
@@ -76,8 +76,9 @@ impl Sequential {
             // `forward_t` would give all its layers one mode.
             return nested.forward(x);
         }
-        let training = stored_mode_of(step.as_layer()).unwrap_or(self.mode.is_training());
-        TrainFlag::Default(training).scope(|| run(step, x, training))
+        let default = step.own_mode().unwrap_or(self.mode.is_training());
+        let training = stored_mode_of(step.as_layer()).unwrap_or(default);
+        TrainFlag::Default(default).scope(|| run(step, x, training))
     }
 }
 
@@ -89,7 +90,7 @@ impl ModuleT for Sequential {
 }
 
 fn in_given_mode(step: &dyn Step, x: &Tensor, training: bool) -> Result<Tensor> {
-    let run = |step| TrainFlag::Given(training).scope(|| run(step, x, training));
+    let run = |step| TrainFlag::given(training).scope(|| run(step, x, training));
     if !has_mode(step.as_layer(), !training) {
         return run(step);
     }

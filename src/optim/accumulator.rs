@@ -9,10 +9,10 @@ use castaway::{LifetimeFree, cast};
 use rustc_hash::FxHashSet;
 
 use super::adamw::AdamW;
-use super::base::AnyOptimizer;
+use super::base::{AnyOptimizer, Known};
 use super::clip::{clip, clip_on_device, norm, scale};
 use super::finite::check_gradients;
-use super::mismatch::{check_all_held, parameters_where};
+use super::mismatch::{VarMaps, check_all_held, parameters_where};
 use crate::autograd::backward_retaining_graph;
 use crate::backend::{self, add, first_not_finite};
 use crate::config::listing;
@@ -54,6 +54,9 @@ pub struct Accumulator {
     /// Whether the sums have been found finite since the last gradient was added, so that a step needn't look again.
     are_finite: bool,
     made: Time,
+    /// When the work on the present sums began.
+    began: Option<Time>,
+    var_maps: VarMaps,
     /// The parameters that have had a gradient which no accumulator took.
     passed_over: FxHashSet<TensorId>,
 }
@@ -68,8 +71,8 @@ struct Entry {
 
 impl Entry {
     fn new((name, parameter): Named) -> Self {
-        parameters::set_path(&parameter, &name);
-        Self { name, parameter: Held::new(Holder::Accumulator, parameter), sum: None }
+        parameters::register_at(&name, &parameter);
+        Self { name, parameter: Held::new(Holder::Accumulator, &parameter), sum: None }
     }
 
     fn check_shape(&self, gradient: &Tensor) -> Result<()> {
@@ -89,6 +92,8 @@ impl Accumulator {
             index_by_name: trainable.iter().map(|(name, _)| name.clone()).zip(0..).collect(),
             entries: trainable.into_iter().map(Entry::new).collect(),
             made: Time::now(),
+            began: None,
+            var_maps: VarMaps::of(model),
             passed_over: FxHashSet::default(),
             allow_missing: false,
             are_finite: false,
@@ -104,7 +109,9 @@ impl Accumulator {
     /// Runs the backward pass of `loss`, and adds its gradients. The graph stays whole: to free it on the way, give
     /// [`add`](Self::add) the result of [`autograd::backward`](crate::autograd::backward()).
     pub fn backward(&mut self, loss: &Tensor) -> Result<()> {
-        self.add(&backward_retaining_graph(loss)?)
+        self.add(&backward_retaining_graph(loss)?)?;
+        self.began = self.began.min(Some(Time::of(loss)));
+        Ok(())
     }
 
     /// Adds the gradients of one backward pass.
@@ -115,7 +122,7 @@ impl Accumulator {
                 entry.check_shape(gradient)?;
             }
         }
-        self.note_passed_over(gradients);
+        self.note_pass(gradients);
         for index in 0..self.entries.len() {
             if let Some(gradient) = gradients.get(&self.entries[index].parameter) {
                 self.add_at(index, gradient)?;
@@ -146,8 +153,10 @@ impl Accumulator {
         std::mem::replace(&mut self.entries[index].sum, sum)
     }
 
-    /// Remembers the parameters whose `gradients` no accumulator takes, for the step to judge.
-    pub(crate) fn note_passed_over(&mut self, gradients: &GradStore) {
+    /// Remembers when a backward pass ran, and whose `gradients` no accumulator takes, for the step to judge.
+    pub(crate) fn note_pass(&mut self, gradients: &GradStore) {
+        self.began.get_or_insert_with(Time::now);
+        self.var_maps.register_new_parameters();
         let has_no_accumulator = |&id: &TensorId| Status::of(id).is_some_and(|status| !status.has_accumulator);
         self.passed_over.extend(gradients.get_ids().copied().filter(has_no_accumulator));
     }
@@ -165,6 +174,7 @@ impl Accumulator {
     pub fn zero_grad(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.sum = None);
         self.passed_over.clear();
+        self.began = None;
     }
 
     /// The summed gradient of the parameter with this name, if it has one.
@@ -263,12 +273,12 @@ impl Accumulator {
                 listing(&Vec::from_iter(self.entries.iter().map(|entry| &entry.name)))
             )
         }
-        optimiser.step_knowing(&gradients, self.are_finite)
+        optimiser.step_knowing(&gradients, Known { are_finite: self.are_finite, began: self.began })
     }
 
     fn step_external(&self, optimiser: &mut impl Optimizer) -> Result<()> {
         // What that optimiser holds can't be seen. An older parameter may be that of another one.
-        self.check_complete(|status| !status.has_optimiser && Time::of(&status.variable) > self.made)?;
+        self.check_complete(|status| !status.has_optimiser && status.parameter_since > Some(self.made))?;
         let mut gradients = GradStore::default();
         let mut unchecked = Vec::new();
         for (Entry { name, parameter, .. }, sum) in self.sums() {

@@ -11,14 +11,14 @@ use rustc_hash::FxHashSet;
 use super::config::OptimizerConfig;
 use super::finite::check_gradients;
 use super::groups::Assignment;
-use super::mismatch::{check_all_held, check_slots};
+use super::mismatch::{VarMaps, check_all_held, check_slots};
 use super::schedule::Schedule;
 use super::slot::{Slot, step_all};
 use super::state_file::{self, Saved, named};
 use crate::autograd::backward_retaining_graph;
 use crate::config::Setting;
 use crate::tensor::parameters::{self, Held, Holder, describe};
-use crate::tensor::storage_address;
+use crate::tensor::{Time, storage_address};
 use crate::tree::Layer;
 
 /// Any optimiser, from [`OptimizerConfig::build`]. It updates each weight in place, in one pass.
@@ -28,7 +28,7 @@ use crate::tree::Layer;
 /// - A gradient that isn't finite is an error, and then nothing changes. The host waits for a GPU to find one, except
 ///   within [`defer_checks`](crate::defer_checks).
 /// - So is a model that has changed under it: a gradient for a parameter that no optimiser holds, a weight that the
-///   model has replaced, or one that it has frozen since the backward pass.
+///   model has replaced, or one that it has frozen since it computed the gradient.
 /// - As in PyTorch, a parameter with no gradient is left alone and does not count the step.
 ///   [`Accumulator`](super::Accumulator) names such parameters.
 #[derive(Debug)]
@@ -38,9 +38,18 @@ pub struct AnyOptimizer {
     pub(super) rates: Vec<f64>,
     pub(super) slots: Vec<Slot>,
     pub(super) ignored: Vec<Held>,
+    pub(super) var_maps: VarMaps,
     /// Those of the weights.
     ids: FxHashSet<TensorId>,
     storages: FxHashSet<usize>,
+}
+
+/// What a caller knows of the gradients that it hands over.
+#[derive(Clone, Copy, Default)]
+pub struct Known {
+    pub are_finite: bool,
+    /// When the work on them began.
+    pub began: Option<Time>,
 }
 
 impl AnyOptimizer {
@@ -50,6 +59,7 @@ impl AnyOptimizer {
             ids: slots.iter().map(|slot| slot.weight.id()).collect(),
             storages: slots.iter().map(|slot| storage_address(&slot.weight)).collect(),
             ignored: Vec::new(),
+            var_maps: VarMaps::default(),
             config,
             slots,
         }
@@ -58,7 +68,7 @@ impl AnyOptimizer {
     /// Says that `variables` are left out on purpose, as when an optimiser of another crate trains them. A gradient for
     /// a parameter that is neither held nor ignored by any of this crate's optimisers is an error.
     pub fn ignore(&mut self, variables: impl IntoIterator<Item = Var>) {
-        self.ignored.extend(variables.into_iter().map(|variable| Held::new(Holder::Optimiser, variable.into_inner())));
+        self.ignored.extend(variables.into_iter().map(|variable| Held::new(Holder::Optimiser, &variable)));
     }
 
     /// The options, with each group's base rate.
@@ -135,9 +145,10 @@ impl AnyOptimizer {
     }
 
     /// Refuses a step that would leave a parameter untrained, or train one that the model no longer does.
-    fn check_matches_model(&self, gradients: &GradStore) -> Result<()> {
+    fn check_matches_model(&mut self, gradients: &GradStore, began: Option<Time>) -> Result<()> {
+        self.var_maps.register_new_parameters();
         check_all_held(self.name(), gradients.get_ids().copied().filter(|&id| !self.holds(id)))?;
-        check_slots(self.name(), &self.slots, gradients)
+        check_slots(self.name(), &self.slots, gradients, began)
     }
 
     fn check_fit(&self, index: usize, gradient: &Tensor) -> Result<()> {
@@ -159,12 +170,11 @@ impl AnyOptimizer {
         Ok(())
     }
 
-    /// A step, which needn't read the gradients twice if they are known to be finite.
-    pub(super) fn step_knowing(&mut self, gradients: &GradStore, are_finite: bool) -> Result<()> {
+    pub(super) fn step_knowing(&mut self, gradients: &GradStore, known: Known) -> Result<()> {
         // Everything is checked first, so that a refused step changes nothing.
         let name = self.name();
         self.check_ready()?;
-        self.check_matches_model(gradients)?;
+        self.check_matches_model(gradients, known.began)?;
         let mut with_gradients = Vec::new();
         for (index, slot) in self.slots.iter().enumerate() {
             if let Some(gradient) = gradients.get(&slot.weight) {
@@ -172,7 +182,7 @@ impl AnyOptimizer {
                 with_gradients.push((index, gradient));
             }
         }
-        if !are_finite {
+        if !known.are_finite {
             let tensors = Vec::from_iter(with_gradients.iter().map(|&(_, gradient)| gradient));
             check_gradients(name, &tensors, |index| describe(&self.slots[with_gradients[index].0].weight))?;
         }
@@ -206,21 +216,21 @@ impl Optimizer for AnyOptimizer {
     }
 
     fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        self.step_knowing(gradients, false)
+        self.step_knowing(gradients, Known::default())
     }
 
     /// A loss that depends on none of the variables is an error, since nothing would be learnt.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let gradients = backward_retaining_graph(loss)?;
         if !self.is_reached_by(&gradients) {
-            self.check_matches_model(&gradients)?;
+            self.check_matches_model(&gradients, None)?;
             bail!(
                 "{}: no gradient reached any of its variables; did the model run under `no_grad`, or was it frozen since \
                  the optimiser was made?",
                 self.name()
             )
         }
-        self.step(&gradients)
+        self.step_knowing(&gradients, Known { began: Some(Time::of(loss)), ..Known::default() })
     }
 
     /// The rate of the parameters that are in no group.

@@ -7,6 +7,7 @@ use candle_core::{Error, Result, bail};
 use super::base::AnyOptimizer;
 use super::config::OptimizerConfig;
 use super::groups::assignments;
+use super::mismatch::VarMaps;
 use super::slot::Slot;
 use crate::config::Setting;
 use crate::tree::{Layer, check_ties};
@@ -55,6 +56,8 @@ impl OptimizerConfig {
             prepare(&mut slot)?;
             slots.push(slot.with_initial_state(self)?);
         }
-        Ok(AnyOptimizer::of_slots(self.clone(), slots))
+        let mut optimiser = AnyOptimizer::of_slots(self.clone(), slots);
+        optimiser.var_maps = VarMaps::of(model);
+        Ok(optimiser)
     }
 }

@@ -31,11 +31,11 @@ impl Slot {
     /// With no state yet.
     pub fn new(name: Option<String>, weight: Tensor, assignment: Assignment) -> Self {
         if let Some(name) = &name {
-            parameters::set_path(&weight, name);
+            parameters::register_at(name, &weight);
         }
         Self {
             name,
-            weight: Held::new(Holder::Optimiser, weight),
+            weight: Held::new(Holder::Optimiser, &weight),
             assignment,
             state: Vec::new(),
             remainder: None,
@@ -120,6 +120,7 @@ pub fn step_all(
     let elements: usize = small.iter().map(|(_, gradient)| gradient.elem_count()).sum();
     parallel_launches(small.len(), elements / ELEMENTS_FOR_A_THREAD, &|task| step(&small[task]))?;
     for &(index, _) in with_gradients {
+        parameters::mark_trained(&slots[index].weight);
         slots[index].steps = slots[index].steps.saturating_add(1);
     }
     Ok(())

@@ -140,11 +140,6 @@ impl Snapshot {
     pub fn records(&self) -> Result<Records> {
         Ok(vec![(RECORD, self.record.to_json()?)])
     }
-
-    /// Whether the optimiser has ever moved the parameter of this name.
-    pub fn has_stepped(&self, name: &str) -> bool {
-        self.record.parameters.get(name).is_some_and(|parameter| parameter.steps > 0)
-    }
 }
 
 /// An optimiser's file, opened and checked.

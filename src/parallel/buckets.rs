@@ -78,7 +78,7 @@ impl Exchange {
             for parameter in reached {
                 all.insert(&parameter, parameter.clone());
             }
-            gradients.note_passed_over(&all);
+            gradients.note_pass(&all);
             if factor != 0.0 {
                 check_reached_a_variable(&all)?;
             }

@@ -1,11 +1,10 @@
 //! Splits a data set's samples among the ranks.
 
-use candle_core::{Result, bail};
+use candle_core::{DType, Result, bail};
 
 use super::world::World;
 use crate::random::Generator;
-
-const MAX_BATCH_SIZE: usize = 1 << 26;
+use crate::tensor::check_room;
 
 /// Cuts each epoch into batches, and each batch into the ranks' shares.
 ///
@@ -32,8 +31,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// One for fewer than 2³² `samples`. `batch_size` is that of all ranks together, up to 2²⁶, and all must give the
-    /// same `seed`.
+    /// One for fewer than 2³² `samples`. `batch_size` is that of all ranks together, and all must give the same `seed`.
     pub fn new(samples: usize, batch_size: usize, seed: u64) -> Result<Self> {
         let Ok(samples) = u32::try_from(samples) else {
             bail!("Sampler: samples must be at most {}, but is {samples}", u32::MAX)
@@ -41,8 +39,10 @@ impl Sampler {
         if batch_size == 0 {
             bail!("Sampler: batch_size must be at least 1, but is 0")
         }
-        if batch_size.min(samples as usize) > MAX_BATCH_SIZE {
-            bail!("Sampler: batch_size must be at most {MAX_BATCH_SIZE}, but is {batch_size}")
+        // An epoch's order, and one batch of it.
+        let indices = samples as usize + batch_size.min(samples as usize);
+        if check_room(indices, DType::U32).is_err() {
+            bail!("Sampler: not enough memory for the order of {samples} samples")
         }
         Ok(Self { samples, batch_size, seed, shuffle: true, drop_last: false })
     }
@@ -68,17 +68,15 @@ impl Sampler {
     /// The indices of this rank's samples in each batch. A rank may get none if a batch has fewer samples than there
     /// are ranks.
     pub fn epoch<'w>(&self, epoch: usize, world: &'w World) -> impl ExactSizeIterator<Item = Vec<u32>> + use<'w> {
-        let mut order: Box<dyn Iterator<Item = u32> + Send + Sync> = if self.shuffle {
-            Box::new(Generator::new(self.seed.wrapping_add(epoch as u64)).into_permutation(self.samples))
+        let order = if self.shuffle {
+            Generator::new(self.seed.wrapping_add(epoch as u64)).permutation(self.samples)
         } else {
-            Box::new(0..self.samples)
+            (0..self.samples).collect()
         };
-        let Self { samples, batch_size, .. } = *self;
+        let batch_size = self.batch_size;
         (0..self.batches_per_epoch()).map(move |index| {
-            let size = batch_size.min(samples as usize - index * batch_size);
-            let share = world.share(size);
-            let batch = order.by_ref().take(size).enumerate();
-            batch.filter(|(place, _)| share.contains(place)).map(|(_, sample)| sample).collect()
+            let rest = &order[index * batch_size..];
+            rest[world.share(rest.len().min(batch_size))].to_vec()
         })
     }
 }

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use rand_mt::Mt;
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::seed::{derive, fresh_seed};
@@ -45,16 +44,6 @@ impl Generator {
             order.swap(index as usize, other as usize);
         }
         order
-    }
-
-    /// [`permutation`](Self::permutation), an index at a time. It remembers only the indices that it has moved.
-    pub(crate) fn into_permutation(mut self, length: u32) -> impl Iterator<Item = u32> {
-        let mut moved = FxHashMap::default();
-        (0..length).map(move |index| {
-            let other = index + self.word() % (length - index);
-            let here = moved.remove(&index).unwrap_or(index);
-            if other == index { here } else { moved.insert(other, here).unwrap_or(other) }
-        })
     }
 
     pub(super) fn word(&mut self) -> u32 {

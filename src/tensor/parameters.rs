@@ -29,68 +29,83 @@ struct Record {
     tensor: WeakTensor,
     /// For errors. It is known once a model has been changed or given to an optimiser.
     path: Option<Arc<str>>,
-    /// Each counts the [`Held`] of its kind.
-    optimisers: Weak<()>,
-    accumulators: Weak<()>,
+    /// Since when it has been a layer's trainable parameter. Any other variable may be an input or a buffer.
+    parameter_since: Option<Time>,
+    /// Each is alive while there is a [`Held`] of its kind.
+    optimisers: Weak<Tensor>,
+    accumulators: Weak<Tensor>,
     /// Of a variable: when a model last froze it, unless one has unfrozen it since.
     frozen_at: Option<Time>,
     /// Of a frozen parameter: the variable that it was.
     variable: WeakTensor,
-    /// Whether its layer adds a LoRA update to it.
-    has_adapter: bool,
+    /// Whether training has made its values, so that the program can't build or load them again.
+    is_trained: bool,
+    /// Alive while a layer adds a LoRA update to it.
+    adapter: Weak<()>,
     history: History,
 }
 
-impl Table {
-    fn record(&mut self, tensor: &Tensor) -> &mut Record {
-        if self.records.len() >= self.next_sweep {
-            self.records.retain(|_, record| record.tensor.strong_count() > 0);
-            self.next_sweep = 2 * self.records.len() + 64;
-        }
-        self.records
-            .entry(tensor.id())
-            .or_insert_with(|| Record { tensor: WeakTensor::new(tensor), ..Record::default() })
+fn write<T>(tensor: &Tensor, change: impl FnOnce(&mut Record) -> T) -> T {
+    let mut table = lock(&TABLE);
+    if table.records.len() >= table.next_sweep {
+        table.records.retain(|_, record| record.tensor.strong_count() > 0);
+        table.next_sweep = 2 * table.records.len() + 64;
     }
+    let new = || Record { tensor: WeakTensor::new(tensor), ..Record::default() };
+    change(table.records.entry(tensor.id()).or_insert_with(new))
 }
 
 fn read<T>(id: TensorId, look: impl FnOnce(&Record) -> T) -> Option<T> {
     lock(&TABLE).records.get(&id).map(look)
 }
 
-/// Says that these are a layer's parameters. Any other variable may be an input, which no optimiser need hold.
+/// Says that these are a layer's parameters. Each that is trainable needs an optimiser.
 pub fn register<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) {
     for variable in tensors.into_iter().filter(|tensor| tensor.is_variable()) {
-        lock(&TABLE).record(variable);
+        write(variable, |record| *record.parameter_since.get_or_insert(Time::of(variable)));
     }
 }
 
-pub fn set_path(parameter: &Tensor, path: &str) {
-    lock(&TABLE).record(parameter).path = Some(path.into());
+/// [`register`], for one whose path is known.
+pub fn register_at(path: &str, parameter: &Tensor) {
+    register([parameter]);
+    write(parameter, |record| record.path = Some(path.into()));
 }
 
-/// Says that `new` has taken the place of `old`, at `path` in the layer that was changed.
+/// What errors call a parameter.
+pub fn describe(parameter: &Tensor) -> String {
+    match read(parameter.id(), |record| record.path.clone()).flatten() {
+        Some(path) => path.to_string(),
+        None => format!("a parameter of shape {:?}", parameter.dims()),
+    }
+}
+
+/// Says that `new` has taken the place of the parameter `old`, at `path` in the layer that was changed.
 pub fn record_replacement(path: &str, old: &Tensor, new: &Tensor) {
     let history = history_of(old).followed_by(new);
-    let mut table = lock(&TABLE);
-    let earlier = table.record(old);
-    let (known_path, variable) = (earlier.path.clone(), earlier.variable.clone());
-    let record = table.record(new);
-    record.path = known_path.or_else(|| Some(path.into()));
-    record.frozen_at = None;
-    if record.variable.strong_count() == 0 {
-        record.variable = variable;
-    }
-    record.history = history;
+    let inherited = read(old.id(), |old| (old.path.clone(), old.variable.clone(), old.is_trained));
+    let (known_path, variable, is_trained) = inherited.unwrap_or_default();
+    let since = new.is_variable().then(Time::now);
+    write(new, |record| {
+        record.path = known_path.or_else(|| Some(path.into()));
+        record.parameter_since = since;
+        record.frozen_at = None;
+        if record.variable.strong_count() == 0 {
+            record.variable = variable;
+        }
+        record.is_trained |= is_trained;
+        record.history = history;
+    });
 }
 
 /// Says that a model now holds `frozen` in the place of `variable`.
 pub fn record_freezing(variable: &Tensor, frozen: &Tensor) {
-    lock(&TABLE).record(variable).frozen_at = Some(Time::now());
+    write(variable, |record| record.frozen_at = Some(Time::now()));
     set_variable_of(frozen, variable);
 }
 
 pub fn set_variable_of(frozen: &Tensor, variable: &Tensor) {
-    lock(&TABLE).record(frozen).variable = WeakTensor::new(variable);
+    write(frozen, |record| record.variable = WeakTensor::new(variable));
 }
 
 /// The variable that `frozen` was, if anything still holds it.
@@ -109,17 +124,27 @@ pub fn check_ties(parameters: &[Named]) -> Result<()> {
     let Some(indexes) = find_cut_tie(&histories) else { return Ok(()) };
     let [first, second] = indexes.map(|index| &parameters[index].0);
     bail!(
-        "{first} and {second} were tied, and came apart when one layer alone got new tensors, as from a cast; do that \
-         to the model that holds both, or untie them with a `deep_clone` of one layer"
+        "{first} and {second} were tied, with shape {:?}, and came apart when one layer alone got new tensors, as from a \
+         cast; do that to the model that holds both, or untie them with a `deep_clone` of one layer",
+        parameters[indexes[0]].1.dims()
     )
 }
 
-pub fn set_has_adapter(weight: &Tensor, has_adapter: bool) {
-    lock(&TABLE).record(weight).has_adapter = has_adapter;
+pub fn mark_trained(parameter: &Tensor) {
+    write(parameter, |record| record.is_trained = true);
+}
+
+pub fn is_trained(parameter: &Tensor) -> bool {
+    read(parameter.id(), |record| record.is_trained).unwrap_or(false)
+}
+
+/// Says that `weight` has an adapter for as long as `adapter` lives.
+pub fn set_adapter(weight: &Tensor, adapter: &Arc<()>) {
+    write(weight, |record| record.adapter = Arc::downgrade(adapter));
 }
 
 pub fn has_adapter(weight: &Tensor) -> bool {
-    read(weight.id(), |record| record.has_adapter).unwrap_or(false)
+    read(weight.id(), |record| record.adapter.strong_count() > 0).unwrap_or(false)
 }
 
 #[derive(Clone, Copy)]
@@ -128,24 +153,22 @@ pub enum Holder {
     Accumulator,
 }
 
-/// A variable that an optimiser or an accumulator is responsible for, until this is dropped.
+/// A variable that an optimiser or an accumulator is responsible for, until this is dropped. All of one kind share one
+/// clone of the tensor.
 #[derive(Clone, Debug)]
-pub struct Held {
-    variable: Tensor,
-    _count: Arc<()>,
-}
+pub struct Held(Arc<Tensor>);
 
 impl Held {
-    pub fn new(holder: Holder, variable: Tensor) -> Self {
-        let mut table = lock(&TABLE);
-        let record = table.record(&variable);
-        let holders = match holder {
-            Holder::Optimiser => &mut record.optimisers,
-            Holder::Accumulator => &mut record.accumulators,
-        };
-        let count = holders.upgrade().unwrap_or_default();
-        *holders = Arc::downgrade(&count);
-        Self { variable, _count: count }
+    pub fn new(holder: Holder, variable: &Tensor) -> Self {
+        write(variable, |record| {
+            let holders = match holder {
+                Holder::Optimiser => &mut record.optimisers,
+                Holder::Accumulator => &mut record.accumulators,
+            };
+            let shared = holders.upgrade().unwrap_or_else(|| Arc::new(variable.clone()));
+            *holders = Arc::downgrade(&shared);
+            Self(shared)
+        })
     }
 }
 
@@ -153,40 +176,37 @@ impl std::ops::Deref for Held {
     type Target = Tensor;
 
     fn deref(&self) -> &Tensor {
-        &self.variable
+        &self.0
     }
 }
 
-/// Where a trainable parameter stands.
+/// Where a variable stands.
 pub struct Status {
+    pub variable: Tensor,
+    pub parameter_since: Option<Time>,
+    pub frozen_at: Option<Time>,
     pub has_optimiser: bool,
     pub has_accumulator: bool,
-    /// Whether only those hold it: every model has let go of it, other than by freezing it.
-    pub is_discarded: bool,
-    pub frozen_at: Option<Time>,
-    pub variable: Tensor,
+    /// Whether anything else holds it, such as a model.
+    pub has_other_holder: bool,
 }
 
 impl Status {
-    /// `None` for any tensor but a registered variable that is alive.
+    /// `None` for any tensor but a live variable that has a record.
     pub fn of(id: TensorId) -> Option<Self> {
-        let table = lock(&TABLE);
-        let record = table.records.get(&id)?;
-        let (optimisers, accumulators) = (record.optimisers.strong_count(), record.accumulators.strong_count());
-        Some(Self {
-            has_optimiser: optimisers > 0,
-            has_accumulator: accumulators > 0,
-            is_discarded: record.tensor.strong_count() == optimisers + accumulators && record.frozen_at.is_none(),
-            frozen_at: record.frozen_at,
-            variable: record.tensor.upgrade().filter(Tensor::is_variable)?,
-        })
-    }
-}
-
-/// What errors call a parameter.
-pub fn describe(parameter: &Tensor) -> String {
-    match read(parameter.id(), |record| record.path.clone()).flatten() {
-        Some(path) => path.to_string(),
-        None => format!("a parameter of shape {:?}", parameter.dims()),
+        read(id, |record| {
+            // First, since another thread may drop a holder meanwhile.
+            let clones = record.tensor.strong_count();
+            let has_optimiser = record.optimisers.strong_count() > 0;
+            let has_accumulator = record.accumulators.strong_count() > 0;
+            Some(Self {
+                variable: record.tensor.upgrade().filter(Tensor::is_variable)?,
+                parameter_since: record.parameter_since,
+                frozen_at: record.frozen_at,
+                has_optimiser,
+                has_accumulator,
+                has_other_holder: clones > usize::from(has_optimiser) + usize::from(has_accumulator),
+            })
+        })?
     }
 }

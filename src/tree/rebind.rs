@@ -17,14 +17,14 @@ type Replacements = HashMap<TensorId, Tensor>;
 /// Gives the replacements for one group of tied tensors.
 type Change<'a> = &'a dyn Fn(&Tie) -> Result<Replacements>;
 
-/// Replaces what `change` says of each tie, and gives each old tensor with its new one. If anything fails, the tree is
+/// Replaces what `change` says of each tie, and gives each old parameter with its new one. If anything fails, the tree is
 /// left as it was.
 fn rebind(layer: &mut dyn Layer, change: Change) -> Result<Vec<[Tensor; 2]>> {
-    let tensors = walk::tensors(layer, Kind::Any);
-    let mut replacements = gather(&tensors, change)?;
+    let earlier = walk::tensors(layer, Kind::Parameter);
+    let mut replacements = gather(&walk::tensors(layer, Kind::Any), change)?;
     replace(layer, &replacements)?;
     let mut changes = Vec::new();
-    for (name, old) in tensors {
+    for (name, old) in earlier {
         if let Some(new) = replacements.remove(&old.id()) {
             parameters::record_replacement(&name, &old, &new);
             changes.push([old, new]);
@@ -168,12 +168,17 @@ fn variable_of(tie: &Tie) -> Option<Tensor> {
 pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
     // The copies have no history, so a cut tie would pass for two weights.
     walk::check_ties(layer)?;
-    let tensors = walk::tensors(layer, Kind::Any);
+    let originals = walk::tensors(layer, Kind::Parameter);
     // Making a variable copies, with no link to the original.
-    let replacements = gather(&tensors, &|tie| moved_to(tie, variable_from(&tie.base().1.detach())?, &is_tracked))?;
+    let copied = |tie: &Tie| moved_to(tie, variable_from(&tie.base().1.detach())?, &is_tracked);
+    let replacements = gather(&walk::tensors(layer, Kind::Any), &copied)?;
     replace(layer, &replacements)?;
-    for (name, old) in &tensors {
-        parameters::set_path(&replacements[&old.id()], name);
+    for (name, original) in &originals {
+        let copy = &replacements[&original.id()];
+        parameters::register_at(name, copy);
+        if parameters::is_trained(original) {
+            parameters::mark_trained(copy);
+        }
     }
     let mut copies = HashMap::new();
     walk::apply(layer, "", &mut |_, layer| {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_layers::lora::{self, LoraOptions};
 use candle_layers::optim::{AdamWOptions, OptimizerConfig};
-use candle_layers::parallel::{self, Sampler};
+use candle_layers::parallel::Sampler;
 use candle_layers::*;
 use serde_json::{Value, json};
 
@@ -115,13 +115,8 @@ fn outputs() -> Result<()> {
 }
 
 fn sampler() -> Result<()> {
-    refused(Sampler::new(4_000_000_000, 4_000_000_000, 0), "batch_size")?;
-    parallel::run(|world| {
-        let sampler = Sampler::new(4_000_000_000, 4, 0)?;
-        ensure!(sampler.epoch(0, world).next().is_some_and(|batch| batch.len() == 4 && batch != [0, 1, 2, 3]));
-        ensure!(sampler.shuffle(false).epoch(0, world).nth(1) == Some(vec![4, 5, 6, 7]));
-        Ok(())
-    })
+    refused(Sampler::new(4_000_000_000, 4, 0), "not enough memory")?;
+    refused(Sampler::new(600_000_000, 600_000_000, 0), "not enough memory")
 }
 
 fn configs() -> Result<()> {
@@ -145,6 +140,7 @@ fn patterns() -> Result<()> {
     refused(attach(LoraOptions::new(long.as_str())), "not a usable regular expression")?;
     refused(attach(LoraOptions::new("a|".repeat(1 << 20).as_str())), "longer than the limit")?;
     refused(attach(LoraOptions::new(r"(?=a)\w{100}|".repeat(20_000).as_str())), "longer than the limit")?;
+    refused(attach(LoraOptions::new(r"(?:(?:(?:(?=a)(?=a)){9999}){9999}){9999}")), "nested counts")?;
     refused(attach(LoraOptions::new(r"(a*)*\1b")), "backtracking")?;
     refused(attach(LoraOptions::new([&long])), "matches no layer")?;
     refused(attach(LoraOptions::new("all-linear").modules_to_save(vec![long.clone()])), "matches no layer")?;
@@ -152,7 +148,8 @@ fn patterns() -> Result<()> {
     refused(
         OptimizerConfig::new(AdamWOptions::default()).group([&long], AdamWOptions::default()).build(&model),
         "matches no",
-    )
+    )?;
+    Ok(lora::attach(&mut model, &LoraOptions::new(r"\w{1,64}"), &mut Generator::new(0))?)
 }
 
 fn shards() -> Result<()> {

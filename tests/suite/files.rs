@@ -215,18 +215,20 @@ fn other_files_are_saved_with_the_tensors_or_not_at_all() -> Result<()> {
         let options = SaveOptions::default().file("config.json", contents).file(name, contents);
         Ok::<_, anyhow::Error>(pair("a", "b")?.save_to(folder.join("model.safetensors"), &options)?)
     };
-    save("tokenizer/vocab.txt", "good")?;
+    save("vocab.txt", "good")?;
     let faults = [
         ("../out", "within the folder"),
         ("", "within the folder"),
+        ("./config.json", "within the folder"),
+        ("taken/within", "within the folder"),
         ("taken", "is a folder"),
         ("model.safetensors", "two files"),
     ];
     for (name, cause) in faults {
         assert_refused(save(name, "bad"), &[cause]);
     }
-    assert_eq!(listed(&folder)?, ["config.json", "model.safetensors", "taken", "tokenizer"]);
-    for name in ["config.json", "tokenizer/vocab.txt"] {
+    assert_eq!(listed(&folder)?, ["config.json", "model.safetensors", "taken", "vocab.txt"]);
+    for name in ["config.json", "vocab.txt"] {
         assert_eq!(checkpoint::read_file(folder.join(name))?, b"good");
     }
     Ok(())
@@ -241,5 +243,39 @@ fn a_journal_reaches_nothing_outside_its_folder() -> Result<()> {
     fs::write(folder.join(".pending-save/journal.json"), json!({"written": [], "removed": ["../other"]}).to_string())?;
     assert_refused(pair("a", "b")?.save(folder.join("model.safetensors")), &["outside the folder"]);
     assert!(outer.path().join("other").exists());
+    Ok(())
+}
+
+#[test]
+fn a_save_leaves_the_users_hidden_files_and_gets_past_their_lock() -> Result<()> {
+    let folder = tempdir()?;
+    fs::create_dir(folder.path().join(".partial-result"))?;
+    let as_by_flock = fs::File::open(&folder)?;
+    as_by_flock.lock()?;
+    pair("a", "b")?.save_to(&folder, &SaveOptions::default().max_shard_size(100))?;
+    assert_eq!(
+        listed(folder.path())?,
+        [".partial-result", "model-00001-of-00001.safetensors", "model.safetensors.index.json"]
+    );
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn a_save_through_a_link_comes_after_a_pending_one() -> Result<()> {
+    let folder = tempdir()?;
+    let staged = folder.path().join(".pending-save/files");
+    fs::create_dir_all(&staged)?;
+    write(staged.join("model.safetensors"), &[("pending", 1)])?;
+    fs::write(
+        staged.with_file_name("journal.json"),
+        json!({"written": ["model.safetensors"], "removed": []}).to_string(),
+    )?;
+    std::os::unix::fs::symlink(
+        write(folder.path().join("blob"), &[("old", 1)])?,
+        folder.path().join("model.safetensors"),
+    )?;
+    pair("new", "too")?.save(folder.path().join("model.safetensors"))?;
+    assert!(checkpoint::read(&folder, CPU)?.contains_key("new"));
     Ok(())
 }

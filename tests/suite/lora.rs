@@ -404,6 +404,9 @@ fn a_fused_loss_refuses_a_weight_whose_adapter_it_would_leave_out() -> Result<()
     model.unfreeze("")?;
     assert_refused(fused(&model), &["LoRA adapter"]);
 
+    lora::remove(&mut model.clone())?;
+    assert_refused(fused(&model), &["LoRA adapter"]);
+
     let _optimiser = AdamW::new_lr(model.trainable_variables(), 0.1)?;
     model.freeze("")?;
     lora::remove(&mut model)?;

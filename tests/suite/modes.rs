@@ -126,3 +126,33 @@ fn the_flag_reaches_the_dropout_of_a_wrapped_adapter() -> Result<()> {
     assert_ne!(values(&model.forward_t(&ones(), true)?), [65.0; SIZE]);
     Ok(())
 }
+
+#[test]
+fn one_childs_mode_is_not_its_siblings() {
+    #[derive(Clone)]
+    struct Net {
+        backbone: ReLU,
+        dropout: Dropout,
+    }
+    impl_layer!(Net { backbone, dropout });
+    impl Module for Net {
+        fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+            self.dropout.forward(&self.backbone.forward(x)?)
+        }
+    }
+
+    let mut net = Net { backbone: ReLU::default(), dropout: dropout() };
+    net.backbone.eval();
+    assert!(drops(Sequential::new().with(net).forward(&ones())));
+}
+
+#[test]
+fn a_captured_teacher_stays_in_evaluation() -> Result<()> {
+    let teacher = Sequential::new().with(dropout()).inference_copy()?;
+    let model = Sequential::new().with(Functional::new(move |x| teacher.forward(x)));
+    assert!(!drops(model.forward_t(&ones(), true)));
+
+    let captured = dropout();
+    assert!(!drops(Functional::new(move |x| captured.forward(x)).forward_t(&ones(), false)));
+    Ok(())
+}

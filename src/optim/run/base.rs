@@ -9,6 +9,8 @@ use crate::checkpoint::Source;
 use crate::config::listing;
 use crate::lora::active_scales;
 use crate::optim::state_file::Fingerprint;
+use crate::tensor::parameters::is_trained;
+use crate::tensor::{Named, ties};
 use crate::tree::{Kind, Layer, tensors};
 
 #[derive(Serialize, Deserialize)]
@@ -23,17 +25,18 @@ pub struct Base {
 }
 
 impl Base {
-    /// The frozen parameters of `model`, less those that `is_trained` names. After an `earlier` save, it is only those
-    /// that are as they were then: the model that the run began with can't supply the others.
-    pub fn of(model: &dyn Layer, is_trained: impl Fn(&str) -> bool, earlier: Option<&Self>) -> Result<Self> {
-        let parameters =
-            HashSet::<String>::from_iter(tensors(model, Kind::Parameter).into_iter().map(|(name, _)| name));
+    /// The frozen parameters of `model` that training has left alone, less any `in_files`. After an `earlier` save, it
+    /// is only those that are as they were then.
+    pub fn of(model: &dyn Layer, in_files: &HashSet<String>, earlier: Option<&Self>) -> Result<Self> {
+        let saved = HashSet::<String>::from_iter(tensors(model, Kind::Saved).into_iter().map(|(name, _)| name));
+        let is_to_store = |(name, tensor): &Named| tensor.track_op() || is_trained(tensor) || in_files.contains(name);
+        let parameters = tensors(model, Kind::Parameter);
         let mut weights = BTreeMap::new();
-        for (name, tensor) in tensors(model, Kind::Saved) {
-            if parameters.contains(&name) && !tensor.track_op() && !is_trained(&name) {
-                let fingerprint = Fingerprint::of(&tensor)?;
-                if earlier.is_none_or(|earlier| earlier.weights.get(&name) == Some(&fingerprint)) {
-                    weights.insert(name, fingerprint);
+        for tie in ties(&parameters).iter().filter(|tie| !tie.members().any(is_to_store)) {
+            for (name, tensor) in tie.members().filter(|(name, _)| saved.contains(name)) {
+                let fingerprint = Fingerprint::of(tensor)?;
+                if earlier.is_none_or(|earlier| earlier.weights.get(name) == Some(&fingerprint)) {
+                    weights.insert(name.clone(), fingerprint);
                 }
             }
         }

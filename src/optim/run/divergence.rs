@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::stored::Stored;
 use crate::backend::first_not_finite;
+use crate::tensor::parameters::is_trained;
 use crate::tensor::{Named, elements};
 
 fn is_finite(tensor: &Tensor) -> Result<bool> {
@@ -30,12 +31,16 @@ pub fn check_model(tensors: &[Named], earlier: Option<&Stored>, is_own: bool) ->
         if values.iter().any(|value| value.is_nan()) {
             bail!("{name} holds NaN, so the run was not saved")
         }
-        let Some(entry) = earlier.and_then(|earlier| earlier.model.entries.get(name)) else { continue };
-        if (is_own || tensor.track_op()) && entry.dims() == tensor.dims() {
-            let before = elements::<f64>(&entry.read()?)?;
-            if values.iter().zip(before).any(|(now, before)| now.is_infinite() && before.is_finite()) {
-                bail!("{name} has become infinite since the last save, so that stays and the run was not saved")
+        let Some(earlier) = earlier.filter(|_| is_own || tensor.track_op()) else { continue };
+        let has_become_infinite = match earlier.model.entries.get(name).filter(|entry| entry.dims() == tensor.dims()) {
+            Some(entry) => {
+                let before = elements::<f64>(&entry.read()?)?;
+                values.iter().zip(before).any(|(now, before)| now.is_infinite() && before.is_finite())
             }
+            None => is_trained(tensor),
+        };
+        if has_become_infinite {
+            bail!("{name} has become infinite since the last save, so that stays and the run was not saved")
         }
     }
     Ok(())

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use candle_core::Result;
 
-use super::stored::{EXTENSION, Record, is_state_name};
-use crate::checkpoint::names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, STATES};
-use crate::checkpoint::{FileSet, Folder, files_of_run, remove_abandoned};
+use super::stored::Record;
+use crate::checkpoint::names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXTENSION, STATES, WEIGHTS};
+use crate::checkpoint::{FileSet, Folder, files_of_model, files_of_run, is_state_name};
 
 const PREVIOUS: &str = "previous";
 
@@ -21,25 +21,37 @@ pub fn make_way<'a>(
     extra: impl Iterator<Item = &'a String>,
 ) -> Result<Option<PathBuf>> {
     let folder = set.folder();
-    remove_abandoned(&folder.path().join(STATES));
+    remove_unfinished_states(folder);
+    let mut own_files = own.map(files_of).unwrap_or_default();
+    if own.is_some() {
+        own_files.extend(states_in(folder, is_state_name)?);
+    }
+
     let mut in_the_way = files_of(new);
-    let mut replaced = BTreeSet::new();
-    if let Some(own) = own {
-        replaced = files_of(own);
-        replaced.extend(states_in(folder, is_state_name)?);
-    } else {
+    if new.base.is_none() && !own_files.contains(Path::new(WEIGHTS)) {
+        in_the_way.extend(files_of_model(folder)?.into_iter().map(PathBuf::from));
+    }
+    if own.is_none() {
         in_the_way.extend(files_of_run(folder).iter().map(PathBuf::from));
         // States without a model are another run's too: its model may have been renamed.
         in_the_way.extend(states_in(folder, |name| name.ends_with(EXTENSION))?);
     }
-    let mut others = present(folder, in_the_way.difference(&replaced).cloned())?;
-    if own.is_none() && !others.is_empty() {
-        others.extend(present(folder, extra.map(PathBuf::from))?);
+    let mut to_keep = present(folder, in_the_way.difference(&own_files).cloned())?;
+    if own.is_none() && !to_keep.is_empty() {
+        to_keep.extend(present(folder, extra.map(PathBuf::from))?);
     }
 
-    let previous = if others.is_empty() { None } else { Some(set_aside(set, &others)?) };
-    replaced.iter().chain(&others).for_each(|name| set.remove(name));
+    let previous = if to_keep.is_empty() { None } else { Some(set_aside(set, &to_keep)?) };
+    own_files.iter().chain(&to_keep).for_each(|name| set.remove(name));
     Ok(previous)
+}
+
+/// The first release staged its saves there. What can't be removed only takes room, and must not fail a save.
+fn remove_unfinished_states(folder: &Folder) {
+    let entries = fs::read_dir(folder.path().join(STATES)).into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(".partial-")) {
+        let _ = fs::remove_dir_all(entry.path()).or_else(|_| fs::remove_file(entry.path()));
+    }
 }
 
 /// All but the optimiser's.

@@ -19,6 +19,7 @@ use crate::optim::scaler::GradScaler;
 use crate::optim::schedule::Schedule;
 use crate::optim::state_file::{Saved, Snapshot};
 use crate::random::Generator;
+use crate::tensor::{Named, parameters};
 use crate::tree::{Kind, Layer, load_from, records_of, tensors};
 
 /// The state of a training run, apart from its model.
@@ -56,11 +57,11 @@ pub struct Run {
     pub step: usize,
     /// Anything else, such as a place in the data. It is the metadata of the model's file.
     pub metadata: BTreeMap<String, String>,
-    /// Other files to save with the run, by name, such as a config. [`resume`](Self::resume) doesn't read them.
+    /// Other files to save in its folder, by name, such as a config. [`resume`](Self::resume) doesn't read them.
     pub files: BTreeMap<String, Vec<u8>>,
     /// By folder, the optimiser's files of this run's last save and of any that failed since. A save that has another
     /// is another run's.
-    own: HashMap<PathBuf, HashSet<PathBuf>>,
+    saves: HashMap<PathBuf, HashSet<PathBuf>>,
 }
 
 impl Run {
@@ -76,7 +77,7 @@ impl Run {
             step: 0,
             metadata: BTreeMap::new(),
             files: BTreeMap::new(),
-            own: HashMap::new(),
+            saves: HashMap::new(),
         }
     }
 
@@ -110,10 +111,11 @@ impl Run {
         let mut set = FileSet::begin(folder)?;
         let identity = folder.canonicalize()?;
         let earlier = Stored::open(set.folder()).ok();
-        let is_own = |record: &&Record| self.own.get(&identity).is_some_and(|own| own.contains(&record.state_file()));
-        let own = earlier.as_ref().map(|earlier| &earlier.record).filter(is_own);
+        let earlier_record = earlier.as_ref().map(|earlier| &earlier.record);
+        let own_states = self.saves.entry(identity.clone()).or_default();
+        let own = earlier_record.filter(|record| own_states.contains(&record.state_file()));
 
-        let (base, peft_files) = split_off_base(model, state, own)?;
+        let (base, peft_files) = split_off_base(model, earlier_record, own.is_some())?;
         let mut kept = tensors(model, Kind::Saved);
         kept.retain(|(name, _)| base.as_ref().is_none_or(|base| !base.weights.contains_key(name)));
         divergence::check_model(&kept, earlier.as_ref(), own.is_some())?;
@@ -124,7 +126,7 @@ impl Run {
         let record = Record { step: *step, optimiser_crc32: state.checksum()?, schedule, scaler, generator, base };
         records.push((RUN_RECORD, serde_json::to_string(&record).map_err(Error::wrap)?));
 
-        self.files.iter().try_for_each(|(name, bytes)| set.write_bytes(name, bytes))?;
+        set.write_users_files(&self.files)?;
         add_tensors(&mut set, record.state_file(), &state.tensors, &BTreeMap::new(), state.records()?)?;
         if let Some(files) = peft_files {
             files.add_to(&mut set)?;
@@ -135,10 +137,10 @@ impl Run {
         let previous = make_way(&mut set, own, &record, self.files.keys())?;
 
         // A commit may fail after it has taken effect.
-        let own = self.own.entry(identity).or_default();
-        own.insert(record.state_file());
+        let own_states = self.saves.entry(identity).or_default();
+        own_states.insert(record.state_file());
         set.commit_run()?;
-        *own = HashSet::from([record.state_file()]);
+        *own_states = HashSet::from([record.state_file()]);
         Ok(previous)
     }
 
@@ -162,13 +164,19 @@ impl Run {
         saved.check_saved_with(&source, record.optimiser_crc32)?;
         let mut optimiser = saved.config().build(model)?;
         optimiser.restore(model, saved)?;
-        let own = HashMap::from([(folder.path().canonicalize()?, HashSet::from([state]))]);
+        let saves = HashMap::from([(folder.path().canonicalize()?, HashSet::from([state]))]);
         let mut metadata = load_from(model, &source, &options)?.metadata;
+        for (_, parameter) in
+            tensors(model, Kind::Parameter).iter().filter(|(name, _)| source.entries.contains_key(name))
+        {
+            // The run may have the only copy, so its next save must have it too.
+            parameters::mark_trained(parameter);
+        }
         // Every save adds that entry.
         metadata.retain(|key, value| key != "format" || value != "pt");
 
         let Record { step, schedule, scaler, generator, .. } = record;
-        Ok(Self { optimiser, schedule, scaler, generator, step, metadata, files: BTreeMap::new(), own })
+        Ok(Self { optimiser, schedule, scaler, generator, step, metadata, files: BTreeMap::new(), saves })
     }
 
     /// Whether `folder` holds a run, or a model that was saved alone.
@@ -191,19 +199,21 @@ impl Run {
 /// What a save leaves out of a model with adapters, and PEFT's files for those if they can hold all that trains.
 fn split_off_base(
     model: &dyn Layer,
-    state: &Snapshot,
-    own: Option<&Record>,
+    earlier: Option<&Record>,
+    is_own: bool,
 ) -> Result<(Option<Base>, Option<PeftFiles>)> {
-    // Once a run has stored the base, that may be its only copy.
-    let has_stored_base = own.is_some_and(|own| own.base.is_none());
-    if has_stored_base || active_scales(model).is_empty() {
+    // A whole model in the folder may be the only copy of the base.
+    let replaces_whole_model = earlier.is_some_and(|earlier| earlier.base.is_none());
+    if replaces_whole_model || active_scales(model).is_empty() {
         return Ok((None, None));
     }
     let files = PeftFiles::of(model).ok();
     let in_files = files.as_ref().map(PeftFiles::paths).unwrap_or_default();
-    let is_trained = |name: &str| in_files.contains(name) || state.has_stepped(name);
-    let mut base = Base::of(model, is_trained, own.and_then(|own| own.base.as_ref()))?;
-    let is_held = |(name, _): &(String, _)| in_files.contains(name) || base.weights.contains_key(name);
+    let mut base = Base::of(model, &in_files, earlier.filter(|_| is_own).and_then(|own| own.base.as_ref()))?;
+    if base.weights.is_empty() {
+        return Ok((None, None));
+    }
+    let is_held = |(name, _): &Named| in_files.contains(name) || base.weights.contains_key(name);
     let files = files.filter(|_| tensors(model, Kind::Parameter).iter().all(is_held));
     base.has_peft_files = files.is_some();
     Ok((Some(base), files))

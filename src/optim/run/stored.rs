@@ -7,13 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::base::Base;
 use crate::checkpoint::names::{ADAPTER_WEIGHTS, RUN_WITHOUT_BASE, STATES, WEIGHTS};
-use crate::checkpoint::{Folder, RUN_RECORD, Source, file_error};
+use crate::checkpoint::{Folder, RUN_RECORD, Source, file_error, files_of_run, state_name};
 use crate::lora::peft_folder::path_of_key;
 use crate::optim::scaler::GradScaler;
 use crate::optim::schedule::Schedule;
 use crate::random::Generator;
-
-pub const EXTENSION: &str = ".safetensors";
 
 /// It is in the metadata of the file of the model's tensors.
 #[derive(Serialize, Deserialize)]
@@ -45,19 +43,6 @@ impl Record {
     }
 }
 
-fn state_name(step: usize, crc32: u32) -> String {
-    format!("step-{step}-{crc32:08x}{EXTENSION}")
-}
-
-/// Whether a run would give a file this name.
-pub fn is_state_name(name: &str) -> bool {
-    let parsed = || {
-        let (step, crc32) = name.strip_prefix("step-")?.strip_suffix(EXTENSION)?.split_once('-')?;
-        Some(state_name(step.parse().ok()?, u32::from_str_radix(crc32, 16).ok()?))
-    };
-    parsed().is_some_and(|written| written == name)
-}
-
 pub struct Stored {
     pub record: Record,
     /// All the tensors that it has of the model, by their paths there.
@@ -66,8 +51,13 @@ pub struct Stored {
 
 impl Stored {
     pub fn open(folder: &Folder) -> Result<Self> {
-        let mut model =
-            Source::file_in(folder, if folder.has(RUN_WITHOUT_BASE)? { RUN_WITHOUT_BASE } else { WEIGHTS })?;
+        let name = match files_of_run(folder) {
+            [name, ..] => name,
+            // Opening it says what is wrong.
+            [] if folder.has(RUN_WITHOUT_BASE)? => RUN_WITHOUT_BASE,
+            [] => WEIGHTS,
+        };
+        let mut model = Source::file_in(folder, name)?;
         let Some(record) = model.record::<Record>(RUN_RECORD)? else {
             return Err(file_error(&model.path, "it was saved as a model alone, so there is no run to resume"));
         };

@@ -115,22 +115,41 @@ fn whatever_of_the_base_has_changed_is_stored() -> Result<()> {
     );
     model.freeze("0")?;
     run.optimiser = config().rebuild(&model, &run.optimiser)?;
-    run.save(&model, &folder)?;
 
-    let mut other = adapted(0, 1)?;
-    Run::resume(&mut other, &folder)?;
-    assert_eq!(all_values(&other), all_values(&model));
-    assert!(!folder.path().join("adapter_model.safetensors").exists(), "PEFT would load it without the first layer");
+    // Each folder's run is resumed, and saved in the next.
+    for folder in [folder, tempfile::tempdir()?, tempfile::tempdir()?] {
+        run.save(&model, &folder)?;
+        let mut other = adapted(0, 1)?;
+        run = Run::resume(&mut other, &folder)?;
+        assert_eq!(all_values(&other), all_values(&model));
+        assert!(
+            !folder.path().join("adapter_model.safetensors").exists(),
+            "PEFT would load it without the first layer"
+        );
+        model = other;
+    }
     Ok(())
 }
 
 #[test]
-fn a_base_that_only_the_run_has_stays_in_it() -> Result<()> {
+fn a_weight_of_the_base_that_diverges_leaves_the_last_save() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let mut model = adapted(0, 0)?;
+    let mut run = start(&model)?;
+    run.save(&model, &folder)?;
+    model.unfreeze("0.bias")?;
+    run.optimiser = OptimizerConfig::new(SGDOptions::default().lr(1e30)).build(&model)?;
+    run.optimiser.backward_step(&(&model.parameters()[1] * 1e30)?)?;
+    assert_refused(run.save(&model, &folder), &["0.bias has become infinite"]);
+    Ok(())
+}
+
+#[test]
+fn a_base_that_the_program_has_trained_is_stored() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let mut model = base(0)?;
     let mut run = start(&model)?;
     train(&model, &mut run, 2)?;
-    run.save(&model, &folder)?;
     lora::attach(&mut model, &options(), &mut Generator::new(0))?;
     run.optimiser = config().build(&model)?;
     run.save(&model, &folder)?;

@@ -102,6 +102,17 @@ fn a_new_run_never_deletes_an_earlier_one() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_new_run_sets_shards_aside() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let earlier = network(7, DType::F32, CPU);
+    earlier.save_to(&folder, &SaveOptions::default().max_shard_size(600))?;
+    let (model, mut run) = plain(0)?;
+    assert_eq!(snapshot(&Sequential::open(run.save(&model, &folder)?.unwrap(), CPU)?), snapshot(&earlier));
+    assert_eq!(folder.path().read_dir()?.count(), 3);
+    Ok(())
+}
+
 /// A reserved key fails a save between its two files, as a kill or a full disk may.
 #[test]
 fn a_save_that_fails_half_way_leaves_the_last_one() -> Result<()> {
@@ -180,6 +191,8 @@ fn no_other_save_spoils_a_run() -> Result<()> {
     assert_refused(model.save(&weights), &["belongs to a run"]);
     assert_refused(run.optimiser.save(&model, &weights), &["belongs to a run"]);
     assert_refused(model.save_to(&folder, &SaveOptions::default().max_shard_size(100)), &["belongs to a run"]);
+    assert_refused(model.save(&states_in(folder.path())?[0]), &["belongs to a run"]);
+    model.save(folder.path().join("run.safetensors"))?;
     fs::copy(&weights, folder.path().join("best.safetensors"))?;
     model.save(folder.path().join("best.safetensors"))?;
     assert_eq!(resumed(folder.path())?, (0, snapshot(&model)));

@@ -4,6 +4,7 @@ use anyhow::Result;
 use candle_core::{DType, Tensor, Var};
 use candle_layers::optim::*;
 use candle_layers::*;
+use candle_nn::{VarBuilder, VarMap};
 use serde_json::json;
 
 use super::{gradients_of, parse};
@@ -122,8 +123,14 @@ fn a_weight_that_was_frozen_after_its_backward_pass_is_not_moved() -> Result<()>
     let mut model = two_layers()?;
     let mut optimiser = momentum().build(&model)?;
     let gradients = loss_of(&model)?.backward()?;
+    let loss = loss_of(&model)?;
+    let mut accumulator = Accumulator::new(&model);
+    accumulator.add(&gradients)?;
     model.freeze("0.bias")?;
-    assert_refused(optimiser.step(&gradients), &["frozen 0.bias since"]);
+    accumulator.clip_norm(0.1)?;
+    for step in [optimiser.step(&gradients), optimiser.backward_step(&loss), accumulator.step(&mut optimiser)] {
+        assert_refused(step, &["frozen 0.bias since"]);
+    }
     model.unfreeze("")?;
     model.inference_copy()?;
     optimiser.step(&gradients)?;
@@ -183,6 +190,7 @@ fn an_optimiser_that_is_rebuilt_after_an_unfreeze_keeps_its_state() -> Result<()
 #[test]
 fn a_stale_accumulator_is_refused_too() -> Result<()> {
     let mut model = two_layers()?;
+    let _so_that_they_come_back = model.trainable_variables();
     model.freeze("0")?;
     let mut gradients = Accumulator::new(&model).allow_missing(true);
     model.unfreeze("0.bias")?;
@@ -205,4 +213,31 @@ fn what_was_unfrozen_may_go_to_a_second_optimiser() -> Result<()> {
     drop(second);
     assert_refused(first.step(&gradients_of(&model, 1.0)?), &["0.weight"]);
     Ok(())
+}
+
+#[test]
+fn a_layer_that_joins_a_var_map_later_is_found_out() -> Result<()> {
+    let map = VarMap::new();
+    let linear = |name| candle_nn::linear(2, 2, VarBuilder::from_varmap(&map, DType::F32, CPU).pp(name));
+    let body = linear("body")?;
+    let mut optimiser = momentum().build(&map)?;
+    let y = Tensor::ones((1, 2), DType::F32, CPU)?.apply(&body)?.apply(&linear("head")?)?;
+    assert_refused(optimiser.backward_step(&y), &["head.weight, head.bias", "no optimiser holds"]);
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_is_a_variable_is_no_fault() -> Result<()> {
+    let map = VarMap::new();
+    let norm = BatchNorm1dOptions::new(2).build_from(VarBuilder::from_varmap(&map, DType::F32, CPU))?;
+    let mut optimiser = AdamW::new_lr(map.all_vars(), 0.1)?;
+    drop(map);
+    optimiser.backward_step(&norm.forward(&random((4, 2), 0))?)?;
+
+    let mut model = Container::new();
+    model.register_parameter("weight", &random(2, 0))?;
+    model.register_buffer("mean", &Var::from_tensor(&random(2, 1))?.into_inner())?;
+    model.to_dtype(DType::F64)?;
+    let model = model.deep_clone()?;
+    Ok(momentum().build(&model)?.backward_step(&(&model.parameters()[0] * &model.buffers()[0])?)?)
 }
