@@ -157,7 +157,8 @@ impl Training {
         Ok(earlier)
     }
 
-    /// The model's config. A file of that name that is the user's own stays, under a new name if it says something else.
+    /// The model's config. A file of that name that is the user's own stays, under a new name if it says something
+    /// else.
     fn config_files(&self, folder: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
         let config = ModelConfig::describing(&self.model);
         let mut files = BTreeMap::from([(CONFIG.into(), (serde_json::to_string_pretty(&config)? + "\n").into_bytes())]);

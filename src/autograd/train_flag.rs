@@ -17,8 +17,8 @@ pub enum TrainFlag {
 }
 
 impl TrainFlag {
-    /// That of a call of `forward_t`. Training overrides no layer's own mode: a teacher that a closure has captured must
-    /// not start to drop, or to move its statistics.
+    /// That of a call of `forward_t`. Training overrides no layer's own mode: a teacher that a closure has captured
+    /// must not start to drop, or to move its statistics.
     pub fn given(train: bool) -> Self {
         if train { Self::Default(true) } else { Self::Evaluation }
     }

@@ -77,7 +77,7 @@ impl FileSet {
         self.write(name, |mut file| Ok(file.write_all(bytes)?))
     }
 
-    /// They may not be in subfolders, where a reader would not find the journal.
+    /// Adds the files that a user has named. None may be in a subfolder, where a reader would not find the journal.
     pub fn write_users_files(&mut self, files: &BTreeMap<String, Vec<u8>>) -> Result<()> {
         for (name, bytes) in files {
             if Path::new(name).file_name().is_none_or(|bare| bare != name.as_str()) || name == PENDING {

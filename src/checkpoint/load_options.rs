@@ -39,8 +39,8 @@ impl LoadOptions {
     /// - `position_ids`, `token_type_ids`, `inv_freq` and stored attention masks, on either side alone;
     /// - a pooler or a task's head that the model has no layer for.
     ///
-    /// A weight that the file lacks is still an error. So is an `lm_head` that the model lacks and that differs from its
-    /// embedding, since the model may be using that in its place.
+    /// A weight that the file lacks is still an error. So is an `lm_head` that the model lacks and that differs from
+    /// its embedding, since the model may be using that in its place.
     pub fn transformers() -> Self {
         Self::default().with(LoadRule::Transformers)
     }

@@ -44,9 +44,7 @@ pub fn check_spares_run<'a>(folder: &Folder, changed: impl Iterator<Item = &'a P
     let is_of_states = folder.path().ends_with(STATES);
     for name in changed.filter_map(|name| name.to_str()) {
         if files.contains(&name) || (is_of_states && is_state_name(name) && folder.has(name)?) {
-            bail!(
-                "{name} belongs to a run, which could not be resumed without it; save with `Run::save`, or in another place"
-            )
+            bail!("{name} belongs to a run, which could not be resumed without it; use `Run::save`, or another path")
         }
     }
     Ok(())

@@ -33,7 +33,8 @@ options! {
         fan_in_fan_out: bool = false,
         /// The endings of the paths of layers that are trained whole and saved with the adapters, such as a new head.
         modules_to_save: Vec<String> = Vec::new(),
-        /// Whether a layer that is tied to `embed_tokens` or `lm_head` stays so, if that is one of the `modules_to_save`.
+        /// Whether a layer that is tied to `embed_tokens` or `lm_head` stays so, if that is one of the
+        /// `modules_to_save`.
         ensure_weight_tying: bool = false,
         /// One of PEFT's tasks, such as `CAUSAL_LM`. As there, one that has a new head adds it to the
         /// `modules_to_save`.

@@ -80,7 +80,7 @@ impl Plan {
         let copies: HashMap<String, Tensor> = copies.into_iter().collect();
 
         model.freeze("")?;
-        let attached = model.apply(&mut |path, layer| {
+        model.apply(&mut |path, layer| {
             layer.visit_mut(&mut |name, member| {
                 if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member
                     && let Some(copy) = copies.get(&join(path, name))
@@ -98,12 +98,12 @@ impl Plan {
                 Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone(), alive: Arc::default() };
             adapter.set_training(linear.is_training());
             linear.set_lora(path, Lora::Active(Box::new(adapter)))
-        });
-        // An optimiser from before will name them.
+        })?;
+        // So that an older optimiser can name them.
         for (path, parameter) in tensors(model, Kind::Parameter) {
             parameters::register_at(&path, &parameter);
         }
-        attached
+        Ok(())
     }
 }
 

@@ -40,7 +40,7 @@ pub fn linear_cross_entropy_with(
     let class_count = check_linear(NAME, input, weight, bias)?;
     if parameters::has_adapter(weight) {
         bail!(
-            "{NAME}: the weight's layer has a LoRA adapter, which this would leave out; call the layer, and `cross_entropy`"
+            "{NAME}: the weight's layer has a LoRA adapter, which this would leave out; use the layer and `cross_entropy`"
         )
     }
     if input.dims()[..input.rank() - 1] != *targets.dims() {

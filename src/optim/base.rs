@@ -225,8 +225,8 @@ impl Optimizer for AnyOptimizer {
         if !self.is_reached_by(&gradients) {
             self.check_matches_model(&gradients, None)?;
             bail!(
-                "{}: no gradient reached any of its variables; did the model run under `no_grad`, or was it frozen since \
-                 the optimiser was made?",
+                "{}: no gradient reached any of its variables; did the model run under `no_grad`, or was it frozen \
+                 since the optimiser was made?",
                 self.name()
             )
         }

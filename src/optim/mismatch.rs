@@ -55,7 +55,7 @@ pub fn check_slots(optimiser: &str, slots: &[Slot], gradients: &GradStore, began
         bail!("{optimiser}: the model has replaced or dropped {names}; make the optimiser again")
     }
     if let Some(names) = names(frozen.into_iter()) {
-        bail!("{optimiser}: the model has frozen {names} since it computed the loss; step before freezing")
+        bail!("{optimiser}: the model, or a clone of it, has frozen {names} since the loss was computed; step first")
     }
     Ok(())
 }

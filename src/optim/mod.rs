@@ -3,7 +3,8 @@
 //! Start at [`OptimizerConfig`].
 
 // An optimiser is a `method`: its options and one formula, as in `sgd`, `adam`, `rmsprop` and `muon`. `base` has all
-// that they share, with a `slot` for each weight, and `mismatch` compares them with their model. `state_file` and `run` save them.
+// that they share, with a `slot` for each weight, and `mismatch` compares them with their model. `state_file` and `run`
+// save them.
 
 mod accumulator;
 mod adam;

@@ -1,8 +1,8 @@
 //! What is known of each parameter, beside its values. A tensor has no room for that, so a table keeps a record for as
 //! long as the tensor lives.
 //!
-//! An optimiser sees only gradients, and a layer doesn't see its parent. The records let the one find out that its model
-//! has changed, and let a model find out that a change to one layer has cut a tie.
+//! An optimiser sees only gradients, and a layer doesn't see its parent. The records let the one find out that its
+//! model has changed, and let a model find out that a change to one layer has cut a tie.
 
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
@@ -124,8 +124,8 @@ pub fn check_ties(parameters: &[Named]) -> Result<()> {
     let Some(indexes) = find_cut_tie(&histories) else { return Ok(()) };
     let [first, second] = indexes.map(|index| &parameters[index].0);
     bail!(
-        "{first} and {second} were tied, with shape {:?}, and came apart when one layer alone got new tensors, as from a \
-         cast; do that to the model that holds both, or untie them with a `deep_clone` of one layer",
+        "{first} and {second} were tied, with shape {:?}, and came apart when one layer alone got new tensors, as \
+         from a cast; do that to the model that holds both, or untie them with a `deep_clone` of one layer",
         parameters[indexes[0]].1.dims()
     )
 }

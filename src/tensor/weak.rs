@@ -7,8 +7,8 @@ use candle_core::Tensor;
 
 type Inner = <Tensor as Deref>::Target;
 
-// A `Tensor` is a struct whose one field is an `Arc<Inner>`, in the version of candle that is pinned. A field that is as
-// large as its struct can only start where the struct does.
+// A `Tensor` is a struct whose one field is an `Arc<Inner>`, in the version of candle that is pinned. A field that is
+// as large as its struct can only start where the struct does.
 const _: () = assert!(size_of::<Tensor>() == size_of::<Arc<Inner>>());
 
 #[derive(Clone, Default)]

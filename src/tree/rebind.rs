@@ -17,8 +17,8 @@ type Replacements = HashMap<TensorId, Tensor>;
 /// Gives the replacements for one group of tied tensors.
 type Change<'a> = &'a dyn Fn(&Tie) -> Result<Replacements>;
 
-/// Replaces what `change` says of each tie, and gives each old parameter with its new one. If anything fails, the tree is
-/// left as it was.
+/// Replaces what `change` says of each tie, and gives each old parameter with its new one. If anything fails, the tree
+/// is left as it was.
 fn rebind(layer: &mut dyn Layer, change: Change) -> Result<Vec<[Tensor; 2]>> {
     let earlier = walk::tensors(layer, Kind::Parameter);
     let mut replacements = gather(&walk::tensors(layer, Kind::Any), change)?;

@@ -12,8 +12,8 @@ use crate::checkpoint::{FileSet, Folder, files_of_model, files_of_run, is_state_
 
 const PREVIOUS: &str = "previous";
 
-/// Makes way for the save `new`, which has `extra` files too. The run's `own` last save is removed. Any other run, model
-/// or adapter that is in the way moves to a subfolder, whose path is returned.
+/// Makes way for the save `new`, which has `extra` files too. The run's `own` last save is removed. Any other run,
+/// model or adapter that is in the way moves to a subfolder, whose path is returned.
 pub fn make_way<'a>(
     set: &mut FileSet,
     own: Option<&Record>,

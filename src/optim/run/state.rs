@@ -91,8 +91,8 @@ impl Run {
     /// last save has a finite value.
     ///
     /// This run's last save there is replaced. Any other run or model that is in the way moves to the subfolder
-    /// `previous`, which is then returned. One that was in `previous` moves to `previous-1`, `previous-2` and so on, and
-    /// none is ever deleted.
+    /// `previous`, which is then returned. One that was in `previous` moves to `previous-1`, `previous-2` and so on,
+    /// and none is ever deleted.
     pub fn save(&mut self, model: &dyn Layer, folder: impl AsRef<Path>) -> Result<Option<PathBuf>> {
         let folder = folder.as_ref();
         let state = self.optimiser.snapshot(model)?;
@@ -121,9 +121,14 @@ impl Run {
         divergence::check_model(&kept, earlier.as_ref(), own.is_some())?;
         divergence::check_optimiser(&state.tensors)?;
 
-        let Self { step, schedule, scaler, generator, .. } = &*self;
-        let (schedule, scaler, generator) = (schedule.clone(), scaler.clone(), generator.clone());
-        let record = Record { step: *step, optimiser_crc32: state.checksum()?, schedule, scaler, generator, base };
+        let record = Record {
+            step: self.step,
+            optimiser_crc32: state.checksum()?,
+            schedule: self.schedule.clone(),
+            scaler: self.scaler.clone(),
+            generator: self.generator.clone(),
+            base,
+        };
         records.push((RUN_RECORD, serde_json::to_string(&record).map_err(Error::wrap)?));
 
         set.write_users_files(&self.files)?;
@@ -166,11 +171,11 @@ impl Run {
         optimiser.restore(model, saved)?;
         let saves = HashMap::from([(folder.path().canonicalize()?, HashSet::from([state]))]);
         let mut metadata = load_from(model, &source, &options)?.metadata;
-        for (_, parameter) in
-            tensors(model, Kind::Parameter).iter().filter(|(name, _)| source.entries.contains_key(name))
-        {
+        for (name, parameter) in tensors(model, Kind::Parameter) {
             // The run may have the only copy, so its next save must have it too.
-            parameters::mark_trained(parameter);
+            if source.entries.contains_key(&name) {
+                parameters::mark_trained(&parameter);
+            }
         }
         // Every save adds that entry.
         metadata.retain(|key, value| key != "format" || value != "pt");
