@@ -2,7 +2,6 @@
 
 mod common;
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
@@ -25,7 +24,7 @@ type Action = fn(&mut Sequential, &Path) -> Result<()>;
 const ACTIONS: [(&str, Action); 9] = [
     ("build from a config", |model, _| build(model.len()).map(drop)),
     ("cast, freeze and unfreeze", cast_and_freeze),
-    ("print", |model, _| Ok(write!(std::io::sink(), "{model}")?)),
+    ("print", print),
     ("a group for each layer, and a step", step_with_groups),
     ("save in a shard for each layer", |model, folder| {
         Ok(model.save_to(folder, &SaveOptions::default().max_shard_size(80))?)
@@ -49,6 +48,11 @@ fn cast_and_freeze(model: &mut Sequential, _: &Path) -> Result<()> {
     model.to_dtype(DType::F64)?;
     model.freeze("")?;
     Ok(model.unfreeze("")?)
+}
+
+fn print(model: &mut Sequential, _: &Path) -> Result<()> {
+    std::hint::black_box(model.summary());
+    Ok(())
 }
 
 fn step_with_groups(model: &mut Sequential, _: &Path) -> Result<()> {
