@@ -77,8 +77,9 @@ pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut
 /// What [`impl_layer!`] expands to.
 #[doc(hidden)]
 pub mod __private {
-    pub use candle_core::Result;
+    pub use candle_core::{ModuleT, Result, Tensor};
 
+    pub use crate::model::in_given_mode;
     pub use crate::tree::{Field, FieldKind, children};
 }
 

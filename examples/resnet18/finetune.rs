@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, ModuleT, Tensor};
+use candle_core::{DType, Device, Tensor};
 use candle_layers::loss::cross_entropy;
 use candle_layers::optim::{AdamW, Optimizer};
 use candle_layers::{Generator, Layer, LinearOptions, SaveOptions, autograd, checkpoint};

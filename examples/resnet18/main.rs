@@ -16,7 +16,7 @@ mod model;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Device, ModuleT, Tensor};
+use candle_core::{DType, Device, Tensor};
 use candle_layers::{Generator, Init, Layer, NormalOptions, SaveOptions, checkpoint};
 use clap::Parser;
 use model::ResNet;

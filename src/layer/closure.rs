@@ -19,7 +19,8 @@ impl Functional {
         Self(Arc::new(function))
     }
 
-    /// Calls the function, with the layers that it has captured in this mode. candle's `ModuleT` would drop the flag.
+    /// Calls the function, with the layers that it has captured in this mode. One that was put in evaluation stays so.
+    /// candle's `ModuleT` would drop the flag.
     pub fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         TrainFlag::given(train).scope(|| self.0.forward(x))
     }

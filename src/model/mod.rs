@@ -18,3 +18,4 @@ mod step;
 pub use config::{LayerConfig, ModelConfig};
 pub use pretrained::build_and_load;
 pub use sequential::Sequential;
+pub use step::in_given_mode;

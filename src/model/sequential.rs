@@ -5,13 +5,11 @@ use std::fmt;
 use candle_core::{ModuleT, Result, Tensor};
 
 use super::config::{LayerConfig, ModelConfig};
-use super::step::Step;
-use crate::autograd::{TrainFlag, requires_grad};
-use crate::layer::{Embedding, forward_of_candle_conv};
-use crate::tensor::is_half;
+use super::step::{Step, in_given_mode, run};
+use crate::autograd::TrainFlag;
 use crate::tree::{
-    AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_mode, has_ties,
-    register_parameters, stored_mode, stored_mode_of,
+    AsLayer, Layer, Member, MemberMut, Mode, Visitor, VisitorMut, display_as_layer, has_ties, register_parameters,
+    stored_mode, stored_mode_of,
 };
 
 /// Layers applied in order, and named by their positions, as in PyTorch.
@@ -87,29 +85,6 @@ impl ModuleT for Sequential {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         self.steps.iter().try_fold(x.clone(), |x, step| in_given_mode(&**step, &x, train))
     }
-}
-
-fn in_given_mode(step: &dyn Step, x: &Tensor, training: bool) -> Result<Tensor> {
-    let run = |step| TrainFlag::given(training).scope(|| run(step, x, training));
-    if !has_mode(step.as_layer(), !training) {
-        return run(step);
-    }
-    // A user's layer may read a mode of its own, or call its children on other threads.
-    let mut switched = step.cloned();
-    switched.set_training(training);
-    run(&*switched)
-}
-
-fn run(step: &dyn Step, x: &Tensor, training: bool) -> Result<Tensor> {
-    let layer = step.as_layer();
-    if let Some(embedding) = layer.downcast_ref::<candle_nn::Embedding>()
-        && is_half(embedding.embeddings().dtype())
-        && requires_grad(embedding.embeddings())
-    {
-        // candle's sums a half type's gradient in that type.
-        return Embedding::from(embedding.clone()).forward_t(x, training);
-    }
-    forward_of_candle_conv(layer, x).unwrap_or_else(|| step.forward_t(x, training))
 }
 
 impl Layer for Sequential {

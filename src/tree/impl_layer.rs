@@ -27,16 +27,46 @@
 ///
 /// impl_layer!(impl<A: Layer + Clone> Layer for Residual<A> { inner as "self", norm as "LayerNorm" });
 /// ```
+///
+/// A struct that is a `Module` or a `ModuleT` also gets a method `forward_t(x, train)`, which hides the trait's. Its
+/// flag reaches every layer below, where candle would drop it at each `Module`.
 #[macro_export]
 macro_rules! impl_layer {
     (impl $($rest:tt)+) => {
-        $crate::impl_layer!(@header [impl] $($rest)+);
+        $crate::impl_layer!(@generics [] $($rest)+);
+    };
+    // The generics end where the trait's path begins.
+    (@generics $generics:tt $(::)? $($trait:ident)::+ for $type:ty where $($rest:tt)+) => {
+        $crate::impl_layer!(@bounds $generics [$($trait)::+] $type [] $($rest)+);
+    };
+    (@generics $generics:tt $(::)? $($trait:ident)::+ for $type:ty { $($fields:tt)* } $($rest:tt)*) => {
+        $crate::impl_layer!(@bounds $generics [$($trait)::+] $type [] { $($fields)* } $($rest)*);
+    };
+    (@generics [$($generics:tt)*] $next:tt $($rest:tt)*) => {
+        $crate::impl_layer!(@generics [$($generics)* $next] $($rest)*);
+    };
+    (@generics $generics:tt) => {
+        compile_error!("expected `impl<..> Layer for Type<..> { field }`");
     };
     (
-        @header [$($header:tt)+] { $($field:ident $(as $name:literal)?),* $(,)? }
+        @bounds [$($generics:tt)*] [$($trait:tt)+] $type:ty [$($bounds:tt)*] { $($field:ident $(as $name:literal)?),* $(,)? }
         $(, buffers: { $($buffer:ident $(as $buffer_name:literal)?),* $(,)? })? $(, training: $training:ident)? $(,)?
     ) => {
-        $($header)+ {
+        // With `for<'_>` a bound that doesn't hold is no error. Such a struct lacks the method, and may have its own.
+        impl $($generics)* $type where for<'any> Self: $crate::__private::ModuleT, $($bounds)* {
+            /// The forward pass, with every layer in this mode.
+            #[allow(dead_code)]
+            #[inline]
+            pub fn forward_t(
+                &self,
+                x: &$crate::__private::Tensor,
+                train: bool,
+            ) -> $crate::__private::Result<$crate::__private::Tensor> {
+                $crate::__private::in_given_mode(self, x, train)
+            }
+        }
+
+        impl $($generics)* $($trait)+ for $type where $($bounds)* {
             $crate::impl_layer!(
                 @members $($field $(as $name)?: Parameter,)* $($($buffer $(as $buffer_name)?: Buffer,)*)?
             );
@@ -52,10 +82,10 @@ macro_rules! impl_layer {
             )?
         }
     };
-    (@header [$($header:tt)+] $next:tt $($rest:tt)*) => {
-        $crate::impl_layer!(@header [$($header)+ $next] $($rest)*);
+    (@bounds $generics:tt $trait:tt $type:ty [$($bounds:tt)*] $next:tt $($rest:tt)*) => {
+        $crate::impl_layer!(@bounds $generics $trait $type [$($bounds)* $next] $($rest)*);
     };
-    (@header [$($header:tt)+]) => {
+    (@bounds $($unread:tt)*) => {
         compile_error!(r#"expected `Type { field, field as "name" }, buffers: { field }, training: field`"#);
     };
     (@name $field:ident) => { stringify!($field).trim_start_matches("r#") };
@@ -83,6 +113,6 @@ macro_rules! impl_layer {
         }
     };
     ($type:ty { $($fields:tt)* } $($rest:tt)*) => {
-        $crate::impl_layer!(@header [impl $crate::Layer for $type] { $($fields)* } $($rest)*);
+        $crate::impl_layer!(@bounds [] [$crate::Layer] $type [] { $($fields)* } $($rest)*);
     };
 }

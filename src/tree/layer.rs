@@ -8,6 +8,7 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 
+use super::mode::Mode;
 use super::walk::{self, Kind};
 use super::{borrow, persist, print, rebind, state};
 use crate::autograd::TrainFlag;
@@ -160,6 +161,17 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         None
     }
 
+    /// The mode of one of this crate's layers, as it is stored.
+    #[doc(hidden)]
+    fn stored_mode(&self) -> Option<Mode> {
+        self.wrapped()?.stored_mode()
+    }
+
+    #[doc(hidden)]
+    fn stored_mode_mut(&mut self) -> Option<&mut Mode> {
+        self.wrapped_mut()?.stored_mode_mut()
+    }
+
     /// The random stream that the layer draws from at each call.
     #[doc(hidden)]
     fn stream(&self) -> Option<&Stream> {
@@ -286,7 +298,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
 
     /// The mode of this layer, or of the first below it that stores one. True if none does.
     ///
-    /// Within a [`Sequential`](crate::Sequential)'s `forward_t` it is that call's flag.
+    /// Within a parent's `forward_t(x, false)` it is false.
     fn is_training(&self) -> bool {
         TrainFlag::current().resolve(walk::stored_mode_of(self.as_layer()))
     }

@@ -28,5 +28,6 @@ pub(crate) use mode::{Mode, stored_mode};
 pub(crate) use persist::{load_after, load_from, records_of};
 pub(crate) use rebind::{detach, make_fillable, unshare};
 pub(crate) use walk::{
-    Kind, check_ties, has_mode, has_ties, holds, join, register_parameters, stored_mode_of, tensors,
+    Kind, check_ties, has_ties, has_training_layer, holds, join, register_parameters, stored_mode_of, tensors,
+    was_put_in_evaluation,
 };

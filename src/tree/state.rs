@@ -8,9 +8,17 @@ use crate::random::Generator;
 
 #[inline(never)]
 pub fn set_training(root: &mut dyn Layer, training: bool) {
+    set_training_at(root, 0, training);
+}
+
+fn set_training_at(layer: &mut dyn Layer, depth: usize, training: bool) {
+    layer.set_own_mode(training);
+    if let Some(mode) = layer.stored_mode_mut() {
+        mode.depth = depth;
+    }
     // Only a visitor that replaces a tensor can fail.
-    let _ = apply(root, "", &mut |_, layer| {
-        layer.set_own_mode(training);
+    let _ = visit_children_mut(layer, &mut |_, child| {
+        set_training_at(child, depth + 1, training);
         Ok(())
     });
 }

@@ -62,12 +62,26 @@ pub fn stored_mode_of(layer: &dyn Layer) -> Option<bool> {
     layer.own_mode().or_else(|| modules(layer).into_iter().find_map(|(_, layer)| layer.own_mode()))
 }
 
-/// Whether `layer`, or any below it, stores this mode.
-pub fn has_mode(layer: &dyn Layer, training: bool) -> bool {
-    let mut is_found = layer.own_mode() == Some(training);
+/// Whether `layer`, or any below it, is in training mode.
+pub fn has_training_layer(layer: &dyn Layer) -> bool {
+    any_layer(layer, 0, |layer, _| layer.own_mode() == Some(true))
+}
+
+/// Whether `eval` was called on `layer` or on a parent of it, and not only on a part of it, such as a teacher.
+pub fn was_put_in_evaluation(layer: &dyn Layer) -> bool {
+    let is_from_the_top: LayerTest =
+        |layer, depth| layer.stored_mode().is_some_and(|mode| mode.is_evaluation_from(depth));
+    layer.own_mode() == Some(false) || any_layer(layer, 0, is_from_the_top)
+}
+
+/// Takes a layer, and its depth in the tree.
+type LayerTest = fn(&dyn Layer, usize) -> bool;
+
+fn any_layer(layer: &dyn Layer, depth: usize, test: LayerTest) -> bool {
+    let mut is_found = test(layer, depth);
     layer.visit(&mut |_, member| {
         if let Member::Child(child) = member {
-            is_found = is_found || has_mode(child, training);
+            is_found = is_found || any_layer(child, depth + 1, test);
         }
     });
     is_found

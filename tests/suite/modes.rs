@@ -42,24 +42,29 @@ impl Module for Wrapper {
     }
 }
 
-fn wrapping(forward: Forward) -> Sequential {
+fn wrapper(forward: Forward) -> Wrapper {
     let inner = Sequential::new().with(dropout());
-    Sequential::new().with(Wrapper { dropout: dropout(), inner, unlisted: dropout(), training: true, forward })
+    Wrapper { dropout: dropout(), inner, unlisted: dropout(), training: true, forward }
 }
+
+fn wrapping(forward: Forward) -> Sequential {
+    Sequential::new().with(wrapper(forward))
+}
+
+const WAYS_TO_DROP: [Forward; 6] = [
+    |this, x| this.dropout.forward(x),
+    |this, x| this.inner.forward(x),
+    |this, x| this.unlisted.forward(x),
+    |this, x| this.unlisted.forward_t(x, this.training),
+    |this, x| this.unlisted.forward_t(x, this.is_training()),
+    |this, x| std::thread::scope(|scope| scope.spawn(|| this.dropout.forward(x)).join().unwrap()),
+];
 
 #[test]
 fn the_flag_and_the_stored_mode_reach_a_dropout_however_it_is_wrapped() {
     let captured = dropout();
     let mut models = vec![Sequential::new().with(Functional::new(move |x| captured.forward(x)))];
-    let forwards: [Forward; 6] = [
-        |this, x| this.dropout.forward(x),
-        |this, x| this.inner.forward(x),
-        |this, x| this.unlisted.forward(x),
-        |this, x| this.unlisted.forward_t(x, this.training),
-        |this, x| this.unlisted.forward_t(x, this.is_training()),
-        |this, x| std::thread::scope(|scope| scope.spawn(|| this.dropout.forward(x)).join().unwrap()),
-    ];
-    models.extend(forwards.map(wrapping));
+    models.extend(WAYS_TO_DROP.map(wrapping));
     let nested = Vec::from_iter(models.iter().map(|model| Sequential::new().with(model.clone())));
     for (index, mut model) in models.into_iter().chain(nested).enumerate() {
         for stored in [None, Some(false), Some(true)] {
@@ -70,6 +75,83 @@ fn the_flag_and_the_stored_mode_reach_a_dropout_however_it_is_wrapped() {
                 assert_eq!(drops(model.forward_t(&ones(), flag)), flag, "model {index} in mode {stored:?}");
             }
             assert_eq!(drops(model.forward(&ones())), stored != Some(false), "model {index}");
+        }
+    }
+}
+
+/// A `ModuleT` that hands its flag to a `Module`.
+#[derive(Clone)]
+struct Outer<M> {
+    inner: M,
+}
+
+impl_layer!(impl<M> candle_layers::Layer for Outer<M> where M: Layer + Clone { inner });
+
+impl<M: Module> ModuleT for Outer<M> {
+    fn forward_t(&self, x: &Tensor, train: bool) -> candle_core::Result<Tensor> {
+        x.apply_t(&self.inner, train)
+    }
+}
+
+#[test]
+fn a_users_struct_needs_no_sequential_around_it() {
+    for (index, inner) in WAYS_TO_DROP.map(wrapper).into_iter().enumerate() {
+        let mut model = Outer { inner };
+        for stored in [None, Some(false), Some(true)] {
+            if let Some(training) = stored {
+                model.set_training(training);
+            }
+            for flag in [false, true] {
+                let outputs = [model.forward_t(&ones(), flag), model.inner.forward_t(&ones(), flag)];
+                assert_eq!(outputs.map(drops), [flag; 2], "model {index} in mode {stored:?}");
+            }
+            assert_eq!(model.is_training(), stored != Some(false));
+        }
+    }
+}
+
+#[test]
+fn a_struct_of_several_inputs_keeps_its_own_forward_t() {
+    #[derive(Clone)]
+    struct Masked<A> {
+        dropout: A,
+    }
+    impl_layer!(impl<A: Layer + Clone> Layer for Masked<A> { dropout });
+    impl<A: ModuleT> Masked<A> {
+        fn forward_t(&self, x: &Tensor, mask: &Tensor, train: bool) -> candle_core::Result<Tensor> {
+            self.dropout.forward_t(x, train)? * mask
+        }
+    }
+
+    let model = Masked { dropout: dropout() };
+    assert_eq!([false, true].map(|flag| drops(model.forward_t(&ones(), &ones(), flag))), [false, true]);
+}
+
+#[test]
+fn training_overrides_the_evaluation_of_the_whole_and_not_of_a_part() {
+    #[derive(Clone)]
+    struct Net {
+        backbone: Sequential,
+        head: Option<Linear>,
+    }
+    impl_layer!(Net { backbone, head });
+    impl Module for Net {
+        fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+            self.backbone.forward(x)
+        }
+    }
+
+    for is_whole in [false, true] {
+        for new_head in [None, Some(Linear::new(ones(), None))] {
+            let mut model = Net { backbone: Sequential::new().with(dropout()), head: None };
+            if is_whole {
+                model.eval()
+            } else {
+                model.backbone.eval()
+            }
+            model.head = new_head;
+            let outputs = [model.forward_t(&ones(), true), Sequential::new().with(model).forward_t(&ones(), true)];
+            assert_eq!(outputs.map(drops), [is_whole; 2]);
         }
     }
 }
@@ -121,9 +203,13 @@ fn the_flag_reaches_the_dropout_of_a_wrapped_adapter() -> Result<()> {
     let mut layers = vec![Linear::new(Tensor::eye(SIZE, DType::F32, CPU)?, None)];
     lora::attach(&mut layers, &LoraOptions::new(["0"]).r(1).lora_alpha(1.0).lora_dropout(0.3), &mut Generator::new(0))?;
     layers.trainable_variables().iter().try_for_each(|factor| Init::Ones.fill(factor, &mut Generator::new(0)))?;
+    let outer = Outer { inner: layers[0].clone() };
     let model = Sequential::new().with(Functional::new(move |x| x.apply(&layers[0])));
-    assert_eq!(values(&model.forward_t(&ones(), false)?), [65.0; SIZE]);
-    assert_ne!(values(&model.forward_t(&ones(), true)?), [65.0; SIZE]);
+    for flag in [false, true] {
+        for y in [model.forward_t(&ones(), flag)?, outer.forward_t(&ones(), flag)?] {
+            assert_eq!(values(&y) != [65.0; SIZE], flag);
+        }
+    }
     Ok(())
 }
 
