@@ -13,7 +13,7 @@ use super::gradient::{Gradient, Term, Terms};
 use super::scope::with_recording;
 use super::stale::REMEDY;
 use super::view::View;
-use crate::tensor::{Version, lock};
+use crate::tensor::{Time, Version, lock, parameters};
 
 /// What a pass does with the graph.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -120,6 +120,8 @@ pub struct Node {
     pub output_count: usize,
     /// Whether one of candle's ops is among its ancestors, so that candle has to drive the backward pass.
     pub depends_on_candle_op: bool,
+    /// When it ran, if it read a variable.
+    read_variables_at: Option<Time>,
     /// The longest chain of nodes that ends here.
     main_chain: Chain,
     /// A second chain, which follows the second-longest input at each join. A running sum lies along it.
@@ -164,6 +166,13 @@ impl Edge {
         }
     }
 
+    fn variable(&self) -> Option<&Tensor> {
+        match self {
+            Self::Foreign(tensor) if tensor.is_variable() => Some(tensor),
+            _ => None,
+        }
+    }
+
     /// Whether it leads to the output of one of candle's ops.
     pub fn is_candle_op(&self) -> bool {
         matches!(self, Self::Foreign(tensor) if !tensor.is_variable())
@@ -186,6 +195,7 @@ impl Node {
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             output_count,
             depends_on_candle_op: inputs.iter().any(Edge::depends_on_candle_op),
+            read_variables_at: inputs.iter().find_map(Edge::variable).map(|_| Time::now()),
             main_chain: Chain::after(longest, |node| &node.main_chain),
             side_chain: Chain::after(next_longest.or(longest), |node| &node.side_chain),
             view: None,
@@ -209,6 +219,12 @@ impl Node {
     /// rest of a chain mostly done, so its stack grows with the logarithm of the length.
     pub fn far_ancestors(&self) -> impl Iterator<Item = &Tensor> {
         [&self.side_chain, &self.main_chain].into_iter().filter_map(Chain::far_proxy)
+    }
+
+    /// Says how old the gradients are that it gives to variables, since a model may have frozen one in the meantime.
+    pub fn date_gradients(&self) {
+        let Some(time) = self.read_variables_at else { return };
+        self.inputs.iter().filter_map(Edge::variable).for_each(|variable| parameters::record_gradient(variable, time));
     }
 
     /// What the op kept. A pass that frees the graph takes it away.

@@ -148,6 +148,7 @@ impl Pass {
         let terms = rule.run(&node.inputs, gradients, self.graph, &|edge| self.wants(edge));
         let outcome = terms
             .and_then(|terms| node.inputs.iter().zip(terms).try_for_each(|(edge, term)| deliver(self, edge, term)));
+        node.date_gradients();
         // Last, so that a write by another thread in the meantime is caught too.
         rule.check_saved(node.name).and(outcome)
     }

@@ -28,7 +28,7 @@ use crate::tree::Layer;
 /// - A gradient that isn't finite is an error, and then nothing changes. The host waits for a GPU to find one, except
 ///   within [`defer_checks`](crate::defer_checks).
 /// - So is a model that has changed under it: a gradient for a parameter that no optimiser holds, a weight that the
-///   model has replaced, or one that it has frozen since it computed the gradient.
+///   model has replaced, or one that it has frozen since the forward pass.
 /// - As in PyTorch, a parameter with no gradient is left alone and does not count the step.
 ///   [`Accumulator`](super::Accumulator) names such parameters.
 #[derive(Debug)]

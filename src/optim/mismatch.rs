@@ -44,10 +44,12 @@ pub fn check_slots(optimiser: &str, slots: &[Slot], gradients: &GradStore, began
         let Some(status) = Status::of(weight.id()) else { continue };
         // A list of variables may have buffers too, of which a model holds only views.
         let is_parameter = status.parameter_since.is_some() || *steps > 0;
-        let is_in_model = status.has_other_holder || status.frozen_at.is_some();
-        match gradients.get(weight) {
-            None if is_parameter && !is_in_model => discarded.push(&**weight),
-            Some(gradient) if status.frozen_at > Some(began.unwrap_or(Time::of(gradient))) => frozen.push(&**weight),
+        let is_in_model = status.has_other_holder || status.freezing.is_some();
+        match (gradients.get(weight), status.freezing) {
+            (None, _) if is_parameter && !is_in_model => discarded.push(&**weight),
+            (Some(gradient), Some(freezing)) if freezing.came_after(began.unwrap_or(Time::of(gradient))) => {
+                frozen.push(&**weight);
+            }
             _ => {}
         }
     }
@@ -55,7 +57,10 @@ pub fn check_slots(optimiser: &str, slots: &[Slot], gradients: &GradStore, began
         bail!("{optimiser}: the model has replaced or dropped {names}; make the optimiser again")
     }
     if let Some(names) = names(frozen.into_iter()) {
-        bail!("{optimiser}: the model, or a clone of it, has frozen {names} since the loss was computed; step first")
+        bail!(
+            "{optimiser}: the model, or a clone of it, has frozen {names} since the forward pass; step first, or \
+             take an `inference_copy` in the place of a frozen clone"
+        )
     }
     Ok(())
 }

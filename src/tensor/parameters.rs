@@ -34,8 +34,8 @@ struct Record {
     /// Each is alive while there is a [`Held`] of its kind.
     optimisers: Weak<Tensor>,
     accumulators: Weak<Tensor>,
-    /// Of a variable: when a model last froze it, unless one has unfrozen it since.
-    frozen_at: Option<Time>,
+    /// Of a variable: how a model last froze it, unless one has unfrozen it since.
+    freezing: Option<Freezing>,
     /// Of a frozen parameter: the variable that it was.
     variable: WeakTensor,
     /// Whether training has made its values, so that the program can't build or load them again.
@@ -43,6 +43,21 @@ struct Record {
     /// Alive while a layer adds a LoRA update to it.
     adapter: Weak<()>,
     history: History,
+}
+
+/// A clone of the model may go on training the variable, so a gradient for it is wrong only if it is from before.
+#[derive(Clone, Copy)]
+pub struct Freezing {
+    at: Time,
+    /// Whether the variable's latest gradient came from an op that had run by then.
+    has_older_gradient: bool,
+}
+
+impl Freezing {
+    /// Whether it came after the work on the variable's gradient, which is known to have `begun` by this time.
+    pub fn came_after(self, begun: Time) -> bool {
+        self.has_older_gradient || self.at > begun
+    }
 }
 
 fn write<T>(tensor: &Tensor, change: impl FnOnce(&mut Record) -> T) -> T {
@@ -89,7 +104,7 @@ pub fn record_replacement(path: &str, old: &Tensor, new: &Tensor) {
     write(new, |record| {
         record.path = known_path.or_else(|| Some(path.into()));
         record.parameter_since = since;
-        record.frozen_at = None;
+        record.freezing = None;
         if record.variable.strong_count() == 0 {
             record.variable = variable;
         }
@@ -100,8 +115,16 @@ pub fn record_replacement(path: &str, old: &Tensor, new: &Tensor) {
 
 /// Says that a model now holds `frozen` in the place of `variable`.
 pub fn record_freezing(variable: &Tensor, frozen: &Tensor) {
-    write(variable, |record| record.frozen_at = Some(Time::now()));
+    write(variable, |record| record.freezing = Some(Freezing { at: Time::now(), has_older_gradient: false }));
     set_variable_of(frozen, variable);
+}
+
+/// Says that `variable` has got a gradient from an op that read it at this `time`.
+pub fn record_gradient(variable: &Tensor, time: Time) {
+    let mut table = lock(&TABLE);
+    if let Some(Record { freezing: Some(freezing), .. }) = table.records.get_mut(&variable.id()) {
+        freezing.has_older_gradient = time < freezing.at;
+    }
 }
 
 pub fn set_variable_of(frozen: &Tensor, variable: &Tensor) {
@@ -184,7 +207,7 @@ impl std::ops::Deref for Held {
 pub struct Status {
     pub variable: Tensor,
     pub parameter_since: Option<Time>,
-    pub frozen_at: Option<Time>,
+    pub freezing: Option<Freezing>,
     pub has_optimiser: bool,
     pub has_accumulator: bool,
     /// Whether anything else holds it, such as a model.
@@ -202,7 +225,7 @@ impl Status {
             Some(Self {
                 variable: record.tensor.upgrade().filter(Tensor::is_variable)?,
                 parameter_since: record.parameter_since,
-                frozen_at: record.frozen_at,
+                freezing: record.freezing,
                 has_optimiser,
                 has_accumulator,
                 has_other_holder: clones > usize::from(has_optimiser) + usize::from(has_accumulator),

@@ -141,6 +141,28 @@ fn a_weight_that_was_frozen_after_its_backward_pass_is_not_moved() -> Result<()>
 }
 
 #[test]
+fn a_weight_that_was_frozen_after_its_forward_pass_is_not_moved() -> Result<()> {
+    let mut model = two_layers()?;
+    let mut optimiser = momentum().build(&model)?;
+    let y = model.forward(&Tensor::ones((1, 2), DType::F32, CPU)?)?;
+    let clone = model.clone();
+    model.freeze("0.bias")?;
+    let loss = y.sum_all()?;
+    for step in
+        [optimiser.step(&loss.backward()?), optimiser.backward_step(&loss), optimiser.step(&autograd::backward(&y)?)]
+    {
+        assert_refused(step, &["frozen 0.bias since"]);
+    }
+
+    for (trained, is_frozen) in [(&model, true), (&clone, false)] {
+        let before = snapshot(&model);
+        optimiser.step(&loss_of(trained)?.backward()?)?;
+        assert_eq!(has_moved(&before, &model), [true, !is_frozen, true, true]);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_two_optimisers_of_a_gan_are_no_fault() -> Result<()> {
     let (generator, mut critic) = (two_layers()?, two_layers()?);
     let mut of_generator = momentum().build(&generator)?;
