@@ -33,13 +33,20 @@ pub enum Access {
     /// It stays the same file even if a save replaces it meanwhile.
     Open(File),
     /// Opened for each read, since a checkpoint may have more shards than a process may have open files.
-    Closed { size: u64, modified: Option<SystemTime> },
+    Closed(Stamp),
 }
 
-impl Access {
-    pub fn closed(file: &File) -> io::Result<Self> {
+/// What shows that a file has changed.
+#[derive(PartialEq)]
+pub struct Stamp {
+    size: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Stamp {
+    pub fn of(file: &File) -> io::Result<Self> {
         let facts = file.metadata()?;
-        Ok(Self::Closed { size: facts.len(), modified: facts.modified().ok() })
+        Ok(Self { size: facts.len(), modified: facts.modified().ok() })
     }
 }
 
@@ -49,12 +56,11 @@ impl Shard {
             file.seek(SeekFrom::Start(self.data_start + offset as u64))?;
             file.read_exact(bytes)
         };
-        match self.access {
-            Access::Open(ref file) => read_from(file),
-            Access::Closed { size, modified } => {
+        match &self.access {
+            Access::Open(file) => read_from(file),
+            Access::Closed(stamp) => {
                 let file = File::open(&self.path)?;
-                let facts = file.metadata()?;
-                if (facts.len(), facts.modified().ok()) != (size, modified) {
+                if Stamp::of(&file)? != *stamp {
                     return Err(io::Error::other("another program changed the file while it was being read"));
                 }
                 read_from(&file)

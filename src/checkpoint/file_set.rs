@@ -10,7 +10,7 @@ use candle_core::{Result, bail};
 use super::disk::{folder_of, if_found, sync, sync_folder};
 use super::folder::Folder;
 use super::journal::{FILES, Journal, PENDING, stays_within};
-use super::run_files::check_spares_run;
+use super::run_files::NeededFiles;
 use super::staging::Staging;
 use crate::config::quoted;
 
@@ -109,6 +109,11 @@ impl FileSet {
         self.changes.removed.insert(name.as_ref().into());
     }
 
+    /// Gives a subfolder a name that is free, before any file of the set goes in under its old one.
+    pub fn rename(&mut self, old: impl AsRef<Path>, new: impl AsRef<Path>) {
+        self.changes.renamed.insert(old.as_ref().into(), new.as_ref().into());
+    }
+
     fn staged(&self, name: &Path) -> PathBuf {
         self.staging.path().join(FILES).join(name)
     }
@@ -132,7 +137,15 @@ impl FileSet {
     /// Makes all the changes, or none. It refuses to spoil a run that the folder holds.
     pub fn commit(mut self) -> Result<()> {
         self.drop_needless_changes()?;
-        check_spares_run(&self.folder, self.changes.written.iter().chain(&self.changes.removed))?;
+        let needed = NeededFiles::of(&self.folder)?;
+        self.changes.removed.iter().try_for_each(|name| needed.check_spares(name))?;
+        for name in &self.changes.written {
+            if let Err(refusal) = needed.check_spares(name)
+                && !self.is_unchanged(name)?
+            {
+                return Err(refusal);
+            }
+        }
         self.apply()
     }
 
@@ -144,25 +157,30 @@ impl FileSet {
 
     /// A config seldom changes from save to save. Without it, one rename often replaces all that needs it.
     fn drop_needless_changes(&mut self) -> io::Result<()> {
-        let Journal { written, removed } = std::mem::take(&mut self.changes);
-        for name in removed {
+        for name in std::mem::take(&mut self.changes.removed) {
             if !self.staged(&name).try_exists()? {
                 self.changes.removed.insert(name);
             }
         }
-        let is_alone = written.len() == 1;
-        for name in written {
-            if is_alone || !have_same_bytes(&self.staged(&name), &self.folder.path().join(&name))? {
+        let is_alone = self.changes.written.len() == 1;
+        for name in std::mem::take(&mut self.changes.written) {
+            if is_alone || !self.is_unchanged(&name)? {
                 self.changes.written.push(name);
             }
         }
         Ok(())
     }
 
+    fn is_unchanged(&self, name: &Path) -> io::Result<bool> {
+        let is_moving_away = self.changes.renamed.keys().any(|subfolder| name.starts_with(subfolder));
+        Ok(!is_moving_away && have_same_bytes(&self.staged(name), &self.folder.path().join(name))?)
+    }
+
     fn apply(self) -> Result<()> {
         let folder = self.folder.path();
         if let [name] = &self.changes.written[..]
             && self.changes.removed.is_empty()
+            && self.changes.renamed.is_empty()
             && name.iter().count() == 1
         {
             fs::rename(self.staged(name), folder.join(name))?;

@@ -3,7 +3,8 @@
 //! One rename turns a save's staging folder into [`PENDING`], and that is the moment at which the save happens. Readers
 //! look there first. Moving the files out can be interrupted anywhere, and begun again by the next save.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Component, Path, PathBuf};
@@ -24,6 +25,9 @@ pub struct Journal {
     /// In the order in which they are moved in.
     pub written: Vec<PathBuf>,
     pub removed: BTreeSet<PathBuf>,
+    /// Subfolders that get a new name first, by their old one.
+    #[serde(default)]
+    pub renamed: BTreeMap<PathBuf, PathBuf>,
 }
 
 /// Whether a path leads nowhere but into its folder.
@@ -45,17 +49,27 @@ pub fn stays_within(folder: &Path, name: &Path) -> io::Result<bool> {
     Ok(true)
 }
 
+/// The folder may be a download, and its journal must not reach other files. Each use asks again, since an earlier
+/// step may have moved a link into place.
+fn path_within(folder: &Path, name: &Path) -> io::Result<PathBuf> {
+    if !stays_within(folder, name)? {
+        return Err(damaged(format_args!("{} is outside the folder", name.display())));
+    }
+    Ok(folder.join(name))
+}
+
+fn damaged(cause: impl Display) -> io::Error {
+    io::Error::other(format!("{PENDING}/{JOURNAL} is damaged: {cause}"))
+}
+
 impl Journal {
     /// An empty one if no save is pending in `folder`.
     pub fn pending_in(folder: &Path) -> io::Result<Self> {
         let Some(text) = if_found(fs::read(folder.join(PENDING).join(JOURNAL)))? else { return Ok(Self::default()) };
-        let damaged = |cause: String| io::Error::other(format!("{PENDING}/{JOURNAL} is damaged: {cause}"));
-        let journal: Self = serde_json::from_slice(&text).map_err(|cause| damaged(cause.to_string()))?;
-        // The folder may be a download, and its journal must not reach other files.
-        for name in journal.written.iter().chain(&journal.removed) {
-            if !stays_within(folder, name)? {
-                return Err(damaged(format!("{} is outside the folder", name.display())));
-            }
+        let journal: Self = serde_json::from_slice(&text).map_err(damaged)?;
+        let renamed = journal.renamed.iter().flat_map(|(old, new)| [old, new]);
+        for name in journal.written.iter().chain(&journal.removed).chain(renamed) {
+            path_within(folder, name)?;
         }
         Ok(journal)
     }
@@ -83,6 +97,13 @@ impl Journal {
             return Ok(());
         }
         sync_folder(folder)?;
+        for (old, new) in &self.renamed {
+            let (old, new) = (path_within(folder, old)?, path_within(folder, new)?);
+            if if_found(new.symlink_metadata())?.is_none() {
+                if_found(fs::rename(old, new))?;
+                sync_folder(folder)?;
+            }
+        }
         let mut waiting = Vec::new();
         for name in &self.written {
             if staged(folder, name).try_exists()? {
@@ -120,11 +141,11 @@ fn staged(folder: &Path, name: &Path) -> PathBuf {
 
 /// A link is replaced, and not its target, which may be another model's file.
 fn move_in(folder: &Path, name: &Path) -> io::Result<()> {
-    let target = folder.join(name);
+    let target = path_within(folder, name)?;
     fs::create_dir_all(folder_of(&target))?;
     fs::rename(staged(folder, name), target)
 }
 
 fn remove_all<'a>(folder: &Path, mut names: impl Iterator<Item = &'a PathBuf>) -> io::Result<()> {
-    names.try_for_each(|name| if_found(fs::remove_file(folder.join(name))).map(drop))
+    names.try_for_each(|name| if_found(fs::remove_file(path_within(folder, name)?)).map(drop))
 }

@@ -1,26 +1,30 @@
 //! Which files of a folder belong to a run.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::Path;
 
 use candle_core::{Result, bail};
 
 use super::folder::Folder;
+use super::model_files::files_of_model;
 use super::names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXTENSION, RUN_WITHOUT_BASE, STATES, WEIGHTS};
 use super::source::Source;
 
 /// The record that makes a file a run's.
 pub const RUN_RECORD: &str = "run";
 
-/// The files of the folder's run, apart from its optimiser's, and first the one with its record.
-/// None if it has no run that can be read.
+/// The file that has the record of the folder's run, if one can be read.
+pub fn find_run(folder: &Folder) -> Option<Source> {
+    let mut files = [RUN_WITHOUT_BASE, WEIGHTS].into_iter().filter_map(|name| Source::file_in(folder, name).ok());
+    files.find(|file| file.record_text(RUN_RECORD).is_some())
+}
+
+/// The files of the folder's run, apart from its optimiser's.
 pub fn files_of_run(folder: &Folder) -> &'static [&'static str] {
-    let has_record = |name| Source::file_in(folder, name).is_ok_and(|source| source.record_text(RUN_RECORD).is_some());
-    if has_record(RUN_WITHOUT_BASE) {
-        &[RUN_WITHOUT_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-    } else if has_record(WEIGHTS) {
-        &[WEIGHTS]
-    } else {
-        &[]
+    match find_run(folder) {
+        Some(file) if file.path.ends_with(WEIGHTS) => &[WEIGHTS],
+        Some(_) => &[RUN_WITHOUT_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS],
+        None => &[],
     }
 }
 
@@ -38,14 +42,40 @@ pub fn is_state_name(name: &str) -> bool {
     parsed().is_some_and(|written| written == name)
 }
 
-/// Refuses changes after which a run could not be resumed.
-pub fn check_spares_run<'a>(folder: &Folder, changed: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
-    let files = if folder.has(STATES)? { files_of_run(folder) } else { &[] };
-    let is_of_states = folder.path().ends_with(STATES);
-    for name in changed.filter_map(|name| name.to_str()) {
-        if files.contains(&name) || (is_of_states && is_state_name(name) && folder.has(name)?) {
+/// The files of a folder without which a run could not be resumed.
+pub struct NeededFiles {
+    of_run: BTreeSet<String>,
+    /// A model beside a run that doesn't store its base.
+    of_base: BTreeSet<String>,
+}
+
+impl NeededFiles {
+    pub fn of(folder: &Folder) -> Result<Self> {
+        let own = if folder.has(STATES)? { files_of_run(folder) } else { &[] };
+        let mut of_run = BTreeSet::from_iter(own.iter().copied().map(String::from));
+        if folder.path().ends_with(STATES) {
+            of_run.extend(folder.names()?.into_iter().filter(|name| is_state_name(name)));
+        }
+        let mut of_base = if own.contains(&RUN_WITHOUT_BASE) { files_of_model(folder)? } else { BTreeSet::new() };
+        if !of_base.is_empty() {
+            // It would hide shards.
+            of_base.insert(WEIGHTS.into());
+        }
+        Ok(Self { of_run, of_base })
+    }
+
+    /// Refuses a change to the file `name` if it is one of them.
+    pub fn check_spares(&self, name: &Path) -> Result<()> {
+        let name = name.to_string_lossy();
+        if self.of_run.contains(&*name) {
             bail!("{name} belongs to a run, which could not be resumed without it; use `Run::save`, or another path")
         }
+        if self.of_base.contains(&*name) {
+            bail!(
+                "{name} would replace the folder's model, which may be the only copy of the base of its LoRA run; \
+                 use another path, or remove that model"
+            )
+        }
+        Ok(())
     }
-    Ok(())
 }

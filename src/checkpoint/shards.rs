@@ -1,16 +1,15 @@
 //! Saves a folder of shards. No shard replaces a file, so other programs too find the old checkpoint whole until the
 //! index changes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_core::{Result, bail};
 use serde_json::json;
 
 use super::file_set::FileSet;
-use super::folder::Folder;
-use super::names::{EXTENSION, INDEX, WEIGHTS};
-use super::source::read_index;
+use super::model_files::{files_of_model, free_shard_names};
+use super::names::{INDEX, WEIGHTS};
 use super::write::{Metadata, size_in_bytes, write};
 use crate::tensor::Named;
 
@@ -33,7 +32,7 @@ pub fn check_can_shard(folder: &Path, limit: u64) -> Result<()> {
 pub fn write_shards(set: &mut FileSet, tensors: &[Named], metadata: &Metadata, limit: u64) -> Result<()> {
     let present = set.folder().names()?;
     let shards = split(tensors, limit);
-    let names = free_names(&present, shards.len());
+    let names = free_shard_names(&present, shards.len());
     let index = index(&shards, &names)?;
 
     // The metadata grows with the model, so only the first shard has all of it.
@@ -67,16 +66,6 @@ fn split(tensors: &[Named], limit: u64) -> Vec<&[Named]> {
     shards
 }
 
-/// The shard names that `transformers` uses, with a numeric suffix if any of them is taken.
-fn free_names(present: &BTreeSet<String>, count: usize) -> Vec<String> {
-    let suffixes = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
-    let names = |suffix| {
-        Vec::from_iter((1..=count).map(|number| format!("model-{number:05}-of-{count:05}{suffix}{EXTENSION}")))
-    };
-    let are_free = |names: &Vec<String>| names.iter().all(|name| !present.contains(name));
-    suffixes.map(names).find(are_free).expect("some are free")
-}
-
 fn index(shards: &[&[Named]], names: &[String]) -> Result<serde_json::Value> {
     let mut weight_map = BTreeMap::new();
     let mut total_size = 0;
@@ -89,23 +78,4 @@ fn index(shards: &[&[Named]], names: &[String]) -> Result<serde_json::Value> {
         }
     }
     Ok(json!({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
-}
-
-/// The single file, the index, and the shards in the folder itself: those of the index, and any that have lost theirs.
-pub fn files_of_model(folder: &Folder) -> Result<BTreeSet<String>> {
-    let listed = BTreeSet::from_iter(read_index(folder, Path::new(INDEX)).unwrap_or_default().into_values());
-    let is_shard = |name: &String| is_shard_name(name) || (listed.contains(name) && name.ends_with(EXTENSION));
-    let mut names = folder.names()?;
-    names.retain(|name| (name == WEIGHTS || name == INDEX || is_shard(name)) && !folder.path().join(name).is_dir());
-    Ok(names)
-}
-
-/// Whether [`free_names`] could give it.
-fn is_shard_name(name: &str) -> bool {
-    let is_number = |part: &&str| part.parse::<u32>().is_ok();
-    match Vec::from_iter(name.strip_suffix(EXTENSION).unwrap_or_default().split('-'))[..] {
-        ["model", number, "of", count] => [number, count].iter().all(is_number),
-        ["model", number, "of", count, suffix] => [number, count, suffix].iter().all(is_number),
-        _ => false,
-    }
 }

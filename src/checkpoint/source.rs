@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::disk::folder_of;
 use super::dtypes::common_float;
-use super::entry::{Access, Entry};
+use super::entry::{Access, Entry, Stamp};
 use super::error::file_error;
 use super::file::{self, PICKLE};
 use super::folder::{Folder, open_saved};
@@ -75,7 +75,7 @@ impl Source {
             }
             let place = folder.locate(shard)?;
             let file = file::open_regular(&place).map_err(|cause| file_error(&place, cause))?;
-            let (tensors, shard_metadata) = file::contents(file, &place, |file| Access::closed(&file))?;
+            let (tensors, shard_metadata) = file::contents(file, &place, |file| Stamp::of(&file).map(Access::Closed))?;
             let is_in_its_shard =
                 |(name, _): &(String, Entry)| weight_map.get(name).is_none_or(|listed| listed == shard);
             for (name, entry) in tensors.into_iter().filter(is_in_its_shard) {

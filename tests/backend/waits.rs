@@ -164,7 +164,7 @@ fn a_gradient_that_is_not_finite_reaches_no_weight() -> Result<()> {
         gradients.insert(weight, vector(&values, CPU, DType::F32));
     }
     let (refusal, counts) = counting(|| optimiser.step(&gradients));
-    assert_refused(refusal, &["of shape [8192]"]);
+    assert_refused(refusal, &["a parameter of shape [8192]"]);
     assert_eq!((counts.readbacks, values(&weights[0])), (1, vec![0.0; 3]));
 
     let result = defer_checks(|| {

@@ -222,3 +222,11 @@ pub fn find_answer(name: &str) -> Option<Tensor> {
         LazyLock::new(|| candle_core::safetensors::load("tests/data/pytorch.safetensors", &Device::Cpu).unwrap());
     ANSWERS.get(name).cloned()
 }
+
+/// The size of a file, or of all those below a folder.
+pub fn bytes_in(path: &std::path::Path) -> u64 {
+    match path.read_dir() {
+        Ok(entries) => entries.map(|entry| bytes_in(&entry.unwrap().path())).sum(),
+        Err(_) => path.metadata().unwrap().len(),
+    }
+}

@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 use anyhow::{Context, Result, ensure};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::saves::{KINDS, Kind, count_files};
+use crate::saves::{KINDS, Kind, count_files, set_aside_in};
 
 /// Looking for this file marks the start and the end of the save in the trace.
 const MARK: &str = "mark-of-the-save";
@@ -49,7 +49,7 @@ fn calls_in(trace: &str) -> Vec<(&str, usize)> {
 }
 
 /// Gives the version that the folder was left with.
-fn inject(kind: &Kind, expression: &str, clean_count: usize) -> Result<u8> {
+fn inject(kind: &Kind, expression: &str, files_in_a_save: usize) -> Result<u8> {
     let folder = with_first_save(kind)?;
     let output = traced_save(kind, folder.path(), expression, Path::new("/dev/null"))?;
     let version = (kind.read)(folder.path())?;
@@ -58,12 +58,15 @@ fn inject(kind: &Kind, expression: &str, clean_count: usize) -> Result<u8> {
 
     (kind.save)(folder.path(), 3)?;
     ensure!((kind.read)(folder.path())? == 3);
+    let set_aside = set_aside_in(folder.path()).len();
+    if kind.keeps_all {
+        ensure!(set_aside == usize::from(version) + 1, "{set_aside} runs were set aside");
+    } else {
+        // A run that fails to read its last save can't know it for its own, and keeps it.
+        ensure!(set_aside <= usize::from(expression.contains("error")), "{set_aside} runs were set aside");
+    }
     let count = count_files(folder.path())?;
-    let has_set_aside = folder.path().join("previous").exists();
-    ensure!(
-        count == clean_count || has_set_aside && (kind.keeps_all || expression.contains("error")),
-        "{count} files, not {clean_count}"
-    );
+    ensure!(count == files_in_a_save * (1 + set_aside), "{count} files, with {set_aside} runs set aside");
     Ok(version)
 }
 
@@ -72,7 +75,7 @@ pub fn run_all() -> Result<()> {
         let (folder, trace) = (with_first_save(kind)?, NamedTempFile::new()?);
         let output = traced_save(kind, folder.path(), "trace=%file,%desc", trace.path())?;
         ensure!(output.status.success() && (kind.read)(folder.path())? == 2, "{}: {output:?}", kind.name);
-        let clean_count = count_files(folder.path())?;
+        let files_in_a_save = count_files(folder.path())? / (1 + set_aside_in(folder.path()).len());
         let trace = std::fs::read_to_string(trace)?;
         let calls = calls_in(&trace);
 
@@ -82,7 +85,8 @@ pub fn run_all() -> Result<()> {
             for (name, count) in calls.iter().filter(|(name, _)| *name != "close" || fault.contains("KILL")) {
                 let expression = format!("inject={name}:{fault}:when={count}");
                 versions.push(
-                    inject(kind, &expression, clean_count).with_context(|| format!("{}: {expression}", kind.name))?,
+                    inject(kind, &expression, files_in_a_save)
+                        .with_context(|| format!("{}: {expression}", kind.name))?,
                 );
             }
             let old = versions.iter().filter(|&&version| version == 1).count();

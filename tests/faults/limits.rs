@@ -126,7 +126,7 @@ fn configs() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     for opening in ["[", r#"{"layers":"#, r#"{"layers":[{"type":"sequential","layers":["#] {
         std::fs::write(&file, opening.repeat(300_000))?;
-        refused(ModelConfig::from_file(&file), "")?;
+        refused(ModelConfig::from_file(&file), "nested deeper than the limit")?;
     }
     Ok(())
 }

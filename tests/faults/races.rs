@@ -18,12 +18,10 @@ fn race(kind: &Kind) -> Result<usize> {
     (kind.save)(folder.path(), 1)?;
     let start = |version| Ok(this_program()?.args(["race", kind.name]).arg(folder.path()).arg(version).spawn()?);
     let mut writers = ["2", "3"].map(start).into_iter().collect::<Result<Vec<_>>>()?;
-    // These read a folder in several calls, between which a save may come.
-    let reads_at_once = !["model and config", "new run"].contains(&kind.name);
     let mut reads = 0;
     for writer in &mut writers {
-        while reads_at_once && writer.try_wait()?.is_none() {
-            (kind.read)(folder.path())?;
+        while writer.try_wait()?.is_none() {
+            (kind.read_at_once)(folder.path())?;
             reads += 1;
         }
         ensure!(writer.wait()?.success(), "a save failed");

@@ -1,7 +1,7 @@
 //! Each kind of save. All its files depend on a version, so a reader can tell which one it got, and a mix from any.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
@@ -17,12 +17,14 @@ pub struct Kind {
     pub save: fn(&Path, u8) -> Result<()>,
     /// The version that the folder holds.
     pub read: fn(&Path) -> Result<u8>,
+    /// `read`, or as much of it as takes one call. Another process may save between two.
+    pub read_at_once: fn(&Path) -> Result<u8>,
     /// Whether each save sets the last one aside, so that the folder grows.
     pub keeps_all: bool,
 }
 
 const fn kind(name: &'static str, save: fn(&Path, u8) -> Result<()>, read: fn(&Path) -> Result<u8>) -> Kind {
-    Kind { name, save, read, keeps_all: false }
+    Kind { name, save, read, read_at_once: read, keeps_all: false }
 }
 
 pub const KINDS: [Kind; 8] = [
@@ -33,15 +35,15 @@ pub const KINDS: [Kind; 8] = [
         |folder, version| [save_shards, save_file][usize::from(version == 1)](folder, version),
         read_model,
     ),
-    kind("model and config", save_with_config, read_with_config),
+    Kind { read_at_once: read_model, ..kind("model and config", save_with_config, read_with_config) },
     kind("adapter", |folder, version| Ok(lora::save(&adapted(version, version)?, folder)?), read_adapter),
-    kind("run", |folder, version| go_on(model(version)?, folder, version), |folder| read_run(model(0)?, folder)),
+    kind("run", |folder, version| go_on(model(version)?, folder, version), read_whole_run),
     kind(
         "LoRA run",
         |folder, version| go_on(adapted(version, 1)?, folder, version),
         |folder| read_run(adapted(0, 1)?, folder),
     ),
-    Kind { keeps_all: true, ..kind("new run", save_new_run, read_every_run) },
+    Kind { read_at_once: read_whole_run, keeps_all: true, ..kind("new run", save_new_run, read_every_run) },
 ];
 
 pub fn named(name: &str) -> Result<&'static Kind> {
@@ -136,7 +138,15 @@ fn read_run(mut model: Sequential, folder: &Path) -> Result<u8> {
     Ok(version)
 }
 
+fn read_whole_run(folder: &Path) -> Result<u8> {
+    read_run(model(0)?, folder)
+}
+
 fn save_new_run(folder: &Path, version: u8) -> Result<()> {
+    if version == 1 {
+        // So that the next save finds `previous` taken.
+        save_new_run(folder, 0)?;
+    }
     let model = model(version)?;
     let mut run = new_run(&model)?;
     run.step = version.into();
@@ -144,15 +154,21 @@ fn save_new_run(folder: &Path, version: u8) -> Result<()> {
     Ok(())
 }
 
-/// Once the first run has been replaced and that save is in place, a subfolder must still have it.
+/// Unless a save is still moving its files, the subfolders must have the earlier runs, in their order.
 fn read_every_run(folder: &Path) -> Result<u8> {
-    let version = read_run(model(0)?, folder)?;
-    if version > 1 && !folder.join(".pending-save").exists() {
-        let has_first =
-            |entry: fs::DirEntry| model(0).and_then(|model| read_run(model, &entry.path())).is_ok_and(|old| old == 1);
-        ensure!(folder.read_dir()?.flatten().any(has_first), "the first run is lost");
+    let version = read_whole_run(folder)?;
+    if !folder.join(".pending-save").exists() {
+        let earlier = set_aside_in(folder).iter().map(|run| read_whole_run(run)).collect::<Result<Vec<_>>>()?;
+        ensure!(earlier.starts_with(&[0, 1][..usize::from(version.min(2))]), "the earlier runs are {earlier:?}");
+        ensure!(folder.join("previous").exists(), "the newest of the earlier runs is not in `previous`");
     }
     Ok(version)
+}
+
+/// The subfolders with earlier runs, from the oldest on.
+pub fn set_aside_in(folder: &Path) -> Vec<PathBuf> {
+    let numbered = (1..).map(|number| folder.join(format!("previous-{number}"))).take_while(|path| path.exists());
+    numbered.chain([folder.join("previous")].into_iter().filter(|path| path.exists())).collect()
 }
 
 /// How many files there are at any depth. A hidden one is an error.

@@ -200,7 +200,7 @@ fn ten_times_the_layers_and_shards_take_ten_times_the_bytes() -> Result<()> {
         let model = ModelConfig::new(layers).build(DType::F32, CPU, &mut Generator::new(0))?;
         let folder = tempdir()?;
         model.save_to(&folder, &SaveOptions::default().max_shard_size(24))?;
-        Ok(crate::recipe::lora_runs::bytes_in(folder.path()))
+        Ok(bytes_in(folder.path()))
     };
     assert!(bytes(100)? < 11 * bytes(10)?);
     Ok(())
@@ -242,6 +242,13 @@ fn a_journal_reaches_nothing_outside_its_folder() -> Result<()> {
     fs::write(outer.path().join("other"), "")?;
     fs::write(folder.join(".pending-save/journal.json"), json!({"written": [], "removed": ["../other"]}).to_string())?;
     assert_refused(pair("a", "b")?.save(folder.join("model.safetensors")), &["outside the folder"]);
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink(outer.path(), folder.join("link"))?;
+        let journal = json!({"written": [], "removed": ["later/other"], "renamed": {"link": "later"}});
+        fs::write(folder.join(".pending-save/journal.json"), journal.to_string())?;
+        assert_refused(pair("a", "b")?.save(folder.join("model.safetensors")), &["outside the folder"]);
+    }
     assert!(outer.path().join("other").exists());
     Ok(())
 }

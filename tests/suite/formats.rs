@@ -1,5 +1,7 @@
 //! A stored sample of each format, which every later release must open whole. Never write these files again.
 
+use std::path::Path;
+
 use anyhow::Result;
 use candle_core::DType;
 use candle_layers::optim::{AdamW, OptimizerConfig, Run, Schedule};
@@ -101,15 +103,20 @@ fn stored_shards_hold_their_model() -> Result<()> {
     Ok(())
 }
 
-/// Its base is `model.safetensors`.
+/// Their base is `model.safetensors`. The second has a copy of it, as the first release's runs do.
 #[test]
 fn a_stored_lora_run_resumes_as_it_went_on() -> Result<()> {
-    let mut model = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
-    lora::load(&mut model, format!("{FOLDER}/lora-run"))?;
-    let mut run = Run::resume(&mut model, format!("{FOLDER}/lora-run"))?;
-    train(&model, &mut run, 2)?;
-    let later = checkpoint::read(format!("{FOLDER}/lora-run-two-steps-later.safetensors"), CPU)?;
-    snapshot(&model).iter().try_for_each(|(name, actual)| check_close(actual, &values(&later[name]), 0.0, 1e-5))
+    for name in ["lora-run", "lora-run-with-base"] {
+        let mut model = Sequential::open(format!("{FOLDER}/model.safetensors"), CPU)?;
+        lora::load(&mut model, format!("{FOLDER}/lora-run"))?;
+        let mut run = Run::resume(&mut model, format!("{FOLDER}/{name}"))?;
+        train(&model, &mut run, 2)?;
+        let later = checkpoint::read(format!("{FOLDER}/{name}-two-steps-later.safetensors"), CPU)?;
+        for (name, actual) in snapshot(&model) {
+            check_close(&actual, &values(&later[&name]), 0.0, 1e-5)?;
+        }
+    }
+    Ok(())
 }
 
 /// A save of the adapter of `lora-run` was killed while it moved its files into place.
@@ -122,6 +129,30 @@ fn a_stored_pending_save_is_the_new_one() -> Result<()> {
     };
     assert_eq!(adapted("interrupted-adapter")?, adapted("lora-run")?);
     Ok(())
+}
+
+/// Three runs were saved there, at steps 1, 2 and 3. The last was killed before it had renamed `previous`.
+#[test]
+fn a_stored_pending_run_is_finished_by_the_next_save() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    copy_folder(format!("{FOLDER}/interrupted-run").as_ref(), folder.path())?;
+    let mut model = Sequential::open(&folder, CPU)?;
+    model.save(folder.path().join("copy.safetensors"))?;
+    for (step, path) in (1..).zip(["previous-1", "previous", "."]) {
+        assert_eq!(Run::resume(&mut model, folder.path().join(path))?.step, step);
+    }
+    Ok(())
+}
+
+fn copy_folder(from: &Path, to: &Path) -> std::io::Result<()> {
+    if from.is_file() {
+        return std::fs::copy(from, to).map(drop);
+    }
+    std::fs::create_dir_all(to)?;
+    from.read_dir()?.try_for_each(|entry| {
+        let entry = entry?;
+        copy_folder(&entry.path(), &to.join(entry.file_name()))
+    })
 }
 
 /// It has rank 2, an alpha of 3, and factors full of 0.5 and 0.25. Its base is the first layer of `model.safetensors`.

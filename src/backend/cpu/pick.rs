@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Tensor, WithDType};
 
 use super::threads;
 use crate::tensor::bytes::with_bytes;
-use crate::tensor::{collected, contiguous, convert, lock, with_bytes_mut};
+use crate::tensor::{contiguous, convert, lock, with_bytes_mut, zeroed};
 
 const ROWS_IN_A_TASK: usize = 4096;
 
@@ -51,8 +51,8 @@ impl Picker {
         }
     }
 
-    fn pick_as<T: WithDType + Pod>(&self, x: &Tensor) -> Result<Tensor> {
-        let mut picked = collected(std::iter::repeat_n(T::zero(), self.indices.elem_count()))?;
+    fn pick_as<T: WithDType + Pod + Default>(&self, x: &Tensor) -> Result<Tensor> {
+        let mut picked = zeroed::<T>(self.indices.elem_count())?;
         with_bytes(x, |stored| {
             self.share_out(&mut picked, self.spacing.inner, |first_block, indices, picked| {
                 let stored = &cast_slice::<_, T>(stored)[first_block * self.spacing.block..];

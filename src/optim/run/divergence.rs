@@ -1,21 +1,21 @@
 //! Keeps a run that has diverged from replacing its last good save.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, bail};
 
 use super::stored::Stored;
 use crate::backend::first_not_finite;
 use crate::tensor::parameters::is_trained;
 use crate::tensor::{Named, elements};
 
-fn is_finite(tensor: &Tensor) -> Result<bool> {
-    Ok(!tensor.dtype().is_float() || first_not_finite(&[&tensor.detach()])?.is_none())
+/// The index of the first that holds NaN or infinity. The host waits for a GPU once.
+fn find_not_finite(tensors: &[&Named]) -> Result<Option<usize>> {
+    let detached = Vec::from_iter(tensors.iter().map(|(_, tensor)| tensor.detach()));
+    first_not_finite(&Vec::from_iter(&detached))
 }
 
 pub fn check_optimiser(state: &[Named]) -> Result<()> {
-    for (name, tensor) in state {
-        if !is_finite(tensor)? {
-            bail!("the optimiser's {name} holds NaN or infinity, so the run was not saved")
-        }
+    if let Some(index) = find_not_finite(&Vec::from_iter(state))? {
+        bail!("the optimiser's {} holds NaN or infinity, so the run was not saved", state[index].0)
     }
     Ok(())
 }
@@ -23,10 +23,13 @@ pub fn check_optimiser(state: &[Named]) -> Result<()> {
 /// Refuses NaN. A mask may hold infinity, so that is refused only where the `earlier` save has a finite value. If that
 /// save is not the run's own, it says nothing of the masks, and only trainable tensors are held to it.
 pub fn check_model(tensors: &[Named], earlier: Option<&Stored>, is_own: bool) -> Result<()> {
-    for (name, tensor) in tensors {
-        if is_finite(tensor)? {
+    let floats = Vec::from_iter(tensors.iter().filter(|(_, tensor)| tensor.dtype().is_float()));
+    let Some(first) = find_not_finite(&floats)? else { return Ok(()) };
+    for &named in &floats[first..] {
+        if find_not_finite(&[named])?.is_none() {
             continue;
         }
+        let (name, tensor) = named;
         let values = elements::<f64>(tensor)?;
         if values.iter().any(|value| value.is_nan()) {
             bail!("{name} holds NaN, so the run was not saved")

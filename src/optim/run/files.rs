@@ -81,13 +81,10 @@ fn set_aside(set: &mut FileSet, names: &[PathBuf]) -> Result<PathBuf> {
     for name in names {
         set.link(name, &Path::new(PREVIOUS).join(name))?;
     }
-    let folder = set.folder();
-    let previous = folder.path().join(PREVIOUS);
-    let present = folder.names()?;
+    let present = set.folder().names()?;
     if present.contains(PREVIOUS) {
         let mut numbered = (1..).map(|number| format!("{PREVIOUS}-{number}"));
-        let free = numbered.find(|name| !present.contains(name)).expect("one is free");
-        fs::rename(&previous, folder.path().join(free))?;
+        set.rename(PREVIOUS, numbered.find(|name| !present.contains(name)).expect("one is free"));
     }
-    Ok(previous)
+    Ok(set.folder().path().join(PREVIOUS))
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::base::Base;
 use crate::checkpoint::names::{ADAPTER_WEIGHTS, RUN_WITHOUT_BASE, STATES, WEIGHTS};
-use crate::checkpoint::{Folder, RUN_RECORD, Source, file_error, files_of_run, state_name};
+use crate::checkpoint::{Folder, RUN_RECORD, Source, file_error, find_run, state_name};
 use crate::lora::peft_folder::path_of_key;
 use crate::optim::scaler::GradScaler;
 use crate::optim::schedule::Schedule;
@@ -51,13 +51,11 @@ pub struct Stored {
 
 impl Stored {
     pub fn open(folder: &Folder) -> Result<Self> {
-        let name = match files_of_run(folder) {
-            [name, ..] => name,
+        let mut model = match find_run(folder) {
+            Some(model) => model,
             // Opening it says what is wrong.
-            [] if folder.has(RUN_WITHOUT_BASE)? => RUN_WITHOUT_BASE,
-            [] => WEIGHTS,
+            None => Source::file_in(folder, if folder.has(RUN_WITHOUT_BASE)? { RUN_WITHOUT_BASE } else { WEIGHTS })?,
         };
-        let mut model = Source::file_in(folder, name)?;
         let Some(record) = model.record::<Record>(RUN_RECORD)? else {
             return Err(file_error(&model.path, "it was saved as a model alone, so there is no run to resume"));
         };

@@ -1,7 +1,5 @@
 //! Runs that train adapters, and leave their base out.
 
-use std::path::Path;
-
 use anyhow::Result;
 use candle_core::DType;
 use candle_layers::lora::{self, LoraOptions};
@@ -41,13 +39,6 @@ fn start(model: &Sequential) -> Result<Run> {
 
 fn all_values(model: &Sequential) -> Vec<Vec<f64>> {
     model.parameters().iter().chain(&model.buffers()).map(values).collect()
-}
-
-pub fn bytes_in(path: &Path) -> u64 {
-    match path.read_dir() {
-        Ok(entries) => entries.map(|entry| bytes_in(&entry.unwrap().path())).sum(),
-        Err(_) => path.metadata().unwrap().len(),
-    }
 }
 
 #[test]
@@ -161,6 +152,17 @@ fn a_base_that_the_program_has_trained_is_stored() -> Result<()> {
 }
 
 #[test]
+fn no_save_hides_the_shards_of_its_base() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    base(0)?.save_to(&folder, &SaveOptions::default().max_shard_size(1 << 16))?;
+    let model = adapted(0, 0)?;
+    start(&model)?.save(&model, &folder)?;
+    assert_refused(base(1)?.save(folder.path().join("model.safetensors")), &["only copy of the base"]);
+    assert_eq!(all_values(&Sequential::open(&folder, CPU)?), all_values(&base(0)?));
+    Ok(())
+}
+
+#[test]
 fn it_shares_a_folder_with_its_base_and_loses_no_adapter() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let folder = folder.path();
@@ -177,7 +179,10 @@ fn it_shares_a_folder_with_its_base_and_loses_no_adapter() -> Result<()> {
     train(&model, &mut run, 1)?;
     assert_refused(lora::save(&model, folder), &["adapter_model.safetensors belongs to a run"]);
 
+    base(0)?.save(folder.join("model.safetensors"))?;
     lora::merge(&mut model)?;
+    assert_refused(model.save(folder.join("model.safetensors")), &["only copy of the base"]);
+    assert_refused(model.save_to(folder, &SaveOptions::default().max_shard_size(1 << 20)), &["only copy of the base"]);
     model.unfreeze("")?;
     run.optimiser = config().build(&model)?;
     let previous = run.save(&model, folder)?.unwrap();

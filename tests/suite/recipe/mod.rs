@@ -1,7 +1,7 @@
 //! Losses, optimisers, schedules, half precision, recurrent layers and runs.
 
 mod half_precision;
-pub mod lora_runs;
+mod lora_runs;
 mod losses;
 mod optimisers;
 mod pytorch;
