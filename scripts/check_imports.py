@@ -8,7 +8,8 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "src"
 FOLDERS = (
     *("config", "random", "tensor", "formula", "backend", "autograd", "ops"),
-    *("checkpoint", "tree", "activation", "init", "layer", "model", "loss", "lora", "optim", "parallel"),
+    *("checkpoint", "tree", "activation", "init", "layer", "functional"),
+    *("model", "loss", "lora", "optim", "parallel"),
 )
 
 # A trait's provided methods call functions that take the trait, so those files and this one need each other.

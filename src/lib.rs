@@ -42,7 +42,7 @@ pub use activation::{
 };
 pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
 pub use config::{OneOrEach, PerAxis};
-pub use formula::{Formula, Real};
+pub use formula::{Elementwise, Formula, Real};
 pub use init::{
     ConstantOptions, DiracOptions, FanMode, Gain, Init, KaimingOptions, Nonlinearity, NormalOptions, OrthogonalOptions,
     SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions, calculate_gain, fan_in_and_fan_out,

@@ -26,7 +26,7 @@
 // - `grad`: runs a `partial` pass, from one tensor to some others, with recording on. The closures then call our ops,
 //   and `recorded_sum` adds their terms, so the gradients have a graph too.
 //
-// `scope` has `no_grad`, which passes its result through `detach`. `recompute` is PyTorch's `checkpoint`, and `replay`
+// `function` makes an op of a user's two closures. `scope` has `no_grad`, which passes its result through `detach`. `recompute` is PyTorch's `checkpoint`, and `replay`
 // repeats its random draws. It repeats the `train_flag` of its first run too.
 
 pub(crate) mod backward;
@@ -34,6 +34,7 @@ mod candle_pass;
 mod custom_op;
 mod detach;
 mod dropping;
+mod function;
 mod grad;
 mod gradient;
 pub(crate) mod incremental;
@@ -55,6 +56,7 @@ mod view;
 
 pub use backward::backward;
 pub use detach::Detach;
+pub use function::custom_op;
 pub use grad::{grad, grad_for_all};
 pub use recompute::recompute;
 pub use replay::is_recomputing;

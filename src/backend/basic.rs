@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Layout, Result, Shape, Tensor, bail};
 use super::kernel::Kernel;
 use super::launch::Launch;
 use crate::formula::{Map, Real, Row, RowMap, pass};
-use crate::tensor::{Fresh, Order, Unwritten, check_same_device, check_same_dtype};
+use crate::tensor::{Fresh, Order, Unwritten, check_same_device, check_same_dtype, contiguous_strides, with_size};
 
 struct Same;
 
@@ -99,6 +99,30 @@ pub fn concatenate(parts: &[&Tensor], dim: usize) -> Result<Fresh> {
     Ok(unsafe { whole.assume_written() }.stored_as(order))
 }
 
+/// A contiguous tensor of `shape` that has `inner` from the coordinates `starts` on, and `value` around it.
+pub fn surrounded(inner: &Tensor, value: f64, shape: &Shape, starts: &[usize]) -> Result<Fresh> {
+    let strides = contiguous_strides(shape.dims());
+    let mut whole = Unwritten::new(shape.clone(), inner.dtype(), inner.device())?;
+    let placeholder = Fresh::placeholder(inner.device())?.into_tensor();
+    // What is left to write, once both ends of each earlier dimension have been filled.
+    let mut dims = shape.dims().to_vec();
+    let mut offset = 0;
+    for (dim, (&start, &size)) in starts.iter().zip(inner.dims()).enumerate() {
+        let Some(after) = dims[dim].checked_sub(start + size) else { bail!("pad: the input doesn't fit {shape:?}") };
+        for (first, count) in [(0, start), (start + size, after)] {
+            let like = placeholder.broadcast_as(with_size(&dims, dim, count))?;
+            let fill = Launch::new("pad", &FILL, &like).options(&[value]);
+            fill.run_into(&mut whole, inner.dtype(), &[offset + first * strides[dim]], &strides)?;
+        }
+        dims[dim] = size;
+        offset += start * strides[dim];
+    }
+    assert_eq!(dims, inner.dims());
+    copy_into(&mut whole, inner, offset, &strides)?;
+    // SAFETY: each element lies before or after `inner` along some first dimension, or else within it.
+    Ok(unsafe { whole.assume_written() })
+}
+
 /// Writes `part` at `offset` and `strides` within `whole`, which has its dtype.
 pub(super) fn copy_into(whole: &mut Unwritten, part: &Tensor, offset: usize, strides: &[usize]) -> Result<()> {
     Launch::new("copy", &CAST, part).read(part)?.run_into(whole, part.dtype(), &[offset], strides)
@@ -154,7 +178,7 @@ impl Map<2, 1, 0> for Plus {
     }
 }
 
-pub(super) static PLUS: Kernel = Kernel::map::<Plus, _, _, _>();
+pub static PLUS: Kernel = Kernel::map_with_halves::<Plus, _, _, _>();
 
 /// `a + b` in `dtype`, with `b` broadcast.
 pub fn add(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
@@ -183,7 +207,7 @@ impl Map<2, 1, 0> for Times {
     }
 }
 
-static TIMES: Kernel = Kernel::map::<Times, _, _, _>();
+pub static TIMES: Kernel = Kernel::map_with_halves::<Times, _, _, _>();
 
 /// `a · b` in `dtype`, with `b` broadcast.
 pub fn mul(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Fresh> {
@@ -206,7 +230,7 @@ impl Map<1, 1, 1> for Scaled {
     }
 }
 
-pub(super) static SCALED: Kernel = Kernel::map::<Scaled, _, _, _>();
+pub static SCALED: Kernel = Kernel::map::<Scaled, _, _, _>();
 
 /// `x · factor` in `dtype`.
 pub fn scaled(x: &Tensor, factor: f64, dtype: DType) -> Result<Fresh> {

@@ -1,6 +1,7 @@
 //! Where a launch's operands lie in memory, in as few dimensions as possible.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use candle_core::DType;
 use smallvec::SmallVec;
@@ -52,6 +53,9 @@ pub struct Geometry {
     pub operands: SmallVec<[Operand; 4]>,
 }
 
+/// Each merged dimension's size, and the innermost of the dimensions that it is made of.
+type Merged = SmallVec<[(usize, usize); 4]>;
+
 impl Geometry {
     /// Adds an operand after the others of its role.
     #[inline(always)]
@@ -78,26 +82,59 @@ impl Geometry {
     /// Merges neighbouring dimensions that every operand walks as one, which keeps the order of the elements.
     /// With `along`, that dimension becomes the last and merges with no other.
     pub fn simplify(&mut self, along: Option<usize>) {
-        let dims = &self.dims[..];
-        let operands = &mut self.operands[..];
-        // Each merged dimension's size, and the innermost of the dimensions that it is made of.
-        let mut merged: SmallVec<[(usize, usize); 4]> = SmallVec::new();
-        for (axis, &size) in dims.iter().enumerate().filter(|&(axis, &size)| size != 1 && Some(axis) != along) {
+        let mut merged = self.merged((0..self.dims.len()).filter(|&axis| Some(axis) != along));
+        if let Some(axis) = along {
+            merged.push((self.dims[axis], axis));
+        }
+        for operand in &mut self.operands {
+            operand.strides = padded(&merged, 0, |(_, axis)| operand.strides[axis]);
+        }
+        self.dims = padded(&merged, 1, |(size, _)| size);
+    }
+
+    /// Puts the `reduced` dimensions last, in their order, and the others first, as the largest input lies in memory.
+    /// Gives how many those others have been merged into. Neither kind is left without one.
+    pub fn split(&mut self, reduced: &[usize]) -> usize {
+        let strides = &self.largest_input().strides;
+        let mut kept = PerDim::from_iter((0..self.dims.len()).filter(|axis| !reduced.contains(axis)));
+        // A broadcast dimension counts as the slowest.
+        kept.sort_by_key(|&axis| Reverse(strides[axis].wrapping_sub(1)));
+        let kinds = [&kept[..], reduced].map(|axes| self.merged(axes.iter().copied()));
+        let each = |padding, value: &dyn Fn((usize, usize)) -> usize| {
+            let values = |merged: &Merged| match merged.len() {
+                0 => per_dim(&[padding]),
+                _ => merged.iter().copied().map(value).collect(),
+            };
+            PerDim::from_iter(kinds.iter().flat_map(values))
+        };
+        for operand in &mut self.operands {
+            operand.strides = each(0, &|(_, axis)| operand.strides[axis]);
+        }
+        self.dims = each(1, &|(size, _)| size);
+        kinds[0].len().max(1)
+    }
+
+    /// The first of the inputs that are broadcast least.
+    pub fn largest_input(&self) -> &Operand {
+        let repeats = |operand: &&Operand| {
+            let dims = self.dims.iter().zip(&operand.strides);
+            dims.filter(|(_, stride)| **stride == 0).map(|(size, _)| size).product::<usize>()
+        };
+        self.operands.iter().filter(|operand| operand.role == Role::Input).min_by_key(repeats).expect("there is one")
+    }
+
+    fn merged(&self, axes: impl Iterator<Item = usize>) -> Merged {
+        let mut merged = Merged::new();
+        for (axis, size) in axes.map(|axis| (axis, self.dims[axis])).filter(|&(_, size)| size != 1) {
             match merged.last_mut() {
-                Some((length, outer)) if operands.iter().all(|o| o.strides[*outer] == o.strides[axis] * size) => {
+                Some((length, outer)) if self.operands.iter().all(|o| o.strides[*outer] == o.strides[axis] * size) => {
                     *length *= size;
                     *outer = axis;
                 }
                 _ => merged.push((size, axis)),
             }
         }
-        if let Some(axis) = along {
-            merged.push((dims[axis], axis));
-        }
-        for operand in operands {
-            operand.strides = padded(&merged, 0, |(_, axis)| operand.strides[axis]);
-        }
-        self.dims = padded(&merged, 1, |(size, _)| size);
+        merged
     }
 
     /// Puts the dimensions in the order in which the last output lies in memory, for a kernel that may take the
@@ -112,6 +149,10 @@ impl Geometry {
             operand.strides = sorted(&operand.strides);
         }
         self.dims = sorted(&self.dims);
+    }
+
+    pub fn has_f64(&self) -> bool {
+        self.operands.iter().any(|operand| operand.dtype == DType::F64)
     }
 
     pub fn columns(&self) -> usize {
@@ -134,13 +175,19 @@ impl Geometry {
     }
 
     /// The offset of the first element of a row.
-    pub fn row_offset(&self, operand: &Operand, mut row: usize) -> usize {
-        let mut offset = operand.offset;
-        for axis in (1..self.dims.len() - 1).rev() {
-            offset += row % self.dims[axis] * operand.strides[axis];
-            row /= self.dims[axis];
+    pub fn row_offset(&self, operand: &Operand, row: usize) -> usize {
+        operand.offset + self.distance(operand, 0..self.dims.len() - 1, row)
+    }
+
+    /// How far it is to the element numbered `index` within some dimensions, of which there is at least one.
+    #[inline]
+    pub fn distance(&self, operand: &Operand, axes: Range<usize>, mut index: usize) -> usize {
+        let mut distance = 0;
+        for axis in (axes.start + 1..axes.end).rev() {
+            distance += index % self.dims[axis] * operand.strides[axis];
+            index /= self.dims[axis];
         }
-        offset + row * operand.strides[0]
+        distance + index * operand.strides[axes.start]
     }
 }
 

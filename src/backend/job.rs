@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use candle_core::DType;
-
 use super::geometry::Geometry;
 use super::signature::MAX_OPTIONS;
 
@@ -16,6 +14,47 @@ pub struct Job {
     pub options: [f64; MAX_OPTIONS],
     pub rng_key: u64,
     pub groups: RowGroups,
+    /// If an elementwise kernel's results are reduced rather than stored.
+    pub reduction: Option<ReductionPass>,
+}
+
+/// The terms of one result are cut into chunks of this many, which a later pass reduces in its turn.
+pub const TERMS_IN_A_CHUNK: usize = 1024;
+/// The terms of a chunk are dealt out to this many totals, which are then folded in halves. Every back end keeps to
+/// that order, so a sum's bits depend on the shape alone.
+pub const TOTALS: usize = 16;
+
+/// How two terms become one. Both give NaN for NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Combine {
+    Sum,
+    Max,
+}
+
+/// One pass of a reduction. The geometry has the dimensions that are kept, and then those that are reduced. The output
+/// holds all results of the first chunk, then all of the second, and so on.
+#[derive(Clone, Copy)]
+pub struct ReductionPass {
+    pub combine: Combine,
+    /// The number of dimensions that are kept. It is at least 1, as is that of the others.
+    pub kept: usize,
+    /// What each result is divided by.
+    pub divisor: f64,
+    /// Whether the formula gives its one input as it is.
+    pub is_identity: bool,
+    /// Whether neighbours in memory belong to different results.
+    pub runs_across: bool,
+}
+
+impl ReductionPass {
+    pub fn results(&self, geometry: &Geometry) -> usize {
+        geometry.dims[..self.kept].iter().product()
+    }
+
+    /// Of each result.
+    pub fn terms(&self, geometry: &Geometry) -> usize {
+        geometry.dims[self.kept..].iter().product()
+    }
 }
 
 /// Which rows add into one row of column sums. They come in runs of equal length, and no group crosses a run's end.
@@ -45,6 +84,6 @@ impl RowGroups {
 
 impl Job {
     pub fn computes_in_f64(&self) -> bool {
-        self.geometry.operands.iter().any(|operand| operand.dtype == DType::F64)
+        self.geometry.has_f64()
     }
 }

@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::dispatch::dispatch;
 use super::geometry::{Geometry, Operand, Role, Slot};
-use super::job::{Job, RowGroups};
+use super::job::{Combine, Job, ReductionPass, RowGroups, TERMS_IN_A_CHUNK};
 use super::kernel::Kernel;
 use super::kernel_call::KernelCall;
 use super::signature::{MAX_OPTIONS, Signature};
@@ -60,6 +60,7 @@ impl<'a> Launch<'a> {
                     options: [0.0; MAX_OPTIONS],
                     rng_key: 0,
                     groups: RowGroups::SINGLE_ROWS,
+                    reduction: None,
                 },
                 like,
                 along: if signature.by_rows { like.rank().checked_sub(1) } else { None },
@@ -197,6 +198,34 @@ impl<'a> Launch<'a> {
         self.create(Role::RowResult, (rows.into(), dtype, Order::RowMajor), strides, &[0])
     }
 
+    /// Runs an elementwise kernel, and reduces its one output over `axes`, which are in order. The result has a new
+    /// first dimension for the [chunks](TERMS_IN_A_CHUNK), and a size of 1 along those axes. The launch isn't empty.
+    pub(super) fn run_reduced(
+        mut self: Box<Self>,
+        axes: &[usize],
+        (combine, divisor): (Combine, f64),
+        is_identity: bool,
+        dtype: DType,
+    ) -> Result<Fresh> {
+        // A GPU takes the divisor as the last option.
+        if self.signature.by_rows || self.signature.random || self.option_count >= MAX_OPTIONS {
+            bail!("{}: the kernel's results can't be reduced", self.job.name)
+        }
+        let mut dims = self.like.dims().to_vec();
+        let terms: usize = axes.iter().map(|&axis| std::mem::replace(&mut dims[axis], 1)).product();
+        let mut strides = contiguous_strides(&dims);
+        axes.iter().for_each(|&axis| strides[axis] = 0);
+        dims.insert(0, terms.div_ceil(TERMS_IN_A_CHUNK));
+        self = self.create(Role::Output, (dims.into(), dtype, Order::RowMajor), strides, &[0]);
+
+        let kept = self.job.geometry.split(axes);
+        let input = self.job.geometry.largest_input();
+        let runs_across = (1..input.column_stride()).contains(&input.strides[kept - 1])
+            || (input.column_stride() == 0 && input.strides[kept - 1] == 1);
+        self.job.reduction = Some(ReductionPass { combine, kept, divisor, is_identity, runs_across });
+        self.run().map(|[results]| results)
+    }
+
     /// Runs the kernel and returns the `N` new tensors.
     pub fn run<const N: usize>(mut self: Box<Self>) -> Result<[Fresh; N]> {
         let mut outputs = [const { None }; N];
@@ -256,7 +285,9 @@ impl<'a> Launch<'a> {
 
     fn execute(&mut self, created: &mut [Unwritten]) -> Result<()> {
         let geometry = &mut self.job.geometry;
-        if self.is_flat {
+        if self.job.reduction.is_some() {
+            // It has been split already.
+        } else if self.is_flat {
             geometry.flatten();
         } else {
             if !self.signature.by_rows && !self.signature.random {

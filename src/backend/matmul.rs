@@ -1,12 +1,12 @@
 //! Matrix products, on any device. Half types are summed in f32. A GPU rounds the product before it adds a bias, and
 //! the CPU only after.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{D, DType, Result, Shape, Tensor, bail};
 
-use super::basic::{add, add_into, cast, copy_into, dense};
+use super::basic::{add, add_into, cast, copy_into, dense, reshaped};
 use super::cpu::{self, Addend};
 use crate::tensor::{
-    Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, is_half, storage_address, with_storages_mut,
+    Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, is_half, storage_address, with_size, with_storages_mut,
 };
 
 /// `a · b + bias`, for matrices of any layout.
@@ -28,7 +28,7 @@ pub fn sum_of_products([a, b]: [&Tensor; 2], bias: Option<&Tensor>, [c, d]: [&Te
         return add(&unrounded_product(a, b, bias)?, &product(c, d)?, a.dtype());
     }
     let mut sum = cpu_product(a, b, bias, a.dtype())?;
-    cpu::matmul(c, d, Addend::Output, &mut StorageMut::Cpu(sum.host_bytes_mut()?), a.dtype())?;
+    cpu::matmul(c, d, Addend::Output, &mut sum.storage_mut()?, a.dtype())?;
     Ok(sum)
 }
 
@@ -45,32 +45,41 @@ pub fn unrounded_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Resul
     Ok(product)
 }
 
-/// The product of each pair of matrices in two stacks, of f32 or f64. Each matrix is dense, or the transpose of one.
+/// The product of each pair of matrices in two stacks. They have any layout, and the same leading dimensions.
+pub fn batched_product(a: &Tensor, b: &Tensor) -> Result<Fresh> {
+    if !is_on_gpu(a) {
+        return cpu_product(a, b, None, a.dtype());
+    }
+    let as_stack = |matrices: &Tensor| {
+        let count = matrices.dims().iter().rev().skip(2).product();
+        let transposed = matrices.t()?;
+        let (stored, is_transposed) = if transposed.is_contiguous() { (&transposed, true) } else { (matrices, false) };
+        let stack = reshaped(stored, (count, stored.dim(D::Minus2)?, stored.dim(D::Minus1)?))?;
+        if is_transposed { stack.t() } else { Ok(stack) }
+    };
+    Ok(cast(&stacked_product(&as_stack(a)?, &as_stack(b)?)?, a.dtype())?.with_shape(product_shape(a, b)?))
+}
+
+/// [`batched_product`] in storage of its own, for stacks of rank 3. Each matrix is dense, or the transpose of one.
 pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let (pairs, rows, _) = a.dims3()?;
-    let shape = (pairs, rows, b.dim(2)?);
     if a.elem_count() == 0 || b.elem_count() == 0 {
-        return Ok(Fresh::zeros(shape.into(), a.dtype(), a.device())?.into_tensor());
+        return Ok(Fresh::zeros(product_shape(a, b)?, a.dtype(), a.device())?.into_tensor());
     }
     count(|counts| counts.launches += 1);
-    let matrix = |stack: &Tensor, index| stack.narrow(0, index, 1)?.squeeze(0);
     match a.device() {
         #[cfg(feature = "testing")]
         candle_core::Device::Cpu if is_on_gpu(a) => {
-            let products = (0..pairs).map(|index| super::simulation::product(&matrix(a, index)?, &matrix(b, index)?));
-            return Tensor::stack(&products.collect::<Result<Vec<_>>>()?, 0);
+            let matrix = |stack: &Tensor, index| stack.narrow(0, index, 1)?.squeeze(0);
+            let product = |index| super::simulation::product(&matrix(a, index)?, &matrix(b, index)?);
+            Tensor::stack(&(0..a.dim(0)?).map(product).collect::<Result<Vec<_>>>()?, 0)
         }
-        _ if is_on_gpu(a) => return a.matmul(b),
-        _ => {}
+        _ if is_on_gpu(a) => a.matmul(b),
+        _ => cpu_product(a, b, None, a.dtype()).map(Fresh::into_tensor),
     }
-    let mut output = Unwritten::new(shape.into(), a.dtype(), a.device())?;
-    let StorageMut::UnwrittenCpu(bytes) = output.storage_mut() else { bail!("matmul: a tensor is not on the CPU") };
-    for (index, room) in bytes.chunks_mut(bytes.len() / pairs).enumerate() {
-        let room = &mut StorageMut::UnwrittenCpu(room);
-        cpu::matmul(&matrix(a, index)?, &matrix(b, index)?, Addend::Nothing, room, a.dtype())?;
-    }
-    // SAFETY: each product has checked the size of its part, and filled it.
-    Ok(unsafe { output.assume_written() }.into_tensor())
+}
+
+fn product_shape(a: &Tensor, b: &Tensor) -> Result<Shape> {
+    Ok(with_size(a.dims(), a.rank() - 1, b.dim(D::Minus1)?).into())
 }
 
 /// `a · b` in storage of its own. Where it need not be [`Fresh`], a GPU is spared a copy.
@@ -139,7 +148,7 @@ fn is_on_gpu(tensor: &Tensor) -> bool {
 }
 
 fn cpu_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Fresh> {
-    let mut output = Unwritten::new((a.dim(0)?, b.dim(1)?).into(), dtype, a.device())?;
+    let mut output = Unwritten::new(product_shape(a, b)?, dtype, a.device())?;
     cpu::matmul(a, b, bias.map_or(Addend::Nothing, Addend::Bias), &mut output.storage_mut(), dtype)?;
     // SAFETY: the product has checked the output's size, and filled it.
     Ok(unsafe { output.assume_written() })

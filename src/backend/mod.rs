@@ -4,8 +4,9 @@
 //!
 //! - [`Kernel`] is a formula compiled for every back end, and [`Launch`] runs one on some tensors. The result is a
 //!   `Fresh`: storage that is not yet a tensor, so that autograd can still record it.
-//! - `basic`, `sums`, `finite`, `pick`, `lookup` and `rotate` are the launches that several ops share.
-//! - `matmul`, `window`, `conv` and `attention` have loops that a formula can't express.
+//! - [`Mapped`] is an elementwise kernel whose results are reduced as they are computed.
+//! - `basic`, `sums`, `finite` and `rotate` are the launches that several ops share.
+//! - `lines`, `matmul`, `window`, `conv` and `attention` have loops that a formula can't express.
 //! - `collective` exchanges tensors between processes.
 //!
 //! A launch goes through these steps:
@@ -29,10 +30,10 @@ mod job;
 mod kernel;
 mod kernel_call;
 mod launch;
-mod lookup;
+mod lines;
 mod matmul;
 mod panic;
-mod pick;
+mod reduce;
 mod rotate;
 mod runnable;
 mod signature;
@@ -42,21 +43,23 @@ mod sums;
 mod window;
 
 pub use basic::{
-    add, add_into, add_into_window, cast, cast_in, channels_last, concatenate, copy_window, dense, filled,
-    fresh_filled, in_image_order, mul, mul_into, reshaped, scaled,
+    PLUS, SCALED, TIMES, add, add_into, add_into_window, arange, cast, cast_in, channels_last, concatenate,
+    copy_window, dense, filled, fresh_filled, in_image_order, mul, mul_into, reshaped, scaled, surrounded,
 };
 pub use conv::convolution::{convolve, correlate};
 pub use conv::shape::{ConvShape, Direction};
 pub use cpu::{FormulaLength, parallel_launches};
 pub use finite::{first_not_finite, first_not_finite_on_device};
+pub use job::Combine;
 pub use kernel::Kernel;
 pub use launch::Launch;
-pub use lookup::{flat_indices, select_rows, sum_by_row};
+pub use lines::indexed::{Places, flat_indices};
+pub use lines::ordered::{running_sums, sorted_order};
 pub use matmul::{
-    add_large_product_into, add_product_into, matmul, product, stacked_product, sum_of_products, symmetric_product,
-    unrounded_product,
+    add_large_product_into, add_product_into, batched_product, matmul, product, stacked_product, sum_of_products,
+    symmetric_product, unrounded_product,
 };
-pub use pick::Choice;
+pub use reduce::Mapped;
 pub use rotate::rotate;
 pub use signature::MAX_OPTIONS;
 pub use sums::{sum_all, sum_columns, sum_partials, sum_rows, sum_to_shape, total};

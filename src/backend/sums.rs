@@ -1,34 +1,34 @@
 //! Sums over dimensions, in an order that depends on the shape alone.
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::{D, DType, Result, Shape, Tensor};
 
 use super::basic::{cast, reshaped};
 use super::kernel::Kernel;
 use super::launch::Launch;
-use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::{Fresh, compute_dtype};
+use super::reduce::Mapped;
+use crate::tensor::{Fresh, compute_dtype, with_size};
 
-struct RowSum;
-
-impl RowMap<1, 0> for RowSum {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        let [sum] = pass!(row.sums(|x| x));
-        row.finish([sum]);
-    }
+/// Undoes a broadcast from `shape`, which must fit: sums over each dimension that `shape` lacks or has as 1.
+pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Fresh> {
+    Mapped::identity("sum", &x).sum_to(shape, dtype)
 }
-
-static ROW_SUM: Kernel = Kernel::rows::<RowSum, _, _>();
 
 /// The sums along `dim`, as a vector in `dtype`.
 pub fn sum_rows(x: &Tensor, dim: usize, dtype: DType) -> Result<Fresh> {
-    let [sums] = Launch::new("sum", &ROW_SUM, x).along(dim)?.read(x)?.row_results(dtype).run()?;
-    Ok(sums)
+    let shape = Shape::from(with_size(x.dims(), dim, 1));
+    // With nothing to sum, the copy would lie as `x` does.
+    let sums = if x.shape() == &shape { cast(x, dtype)? } else { sum_to_shape(x, &shape, dtype)? };
+    Ok(sums.with_shape(shape.elem_count()))
+}
+
+/// The sums over all dimensions but the last, as a vector in `dtype`.
+pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Fresh> {
+    sum_to_shape(x, &x.dim(D::Minus1)?.into(), dtype)
 }
 
 /// The sum of all elements, as a scalar in `dtype`.
 pub fn sum_all(x: &Tensor, dtype: DType) -> Result<Fresh> {
-    total("sum", &ROW_SUM, &[x], &[], dtype)
+    sum_to_shape(x, &().into(), dtype)
 }
 
 /// The sum, as a scalar in `dtype`, of the results that a row kernel gives for all elements, however they are cut into
@@ -68,49 +68,4 @@ pub(super) fn in_rows(x: &Tensor) -> Result<Tensor> {
 /// Adds up the groups of a [`Launch::column_sums`].
 pub fn sum_partials(partials: Fresh, dtype: DType) -> Result<Fresh> {
     sum_rows(&partials.into_tensor(), 0, dtype)
-}
-
-struct ColumnSum;
-
-impl RowMap<1, 0> for ColumnSum {
-    #[inline(always)]
-    fn apply<R: Real>(row: &mut impl Row<R, 1>, _: [R; 0]) {
-        pass!(row.write(|x| ([], x)));
-    }
-}
-
-/// The sums over all dimensions but the last, as a vector in `dtype`.
-pub fn sum_columns(x: &Tensor, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::rows::<ColumnSum, _, _>();
-    let [partials] = Launch::new("sum", &KERNEL, x).read(x)?.column_sums().run()?;
-    sum_partials(partials, dtype)
-}
-
-/// Undoes a broadcast from `shape`, which must fit: sums over each dimension that `shape` lacks or has as 1.
-pub fn sum_to_shape(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Fresh> {
-    let mut wanted = vec![1; x.rank() - shape.rank()];
-    wanted.extend(shape.dims());
-    // A last dimension of size 1 is one column, whose sum threads share as they do any other's.
-    let summable = x.rank() - usize::from(x.dims().last() == Some(&1));
-    let leading = wanted[..summable].iter().take_while(|&&size| size == 1).count();
-
-    let mut dims = x.dims().to_vec();
-    // Only the last sum is rounded to `dtype`.
-    let dtype_for = |dims: &[usize]| if dims == wanted { dtype } else { compute_dtype(dtype) };
-    let mut sums = None;
-    let rows: usize = dims[..leading].iter().product();
-    if rows != 1 && leading < x.rank() {
-        let columns: usize = dims[leading..].iter().product();
-        dims[..leading].fill(1);
-        let matrix = if leading == x.rank() - 1 { x.clone() } else { reshaped(x, (rows, columns))? };
-        sums = Some(sum_columns(&matrix, dtype_for(&dims))?.with_shape(&dims[..]));
-    }
-    for dim in (0..x.rank()).rev() {
-        if dims[dim] != wanted[dim] {
-            dims[dim] = 1;
-            let terms = sums.map_or_else(|| x.clone(), Fresh::into_tensor);
-            sums = Some(sum_rows(&terms, dim, dtype_for(&dims))?.with_shape(&dims[..]));
-        }
-    }
-    Ok(sums.map_or_else(|| cast(x, dtype), Ok)?.with_shape(shape))
 }

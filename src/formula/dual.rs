@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use super::real::{Decay, Primitive, Real, mul_or_zero, operators, scaled_normal_density};
+use super::real::{Decay, Primitive, Real, exponent_slope, mul_or_zero, operators, power_slope, scaled_normal_density};
 
 /// A value and its derivative.
 #[derive(Clone, Copy)]
@@ -136,6 +136,20 @@ impl<R: Real> Real for Dual<R> {
         sigmoid => Decay::of(x).sigmoid_slope(),
         softplus => x.sigmoid(),
     );
+
+    #[cfg_attr(optimised, inline(always))]
+    fn powf(self, exponent: impl Into<Self>) -> Self {
+        let exponent = exponent.into();
+        let (x, y) = (self.value, exponent.value);
+        let value = x.powf(y);
+        let mut by_exponent = None;
+        if let Some(rate) = exponent.slope {
+            // A negative base has no slope along the exponent, which matters only if that moves.
+            let slope = exponent_slope(x, y, value);
+            by_exponent = Some(R::select(rate.equals(0.0) & slope.is_nan(), 0.0, mul_or_zero(rate, slope)));
+        }
+        Self { value, slope: sum(self.scaled_slope(power_slope(x, y)), by_exponent) }
+    }
 
     #[cfg_attr(optimised, inline(always))]
     fn less(self, other: impl Into<Self>) -> R::Mask {

@@ -120,12 +120,58 @@ fn logarithm<F: F32Lanes>(u: F, f: F, k: F) -> F {
     F::select(u.greater(0.0) & u.less(f64::INFINITY), regular, special)
 }
 
+/// The `f` and `k` of `x = (1 + f)·2ᵏ`, for any finite `x > 0`.
 #[inline(always)]
-pub fn ln<F: F32Lanes>(x: F) -> F {
+fn fraction_and_exponent<F: F32Lanes>(x: F) -> (F, F) {
     let tiny = x.less(1.0 / TWO_TO_64);
     let normal = x * F::select(tiny, TWO_TO_64, 1.0);
     let (field, k) = exponent(normal);
-    logarithm(x, F::from_bits(normal.to_bits().wrapping_sub(field)) - 1.0, k - F::select(tiny, 64.0, 0.0))
+    (F::from_bits(normal.to_bits().wrapping_sub(field)) - 1.0, k - F::select(tiny, 64.0, 0.0))
+}
+
+#[inline(always)]
+pub fn ln<F: F32Lanes>(x: F) -> F {
+    let (f, k) = fraction_and_exponent(x);
+    logarithm(x, f, k)
+}
+
+/// `2ⁿ`, for a whole `n` of at most 126 in size.
+#[inline(always)]
+fn power_of_two<F: F32Lanes>(n: F) -> F {
+    F::from_bits((n + (ROUND + EXPONENT_BIAS)).to_bits().shift_left(23))
+}
+
+/// `xʸ` for a finite `x > 0`, as `2ⁿ·eʳ`. Taking `n` from `y·k` before anything is rounded keeps the digits that
+/// `exp(y·ln x)` would lose.
+#[inline(always)]
+fn positive_power<F: F32Lanes>(x: F, y: F) -> F {
+    let (f, k) = fraction_and_exponent(x);
+    // An infinity would give NaN beside a `k` of 0.
+    let y = y.clamp(-1e30, 1e30);
+    let past_f = polynomial(f, &LN) * (f * f);
+    let n = (y * (past_f + f).mul_add(LOG2_E, k)).clamp(-252.0, 252.0) + ROUND - ROUND;
+    let r = y.mul_add(past_f, y.mul_add(f, y.mul_add(k, -n) * LN_2)).clamp(-1.0, 1.0);
+    let half = n.mul_add(0.5, ROUND) - ROUND;
+    (reduced_exp_m1(r) + 1.0) * power_of_two(half) * power_of_two(n - half)
+}
+
+#[inline(always)]
+fn is_whole<F: F32Lanes>(x: F) -> F::Mask {
+    const TWO_TO_23: f64 = (1 << 23) as f64;
+    let size = x.abs();
+    size.greater_eq(TWO_TO_23) | (size + TWO_TO_23 - TWO_TO_23).equals(size)
+}
+
+#[inline(always)]
+pub fn powf<F: F32Lanes>(x: F, y: F) -> F {
+    let size = x.abs();
+    let is_regular = size.greater(0.0) & size.less(f64::INFINITY);
+    let at_an_end = F::select(y.less(0.0), F::from(1.0) / size, F::select(y.is_nan(), y, size));
+    let power = F::select(is_regular, positive_power(size, y), at_an_end);
+    let signed = F::from_bits(power.to_bits() | (x.to_bits() & F::Bits::from(1 << 31)));
+    let power = F::select(is_whole(y) & !is_whole(y * 0.5), signed, power);
+    let power = F::select(is_regular & x.less(0.0) & !is_whole(y), f64::NAN, power);
+    F::select(y.equals(0.0) | x.equals(1.0), 1.0, power)
 }
 
 /// Forms `f = x·2⁻ᵏ + (2⁻ᵏ − 1)` from `x` itself, so the digits that `1 + x` drops are kept.

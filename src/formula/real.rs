@@ -76,6 +76,9 @@ pub trait Real:
     fn sin(self) -> Self;
     /// The cosine, as accurate as [`sin`](Real::sin).
     fn cos(self) -> Self;
+    /// `x` to the power `y`, with the special cases of C's `pow`. It is within `2 + |y|` ULP, and exact for a power of
+    /// two and a whole exponent.
+    fn powf(self, exponent: impl Into<Self>) -> Self;
 
     /// `1 / (1 + e⁻ˣ)`, within 3 ULP. Its gradient is accurate in both tails.
     #[inline(always)]
@@ -178,6 +181,18 @@ pub fn mul_or_zero<R: Real>(a: R, b: R) -> R {
     R::select(product.is_nan() & !a.is_nan() & !b.is_nan(), 0.0, product)
 }
 
+/// The slope of `xʸ` along `x`. As in PyTorch, it is 0 where `y` is.
+#[inline(always)]
+pub fn power_slope<R: Real>(x: R, y: R) -> R {
+    R::select(y.equals(0.0), 0.0, y * x.powf(y - 1.0))
+}
+
+/// The slope of `power = xʸ` along `y`. As in PyTorch, it is 0 where `x` is and `y` isn't negative.
+#[inline(always)]
+pub fn exponent_slope<R: Real>(x: R, y: R, power: R) -> R {
+    R::select(x.equals(0.0) & y.greater_eq(0.0), 0.0, mul_or_zero(power, x.ln()))
+}
+
 /// The standard normal density, divided by [`Primitive::UNSCALE`].
 #[inline(always)]
 pub fn scaled_normal_density<R: Real>(x: R) -> R {
@@ -251,6 +266,10 @@ impl Real for f64 {
 
     fn erfc(self) -> Self {
         libm::erfc(self)
+    }
+
+    fn powf(self, exponent: impl Into<Self>) -> Self {
+        f64::powf(self, exponent.into())
     }
 
     fn less(self, other: impl Into<Self>) -> bool {

@@ -4,10 +4,10 @@ use candle_core::{DType, Result, Shape, Tensor};
 
 use super::criterion::Criterion;
 use super::reduction::Reduction;
-use super::targets::{Targets, class_dim};
+use super::targets::{Targets, class_dim, class_places};
 use super::weights::Weights;
 use crate::autograd::Op;
-use crate::backend::{Choice, Kernel, Launch, filled, mul_into};
+use crate::backend::{Kernel, Launch, Places, dense, filled, mul_into};
 use crate::config::{Options, options};
 use crate::formula::{Map, Real, mul_or_zero};
 use crate::ops::{IndexNames, LinearMap, backward_of};
@@ -57,8 +57,8 @@ impl Criterion for NLLOptions {
             }
         };
         let mut op = Op::new(NAME, &[input])?;
-        let choice = Choice { indices: op.save(&targets.classes), dim, ignored: ignore_index };
-        let likelihood = Likelihood { targets, choice, weights, shape: input.shape().clone(), dtype: input.dtype() };
+        let places = class_places(NAME, &op.save(&targets.classes), dim, ignore_index)?;
+        let likelihood = Likelihood { targets, places, weights, shape: input.shape().clone(), dtype: input.dtype() };
         op.record(likelihood.loss(&input.detach())?, backward_of(NAME, likelihood))
     }
 }
@@ -66,7 +66,7 @@ impl Criterion for NLLOptions {
 /// The loss for some targets, which is linear in the input.
 struct Likelihood {
     targets: Targets,
-    choice: Choice,
+    places: Places,
     /// One for each sample.
     weights: Tensor,
     /// The input's.
@@ -76,7 +76,8 @@ struct Likelihood {
 
 impl Likelihood {
     fn loss(&self, input: &Tensor) -> Result<Fresh> {
-        let losses = self.weighted(&self.choice.pick(input)?, self.targets.reduction.result_dtype(input.dtype()))?;
+        let picked = self.places.read(input)?.with_shape(self.weights.shape()).into_tensor();
+        let losses = self.weighted(&picked, self.targets.reduction.result_dtype(input.dtype()))?;
         self.targets.combine(losses)
     }
 
@@ -98,7 +99,8 @@ impl LinearMap for Likelihood {
         if let Some(correction) = &self.targets.correction {
             mul_into(&of_samples, correction)?;
         }
-        self.choice.place(&of_samples, &self.shape, self.dtype)
+        let values = dense(&of_samples, self.dtype)?.reshape(self.places.ids.shape())?;
+        self.places.replace(None, &self.shape, &values).map(Fresh::into_tensor)
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::reduction::Reduction;
 use super::weights::Weights;
-use crate::backend::{Choice, Kernel, Launch, mul, sum_all};
+use crate::backend::{Kernel, Launch, Places, mul, sum_all};
 use crate::formula::{Map, Real};
 use crate::ops::{IndexNames, Indices, MAX_EXACT_INDEX};
 use crate::tensor::{Fresh, check_float, compute_dtype, transfer};
@@ -73,15 +73,16 @@ impl Targets {
                 correction = Some(transfer(&all_over_counted, input.device())?);
             }
         } else {
-            counted = indices.check_on_host::<W>()?.iter().filter(|&&index| index != ignore_index).count();
+            counted = indices.check_on_host::<W>()?;
         }
 
         let classes = transfer(&targets.detach(), input.device())?;
         let share = reduction.scale(counted);
         let mut weights = None;
         if let Some(of_classes) = of_classes {
-            let choice = Choice { indices: classes.clone(), dim: classes.rank(), ignored: ignore_index };
-            let of_samples = choice.look_up(&of_classes)?;
+            let places = class_places(W::OP, &classes, classes.rank(), ignore_index)?;
+            let for_each_sample = of_classes.broadcast_left(classes.shape())?;
+            let of_samples = places.read(&for_each_sample)?.with_shape(classes.shape()).into_tensor();
             if is_mean {
                 // An ignored sample weighs nothing, so this replaces the correction for ignored samples.
                 correction = Some(correction_by(&of_samples, share)?);
@@ -99,6 +100,11 @@ impl Targets {
             None => Ok(combined),
         }
     }
+}
+
+/// Where each sample's class lies in a tensor that has the classes along `dim`.
+pub fn class_places(name: &'static str, classes: &Tensor, dim: usize, ignore_index: i64) -> Result<Places> {
+    Ok(Places { name, ids: classes.unsqueeze(dim)?, dim, ignored: ignore_index.try_into().ok() })
 }
 
 /// What turns `share` into one over the sum of `weights`.

@@ -1,88 +1,148 @@
-//! Sums and products of two tensors, with broadcasting.
+//! Sums and products, with broadcasting. Each one's backward pass is another of them, so they have every derivative.
 
-use candle_core::{DType, Result, Shape, Tensor, bail};
+use candle_core::{DType, Result, Shape, Tensor};
 
-use super::broadcast::{sum_to, unbroadcast};
+use super::broadcast::{quotient_of_sum, unbroadcast};
+use super::integers::{narrowed, of_integers, widened};
+use super::operand::{Argument, Operand};
 use crate::autograd::{Gradient, Op, Term};
-use crate::backend;
-use crate::tensor::{check_same_device, check_same_dtype, compute_dtype};
+use crate::backend::{Kernel, Mapped, PLUS, TIMES};
+use crate::formula::{Map, Real};
+use crate::tensor::{broadcast_shape, check_float, check_same_device, check_same_dtype};
 
 /// `a + b`, for tensors of one dtype whose shapes broadcast. It saves nothing for the backward pass.
-pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let shape = broadcast_shape("add", a, b)?;
-    if !a.dtype().is_float() {
-        return a.broadcast_add(b);
+pub fn add(a: &Tensor, b: impl Operand) -> Result<Tensor> {
+    match b.argument() {
+        Argument::Number(number) => named_affine("add", a, 1.0, number),
+        Argument::Tensor(b) => signed_sum("add", a, b, false),
     }
-    let sum = backend::add(&broadcast_if_needed(a, &shape)?, b, a.dtype())?;
+}
 
-    let op = Op::new("add", &[a, b])?;
-    let a_shape = op.needs_grad(0).then(|| a.shape().clone());
-    let b_shape = op.needs_grad(1).then(|| b.shape().clone());
-    op.record(sum, move |grad| {
-        Ok(match (&a_shape, &b_shape) {
-            (Some(a), Some(b)) => {
-                let shared = || Gradient::shared(grad.clone());
-                vec![Some(unbroadcast(shared(), a)?), Some(unbroadcast(shared(), b)?)]
+/// `a − b`, likewise.
+pub fn sub(a: &Tensor, b: impl Operand) -> Result<Tensor> {
+    match b.argument() {
+        Argument::Number(number) => named_affine("sub", a, 1.0, -number),
+        Argument::Tensor(b) => signed_sum("sub", a, b, true),
+    }
+}
+
+/// `a · b`, element by element, for tensors of one dtype whose shapes broadcast.
+pub fn mul(a: &Tensor, b: impl Operand) -> Result<Tensor> {
+    match b.argument() {
+        Argument::Number(number) => named_affine("mul", a, number, -0.0),
+        Argument::Tensor(b) => product(a, b),
+    }
+}
+
+/// `−x`.
+pub fn neg(x: &Tensor) -> Result<Tensor> {
+    named_affine("neg", x, -1.0, -0.0)
+}
+
+/// `x · mul + add`, rounded once.
+pub fn affine(x: &Tensor, mul: f64, add: f64) -> Result<Tensor> {
+    named_affine("affine", x, mul, add)
+}
+
+fn named_affine(name: &'static str, x: &Tensor, factor: f64, addend: f64) -> Result<Tensor> {
+    if x.dtype().is_int() {
+        return of_integers(name, x, x.dtype(), &|x| named_affine(name, x, factor, addend));
+    }
+    affine_as(name, x, [factor, addend], x.dtype())
+}
+
+/// `x · factor` in `dtype`.
+pub fn scale(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
+    // Only −0 leaves every number as it is.
+    affine_as("mul", x, [factor, -0.0], dtype)
+}
+
+fn affine_as(name: &'static str, x: &Tensor, options: [f64; 2], dtype: DType) -> Result<Tensor> {
+    static KERNEL: Kernel = Kernel::map_with_halves::<Affine, _, _, _>();
+    let x_dtype = x.dtype();
+    let [factor, _] = options;
+    let values = Mapped { name, kernel: &KERNEL, operands: &[x], options: &options, shape: x.shape() };
+    Op::new(name, &[x])?.record(values.sum_to(x.shape(), dtype)?, move |grad| {
+        let is_unchanged = factor == 1.0 && dtype == x_dtype;
+        Ok(vec![Some(if is_unchanged { grad.into() } else { Term::made_by_op(scale(&grad, factor, x_dtype)?) })])
+    })
+}
+
+fn signed_sum(name: &'static str, a: &Tensor, b: &Tensor, subtracts: bool) -> Result<Tensor> {
+    static MINUS: Kernel = Kernel::map_with_halves::<Minus, _, _, _>();
+    let shape = common_shape(name, a, b)?;
+    match (a.dtype().is_int(), subtracts) {
+        (true, false) => return a.broadcast_add(b),
+        (true, true) => return narrowed(name, &sub(&widened(name, a)?, widened(name, b)?)?, a.dtype(), a),
+        _ => check_float(name, a.dtype())?,
+    }
+    let kernel = if subtracts { &MINUS } else { &PLUS };
+    let sum = Mapped { name, kernel, operands: &[a, b], options: &[], shape: &shape }.sum_to(&shape, a.dtype())?;
+
+    let [a_shape, b_shape] = [a, b].map(|operand| operand.shape().clone());
+    Op::new(name, &[a, b])?.record_with_context(sum, move |context, grad| {
+        let by_b = |grad: Gradient| match subtracts {
+            true if grad.shape() == &b_shape => neg(&grad).map(Term::made_by_op),
+            true => quotient_of_sum(&grad, &b_shape, -1.0, grad.dtype()).map(Term::made_by_op),
+            false => unbroadcast(grad, &b_shape),
+        };
+        let shared = || Gradient::shared(grad.clone());
+        Ok(match [context.wants(0), context.wants(1)] {
+            // Only if both get this very tensor must neither write it.
+            [true, true] if subtracts || grad.shape() != &b_shape => {
+                let by_b = by_b(shared())?;
+                vec![Some(unbroadcast(grad, &a_shape)?), Some(by_b)]
             }
-            (Some(a), None) => vec![Some(unbroadcast(grad, a)?), None],
-            (None, Some(b)) => vec![None, Some(unbroadcast(grad, b)?)],
-            (None, None) => vec![None, None],
+            [true, true] => vec![Some(unbroadcast(shared(), &a_shape)?), Some(by_b(shared())?)],
+            [true, false] => vec![Some(unbroadcast(grad, &a_shape)?), None],
+            [false, _] => vec![None, Some(by_b(grad)?)],
         })
     })
 }
 
-/// `a · b`, element by element, for tensors of one dtype whose shapes broadcast.
-pub fn mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let shape = broadcast_shape("mul", a, b)?;
-    if !a.dtype().is_float() {
-        return a.broadcast_mul(b);
-    }
-    mul_as(a, b, &shape, a.dtype())
+fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let shape = common_shape("mul", a, b)?;
+    if a.dtype().is_int() { a.broadcast_mul(b) } else { mul_as(a, b, &shape, a.dtype()) }
 }
 
-/// `a · b` in `dtype`, for floats of any dtypes that broadcast to `shape`.
+/// `a · b` in `dtype`, for floats of any dtypes. It is broadcast to `shape`, and summed where that is smaller.
 pub fn mul_as(a: &Tensor, b: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    const NAME: &str = "mul";
     // Each factor is saved only if the other one needs a gradient.
-    let mut op = Op::new("mul", &[a, b])?;
+    let mut op = Op::new(NAME, &[a, b])?;
     let for_a = op.needs_grad(0).then(|| (op.save(b), a.shape().clone(), a.dtype()));
     let for_b = op.needs_grad(1).then(|| (op.save(a), b.shape().clone(), b.dtype()));
-    let product = backend::mul(&broadcast_if_needed(a, shape)?, b, dtype)?;
-    op.record_with_context(product, move |context, grad| {
-        let term = |(other, shape, dtype): &(Tensor, Shape, DType)| -> Result<Term> {
-            if shape == grad.shape() {
-                return Ok(Term::made_by_op(mul_as(&grad, other, shape, *dtype)?));
-            }
-            let products = mul_as(&grad, other, grad.shape(), compute_dtype(*dtype))?;
-            Ok(Term::made_by_op(sum_to(&products, shape, *dtype)?))
-        };
+    let whole = broadcast_shape(NAME, &[a.dims(), b.dims(), shape.dims()])?;
+    let products = Mapped { name: NAME, kernel: &TIMES, operands: &[a, b], options: &[], shape: &whole };
+    op.record_with_context(products.sum_to(shape, dtype)?, move |context, grad| {
+        let term =
+            |(other, shape, dtype): &(Tensor, Shape, DType)| mul_as(&grad, other, shape, *dtype).map(Term::made_by_op);
         let wanted = [&for_a, &for_b].into_iter().zip(0..);
         wanted.map(|(saved, index)| saved.as_ref().filter(|_| context.wants(index)).map(term).transpose()).collect()
     })
 }
 
-/// `a − b`.
-pub fn sub(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    add(a, &scale(b, -1.0, b.dtype())?)
-}
-
-/// `x · factor` in `dtype`.
-pub fn scale(x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
-    let x_dtype = x.dtype();
-    let op = Op::new("mul", &[x])?;
-    op.record(backend::scaled(x, factor, dtype)?, move |grad| {
-        Ok(vec![Some(Term::made_by_op(scale(&grad, factor, x_dtype)?))])
-    })
-}
-
-fn broadcast_if_needed(x: &Tensor, shape: &Shape) -> Result<Tensor> {
-    if x.shape() == shape { Ok(x.clone()) } else { x.broadcast_as(shape) }
-}
-
-fn broadcast_shape(name: &'static str, a: &Tensor, b: &Tensor) -> Result<Shape> {
+/// Checks that two tensors go together, and gives the shape to which they broadcast.
+pub fn common_shape(name: &'static str, a: &Tensor, b: &Tensor) -> Result<Shape> {
     check_same_dtype(name, ("first tensor", a), ("second", b))?;
     check_same_device(name, ("first tensor", a), ("second", b))?;
-    match a.shape().broadcast_shape_binary_op(b.shape(), name) {
-        Ok(shape) => Ok(shape),
-        Err(_) => bail!("{name}: shapes {:?} and {:?} don't broadcast", a.dims(), b.dims()),
+    broadcast_shape(name, &[a.dims(), b.dims()])
+}
+
+struct Affine;
+
+impl Map<1, 1, 2> for Affine {
+    #[inline(always)]
+    fn apply<R: Real>([x]: [R; 1], [factor, addend]: [R; 2]) -> [R; 1] {
+        [x.mul_add(factor, addend)]
+    }
+}
+
+struct Minus;
+
+impl Map<2, 1, 0> for Minus {
+    #[inline(always)]
+    fn apply<R: Real>([a, b]: [R; 2], _: [R; 0]) -> [R; 1] {
+        [a - b]
     }
 }

@@ -2,32 +2,52 @@
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use crate::autograd::{Gradient, Op, Term};
-use crate::backend::{cast, sum_to_shape};
+use crate::autograd::{Gradient, Op, Term, is_recording};
+use crate::backend::{Combine, Mapped, cast, cast_in};
+use crate::tensor::{Fresh, Order, check_float, convert};
 
 /// The sums of `x` over each dimension that `shape` lacks or has as 1, in `dtype`.
 pub fn sum_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
+    quotient_of_sum(x, shape, 1.0, dtype)
+}
+
+/// Those sums over `divisor`, rounded once.
+pub fn quotient_of_sum(x: &Tensor, shape: &Shape, divisor: f64, dtype: DType) -> Result<Tensor> {
     let x_shape = x.shape().clone();
     let x_dtype = x.dtype();
     let op = Op::new("sum", &[x])?;
-    op.record(sum_to_shape(&x.detach(), shape, dtype)?, move |grad| {
-        Ok(vec![Some(Term::made_by_op(broadcast_to(&grad, &x_shape, x_dtype)?))])
+    op.record(Mapped::identity("sum", &x).reduce_to(shape, Combine::Sum, divisor, dtype)?, move |grad| {
+        let is_unchanged = divisor == 1.0 && dtype == x_dtype;
+        let share = if is_unchanged { grad.clone() } else { quotient_of_sum(&grad, grad.shape(), divisor, x_dtype)? };
+        if is_recording() {
+            return Ok(vec![Some(Term::made_by_op(broadcast_to(&share, &x_shape, x_dtype)?))]);
+        }
+        Ok(vec![Some(Gradient::shared(share.detach().broadcast_as(&x_shape)?).into())])
     })
 }
 
 /// A contiguous copy of `x`, broadcast to `shape`, in `dtype`.
 pub fn broadcast_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
-    let x_shape = x.shape().clone();
-    let x_dtype = x.dtype();
-    let op = Op::new("broadcast", &[x])?;
-    op.record(cast(&x.detach().broadcast_as(shape)?, dtype)?, move |grad| {
-        Ok(vec![Some(Term::made_by_op(sum_to(&grad, &x_shape, x_dtype)?))])
-    })
+    record_copy("broadcast", x, cast(&x.detach().broadcast_as(shape)?, dtype)?)
 }
 
-/// The values of `x` in `dtype`: `x` itself if it has that already.
+fn record_copy(name: &'static str, x: &Tensor, values: Fresh) -> Result<Tensor> {
+    let x_shape = x.shape().clone();
+    let x_dtype = x.dtype();
+    Op::new(name, &[x])?.record(values, move |grad| Ok(vec![Some(Term::made_by_op(sum_to(&grad, &x_shape, x_dtype)?))]))
+}
+
+/// The values of `x` in `dtype`: `x` itself if it has that already. Integers have no gradient.
 pub fn to_dtype(x: &Tensor, dtype: DType) -> Result<Tensor> {
-    if x.dtype() == dtype { Ok(x.clone()) } else { broadcast_to(x, x.shape(), dtype) }
+    const NAME: &str = "to_dtype";
+    if x.dtype() == dtype {
+        return Ok(x.clone());
+    }
+    if x.dtype().is_int() || dtype.is_int() {
+        return convert(&x.detach(), dtype);
+    }
+    check_float(NAME, dtype)?;
+    record_copy(NAME, x, cast_in(Order::inherited(&[x]), x, dtype)?)
 }
 
 /// The sums of `x` along `dim`, which stays with a size of 1. A scalar is its own sum.

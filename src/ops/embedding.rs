@@ -5,12 +5,12 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use super::indices::{IndexNames, Indices};
 use super::linear_map::{LinearMap, backward_of};
 use crate::autograd::{Op, is_recomputing};
-use crate::backend::{Kernel, Launch, cast, dense, filled, reshaped, select_rows, sum_by_row};
+use crate::backend::{Kernel, Launch, Places, cast, dense, filled, flat_indices, reshaped};
 use crate::formula::{Map, Real, Row, RowMap, pass};
-use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer, upload};
+use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer};
 
 const NAME: &str = "embedding";
-/// candle reserves the largest u32 to mean "no row".
+/// A GPU counts rows in 32 bits.
 pub const MAX_EMBEDDINGS: usize = u32::MAX as usize;
 const MAX_IDS: usize = 1 << 28;
 
@@ -111,87 +111,44 @@ impl LinearMap for Derivative {
 
     fn apply_transposed(&self, grad: &Tensor) -> Result<Tensor> {
         let width = self.shape[self.shape.len() - 1];
-        let sums = self.rows.sums(&reshaped(grad, (self.rows.numbers.elem_count(), width))?)?;
+        let sums = self.rows.sums(&reshaped(grad, (self.rows.ids.elem_count(), width))?)?;
         self.scale_rows(&sums)?;
         dense(&sums, grad.dtype())
     }
 }
 
-/// The rows that some ids choose among `count`.
+/// The rows that some ids choose among `count`. Under `defer_checks` an id may be out of range, and chooses none.
 struct Rows {
-    numbers: Tensor,
+    /// A column, in storage of its own.
+    ids: Tensor,
     count: usize,
-    /// Only under `defer_checks`: a column that is 0 for each id out of range. Such an id's row number is 0 too.
-    are_valid: Option<Tensor>,
 }
 
 impl Rows {
     fn checked(ids: &Tensor, count: usize, device: &Device) -> Result<Self> {
-        const KERNEL: Kernel = Kernel::map::<InRange, _, _, _>();
         let indices = Indices { tensor: ids, choices: count, ignored: None };
-        if count == 0 || !indices.are_deferred() {
-            let on_host = indices.check_on_host::<Lookup>()?;
-            let numbers = Tensor::from_iter(on_host.into_iter().map(|id| id as u32), &Device::Cpu)?;
-            return Ok(Self { numbers: upload(&numbers, device)?, count, are_valid: None });
-        }
-        indices.check_on_device::<Lookup>(DType::F32)?;
-        let options = [count as f64];
-        let launch = Launch::new(NAME, &KERNEL, ids).options(&options).read(ids)?;
-        let [numbers, are_valid] = launch.write(DType::F32).write(DType::F32).run()?;
-        let flat_on_device = |result: Fresh| transfer(&result.with_shape(ids.elem_count()).into_tensor(), device);
-        let numbers = flat_on_device(numbers)?;
-        let are_valid = flat_on_device(are_valid)?;
-        Ok(Self { numbers: numbers.to_dtype(DType::U32)?, count, are_valid: Some(are_valid.unsqueeze(1)?) })
+        indices.check::<Lookup>()?;
+        let copy = transfer(&flat_indices(ids)?, device)?.force_contiguous()?;
+        Ok(Self { ids: copy.unsqueeze(1)?, count })
+    }
+
+    fn places(&self, width: usize) -> Result<Places> {
+        Ok(Places { name: NAME, ids: self.ids.broadcast_as((self.ids.dim(0)?, width))?, dim: 0, ignored: None })
     }
 
     fn select(&self, matrix: &Tensor) -> Result<Fresh> {
-        let selected = select_rows(matrix, &self.numbers)?;
-        match &self.are_valid {
-            Some(are_valid) => if_valid(&selected.into_tensor(), are_valid, matrix.dtype()),
-            None => Ok(selected),
-        }
+        self.places(matrix.dim(1)?)?.read(matrix)
     }
 
     fn sums(&self, of_ids: &Tensor) -> Result<Tensor> {
-        let terms = match &self.are_valid {
-            Some(are_valid) => &if_valid(of_ids, are_valid, compute_dtype(of_ids.dtype()))?.into_tensor(),
-            None => of_ids,
-        };
-        sum_by_row(terms, &self.numbers, self.count)
+        let width = of_ids.dim(1)?;
+        let sums = self.places(width)?.sum(None, &(self.count, width).into(), of_ids, compute_dtype(of_ids.dtype()))?;
+        Ok(sums.into_tensor())
     }
 
     /// A column that counts each row's ids.
     fn id_counts(&self, dtype: DType) -> Result<Tensor> {
-        self.sums(&filled(1.0, (self.numbers.elem_count(), 1), compute_dtype(dtype), self.numbers.device())?)
-    }
-}
-
-/// A copy of a matrix with a row for each id, with zeros for those out of range.
-fn if_valid(of_ids: &Tensor, are_valid: &Tensor, dtype: DType) -> Result<Fresh> {
-    const KERNEL: Kernel = Kernel::map::<IfValid, _, _, _>();
-    let [masked] = Launch::new(NAME, &KERNEL, of_ids).read(of_ids)?.read(are_valid)?.write(dtype).run()?;
-    Ok(masked)
-}
-
-/// The id or 0, and whether it is in range.
-struct InRange;
-
-impl Map<1, 2, 1> for InRange {
-    const INTEGER_INPUTS: &[usize] = &[0];
-
-    #[inline(always)]
-    fn apply<R: Real>([id]: [R; 1], [count]: [R; 1]) -> [R; 2] {
-        let is_valid = id.greater_eq(0.0) & id.less(count);
-        [R::select(is_valid, id, 0.0), R::select(is_valid, 1.0, 0.0)]
-    }
-}
-
-struct IfValid;
-
-impl Map<2, 1, 0> for IfValid {
-    #[inline(always)]
-    fn apply<R: Real>([x, is_valid]: [R; 2], _: [R; 0]) -> [R; 1] {
-        [R::select(is_valid.equals(0.0), 0.0, x)]
+        self.sums(&filled(1.0, self.ids.shape(), compute_dtype(dtype), self.ids.device())?)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::autograd::{Op, Term};
 use crate::backend::matmul;
 use crate::tensor::{check_float, check_same_device, check_same_dtype};
 
-/// Applies a `weight` of shape `(out_features, in_features)` to the last dimension of `x`.
+/// `x · weightᵀ + bias` over the last dimension of `x`, for a `weight` of shape `(out_features, in_features)`.
 pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let out_features = check_linear("linear", x, weight, bias)?;
     let in_features = weight.dim(1)?;

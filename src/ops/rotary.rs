@@ -66,6 +66,6 @@ impl Rotation {
         let stored = op.record(turned, move |grad| {
             Ok(vec![Some(Gradient::made_by_op(back.apply(&nesting.logical_view(&grad)?)?).into())])
         })?;
-        permute(&stored, &places)
+        permute(&stored, &places[..])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::shape::{Dim, ShapeWithOneHole};
+use candle_core::shape::{Dim, Dims, ShapeWithOneHole};
 use candle_core::{Layout, Result, Shape, Tensor, bail};
 
 use crate::autograd::{Op, View, admit_view, requires_grad};
@@ -47,8 +47,15 @@ pub fn transpose(x: &Tensor, first: impl Dim, second: impl Dim) -> Result<Tensor
     view("transpose", x, &|x| x.transpose(first, second), &|layout| layout.transpose(first, second))
 }
 
-/// `x` with its dimensions in the order `dims`, as [`transpose`] would give it.
-pub fn permute(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+/// `x` with its dimensions in the order `dims`. It is [usually a view](crate::functional#views).
+pub fn permute(x: &Tensor, dims: impl Dims) -> Result<Tensor> {
+    permuted(x, &dims.to_indexes(x.shape(), "permute")?)
+}
+
+fn permuted(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
+    if dims.len() != x.rank() {
+        bail!("permute: {dims:?} is not an order of the dimensions of shape {:?}", x.dims())
+    }
     if dims.iter().copied().eq(0..x.rank()) {
         return Ok(x.clone());
     }
@@ -60,6 +67,28 @@ pub fn permute(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
 pub fn narrow(x: &Tensor, dim: impl Dim, start: usize, length: usize) -> Result<Tensor> {
     let dim = dim.to_index(x.shape(), "narrow")?;
     view("narrow", x, &|x| x.narrow(dim, start, length), &|layout| layout.narrow(dim, start, length))
+}
+
+/// `x` in `shape`, which differs from its own only by dimensions of size 1. It needs no copy of a strided `x`.
+pub fn with_unit_dims(name: &'static str, x: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let of_tensor = |x: &Tensor| {
+        let units = |dims: &[usize]| Vec::from_iter((0..dims.len()).filter(|&dim| dims[dim] == 1));
+        if x.is_contiguous() {
+            return x.reshape(shape);
+        }
+        let squeezed = units(x.dims()).into_iter().rev().try_fold(x.clone(), |x, dim| x.squeeze(dim))?;
+        units(shape).into_iter().try_fold(squeezed, |x, dim| x.unsqueeze(dim))
+    };
+    view(name, x, &of_tensor, &|_| Ok(Layout::contiguous(shape)))
+}
+
+/// `x` broadcast to `shape`, which must fit. At most `x` itself is copied, and never its repeats.
+pub fn expanded(x: &Tensor, shape: &Shape) -> Result<Tensor> {
+    if !requires_grad(x) {
+        return x.detach().broadcast_as(shape);
+    }
+    let view = x.broadcast_as(shape)?;
+    if admit_view(x, &view) { Ok(view) } else { Op::new("expand", &[x])?.record_copy(x)?.broadcast_as(shape) }
 }
 
 /// The view that `of_tensor` makes, or a copy of it where candle would misread it or our ops wouldn't recognise it.

@@ -1,6 +1,6 @@
 //! Dimensions and strides.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Error, Result, Shape, Tensor, bail};
 use smallvec::SmallVec;
 
 /// A size or a stride for each dimension. Allocating these would take most of a small launch's time.
@@ -47,4 +47,29 @@ pub fn contiguous_strides(shape: &[usize]) -> PerDim {
 
 pub fn saturating_product(sizes: impl IntoIterator<Item = usize>) -> usize {
     sizes.into_iter().fold(1, usize::saturating_mul)
+}
+
+/// `dims` with another size along `dim`.
+pub fn with_size(dims: &[usize], dim: usize, size: usize) -> Vec<usize> {
+    let mut dims = dims.to_vec();
+    dims[dim] = size;
+    dims
+}
+
+/// The shape to which all of `shapes` broadcast.
+pub fn broadcast_shape(name: &str, shapes: &[&[usize]]) -> Result<Shape> {
+    let rank = shapes.iter().map(|dims| dims.len()).max().unwrap_or(0);
+    let mut common = vec![1; rank];
+    for dims in shapes {
+        for (common, &size) in common.iter_mut().rev().zip(dims.iter().rev()) {
+            if *common == 1 {
+                *common = size;
+            } else if size != 1 && size != *common {
+                let listed = Vec::from_iter(shapes.iter().map(|dims| format!("{dims:?}")));
+                bail!("{name}: shapes {} don't broadcast", listed.join(" and "))
+            }
+        }
+    }
+    check_size(&common).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
+    Ok(common.into())
 }

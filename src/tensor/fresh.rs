@@ -5,6 +5,7 @@ use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Result, Shape, Storage, Tensor, WithDType, bail};
 
+use super::borrow::StorageMut;
 use super::bytes::bytes_of_mut;
 use super::dims::check_size;
 use super::order::Order;
@@ -72,9 +73,12 @@ impl Fresh {
         Self { shape, ..self }
     }
 
-    pub(crate) fn host_bytes_mut(&mut self) -> Result<&mut [u8]> {
-        let Storage::Cpu(storage) = &mut self.storage else { bail!("the tensor is not on the CPU") };
-        bytes_of_mut(storage)
+    pub(crate) fn storage_mut(&mut self) -> Result<StorageMut<'_>> {
+        Ok(match &mut self.storage {
+            Storage::Cpu(storage) => StorageMut::Cpu(bytes_of_mut(storage)?),
+            Storage::Cuda(storage) => StorageMut::Cuda(storage),
+            Storage::Metal(storage) => StorageMut::Metal(storage),
+        })
     }
 
     /// A tensor that autograd does not track.

@@ -38,7 +38,9 @@ pub use counts::count;
 #[cfg(feature = "testing")]
 pub use counts::{Counts, counting};
 pub use device::Backend;
-pub use dims::{PerDim, check_size, contiguous_strides, per_dim, resolve_dim, saturating_product};
+pub use dims::{
+    PerDim, broadcast_shape, check_size, contiguous_strides, per_dim, resolve_dim, saturating_product, with_size,
+};
 pub use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
 pub use footprint::{Footprint, storage_order};
 pub use fresh::{Fresh, zeros_on_host};

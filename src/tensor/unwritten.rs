@@ -12,7 +12,7 @@ use super::fresh::Fresh;
 use super::order::Order;
 use super::pages::reserve;
 
-/// Room for a contiguous tensor of floats. Nothing can read it before [`assume_written`](Self::assume_written).
+/// Room for a contiguous tensor. Nothing can read it before [`assume_written`](Self::assume_written).
 pub struct Unwritten {
     /// On the CPU, an empty vector with the capacity.
     storage: Storage,
@@ -32,6 +32,11 @@ impl Unwritten {
                 DType::F64 => CpuStorage::F64(reserve(count)?),
                 DType::F16 => CpuStorage::F16(reserve(count)?),
                 DType::BF16 => CpuStorage::BF16(reserve(count)?),
+                DType::U8 => CpuStorage::U8(reserve(count)?),
+                DType::I16 => CpuStorage::I16(reserve(count)?),
+                DType::U32 => CpuStorage::U32(reserve(count)?),
+                DType::I32 => CpuStorage::I32(reserve(count)?),
+                DType::I64 => CpuStorage::I64(reserve(count)?),
                 _ => bail!("a kernel can't write {}", dtype.as_str()),
             }),
             // SAFETY: this type keeps the buffer from being read.
@@ -112,6 +117,11 @@ fn vector(storage: &mut CpuStorage) -> &mut dyn Vector {
         CpuStorage::F64(values) => values,
         CpuStorage::F16(values) => values,
         CpuStorage::BF16(values) => values,
-        _ => unreachable!("only floats are reserved"),
+        CpuStorage::U8(values) => values,
+        CpuStorage::I16(values) => values,
+        CpuStorage::U32(values) => values,
+        CpuStorage::I32(values) => values,
+        CpuStorage::I64(values) => values,
+        _ => unreachable!("no other dtype is reserved"),
     }
 }

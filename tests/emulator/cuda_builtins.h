@@ -29,7 +29,7 @@ inline void convert(unsigned short& result, float value) { result = __builtin_bi
 
 extern "C" {
 double exp(double), expm1(double), log(double), log1p(double), tanh(double), erfc(double);
-double sin(double), cos(double), sqrt(double), fabs(double), fma(double, double, double);
+double sin(double), cos(double), sqrt(double), fabs(double), pow(double, double), fma(double, double, double);
 }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float fabs(float x) { return __builtin_fabsf(x); }

@@ -45,6 +45,10 @@ impl<'a> Matrices<'a> {
         Ok(Self { first, leading: leading.into(), borrow: PhantomData })
     }
 
+    pub fn count(&self) -> usize {
+        self.leading.iter().map(|(size, _)| size).product()
+    }
+
     /// The matrices are counted in row-major order.
     pub fn matrix(&self, mut index: usize) -> Tile {
         let mut offset = 0;

@@ -5,8 +5,7 @@ use std::marker::PhantomData;
 use candle_core::{DType, Result, Storage, bail};
 use smallvec::SmallVec;
 
-use crate::backend::geometry::Slot;
-use crate::backend::job::Job;
+use crate::backend::geometry::{Geometry, Operand, Slot};
 use crate::backend::signature::MAX_OPERANDS;
 use crate::tensor::{StorageMut, bytes_of};
 
@@ -32,12 +31,18 @@ unsafe impl Sync for Buffers<'_> {}
 impl<'a> Buffers<'a> {
     /// Checks that each operand lies inside its buffer, which the drivers then rely on.
     #[inline(always)]
-    pub fn new(job: &Job, read: &'a [&Storage], written: &'a mut [StorageMut]) -> Result<Self> {
+    pub fn new(
+        name: &str,
+        geometry: &Geometry,
+        last_offset: impl Fn(&Operand) -> usize,
+        read: &'a [&Storage],
+        written: &'a mut [StorageMut],
+    ) -> Result<Self> {
         let mut starts = [std::ptr::null_mut(); MAX_OPERANDS];
         // One pointer for each buffer: taking a second would invalidate the first.
         let mut taken = SmallVec::<[_; 4]>::new();
         written.iter_mut().for_each(|storage| taken.push(storage.host_bytes()));
-        for (operand, start) in job.geometry.operands.iter().zip(&mut starts) {
+        for (operand, start) in geometry.operands.iter().zip(&mut starts) {
             let buffer = match operand.slot {
                 Slot::Read(index) => match read[index] {
                     Storage::Cpu(storage) => {
@@ -47,10 +52,10 @@ impl<'a> Buffers<'a> {
                 },
                 Slot::Written(index) => taken[index],
             };
-            let Some((first_byte, bytes)) = buffer else { bail!("{}: a tensor is not on the CPU", job.name) };
+            let Some((first_byte, bytes)) = buffer else { bail!("{name}: a tensor is not on the CPU") };
             let size = operand.dtype.size_in_bytes();
-            if job.geometry.last_offset(operand).saturating_add(1).saturating_mul(size) > bytes {
-                bail!("{}: a tensor's shape reaches past its {} stored elements", job.name, bytes / size)
+            if last_offset(operand).saturating_add(1).saturating_mul(size) > bytes {
+                bail!("{name}: a tensor's shape reaches past its {} stored elements", bytes / size)
             }
             *start = first_byte;
         }

@@ -4,14 +4,14 @@
 //! formula's loop on each:
 //!
 //! - `map` drives elementwise formulas, `rows` those over rows, and `short_rows` those over many short rows.
-//!   `contiguous` is a short way into `map`.
+//!   `contiguous` is a short way into `map`, and `reduce` folds its results into `totals`. `worker` runs one tile.
 //! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and
 //!   `lane_rows` are its two ways through a row formula, and `table` its lookup for half types.
 //! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
 //! - `simd` chooses the instruction set, and `registers` makes a `vector` of its registers.
 //!
 //! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and
-//! attention share `microkernel`.
+//! attention share `microkernel`. [`run_lines`] has `indexed`, `scan` and `sort`.
 
 mod attention;
 mod body;
@@ -22,6 +22,7 @@ mod finite;
 mod folds;
 mod format;
 mod halves;
+mod indexed;
 mod lane_rows;
 mod loops;
 mod map;
@@ -30,22 +31,28 @@ mod matrices;
 mod memory;
 mod microkernel;
 mod passes;
-mod pick;
+mod reduce;
 mod registers;
 mod rows;
+mod scan;
 mod short_rows;
 mod simd;
+mod sort;
 mod stage;
+mod strips;
 mod table;
 mod table_loops;
 mod threads;
+mod totals;
 mod transpose;
 mod vector;
 mod window;
+mod worker;
 
 use candle_core::{Result, Storage};
 
 use crate::backend::job::Job;
+use crate::backend::lines::job::{LineJob, Walk};
 use crate::tensor::StorageMut;
 pub use attention::{add_attention_gradients, attend};
 pub use contiguous::map_contiguous;
@@ -53,7 +60,6 @@ pub use conv::{convolve, correlate};
 pub use finite::first_not_finite;
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
-pub use pick::{Picker, Spacing};
 #[cfg(feature = "testing")]
 pub use simd::InstructionSet;
 pub use table::{FormulaLength, Tabulated};
@@ -61,7 +67,13 @@ pub use threads::parallel_launches;
 pub use window::run_window;
 
 pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
-    let buffers = memory::Buffers::new(job, read, written)?;
+    let geometry = &job.geometry;
+    let buffers = memory::Buffers::new(job.name, geometry, |operand| geometry.last_offset(operand), read, written)?;
+    match job.reduction {
+        Some(pass) if job.computes_in_f64() => return reduce::run(job, pass, &buffers, loops.in_f64),
+        Some(pass) => return reduce::run(job, pass, &buffers, loops.in_f32),
+        None => {}
+    }
     let instructions = simd::InstructionSet::current()?;
     let has_short_rows = || instructions.is_simd() && job.geometry.columns() <= short_rows::LONGEST_ROW;
     match (job.by_rows, job.computes_in_f64()) {
@@ -72,5 +84,14 @@ pub fn run(job: &Job, loops: &Loops, read: &[&Storage], written: &mut [StorageMu
             None => rows::run(job, &buffers, loops.in_f32),
         },
         (true, true) => rows::run(job, &buffers, loops.in_f64),
+    }
+}
+
+pub fn run_lines(job: &LineJob, read: &[&Storage], written: &mut [StorageMut]) -> Result<()> {
+    let buffers = memory::Buffers::new(job.name, &job.geometry, |operand| job.last_offset(operand), read, written)?;
+    match job.walk {
+        Walk::Indexed(access, table) => indexed::run(job, access, table, &buffers),
+        Walk::Scan { is_reversed } => scan::run(job, is_reversed, &buffers),
+        Walk::Sort(pass) => sort::run(job, pass, &buffers),
     }
 }

@@ -159,6 +159,11 @@ impl<S: Simd> Real for Floats<S> {
     from_math!(exp exp_m1 ln ln_1p tanh erfc sin cos);
 
     #[cfg_attr(optimised, inline(always))]
+    fn powf(self, exponent: impl Into<Self>) -> Self {
+        math::powf(self, exponent.into())
+    }
+
+    #[cfg_attr(optimised, inline(always))]
     fn less(self, other: impl Into<Self>) -> Mask<S> {
         let other = other.into();
         both!(Mask, less_than_f32s, self, other)

@@ -1,7 +1,7 @@
 //! Moves strided or half-precision data to and from small dense blocks that the loops can run over.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
+use std::ops::{Add, Div, Range};
 use std::slice;
 
 use bytemuck::Pod;
@@ -28,7 +28,9 @@ pub struct Tile {
 }
 
 /// A type that the loops compute in.
-pub trait Compute: Pod + Default + From<f32> + Send + Sync {
+pub trait Compute:
+    Pod + Default + From<f32> + Add<Output = Self> + Div<Output = Self> + PartialOrd + Send + Sync
+{
     const DTYPE: DType;
 
     fn from_f64(value: f64) -> Self;

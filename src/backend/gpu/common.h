@@ -20,6 +20,7 @@ struct Arguments {
     uint rows_per_run;
     uint groups_per_run;
     uint rank;
+    uint settings[4];
     uint dims[MAX_RANK];
     uint offsets[MAX_OPERANDS];
     uint column_strides[MAX_OPERANDS];

@@ -6,8 +6,10 @@ use bytemuck::Zeroable;
 use candle_core::{DType, Result, bail};
 
 use super::trace::Tracer;
-use crate::backend::geometry::{Operand, Role, Slot};
-use crate::backend::job::Job;
+use crate::backend::geometry::{Geometry, Operand, Role, Slot};
+use crate::backend::job::{Combine, Job, ReductionPass, TERMS_IN_A_CHUNK, TOTALS};
+use crate::backend::lines::job::{LineJob, Walk};
+use crate::backend::lines::{self};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::backend::window::job::{Fold, WindowJob};
 use crate::formula::noise;
@@ -54,7 +56,19 @@ pub struct Access {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Code {
     Formula(TypeId),
+    /// A formula whose results are reduced, and whether neighbouring threads take different results.
+    Reduced(TypeId, Combine, bool),
     Window(Fold),
+    Indexed(lines::job::Access),
+    Scan,
+    Sort,
+}
+
+impl Code {
+    /// Whether a line kernel has a thread for each line, rather than for each element.
+    pub fn takes_whole_lines(self) -> bool {
+        !matches!(self, Self::Indexed(lines::job::Access::Read) | Self::Sort)
+    }
 }
 
 /// All that a kernel's source depends on. Options and sizes are arguments, so they are not here.
@@ -90,6 +104,8 @@ pub struct Arguments {
     rows_per_run: u32,
     groups_per_run: u32,
     rank: u32,
+    /// A hand-written kernel says what it takes these for.
+    settings: [u32; 4],
     dims: [u32; MAX_RANK],
     offsets: [u32; MAX_OPERANDS],
     column_strides: [u32; MAX_OPERANDS],
@@ -110,8 +126,11 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(job: &Job, tracer: &Tracer, dialect: Dialect) -> Result<Self> {
-        check_limits(job, dialect)?;
         let geometry = &job.geometry;
+        check_limits(job.name, geometry, |operand| geometry.last_offset(operand), dialect)?;
+        if let Some(pass) = job.reduction {
+            return Ok(Self::of_reduction(job, pass, tracer, dialect));
+        }
         let rows = geometry.rows();
         let columns = geometry.columns();
 
@@ -139,6 +158,45 @@ impl Plan {
             bail!("{}: {rows} rows are more than a GPU launch can cover", job.name)
         }
         Ok(Self { variant, arguments: arguments(job), groups, threads_per_group })
+    }
+
+    /// Each thread keeps one of the totals of one chunk of one result. `reduce.h` says what the settings mean there.
+    fn of_reduction(job: &Job, pass: ReductionPass, tracer: &Tracer, dialect: Dialect) -> Self {
+        let geometry = &job.geometry;
+        let code = Code::Reduced((tracer.formula)(), pass.combine, pass.runs_across);
+        let (terms, results) = (pass.terms(geometry), pass.results(geometry));
+        let chunks = results * terms.div_ceil(TERMS_IN_A_CHUNK);
+        let mut options = job.options;
+        options[MAX_OPTIONS - 1] = pass.divisor;
+        let mut arguments = Arguments::of(geometry, options);
+        copy_as_words(&mut arguments.settings, &[terms, results, chunks]);
+        Self::unpacked(geometry, dialect, code, arguments, chunks * TOTALS)
+    }
+
+    /// A thread takes one element where the positions are independent, and otherwise one line. `lines.h` says what the
+    /// settings mean there.
+    pub fn of_lines(job: &LineJob, dialect: Dialect) -> Result<Self> {
+        let geometry = &job.geometry;
+        check_limits(job.name, geometry, |operand| job.last_offset(operand), dialect)?;
+        let runs_across = job.runs_across().into();
+        let (code, settings) = match job.walk {
+            Walk::Indexed(access, table) => {
+                let size = table.size.min(u32::MAX as usize);
+                (Code::Indexed(access), [runs_across, size, table.stride, table.ignored.min(size)])
+            }
+            Walk::Scan { is_reversed } => (Code::Scan, [runs_across, is_reversed.into(), 0, 0]),
+            Walk::Sort(pass) => (Code::Sort, [runs_across, pass.is_descending.into(), pass.sorted_run, pass.kept]),
+        };
+        let mut arguments = Arguments::of(geometry, [0.0; MAX_OPTIONS]);
+        copy_as_words(&mut arguments.settings, &settings);
+        let threads = geometry.rows() * if code.takes_whole_lines() { 1 } else { geometry.columns() };
+        Ok(Self::unpacked(geometry, dialect, code, arguments, threads))
+    }
+
+    fn unpacked(geometry: &Geometry, dialect: Dialect, code: Code, arguments: Arguments, threads: usize) -> Self {
+        let access = |&Operand { role, slot, dtype, .. }: &Operand| Access { role, slot, dtype, packed: false };
+        let variant = Variant { dialect, code, width: 1, operands: geometry.operands.iter().map(access).collect() };
+        Self { variant, arguments, groups: threads.div_ceil(MAX_THREADS), threads_per_group: MAX_THREADS }
     }
 
     /// Each thread takes one channel of one output pixel. `window.h` says what the arguments mean there.
@@ -171,12 +229,15 @@ fn can_pack(operand: &Operand, width: usize) -> bool {
     operand.role == Role::ColumnSums || (operand.column_stride() == 1 && rows_are_aligned)
 }
 
-fn check_limits(job: &Job, dialect: Dialect) -> Result<()> {
-    let name = job.name;
-    let geometry = &job.geometry;
-    let reaches = geometry.operands.iter().map(|operand| geometry.last_offset(operand) + 1);
+fn check_limits(
+    name: &str,
+    geometry: &Geometry,
+    last_offset: impl Fn(&Operand) -> usize,
+    dialect: Dialect,
+) -> Result<()> {
+    let reaches = geometry.operands.iter().map(|operand| last_offset(operand) + 1);
     let extent = reaches.fold(geometry.rows() * geometry.columns(), usize::max);
-    check_dtype_and_extent(name, job.computes_in_f64(), extent, dialect)?;
+    check_dtype_and_extent(name, geometry.has_f64(), extent, dialect)?;
     if geometry.dims.len() > MAX_RANK {
         bail!("{name}: a GPU kernel takes at most {MAX_RANK} strided dimensions; make the tensor contiguous")
     }
@@ -198,28 +259,35 @@ fn copy_as_words(words: &mut [u32], values: &[usize]) {
 }
 
 fn arguments(job: &Job) -> Arguments {
-    let geometry = &job.geometry;
-    let rank = geometry.dims.len() - 1;
-    let mut arguments = Arguments {
-        options: job.options,
+    Arguments {
         key: noise::words(job.rng_key),
-        rows: geometry.rows() as u32,
-        columns: geometry.columns() as u32,
         rows_per_group: job.groups.rows_per_group as u32,
         rows_per_run: job.groups.rows_per_run as u32,
         groups_per_run: job.groups.per_run() as u32,
-        rank: rank as u32,
-        ..Arguments::zeroed()
-    };
-    if !job.computes_in_f64() {
-        let floats: &mut [f32] = bytemuck::cast_slice_mut(&mut arguments.options);
-        floats[..MAX_OPTIONS].copy_from_slice(&job.options.map(|x| x as f32));
+        ..Arguments::of(&job.geometry, job.options)
     }
-    copy_as_words(&mut arguments.dims, &geometry.dims[..rank]);
-    for (index, operand) in geometry.operands.iter().enumerate() {
-        arguments.offsets[index] = operand.offset as u32;
-        arguments.column_strides[index] = operand.column_stride() as u32;
-        copy_as_words(&mut arguments.strides[index], &operand.strides[..rank]);
+}
+
+impl Arguments {
+    fn of(geometry: &Geometry, options: [f64; MAX_OPTIONS]) -> Self {
+        let rank = geometry.dims.len() - 1;
+        let mut arguments = Self {
+            options,
+            rows: geometry.rows() as u32,
+            columns: geometry.columns() as u32,
+            rank: rank as u32,
+            ..Self::zeroed()
+        };
+        if !geometry.has_f64() {
+            let floats: &mut [f32] = bytemuck::cast_slice_mut(&mut arguments.options);
+            floats[..MAX_OPTIONS].copy_from_slice(&options.map(|x| x as f32));
+        }
+        copy_as_words(&mut arguments.dims, &geometry.dims[..rank]);
+        for (index, operand) in geometry.operands.iter().enumerate() {
+            arguments.offsets[index] = operand.offset as u32;
+            arguments.column_strides[index] = operand.column_stride() as u32;
+            copy_as_words(&mut arguments.strides[index], &operand.strides[..rank]);
+        }
+        arguments
     }
-    arguments
 }

@@ -10,8 +10,9 @@ use candle_core::{DType, Error, Result};
 use super::plan::{Access, Dialect, MAX_RANK, MAX_THREADS, PACK_BYTES, Variant};
 use super::trace::{Id, Reduction, Step, Trace, Tracer, Value};
 use crate::backend::geometry::{Role, Slot};
-use crate::backend::job::Job;
-use crate::backend::signature::MAX_OPERANDS;
+use crate::backend::job::{Job, ReductionPass, TERMS_IN_A_CHUNK, TOTALS};
+use crate::backend::lines::job::{LineJob, MERGED_RUNS, Walk};
+use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::backend::window::job::{TERMS_IN_A_BLOCK, WindowJob};
 
 /// The name of every kernel's function.
@@ -26,10 +27,10 @@ pub fn print(job: &Job, tracer: &Tracer, variant: &Variant) -> Result<String> {
     let mut printer = Printer { variant, trace: &trace, text: String::new(), depth: 0 };
     printer.prelude(job.computes_in_f64());
     printer.signature();
-    if job.by_rows {
-        printer.rows()
-    } else {
-        printer.elementwise()
+    match job.reduction {
+        Some(pass) => printer.reduction(pass),
+        None if job.by_rows => printer.rows(),
+        None => printer.elementwise(),
     }
     printer.line("}");
     Ok(printer.text)
@@ -55,6 +56,29 @@ pub fn print_window(job: &WindowJob, variant: &Variant) -> String {
     }
     printer.signature();
     printer.text + include_str!("window.h") + "}\n"
+}
+
+/// A line kernel, likewise.
+pub fn print_lines(job: &LineJob, variant: &Variant) -> String {
+    let mut printer = Printer { variant, trace: &Trace::default(), text: String::new(), depth: 0 };
+    printer.prelude(job.geometry.has_f64());
+    match job.walk {
+        Walk::Indexed(access, _) => emit!(printer, "#define WALK_{access:?}"),
+        Walk::Scan { .. } => printer.line("#define WALK_Scan"),
+        Walk::Sort(_) => emit!(printer, "#define WALK_Sort\n#define MERGED_RUNS {MERGED_RUNS}u"),
+    }
+    emit!(printer, "#define TAKES_WHOLE_LINES {}", u8::from(variant.code.takes_whole_lines()));
+    emit!(printer, "#define LOAD load_{0}\n#define STORE store_{0}", job.dtype().as_str());
+    for (index, access) in variant.operands.iter().enumerate() {
+        let buffer = buffer_name(access.slot);
+        emit!(printer, "#define AT{index}(at) {buffer}[start{index} + (at) * args.column_strides[{index}]]");
+        if index == 2 {
+            emit!(printer, "#define TABLE {buffer}");
+        }
+    }
+    printer.signature();
+    printer.template(include_str!("lines.h"));
+    printer.text + "}\n"
 }
 
 pub fn c_type(dtype: DType) -> &'static str {
@@ -191,6 +215,34 @@ impl Printer<'_> {
             }
         }
         self.line("}");
+    }
+
+    fn reduction(&mut self, pass: ReductionPass) {
+        let output = self.variant.operands.len() - 1;
+        let dtype = self.variant.operands[output].dtype.as_str();
+        emit!(self, "#define COMBINE_{:?}\n#define RUNS_ACROSS {}", pass.combine, u8::from(pass.runs_across));
+        emit!(
+            self,
+            "#define TOTALS {TOTALS}u\n#define TERMS_IN_A_CHUNK {TERMS_IN_A_CHUNK}u\n#define THREADS {MAX_THREADS}u"
+        );
+        emit!(self, "#define DIVISOR args.options[{}]", MAX_OPTIONS - 1);
+        emit!(self, "#define RESULT_START start{output}\n#define STORE store_{dtype}");
+        self.template(include_str!("reduce.h"));
+    }
+
+    /// Hand-written code, in which two kinds of line stand for code that depends on the launch.
+    fn template(&mut self, text: &str) {
+        for line in text.lines().map(str::trim) {
+            match (line, self.trace.steps.first()) {
+                ("FIND_ROW_STARTS", _) => self.row_starts(),
+                ("COMPUTE_TERM", Some(Step::Write(terms))) => {
+                    self.line("const uint lane = 0u;");
+                    self.define(&self.needed(terms), 1);
+                    emit!(self, "const real term = v{};", terms[0]);
+                }
+                _ => self.line(line),
+            }
+        }
     }
 
     /// Takes one step for a whole row, with the group's threads side by side.

@@ -286,6 +286,14 @@ impl<const IS_F64: bool> Real for Traced<IS_F64> {
         tanh => "tanh", erfc => "erfc", sin => "sin", cos => "cos"
     );
 
+    fn powf(self, exponent: impl Into<Self>) -> Self {
+        let exponent = exponent.into();
+        if IS_F64 {
+            return Self::of("pow(#, #)", &[self.0, exponent.0]);
+        }
+        Self(math::powf(Traced::<false>(self.0), Traced(exponent.0)).0)
+    }
+
     fn less(self, other: impl Into<Self>) -> Flag {
         Flag::of("# < #", &[self.0, other.into().0])
     }

@@ -231,7 +231,7 @@ impl MultiheadAttention {
 
         let [batch_dim, length_dim] = if sizes.batch.is_some() { self.batch_and_length_dims() } else { [0, 1] };
         let [query, key, value] = self.projections.apply(inputs, num_heads)?;
-        let heads_first = |x: Tensor| permute(&x, &[batch_dim, 2, length_dim, 3]);
+        let heads_first = |x: Tensor| permute(&x, [batch_dim, 2, length_dim, 3]);
         let query = heads_first(query)?;
         let key = heads_first(key)?;
         let value = heads_first(value)?;
@@ -249,7 +249,7 @@ impl MultiheadAttention {
 
     fn output(&self, call: &AttentionCall, query: &Tensor) -> Result<Tensor> {
         let order = if self.options.batch_first || query.rank() == 2 { [0, 2, 1, 3] } else { [2, 0, 1, 3] };
-        self.out_proj.forward(&reshape(&permute(&call.output()?, &order)?, query.shape())?)
+        self.out_proj.forward(&reshape(&permute(&call.output()?, order)?, query.shape())?)
     }
 }
 

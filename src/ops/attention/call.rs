@@ -81,7 +81,7 @@ impl AttentionCall {
         } else {
             op.record(output, move |grad| terms(None, grad))?
         };
-        let output = permute(&stored, &permutation)?;
+        let output = permute(&stored, &permutation[..])?;
         let heads_were_added = self.inputs[..3].iter().all(|input| input.rank() == 2);
         if heads_were_added { reshape(&output, &output.dims()[1..]) } else { Ok(output) }
     }

@@ -12,10 +12,7 @@ const ROWS_IN_A_BAND: usize = 48;
 
 /// # Safety
 /// The products' matrices must be in bounds, and no other thread may have their outputs.
-pub unsafe fn multiply<T: Compute + PartialEq>(
-    products: impl Iterator<Item = Product<T>>,
-    instructions: InstructionSet,
-) {
+pub unsafe fn multiply<T: Compute>(products: impl Iterator<Item = Product<T>>, instructions: InstructionSet) {
     let mut staging = Staging { scratch: Scratch::new(), holds: None, instructions };
     for step in products.flat_map(|product| product.steps(MOST_TERMS)) {
         if !gains_from_bands(&step) {
@@ -48,7 +45,7 @@ struct Staging<T> {
     instructions: InstructionSet,
 }
 
-impl<T: Compute + PartialEq> Staging<T> {
+impl<T: Compute> Staging<T> {
     /// # Safety
     /// `matrix` must be in bounds. The result lasts until the next call.
     unsafe fn with_contiguous_rows(&mut self, matrix: Matrix<T>) -> Matrix<T> {

@@ -12,13 +12,13 @@ mod product;
 mod split;
 mod widened;
 
-use candle_core::{DType, Result, Storage, Tensor, WithDType, bail};
+use candle_core::{DType, Result, Tensor, WithDType, bail};
 
 use super::matrices::Matrices;
 use super::simd::InstructionSet;
 use super::stage::{Compute, Tile};
 use super::threads;
-use crate::tensor::{StorageMut, check_float, compute_dtype, elements, read_storages, zeroed};
+use crate::tensor::{StorageMut, check_float, compute_dtype, elements, read_storages, saturating_product, zeroed};
 use product::{Matrix, Product, Start};
 use split::Split;
 
@@ -32,11 +32,11 @@ pub enum Addend<'a> {
     Output,
 }
 
-/// Writes `a · b + addend` to `output`, row after row and in `dtype`. The matrices have any layout. Either all three
-/// are f64, or none is.
+/// Writes `a · b + addend` to `output`, row after row and in `dtype`. The matrices have any layout, and may be
+/// stacks with the same leading dimensions. Either all three are f64, or none is.
 pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype: DType) -> Result<()> {
     check(a, b, addend, output, dtype)?;
-    if a.dim(0)? * b.dim(1)? == 0 {
+    if output.host_bytes().is_some_and(|(_, bytes)| bytes == 0) {
         return Ok(());
     }
     match [a.dtype(), b.dtype(), dtype] {
@@ -66,11 +66,13 @@ fn check(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype:
     if matches!((addend, &output), (Addend::Output, StorageMut::UnwrittenCpu(_))) {
         bail!("matmul: a product can't be added to an output that is not written yet")
     }
-    let (rows, depth) = a.dims2()?;
-    let (b_rows, columns) = b.dims2()?;
-    let bias_fits = !matches!(addend, Addend::Bias(bias) if bias.elem_count() != columns);
+    let ([stack @ .., rows, depth], [b_stack @ .., b_rows, columns]) = (a.dims(), b.dims()) else {
+        bail!("matmul: shapes {:?} and {:?} don't both hold matrices", a.dims(), b.dims())
+    };
+    let bias_fits = !matches!(addend, Addend::Bias(bias) if bias.elem_count() != *columns);
     let room = output.host_bytes().map(|(_, bytes)| bytes / dtype.size_in_bytes());
-    if depth != b_rows || !bias_fits || room.is_none() || room != rows.checked_mul(columns) {
+    let count = saturating_product(stack.iter().chain([rows, columns]).copied());
+    if stack != b_stack || depth != b_rows || !bias_fits || room != Some(count) {
         bail!("matmul: the product of {:?} and {:?} doesn't fit its other operands", a.shape(), b.shape())
     }
     Ok(())
@@ -79,18 +81,47 @@ fn check(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype:
 /// The operands must have passed [`check`], and the output must not be empty.
 fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, start: Start<T>, output: &mut StorageMut) -> Result<()> {
     let storages = read_storages(&[a, b]);
-    let a = matrix(a, &storages[0])?;
-    let b = matrix(b, &storages[1])?;
+    let a = Matrices::reading("matmul", a, &storages[0])?;
+    let b = Matrices::reading("matmul", b, &storages[1])?;
     let (output, _) = output.host_bytes().expect("it is on the CPU");
-    let whole = Product { a, b, output: output.cast(), output_stride: b.columns, start };
+    let first = Product {
+        a: matrix(&a, 0),
+        b: matrix(&b, 0),
+        output: output.cast(),
+        output_stride: b.matrix(0).columns,
+        start,
+    };
+    let (first, size) = (&first, first.rows() * first.columns());
+    let product = |index| Product {
+        a: matrix(&a, index),
+        b: matrix(&b, index),
+        output: first.output.wrapping_add(index * size),
+        ..*first
+    };
     #[cfg(feature = "cblas")]
-    if let Some(call) = accelerate::Call::new(whole) {
+    if let Some(calls) = (0..a.count()).map(|index| accelerate::Call::new(product(index))).collect::<Option<Vec<_>>>() {
         // SAFETY: as below.
-        unsafe { call.run() };
+        calls.into_iter().for_each(|call| unsafe { call.run() });
         return Ok(());
     }
     // SAFETY: the matrices are in bounds and fit each other, and the output is borrowed.
-    unsafe { run_in_parts(whole) }
+    unsafe { if a.count() == 1 { run_in_parts(*first) } else { run_stack(a.count(), &product) } }
+}
+
+/// # Safety
+/// As for [`run_in_parts`], for each of the products, which have one shape.
+unsafe fn run_stack<T: Compute>(count: usize, product: &(impl Fn(usize) -> Product<T> + Sync)) -> Result<()> {
+    let instructions = InstructionSet::current()?;
+    let first = product(0);
+    let split = Split::of_stack(count, first.rows(), first.columns(), first.depth(), threads::count());
+    threads::parallel_for("matmul", count * split.tasks(), split.is_parallel, &|tasks| {
+        let products = tasks.map(|task| {
+            let part = split.part(task % split.tasks());
+            product(task / split.tasks()).part(part.rows, part.columns, part.depths)
+        });
+        // SAFETY: each part of each output belongs to one task.
+        unsafe { blocks::multiply(products, instructions) };
+    })
 }
 
 /// # Safety
@@ -123,9 +154,8 @@ unsafe fn run_in_parts<T: Compute + WithDType>(whole: Product<T>) -> Result<()> 
     Ok(())
 }
 
-/// `tensor` must hold `T`.
-fn matrix<T>(tensor: &Tensor, storage: &Storage) -> Result<Matrix<T>> {
-    let Tile { start, rows, columns, row_stride, column_stride, .. } =
-        Matrices::reading("matmul", tensor, storage)?.matrix(0);
-    Ok(Matrix { first: start.cast_const().cast(), rows, columns, row_stride, column_stride })
+/// They must hold `T`.
+fn matrix<T>(matrices: &Matrices, index: usize) -> Matrix<T> {
+    let Tile { start, rows, columns, row_stride, column_stride, .. } = matrices.matrix(index);
+    Matrix { first: start.cast_const().cast(), rows, columns, row_stride, column_stride }
 }

@@ -43,7 +43,17 @@ impl Split {
     pub fn new(rows: usize, columns: usize, depth: usize, threads: usize) -> Self {
         let affordable = (depth / FEWEST_TERMS_IN_A_SEGMENT).min(MOST_PARTIAL_SUMS / (rows * columns));
         let segments = 1 << affordable.clamp(1, MOST_SEGMENTS).ilog2();
+        Self::in_segments(segments, rows, columns, depth, threads)
+    }
 
+    /// That of each of `count` products. They are shared out whole, unless they are too few for that to be even.
+    pub fn of_stack(count: usize, rows: usize, columns: usize, depth: usize, threads: usize) -> Self {
+        let is_even = count.is_multiple_of(threads) || count >= 4 * threads;
+        let each = Self::in_segments(1, rows, columns, depth, if is_even { 1 } else { threads });
+        Self { is_parallel: (count * rows * columns).saturating_mul(depth) >= PARALLEL_FROM, ..each }
+    }
+
+    fn in_segments(segments: usize, rows: usize, columns: usize, depth: usize, threads: usize) -> Self {
         let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
         let is_tall = rows >= columns && depth.saturating_mul(columns) <= CACHED_BLOCK;
         let per_thread = if is_tall { (rows / threads / ROWS_IN_A_TASK).max(1) } else { 1 };

@@ -24,12 +24,13 @@ const FEWEST_COLUMNS: usize = 64;
 pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, dtype: DType) -> Result<()> {
     const NAME: &str = "matmul";
     let instructions = InstructionSet::current()?;
-    let (rows, depth) = a.dims2()?;
-    let columns = b.dim(1)?;
     let storages = read_storages(&[a, b]);
     let a = Matrices::reading(NAME, a, &storages[0])?;
     let b = Matrices::reading(NAME, b, &storages[1])?;
-    let output = Matrices::writing(NAME, &Layout::contiguous((rows, columns)), dtype, output)?;
+    let Tile { rows, columns: depth, .. } = a.matrix(0);
+    let columns = b.matrix(0).columns;
+    let count = a.count();
+    let output = Matrices::writing(NAME, &Layout::contiguous((count, rows, columns)), dtype, output)?;
 
     let new_worker = || Worker {
         instructions,
@@ -40,20 +41,21 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
     let side = new_worker().side();
     let bands = rows.div_ceil(side);
     let height = rows.div_ceil(bands);
-    let fewest_strips = FEWEST_BLOCKS.div_ceil(bands);
+    let fewest_strips = FEWEST_BLOCKS.div_ceil(count * bands);
     let width = columns.div_ceil(fewest_strips).next_multiple_of(FEWEST_COLUMNS).min(side);
     let strips = columns.div_ceil(width);
-    let is_parallel = (rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
-    threads::parallel_for(NAME, bands * strips, is_parallel, &|tasks| {
+    let is_parallel = (count * rows * columns).saturating_mul(depth) >= PARALLEL_FROM;
+    threads::parallel_for(NAME, count * bands * strips, is_parallel, &|tasks| {
         let mut worker = new_worker();
         for task in tasks {
             let top = task % bands * height;
-            let left = task / bands * width;
+            let left = task / bands % strips * width;
+            let index = task / bands / strips;
             let rows = top..rows.min(top + height);
             let columns = left..columns.min(left + width);
-            let a = a.matrix(0).with_rows(rows.clone());
-            let b = b.matrix(0).with_columns(columns.clone());
-            let output = output.matrix(0).with_rows(rows).with_columns(columns);
+            let a = a.matrix(index).with_rows(rows.clone());
+            let b = b.matrix(index).with_columns(columns.clone());
+            let output = output.matrix(index).with_rows(rows).with_columns(columns);
             // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one
             // task.
             unsafe { worker.sum_block(a, b, start.at_column(left), output) };

@@ -1,0 +1,145 @@
+//! Runs an elementwise loop over one tile, and stages the operands that it can't take where they lie.
+
+use super::draws::{Draws, OVERRUN};
+use super::loops::{Loop, Span};
+use super::stage::{Compute, Scratch, Tile};
+use super::vector::MAX_LANES;
+use crate::backend::geometry::{Geometry, Operand, Role};
+use crate::backend::job::Job;
+use crate::backend::signature::MAX_OPERANDS;
+
+/// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
+pub const STAGED_TILE: usize = 2048;
+
+pub fn input_count(geometry: &Geometry) -> usize {
+    geometry.operands.partition_point(|operand| operand.role == Role::Input)
+}
+
+/// Rows with few leftover elements stay rows, so that an operand with gaps between them, or one that repeats, needn't
+/// be staged. Others are run as one.
+pub fn stays_in_rows(columns: usize) -> bool {
+    columns >= 8 * MAX_LANES || columns.is_multiple_of(MAX_LANES)
+}
+
+pub struct Worker<'a, T> {
+    job: &'a Job,
+    body: Loop<T>,
+    span: Span<T>,
+    scratch: Scratch<T>,
+    /// The tile that each operand's block stands for, once any is staged. An input with one value for each channel is
+    /// the same tile every time.
+    staged: Vec<Option<Tile>>,
+}
+
+impl<'a, T: Compute> Worker<'a, T> {
+    pub fn new(job: &'a Job, body: Loop<T>, span: Span<T>) -> Self {
+        Self { job, body, span, scratch: Scratch::new(), staged: Vec::new() }
+    }
+
+    /// `tile_of` takes each operand with its index.
+    ///
+    /// # Safety
+    /// The tiles must be in bounds and have this shape, and no other thread may have those of the outputs.
+    pub unsafe fn run(&mut self, [rows, columns]: [usize; 2], tile_of: impl Fn(usize, &Operand) -> Tile) {
+        let geometry = &self.job.geometry;
+        let instructions = self.span.instructions;
+        let length = rows * columns;
+        let (runs, run_length) = if stays_in_rows(columns) { (rows, columns) } else { (1, length) };
+        for (index, operand) in geometry.operands.iter().enumerate() {
+            let tile @ Tile { start, dtype, row_stride, .. } = tile_of(index, operand);
+            let runs_are_contiguous = if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() };
+            if dtype == self.span.dtype && runs_are_contiguous {
+                self.span.operands[index] = start.cast();
+                self.span.row_strides[index] = row_stride;
+                if let Some(staged) = self.staged.get_mut(index) {
+                    *staged = None;
+                }
+                continue;
+            }
+            self.span.operands[index] = self.scratch.block(index, length);
+            self.span.row_strides[index] = columns;
+            self.staged.resize(geometry.operands.len(), None);
+            if self.staged[index].replace(tile) != Some(tile) && operand.role == Role::Input {
+                // SAFETY: the tile is in bounds and the block is its size.
+                unsafe { tile.gather(self.span.operands[index], instructions) };
+            }
+        }
+        let inputs = input_count(geometry);
+        // SAFETY: every operand now points to `runs` contiguous runs of `self.span.dtype`.
+        unsafe {
+            run_rows(self.body, &mut self.span, [runs, run_length], inputs, self.job.random);
+            for (index, tile) in self.staged.iter().enumerate() {
+                if let Some(tile) = tile.filter(|_| geometry.operands[index].role != Role::Input) {
+                    tile.scatter(self.span.operands[index], instructions);
+                }
+            }
+        }
+    }
+
+    /// Fills the operand after the last with each element's draw.
+    pub fn draw(&mut self, row: usize, column: usize, rows: usize, columns: usize) {
+        let operand = self.span.operand_count;
+        let row_length = self.job.geometry.columns();
+        let block = self.scratch.block(operand, rows * columns + OVERRUN);
+        self.span.operands[operand] = block;
+        self.span.row_strides[operand] = columns;
+        let (runs, length) = if columns == row_length { (1, rows * columns) } else { (rows, columns) };
+        for run in 0..runs {
+            let first = ((row + run) * row_length + column) as u64;
+            self.span.instructions.run(Draws {
+                key: self.job.rng_key,
+                first,
+                length,
+                to: block.wrapping_add(run * length),
+            });
+        }
+    }
+}
+
+/// Runs the loop over `rows` rows of any `length`. The span's first operands are the `inputs`, and the rest its
+/// outputs. If the formula is `random`, the draws follow.
+///
+/// # Safety
+/// The operands must point to that many contiguous rows of the span's dtype, which no other thread has.
+#[inline(always)]
+pub unsafe fn run_rows<T: Compute>(
+    body: Loop<T>,
+    span: &mut Span<T>,
+    [rows, length]: [usize; 2],
+    inputs: usize,
+    random: bool,
+) {
+    let leftover = length % MAX_LANES;
+    span.rows = rows;
+    span.columns = length - leftover;
+    // SAFETY: passed on to the caller.
+    unsafe {
+        body(span);
+        if leftover > 0 {
+            (0..rows).for_each(|row| finish_row(body, span, row, leftover, inputs, random));
+        }
+    }
+}
+
+/// Sends the last `count` elements of a row through the same vector code, padded, so that no result depends on
+/// its position.
+unsafe fn finish_row<T: Compute>(body: Loop<T>, span: &Span<T>, row: usize, count: usize, inputs: usize, random: bool) {
+    let size = span.dtype.size_in_bytes();
+    let tail = |index: usize| {
+        span.operands[index].wrapping_byte_add((row * span.row_strides[index] + span.columns) * size).cast::<u8>()
+    };
+    let is_output = |index: &usize| (inputs..span.operand_count).contains(index);
+    let all = 0..span.operand_count + usize::from(random);
+    let mut padded = [[T::default(); MAX_LANES]; MAX_OPERANDS];
+    let copies = padded.each_mut().map(|copy| copy.as_mut_ptr());
+    // SAFETY: the caller vouches for the tails, and the padded copies hold `MAX_LANES`.
+    unsafe {
+        for index in all.clone().filter(|index| !is_output(index)) {
+            tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size);
+        }
+        body(&Span { rows: 1, columns: MAX_LANES, operands: copies, ..*span });
+        for index in all.filter(is_output) {
+            tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size);
+        }
+    }
+}

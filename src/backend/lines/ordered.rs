@@ -1,0 +1,71 @@
+//! Running sums and sorts, of floats.
+
+use candle_core::{DType, Layout, Result, Shape, Tensor, bail};
+
+use super::job::{MERGED_RUNS, SortPass, Walk};
+use super::launch::{Lines, operand};
+use crate::backend::geometry::Slot;
+use crate::tensor::{Backend, Fresh, Unwritten, check_float, with_size};
+
+/// A GPU counts positions in 32 bits, with room for a last run to overshoot.
+const LONGEST_SORT: usize = 1 << 31;
+
+/// The running sums along `dim`, from its start or from its end.
+pub fn running_sums(name: &'static str, x: &Tensor, dim: usize, is_reversed: bool) -> Result<Fresh> {
+    let dtype = x.dtype();
+    check_float(name, dtype)?;
+    if x.dims().contains(&0) {
+        return Fresh::zeros(x.shape().clone(), dtype, x.device());
+    }
+    let mut sums = Unwritten::new(x.shape().clone(), dtype, x.device())?;
+    let operands = vec![
+        operand(Slot::Read(0), dtype, x.layout()),
+        operand(Slot::Written(0), dtype, &Layout::contiguous(x.shape())),
+    ];
+    Lines { name, dims: x.dims(), dim }.run(Walk::Scan { is_reversed }, operands, &[x], &mut [sums.storage_mut()])?;
+    // SAFETY: the kernel writes a sum for each term.
+    Ok(unsafe { sums.assume_written() })
+}
+
+/// The positions along `dim`, in u32, of the first `count` elements in sorted order. There must be that many.
+pub fn sorted_order(
+    name: &'static str,
+    keys: &Tensor,
+    dim: usize,
+    count: usize,
+    is_descending: bool,
+) -> Result<Tensor> {
+    check_float(name, keys.dtype())?;
+    let length = keys.dim(dim)?;
+    if length > LONGEST_SORT || count > length {
+        bail!("{name}: the first {count} of {length} elements can't be sorted; the limit is {LONGEST_SORT}")
+    }
+    if count == 0 || keys.dims().contains(&0) {
+        return Ok(Fresh::zeros(with_size(keys.dims(), dim, count).into(), DType::U32, keys.device())?.into_tensor());
+    }
+    let growth = if Backend::of(keys.device()).is_gpu() { MERGED_RUNS } else { length };
+    let mut order = None;
+    let mut sorted_run = 1;
+    loop {
+        let run = length.min(sorted_run * growth);
+        let pass = SortPass { is_descending, run, sorted_run, kept: if run == length { count } else { length } };
+        let sorted = sort_runs(Lines { name, dims: keys.dims(), dim }, pass, keys, order.as_ref())?;
+        if run == length {
+            return Ok(sorted);
+        }
+        order = Some(sorted);
+        sorted_run = run;
+    }
+}
+
+fn sort_runs(lines: Lines, pass: SortPass, keys: &Tensor, earlier: Option<&Tensor>) -> Result<Tensor> {
+    let shape = Shape::from(with_size(lines.dims, lines.dim, pass.kept));
+    let read = Vec::from_iter([keys].into_iter().chain(earlier));
+    let inputs =
+        read.iter().enumerate().map(|(index, input)| operand(Slot::Read(index), input.dtype(), input.layout()));
+    let operands = inputs.chain([operand(Slot::Written(0), DType::U32, &Layout::contiguous(&shape))]).collect();
+    let mut order = Unwritten::new(shape, DType::U32, keys.device())?;
+    lines.run(Walk::Sort(pass), operands, &read, &mut [order.storage_mut()])?;
+    // SAFETY: the ranks of a line are a permutation, so the kernel writes each that is kept.
+    Ok(unsafe { order.assume_written() }.into_tensor())
+}

@@ -1,0 +1,130 @@
+//! Elements and slices by their ids.
+//!
+//! The ids are integers of any dtype. One that is out of range is an error, which `defer_checks` puts off on a GPU.
+
+use candle_core::shape::Dim;
+use candle_core::{DType, Result, Shape, Tensor, bail};
+
+use super::broadcast::to_dtype;
+use super::indices::{IndexNames, Indices};
+use super::integers::{narrowed, widened};
+use super::places;
+use super::views::narrow;
+use crate::backend::{Places, filled};
+use crate::tensor::{broadcast_shape, check_float, check_same_device, check_same_dtype, download, with_size};
+
+macro_rules! names {
+    ($($names:ident = $op:literal, $choices:literal;)*) => {$(
+        struct $names;
+
+        impl IndexNames for $names {
+            const OP: &str = $op;
+            const INDEX: &str = "id";
+            const CHOICES: &str = $choices;
+        }
+    )*};
+}
+
+names! {
+    Gather = "gather", "elements";
+    IndexSelect = "index_select", "slices";
+    Scatter = "scatter", "elements";
+    ScatterAdd = "scatter_add", "elements";
+    IndexAdd = "index_add", "slices";
+    OneHot = "one_hot", "classes";
+}
+
+/// For each of `ids`, the element of `x` at that id's own place, but at its value along `dim`. They have the rank of `x`,
+/// and may be fewer along any dimension.
+pub fn gather(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    places::read(&elements::<Gather>(x, ids, dim.to_index(x.shape(), Gather::OP)?)?, x)
+}
+
+/// The slices of `x` along `dim` that a vector of `ids` names.
+pub fn index_select(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    places::read(&slices::<IndexSelect>(x, ids, dim.to_index(x.shape(), IndexSelect::OP)?)?, x)
+}
+
+/// `x`, with the elements of `source` at the places that [`gather`] would read. Where ids repeat the last one stays, and
+/// it alone gets a gradient.
+pub fn scatter(x: &Tensor, ids: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    write(&elements::<Scatter>(x, ids, dim.to_index(x.shape(), Scatter::OP)?)?, x, source, false)
+}
+
+/// `x`, with the elements of `source` added at the places that [`gather`] would read, in a fixed order.
+pub fn scatter_add(x: &Tensor, ids: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    write(&elements::<ScatterAdd>(x, ids, dim.to_index(x.shape(), ScatterAdd::OP)?)?, x, source, true)
+}
+
+/// `x`, with the slices of `source` added to those that [`index_select`] would read, in a fixed order.
+pub fn index_add(x: &Tensor, ids: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    let places = slices::<IndexAdd>(x, ids, dim.to_index(x.shape(), IndexAdd::OP)?)?;
+    if source.shape() != places.ids.shape() {
+        bail!("index_add: the source must have shape {:?}, but has {:?}", places.ids.dims(), source.dims())
+    }
+    write(&places, x, source, true)
+}
+
+/// For each of `ids`, a last dimension of `classes` zeros with a one at that id.
+pub fn one_hot(ids: &Tensor, classes: usize, dtype: DType) -> Result<Tensor> {
+    let shape = broadcast_shape(OneHot::OP, &[&[ids.dims(), &[classes]].concat()])?;
+    let places = Places { name: OneHot::OP, ids: ids.unsqueeze(ids.rank())?, dim: ids.rank(), ignored: None };
+    check::<OneHot>(&places, &shape)?;
+    let ones = filled(1.0, (), if dtype.is_int() { DType::F32 } else { dtype }, ids.device())?;
+    to_dtype(&places.replace(None, &shape, &ones.broadcast_as(places.ids.shape())?)?.into_tensor(), dtype)
+}
+
+fn elements<W: IndexNames>(x: &Tensor, ids: &Tensor, dim: usize) -> Result<Places> {
+    check_same_device(W::OP, ("input", x), ("tensor of ids", ids))?;
+    let places = Places { name: W::OP, ids: ids.detach(), dim, ignored: None };
+    check::<W>(&places, x.shape())?;
+    Ok(places)
+}
+
+fn slices<W: IndexNames>(x: &Tensor, ids: &Tensor, dim: usize) -> Result<Places> {
+    if ids.rank() > 1 {
+        bail!("{}: the ids must be a vector, but have shape {:?}", W::OP, ids.dims())
+    }
+    elements::<W>(x, &slice_places(W::OP, x, ids, dim)?.ids, dim)
+}
+
+/// The places of the slices of `x` that a vector of `ids` names, unchecked.
+pub fn slice_places(name: &'static str, x: &Tensor, ids: &Tensor, dim: usize) -> Result<Places> {
+    let shape = broadcast_shape(name, &[&with_size(x.dims(), dim, ids.elem_count())])?;
+    let mut along_dim = ids.detach().broadcast_as(ids.elem_count())?;
+    for _ in dim + 1..x.rank() {
+        along_dim = along_dim.unsqueeze(1)?;
+    }
+    Ok(Places { name, ids: along_dim.broadcast_as(shape)?, dim, ignored: None })
+}
+
+fn check<W: IndexNames>(places: &Places, table: &Shape) -> Result<()> {
+    places.check(table.dims())?;
+    // An id that is broadcast is checked once.
+    let mut distinct = places.ids.clone();
+    for (dim, &stride) in places.ids.stride().iter().enumerate() {
+        if stride == 0 && distinct.dims()[dim] > 1 {
+            distinct = distinct.narrow(dim, 0, 1)?;
+        }
+    }
+    Indices { tensor: &distinct, choices: table.dims()[places.dim], ignored: None }.check::<W>()
+}
+
+fn write(places: &Places, x: &Tensor, source: &Tensor, adds: bool) -> Result<Tensor> {
+    let Places { name, ids, .. } = places;
+    check_same_dtype(name, ("input", x), ("source", source))?;
+    check_same_device(name, ("input", x), ("source", source))?;
+    if source.rank() != ids.rank() || ids.dims().iter().zip(source.dims()).any(|(ids, source)| ids > source) {
+        bail!("{name}: a source of shape {:?} has no element for some ids of shape {:?}", source.dims(), ids.dims())
+    }
+    if x.dtype().is_int() {
+        let on_host = Places { ids: download(ids)?, ..*places };
+        return narrowed(name, &write(&on_host, &widened(name, x)?, &widened(name, source)?, adds)?, x.dtype(), x);
+    }
+    check_float(name, x.dtype())?;
+    let mut values = source.clone();
+    for (dim, &size) in ids.dims().iter().enumerate().filter(|&(dim, &size)| size < source.dims()[dim]) {
+        values = narrow(&values, dim, 0, size)?;
+    }
+    if adds { places::sum(places, Some(x), x.shape(), &values) } else { places::replace(places, x, &values) }
+}
