@@ -19,6 +19,7 @@ mod layouts;
 mod lora;
 mod modes;
 mod modules;
+mod networks;
 mod parallel;
 mod pytorch;
 mod randomness;
