@@ -1,0 +1,108 @@
+//! Times each tensor function, forward and backward, beside PyTorch's, in three sizes and three layouts.
+
+mod cell;
+#[path = "../common/mod.rs"]
+mod common;
+mod functions;
+mod operand;
+
+use std::process::Command;
+
+use anyhow::Result;
+use candle_layers::functional as f;
+use cell::Cell;
+use clap::Parser;
+use common::{Args, Peer, Table, figure, geometric_mean, threads};
+use functions::{FUNCTIONS, Function};
+use operand::{Draws, Layout, Operand, Values};
+use serde_json::json;
+
+const SECONDS_FOR_A_CELL: f64 = 0.05;
+/// Each size's name, and the side of its matrices.
+const SIZES: [(&str, usize); 3] = [("1K", 32), ("1M", 1024), ("16M", 4096)];
+const LAYOUTS: [(&str, Layout); 3] =
+    [("contiguous", Layout::Contiguous), ("transposed", Layout::Transposed), ("broadcast", Layout::Broadcast)];
+
+struct Contest {
+    draws: Draws,
+    pytorch: Option<Peer>,
+}
+
+impl Contest {
+    /// Our seconds and PyTorch's for each cell. PyTorch gets all the cells at once, since each request ends in a pause.
+    fn seconds(&mut self, cells: &[Cell]) -> Result<Vec<[f64; 2]>> {
+        let ours = cells.iter().map(|cell| cell.seconds(SECONDS_FOR_A_CELL, &self.draws));
+        let ours: Vec<f64> = ours.collect::<Result<_>>()?;
+        let theirs = match &mut self.pytorch {
+            Some(peer) => peer.ask(&json!({"cells": cells, "budget": SECONDS_FOR_A_CELL}))?,
+            None => vec![f64::NAN; cells.len()],
+        };
+        Ok(ours.into_iter().zip(theirs).map(Into::into).collect())
+    }
+
+    /// A figure for each layout and size: our speed over PyTorch's, or without it our microseconds.
+    fn row(&mut self, function: &Function) -> Result<Vec<f64>> {
+        let mut row = Vec::new();
+        let mut cells = Vec::new();
+        for (_, layout) in LAYOUTS {
+            match function.computes_on(layout) {
+                true => cells.extend(SIZES.map(|(_, side)| function.cell(side, layout))),
+                false => row.extend(SIZES.map(|_| f64::NAN)),
+            }
+        }
+        for [ours, theirs] in self.seconds(&cells)? {
+            row.push(if self.pytorch.is_some() { theirs / ours } else { ours * 1e6 });
+        }
+        Ok(row)
+    }
+}
+
+fn compare_functions(args: &Args, contest: &mut Contest) -> Result<()> {
+    let columns = LAYOUTS.map(|(layout, _)| SIZES.map(|(size, _)| format!("{layout}, {size}"))).concat();
+    let heading = if args.python.is_some() { "× PyTorch's speed" } else { "ours, µs" };
+    let mut table = Table::new(&Vec::from_iter([heading].into_iter().chain(columns.iter().map(String::as_str))));
+    let mut speeds = Vec::new();
+    for function in FUNCTIONS.iter().filter(|function| args.wants(function.name)) {
+        let row = contest.row(function)?;
+        table.row(function.name, &row);
+        let cells = row.into_iter().zip(&columns).filter(|(speed, _)| args.python.is_some() && !speed.is_nan());
+        speeds.extend(cells.map(|(speed, column)| (speed, format!("{}, {column}", function.name))));
+    }
+    if let Some((worst, cell)) = speeds.iter().min_by(|a, b| a.0.total_cmp(&b.0)) {
+        let mean = figure(geometric_mean(speeds.iter().map(|(speed, _)| *speed)));
+        table.line(format!("\nThe geometric mean is **{mean}**, and the worst cell {} ({cell}).", figure(*worst)));
+    }
+    args.publish("functions", &table.0)
+}
+
+/// The two steps of a global response norm that aren't on matrices.
+fn compare_on_images(args: &Args, contest: &mut Contest) -> Result<()> {
+    let operand = |shape: &[usize]| Operand::new(Values::Signed, shape, Layout::Contiguous);
+    let images = operand(&[8, 28, 28, 384]);
+    let cells = [
+        Cell::forward("sum over (1, 2), forward", |x| f::sum(&x[0], (1, 2)), vec![images.clone()]),
+        Cell::new("mul by channel, forward and backward", |x| f::mul(&x[0], &x[1]), vec![images, operand(&[384])]),
+    ];
+    let cells = Vec::from_iter(cells.into_iter().filter(|cell| args.wants(cell.name)));
+    if cells.is_empty() {
+        return Ok(());
+    }
+    let mut table = Table::new(&["On 8 × 28 × 28 × 384", "ours, ms", "PyTorch, ms", "× its speed"]);
+    for (cell, [ours, theirs]) in cells.iter().zip(contest.seconds(&cells)?) {
+        table.row(cell.name, &[ours * 1e3, theirs * 1e3, theirs / ours]);
+    }
+    args.publish("functions on images", &table.0)
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let start = |python| Peer::start(Command::new(python).args(["benches/functions_peer.py", &threads().to_string()]));
+    let mut pytorch = args.python.as_ref().map(start).transpose()?;
+    // Nothing is timed while PyTorch is still starting.
+    if let Some(peer) = &mut pytorch {
+        peer.ask(&json!({"cells": []}))?;
+    }
+    let mut contest = Contest { draws: Draws::new()?, pytorch };
+    compare_functions(&args, &mut contest)?;
+    compare_on_images(&args, &mut contest)
+}
