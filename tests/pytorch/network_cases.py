@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 sys.path.append(str(Path(__file__).parents[2] / "benches"))
 import networks_twins as twins
 
-SIZE = {"width": 32, "depth": 2}
+WIDTH = 32
 
 
 def rounded(x):
@@ -39,7 +39,7 @@ def convnext_batch(_):
 
 def experts_batch(network):
     """Tokens whose last chosen expert is well ahead of the next in every block, so that rounding reroutes none."""
-    tokens = x = normal(2048, SIZE["width"])
+    tokens = x = normal(2048, WIDTH)
     is_clear = torch.ones(len(tokens), dtype=torch.bool)
     for block in network.blocks:
         logits = block.router(block.norm(x)).topk(block.CHOSEN + 1).values
@@ -48,10 +48,15 @@ def experts_batch(network):
     return {"tokens": tokens[is_clear][:128], "labels": labels(128)}
 
 
-def graph_batch(_):
-    nodes, edges = 100, 600
-    ends = {name: torch.randint(nodes, [edges]) for name in ("sources", "targets")}
-    return {"nodes": normal(nodes, SIZE["width"]), **ends, "labels": labels(nodes)}
+def graph_batch(network):
+    """Edges whose scores are all clear of LeakyReLU's kink."""
+    (block,) = network.blocks
+    nodes = normal(100, WIDTH)
+    sources, targets = torch.randint(len(nodes), [2, 1000])
+    features = block.project(nodes).unflatten(1, block.as_source.shape)
+    scores = (features * block.as_source).sum(2)[sources] + (features * block.as_target).sum(2)[targets]
+    is_clear = scores.abs().amin(1) > 0.015
+    return {"nodes": nodes, "sources": sources[is_clear], "targets": targets[is_clear], "labels": labels(len(nodes))}
 
 
 def unet_batch(network):
@@ -89,9 +94,14 @@ BATCHES = {
 }
 
 
+def size_of(kind):
+    # In a second block of graph attention, dropping an edge would move the scores of others.
+    return {"width": WIDTH, "depth": 1 if kind is twins.GraphAttention else 2}
+
+
 @torch.no_grad()
 def network_and_batch(kind):
-    network = kind(**SIZE)
+    network = kind(**size_of(kind))
     # Ones and zeros would hide a mistake, and so would a teacher that equals its student.
     for weight in network.parameters():
         weight.copy_(rounded(weight + 0.1 * torch.randn_like(weight)))
@@ -118,7 +128,7 @@ def main():
             label: {name: torch.dist(x, exact[name]).item() for name, x in answers_in(dtype, network, batch).items()}
             for label, dtype in {"f32": torch.float32, "bf16": torch.bfloat16}.items()
         }
-        metadata[kind.__name__] = json.dumps({"size": SIZE, "errors": errors})
+        metadata[kind.__name__] = json.dumps({"size": size_of(kind), "errors": errors})
     save_file(tensors, sys.argv[1], metadata)
 
 

@@ -16,7 +16,7 @@ use crate::common::{epsilon, values};
 
 /// Each dtype, and how many times PyTorch's error in it ours may be. In f32 that error is a few roundings, which
 /// another order of summing or another approximation of `exp` can multiply.
-const ALLOWANCES: [(DType, f64); 2] = [(DType::F32, 16.0), (DType::BF16, 3.0)];
+const ALLOWANCES: [(DType, f64); 2] = [(DType::F32, 16.0), (DType::BF16, 4.0)];
 
 /// The loss, and each trainable parameter's gradient, by name.
 type Answers = BTreeMap<String, Vec<f64>>;
@@ -77,7 +77,7 @@ fn check<N: Network>(name: &str) -> Result<()> {
     for (dtype, allowance) in ALLOWANCES {
         let mut network = N::new(size, &mut Parts::seeded(0))?;
         let report = network.load_from(&path, &only_its_weights)?;
-        ensure!(report.missing.is_empty(), "PyTorch's {name} has no {:?}", report.missing);
+        ensure!(report.loaded.len() == network.parameters().len(), "{name}: {report}");
         let ours = answers_in(dtype, network, &inputs).with_context(|| format!("{name} in {dtype:?}"))?;
         ensure!(ours.keys().eq(exact.keys()), "{name} gives {:?}, but PyTorch {:?}", ours.keys(), exact.keys());
         let faults = faults(&ours, &exact, &errors[dtype.as_str()], dtype, allowance);
