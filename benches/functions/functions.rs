@@ -44,11 +44,11 @@ pub struct Function {
 }
 
 impl Function {
-    pub fn computes_on(&self, layout: Layout) -> bool {
-        self.name != "contiguous" || layout != Layout::Contiguous
-    }
-
-    pub fn cell(&self, side: usize, layout: Layout) -> Cell {
+    /// `None` where the function has nothing to do.
+    pub fn cell(&self, side: usize, layout: Layout) -> Option<Cell> {
+        if self.name == "contiguous" && layout == Layout::Contiguous {
+            return None;
+        }
         let is_stacked = side > LARGEST_PRODUCT && self.places.iter().any(|place| matches!(place, Factor));
         let shape = match is_stacked {
             true => vec![(side / STACKED_SIDE).pow(2), STACKED_SIDE, STACKED_SIDE],
@@ -68,7 +68,7 @@ impl Function {
                 Weight => Operand::new(Values::Signed, matrix, layout),
             }
         };
-        Cell::new(self.name, self.call, self.places.iter().enumerate().map(operand).collect())
+        Some(Cell::new(self.name, self.call, self.places.iter().enumerate().map(operand).collect()))
     }
 }
 

@@ -30,7 +30,7 @@ struct Contest {
 
 impl Contest {
     /// Our seconds and PyTorch's for each cell. PyTorch gets all the cells at once, since each request ends in a pause.
-    fn seconds(&mut self, cells: &[Cell]) -> Result<Vec<[f64; 2]>> {
+    fn seconds(&mut self, cells: &[&Cell]) -> Result<Vec<[f64; 2]>> {
         let ours = cells.iter().map(|cell| cell.seconds(SECONDS_FOR_A_CELL, &self.draws));
         let ours: Vec<f64> = ours.collect::<Result<_>>()?;
         let theirs = match &mut self.pytorch {
@@ -42,18 +42,11 @@ impl Contest {
 
     /// A figure for each layout and size: our speed over PyTorch's, or without it our microseconds.
     fn row(&mut self, function: &Function) -> Result<Vec<f64>> {
-        let mut row = Vec::new();
-        let mut cells = Vec::new();
-        for (_, layout) in LAYOUTS {
-            match function.computes_on(layout) {
-                true => cells.extend(SIZES.map(|(_, side)| function.cell(side, layout))),
-                false => row.extend(SIZES.map(|_| f64::NAN)),
-            }
-        }
-        for [ours, theirs] in self.seconds(&cells)? {
-            row.push(if self.pytorch.is_some() { theirs / ours } else { ours * 1e6 });
-        }
-        Ok(row)
+        let cells = LAYOUTS.map(|(_, layout)| SIZES.map(|(_, side)| function.cell(side, layout)));
+        let cells = cells.as_flattened();
+        let mut times = self.seconds(&Vec::from_iter(cells.iter().flatten()))?.into_iter();
+        let figure = |[ours, theirs]: [f64; 2]| if self.pytorch.is_some() { theirs / ours } else { ours * 1e6 };
+        Ok(cells.iter().map(|cell| cell.as_ref().and_then(|_| times.next()).map_or(f64::NAN, figure)).collect())
     }
 }
 
@@ -75,7 +68,7 @@ fn compare_functions(args: &Args, contest: &mut Contest) -> Result<()> {
     args.publish("functions", &table.0)
 }
 
-/// The two steps of a global response norm that aren't on matrices.
+/// A reduction and a broadcast over several axes, as in a global response norm.
 fn compare_on_images(args: &Args, contest: &mut Contest) -> Result<()> {
     let operand = |shape: &[usize]| Operand::new(Values::Signed, shape, Layout::Contiguous);
     let images = operand(&[8, 28, 28, 384]);
@@ -83,7 +76,7 @@ fn compare_on_images(args: &Args, contest: &mut Contest) -> Result<()> {
         Cell::forward("sum over (1, 2), forward", |x| f::sum(&x[0], (1, 2)), vec![images.clone()]),
         Cell::new("mul by channel, forward and backward", |x| f::mul(&x[0], &x[1]), vec![images, operand(&[384])]),
     ];
-    let cells = Vec::from_iter(cells.into_iter().filter(|cell| args.wants(cell.name)));
+    let cells = Vec::from_iter(cells.iter().filter(|cell| args.wants(cell.name)));
     if cells.is_empty() {
         return Ok(());
     }

@@ -29,8 +29,8 @@ impl Parts {
         options.build(DType::F32, CPU, &mut self.0)
     }
 
-    pub fn layer_norm(&mut self, width: usize) -> Result<LayerNorm> {
-        LayerNormOptions::new([width]).build(DType::F32, CPU, &mut self.0)
+    pub fn layer_norm(&self, width: usize) -> Result<LayerNorm> {
+        LayerNormOptions::new(vec![width]).build(DType::F32, CPU)
     }
 
     pub fn group_norm(&mut self, channels: usize) -> Result<GroupNorm> {

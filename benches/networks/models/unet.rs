@@ -86,7 +86,7 @@ impl Module for Attention {
         let scores = f::einsum("bhci,bhcj->bhij", &[&qkv[0], &qkv[1]])?;
         let weights = scores.chain().div((head_width as f64).sqrt())?.softmax(3)?;
         let mixed = f::einsum("bhij,bhcj->bhci", &[&weights, &qkv[2]])?;
-        Ok(mixed.chain().reshape(x.shape())?.apply(&self.out)?.add(x)?.into_tensor())
+        f::add(x, &mixed.chain().reshape(x.shape())?.apply(&self.out)?)
     }
 }
 
