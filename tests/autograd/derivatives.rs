@@ -90,6 +90,16 @@ fn the_losses_and_recurrent_layers_match_finite_differences() -> Result<()> {
 }
 
 #[test]
+fn the_tensor_functions_match_finite_differences() -> Result<()> {
+    // The line leads away from ties and kinks. But rounding makes a staircase, and ids have no derivative.
+    let is_smooth = |case: &functions::Case| !["to_dtype", "one_hot"].contains(&case.function.as_str());
+    for case in functions::cases().into_iter().filter(is_smooth) {
+        check_derivatives(&|line| case.outputs(&mut Maker::along(line))).with_context(|| format!("{case:?}"))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn an_adapted_layer_matches_finite_differences() -> Result<()> {
     check_derivatives(&|line| {
         let generator = &mut Generator::new(0);

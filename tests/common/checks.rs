@@ -11,7 +11,7 @@ use super::maker::Maker;
 use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
-use super::{LAYOUTS, Layout, Trial, place, random, recipe, transformers, values, vector, vision};
+use super::{LAYOUTS, Layout, Trial, functions, place, random, recipe, transformers, values, vector, vision};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
@@ -62,6 +62,13 @@ pub fn kernel_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<
         }));
     }
     for case in recipe::cases().into_iter().filter(|case| !matches!(case, recipe::Case::Schedule { .. })) {
+        let name = format!("{case:?}");
+        checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
+            case.run(device, dtype, Layout::Contiguous, seed)
+        }));
+    }
+    // Each dtype has kernels of its own, which the emulator must compile.
+    for case in functions::cases().into_iter().filter(|_| matches!(dtype, DType::F32 | DType::BF16)) {
         let name = format!("{case:?}");
         checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
             case.run(device, dtype, Layout::Contiguous, seed)

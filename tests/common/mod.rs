@@ -4,6 +4,7 @@
 
 pub mod bounds;
 pub mod checks;
+pub mod functions;
 pub mod line;
 pub mod maker;
 pub mod models;

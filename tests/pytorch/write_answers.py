@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+import function_cases
 import recipe_cases
 import torch
 import torch.nn.functional as F
@@ -166,10 +167,21 @@ def recipe():
     answers.update({f"seeded recurrent/{name}": p for name, p in layers.named_parameters()})
 
 
+def functions():
+    stored = json.loads(Path("tests/data/functions.json").read_text())
+    answers.update(function_cases.answers_for(stored["cases"]) | function_cases.edge_answers_for(stored["edges"]))
+    for dtype in (torch.float32, torch.float64):
+        torch.manual_seed(9)
+        # PyTorch draws fewer than 16 normal values in another way.
+        for index, shape in enumerate([(3,), (5, 7), (), (16,)]):
+            answers[f"rand/{dtype}/{index}"] = torch.rand(shape, dtype=dtype)
+            answers[f"randn/{dtype}/{index}"] = torch.randn(shape, dtype=dtype)
+
+
 torch.manual_seed(0)
 for part in (
     *(elementwise, other_ops, long_rows, initialisers, training, third_derivatives, second_order_losses),
-    *(vision, transformers, recipe),
+    *(vision, transformers, recipe, functions),
 ):
     part()
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}

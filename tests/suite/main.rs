@@ -12,6 +12,7 @@ mod custom;
 mod edges;
 mod files;
 mod formats;
+mod functions;
 mod handover;
 mod hub;
 mod init;
