@@ -10,6 +10,8 @@ use crate::common::*;
 
 const INF: f64 = f64::INFINITY;
 
+type Function<'a> = &'a dyn Fn(&Tensor) -> candle_core::Result<Tensor>;
+
 /// 1, 2, 3 and so on.
 fn counting(shape: &[usize], device: &Device, dtype: DType) -> Result<Tensor> {
     let count = shape.iter().product::<usize>() as f64;
@@ -30,7 +32,7 @@ fn half_types_are_summed_in_f32() -> Result<()> {
         for add_into in [f::index_add, f::scatter_add] {
             assert_eq!(values(&add_into(&ones(&[1])?.zeros_like()?, &ids, &ones(&[4096])?, 0)?), [4096.0]);
         }
-        let copies: [&dyn Fn(&Tensor) -> candle_core::Result<Tensor>; 6] = [
+        let copies: [Function; 6] = [
             &|x| f::expand(x, 4096),
             &|x| f::repeat(x, 4096),
             &|x| f::gather(x, &ids, 0),
@@ -127,7 +129,8 @@ fn a_long_cumsum_needs_no_square_matrix() -> Result<()> {
     // One would take 40 GB.
     const COUNT: usize = 100_000;
     for device in devices() {
-        let [sums, gradient] = value_and_gradient(|x| f::cumsum(x, 0), &vector(&[1.0; COUNT], &device, DType::F32), 1.0)?;
+        let [sums, gradient] =
+            value_and_gradient(|x| f::cumsum(x, 0), &vector(&[1.0; COUNT], &device, DType::F32), 1.0)?;
         assert!(sums.into_iter().eq((1..=COUNT).map(|count| count as f64)));
         assert!(gradient.into_iter().eq((1..=COUNT).rev().map(|count| count as f64)));
     }
@@ -151,7 +154,8 @@ fn a_view_takes_fewer_ids_than_it_has_elements() -> Result<()> {
 fn scatter_keeps_the_last_of_equal_ids() -> Result<()> {
     for (device, dtype) in targets() {
         let (x, ids) = (vector(&[9.0; 3], &device, dtype), Tensor::new(&[2u32, 0, 2], &device)?);
-        let scattered = value_and_gradient(|source| f::scatter(&x, &ids, source, 0), &counting(&[3], &device, dtype)?, 1.0)?;
+        let scattered =
+            value_and_gradient(|source| f::scatter(&x, &ids, source, 0), &counting(&[3], &device, dtype)?, 1.0)?;
         assert_eq!(scattered, [[2.0, 9.0, 3.0], [0.0, 1.0, 1.0]]);
     }
     Ok(())

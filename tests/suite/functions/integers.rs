@@ -87,7 +87,11 @@ fn exact_functions_keep_the_dtype() {
     for (name, function, expected) in KEEP_THE_DTYPE {
         for dtype in INTEGERS {
             let y = function(&matrix(dtype)).unwrap_or_else(|error| panic!("{name}, {dtype:?}: {error}"));
-            assert_eq!((y.dtype(), values(&y)), (dtype, expected.iter().map(|&value| value.into()).collect()), "{name}");
+            assert_eq!(
+                (y.dtype(), values(&y)),
+                (dtype, expected.iter().map(|&value| value.into()).collect()),
+                "{name}"
+            );
         }
     }
 }
