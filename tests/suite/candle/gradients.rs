@@ -1,15 +1,13 @@
-//! The rows of `docs/candle.md`: candle's gradient fails against finite differences, and the remedy's doesn't.
+//! candle's gradient fails against finite differences, and the remedy's doesn't.
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Module, Tensor};
-use candle_layers::functional::{avg_pool2d, conv_transpose1d, conv1d, conv2d, interpolate, max_pool2d};
+use candle_core::{DType, Tensor};
+use candle_layers::functional::{self as f, avg_pool2d, conv_transpose1d, conv1d, conv2d, interpolate, max_pool2d};
 use candle_layers::*;
-use candle_nn::{ops, rotary_emb};
 
+use super::Function;
 use crate::CPU;
 use crate::common::*;
-
-type Function = fn(&Tensor) -> candle_core::Result<Tensor>;
 
 fn fixed(shape: &[usize]) -> Tensor {
     random(shape, 1).to_dtype(DType::F64).unwrap()
@@ -19,9 +17,12 @@ fn places() -> Tensor {
     Tensor::new(&[2u32, 0], CPU).unwrap()
 }
 
-/// How `check_gradient` reports a gradient that is wrong, and one that is dropped.
+fn repeated_places() -> Tensor {
+    Tensor::new(&[2u32, 0, 2], CPU).unwrap()
+}
+
+/// How `check_gradient` reports a gradient that is wrong.
 const WRONG: &str = "but finite differences give";
-const DROPPED: &str = "no gradient reaches the input";
 
 /// A name, an input's shape, a phrase of the fault's error, candle's op and the remedy.
 #[rustfmt::skip]
@@ -46,25 +47,26 @@ const ROWS: &[(&str, &[usize], &str, Function, Function)] = &[
     ("upsample_bilinear2d", &[1, 1, 2, 2], "backward not supported for upsample_bilinear2d",
         |x| x.upsample_bilinear2d(4, 4, false),
         |x| interpolate(x, UpsampleOptions::default().size(4).mode(UpsampleMode::Bilinear))),
+    ("upsample_nearest1d", &[1, 1, 2], WRONG,
+        |x| x.upsample_nearest1d(4)?.broadcast_add(&x.sum_all()?),
+        |x| interpolate(x, UpsampleOptions::default().size(4))?.broadcast_add(&x.sum_all()?)),
     ("scatter_add", &[3], WRONG,
-        |x| x.scatter_add(&Tensor::new(&[2u32, 0, 2], CPU)?, &fixed(&[3]), 0),
-        |x| x.index_add(&Tensor::new(&[2u32, 0, 2], CPU)?, &fixed(&[3]), 0)),
+        |x| x.scatter_add(&repeated_places(), &fixed(&[3]), 0),
+        |x| f::scatter_add(x, &repeated_places(), &fixed(&[3]), 0)),
     ("scatter_add with fewer ids", &[3], "shape mismatch in scatter",
         |x| x.scatter_add(&places(), &fixed(&[2]), 0),
-        |x| x.index_add(&places(), &fixed(&[2]), 0)),
-    ("scatter", &[3], WRONG,
-        |x| x.scatter(&places(), &fixed(&[2]), 0),
-        |x| {
-            let kept = x.ones_like()?.scatter(&places(), &fixed(&[2]).zeros_like()?, 0)?;
-            (x * kept)?.index_add(&places(), &fixed(&[2]), 0)
-        }),
-    ("max", &[1], WRONG,
-        |x| x.repeat(2)?.max(0),
-        |x| x.repeat(2)?.gather(&x.repeat(2)?.argmax_keepdim(0)?, 0)),
-    ("softmax_last_dim", &[2, 3], DROPPED, ops::softmax_last_dim, |x| softmax(x, SoftmaxOptions::default().dim(-1))),
-    ("rope", &[1, 1, 2, 4], DROPPED,
-        |x| rotary_emb::rope(x, &fixed(&[2, 2]), &fixed(&[2, 2])),
-        |x| functional::rotary_embedding(x, &fixed(&[2, 2]), &fixed(&[2, 2]), Default::default())),
+        |x| f::scatter_add(x, &places(), &fixed(&[2]), 0)),
+    ("scatter", &[3], WRONG, |x| x.scatter(&places(), &fixed(&[2]), 0), |x| f::scatter(x, &places(), &fixed(&[2]), 0)),
+    ("scatter with repeated ids", &[3], WRONG,
+        |x| fixed(&[3]).scatter(&repeated_places(), x, 0),
+        |x| f::scatter(&fixed(&[3]), &repeated_places(), x, 0)),
+    ("gather with fewer ids", &[3, 3], "shape mismatch in scatter",
+        |x| x.gather(&places().unsqueeze(1)?, 1),
+        |x| f::gather(x, &places().unsqueeze(1)?, 1)),
+    ("max", &[1], WRONG, |x| x.repeat(2)?.max(0), |x| f::max(&x.repeat(2)?, 0)),
+    ("min", &[1], WRONG, |x| x.repeat(2)?.min(0), |x| f::min(&x.repeat(2)?, 0)),
+    ("unfold", &[4, 2], WRONG, |x| x.unfold(0, 2, 2), |x| f::unfold(x, 0, 2, 2)),
+    ("overlapping unfold", &[4], "Shape mismatch", |x| x.unfold(0, 2, 1), |x| f::unfold(x, 0, 2, 1)),
 ];
 
 #[test]
@@ -76,26 +78,5 @@ fn each_fault_is_still_there_and_each_remedy_works() -> Result<()> {
         assert!(error.contains(fault), "{name}: {error}");
         check_gradient(remedy, &x).context(*name)?;
     }
-    Ok(())
-}
-
-#[test]
-fn the_fused_norms_still_cut_the_graph() -> Result<()> {
-    let x = candle_core::Var::from_tensor(&random((2, 3), 0))?;
-    let layer_norm = candle_nn::LayerNorm::new(random(3, 1), random(3, 2), 1e-5);
-    let rms_norm = candle_nn::RmsNorm::new(random(3, 1), 1e-5);
-    assert!(!layer_norm.forward(&x)?.track_op() && !rms_norm.forward(&x)?.track_op());
-    assert!(LayerNorm::from(layer_norm).forward(&x)?.track_op() && RMSNorm::from(rms_norm).forward(&x)?.track_op());
-    Ok(())
-}
-
-#[test]
-fn candle_sums_the_gradient_of_an_embedding_in_its_half_type() -> Result<()> {
-    let weight = candle_core::Var::ones((1, 1), DType::BF16, CPU)?;
-    let theirs = candle_nn::Embedding::new(weight.as_tensor().clone(), 1);
-    let ids = Tensor::zeros(1024, DType::U32, CPU)?;
-    let gradient = |y: Tensor| y.backward().map(|gradients| values(gradients.get(&weight).unwrap()));
-    assert_eq!(gradient(theirs.forward(&ids)?)?, [256.0]);
-    assert_eq!(gradient(Embedding::from(theirs).forward(&ids)?)?, [1024.0]);
     Ok(())
 }
