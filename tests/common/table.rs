@@ -293,6 +293,34 @@ pub fn functional_ops() -> Vec<Op> {
     ]
 }
 
+/// A user's formula of three tensors, with no backward of its own.
+struct Blend;
+
+impl candle_layers::Elementwise<3, 1> for Blend {
+    const NAME: &str = "blend";
+
+    #[inline(always)]
+    fn value<R: Real>([a, b, gate]: [R; 3], [power]: [R; 1]) -> R {
+        (a * a + 1.0).powf(power) * gate.sigmoid() + b * a
+    }
+}
+
+/// A row for each mechanism of the tensor functions. `functions.rs` has one for each function.
+#[rustfmt::skip]
+pub fn mechanism_ops() -> Vec<Op> {
+    use Input::*;
+    use functional as f;
+    let halves = |x: &Tensor, dim| Tensor::from_iter((0..x.dims()[dim] as u32).map(|place| place / 2), x.device());
+    vec![
+        op("fuse", &[Same, Features, Same], |x| f::fuse(Blend, [&x[0], &x[1], &x[2]], [0.25])).with(Sums::ForParameters),
+        op("sum", &[Same], |x| f::sum(&x[0], (0, 2))),
+        op("index_add", &[Same, Same], move |x| f::index_add(&x[0], &halves(&x[0], 1)?, &x[1], 1)),
+        op("cumsum", &[Same], |x| f::cumsum(&x[0], 2)).with(Sums::Some),
+        op("sort", &[Same], |x| Ok(f::sort_last_dim(&x[0], false)?.0)),
+        op("matmul, stacks", &[Same, Same], |x| f::matmul(&x[0], &f::t(&x[1])?)).with(Sums::Products(1)),
+    ]
+}
+
 /// They take the last dimension for a spatial axis. `vision.rs` has the cases that are held against PyTorch.
 #[rustfmt::skip]
 pub fn spatial_ops() -> Vec<Op> {
@@ -352,8 +380,17 @@ impl Formula<1> for Medley {
 
 pub fn all_ops() -> Vec<Op> {
     let custom = op("custom", &[Input::Same], |x| Custom::new(Medley, [1.5])?.forward_t(&x[0], false));
-    [elementwise_ops(), other_ops(), functional_ops(), spatial_ops(), sequence_ops(), random_ops(), vec![custom]]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        elementwise_ops(),
+        other_ops(),
+        functional_ops(),
+        mechanism_ops(),
+        spatial_ops(),
+        sequence_ops(),
+        random_ops(),
+        vec![custom],
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
