@@ -10,6 +10,8 @@ use crate::tensor::{Fresh, Order, Unwritten, check_same_device, check_same_dtype
 struct Same;
 
 impl Map<1, 1, 0> for Same {
+    const IS_IDENTITY: bool = true;
+
     #[inline(always)]
     fn apply<R: Real>(x: [R; 1], _: [R; 0]) -> [R; 1] {
         x

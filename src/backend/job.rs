@@ -10,6 +10,8 @@ pub struct Job {
     pub name: &'static str,
     pub by_rows: bool,
     pub random: bool,
+    /// Whether the formula gives its one input as it is.
+    pub is_identity: bool,
     pub geometry: Geometry,
     pub options: [f64; MAX_OPTIONS],
     pub rng_key: u64,
@@ -40,8 +42,6 @@ pub struct ReductionPass {
     pub kept: usize,
     /// What each result is divided by.
     pub divisor: f64,
-    /// Whether the formula gives its one input as it is.
-    pub is_identity: bool,
     /// Whether neighbours in memory belong to different results.
     pub runs_across: bool,
 }

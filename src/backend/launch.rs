@@ -56,6 +56,7 @@ impl<'a> Launch<'a> {
                     name,
                     by_rows: signature.by_rows,
                     random: signature.random,
+                    is_identity: signature.is_identity,
                     geometry: Geometry { dims, operands: SmallVec::new() },
                     options: [0.0; MAX_OPTIONS],
                     rng_key: 0,
@@ -203,8 +204,8 @@ impl<'a> Launch<'a> {
     pub(super) fn run_reduced(
         mut self: Box<Self>,
         axes: &[usize],
-        (combine, divisor): (Combine, f64),
-        is_identity: bool,
+        combine: Combine,
+        divisor: f64,
         dtype: DType,
     ) -> Result<Fresh> {
         // A GPU takes the divisor as the last option.
@@ -222,7 +223,7 @@ impl<'a> Launch<'a> {
         let input = self.job.geometry.largest_input();
         let runs_across = (1..input.column_stride()).contains(&input.strides[kept - 1])
             || (input.column_stride() == 0 && input.strides[kept - 1] == 1);
-        self.job.reduction = Some(ReductionPass { combine, kept, divisor, is_identity, runs_across });
+        self.job.reduction = Some(ReductionPass { combine, kept, divisor, runs_across });
         self.run().map(|[results]| results)
     }
 

@@ -48,13 +48,13 @@ pub use basic::{
 };
 pub use conv::convolution::{convolve, correlate};
 pub use conv::shape::{ConvShape, Direction};
-pub use cpu::{FormulaLength, parallel_launches};
+pub use cpu::{FormulaLength, are_all_below, parallel_launches};
 pub use finite::{first_not_finite, first_not_finite_on_device};
 pub use job::Combine;
 pub use kernel::Kernel;
 pub use launch::Launch;
 pub use lines::indexed::{Places, flat_indices};
-pub use lines::ordered::{running_sums, sorted_order};
+pub use lines::ordered::{reversed, running_sums, sorted_order};
 pub use matmul::{
     add_large_product_into, add_product_into, batched_product, matmul, product, stacked_product, sum_of_products,
     symmetric_product, unrounded_product,

@@ -52,13 +52,12 @@ impl<'a> Mapped<'a> {
         let axes = self.first_axes(shape);
         let terms: usize = axes.iter().map(|&axis| like.dims()[axis]).product();
         let is_last = terms <= TERMS_IN_A_CHUNK && like.elem_count() / terms == shape.elem_count();
-        let is_identity = std::ptr::eq(self.kernel, &CAST);
         if is_last {
-            return Ok(launch.run_reduced(&axes, (combine, divisor), is_identity, dtype)?.with_shape(shape));
+            return Ok(launch.run_reduced(&axes, combine, divisor, dtype)?.with_shape(shape));
         }
         let in_f64 = self.operands.iter().any(|operand| operand.dtype() == DType::F64);
         let wide = if in_f64 { DType::F64 } else { compute_dtype(dtype) };
-        let partials = launch.run_reduced(&axes, (combine, 1.0), is_identity, wide)?.into_tensor();
+        let partials = launch.run_reduced(&axes, combine, 1.0, wide)?.into_tensor();
         Mapped::identity(self.name, &&partials).reduce_to(shape, combine, divisor, dtype)
     }
 

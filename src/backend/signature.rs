@@ -16,6 +16,7 @@ pub struct Signature {
     pub by_rows: bool,
     /// Whether each element gets a uniform draw as its last option.
     pub random: bool,
+    pub is_identity: bool,
     /// Whether the first output holds other values for a while, so that it can't be an input too.
     pub output_is_scratch: bool,
     has_column_index: bool,
@@ -36,6 +37,7 @@ impl Signature {
     pub fn of_map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         Self {
             random: M::RANDOM,
+            is_identity: M::IS_IDENTITY,
             inputs: I,
             integer_inputs: M::INTEGER_INPUTS,
             outputs: O,

@@ -11,6 +11,8 @@ pub const MAX_ROW_RESULTS: usize = 4;
 pub trait Map<const I: usize, const O: usize, const P: usize>: 'static {
     /// Whether the last option is replaced, for each element, by a uniform draw from `[0, 1)`.
     const RANDOM: bool = false;
+    /// Whether it gives its one input as it is, so that a driver needn't run it.
+    const IS_IDENTITY: bool = false;
     /// The inputs that hold integers. The formula sees them as reals, which are exact up to 2²⁴ in f32.
     const INTEGER_INPUTS: &[usize] = &[];
 

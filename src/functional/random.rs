@@ -1,6 +1,6 @@
 //! Seeded random tensors. They are drawn on the host, so a seed gives the same numbers on every device.
 
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, bail};
 
 use crate::init::{Init, NormalOptions, UniformOptions};
 use crate::random::Generator;
@@ -25,7 +25,7 @@ fn draw(
     generator: &mut Generator,
 ) -> Result<Tensor> {
     check_float(name, dtype)?;
-    init.sample(broadcast_shape(name, &[shape.dims()])?, dtype, device, generator)
+    init.sample(shape, dtype, device, generator).map_err(|cause| Error::msg(format!("{name}: {cause}")))
 }
 
 /// For a vector of `weights`, or each row of a matrix of them, `samples` ids in u32. Each is drawn with a chance in
@@ -49,7 +49,7 @@ pub fn multinomial(weights: &Tensor, samples: usize, replacement: bool, generato
         bail!("{NAME}: row {row} needs at least {needed} weights above 0")
     }
 
-    let mut ids = reserve(shape.elem_count()).map_err(|cause| candle_core::Error::msg(format!("{NAME}: {cause}")))?;
+    let mut ids = reserve(shape.elem_count()).map_err(|cause| Error::msg(format!("{NAME}: {cause}")))?;
     for row in all.chunks(classes) {
         let draw = if replacement { with_replacement } else { without_replacement };
         draw(row, samples, generator, &mut ids);

@@ -73,7 +73,7 @@ impl Targets {
                 correction = Some(transfer(&all_over_counted, input.device())?);
             }
         } else {
-            counted = indices.check_on_host::<W>()?;
+            counted = indices.check_on_host::<W>()?.iter().filter(|&&index| index != ignore_index).count();
         }
 
         let classes = transfer(&targets.detach(), input.device())?;

@@ -2,14 +2,12 @@
 
 use std::fmt::Display;
 
-use bytemuck::cast_slice;
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::deferred::{Check, is_deferred};
-use crate::backend::{Kernel, Launch, flat_indices};
+use crate::backend::{Kernel, Launch, are_all_below, flat_indices};
 use crate::formula::{Real, Row, RowMap, pass};
-use crate::tensor::bytes::with_bytes;
-use crate::tensor::{contiguous, download};
+use crate::tensor::{download, elements};
 
 /// Kernels see integers as f32, which is exact up to this value.
 pub const MAX_EXACT_INDEX: usize = 1 << f32::MANTISSA_DIGITS;
@@ -44,33 +42,23 @@ impl Indices<'_> {
         if self.are_deferred() {
             return self.check_on_device::<W>(DType::F32).map(drop);
         }
-        self.check_on_host::<W>().map(drop)
+        let on_host = download(&self.tensor.detach())?;
+        if are_all_below(&on_host, self.choices)? { Ok(()) } else { self.check_each::<W>(&elements(&on_host)?) }
     }
 
-    /// Returns the number that are not ignored, or an error for the first that is out of range.
-    pub fn check_on_host<W: IndexNames>(&self) -> Result<usize> {
-        let indices = contiguous(&download(&self.tensor.detach())?)?;
-        with_bytes(&indices, |bytes| match indices.dtype() {
-            DType::U8 => self.check_all::<W, u8>(bytes),
-            DType::I16 => self.check_all::<W, i16>(cast_slice(bytes)),
-            DType::U32 => self.check_all::<W, u32>(cast_slice(bytes)),
-            DType::I32 => self.check_all::<W, i32>(cast_slice(bytes)),
-            _ => self.check_all::<W, i64>(cast_slice(bytes)),
-        })
+    /// Returns all the indices, or an error for the first that is out of range.
+    pub fn check_on_host<W: IndexNames>(&self) -> Result<Vec<i64>> {
+        let indices = elements::<i64>(self.tensor)?;
+        self.check_each::<W>(&indices)?;
+        Ok(indices)
     }
 
-    fn check_all<W: IndexNames, T: Copy + Ord + Default + Into<i64>>(&self, indices: &[T]) -> Result<usize> {
-        let is_in_range = |index: T| (0..self.choices as i64).contains(&index.into());
-        let is_ignored = |index: T| Some(index.into()) == self.ignored;
-        // This has no early exit, so the compiler vectorises it.
-        let bounds =
-            indices.iter().fold([T::default(); 2], |[least, most], &index| [least.min(index), most.max(index)]);
-        if !bounds.into_iter().all(is_in_range)
-            && let Some(position) = indices.iter().position(|&index| !is_ignored(index) && !is_in_range(index))
-        {
-            bail!("{}", out_of_range::<W>(indices[position].into(), position, self.choices))
+    fn check_each<W: IndexNames>(&self, indices: &[i64]) -> Result<()> {
+        let is_wrong = |&index: &i64| Some(index) != self.ignored && !(0..self.choices as i64).contains(&index);
+        match indices.iter().position(is_wrong) {
+            Some(position) => bail!("{}", out_of_range::<W>(indices[position], position, self.choices)),
+            None => Ok(()),
         }
-        Ok(self.ignored.map_or(indices.len(), |_| indices.iter().filter(|&&index| !is_ignored(index)).count()))
     }
 
     /// An index out of range becomes an error when `defer_checks` ends. Returns a scalar in `dtype`: the number of

@@ -52,12 +52,8 @@ struct Ends {
 
 impl Ends {
     fn new(x: &Tensor, dim: usize, amounts @ [before, after]: [isize; 2]) -> Result<Self> {
-        let Ok(size) = isize::try_from(x.dim(dim)? as i128 + before as i128 + after as i128).map(usize::try_from)
-        else {
-            bail!("{NAME}: the amounts {amounts:?} are too large")
-        };
-        let Ok(size) = size else {
-            bail!("{NAME}: the amounts {amounts:?} crop more than dim {dim} of {:?} has", x.dims())
+        let Ok(size) = usize::try_from(x.dim(dim)? as i128 + before as i128 + after as i128) else {
+            bail!("{NAME}: the amounts {amounts:?} leave dim {dim} of shape {:?} no size", x.dims())
         };
         Ok(Self { dim, amounts, size })
     }

@@ -1,7 +1,7 @@
 //! Copies of a tensor whose slices repeat, or come in another order.
 
 use candle_core::shape::{Dim, Dims};
-use candle_core::{Device, Result, Shape, Tensor, bail};
+use candle_core::{Device, Error, Result, Shape, Tensor, bail};
 
 use super::broadcast::broadcast_to;
 use super::cat::cat;
@@ -10,7 +10,7 @@ use super::integers::of_integers;
 use super::places;
 use super::views::{contiguous, permute, reshape, with_unit_dims};
 use crate::autograd::{Op, Term};
-use crate::backend::concatenate;
+use crate::backend::{self, concatenate};
 use crate::tensor::{broadcast_shape, collected, upload};
 
 /// `x` tiled `counts` times along each dimension. More counts than dimensions add leading ones, and fewer leave the
@@ -40,10 +40,8 @@ pub fn flip(x: &Tensor, dims: &[usize]) -> Result<Tensor> {
 
 fn reversed(x: &Tensor, dim: usize) -> Result<Tensor> {
     const NAME: &str = "flip";
-    let length = x.dim(dim)?;
-    let places = slice_places(NAME, x, &ids(NAME, x, length, |position| length - 1 - position)?, dim)?;
-    // It is its own transpose, which spares the backward pass a sum.
-    Op::new(NAME, &[x])?.record(places.read(x)?, move |grad| Ok(vec![Some(Term::made_by_op(reversed(&grad, dim)?))]))
+    Op::new(NAME, &[x])?
+        .record(backend::reversed(NAME, x, dim)?, move |grad| Ok(vec![Some(Term::made_by_op(reversed(&grad, dim)?))]))
 }
 
 /// `x` moved `shift` places on along `dim`. What leaves at one end comes back at the other.
@@ -92,11 +90,7 @@ pub fn select(
     count: usize,
     source: impl Fn(usize) -> usize,
 ) -> Result<Tensor> {
-    places::read(&slice_places(name, x, &ids(name, x, count, source)?, dim)?, x)
-}
-
-fn ids(name: &str, x: &Tensor, count: usize, source: impl Fn(usize) -> usize) -> Result<Tensor> {
     let ids = collected((0..count).map(|position| source(position) as i64));
-    let ids = ids.map_err(|cause| candle_core::Error::msg(format!("{name}: {cause}")))?;
-    upload(&Tensor::from_vec(ids, count, &Device::Cpu)?, x.device())
+    let ids = Tensor::from_vec(ids.map_err(|cause| Error::msg(format!("{name}: {cause}")))?, count, &Device::Cpu)?;
+    places::read(&slice_places(name, x, &upload(&ids, x.device())?, dim)?, x)
 }

@@ -134,9 +134,9 @@ impl Elementwise<3> for Clamp {
     #[inline(always)]
     fn backward<R: Real>(by: usize, [x, low, high]: [R; 3], grad: R, _: [R; 0]) -> R {
         let (is_chosen, is_tied) = match by {
-            0 => (!(x.less(low) | x.greater(high) | low.greater(high)), x.equals(low) | x.equals(high)),
+            0 => (!(x.less(low) | x.greater(high) | low.greater(high)) | x.is_nan(), x.equals(low) | x.equals(high)),
             1 => (x.less(low) & low.less_eq(high), x.equals(low)),
-            _ => (x.greater(high) | low.greater(high), x.equals(high)),
+            _ => (x.greater(high) | (low.greater(high) & !x.is_nan()), x.equals(high)),
         };
         R::select(is_tied & low.less(high), grad * 0.5, R::select(is_chosen, grad, 0.0))
     }

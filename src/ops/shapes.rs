@@ -3,9 +3,11 @@
 use candle_core::shape::Dim;
 use candle_core::{D, Result, Shape, Tensor, bail};
 
+use super::broadcast::broadcast_to;
 use super::cat::cat;
 use super::views::{expanded, narrow, reshape, transpose, with_unit_dims};
-use crate::tensor::broadcast_shape;
+use crate::autograd::requires_grad;
+use crate::tensor::{broadcast_shape, is_half};
 
 /// `x` with its last two dimensions swapped.
 pub fn t(x: &Tensor) -> Result<Tensor> {
@@ -29,13 +31,17 @@ pub fn unsqueeze(x: &Tensor, dim: impl Dim) -> Result<Tensor> {
     with_unit_dims("unsqueeze", x, &dims)
 }
 
-/// `x` broadcast to `shape`, as a view.
+/// `x` broadcast to `shape`, as a view. A tracked half type is copied.
 pub fn expand(x: &Tensor, shape: impl Into<Shape>) -> Result<Tensor> {
     let shape = shape.into();
     if broadcast_shape("expand", &[x.dims(), shape.dims()])? != shape {
         bail!("expand: shape {:?} doesn't broadcast to {:?}", x.dims(), shape.dims())
     }
-    if x.shape() == &shape { Ok(x.clone()) } else { expanded(x, &shape) }
+    if x.shape() == &shape {
+        return Ok(x.clone());
+    }
+    // If one of candle's ops read the view, candle would sum its gradient in the half type.
+    if is_half(x.dtype()) && requires_grad(x) { broadcast_to(x, &shape, x.dtype()) } else { expanded(x, &shape) }
 }
 
 /// `x` as a vector.

@@ -144,7 +144,7 @@ fn the_gradients_of_two_terms_share_no_storage() -> Result<()> {
 #[test]
 fn what_does_not_fit_is_refused() -> Result<()> {
     let x = random_variable((2, 3), 0);
-    assert_refused(add(&x, &random(2, 0)), &["add", "[2, 3]", "[2]"]);
+    assert_refused(add(&x, random(2, 0)), &["add", "[2, 3]", "[2]"]);
     assert_refused(mul(&x, &x.to_dtype(DType::F64)?), &["mul", "f32", "f64"]);
     let tall = random((1, 1), 0).broadcast_as((1 << 32, 1))?;
     assert_refused(add(&tall, &tall.t()?), &["too large"]);

@@ -136,7 +136,7 @@ impl Program {
             run.tensors.extend(outputs);
         }
         let ends = functional::cat(&[&[run.back(0), run.back(2)], &run.variables[..]].concat(), 0)?;
-        Ok(functional::mul(&ends, &fixed(ends.dims(), 99))?)
+        Ok(functional::mul(&ends, fixed(ends.dims(), 99))?)
     }
 }
 

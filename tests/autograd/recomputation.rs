@@ -30,7 +30,7 @@ fn two_steps(
     for seed in 0..2 {
         let x = random_variable((8, 6), seed);
         let y = apply(&block, &add(&x, &apply(&block, &x)?)?)?;
-        let gradients = pass(&mul(&y, &random((8, 6), 9))?)?;
+        let gradients = pass(&mul(&y, random((8, 6), 9))?)?;
         results.extend(values(&y));
         for variable in block.parameters().iter().chain([&x]) {
             results.extend(gradient(&gradients, variable)?);

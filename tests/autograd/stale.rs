@@ -95,7 +95,7 @@ fn every_op_gives_the_gradient_of_its_forward_pass_or_an_error() -> Result<()> {
             let shapes = op.inputs.iter().map(|input| input.shape(&[2, 3, 4]));
             let inputs = Vec::from_iter(shapes.zip(0..).map(|(shape, seed)| random_variable(shape, seed)));
             let y = (op.run)(&inputs)?;
-            let loss = mul(&y, &random(y.shape(), 9))?;
+            let loss = mul(&y, random(y.shape(), 9))?;
             let all = |gradients: GradStore| Vec::from_iter(inputs.iter().map(|x| gradient(&gradients, x).unwrap()));
             let expected = all(loss.backward()?);
             step(&inputs[written..=written])?;

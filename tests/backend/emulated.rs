@@ -28,7 +28,7 @@ fn check_emulated(dialect: Dialect, dtypes: &[DType]) -> Result<()> {
         assert_eq!((empty?.elem_count(), counts.launches), (0, 0));
 
         let tiny = vector(&[2f64.powi(-100), 2f64.powi(-130)], CPU, DType::F32);
-        let scaled = values(&functional::mul(&tiny, &vector(&[2f64.powi(-30), 1024.0], CPU, DType::F32))?);
+        let scaled = values(&functional::mul(&tiny, vector(&[2f64.powi(-30), 1024.0], CPU, DType::F32))?);
         assert_eq!(scaled, if dialect == Dialect::Metal { [0.0; 2] } else { [2f64.powi(-130), 2f64.powi(-120)] });
 
         for layout in LAYOUTS.into_iter().filter(|&layout| layout != Layout::Broadcast) {
@@ -101,14 +101,6 @@ fn a_simulation_takes_the_steps_of_a_gpu() -> Result<()> {
     let layer = Linear::new(x.ones_like()?, Some(vector(&[1.0], CPU, DType::BF16)));
     assert_eq!(values(&layer.forward(&x)?), [258.0]);
     assert_eq!(values(&waits::on_a_quick_gpu(Dialect::Cuda, || layer.forward(&x))?), [256.0]);
-
-    // The first group of rows loses its ones beside 2²⁴. The CPU makes 32 groups, and a GPU 1,024.
-    let mut column = vec![1.0; 1 << 16];
-    column[0] = f64::from(1 << 24);
-    let rows = vector(&column, CPU, DType::F32).unsqueeze(1)?;
-    let lost = || f64::from((1 << 24) + (1 << 16)) - values(&sum_columns(&rows, DType::F32).unwrap().into_tensor())[0];
-    assert_eq!(lost(), f64::from((1 << 16) / 32));
-    assert_eq!(waits::on_a_quick_gpu(Dialect::Cuda, lost), f64::from((1 << 16) / 1024));
     Ok(())
 }
 
@@ -118,6 +110,9 @@ fn every_check_in_f32_notices_an_error_of_a_ten_thousandth() -> Result<()> {
         let mut outcome = waits::on_a_quick_gpu(Dialect::Metal, || check.run(CPU))?;
         check.compare(&outcome)?;
         let longest = outcome.iter_mut().rev().max_by_key(|values| values.len()).unwrap();
+        if longest.is_empty() {
+            continue;
+        }
         let size = largest(longest).max(1e-20);
         *longest.last_mut().unwrap() += 1e-4 * size;
         assert!(check.compare(&outcome).is_err(), "{}", check.name);

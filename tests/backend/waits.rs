@@ -51,8 +51,8 @@ fn steps_never_wait() -> Result<()> {
         assert_eq!((step.readbacks, step.uploads), (0, 0));
         // Each Linear is a product and a sum. The loss is its check (2), its rows, their sum and its correction.
         let forward = 2 * 2 + 1 + 1 + 5;
-        // The loss (2), the Linears' three products and two biases (2 each), GELU, and the norm with its two sums.
-        let backward = 2 + 3 + 2 * 2 + 1 + 3;
+        // The loss (2), the Linears' three products and two biases, GELU, and the norm with its two sums.
+        let backward = 2 + 3 + 2 + 1 + 3;
         // The squares of four vectors and two matrices (2 each), their sum, the factor and its check, and the scaling.
         let clipping = 4 + 2 * 2 + 5 + 2 + 6;
         assert_eq!(step.launches, forward + backward + clipping + 6);

@@ -35,7 +35,7 @@ impl Line {
         let mut terms = Vec::new();
         for output in function(&mut line)?.iter().filter(|output| output.track_op()) {
             // With a cube, the gradient that enters each backward pass has two derivatives of its own.
-            let shifted = add(output, &line.pattern_like(output))?;
+            let shifted = add(output, line.pattern_like(output))?;
             terms.push(reshape(&mul(&mul(&shifted, &shifted)?, output)?, output.elem_count())?);
         }
         Ok((line, cat(&terms, 0)?))

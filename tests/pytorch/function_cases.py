@@ -262,7 +262,8 @@ def random_product():
     terms = pick([2100, 5003]) if rarely() and len(stack) < 2 else terms
     left = pick([[terms], *[[*broadcasting_to(stack), rows, terms]] * 3])
     right = pick([[terms], *[[*broadcasting_to(stack), terms, columns]] * 3])
-    weights = [spoiled([columns, terms]), [columns]][: between(1, 2)]
+    weight = spoiled([columns, terms])
+    weights = [weight, weight[:1]][: between(1, 2)]
     return pick([case("matmul", left, [] if rarely() else spoiled(right)), case("linear", left, *weights)])
 
 
@@ -287,6 +288,8 @@ def random_reduction():
     shape, full = any_shape(1), any_shape(1, may_be_empty=False)
     dims = some_dims(shape) + [any_dim(shape)] * rarely()
     norms, order = "vector_norm vector_norm_keepdim", pick([1, 2, 3, 1.5, "inf", "-inf"])
+    # PyTorch adds the powers one after another, so a long sum of inexact ones is off by hundreds of steps.
+    order = 3 if order == 1.5 and max(full) > 1000 else order
     return pick(
         [
             case("sum sum_keepdim mean mean_keepdim log_sum_exp", shape, dims=dims),

@@ -5,7 +5,7 @@ use candle_core::{DType, Module, ModuleT, Tensor};
 use candle_layers::loss::*;
 use candle_layers::*;
 
-use crate::common::table::{ELEMENTWISE, all_ops, functional_ops};
+use crate::common::table::{ELEMENTWISE, Op, all_ops, functional_ops, mechanism_ops};
 use crate::common::*;
 use crate::{CPU, activation};
 
@@ -208,7 +208,9 @@ fn losses_stay_finite_and_accurate() -> Result<()> {
 
 #[test]
 fn an_integer_dtype_is_an_error_that_names_the_op() -> Result<()> {
-    for op in all_ops().iter().filter(|op| functional_ops().iter().all(|exempt| exempt.name != op.name)) {
+    let take_integers = Vec::from_iter(functional_ops().into_iter().chain(mechanism_ops()).map(|op| op.name));
+    let needs_floats = |op: &&Op| !take_integers.contains(&op.name) || ["fuse", "matmul, stacks"].contains(&op.name);
+    for op in all_ops().iter().filter(needs_floats) {
         let inputs = op.inputs.iter().map(|input| Tensor::ones(input.shape(&[2, 2, 2]), DType::I64, CPU));
         assert_refused((op.run)(&inputs.collect::<candle_core::Result<Vec<_>>>()?), &["i64"]);
     }

@@ -18,7 +18,7 @@ fn every_layout_gives_the_contiguous_result() -> Result<()> {
                 let actual = Check::of_trial(&op, trial).run(&device)?;
                 let compacted = Trial { compacted: true, ..trial };
                 // A matrix library picks its order of summation by the strides.
-                if device.is_cpu() && !op.name.contains("linear") {
+                if device.is_cpu() && !op.name.contains("linear") && !op.name.contains("matmul") {
                     assert_eq!(actual, compacted.run(&op, CPU)?, "{}, {trial:?}", op.name);
                 }
                 Check::of_trial(&op, compacted).flushing(device.is_metal()).compare(&actual)?;

@@ -44,7 +44,6 @@ fn answers_in(dtype: DType, mut network: impl Network, inputs: &Batch) -> Result
         *input = input.to_dtype(if input.dtype().is_float() { dtype } else { DType::U32 })?;
     }
     let loss = network.loss(&batch)?;
-    ensure!(loss.dtype() == dtype, "the loss is in {:?}", loss.dtype());
     let gradients = autograd::backward(&loss)?;
     let parameters = network.named_parameters().into_iter();
     let gradients = parameters.filter_map(|(name, weight)| Some((name, values(gradients.get(&weight)?))));

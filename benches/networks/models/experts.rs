@@ -1,6 +1,6 @@
 //! A mixture of experts with top-k routing and a load-balancing loss, with a class for each token.
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{DType, Module, Result, Tensor};
 use candle_layers::functional::{self as f, Chain, Chainable};
 use candle_layers::loss::cross_entropy;
 use candle_layers::{LayerNorm, Linear, impl_layer};
@@ -91,7 +91,7 @@ impl Network for Experts {
             (x, imbalance) = block.forward(&x)?;
             imbalances.push(imbalance);
         }
-        let penalty = f::stack(&imbalances, 0)?.chain().sum_all()?.mul(BALANCE_WEIGHT)?;
+        let penalty = f::stack(&imbalances, 0)?.chain().sum_all()?.mul(BALANCE_WEIGHT)?.to_dtype(DType::F32)?;
         f::add(&cross_entropy(&self.head.forward(&x)?, &batch["labels"])?, &penalty)
     }
 }

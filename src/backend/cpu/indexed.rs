@@ -97,10 +97,12 @@ impl<'a> Plan<'a> {
     fn new(job: &'a LineJob, access: Access, table: Table, buffers: &'a Buffers) -> Self {
         let geometry = &job.geometry;
         let (neighbours, positions) = (geometry.rows_per_plane(), geometry.columns());
-        let runs_across = job.runs_across();
+        let has_transposed_ids = (1..geometry.operands[0].column_stride()).contains(&geometry.operands[0].row_stride());
+        let runs_across = job.runs_across() || has_transposed_ids;
         let names_rows = runs_across && geometry.operands[0].row_stride() == 0 && neighbours >= NARROWEST_STRIP;
         let width = match runs_across {
             true if names_rows => ELEMENTS_IN_A_TASK,
+            true if !job.runs_across() => NARROWEST_STRIP,
             true => (ELEMENTS_IN_A_TASK / positions).next_multiple_of(NARROWEST_STRIP).max(4 * NARROWEST_STRIP),
             false => (ELEMENTS_IN_A_TASK / positions).max(1),
         };
@@ -180,6 +182,13 @@ impl<T: Copy + Default, I: Copy + Into<i64>> Strip<T, I> {
                 positions.for_each(|position| self.row::<V>(lines, position));
             } else if runs_across {
                 positions.for_each(|position| (0..lines).for_each(|line| self.one::<V>(line, position)));
+            } else if [self.ids.along, self.values.along, self.table.stride] == [1; 3] {
+                // Strides that the compiler knows make a much shorter loop.
+                let (ids, values) = (self.ids.with_unit_step(), self.values.with_unit_step());
+                let unit = Self { ids, values, table: Table { stride: 1, ..self.table }, ..self };
+                for line in 0..lines {
+                    positions.clone().for_each(|position| unit.one::<V>(line, position));
+                }
             } else {
                 (0..lines).for_each(|line| positions.clone().for_each(|position| self.one::<V>(line, position)));
             }

@@ -4,14 +4,14 @@
 //! formula's loop on each:
 //!
 //! - `map` drives elementwise formulas, `rows` those over rows, and `short_rows` those over many short rows.
-//!   `contiguous` is a short way into `map`, and `reduce` folds its results into `totals`. `worker` runs one tile.
+//!   `contiguous` is a short way into `map`, and `reduce` sums its results as they come. `worker` runs one tile.
 //! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and
 //!   `lane_rows` are its two ways through a row formula, and `table` its lookup for half types.
 //! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
 //! - `simd` chooses the instruction set, and `registers` makes a `vector` of its registers.
 //!
 //! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and
-//! attention share `microkernel`. [`run_lines`] has `indexed`, `scan` and `sort`.
+//! attention share `microkernel`. [`run_lines`] has `indexed`, `reverse`, `scan` and `sort`.
 
 mod attention;
 mod body;
@@ -22,6 +22,7 @@ mod finite;
 mod folds;
 mod format;
 mod halves;
+mod ids;
 mod indexed;
 mod lane_rows;
 mod loops;
@@ -33,6 +34,7 @@ mod microkernel;
 mod passes;
 mod reduce;
 mod registers;
+mod reverse;
 mod rows;
 mod scan;
 mod short_rows;
@@ -43,7 +45,6 @@ mod strips;
 mod table;
 mod table_loops;
 mod threads;
-mod totals;
 mod transpose;
 mod vector;
 mod window;
@@ -58,6 +59,7 @@ pub use attention::{add_attention_gradients, attend};
 pub use contiguous::map_contiguous;
 pub use conv::{convolve, correlate};
 pub use finite::first_not_finite;
+pub use ids::are_all_below;
 pub use loops::Loops;
 pub use matmul::{Addend, matmul};
 #[cfg(feature = "testing")]
@@ -92,6 +94,7 @@ pub fn run_lines(job: &LineJob, read: &[&Storage], written: &mut [StorageMut]) -
     match job.walk {
         Walk::Indexed(access, table) => indexed::run(job, access, table, &buffers),
         Walk::Scan { is_reversed } => scan::run(job, is_reversed, &buffers),
+        Walk::Reverse => reverse::run(job, &buffers),
         Walk::Sort(pass) => sort::run(job, pass, &buffers),
     }
 }

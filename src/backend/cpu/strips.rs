@@ -15,6 +15,11 @@ pub struct Strided<T> {
 
 impl<T> Strided<T> {
     #[inline(always)]
+    pub fn with_unit_step(self) -> Self {
+        Self { along: 1, ..self }
+    }
+
+    #[inline(always)]
     pub fn at(self, line: usize, position: usize) -> *mut T {
         self.first.wrapping_add(line * self.across + position * self.along)
     }

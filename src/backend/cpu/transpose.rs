@@ -1,11 +1,13 @@
 //! Copies a column-major tile of f32 into a row-major block.
 
+use super::memory::prefetch;
 use super::simd::InstructionSet;
 
 /// The rows of the patch that is moved at a time.
 const HEIGHT: usize = 4;
 /// Its columns, which are as many runs of the source, read side by side. More would crowd each other out of the cache.
 const WIDTH: usize = 8;
+const FLOATS_IN_A_LINE: usize = 16;
 
 /// `columns` runs of `rows` values, `stride` apart, and the block that takes them.
 #[derive(Clone, Copy)]
@@ -47,6 +49,12 @@ impl Transposition {
         unsafe {
             for left in (0..whole_columns).step_by(WIDTH) {
                 for top in (0..whole_rows).step_by(HEIGHT) {
+                    if top.is_multiple_of(FLOATS_IN_A_LINE) {
+                        // The runs are too short and too far apart for the CPU to foresee the next ones.
+                        for column in WIDTH..2 * WIDTH {
+                            prefetch(from.wrapping_add((left + column) * stride + top));
+                        }
+                    }
                     let mut patch = [[0.0; HEIGHT]; WIDTH];
                     for column in 0..WIDTH {
                         patch[column] = from.add((left + column) * stride + top).cast::<Column>().read();

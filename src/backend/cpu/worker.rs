@@ -7,6 +7,7 @@ use super::vector::MAX_LANES;
 use crate::backend::geometry::{Geometry, Operand, Role};
 use crate::backend::job::Job;
 use crate::backend::signature::MAX_OPERANDS;
+use crate::tensor::is_half;
 
 /// The elements in a tile that is staged. A few such blocks fit in the first-level cache.
 pub const STAGED_TILE: usize = 2048;
@@ -43,6 +44,17 @@ impl<'a, T: Compute> Worker<'a, T> {
     pub unsafe fn run(&mut self, [rows, columns]: [usize; 2], tile_of: impl Fn(usize, &Operand) -> Tile) {
         let geometry = &self.job.geometry;
         let instructions = self.span.instructions;
+        if self.job.is_identity {
+            let [from, to] = [0, 1].map(|index| tile_of(index, &geometry.operands[index]));
+            let is_a_block = |tile: Tile| tile.dtype == T::DTYPE && tile.is_contiguous();
+            if is_a_block(to) {
+                // SAFETY: passed on to the caller.
+                return unsafe { from.gather(to.start.cast::<T>(), instructions) };
+            } else if is_a_block(from) && is_half(to.dtype) {
+                // SAFETY: passed on to the caller.
+                return unsafe { to.scatter(from.start.cast::<T>(), instructions) };
+            }
+        }
         let length = rows * columns;
         let (runs, run_length) = if stays_in_rows(columns) { (rows, columns) } else { (1, length) };
         for (index, operand) in geometry.operands.iter().enumerate() {

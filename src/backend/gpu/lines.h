@@ -42,6 +42,9 @@ for (uint position = length; position-- > 0u; ) {
     }
 }
 
+#elif defined(WALK_Reverse)
+AT1(position) = AT0(length - 1u - position);
+
 #elif defined(WALK_Scan)
 // Kahan's summation, since Metal has no doubles.
 real total = 0.0f, excess = 0.0f;

@@ -60,6 +60,7 @@ pub enum Code {
     Reduced(TypeId, Combine, bool),
     Window(Fold),
     Indexed(lines::job::Access),
+    Reverse,
     Scan,
     Sort,
 }
@@ -67,7 +68,7 @@ pub enum Code {
 impl Code {
     /// Whether a line kernel has a thread for each line, rather than for each element.
     pub fn takes_whole_lines(self) -> bool {
-        !matches!(self, Self::Indexed(lines::job::Access::Read) | Self::Sort)
+        !matches!(self, Self::Indexed(lines::job::Access::Read) | Self::Reverse | Self::Sort)
     }
 }
 
@@ -184,6 +185,7 @@ impl Plan {
                 let size = table.size.min(u32::MAX as usize);
                 (Code::Indexed(access), [runs_across, size, table.stride, table.ignored.min(size)])
             }
+            Walk::Reverse => (Code::Reverse, [runs_across, 0, 0, 0]),
             Walk::Scan { is_reversed } => (Code::Scan, [runs_across, is_reversed.into(), 0, 0]),
             Walk::Sort(pass) => (Code::Sort, [runs_across, pass.is_descending.into(), pass.sorted_run, pass.kept]),
         };

@@ -64,6 +64,7 @@ pub fn print_lines(job: &LineJob, variant: &Variant) -> String {
     printer.prelude(job.geometry.has_f64());
     match job.walk {
         Walk::Indexed(access, _) => emit!(printer, "#define WALK_{access:?}"),
+        Walk::Reverse => printer.line("#define WALK_Reverse"),
         Walk::Scan { .. } => printer.line("#define WALK_Scan"),
         Walk::Sort(_) => emit!(printer, "#define WALK_Sort\n#define MERGED_RUNS {MERGED_RUNS}u"),
     }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Layout, Result, Shape, Tensor, bail};
 
 use super::job::{Access, Table, Walk};
-use super::launch::{Lines, operand};
+use super::launch::{Lines, operand, with_dense_rows};
 use crate::backend::basic::{add, cast, dense, fresh_filled};
 use crate::backend::geometry::{Operand, Slot};
 use crate::tensor::{Fresh, StorageMut, Unwritten, compute_dtype, is_half};
@@ -27,9 +27,8 @@ impl Places {
         if shape.dims().contains(&0) || table.elem_count() == 0 {
             return Fresh::zeros(shape.clone(), dtype, table.device());
         }
-        // A transposed table would cost a cache line for each element.
-        let is_scattered = table.stride().last() > Some(&1) && shape.elem_count() >= table.elem_count() / 4;
-        let table = if is_scattered && dtype.is_float() { &dense(table, dtype)? } else { table };
+        let reads_much = shape.elem_count() >= table.elem_count() / 4;
+        let table = if reads_much { &with_dense_rows(table)? } else { table };
         let mut values = Unwritten::new(shape.clone(), dtype, table.device())?;
         let operands = [
             operand(Slot::Written(0), dtype, &Layout::contiguous(shape)),
@@ -104,7 +103,7 @@ impl Places {
         if values.dims().contains(&0) || layout.dims().contains(&0) {
             return Ok(());
         }
-        let dtype = values.dtype();
+        let (dtype, values) = (values.dtype(), &with_dense_rows(values)?);
         let operands = [operand(Slot::Read(1), dtype, values.layout()), operand(Slot::Written(0), dtype, &layout)];
         self.run(access, operands, layout.dims(), &[values], &mut [table.storage_mut()?])
     }

@@ -47,6 +47,8 @@ pub struct SortPass {
 pub enum Walk {
     /// The operands are the ids, the values and the table.
     Indexed(Access, Table),
+    /// A copy in reverse order, of any dtype. The operands are the elements and the copy.
+    Reverse,
     /// Running sums. The operands are the terms and the sums.
     Scan { is_reversed: bool },
     /// The operands are the keys, an earlier pass's order if there was one, and the new order, in u32.

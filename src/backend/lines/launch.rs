@@ -3,6 +3,7 @@
 use candle_core::{DType, Layout, Result, Storage, Tensor, bail};
 
 use super::job::{LineJob, Walk};
+use crate::backend::basic::dense;
 use crate::backend::cpu;
 use crate::backend::dispatch::dispatch;
 use crate::backend::geometry::{Geometry, Operand, Role, Slot};
@@ -22,6 +23,12 @@ pub struct Lines<'a> {
 pub fn operand(slot: Slot, dtype: DType, layout: &Layout) -> Operand {
     let role = if matches!(slot, Slot::Read(_)) { Role::Input } else { Role::Output };
     Operand { role, slot, dtype, offset: layout.start_offset(), strides: per_dim(layout.stride()) }
+}
+
+/// `x`, or a copy of it if it is transposed. Walking that would cost a cache line for each element.
+pub fn with_dense_rows(x: &Tensor) -> Result<Tensor> {
+    let is_transposed = x.stride().last() > Some(&1) && x.dims().last() > Some(&1);
+    if is_transposed && x.dtype().is_float() { dense(x, x.dtype()) } else { Ok(x.clone()) }
 }
 
 impl Lines<'_> {

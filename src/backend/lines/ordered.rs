@@ -1,9 +1,9 @@
-//! Running sums and sorts, of floats.
+//! Reversals, and the running sums and sorts of floats.
 
 use candle_core::{DType, Layout, Result, Shape, Tensor, bail};
 
 use super::job::{MERGED_RUNS, SortPass, Walk};
-use super::launch::{Lines, operand};
+use super::launch::{Lines, operand, with_dense_rows};
 use crate::backend::geometry::Slot;
 use crate::tensor::{Backend, Fresh, Unwritten, check_float, with_size};
 
@@ -12,19 +12,28 @@ const LONGEST_SORT: usize = 1 << 31;
 
 /// The running sums along `dim`, from its start or from its end.
 pub fn running_sums(name: &'static str, x: &Tensor, dim: usize, is_reversed: bool) -> Result<Fresh> {
+    check_float(name, x.dtype())?;
+    one_for_each(name, Walk::Scan { is_reversed }, x, dim)
+}
+
+/// `x` in reverse order along `dim`.
+pub fn reversed(name: &'static str, x: &Tensor, dim: usize) -> Result<Fresh> {
+    one_for_each(name, Walk::Reverse, &with_dense_rows(x)?, dim)
+}
+
+fn one_for_each(name: &'static str, walk: Walk, x: &Tensor, dim: usize) -> Result<Fresh> {
     let dtype = x.dtype();
-    check_float(name, dtype)?;
     if x.dims().contains(&0) {
         return Fresh::zeros(x.shape().clone(), dtype, x.device());
     }
-    let mut sums = Unwritten::new(x.shape().clone(), dtype, x.device())?;
+    let mut results = Unwritten::new(x.shape().clone(), dtype, x.device())?;
     let operands = vec![
         operand(Slot::Read(0), dtype, x.layout()),
         operand(Slot::Written(0), dtype, &Layout::contiguous(x.shape())),
     ];
-    Lines { name, dims: x.dims(), dim }.run(Walk::Scan { is_reversed }, operands, &[x], &mut [sums.storage_mut()])?;
-    // SAFETY: the kernel writes a sum for each term.
-    Ok(unsafe { sums.assume_written() })
+    Lines { name, dims: x.dims(), dim }.run(walk, operands, &[x], &mut [results.storage_mut()])?;
+    // SAFETY: the kernel writes a result for each element.
+    Ok(unsafe { results.assume_written() })
 }
 
 /// The positions along `dim`, in u32, of the first `count` elements in sorted order. There must be that many.

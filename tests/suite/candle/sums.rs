@@ -47,7 +47,7 @@ const FORWARD: &[(&str, Function, f64, Function, f64)] = &[
 #[rustfmt::skip]
 const BACKWARD: &[(&str, Function, Function)] = &[
     ("expand", |x| x.expand(COUNT), |x| f::expand(x, COUNT)),
-    ("broadcast_mul", |x| x.broadcast_mul(&ones(&[COUNT])), |x| f::mul(x, &ones(&[COUNT]))),
+    ("broadcast_mul", |x| x.broadcast_mul(&ones(&[COUNT])), |x| f::mul(x, ones(&[COUNT]))),
     ("broadcast_matmul",
         |x| x.unsqueeze(0)?.broadcast_matmul(&ones(&[COUNT, 1, 1])),
         |x| f::matmul(&x.unsqueeze(0)?, &ones(&[COUNT, 1, 1]))),

@@ -38,7 +38,7 @@ fn check(number: usize, case: &Case, device: &Device, dtype: DType) -> Result<()
     }
     for (index, input) in inputs.iter().enumerate() {
         let actual = values(gradients.get(input).context("an input got no gradient")?);
-        let expected = points.with_our_departures(expected(outputs.len() + index), &actual, case);
+        let expected = points.with_our_departures(expected(outputs.len() + index), &actual, &expected(0), case);
         points.compare(&actual, &expected).with_context(|| format!("gradient {index}"))?;
     }
     Ok(())
@@ -57,12 +57,17 @@ impl Points {
         Self { groups: (0..inputs[0].dims()[0]).map(group).collect(), are_rows: inputs[0].rank() == 2, dtype }
     }
 
-    fn with_our_departures(&self, mut gradient: Vec<f64>, ours: &[f64], case: &Case) -> Vec<f64> {
-        let is_unary_map = !self.are_rows && case.inputs.len() == 1;
+    /// `values` are PyTorch's outputs.
+    fn with_our_departures(&self, mut gradient: Vec<f64>, ours: &[f64], values: &[f64], case: &Case) -> Vec<f64> {
+        let is_linear = ["neg", "affine", "add", "sub", "mul"].contains(&&*case.function);
+        let has_numbers = ["pow", "clamp"].contains(&&*case.function) && self.groups[0].len() == 1;
+        let is_curve = !self.are_rows && !is_linear && (case.inputs.len() == 1 || has_numbers);
+        let is_spread = ["var", "vector_norm"].contains(&&*case.function);
         let width = gradient.len() / self.groups.len();
         for (index, (expected, &ours)) in gradient.iter_mut().zip(ours).enumerate() {
             let has_nan = self.groups[index / width].iter().any(|value| value.is_nan());
-            if has_nan && is_unary_map {
+            if (has_nan && is_curve) || (is_spread && values[index / width].is_nan() && ours.is_nan()) {
+                // A NaN has no slope, where PyTorch may give 0 or ∞.
                 *expected = f64::NAN;
             } else if !has_nan && expected.is_nan() {
                 // PyTorch has met 0·∞ or ∞ − ∞, where we may give the limit.

@@ -90,7 +90,7 @@ fn squares_may_pass_the_range_of_f16() -> Result<()> {
 fn kinks_have_pytorchs_gradients() -> Result<()> {
     for (device, dtype) in targets() {
         let of = |values: &[f64]| vector(values, &device, dtype);
-        let clamped = value_and_gradient(|x| f::clamp(x, 0.0, 1.0), &of(&[0.0, 0.5, 1.0]), &of(&[1.0, 2.0, 3.0]))?;
+        let clamped = value_and_gradient(|x| f::clamp(x, 0.0, 1.0), &of(&[0.0, 0.5, 1.0]), of(&[1.0, 2.0, 3.0]))?;
         assert_eq!(clamped, [[0.0, 0.5, 1.0], [0.0, 2.0, 0.0]]);
         assert_eq!(value_and_gradient(f::abs, &of(&[0.0]), 1.0)?, [[0.0]; 2]);
         assert_eq!(value_and_gradient(f::norm, &of(&[0.0; 2]), 1.0)?, [vec![0.0], vec![0.0; 2]]);
@@ -103,7 +103,7 @@ fn kinks_have_pytorchs_gradients() -> Result<()> {
 fn a_base_may_be_negative_or_zero() -> Result<()> {
     for (device, dtype) in targets() {
         let of = |values: &[f64]| vector(values, &device, dtype);
-        let powers = value_and_gradient(|x| f::pow(x, &of(&[3.0, 2.0, 0.0])), &of(&[-2.0, 0.0, 0.0]), 1.0)?;
+        let powers = value_and_gradient(|x| f::pow(x, of(&[3.0, 2.0, 0.0])), &of(&[-2.0, 0.0, 0.0]), 1.0)?;
         check_close(&powers.concat(), &[-8.0, 0.0, 1.0, 12.0, 0.0, 0.0], 4.0 * epsilon(dtype), 0.0)?;
         assert_eq!(value_and_gradient(|exponent| f::pow(&of(&[0.0]), exponent), &of(&[2.0]), 1.0)?, [[0.0]; 2]);
         assert_eq!(value_and_gradient(|x| f::powf(x, 0.0), &of(&[0.0]), 1.0)?, [[1.0], [0.0]]);

@@ -27,11 +27,11 @@ fn rows(x: &Tensor) -> Tensor {
 /// With what each makes of the matrix.
 #[rustfmt::skip]
 const KEEP_THE_DTYPE: &[(&str, Function, &[u8])] = &[
-    ("add", |x| f::add(x, &row(x)), &[4, 1, 3, 5]),
+    ("add", |x| f::add(x, row(x)), &[4, 1, 3, 5]),
     ("sub", |x| f::sub(x, 1.0), &[2, 0, 1, 4]),
     ("mul", |x| f::mul(x, x), &[9, 1, 4, 25]),
     ("maximum", |x| f::maximum(x, 2.0), &[3, 2, 2, 5]),
-    ("minimum", |x| f::minimum(x, &row(x)), &[1, 0, 1, 0]),
+    ("minimum", |x| f::minimum(x, row(x)), &[1, 0, 1, 0]),
     ("clamp", |x| f::clamp(x, 2.0, 4.0), &[3, 2, 2, 4]),
     ("where_cond", |x| f::where_cond(&row(x), x, 7.0), &[3, 7, 2, 7]),
     ("masked_fill", |x| f::masked_fill(x, &row(x), 7.0), &[7, 1, 7, 5]),
@@ -64,7 +64,7 @@ const KEEP_THE_DTYPE: &[(&str, Function, &[u8])] = &[
 
 #[rustfmt::skip]
 const NEED_FLOATS: &[(&str, Function)] = &[
-    ("neg", f::neg), ("abs", f::abs), ("sqr", f::sqr), ("sqrt", f::sqrt), ("recip", f::recip), ("exp", f::exp),
+    ("abs", f::abs), ("sqr", f::sqr), ("sqrt", f::sqrt), ("recip", f::recip), ("exp", f::exp),
     ("log", f::log), ("sin", f::sin), ("cos", f::cos), ("erf", f::erf), ("rsqrt", f::rsqrt), ("log1p", f::log1p),
     ("expm1", f::expm1), ("mean_all", f::mean_all), ("norm", f::norm),
     ("powf", |x| f::powf(x, 2.0)),
@@ -121,12 +121,21 @@ fn sums_are_i64() -> Result<()> {
 fn no_float_rounds_an_i64() -> Result<()> {
     const BIG: i64 = 1 << 60;
     let x = Tensor::new(&[BIG + 1, BIG + 2, -BIG], CPU)?;
-    assert_eq!(f::add(&x, 1.0)?.to_vec1::<i64>()?, [BIG + 2, BIG + 3, 1 - BIG]);
-    assert_eq!(f::max(&x, 0)?.to_scalar::<i64>()?, BIG + 2);
-    assert_eq!(f::sum(&x, 0)?.to_scalar::<i64>()?, BIG + 3);
-    assert_eq!(f::cumsum(&x, 0)?.to_vec1::<i64>()?, [BIG + 1, 2 * BIG + 3, BIG + 3]);
-    assert_eq!(f::sort_last_dim(&x, false)?.1.to_vec1::<u32>()?, [1, 0, 2]);
     assert_eq!(f::flip(&x, &[0])?.to_vec1::<i64>()?, [-BIG, BIG + 2, BIG + 1]);
+    assert_eq!(f::index_select(&x, &Tensor::new(&[1u8], CPU)?, 0)?.to_vec1::<i64>()?, [BIG + 2]);
+    for result in [f::add(&x, 1), f::max(&x, 0), f::sum(&x, 0), f::cumsum(&x, 0), f::topk(&x, 1, 0).map(|(y, _)| y)] {
+        assert_refused(result, &["whole numbers", "9007199254740991"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_result_that_the_dtype_lacks_is_refused() -> Result<()> {
+    let x = Tensor::new(&[1u32, 2], CPU)?;
+    assert_eq!(f::neg(&x.to_dtype(DType::I64)?)?.to_vec1::<i64>()?, [-1, -2]);
+    assert_refused(f::neg(&x), &["neg", "u32", "-1"]);
+    assert_refused(f::sub(&x, f::flip(&x, &[0])?), &["sub", "u32", "-1"]);
+    assert_refused(f::mul(&x, 0.5), &["mul", "u32", "0.5"]);
     Ok(())
 }
 

@@ -85,10 +85,10 @@ fn floats_as_ids_or_masks() {
 #[test]
 fn mixed_dtypes() {
     assert_all_refused(&[
-        ("sub", |x| f::sub(x, &in_f64(x))),
-        ("div", |x| f::div(x, &ids(1, &[3]))),
-        ("clamp", |x| f::clamp(x, 0.0, &in_f64(x))),
-        ("where_cond", |x| f::where_cond(&ids(1, &[3]), x, &in_f64(x))),
+        ("sub", |x| f::sub(x, in_f64(x))),
+        ("div", |x| f::div(x, ids(1, &[3]))),
+        ("clamp", |x| f::clamp(x, 0.0, in_f64(x))),
+        ("where_cond", |x| f::where_cond(&ids(1, &[3]), x, in_f64(x))),
         ("matmul", |x| f::matmul(x, &in_f64(&x.t()?))),
         ("linear", |x| f::linear(x, x, Some(&in_f64(&ones(&[2]))))),
         ("einsum", |x| f::einsum("ij,ij", &[x, &in_f64(x)])),
@@ -102,9 +102,9 @@ fn mixed_dtypes() {
 #[test]
 fn shapes_that_do_not_fit() {
     assert_all_refused(&[
-        ("sub", |x| f::sub(x, &ones(&[2]))),
-        ("pow", |x| f::pow(x, &ones(&[0]))),
-        ("clamp", |x| f::clamp(x, &ones(&[4, 1, 1]), &ones(&[5, 1, 1]))),
+        ("sub", |x| f::sub(x, ones(&[2]))),
+        ("pow", |x| f::pow(x, ones(&[0]))),
+        ("clamp", |x| f::clamp(x, ones(&[4, 1, 1]), ones(&[5, 1, 1]))),
         ("where_cond", |x| f::where_cond(&ids(1, &[2]), x, 0.0)),
         ("masked_fill", |x| f::masked_fill(x, &ids(1, &[2]), 0.0)),
         ("matmul", |x| f::matmul(x, x)),

@@ -19,7 +19,7 @@ fn several_chunks_with_a_tied_weight_and_a_second_backward_pass() -> Result<()> 
     for reduction in [Reduction::Mean, Reduction::None] {
         let options = CrossEntropyOptions::default().reduction(reduction);
         let results = |loss: Tensor| -> Result<Vec<Vec<f64>>> {
-            let scaled = functional::mul(&loss, &random(loss.shape(), 2))?;
+            let scaled = functional::mul(&loss, random(loss.shape(), 2))?;
             let passes = [scaled.backward()?, scaled.backward()?];
             let gradients = passes.iter().flat_map(|pass| [table.weight(), &bias].map(|x| pass.get(x).unwrap()));
             Ok([&loss].into_iter().chain(gradients).map(values).collect())

@@ -24,7 +24,7 @@ const KEEPING_THE_ORDER: [Step; 9] = [
     |x| functional::dropout2d(x, DropoutFuncOptions::default().seed(1)),
     |x| functional::group_norm(x, 1, None, None, 1e-5),
     |x| add(&random(x.shape(), 2), x),
-    |x| mul(x, &random((5, 1, 1), 3)),
+    |x| mul(x, random((5, 1, 1), 3)),
     |x| cat(&[x, x], 1),
 ];
 

@@ -1,0 +1,122 @@
+//! The running totals of a reduction, in the order that [`TOTALS`] describes.
+
+use crate::backend::cpu::memory::prefetch;
+use crate::backend::cpu::stage::Compute;
+use crate::backend::job::{TERMS_IN_A_CHUNK, TOTALS};
+
+pub const ROUNDS_AT_ONCE: usize = 4;
+
+/// A `Combine` as a type, so that the loops below are compiled for it. The compiler vectorises them.
+pub trait Fold<T: Compute>: Copy {
+    fn identity() -> T;
+    fn of(total: T, term: T) -> T;
+
+    /// Folds each term into the total at its place.
+    #[inline(always)]
+    fn each(totals: &mut [T], terms: &[T]) {
+        for (total, &term) in totals.iter_mut().zip(terms) {
+            *total = Self::of(*total, term);
+        }
+    }
+
+    /// [`each`](Self::each) for several rounds of terms, with one trip of the totals through the registers.
+    #[inline(always)]
+    fn each_of(totals: &mut [T], rounds: [&[T]; ROUNDS_AT_ONCE]) {
+        let [a, b, c, d] = rounds;
+        let (a, b, c, d) = (&a[..totals.len()], &b[..totals.len()], &c[..totals.len()], &d[..totals.len()]);
+        for place in 0..totals.len() {
+            totals[place] =
+                Self::of(Self::of(Self::of(Self::of(totals[place], a[place]), b[place]), c[place]), d[place]);
+        }
+    }
+
+    /// Deals the terms of one result out to its totals in turn, from the one at `first` on.
+    #[inline(always)]
+    fn deal(totals: &mut [T; TOTALS], first: usize, terms: &[T]) {
+        let (head, rest) = terms.split_at(terms.len().min((TOTALS - first) % TOTALS));
+        Self::each(&mut totals[first..], head);
+        [*totals] = Self::dealt([*totals], [rest]);
+    }
+
+    /// The same from the first total on, in registers. Several runs of one length hide each other's latency.
+    #[inline(always)]
+    fn dealt<const N: usize>(mut totals: [[T; TOTALS]; N], runs: [&[T]; N]) -> [[T; TOTALS]; N] {
+        let whole = runs[0].len() / TOTALS;
+        let mut rounds: [&[[T; TOTALS]]; N] = [&[]; N];
+        for run in 0..N {
+            rounds[run] = &runs[run].as_chunks().0[..whole];
+        }
+        for round in 0..whole {
+            for run in 0..N {
+                // The short loops would otherwise wait for memory at each start.
+                prefetch(rounds[run][round].as_ptr().wrapping_add(N * TERMS_IN_A_CHUNK));
+                for place in 0..TOTALS {
+                    totals[run][place] = Self::of(totals[run][place], rounds[run][round][place]);
+                }
+            }
+        }
+        // Otherwise the compiler fits the loop above to the narrow vectors of the last folds.
+        let mut totals = std::hint::black_box(totals);
+        for run in (0..N).filter(|_| runs[0].len() > whole * TOTALS) {
+            let mut tail = [Self::identity(); TOTALS];
+            tail.iter_mut().zip(&runs[run][whole * TOTALS..]).for_each(|(place, &term)| *place = term);
+            for place in 0..TOTALS {
+                totals[run][place] = Self::of(totals[run][place], tail[place]);
+            }
+        }
+        totals
+    }
+
+    /// The one result of these totals.
+    #[inline(always)]
+    fn result(mut totals: [T; TOTALS]) -> T {
+        for half in [8, 4, 2, 1] {
+            const { assert!(TOTALS == 16) };
+            for place in 0..half {
+                totals[place] = Self::of(totals[place], totals[place + half]);
+            }
+        }
+        totals[0]
+    }
+
+    /// Folds the second half of the totals onto the first, until the first `results` hold them all.
+    #[inline(always)]
+    fn halve(mut totals: &mut [T], results: usize) {
+        while totals.len() > results {
+            let (first, second) = totals.split_at_mut(totals.len() / 2);
+            Self::each(first, second);
+            totals = first;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Sum;
+
+impl<T: Compute> Fold<T> for Sum {
+    #[inline(always)]
+    fn identity() -> T {
+        T::default()
+    }
+
+    #[inline(always)]
+    fn of(total: T, term: T) -> T {
+        total + term
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Max;
+
+impl<T: Compute> Fold<T> for Max {
+    #[inline(always)]
+    fn identity() -> T {
+        T::from(f32::NEG_INFINITY)
+    }
+
+    #[inline(always)]
+    #[expect(clippy::eq_op, reason = "it finds NaN")]
+    fn of(total: T, term: T) -> T {
+        if (term > total) | (term != term) { term } else { total }
+    }
+}
