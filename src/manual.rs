@@ -15,6 +15,9 @@ mod configs {}
 #[doc = include_str!("../docs/convolutions.md")]
 mod convolutions {}
 
+#[doc = include_str!("../docs/functions.md")]
+mod functions {}
+
 #[doc = include_str!("../docs/initialisation.md")]
 mod initialisation {}
 

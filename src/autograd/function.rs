@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor, bail};
 use super::gradient::{Gradient, Term, Terms};
 use super::node::Context;
 use super::op::Op;
-use super::scope::{is_recording, with_recording};
+use super::scope::{is_recording, requires_grad};
 use crate::backend::cast_in;
 use crate::tensor::{Order, check_float, check_same_device};
 
@@ -15,7 +15,7 @@ type Backward = dyn Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Option<Tensor>
 
 /// An op with a backward pass of your own, like a `torch.autograd.Function`.
 ///
-/// `forward` computes the output from untracked inputs, by any means. `backward` takes the inputs, the output and its
+/// `forward` computes the output from untracked inputs, by any means. It must capture no tracked tensor. `backward` takes the inputs, the output and its
 /// gradient, and gives each input's gradient, or `None` for zeros. One of another shape, dtype or device is an error.
 /// If `backward` is written in this crate's functions, the op has higher derivatives too.
 ///
@@ -39,7 +39,10 @@ pub fn custom_op<const N: usize>(
 ) -> Result<Tensor> {
     let mut op = Op::new(name, &inputs)?;
     let saved = inputs.map(|input| op.save(input));
-    let output = with_recording(false, || forward(inputs.map(Tensor::detach).each_ref()))?;
+    let output = forward(inputs.map(Tensor::detach).each_ref())?;
+    if requires_grad(&output) {
+        bail!("{name}: the forward closure read a tracked tensor, which would get no gradient; pass it as an input")
+    }
     let backward: Arc<Backward> = Arc::new(move |inputs, output, grad| {
         backward(std::array::from_fn(|i| &inputs[i]), output, grad).map(Vec::from)
     });

@@ -16,7 +16,7 @@ use crate::tensor::{Backend, Fresh, elements, visit_value, with_value};
 /// | Fault | Meanwhile |
 /// |---|---|
 /// | a target of [`cross_entropy`](crate::loss::cross_entropy) or [`nll_loss`](crate::loss::nll_loss) is out of range | it counts as ignored |
-/// | an id of an [`Embedding`](crate::Embedding) is out of range | it gives zeros, and no gradient |
+/// | an id of an [`Embedding`](crate::Embedding), of [`gather`](crate::functional::gather) or of its kin is out of range | it reads zeros and writes nothing, and has no gradient |
 /// | the norm in [`clip_norm_on_device`](crate::optim::Accumulator::clip_norm_on_device) isn't finite | all gradients are zero |
 /// | a gradient in one of this crate's optimisers isn't finite | those elements' weights stay, and the others step. Muon, which mixes the elements, takes their running means instead |
 /// | a value in [`binary_cross_entropy`](crate::loss::binary_cross_entropy) is outside 0 to 1 | it has no loss and no gradient |

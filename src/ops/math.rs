@@ -58,7 +58,7 @@ functions! {
     sin, Sin, |x| x.sin(), x.cos();
     /// The cosine, likewise.
     cos, Cos, |x| x.cos(), -x.sin();
-    /// The error function.
+    /// The error function, within 4 ULP.
     erf, Erf, |x| error_function(x), Decay::of(x * x).multiply(R::from(FRAC_2_SQRT_PI));
 }
 

@@ -5,6 +5,8 @@ use candle_core::{DType, Module, ModuleT, Tensor, Var};
 use candle_layers::{Custom, Formula, Real};
 use half::{bf16, f16};
 
+use candle_layers::functional;
+
 use crate::CPU;
 use crate::common::table::{ELEMENTWISE, Elementwise, laplace_score, logistic, soft};
 use crate::common::values;
@@ -251,6 +253,28 @@ fn the_primitives_keep_their_stated_bounds() -> Result<()> {
             if x.abs() <= 1e5 { (actual - exact).abs() <= 2e-7 } else { actual.abs() <= 1.001 },
             "at {x:e}: {actual:e}"
         );
+    }
+    Ok(())
+}
+
+#[test]
+fn powers_and_the_error_function_keep_their_stated_bounds() -> Result<()> {
+    let x = Tensor::new(&sweep()[..], CPU)?;
+    let points = values(&x);
+    for exponent in [2.0f32, 5.0, -3.0, 0.3, -1.7, 20.5, 300.0] {
+        let powers = functional::pow(&x, Tensor::new(exponent, CPU)?)?;
+        for (&x, actual) in points.iter().zip(values(&powers)) {
+            let exact = x.powf(exponent.into());
+            let bound = 2.0 + f64::from(exponent.abs());
+            let is_right = if exact.is_nan() { actual.is_nan() } else { F32.ulps(actual, exact) <= bound };
+            ensure!(is_right, "{x:e} to the power {exponent} is {actual:e}, not {exact:e}");
+        }
+    }
+    let whole = Tensor::arange(-149f32, 128.0, CPU)?;
+    let powers_of_two = functional::pow(&Tensor::new(2f32, CPU)?, &whole)?;
+    assert_eq!(values(&powers_of_two), Vec::from_iter((-149..128).map(|n| 2f64.powi(n))));
+    for (&x, actual) in points.iter().zip(values(&functional::erf(&x)?)) {
+        ensure!(F32.ulps(actual, libm::erf(x)) <= 4.0, "erf({x:e}) is {actual:e}");
     }
     Ok(())
 }

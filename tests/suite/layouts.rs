@@ -79,6 +79,11 @@ fn no_result_depends_on_the_thread_count() -> Result<()> {
             "avg_pool1d",
             "batch_norm",
             "group_norm",
+            "fuse",
+            "sum",
+            "index_add",
+            "cumsum",
+            "matmul, stacks",
         ];
         let ops = all_ops().into_iter().filter(|op| names.contains(&op.name));
         let results: Result<Vec<_>> =

@@ -1,8 +1,11 @@
 //! The tensor functions.
 
+mod chain;
 mod edges;
 mod exact;
 mod integers;
+mod large;
+mod own_ops;
 mod pytorch;
 mod random;
 mod refusals;

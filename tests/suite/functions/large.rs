@@ -1,0 +1,127 @@
+//! Seeded shapes that are large enough for threads, strips and chunks. The values are small integers, whose sums are
+//! exact in any order, so candle's f64 gives the right answer.
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use candle_layers::Generator;
+use candle_layers::functional as f;
+
+use super::value_and_gradient;
+use crate::CPU;
+use crate::common::*;
+
+const SHAPES: [[usize; 3]; 7] =
+    [[3, 70, 530], [1100, 9, 7], [2, 2100, 37], [5, 3, 4500], [300, 130, 2], [17, 66, 64], [1, 1, 70_001]];
+
+fn integers(shape: &[usize], seed: u64) -> Result<Tensor> {
+    Ok((random(shape, seed) * 3.0)?.round()?)
+}
+
+fn ids(shape: &[usize], count: usize) -> Result<Tensor> {
+    Ok((f::rand(shape, DType::F64, CPU, &mut Generator::new(1))? * count as f64)?.to_dtype(DType::U32)?)
+}
+
+fn exact(x: &Tensor) -> Result<Tensor> {
+    Ok(x.to_dtype(DType::F64)?.contiguous()?)
+}
+
+fn each_input(check: impl Fn(&Tensor) -> Result<()>) -> Result<()> {
+    for shape in SHAPES {
+        for layout in LAYOUTS {
+            check(&layout.store(&integers(&shape, 0)?)?)
+                .map_err(|error| error.context(format!("{shape:?}, {layout:?}")))?;
+        }
+    }
+    Ok(())
+}
+
+fn same(actual: &Tensor, expected: &Tensor) -> Result<()> {
+    check_close(&values(actual), &values(expected), 0.0, 0.0)
+}
+
+const AXES: [&[usize]; 7] = [&[0], &[1], &[2], &[0, 1], &[0, 2], &[1, 2], &[0, 1, 2]];
+
+#[test]
+fn reductions_over_any_axes() -> Result<()> {
+    each_input(|x| {
+        for axes in AXES {
+            let sums = exact(x)?.sum_keepdim(axes)?;
+            same(&f::sum_keepdim(x, axes)?, &sums)?;
+            let least = axes.iter().try_fold(exact(x)?, |x, &axis| x.min_keepdim(axis))?;
+            same(&f::min_keepdim(x, axes)?, &least)?;
+            let [_, by_factor] = value_and_gradient(|factor| f::mul(x, factor), &integers(sums.dims(), 1)?, x)?;
+            check_close(&by_factor, &values(&exact(x)?.sqr()?.sum(axes)?), 0.0, 0.0)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_sum_has_the_same_bits_in_every_layout_and_instruction_set() -> Result<()> {
+    for shape in SHAPES {
+        for axes in AXES {
+            let x = random(&shape, 0);
+            let expected = f::sum(&x, axes)?;
+            for layout in LAYOUTS.into_iter().filter(|&layout| layout != Layout::Broadcast) {
+                same(&f::sum(&layout.store(&x)?, axes)?, &expected)?;
+            }
+            for (_, set) in candle_layers::testing::InstructionSet::available() {
+                same(&set.force(|| f::sum(&x, axes))?, &expected)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn indexed_reads_and_sums() -> Result<()> {
+    each_input(|x| {
+        for dim in 0..3 {
+            let (wide, size) = (exact(x)?, x.dim(dim)?);
+            let of_elements = ids(x.dims(), size)?;
+            for ids in [of_elements.clone(), Layout::Transposed.store(&of_elements)?] {
+                same(&f::gather(x, &ids, dim)?, &wide.gather(&of_elements, dim)?)?;
+                same(&f::scatter_add(x, &ids, x, dim)?, &wide.scatter_add(&of_elements, &wide, dim)?)?;
+                same(&f::scatter(x, &ids, &x.neg()?, dim)?, &wide.scatter(&of_elements, &wide.neg()?, dim)?)?;
+            }
+            let of_slices = ids(&[size], size)?;
+            same(&f::index_select(x, &of_slices, dim)?, &wide.index_select(&of_slices, dim)?)?;
+            same(&f::index_add(x, &of_slices, x, dim)?, &wide.index_add(&of_slices, &wide, dim)?)?;
+            same(&f::flip(x, &[dim])?, &wide.flip(&[dim])?)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn scans_and_sorts() -> Result<()> {
+    each_input(|x| {
+        for dim in 0..3 {
+            let lines = |x: &Tensor| x.transpose(dim, 2).map(|turned| values(&turned));
+            let (mut sums, mut order) = (lines(x)?, Vec::new());
+            let (length, k) = (x.dim(dim)?, x.dim(dim)?.div_ceil(2));
+            for line in sums.chunks_mut(length) {
+                let mut positions = Vec::from_iter(0..length);
+                positions.sort_by(|&a, &b| line[b].partial_cmp(&line[a]).unwrap());
+                order.extend(positions[..k].iter().map(|&position| position as f64));
+                (1..length).for_each(|position| line[position] += line[position - 1]);
+            }
+            check_close(&lines(&f::cumsum(x, dim)?)?, &sums, 0.0, 0.0)?;
+            check_close(&lines(&f::topk(x, k, dim)?.1)?, &order, 0.0, 0.0)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn stacks_of_products() -> Result<()> {
+    for [count, rows, depth, columns] in [[3, 150, 70, 90], [64, 5, 40, 33], [2, 300, 600, 20]] {
+        let [left, right] = [integers(&[count, rows, depth], 0)?, integers(&[count, depth, columns], 1)?];
+        let expected = exact(&left)?.matmul(&exact(&right)?)?;
+        for dtype in FLOATS {
+            let [left, right] = [&left, &right].map(|factor| place(factor, CPU, dtype));
+            same(&f::matmul(&left, &Layout::Transposed.store(&right)?)?, &expected.to_dtype(dtype)?)?;
+        }
+    }
+    Ok(())
+}
