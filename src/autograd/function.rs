@@ -46,17 +46,17 @@ pub fn custom_op<const N: usize>(
     let backward: Arc<Backward> = Arc::new(move |inputs, output, grad| {
         backward(std::array::from_fn(|i| &inputs[i]), output, grad).map(Vec::from)
     });
-    Function { name, inputs: saved.into(), backward }.record(op, &output)
+    CustomOp { name, inputs: saved.into(), backward }.record(op, &output)
 }
 
 #[derive(Clone)]
-struct Function {
+struct CustomOp {
     name: &'static str,
     inputs: Vec<Tensor>,
     backward: Arc<Backward>,
 }
 
-impl Function {
+impl CustomOp {
     fn record(self, op: Op, output: &Tensor) -> Result<Tensor> {
         if !op.needs_any_grad() {
             return Ok(output.detach());

@@ -14,9 +14,8 @@ const NAME: &str = "grad";
 
 /// Why a gradient that went through one of candle's ops is an error to differentiate.
 pub const THROUGH_CANDLE: &str = "this gradient went through one of candle's own ops, whose backward passes can't be \
-    differentiated; between the input and the output use only views and this crate's layers, losses and ops, such as \
-    `functional::add`, `mul` and `reshape`, and no last `sum_all`, since `grad` sums the output itself; or run the \
-    program with CANDLE_GRAD_DO_NOT_DETACH=1";
+    differentiated; between the input and the output use this crate's layers, losses and `functional`, whose `.chain()` \
+    gives the same methods; or run the program with CANDLE_GRAD_DO_NOT_DETACH=1";
 
 /// The gradient of the sum of `output` for each of `inputs`, as `torch.autograd.grad` gives it with `create_graph`.
 ///

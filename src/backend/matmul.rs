@@ -168,6 +168,8 @@ fn candle_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if a.elem_count() == 0 || b.elem_count() == 0 {
         return Tensor::zeros((a.dim(0)?, b.dim(1)?), a.dtype(), a.device());
     }
-    let dense = |matrix: &Tensor| if matrix.is_fortran_contiguous() { Ok(matrix.clone()) } else { matrix.contiguous() };
-    dense(a)?.matmul(&dense(b)?)
+    let whole = |matrix: &Tensor| {
+        if matrix.is_fortran_contiguous() { Ok(matrix.clone()) } else { dense(matrix, matrix.dtype()) }
+    };
+    whole(a)?.matmul(&whole(b)?)
 }

@@ -53,8 +53,8 @@ pub use finite::{first_not_finite, first_not_finite_on_device};
 pub use job::Combine;
 pub use kernel::Kernel;
 pub use launch::Launch;
-pub use lines::indexed::{Places, flat_indices};
-pub use lines::ordered::{reversed, running_sums, sorted_order};
+pub use lines::indexed::Places;
+pub use lines::ordered::{copy_integers, flat_indices, reversed, running_sums, sorted_order};
 pub use matmul::{
     add_large_product_into, add_product_into, batched_product, matmul, product, stacked_product, sum_of_products,
     symmetric_product, unrounded_product,

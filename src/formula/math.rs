@@ -4,7 +4,7 @@
 //! are minimax fits of the relative error, with coefficients that are exact in f32. [`Real`] states each
 //! function's worst error, and `tests/suite/accuracy.rs` repeats it.
 
-use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI};
+use std::f64::consts::{FRAC_1_PI, LN_2, LOG2_E, PI, TAU};
 use std::ops::{BitAnd, BitOr, BitXor};
 
 use super::real::{Decay, Real, polynomial};
@@ -23,11 +23,15 @@ pub trait F32Lanes: Real {
 
     fn to_bits(self) -> Self::Bits;
     fn from_bits(bits: Self::Bits) -> Self;
+    /// False only if `mask` holds in no lane, so that work which a `select` would discard can be skipped.
+    fn may_hold(mask: Self::Mask) -> bool;
 }
 
 /// Adding this rounds a small number to an integer, and leaves that integer in the low bits.
 const ROUND: f64 = (3 << 22) as f64;
 const EXPONENT_BIAS: f64 = 127.0;
+/// From here on every float is whole.
+const TWO_TO_23: f64 = (1 << 23) as f64;
 const TWO_TO_64: f64 = (1u128 << 64) as f64;
 const LN_2_HIGH: f64 = LN_2 as f32 as f64;
 const PI_HIGH: f64 = PI as f32 as f64;
@@ -106,10 +110,9 @@ pub fn tanh<F: F32Lanes>(x: F) -> F {
 /// The `k` that brings a normal `u > 0` into `[¾, 1½)·2ᵏ`: placed in an exponent field, and as a number.
 #[inline(always)]
 fn exponent<F: F32Lanes>(u: F) -> (F::Bits, F) {
-    const TWO_TO_23: f32 = (1 << 23) as f32;
     let field = u.to_bits().wrapping_sub(0.75f32.to_bits()) & F::Bits::from(0xff80_0000);
     let biased = field.wrapping_add(1f32.to_bits()).shift_right(23);
-    (field, F::from_bits(biased | F::Bits::from(TWO_TO_23.to_bits())) - (f64::from(TWO_TO_23) + EXPONENT_BIAS))
+    (field, F::from_bits(biased | F::Bits::from((TWO_TO_23 as f32).to_bits())) - (TWO_TO_23 + EXPONENT_BIAS))
 }
 
 /// `ln u`, given `u = (1 + f)·2ᵏ`.
@@ -157,7 +160,6 @@ fn positive_power<F: F32Lanes>(x: F, y: F) -> F {
 
 #[inline(always)]
 fn is_whole<F: F32Lanes>(x: F) -> F::Mask {
-    const TWO_TO_23: f64 = (1 << 23) as f64;
     let size = x.abs();
     size.greater_eq(TWO_TO_23) | (size + TWO_TO_23 - TWO_TO_23).equals(size)
 }
@@ -218,9 +220,36 @@ pub fn scaled_normal_tail<F: F32Lanes>(x: F) -> F {
     reduced_exp_m1(r).mul_add(numerator, numerator) * power / horner(x, &TAIL_DENOMINATOR)
 }
 
+/// The first 168 bits of `1 / 2π`, 24 at a time.
+const TURNS_IN_A_RADIAN: [u32; 7] = [0x28be60, 0xdb9391, 0x054a7f, 0x09d5f4, 0x7d4d37, 0x7036d8, 0xa5664f];
+
+/// `x` less a whole number, to within ±1.
+#[inline(always)]
+fn fraction<F: F32Lanes>(x: F) -> F {
+    F::select(x.abs().less(TWO_TO_23), x - (x + ROUND - ROUND), 0.0)
+}
+
+/// A large `x` less its whole turns, by Payne and Hanek's method. Each product is exactly two floats.
+#[inline(always)]
+fn within_a_turn<F: F32Lanes>(x: F) -> F {
+    // Scaled, so that the last bits are normal numbers.
+    let x = x * (1.0 / TWO_TO_64);
+    let mut scale = TWO_TO_64;
+    let mut turns = F::from(0.0);
+    for bits in TURNS_IN_A_RADIAN {
+        scale /= (1 << 24) as f64;
+        let factor = f64::from(bits) * scale;
+        let product = x * factor;
+        turns = fraction(fraction(turns + fraction(product)) + fraction(x.mul_add(factor, -product)));
+    }
+    turns * TAU
+}
+
 /// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.
 #[inline(always)]
 fn shifted_sin<F: F32Lanes>(x: F, turn: f64) -> F {
+    let is_large = x.abs().greater(1e5) & x.abs().less(f64::INFINITY);
+    let x = if F::may_hold(is_large) { F::select(is_large, within_a_turn(x), x) } else { x };
     let rounded = x.mul_add(FRAC_1_PI, turn) + ROUND;
     let n = rounded - ROUND - turn;
     let r = n.mul_add(PI_HIGH + PI_MIDDLE - PI, n.mul_add(-PI_MIDDLE, n.mul_add(-PI_HIGH, x))).clamp(-2.0, 2.0);

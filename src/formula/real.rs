@@ -72,7 +72,7 @@ pub trait Real:
     fn tanh(self) -> Self;
     /// The complementary error function, within 6 ULP up to 1 and 2e-5 relative beyond.
     fn erfc(self) -> Self;
-    /// The sine, within 2e-7 for `|x| ≤ 10⁵`. Past 10⁷ it is merely bounded.
+    /// The sine, within 2e-7 for `|x| ≤ 10⁵`. Beyond, it is within 10⁻⁶.
     fn sin(self) -> Self;
     /// The cosine, as accurate as [`sin`](Real::sin).
     fn cos(self) -> Self;

@@ -3,12 +3,12 @@
 use candle_core::{DType, Result, Shape, Tensor};
 
 use super::broadcast::{quotient_of_sum, unbroadcast};
-use super::integers::{narrowed, of_integers, widened};
+use super::integers::{is_portable, of_integers, of_two_integers};
 use super::operand::{Argument, Operand};
 use crate::autograd::{Gradient, Op, Term};
 use crate::backend::{Kernel, Mapped, PLUS, TIMES};
 use crate::formula::{Map, Real};
-use crate::tensor::{broadcast_shape, check_float, check_same_device, check_same_dtype};
+use crate::tensor::{broadcast_shape, check_same_device, check_same_dtype};
 
 /// `a + b`, for tensors of one dtype whose shapes broadcast. It saves nothing for the backward pass.
 pub fn add(a: &Tensor, b: impl Operand) -> Result<Tensor> {
@@ -71,10 +71,9 @@ fn affine_as(name: &'static str, x: &Tensor, options: [f64; 2], dtype: DType) ->
 fn signed_sum(name: &'static str, a: &Tensor, b: &Tensor, subtracts: bool) -> Result<Tensor> {
     static MINUS: Kernel = Kernel::map_with_halves::<Minus, _, _, _>();
     let shape = common_shape(name, a, b)?;
-    match (a.dtype().is_int(), subtracts) {
-        (true, false) => return a.broadcast_add(b),
-        (true, true) => return narrowed(name, &sub(&widened(name, a)?, widened(name, b)?)?, a.dtype(), a),
-        _ => check_float(name, a.dtype())?,
+    if a.dtype().is_int() {
+        let on_host = || of_two_integers(name, [a, b], &|a, b| signed_sum(name, a, b, subtracts));
+        return if subtracts || !is_portable(a.dtype()) { on_host() } else { a.broadcast_add(b) };
     }
     let kernel = if subtracts { &MINUS } else { &PLUS };
     let sum = Mapped { name, kernel, operands: &[a, b], options: &[], shape: &shape }.sum_to(&shape, a.dtype())?;
@@ -88,7 +87,7 @@ fn signed_sum(name: &'static str, a: &Tensor, b: &Tensor, subtracts: bool) -> Re
         };
         let shared = || Gradient::shared(grad.clone());
         Ok(match [context.wants(0), context.wants(1)] {
-            // Only if both get this very tensor must neither write it.
+            // `b` gets a tensor of its own, so `a` may write this one.
             [true, true] if subtracts || grad.shape() != &b_shape => {
                 let by_b = by_b(shared())?;
                 vec![Some(unbroadcast(grad, &a_shape)?), Some(by_b)]
@@ -102,7 +101,11 @@ fn signed_sum(name: &'static str, a: &Tensor, b: &Tensor, subtracts: bool) -> Re
 
 fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let shape = common_shape("mul", a, b)?;
-    if a.dtype().is_int() { a.broadcast_mul(b) } else { mul_as(a, b, &shape, a.dtype()) }
+    match a.dtype() {
+        dtype if !dtype.is_int() => mul_as(a, b, &shape, dtype),
+        dtype if is_portable(dtype) => a.broadcast_mul(b),
+        _ => of_two_integers("mul", [a, b], &product),
+    }
 }
 
 /// `a · b` in `dtype`, for floats of any dtypes. It is broadcast to `shape`, and summed where that is smaller.

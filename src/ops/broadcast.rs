@@ -3,8 +3,8 @@
 use candle_core::{DType, Result, Shape, Tensor};
 
 use crate::autograd::{Gradient, Op, Term, is_recording};
-use crate::backend::{Combine, Mapped, cast, cast_in};
-use crate::tensor::{Fresh, Order, check_float, convert};
+use crate::backend::{Combine, Mapped, cast};
+use crate::tensor::Fresh;
 
 /// The sums of `x` over each dimension that `shape` lacks or has as 1, in `dtype`.
 pub fn sum_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
@@ -31,23 +31,11 @@ pub fn broadcast_to(x: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
     record_copy("broadcast", x, cast(&x.detach().broadcast_as(shape)?, dtype)?)
 }
 
-fn record_copy(name: &'static str, x: &Tensor, values: Fresh) -> Result<Tensor> {
+/// `values` are those of `x`, broadcast and in any dtype.
+pub fn record_copy(name: &'static str, x: &Tensor, values: Fresh) -> Result<Tensor> {
     let x_shape = x.shape().clone();
     let x_dtype = x.dtype();
     Op::new(name, &[x])?.record(values, move |grad| Ok(vec![Some(Term::made_by_op(sum_to(&grad, &x_shape, x_dtype)?))]))
-}
-
-/// The values of `x` in `dtype`: `x` itself if it has that already. Integers have no gradient.
-pub fn to_dtype(x: &Tensor, dtype: DType) -> Result<Tensor> {
-    const NAME: &str = "to_dtype";
-    if x.dtype() == dtype {
-        return Ok(x.clone());
-    }
-    if x.dtype().is_int() || dtype.is_int() {
-        return convert(&x.detach(), dtype);
-    }
-    check_float(NAME, dtype)?;
-    record_copy(NAME, x, cast_in(Order::inherited(&[x]), x, dtype)?)
 }
 
 /// The sums of `x` along `dim`, which stays with a size of 1. A scalar is its own sum.

@@ -3,8 +3,10 @@
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor, bail};
 
+use super::integers::is_portable;
 use crate::autograd::{Gradient, Op};
 use crate::backend::concatenate;
+use crate::tensor::{download, upload};
 
 /// The `tensors` one after another along `dim`. They must agree in their dtype and in all other dimensions.
 pub fn cat(tensors: &[impl AsRef<Tensor>], dim: impl Dim) -> Result<Tensor> {
@@ -15,7 +17,11 @@ pub fn cat(tensors: &[impl AsRef<Tensor>], dim: impl Dim) -> Result<Tensor> {
 
 fn cat_along(parts: &[&Tensor], dim: usize) -> Result<Tensor> {
     if !parts[0].dtype().is_float() {
-        return Tensor::cat(parts, dim);
+        if is_portable(parts[0].dtype()) {
+            return Tensor::cat(parts, dim);
+        }
+        let on_host: Vec<Tensor> = parts.iter().map(|part| download(part)).collect::<Result<_>>()?;
+        return upload(&Tensor::cat(&on_host, dim)?, parts[0].device());
     }
     let whole = concatenate(parts, dim)?;
 

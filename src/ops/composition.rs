@@ -2,7 +2,8 @@
 
 use candle_core::{Result, Tensor};
 
-use super::broadcast::{broadcast_to, to_dtype};
+use super::broadcast::broadcast_to;
+use super::dtype::to_dtype;
 use crate::autograd::{Context, Gradient, Op, Term, Terms, terms_of_composition};
 use crate::tensor::compute_dtype;
 

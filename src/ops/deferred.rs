@@ -21,6 +21,8 @@ use crate::tensor::{Backend, Fresh, elements, visit_value, with_value};
 /// | a gradient in one of this crate's optimisers isn't finite | those elements' weights stay, and the others step. Muon, which mixes the elements, takes their running means instead |
 /// | a value in [`binary_cross_entropy`](crate::loss::binary_cross_entropy) is outside 0 to 1 | it has no loss and no gradient |
 ///
+/// More than 2²⁴ ids, or ids into more places, are still checked at once.
+///
 /// It holds for the calling thread. On Metal, candle keeps every upload until the next wait, so steps that upload their
 /// batches should end the scope every few dozen steps.
 ///

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use super::indices::{IndexNames, Indices};
 use super::linear_map::{LinearMap, backward_of};
 use crate::autograd::{Op, is_recomputing};
-use crate::backend::{Kernel, Launch, Places, cast, dense, filled, flat_indices, reshaped};
+use crate::backend::{Kernel, Launch, Places, cast, copy_integers, dense, filled, reshaped};
 use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer};
 
@@ -128,8 +128,8 @@ impl Rows {
     fn checked(ids: &Tensor, count: usize, device: &Device) -> Result<Self> {
         let indices = Indices { tensor: ids, choices: count, ignored: None };
         indices.check::<Lookup>()?;
-        let copy = transfer(&flat_indices(ids)?, device)?.force_contiguous()?;
-        Ok(Self { ids: copy.unsqueeze(1)?, count })
+        let copy = transfer(&copy_integers(ids)?, device)?;
+        Ok(Self { ids: copy.reshape((ids.elem_count(), 1))?, count })
     }
 
     fn places(&self, width: usize) -> Result<Places> {

@@ -5,9 +5,10 @@
 use candle_core::shape::Dim;
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
-use super::broadcast::to_dtype;
+use super::cat::cat;
+use super::dtype::to_dtype;
 use super::indices::{IndexNames, Indices};
-use super::integers::{narrowed, widened};
+use super::integers::{check_summable, of_two_integers};
 use super::places;
 use super::views::narrow;
 use crate::backend::{Places, filled};
@@ -119,7 +120,12 @@ fn write(places: &Places, x: &Tensor, source: &Tensor, adds: bool) -> Result<Ten
     }
     if x.dtype().is_int() {
         let on_host = Places { ids: download(ids)?, ..*places };
-        return narrowed(name, &write(&on_host, &widened(name, x)?, &widened(name, source)?, adds)?, x.dtype(), x);
+        return of_two_integers(name, [x, source], &|x, source| {
+            if adds {
+                check_summable(name, &cat(&[x.flatten_all()?, source.flatten_all()?], 0)?)?;
+            }
+            write(&on_host, x, source, adds)
+        });
     }
     check_float(name, x.dtype())?;
     let mut values = source.clone();

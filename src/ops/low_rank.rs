@@ -3,7 +3,8 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::arithmetic;
-use super::broadcast::{sum_to, to_dtype};
+use super::broadcast::sum_to;
+use super::dtype::to_dtype;
 use super::linear::check_linear;
 use super::matmul::{matmul, product_term, transposed};
 use super::views::{contiguous, reshape};

@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor};
 
 use super::unary::Unary;
 use crate::formula::{Decay, Formula, Real, mul_or_zero, polynomial, power_slope};
+use crate::tensor::check_float;
 
 /// Each row gives a function, its formula's name, its value and its slope.
 macro_rules! functions {
@@ -64,6 +65,7 @@ functions! {
 
 /// `x` to the power `exponent`. A negative `x` needs a whole one.
 pub fn powf(x: &Tensor, exponent: f64) -> Result<Tensor> {
+    check_float("powf", x.dtype())?;
     // These round better, and PyTorch takes them too.
     match exponent {
         2.0 => sqr(x),

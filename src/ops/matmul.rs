@@ -3,11 +3,12 @@
 use candle_core::{D, Result, Shape, Tensor, bail};
 
 use super::broadcast::sum_to;
+use super::dtype::to_dtype;
 use super::shapes::{squeeze, unsqueeze};
 use super::views::{reshape, transpose};
 use crate::autograd::{Context, Op, Term, Terms, requires_grad};
 use crate::backend::{self, batched_product};
-use crate::tensor::{broadcast_shape, check_float, check_same_device, check_same_dtype};
+use crate::tensor::{broadcast_shape, check_float, check_same_device, check_same_dtype, compute_dtype};
 
 const NAME: &str = "matmul";
 
@@ -83,9 +84,14 @@ pub fn transposed(matrices: &Tensor) -> Result<Tensor> {
 /// of matrices straight into the gradient's sum. A product of stacks is summed where `shape` was broadcast.
 pub fn product_term(left: &Tensor, right: &Tensor, shape: &Shape) -> Result<Term> {
     if left.rank().max(right.rank()) > 2 {
-        let product = matmul(left, right)?;
-        let gradient = if product.shape() == shape { product } else { sum_to(&product, shape, product.dtype())? };
-        return Ok(Term::made_by_op(gradient));
+        let stacks = [left, right].map(|factor| &factor.dims()[..factor.rank() - 2]);
+        if broadcast_shape(NAME, &stacks)?.dims() == &shape.dims()[..shape.rank() - 2] {
+            return matmul(left, right).map(Term::made_by_op);
+        }
+        // A half type is rounded only after the sum.
+        let wide = compute_dtype(left.dtype());
+        let product = matmul(&to_dtype(left, wide)?, &to_dtype(right, wide)?)?;
+        return sum_to(&product, shape, left.dtype()).map(Term::made_by_op);
     }
     if requires_grad(left) || requires_grad(right) {
         return reshape(&product_of_matrices(left, right)?, shape).map(Term::made_by_op);

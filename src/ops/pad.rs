@@ -7,7 +7,7 @@ use super::rearrange::select;
 use super::views::narrow;
 use crate::autograd::{Gradient, Op};
 use crate::backend::surrounded;
-use crate::tensor::{broadcast_shape, check_float};
+use crate::tensor::{broadcast_shape, check_finite_in, check_float};
 
 const NAME: &str = "pad";
 
@@ -98,6 +98,7 @@ fn with_constant(x: &Tensor, ends: &[Ends], value: f64) -> Result<Tensor> {
         return of_integers(NAME, x, x.dtype(), &|x| with_constant(x, ends, value));
     }
     check_float(NAME, x.dtype())?;
+    check_finite_in(NAME, value, x.dtype())?;
     let mut inner = x.clone();
     let mut dims = x.dims().to_vec();
     let mut starts = vec![0; x.rank()];

@@ -4,7 +4,6 @@ use candle_core::shape::{Dim, Dims};
 use candle_core::{Device, Error, Result, Shape, Tensor, bail};
 
 use super::broadcast::broadcast_to;
-use super::cat::cat;
 use super::indexing::slice_places;
 use super::integers::of_integers;
 use super::places;
@@ -55,11 +54,11 @@ fn rolled(x: &Tensor, shift: i64, dim: usize) -> Result<Tensor> {
     if moved == 0 {
         return contiguous(x);
     }
+    if x.dtype().is_int() {
+        return select("roll", x, dim, length, |position| (position + length - moved) % length);
+    }
     let values = x.detach();
     let parts = [&values.narrow(dim, length - moved, moved)?, &values.narrow(dim, 0, length - moved)?];
-    if x.dtype().is_int() {
-        return cat(&parts, dim);
-    }
     Op::new("roll", &[x])?
         .record(concatenate(&parts, dim)?, move |grad| Ok(vec![Some(Term::made_by_op(rolled(&grad, -shift, dim)?))]))
 }
@@ -79,7 +78,7 @@ fn windows(x: &Tensor, dim: usize, size: usize, step: usize) -> Result<Tensor> {
     let shape = broadcast_shape(NAME, &[&[&x.dims()[..dim], &[count, size], &x.dims()[dim + 1..]].concat()])?;
     let slices = select(NAME, x, dim, count * size, |position| position / size * step + position % size)?;
     let window_last = Vec::from_iter((0..shape.rank()).filter(|&other| other != dim + 1).chain([dim + 1]));
-    permute(&reshape(&slices, shape)?, window_last)
+    contiguous(&permute(&reshape(&slices, shape)?, window_last)?)
 }
 
 /// `count` slices of `x` along `dim`. `source` gives each one's position in `x`.

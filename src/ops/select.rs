@@ -9,7 +9,7 @@ use super::operand::{Argument, Operand};
 use super::unary::Unary;
 use crate::backend::arange;
 use crate::formula::{Elementwise, Formula, Real};
-use crate::tensor::{check_float, compute_dtype};
+use crate::tensor::{check_finite_in, check_float, compute_dtype};
 
 /// The larger of each pair, and NaN if either is. A tie shares the gradient evenly.
 pub fn maximum(a: &Tensor, b: impl Operand) -> Result<Tensor> {
@@ -44,16 +44,21 @@ fn clamp_between(x: &Tensor, low: Argument, high: Argument) -> Result<Tensor> {
 /// `on_true` where the integers of `mask` are not 0, and `on_false` elsewhere. All three broadcast, and two numbers
 /// give f32.
 pub fn where_cond(mask: &Tensor, on_true: impl Operand, on_false: impl Operand) -> Result<Tensor> {
-    choice("where_cond").apply(&[on_true.argument(), on_false.argument(), mask.argument()])
+    choose("where_cond", mask, [on_true.argument(), on_false.argument()])
 }
 
 /// `value` where the integers of `mask` are not 0, and `x` elsewhere. All three broadcast.
 pub fn masked_fill(x: &Tensor, mask: &Tensor, value: impl Operand) -> Result<Tensor> {
-    choice("masked_fill").apply(&[value.argument(), x.argument(), mask.argument()])
+    choose("masked_fill", mask, [value.argument(), x.argument()])
 }
 
-fn choice(name: &'static str) -> Function {
-    Function::new::<Choice, _, _>([]).named(name)
+fn choose(name: &'static str, mask: &Tensor, [on_true, on_false]: [Argument; 2]) -> Result<Tensor> {
+    if let [Argument::Number(number), Argument::Tensor(x)] | [Argument::Tensor(x), Argument::Number(number)] =
+        [on_true, on_false]
+    {
+        check_finite_in(name, number, x.dtype())?;
+    }
+    Function::new::<Choice, _, _>([]).named(name).apply(&[on_true, on_false, mask.argument()])
 }
 
 /// Each matrix of `x` with zeros above its `diagonal`. That is 0 for the main one, and positive above it.
@@ -136,7 +141,7 @@ impl Elementwise<3> for Clamp {
         let (is_chosen, is_tied) = match by {
             0 => (!(x.less(low) | x.greater(high) | low.greater(high)) | x.is_nan(), x.equals(low) | x.equals(high)),
             1 => (x.less(low) & low.less_eq(high), x.equals(low)),
-            _ => (x.greater(high) | (low.greater(high) & !x.is_nan()), x.equals(high)),
+            _ => ((x.greater(high) | low.greater(high)) & !x.is_nan() & !low.is_nan(), x.equals(high)),
         };
         R::select(is_tied & low.less(high), grad * 0.5, R::select(is_chosen, grad, 0.0))
     }

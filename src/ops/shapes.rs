@@ -98,11 +98,11 @@ pub fn split(x: &Tensor, sizes: &[usize], dim: impl Dim) -> Result<Vec<Tensor>> 
 
 /// `x` cut along `dim` into at most `chunks` parts. As in PyTorch, all but the last have one size.
 pub fn chunk(x: &Tensor, chunks: usize, dim: impl Dim) -> Result<Vec<Tensor>> {
-    const MOST_EMPTY_CHUNKS: usize = 1 << 16;
+    const MOST_CHUNKS: usize = 1 << 22;
     let dim = dim.to_index(x.shape(), "chunk")?;
     let length = x.dims()[dim];
-    if chunks == 0 || (length == 0 && chunks > MOST_EMPTY_CHUNKS) {
-        bail!("chunk: dim {dim} of shape {:?} can't be cut into {chunks} chunks", x.dims())
+    if chunks == 0 || (chunks > MOST_CHUNKS && !(1..=MOST_CHUNKS).contains(&length)) {
+        bail!("chunk: there must be from 1 to {MOST_CHUNKS} chunks, not {chunks}")
     }
     let sizes = match length.div_ceil(chunks) {
         0 => vec![0; chunks],

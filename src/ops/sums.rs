@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::axes::Axes;
 use super::broadcast::{quotient_of_sum, sum_to};
-use super::integers::of_integers;
+use super::integers::{check_summable, of_integers};
 use super::map::Function;
 use crate::formula::{Elementwise, Real};
 use crate::tensor::{check_float, compute_dtype};
@@ -27,7 +27,9 @@ pub fn sum_all(x: &Tensor) -> Result<Tensor> {
 
 fn sum_over(x: &Tensor, axes: &Axes) -> Result<Tensor> {
     if x.dtype().is_int() {
-        return of_integers(axes.name, x, DType::I64, &|x| sum_over(x, axes));
+        return of_integers(axes.name, x, DType::I64, &|x| {
+            check_summable(axes.name, x).and_then(|()| sum_over(x, axes))
+        });
     }
     check_float(axes.name, x.dtype())?;
     axes.finish(sum_to(x, &axes.kept, x.dtype())?)

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::arithmetic::{common_shape, mul_as};
 use super::axes::Axes;
-use super::broadcast::to_dtype;
+use super::dtype::to_dtype;
 use super::extremes::extreme_over;
 use super::map::Function;
 use super::math::{abs, sign};

@@ -6,7 +6,7 @@ use candle_core::shape::{Dim, Dims, ShapeWithOneHole};
 use candle_core::{Layout, Result, Shape, Tensor, bail};
 
 use crate::autograd::{Op, View, admit_view, requires_grad};
-use crate::backend::cast;
+use crate::backend::{cast, copy_integers};
 use crate::tensor::{Fresh, Order, has_usual_strides, is_misread_by_matmul};
 
 /// `x` in another shape, in which one size may be `()`. It is a copy if `x` is not contiguous, and otherwise
@@ -29,7 +29,10 @@ fn reshape_to(x: &Tensor, shape: Shape) -> Result<Tensor> {
     if *x.shape() == shape && has_usual_strides(x) {
         return Ok(if requires_grad(x) { x.clone() } else { x.detach() });
     }
-    if x.is_contiguous() || !x.dtype().is_float() {
+    if x.dtype().is_int() && !x.is_contiguous() {
+        return copy_integers(x)?.reshape(shape);
+    }
+    if x.is_contiguous() {
         return view("reshape", x, &|x| x.reshape(&shape), &|_| Ok(Layout::contiguous(&shape)));
     }
     record_copy("reshape", x, cast(x, x.dtype())?.with_shape(&shape), Layout::contiguous(shape))

@@ -41,3 +41,17 @@ pub fn check_same_device(name: &str, (first, a): (&str, &Tensor), (second, b): (
     }
     Ok(())
 }
+
+/// Refuses a finite number that would be stored in the float `dtype` as an infinity.
+pub fn check_finite_in(name: &str, number: f64, dtype: DType) -> Result<()> {
+    let stored = match dtype {
+        DType::F16 => half::f16::from_f64(number).to_f64(),
+        DType::BF16 => half::bf16::from_f64(number).to_f64(),
+        DType::F32 => f64::from(number as f32),
+        _ => number,
+    };
+    if number.is_finite() && stored.is_infinite() {
+        bail!("{name}: {number:e} is too large for {}; use a smaller number, or an infinity", dtype.as_str())
+    }
+    Ok(())
+}

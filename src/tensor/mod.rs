@@ -41,7 +41,7 @@ pub use device::Backend;
 pub use dims::{
     PerDim, broadcast_shape, check_size, contiguous_strides, per_dim, resolve_dim, saturating_product, with_size,
 };
-pub use dtype::{check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
+pub use dtype::{check_finite_in, check_float, check_same_device, check_same_dtype, compute_dtype, is_half};
 pub use footprint::{Footprint, storage_order};
 pub use fresh::{Fresh, zeros_on_host};
 pub use handover::{has_usual_strides, is_misread_by_matmul};
@@ -53,8 +53,8 @@ pub use pages::{check_room, collected, reserve, zeroed};
 pub use scoped::{visit_value, with_value};
 pub use ties::{Named, Tie, covers, ties};
 pub use transfer::{
-    contiguous, convert, crc32_of, download, elements, increment, overwrite, overwrite_from, transfer, upload,
-    variable_from,
+    check_room_like, contiguous, convert, crc32_of, download, elements, increment, overwrite, overwrite_from, transfer,
+    upload, variable_from,
 };
 pub use unwritten::Unwritten;
 pub use version::{Time, Version, last_write};

@@ -132,8 +132,8 @@ pub fn variable_from(tensor: &Tensor) -> Result<Tensor> {
     Ok(Var::from_tensor(tensor)?.into_inner())
 }
 
-/// A GPU's allocations fail with an error already.
-fn check_room_like(tensor: &Tensor, dtype: DType) -> Result<()> {
+/// Fails if there is no room for as many elements of `dtype`. A GPU's allocations fail with an error already.
+pub fn check_room_like(tensor: &Tensor, dtype: DType) -> Result<()> {
     if let Device::Cpu = tensor.device() { check_room(tensor.elem_count(), dtype) } else { Ok(()) }
 }
 

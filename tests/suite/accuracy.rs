@@ -249,10 +249,7 @@ fn the_primitives_keep_their_stated_bounds() -> Result<()> {
     }
     let sines = primitive!(sin, points).map(|(x, actual)| (x, actual, x.sin()));
     for (x, actual, exact) in sines.chain(primitive!(cos, points).map(|(x, actual)| (x, actual, x.cos()))) {
-        ensure!(
-            if x.abs() <= 1e5 { (actual - exact).abs() <= 2e-7 } else { actual.abs() <= 1.001 },
-            "at {x:e}: {actual:e}"
-        );
+        ensure!((actual - exact).abs() <= if x.abs() <= 1e5 { 2e-7 } else { 1e-6 }, "at {x:e}: {actual:e}");
     }
     Ok(())
 }

@@ -121,6 +121,11 @@ impl<S: Simd> F32Lanes for Floats<S> {
     fn from_bits(bits: Words<S>) -> Self {
         both!(Floats, transmute_f32s_u32s, bits)
     }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn may_hold(mask: Mask<S>) -> bool {
+        Self::select(mask, 1.0, 0.0).lane_max().first() > 0.0
+    }
 }
 
 macro_rules! from_math {

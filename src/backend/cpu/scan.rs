@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, WithDType};
 
 use super::memory::Buffers;
-use super::strips::Strips;
+use super::strips::{Strided, Strips};
 use super::threads;
 use crate::backend::lines::job::LineJob;
 
@@ -35,25 +35,32 @@ unsafe fn scan<T: WithDType>(strips: Strips, strip: usize, is_reversed: bool) {
     let (first_line, lines) = strips.lines(strip);
     let [terms, sums] = [0, 1].map(|operand| strips.operand::<T>(operand, first_line));
     let length = strips.geometry.columns();
-    let scan_with = std::convert::identity(
-        #[inline(always)]
-        |totals: &mut [f64]| {
-            for step in 0..length {
-                let position = if is_reversed { length - 1 - step } else { step };
-                for (line, total) in totals.iter_mut().enumerate() {
-                    // SAFETY: passed on to the caller.
-                    unsafe {
-                        *total += terms.at(line, position).read().to_f64();
-                        sums.at(line, position).write(T::from_f64(*total));
-                    }
-                }
+    // SAFETY: passed on to the caller. A count that the compiler knows keeps the totals in registers.
+    unsafe {
+        match lines {
+            1 => scan_with(&mut [0.0], [terms, sums], length, is_reversed),
+            WIDTH_ALONG => scan_with(&mut [0.0; WIDTH_ALONG], [terms, sums], length, is_reversed),
+            _ => scan_with(&mut [0.0; WIDTH_ACROSS][..lines], [terms, sums], length, is_reversed),
+        }
+    }
+}
+
+/// There is a total for each line.
+#[inline(always)]
+unsafe fn scan_with<T: WithDType>(
+    totals: &mut [f64],
+    [terms, sums]: [Strided<T>; 2],
+    length: usize,
+    is_reversed: bool,
+) {
+    for step in 0..length {
+        let position = if is_reversed { length - 1 - step } else { step };
+        for (line, total) in totals.iter_mut().enumerate() {
+            // SAFETY: passed on to the caller.
+            unsafe {
+                *total += terms.at(line, position).read().to_f64();
+                sums.at(line, position).write(T::from_f64(*total));
             }
-        },
-    );
-    // A count that the compiler knows keeps the totals in registers.
-    match lines {
-        1 => scan_with(&mut [0.0]),
-        WIDTH_ALONG => scan_with(&mut [0.0; WIDTH_ALONG]),
-        _ => scan_with(&mut [0.0; WIDTH_ACROSS][..lines]),
+        }
     }
 }

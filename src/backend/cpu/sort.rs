@@ -1,17 +1,21 @@
 //! Sorts the positions of each line by their keys.
 
-use candle_core::{DType, Result, WithDType};
+use candle_core::{DType, Error, Result, WithDType};
 
 use super::memory::Buffers;
 use super::strips::Strips;
 use super::threads;
 use crate::backend::lines::job::{LineJob, SortPass};
+use crate::tensor::{check_room, compute_dtype};
 
 const ELEMENTS_IN_A_TASK: usize = 2048;
 
 pub fn run(job: &LineJob, pass: SortPass, buffers: &Buffers) -> Result<()> {
     let geometry = &job.geometry;
     let strips = Strips { geometry, buffers, width: ELEMENTS_IN_A_TASK.div_ceil(geometry.columns()) };
+    // Each thread holds a line, as two words for each key.
+    let words = 2 * geometry.columns() * threads::count().min(strips.count());
+    check_room(words, compute_dtype(job.dtype())).map_err(|cause| Error::msg(format!("{}: {cause}", job.name)))?;
     let sort = match job.dtype() {
         DType::F64 => sort::<f64, u128>,
         DType::F32 => sort::<f32, u64>,

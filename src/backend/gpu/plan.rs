@@ -130,7 +130,7 @@ impl Plan {
         let geometry = &job.geometry;
         check_limits(job.name, geometry, |operand| geometry.last_offset(operand), dialect)?;
         if let Some(pass) = job.reduction {
-            return Ok(Self::of_reduction(job, pass, tracer, dialect));
+            return Self::of_reduction(job, pass, tracer, dialect);
         }
         let rows = geometry.rows();
         let columns = geometry.columns();
@@ -162,7 +162,7 @@ impl Plan {
     }
 
     /// Each thread keeps one of the totals of one chunk of one result. `reduce.h` says what the settings mean there.
-    fn of_reduction(job: &Job, pass: ReductionPass, tracer: &Tracer, dialect: Dialect) -> Self {
+    fn of_reduction(job: &Job, pass: ReductionPass, tracer: &Tracer, dialect: Dialect) -> Result<Self> {
         let geometry = &job.geometry;
         let code = Code::Reduced((tracer.formula)(), pass.combine, pass.runs_across);
         let (terms, results) = (pass.terms(geometry), pass.results(geometry));
@@ -171,7 +171,10 @@ impl Plan {
         options[MAX_OPTIONS - 1] = pass.divisor;
         let mut arguments = Arguments::of(geometry, options);
         copy_as_words(&mut arguments.settings, &[terms, results, chunks]);
-        Self::unpacked(geometry, dialect, code, arguments, chunks * TOTALS)
+        if chunks * TOTALS > MAX_ELEMENTS {
+            bail!("{}: {results} results are more than a GPU launch can cover; split the tensor", job.name)
+        }
+        Ok(Self::unpacked(geometry, dialect, code, arguments, chunks * TOTALS))
     }
 
     /// A thread takes one element where the positions are independent, and otherwise one line. `lines.h` says what the

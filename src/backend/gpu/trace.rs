@@ -254,6 +254,10 @@ impl F32Lanes for Traced<false> {
     fn from_bits(bits: Word) -> Self {
         Self::of("from_bits(#)", &[bits.0])
     }
+
+    fn may_hold(_: Flag) -> bool {
+        true
+    }
 }
 
 /// Doubles call CUDA's library. Floats spell out the CPU's approximations, which also fills the gaps in Metal's.

@@ -48,11 +48,13 @@ impl Places {
         let wide = compute_dtype(values.dtype());
         let values = if is_half(values.dtype()) { &dense(values, wide)? } else { values };
         let mut sums = copy_or_zeros(base, shape, values)?;
-        self.check(shape.dims())?;
+        if self.ids.dims().contains(&0) {
+            return cast(&sums.into_tensor(), dtype);
+        }
 
         // Each block after the first is summed apart, which keeps the rounding error of a long sum small.
-        let positions = self.ids.dims()[self.dim];
-        let block = shape.dims()[self.dim].clamp(SHORTEST_BLOCK, LONGEST_BLOCK);
+        let positions = self.ids.dim(self.dim)?;
+        let block = shape.dim(self.dim)?.clamp(SHORTEST_BLOCK, LONGEST_BLOCK);
         for first in (0..positions).step_by(block) {
             let part = |tensor: &Tensor| tensor.narrow(self.dim, first, block.min(positions - first));
             let places = Self { ids: part(&self.ids)?, ..*self };
@@ -149,15 +151,4 @@ fn copy_or_zeros(base: Option<&Tensor>, shape: &Shape, values: &Tensor) -> Resul
         Some(base) => cast(base, values.dtype()),
         None => fresh_filled(0.0, shape.clone(), values.dtype(), values.device()),
     }
-}
-
-/// Integers of any layout as a contiguous vector. candle's GPUs can't copy all strided ones.
-pub fn flat_indices(indices: &Tensor) -> Result<Tensor> {
-    if indices.is_contiguous() {
-        return indices.detach().flatten_all();
-    }
-    let table = indices.detach().unsqueeze(0)?;
-    let ids = Fresh::zeros(().into(), DType::U8, indices.device())?.into_tensor().broadcast_as(table.shape())?;
-    let copy = Places { name: "flatten", ids, dim: 0, ignored: None }.read(&table)?;
-    Ok(copy.with_shape(indices.elem_count()).into_tensor())
 }

@@ -21,6 +21,18 @@ pub fn reversed(name: &'static str, x: &Tensor, dim: usize) -> Result<Fresh> {
     one_for_each(name, Walk::Reverse, &with_dense_rows(x)?, dim)
 }
 
+/// A contiguous copy of integers in any layout. candle's GPUs can't copy all strided ones.
+pub fn copy_integers(x: &Tensor) -> Result<Tensor> {
+    // Reversing lines of one element changes nothing.
+    let copy = one_for_each("copy", Walk::Reverse, &x.detach().unsqueeze(0)?, 0)?;
+    Ok(copy.with_shape(x.shape()).into_tensor())
+}
+
+/// Integers of any layout as a contiguous vector.
+pub fn flat_indices(indices: &Tensor) -> Result<Tensor> {
+    if indices.is_contiguous() { indices.detach().flatten_all() } else { copy_integers(indices)?.flatten_all() }
+}
+
 fn one_for_each(name: &'static str, walk: Walk, x: &Tensor, dim: usize) -> Result<Fresh> {
     let dtype = x.dtype();
     if x.dims().contains(&0) {

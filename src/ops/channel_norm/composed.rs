@@ -7,7 +7,8 @@ use super::sets::Sets;
 use crate::autograd::{Context, Term, Terms};
 use crate::formula::{Formula, Real};
 use crate::ops::arithmetic::{add, mul, scale, sub};
-use crate::ops::broadcast::{sum_to, to_dtype};
+use crate::ops::broadcast::sum_to;
+use crate::ops::dtype::to_dtype;
 use crate::ops::unary::Unary;
 use crate::ops::views::reshape;
 

@@ -7,7 +7,7 @@ use crate::ops::arithmetic::mul;
 use crate::ops::matmul::matmul;
 use crate::ops::rearrange::select;
 use crate::ops::sums::sum;
-use crate::ops::views::{permute, reshape, with_unit_dims};
+use crate::ops::views::{contiguous, permute, reshape, with_unit_dims};
 use crate::tensor::{check_float, check_same_device, check_same_dtype};
 
 const NAME: &str = "einsum";
@@ -31,7 +31,7 @@ fn evaluate(equation: &str, operands: &[&Tensor]) -> Result<Tensor> {
     for index in 1..operands.len() {
         result = result.times(factor(index)?, &[&output[..], &inputs[index + 1..].concat()].concat())?;
     }
-    result.summed(|label| !output.contains(label))?.arranged(&output)
+    contiguous(&result.summed(|label| !output.contains(label))?.arranged(&output)?)
 }
 
 /// A tensor, and the label of each of its dimensions.

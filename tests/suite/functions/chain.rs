@@ -1,7 +1,7 @@
 //! A `Chain` runs this crate's functions, in code that was written for candle's methods.
 
 use anyhow::Result;
-use candle_core::{D, DType, Tensor, Var};
+use candle_core::{D, DType, IndexOp, Tensor, Var};
 use candle_layers::autograd::{grad, no_grad};
 use candle_layers::functional::{self as f, Chainable};
 use candle_layers::{Linear, ReLU};
@@ -23,6 +23,7 @@ macro_rules! both {
 fn it_gives_the_values_of_candles_methods() -> Result<()> {
     let x = random((2, 3, 4), 0).to_dtype(DType::F64)?;
     let row = random(4, 1).to_dtype(DType::F64)?;
+    let kernel = random((3, 2, 3, 3), 3).to_dtype(DType::F64)?;
     let layer = Linear::new(random((5, 4), 2).to_dtype(DType::F64)?, None);
     for [theirs, ours] in [
         both!(x, x.sqr()?.mean_keepdim(D::Minus1)?.sqrt()?.recip()?),
@@ -30,6 +31,16 @@ fn it_gives_the_values_of_candles_methods() -> Result<()> {
         both!(x, ((((&x + 1.5)? * x.tanh()?)? - 2.0)? / 3.0)?.gelu()?.gelu_erf()?.silu()?.relu()?),
         both!(x, x.gt(0.5)?.where_cond(&x, &x.neg()?)?.le(&x)?.to_dtype(DType::F64)?),
         both!(x, x.apply(&layer)?.apply(&ReLU::default())?.chunk(5, 2)?[1].sum((0, 2))?),
+        both!(x, x.flatten(0, 1)?.i((1..4, ..))?.mv(&row)?.broadcast_left(2)?.get(1)?.elu(0.5)?.floor()?),
+        both!(
+            x,
+            x.get_on_dim(1, 2)?.pad_with_zeros(0, 1, 2)?.pad_with_same(1, 2, 0)?.get(1)?.narrow(0, 0, 4)?.dot(&row)?
+        ),
+        both!(
+            x,
+            x.unsqueeze(0)?.upsample_nearest2d(6, 8)?.conv2d(&kernel, 1, 1, 1, 1)?.avg_pool2d((3, 2))?.max_pool2d(2)?
+        ),
+        both!(x, x.conv1d(&kernel.get(0)?, 1, 2, 1, 1)?),
     ] {
         assert_eq!(ours.dims(), theirs.dims());
         check_close(&values(&ours), &values(&theirs), 1e-12, 1e-12)?;
@@ -48,6 +59,18 @@ fn no_step_falls_back_on_candle() -> Result<()> {
     let [slope] = grad(&*x.chain().gt(0)?.where_cond(&cube, 0.0)?.sum_all()?, [&x])?;
     assert_eq!(values(&grad(&slope, [&x])?[0]), [9.0, 0.0]);
     assert!(!no_grad(|| x.chain()).track_op());
+    Ok(())
+}
+
+#[test]
+fn integers_compare_with_any_number() -> Result<()> {
+    for dtype in [DType::U8, DType::U32, DType::I32, DType::I64] {
+        let x = vector(&[0.0, 1.0, 2.0], CPU, dtype).chain();
+        assert_eq!(x.ne(-100)?.to_vec1::<u8>()?, [1, 1, 1]);
+        assert_eq!(x.lt(1.5)?.to_vec1::<u8>()?, [1, 1, 0]);
+        assert_eq!(x.ge(1)?.to_vec1::<u8>()?, [0, 1, 1]);
+        assert_eq!(x.eq(x.get(2)?)?.to_vec1::<u8>()?, [0, 0, 1]);
+    }
     Ok(())
 }
 

@@ -187,3 +187,11 @@ fn a_cast_rounds_to_the_nearest_even_value_both_ways() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_broadcast_factor_sums_its_gradient_before_it_rounds() -> Result<()> {
+    let x = vector(&[6e4, 6e4, -6e4, -6e4], CPU, DType::F16).reshape((2, 1, 2))?;
+    let [_, gradient] = value_and_gradient(|w| f::matmul(w, &x), &Tensor::zeros((1, 1), DType::F16, CPU)?, 1.0)?;
+    assert_eq!(gradient, [0.0]);
+    Ok(())
+}

@@ -123,7 +123,15 @@ fn no_float_rounds_an_i64() -> Result<()> {
     let x = Tensor::new(&[BIG + 1, BIG + 2, -BIG], CPU)?;
     assert_eq!(f::flip(&x, &[0])?.to_vec1::<i64>()?, [-BIG, BIG + 2, BIG + 1]);
     assert_eq!(f::index_select(&x, &Tensor::new(&[1u8], CPU)?, 0)?.to_vec1::<i64>()?, [BIG + 2]);
-    for result in [f::add(&x, 1), f::max(&x, 0), f::sum(&x, 0), f::cumsum(&x, 0), f::topk(&x, 1, 0).map(|(y, _)| y)] {
+    let cancelling = Tensor::new(&[(1i64 << 53) - 1, 1 - (1 << 53), 2, -1], CPU)?;
+    for result in [
+        f::sum_all(&cancelling),
+        f::add(&x, 1),
+        f::max(&x, 0),
+        f::sum(&x, 0),
+        f::cumsum(&x, 0),
+        f::topk(&x, 1, 0).map(|(y, _)| y),
+    ] {
         assert_refused(result, &["whole numbers", "9007199254740991"]);
     }
     Ok(())

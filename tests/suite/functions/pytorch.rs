@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::cases::{Answered, check_random, check_stored};
 use crate::common::Layout;
-use crate::common::functions::{Case, FUNCTIONS, Input, cases};
+use crate::common::functions::{Case, FUNCTIONS, cases};
 
 impl Answered for Case {
     const FAMILY: &str = "functions";
@@ -18,18 +18,10 @@ impl Answered for Case {
     fn steps(&self, _: bool, dtype: DType) -> f64 {
         match dtype.size_in_bytes() {
             4.. => 32.0,
-            _ if rounds_more_than_once(self) => 2.0,
+            // It rounds between its steps.
+            _ if self.function == "einsum" => 2.0,
             _ => 0.51,
         }
-    }
-}
-
-/// An einsum rounds between its steps, and a product before it sums the gradient of a stack that was broadcast.
-fn rounds_more_than_once(case: &Case) -> bool {
-    let stack = |shape: &[usize]| shape[..shape.len().saturating_sub(2)].to_vec();
-    match (case.function.as_str(), &case.inputs[..]) {
-        ("matmul", [Input::Any(left), Input::Any(right)]) => stack(left) != stack(right),
-        (function, _) => function == "einsum",
     }
 }
 

@@ -7,6 +7,7 @@ use candle_layers::Generator;
 use candle_layers::functional::{self as f, PadMode};
 
 use crate::CPU;
+use crate::common::assert_refused;
 use crate::common::vector;
 
 /// A function's name, and a call of it on a 2×3 matrix of f32.
@@ -238,5 +239,26 @@ fn extreme_options_that_do_make_sense_are_not_refused() -> anyhow::Result<()> {
     assert_eq!(f::roll(&ones(&[0]), 1, 0)?.dims(), [0]);
     assert_eq!(f::unfold(&x, 1, 2, HUGE)?.to_vec3::<f32>()?, [[[1.0, 2.0]]]);
     assert_eq!(f::chunk(&x, HUGE, 1)?.len(), 3);
+    Ok(())
+}
+
+#[test]
+fn a_number_that_would_be_stored_as_an_infinity() -> anyhow::Result<()> {
+    let x = Tensor::zeros(2, DType::F16, CPU)?;
+    assert_refused(f::masked_fill(&x, &x.eq(0.0)?, -1e9), &["masked_fill", "-1e9", "f16"]);
+    assert_refused(f::pad(&x, &[1, 1], PadMode::Constant(-1e9)), &["pad", "-1e9", "f16"]);
+    Ok(())
+}
+
+#[test]
+fn huge_views_take_no_memory_and_no_time() -> anyhow::Result<()> {
+    let huge = |dtype| Tensor::zeros((), dtype, CPU)?.broadcast_as(1usize << 50);
+    assert_refused(f::chunk(&huge(DType::F32)?, usize::MAX, 0), &["chunk"]);
+    assert_refused(f::contiguous(&huge(DType::U8)?), &["not enough memory"]);
+    assert_refused(f::roll(&huge(DType::U8)?, 1, 0), &["not enough memory"]);
+    let nothing = |dtype| Tensor::zeros((0, 1usize << 50), dtype, CPU);
+    let sums =
+        f::scatter_add(&Tensor::zeros((0, 3), DType::F32, CPU)?, &nothing(DType::U32)?, &nothing(DType::F32)?, 1)?;
+    assert_eq!(sums.dims(), [0, 3]);
     Ok(())
 }

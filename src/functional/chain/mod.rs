@@ -1,7 +1,10 @@
-//! The tensor functions as methods.
+//! The tensor functions as methods. `candle_names` has those of candle's other methods.
+
+mod candle_names;
 
 use std::ops::{Add, Deref, Div, Mul, Sub};
 
+use candle_core::op::CmpOp;
 use candle_core::shape::{Dim, Dims, ShapeWithOneHole};
 use candle_core::{DType, Module, ModuleT, Result, Shape, Tensor};
 
@@ -46,7 +49,7 @@ macro_rules! methods {
         methods!(@one $method($($argument: $type),*) $($function)? $method);
     )*};
     (@one $method:ident($($argument:ident: $type:ty),*) $function:ident $($unused:ident)?) => {
-        #[doc = concat!("See [`", stringify!($function), "`](fn@super::", stringify!($function), ").")]
+        #[doc = concat!("See [`", stringify!($function), "`](fn@crate::functional::", stringify!($function), ").")]
         pub fn $method(&self, $($argument: $type),*) -> Result<Self> {
             ops::$function(self, $($argument),*).map(Self)
         }
@@ -54,13 +57,10 @@ macro_rules! methods {
 }
 
 macro_rules! comparisons {
-    ($($method:ident = $of_tensors:ident, $sign:literal;)*) => {$(
-        #[doc = concat!("A mask in u8 of where `self ", $sign, " other`. It is candle's, and broadcasts.")]
+    ($($method:ident = $op:ident, $sign:literal;)*) => {$(
+        #[doc = concat!("A mask in u8 of where `self ", $sign, " other`, which broadcasts.")]
         pub fn $method(&self, other: impl Operand) -> Result<Self> {
-            match other.argument() {
-                Argument::Tensor(other) => self.0.$of_tensors(other).map(Self),
-                Argument::Number(number) => self.0.$method(number).map(Self),
-            }
+            ops::compare(self, other.argument(), CmpOp::$op).map(Self)
         }
     )*};
 }
@@ -141,30 +141,30 @@ impl Chain {
     }
 
     comparisons! {
-        eq = broadcast_eq, "=";
-        ne = broadcast_ne, "≠";
-        lt = broadcast_lt, "<";
-        le = broadcast_le, "≤";
-        gt = broadcast_gt, ">";
-        ge = broadcast_ge, "≥";
+        eq = Eq, "=";
+        ne = Ne, "≠";
+        lt = Lt, "<";
+        le = Le, "≤";
+        gt = Gt, ">";
+        ge = Ge, "≥";
     }
 
-    /// See [`sort_last_dim`](super::sort_last_dim).
+    /// See [`sort_last_dim`](crate::functional::sort_last_dim).
     pub fn sort_last_dim(&self, asc: bool) -> Result<(Self, Self)> {
         ops::sort_last_dim(self, asc).map(|(values, ids)| (Self(values), Self(ids)))
     }
 
-    /// See [`topk`](super::topk).
+    /// See [`topk`](crate::functional::topk).
     pub fn topk(&self, k: usize, dim: impl Dim) -> Result<(Self, Self)> {
         ops::topk(self, k, dim).map(|(values, ids)| (Self(values), Self(ids)))
     }
 
-    /// See [`chunk`](super::chunk).
+    /// See [`chunk`](crate::functional::chunk).
     pub fn chunk(&self, chunks: usize, dim: impl Dim) -> Result<Vec<Self>> {
         Ok(ops::chunk(self, chunks, dim)?.into_iter().map(Self).collect())
     }
 
-    /// See [`split`](super::split).
+    /// See [`split`](crate::functional::split).
     pub fn split(&self, sizes: &[usize], dim: impl Dim) -> Result<Vec<Self>> {
         Ok(ops::split(self, sizes, dim)?.into_iter().map(Self).collect())
     }
