@@ -4,7 +4,7 @@
 use candle_core::shape::Dim;
 use candle_core::{D, Device, IndexOp, Result, Shape, Tensor, ToUsize2, bail};
 
-use super::Chain;
+use super::chain::Chain;
 use crate::activation::{self, ELUOptions};
 use crate::layer::{
     AvgPool2dOptions, Conv1dFuncOptions, Conv2dFuncOptions, MaxPool2dOptions, UpsampleOptions, functions,

@@ -1,6 +1,4 @@
-//! The tensor functions as methods. `candle_names` has those of candle's other methods.
-
-mod candle_names;
+//! The tensor functions as methods. `candle_methods` has those of candle's other methods.
 
 use std::ops::{Add, Deref, Div, Mul, Sub};
 
@@ -41,7 +39,7 @@ impl Chainable for Tensor {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Chain(Tensor);
+pub struct Chain(pub(super) Tensor);
 
 /// Each row is a method, and the function that it calls if that has another name.
 macro_rules! methods {
