@@ -12,7 +12,7 @@ use anyhow::Result;
 use candle_layers::functional as f;
 use cell::Cell;
 use clap::Parser;
-use common::{Args, Peer, Table, figure, geometric_mean, threads};
+use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, threads};
 use functions::{FUNCTIONS, Function};
 use operand::{Draws, Layout, Operand, Values};
 use serde_json::json;
@@ -31,13 +31,16 @@ struct Contest {
 impl Contest {
     /// Our seconds and PyTorch's for each cell. PyTorch gets all the cells at once, since each request ends in a pause.
     fn seconds(&mut self, cells: &[&Cell]) -> Result<Vec<[f64; 2]>> {
-        let ours = cells.iter().map(|cell| cell.seconds(SECONDS_FOR_A_CELL, &self.draws));
-        let ours: Vec<f64> = ours.collect::<Result<_>>()?;
-        let theirs = match &mut self.pytorch {
-            Some(peer) => peer.ask(&json!({"cells": cells, "budget": SECONDS_FOR_A_CELL}))?,
-            None => vec![f64::NAN; cells.len()],
-        };
-        Ok(ours.into_iter().zip(theirs).map(Into::into).collect())
+        let mut best = vec![[f64::NAN; 2]; cells.len()];
+        for _ in 0..ROUNDS {
+            for (cell, [ours, _]) in cells.iter().zip(&mut best) {
+                *ours = ours.min(cell.seconds(SECONDS_FOR_A_CELL, &self.draws)?);
+            }
+            let Some(peer) = &mut self.pytorch else { continue };
+            let answers = peer.ask(&json!({"cells": cells, "budget": SECONDS_FOR_A_CELL}))?;
+            best.iter_mut().zip(answers).for_each(|([_, theirs], seconds)| *theirs = theirs.min(seconds));
+        }
+        Ok(best)
     }
 
     /// A figure for each layout and size: our speed over PyTorch's, or without it our microseconds.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use candle_core::{Layout, Result, Shape, Tensor};
 
-use crate::backend::{add_into_window, copy_window, dense, reshaped, sum_to_shape};
+use crate::backend::{add_into_window, copy_window, dense, fresh_filled, reshaped, sum_to_shape};
 use crate::tensor::{Footprint, Fresh, Order};
 
 /// A window on a *base*, a tensor that fills its storage.
@@ -51,7 +51,7 @@ impl View {
 
     /// Zeros that lie as the base does, in the dtype of `like`.
     pub fn zeros(&self, like: &Tensor) -> Result<Fresh> {
-        Ok(Fresh::zeros(self.base_shape.clone(), like.dtype(), like.device())?.stored_as(self.base_order))
+        Ok(fresh_filled(0.0, self.base_shape.clone(), like.dtype(), like.device())?.stored_as(self.base_order))
     }
 
     /// Adds the view's gradient to `total`, which lies as the base does.

@@ -151,6 +151,17 @@ impl Geometry {
         self.dims = sorted(&self.dims);
     }
 
+    /// Makes the longest dimension before `axis` trade places with it, if that one has too few elements to be worth a
+    /// tile of its own. Each of its steps covers `elements`.
+    pub fn lengthen(&mut self, axis: usize, elements: usize) {
+        const FEWEST_IN_A_TILE: usize = 128;
+        let longest = (0..=axis).max_by_key(|&other| self.dims[other]).unwrap_or(axis);
+        if self.dims[axis].saturating_mul(elements) < FEWEST_IN_A_TILE {
+            self.dims.swap(longest, axis);
+            self.operands.iter_mut().for_each(|operand| operand.strides.swap(longest, axis));
+        }
+    }
+
     pub fn has_f64(&self) -> bool {
         self.operands.iter().any(|operand| operand.dtype == DType::F64)
     }

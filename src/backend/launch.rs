@@ -220,6 +220,9 @@ impl<'a> Launch<'a> {
         self = self.create(Role::Output, (dims.into(), dtype, Order::RowMajor), strides, &[0]);
 
         let kept = self.job.geometry.split(axes);
+        if self.is_on_cpu() {
+            self.job.geometry.lengthen(kept - 1, terms);
+        }
         let input = self.job.geometry.largest_input();
         let runs_across = (1..input.column_stride()).contains(&input.strides[kept - 1])
             || (input.column_stride() == 0 && input.strides[kept - 1] == 1);
@@ -285,16 +288,20 @@ impl<'a> Launch<'a> {
     }
 
     fn execute(&mut self, created: &mut [Unwritten]) -> Result<()> {
+        let is_on_cpu = self.is_on_cpu();
         let geometry = &mut self.job.geometry;
         if self.job.reduction.is_some() {
             // It has been split already.
         } else if self.is_flat {
             geometry.flatten();
-        } else {
-            if !self.signature.by_rows && !self.signature.random {
-                geometry.sort_by_output();
-            }
+        } else if self.signature.by_rows || self.signature.random {
             geometry.simplify(self.along);
+        } else {
+            geometry.sort_by_output();
+            geometry.simplify(None);
+            if is_on_cpu {
+                geometry.lengthen(geometry.dims.len() - 2, geometry.columns());
+            }
         }
         let call = KernelCall { job: &self.job, kernel: self.kernel };
         let guards = read_storages(&self.read);
@@ -306,6 +313,10 @@ impl<'a> Launch<'a> {
             [only] if self.updated.is_empty() => run(&mut [only.storage_mut()]),
             _ => with_storages_mut(&self.updated, created.iter_mut().map(Unwritten::storage_mut).collect(), &run),
         }
+    }
+
+    fn is_on_cpu(&self) -> bool {
+        !Backend::of(self.like.device()).is_gpu()
     }
 
     fn rows_and_columns(&self) -> (usize, usize) {

@@ -160,8 +160,7 @@ fn positive_power<F: F32Lanes>(x: F, y: F) -> F {
 
 #[inline(always)]
 fn is_whole<F: F32Lanes>(x: F) -> F::Mask {
-    let size = x.abs();
-    size.greater_eq(TWO_TO_23) | (size + TWO_TO_23 - TWO_TO_23).equals(size)
+    fraction(x).equals(0.0) & !x.is_nan()
 }
 
 #[inline(always)]
@@ -223,10 +222,11 @@ pub fn scaled_normal_tail<F: F32Lanes>(x: F) -> F {
 /// The first 168 bits of `1 / 2π`, 24 at a time.
 const TURNS_IN_A_RADIAN: [u32; 7] = [0x28be60, 0xdb9391, 0x054a7f, 0x09d5f4, 0x7d4d37, 0x7036d8, 0xa5664f];
 
-/// `x` less a whole number, to within ±1.
+/// `x` less the nearest whole number.
 #[inline(always)]
 fn fraction<F: F32Lanes>(x: F) -> F {
-    F::select(x.abs().less(TWO_TO_23), x - (x + ROUND - ROUND), 0.0)
+    let shift = F::select(x.less(0.0), -TWO_TO_23, TWO_TO_23);
+    F::select(x.abs().less(TWO_TO_23), x - (x + shift - shift), 0.0)
 }
 
 /// A large `x` less its whole turns, by Payne and Hanek's method. Each product is exactly two floats.

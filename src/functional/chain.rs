@@ -47,7 +47,7 @@ macro_rules! methods {
         methods!(@one $method($($argument: $type),*) $($function)? $method);
     )*};
     (@one $method:ident($($argument:ident: $type:ty),*) $function:ident $($unused:ident)?) => {
-        #[doc = concat!("See [`", stringify!($function), "`](fn@crate::functional::", stringify!($function), ").")]
+        #[doc = concat!("See [`", stringify!($function), "`](fn@ops::", stringify!($function), ").")]
         pub fn $method(&self, $($argument: $type),*) -> Result<Self> {
             ops::$function(self, $($argument),*).map(Self)
         }

@@ -141,7 +141,7 @@ impl Elementwise<3> for Clamp {
         let (is_chosen, is_tied) = match by {
             0 => (!(x.less(low) | x.greater(high) | low.greater(high)) | x.is_nan(), x.equals(low) | x.equals(high)),
             1 => (x.less(low) & low.less_eq(high), x.equals(low)),
-            _ => ((x.greater(high) | low.greater(high)) & !x.is_nan() & !low.is_nan(), x.equals(high)),
+            _ => ((x.greater(high) & !low.is_nan()) | low.greater(high), x.equals(high)),
         };
         R::select(is_tied & low.less(high), grad * 0.5, R::select(is_chosen, grad, 0.0))
     }

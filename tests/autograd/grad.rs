@@ -164,7 +164,7 @@ fn a_gradient_through_another_op_of_candles_is_right_and_refuses_to_be_different
     for y in [mul(&x.sqr()?, &x)?, cube(&x)?.sum_all()?, inside] {
         let slope = derivative(&y, &x)?;
         assert_eq!(values(&slope), [3.0, 12.0]);
-        assert_refused(derivative(&slope, &x), &["one of candle's own ops", "functional::add"]);
+        assert_refused(derivative(&slope, &x), &["one of candle's own ops", "`.chain()`"]);
         for (_, pass) in PASSES {
             assert_refused(pass(&add(&slope, &x)?), &["one of candle's own ops"]);
         }

@@ -52,10 +52,11 @@ impl<'a> Matrices<'a> {
     /// The matrices are counted in row-major order.
     pub fn matrix(&self, mut index: usize) -> Tile {
         let mut offset = 0;
-        for (size, stride) in self.leading.iter().rev() {
+        let Some(((_, outermost), inner)) = self.leading.split_first() else { return self.first };
+        for (size, stride) in inner.iter().rev() {
             offset += index % size * stride;
             index /= size;
         }
-        self.first.moved_by(offset)
+        self.first.moved_by(offset + index * outermost)
     }
 }

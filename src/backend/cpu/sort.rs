@@ -13,8 +13,8 @@ const ELEMENTS_IN_A_TASK: usize = 2048;
 pub fn run(job: &LineJob, pass: SortPass, buffers: &Buffers) -> Result<()> {
     let geometry = &job.geometry;
     let strips = Strips { geometry, buffers, width: ELEMENTS_IN_A_TASK.div_ceil(geometry.columns()) };
-    // Each thread holds a line, as two words for each key.
-    let words = 2 * geometry.columns() * threads::count().min(strips.count());
+    // Each thread holds up to twice what it keeps of a line, as two words for each key.
+    let words = 2 * geometry.columns().min(2 * pass.kept) * threads::count().min(strips.count());
     check_room(words, compute_dtype(job.dtype())).map_err(|cause| Error::msg(format!("{}: {cause}", job.name)))?;
     let sort = match job.dtype() {
         DType::F64 => sort::<f64, u128>,
@@ -64,21 +64,34 @@ unsafe fn sort<T: WithDType, E: Entry>(strips: Strips, pass: SortPass, tasks: th
         let keys = strips.operand::<T>(0, first_line);
         let order = strips.operand::<u32>(strips.geometry.operands.len() - 1, first_line);
         for line in 0..lines {
-            entries.clear();
-            entries.extend((0..strips.geometry.columns()).map(|position| {
+            let entry = |position| {
                 // SAFETY: passed on to the caller.
                 let key = unsafe { keys.at(line, position).read() }.to_f64();
                 E::new(if key.is_nan() { f64::NAN } else { key + 0.0 }, pass.is_descending, position as u32)
-            }));
-            if pass.kept < entries.len() {
-                entries.select_nth_unstable(pass.kept);
-                entries.truncate(pass.kept);
-            }
+            };
+            keep_least(&mut entries, (0..strips.geometry.columns()).map(entry), pass.kept);
             entries.chunks_mut(pass.run).for_each(<[E]>::sort_unstable);
             for (rank, entry) in entries.iter().enumerate() {
                 // SAFETY: passed on to the caller.
                 unsafe { order.at(line, rank).write(entry.position()) };
             }
         }
+    }
+}
+
+/// Replaces the `kept` entries by the `count` least of `all`, in any order.
+fn keep_least<E: Entry>(kept: &mut Vec<E>, mut all: impl Iterator<Item = E>, count: usize) {
+    let room = 2 * count + 32;
+    let cut = |kept: &mut Vec<E>| {
+        let (_, &mut bound, _) = kept.select_nth_unstable(count - 1);
+        kept.truncate(count);
+        bound
+    };
+    kept.clear();
+    kept.extend(all.by_ref().take(room));
+    while kept.len() > count {
+        // Nearly all of the later entries fall at this one comparison.
+        let bound = cut(kept);
+        kept.extend(all.by_ref().filter(|&entry| entry < bound).take(room - count));
     }
 }

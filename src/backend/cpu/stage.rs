@@ -12,6 +12,7 @@ use super::halves::{NarrowBf16, NarrowF16, WidenBf16, WidenF16};
 use super::loops::Span;
 use super::simd::InstructionSet;
 use super::transpose::Transposition;
+use super::vector::{F32Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 
 pub const CACHE_LINE: usize = 64;
@@ -191,10 +192,10 @@ impl Tile {
         // SAFETY: passed on to the caller.
         unsafe {
             self.with_columns(0..1).gather(block, instructions);
-            for row in (0..self.rows).rev() {
-                let value = MaybeUninit::new(block.add(row).read());
-                slice::from_raw_parts_mut(block.add(row * self.columns).cast(), self.columns).fill(value);
-            }
+            instructions.run(Spread(
+                slice::from_raw_parts_mut(block.cast::<MaybeUninit<T>>(), self.rows * self.columns),
+                self.columns,
+            ));
         }
     }
 
@@ -250,6 +251,27 @@ impl Tile {
             for row in 0..rows {
                 (0..columns).for_each(|column| visit(row, column, row * row_stride + column * column_stride));
             }
+        }
+    }
+}
+
+/// Fills each row of a block, of this length, with one of the values at its start.
+struct Spread<'a, T>(&'a mut [MaybeUninit<T>], usize);
+
+impl<T: Copy> Vectorised for Spread<'_, T> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        const PIECE: usize = 16;
+        let Self(block, columns) = self;
+        for row in (0..block.len() / columns).rev() {
+            let value = block[row];
+            let row = &mut block[row * columns..][..columns];
+            // The last piece overlaps the one before, which spares the row a tail.
+            match row.last_chunk_mut::<PIECE>() {
+                Some(last) => *last = [value; PIECE],
+                None => row.fill(value),
+            }
+            row.as_chunks_mut().0.fill([value; PIECE]);
         }
     }
 }

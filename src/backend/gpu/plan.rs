@@ -8,8 +8,7 @@ use candle_core::{DType, Result, bail};
 use super::trace::Tracer;
 use crate::backend::geometry::{Geometry, Operand, Role, Slot};
 use crate::backend::job::{Combine, Job, ReductionPass, TERMS_IN_A_CHUNK, TOTALS};
-use crate::backend::lines::job::{LineJob, Walk};
-use crate::backend::lines::{self};
+use crate::backend::lines::job::{Access as TableAccess, LineJob, Walk};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::backend::window::job::{Fold, WindowJob};
 use crate::formula::noise;
@@ -59,7 +58,7 @@ pub enum Code {
     /// A formula whose results are reduced, and whether neighbouring threads take different results.
     Reduced(TypeId, Combine, bool),
     Window(Fold),
-    Indexed(lines::job::Access),
+    Indexed(TableAccess),
     Reverse,
     Scan,
     Sort,
@@ -68,7 +67,7 @@ pub enum Code {
 impl Code {
     /// Whether a line kernel has a thread for each line, rather than for each element.
     pub fn takes_whole_lines(self) -> bool {
-        !matches!(self, Self::Indexed(lines::job::Access::Read) | Self::Reverse | Self::Sort)
+        !matches!(self, Self::Indexed(TableAccess::Read) | Self::Reverse | Self::Sort)
     }
 }
 

@@ -10,8 +10,16 @@ use super::value_and_gradient;
 use crate::CPU;
 use crate::common::*;
 
-const SHAPES: [[usize; 3]; 7] =
-    [[3, 70, 530], [1100, 9, 7], [2, 2100, 37], [5, 3, 4500], [300, 130, 2], [17, 66, 64], [1, 1, 70_001]];
+const SHAPES: [[usize; 3]; 8] = [
+    [3, 70, 530],
+    [1100, 9, 7],
+    [2, 2100, 37],
+    [5, 3, 4500],
+    [300, 130, 2],
+    [17, 66, 64],
+    [1, 1, 70_001],
+    [2500, 3, 5],
+];
 
 fn integers(shape: &[usize], seed: u64) -> Result<Tensor> {
     Ok((random(shape, seed) * 3.0)?.round()?)
@@ -99,7 +107,7 @@ fn scans_and_sorts() -> Result<()> {
         for dim in 0..3 {
             let lines = |x: &Tensor| x.transpose(dim, 2).map(|turned| values(&turned));
             let (mut sums, mut order) = (lines(x)?, Vec::new());
-            let (length, k) = (x.dim(dim)?, x.dim(dim)?.div_ceil(2));
+            let (length, k) = (x.dim(dim)?, x.dim(dim)?.div_ceil([2, 9, 40][dim]));
             for line in sums.chunks_mut(length) {
                 let mut positions = Vec::from_iter(0..length);
                 positions.sort_by(|&a, &b| line[b].partial_cmp(&line[a]).unwrap());
@@ -115,7 +123,7 @@ fn scans_and_sorts() -> Result<()> {
 
 #[test]
 fn stacks_of_products() -> Result<()> {
-    for [count, rows, depth, columns] in [[3, 150, 70, 90], [64, 5, 40, 33], [2, 300, 600, 20]] {
+    for [count, rows, depth, columns] in [[3, 150, 70, 90], [64, 5, 40, 33], [2, 300, 600, 20], [9000, 3, 4, 3]] {
         let [left, right] = [integers(&[count, rows, depth], 0)?, integers(&[count, depth, columns], 1)?];
         let expected = exact(&left)?.matmul(&exact(&right)?)?;
         for dtype in FLOATS {

@@ -110,10 +110,18 @@ fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, start: Start<T>, output: 
 
 /// # Safety
 /// As for [`run_in_parts`], for each of the products, which have one shape.
-unsafe fn run_stack<T: Compute>(count: usize, product: &(impl Fn(usize) -> Product<T> + Sync)) -> Result<()> {
+unsafe fn run_stack<T: Compute + WithDType>(
+    count: usize,
+    product: &(impl Fn(usize) -> Product<T> + Sync),
+) -> Result<()> {
     let instructions = InstructionSet::current()?;
     let first = product(0);
     let split = Split::of_stack(count, first.rows(), first.columns(), first.depth(), threads::count());
+    if first.is_tiny() {
+        // SAFETY: each output belongs to one task.
+        let multiply = |tasks: threads::Tasks| tasks.for_each(|task| unsafe { product(task).run_plainly() });
+        return threads::parallel_for("matmul", count, split.is_parallel, &multiply);
+    }
     threads::parallel_for("matmul", count * split.tasks(), split.is_parallel, &|tasks| {
         let products = tasks.map(|task| {
             let part = split.part(task % split.tasks());

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use candle_core::WithDType;
+
 #[derive(Clone, Copy, PartialEq)]
 pub struct Matrix<T> {
     pub first: *const T,
@@ -105,5 +107,31 @@ impl<T: Copy> Product<T> {
             let step = self.part(0..self.rows(), 0..self.columns(), first..self.depth().min(first + most_terms));
             if first == 0 { step } else { Self { start: Start::Output, ..step } }
         })
+    }
+}
+
+impl<T: WithDType> Product<T> {
+    /// Whether plain loops would be done before `gemm` had started.
+    pub fn is_tiny(&self) -> bool {
+        (self.rows() * self.columns()).saturating_mul(self.depth()) <= 128 && matches!(self.start, Start::Zero)
+    }
+
+    /// For a [tiny](Self::is_tiny) product.
+    ///
+    /// # Safety
+    /// The matrices must be in bounds, and no other thread may have the output.
+    pub unsafe fn run_plainly(&self) {
+        let element = |matrix: &Matrix<T>, row: usize, column: usize| {
+            // SAFETY: passed on to the caller.
+            unsafe { *matrix.first.add(row * matrix.row_stride + column * matrix.column_stride) }
+        };
+        for row in 0..self.rows() {
+            for column in 0..self.columns() {
+                let terms = (0..self.depth()).map(|term| element(&self.a, row, term) * element(&self.b, term, column));
+                let sum = terms.fold(T::zero(), |sum, term| sum + term);
+                // SAFETY: passed on to the caller.
+                unsafe { self.output.add(row * self.output_stride + column).write(sum) };
+            }
+        }
     }
 }

@@ -119,7 +119,11 @@ impl<'a, 'b, T: Compute, F: Fold<T>> Reducer<'a, 'b, T, F> {
             let rows = block.shape[0];
             // An odd row is paired with itself.
             for pair in (0..rows).step_by(2).map(|row| [row, (row + 1).min(rows - 1)]) {
-                let dealt = F::dealt([[F::identity(); TOTALS]; 2], [terms.rows(pair[0], 1), terms.rows(pair[1], 1)]);
+                let dealt = F::dealt(
+                    [[F::identity(); TOTALS]; 2],
+                    [terms.onwards(pair[0]), terms.onwards(pair[1])],
+                    block.shape[1],
+                );
                 totals[count + pair[0]] = F::result(dealt[0]);
                 totals[count + pair[1]] = F::result(dealt[1]);
             }
@@ -174,6 +178,12 @@ impl<'a, T> Terms<'a, T> {
     #[inline(always)]
     fn rows_at_once(&self, most: usize) -> usize {
         if self.0.is_contiguous() { most } else { 1 }
+    }
+
+    /// A row, and the later ones too if they lie end to end.
+    #[inline(always)]
+    fn onwards(&self, row: usize) -> &'a [T] {
+        self.rows(row, self.rows_at_once(self.0.rows - row))
     }
 
     #[inline(always)]

@@ -35,13 +35,14 @@ pub trait Fold<T: Compute>: Copy {
     fn deal(totals: &mut [T; TOTALS], first: usize, terms: &[T]) {
         let (head, rest) = terms.split_at(terms.len().min((TOTALS - first) % TOTALS));
         Self::each(&mut totals[first..], head);
-        [*totals] = Self::dealt([*totals], [rest]);
+        [*totals] = Self::dealt([*totals], [rest], rest.len());
     }
 
-    /// The same from the first total on, in registers. Several runs of one length hide each other's latency.
+    /// The same from the first total on, in registers. Several runs hide each other's latency. Each has `length`
+    /// terms, and whatever follows those lets the last of them be loaded as a whole round.
     #[inline(always)]
-    fn dealt<const N: usize>(mut totals: [[T; TOTALS]; N], runs: [&[T]; N]) -> [[T; TOTALS]; N] {
-        let whole = runs[0].len() / TOTALS;
+    fn dealt<const N: usize>(mut totals: [[T; TOTALS]; N], runs: [&[T]; N], length: usize) -> [[T; TOTALS]; N] {
+        let whole = length / TOTALS;
         let mut rounds: [&[[T; TOTALS]]; N] = [&[]; N];
         for run in 0..N {
             rounds[run] = &runs[run].as_chunks().0[..whole];
@@ -55,16 +56,16 @@ pub trait Fold<T: Compute>: Copy {
                 }
             }
         }
-        // Otherwise the compiler fits the loop above to the narrow vectors of the last folds.
-        let mut totals = std::hint::black_box(totals);
-        for run in (0..N).filter(|_| runs[0].len() > whole * TOTALS) {
-            let mut tail = [Self::identity(); TOTALS];
-            tail.iter_mut().zip(&runs[run][whole * TOTALS..]).for_each(|(place, &term)| *place = term);
+        for run in (0..N).filter(|_| length > whole * TOTALS) {
+            let rest = &runs[run][whole * TOTALS..];
+            let tail = rest.first_chunk().copied().unwrap_or_else(|| padded(rest));
             for place in 0..TOTALS {
-                totals[run][place] = Self::of(totals[run][place], tail[place]);
+                let term = if (place as u32) < (length % TOTALS) as u32 { tail[place] } else { Self::identity() };
+                totals[run][place] = Self::of(totals[run][place], term);
             }
         }
-        totals
+        // Otherwise the compiler fits the loops above to the narrow vectors of the last folds.
+        std::hint::black_box(totals)
     }
 
     /// The one result of these totals.
@@ -88,6 +89,11 @@ pub trait Fold<T: Compute>: Copy {
             totals = first;
         }
     }
+}
+
+#[cold]
+fn padded<T: Compute>(terms: &[T]) -> [T; TOTALS] {
+    std::array::from_fn(|place| terms.get(place).copied().unwrap_or_default())
 }
 
 #[derive(Clone, Copy)]
