@@ -165,7 +165,12 @@ impl<S: Simd> Real for Floats<S> {
 
     #[cfg_attr(optimised, inline(always))]
     fn powf(self, exponent: impl Into<Self>) -> Self {
-        math::powf(self, exponent.into())
+        // As in `from_math`.
+        #[inline(never)]
+        fn shared<F: F32Lanes>(x: F, y: F) -> F {
+            math::powf(x, y)
+        }
+        if const { S::IS_SCALAR } { shared(self, exponent.into()) } else { math::powf(self, exponent.into()) }
     }
 
     #[cfg_attr(optimised, inline(always))]

@@ -235,21 +235,27 @@ impl Tile {
     unsafe fn each<E, T>(self, block: *mut T, visit: impl Fn(*mut E, *mut T)) {
         let Self { rows, columns, row_stride, column_stride, .. } = self;
         let start = self.start.cast::<E>();
-        // SAFETY: passed on to the caller.
-        let visit = |row: usize, column: usize, offset: usize| unsafe {
+        // SAFETY: passed on to the caller. What a closure only borrowed, it would load again after each store.
+        let visit = move |row: usize, column: usize, offset: usize| unsafe {
             visit(start.add(offset), block.add(row * columns + column));
         };
         if column_stride == 1 {
-            (0..rows).for_each(|row| (0..columns).for_each(|column| visit(row, column, row * row_stride + column)));
-        } else if column_stride == 0 {
-            (0..rows).for_each(|row| (0..columns).for_each(|column| visit(row, column, row * row_stride)));
+            for row in 0..rows {
+                for column in 0..columns {
+                    visit(row, column, row * row_stride + column);
+                }
+            }
         } else if rows > 1 && row_stride < column_stride {
             for column in 0..columns {
-                (0..rows).for_each(|row| visit(row, column, row * row_stride + column * column_stride));
+                for row in 0..rows {
+                    visit(row, column, row * row_stride + column * column_stride);
+                }
             }
         } else {
             for row in 0..rows {
-                (0..columns).for_each(|column| visit(row, column, row * row_stride + column * column_stride));
+                for column in 0..columns {
+                    visit(row, column, row * row_stride + column * column_stride);
+                }
             }
         }
     }

@@ -53,6 +53,8 @@ fn intern(value: Value) -> Id {
     })
 }
 
+// Formulas are inlined whole, and their traces would take much of the build's time if these steps were too.
+#[inline(never)]
 fn code(c_type: &'static str, code: impl Into<String>, arguments: &[Id]) -> Id {
     intern(Value::Code { c_type, code: code.into(), arguments: arguments.to_vec() })
 }
@@ -208,6 +210,7 @@ impl<const IS_F64: bool> std::ops::Neg for Traced<IS_F64> {
 }
 
 impl<const IS_F64: bool> From<f64> for Traced<IS_F64> {
+    #[inline(never)]
     fn from(value: f64) -> Self {
         let single = value as f32;
         let literal = match IS_F64 {
@@ -263,6 +266,7 @@ impl F32Lanes for Traced<false> {
 /// Doubles call CUDA's library. Floats spell out the CPU's approximations, which also fills the gaps in Metal's.
 macro_rules! elementary {
     ($($function:ident => $library:literal),*) => {$(
+        #[inline(never)]
         fn $function(self) -> Self {
             if IS_F64 {
                 return Self::of(concat!($library, "(#)"), &[self.0]);
@@ -290,6 +294,7 @@ impl<const IS_F64: bool> Real for Traced<IS_F64> {
         tanh => "tanh", erfc => "erfc", sin => "sin", cos => "cos"
     );
 
+    #[inline(never)]
     fn powf(self, exponent: impl Into<Self>) -> Self {
         let exponent = exponent.into();
         if IS_F64 {

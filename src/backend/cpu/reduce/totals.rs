@@ -70,14 +70,21 @@ pub trait Fold<T: Compute>: Copy {
 
     /// The one result of these totals.
     #[inline(always)]
-    fn result(mut totals: [T; TOTALS]) -> T {
-        for half in [8, 4, 2, 1] {
-            const { assert!(TOTALS == 16) };
-            for place in 0..half {
-                totals[place] = Self::of(totals[place], totals[place + half]);
-            }
+    fn result(totals: [T; TOTALS]) -> T {
+        let eight: [T; 8] = Self::halved(totals);
+        let four: [T; 4] = Self::halved(eight);
+        let two: [T; 2] = Self::halved(four);
+        Self::of(two[0], two[1])
+    }
+
+    #[inline(always)]
+    fn halved<const WHOLE: usize, const HALF: usize>(totals: [T; WHOLE]) -> [T; HALF] {
+        const { assert!(WHOLE == 2 * HALF) };
+        let mut half = [Self::identity(); HALF];
+        for place in 0..HALF {
+            half[place] = Self::of(totals[place], totals[HALF + place]);
         }
-        totals[0]
+        half
     }
 
     /// Folds the second half of the totals onto the first, until the first `results` hold them all.
