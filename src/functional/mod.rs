@@ -13,8 +13,9 @@
 //!
 //! # Views
 //!
-//! `reshape`, `transpose`, `narrow`, `permute` and their kin share their input's storage. They copy a tracked input that none of this crate's
-//! ops made, a view that is already 16 views deep, and a stack of transposed matrices, which candle would misread.
+//! `reshape`, `transpose`, `narrow`, `permute` and their kin share their input's storage. They copy a tracked input
+//! that none of this crate's ops made, a view that is already 16 views deep, and a stack of transposed matrices, which
+//! candle would misread.
 
 mod candle_methods;
 mod chain;

@@ -4,7 +4,8 @@ use std::ops::{Add, Range};
 
 use candle_core::{DType, Result};
 
-use super::memory::Buffers;
+use super::memory::{Buffers, prefetch};
+use super::stage::CACHE_LINE;
 use super::strips::{Strided, Strips};
 use super::threads;
 use crate::backend::lines::job::{Access, LineJob, Table};
@@ -13,6 +14,8 @@ const ELEMENTS_IN_A_TASK: usize = 8192;
 const PARALLEL_FROM: usize = 16384;
 /// Threads that write strips this wide share no cache line.
 const NARROWEST_STRIP: usize = 16;
+const ROWS_AHEAD: usize = 8;
+const PREFETCHED_BYTES: usize = 512;
 
 pub fn run(job: &LineJob, access: Access, table: Table, buffers: &Buffers) -> Result<()> {
     let plan = Plan::new(job, access, table, buffers);
@@ -179,7 +182,12 @@ impl<T: Copy + Default, I: Copy + Into<i64>> Strip<T, I> {
         // SAFETY: passed on to the caller.
         unsafe {
             if has_whole_rows {
-                positions.for_each(|position| self.row::<V>(lines, position));
+                for position in positions {
+                    if position + ROWS_AHEAD < end {
+                        self.prefetch_row(lines, position + ROWS_AHEAD);
+                    }
+                    self.row::<V>(lines, position);
+                }
             } else if runs_across {
                 positions.for_each(|position| (0..lines).for_each(|line| self.one::<V>(line, position)));
             } else if [self.ids.along, self.values.along, self.table.stride] == [1; 3] {
@@ -214,6 +222,17 @@ impl<T: Copy + Default, I: Copy + Into<i64>> Strip<T, I> {
                 None if V::WRITES_VALUES => value.write(T::default()),
                 None => {}
             }
+        }
+    }
+
+    /// The CPU can't foresee which row an id names, or which rows this task passes over. It does follow a long row.
+    #[inline(always)]
+    unsafe fn prefetch_row(&self, lines: usize, position: usize) {
+        // SAFETY: passed on to the caller.
+        let Some(elements) = (unsafe { self.element(0, position) }) else { return };
+        for offset in (0..PREFETCHED_BYTES.min(lines * size_of::<T>())).step_by(CACHE_LINE) {
+            prefetch(elements.wrapping_byte_add(offset));
+            prefetch(self.values.at(0, position).wrapping_byte_add(offset));
         }
     }
 

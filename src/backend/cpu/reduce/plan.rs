@@ -67,7 +67,7 @@ impl<'a> Plan<'a> {
         let neighbours = geometry.dims[pass.kept - 1];
         let sweep = match terms {
             // Along a few terms most lanes would idle.
-            _ if neighbours > 1 && (pass.runs_across || terms < 2 * TOTALS) => Sweep::Across,
+            _ if neighbours > 1 && (pass.runs_across || terms < TOTALS) => Sweep::Across,
             _ if geometry.columns() < terms => Sweep::Scattered,
             ..=TERMS_IN_A_CHUNK => Sweep::Results,
             _ => Sweep::Chunks,
