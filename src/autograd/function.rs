@@ -88,7 +88,15 @@ impl CustomOp {
         let input = &self.inputs[index];
         let fits = gradient.shape() == input.shape() && gradient.dtype() == input.dtype();
         if !fits || !gradient.device().same_device(input.device()) {
-            bail!("{}: input {index} is {input:?}, but the backward pass gave it {gradient:?}", self.name)
+            let [has, got] = [input, &gradient].map(|tensor| {
+                format!(
+                    "shape {:?} and dtype {} on {:?}",
+                    tensor.dims(),
+                    tensor.dtype().as_str(),
+                    tensor.device().location()
+                )
+            });
+            bail!("{}: input {index} has {has}, but the backward pass gave it a gradient of {got}", self.name)
         }
         // The user's code may hold it too.
         Ok(Gradient::shared(gradient).into())

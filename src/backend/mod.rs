@@ -56,8 +56,8 @@ pub use launch::Launch;
 pub use lines::indexed::Places;
 pub use lines::ordered::{copy_integers, flat_indices, reversed, running_sums, sorted_order};
 pub use matmul::{
-    add_large_product_into, add_product_into, batched_product, matmul, product, stacked_product, sum_of_products,
-    symmetric_product, unrounded_product,
+    add_large_product_into, add_product_into, batched_product, matmul, product, sum_of_products, symmetric_product,
+    unrounded_product,
 };
 pub use reduce::Mapped;
 pub use rotate::rotate;

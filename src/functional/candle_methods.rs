@@ -124,16 +124,38 @@ impl Chain {
 
     /// See [`avg_pool2d`](crate::functional::avg_pool2d).
     pub fn avg_pool2d(&self, size: impl ToUsize2) -> Result<Self> {
-        functions::avg_pool2d(self, AvgPool2dOptions::new(<[usize; 2]>::from(size.to_usize2()))).map(Self)
+        let size = size.to_usize2();
+        self.avg_pool2d_with_stride(size, size)
+    }
+
+    /// The same, with a stride.
+    pub fn avg_pool2d_with_stride(&self, size: impl ToUsize2, stride: impl ToUsize2) -> Result<Self> {
+        functions::avg_pool2d(self, AvgPool2dOptions::new(pair(size)).stride(pair(stride))).map(Self)
     }
 
     /// See [`max_pool2d`](crate::functional::max_pool2d).
     pub fn max_pool2d(&self, size: impl ToUsize2) -> Result<Self> {
-        functions::max_pool2d(self, MaxPool2dOptions::new(<[usize; 2]>::from(size.to_usize2()))).map(Self)
+        let size = size.to_usize2();
+        self.max_pool2d_with_stride(size, size)
+    }
+
+    /// The same, with a stride.
+    pub fn max_pool2d_with_stride(&self, size: impl ToUsize2, stride: impl ToUsize2) -> Result<Self> {
+        functions::max_pool2d(self, MaxPool2dOptions::new(pair(size)).stride(pair(stride))).map(Self)
+    }
+
+    /// See [`interpolate`](crate::functional::interpolate).
+    pub fn upsample_nearest1d(&self, length: usize) -> Result<Self> {
+        self.dims3()?;
+        functions::interpolate(self, UpsampleOptions::default().size(length)).map(Self)
     }
 
     /// See [`interpolate`](crate::functional::interpolate).
     pub fn upsample_nearest2d(&self, height: usize, width: usize) -> Result<Self> {
         functions::interpolate(self, UpsampleOptions::default().size([height, width])).map(Self)
     }
+}
+
+fn pair(sizes: impl ToUsize2) -> [usize; 2] {
+    sizes.to_usize2().into()
 }

@@ -1,10 +1,10 @@
 //! The tensor functions as methods. `candle_methods` has those of candle's other methods.
 
-use std::ops::{Add, Deref, Div, Mul, Sub};
+use std::ops::{Add, Deref, Div, Mul, Neg, Sub};
 
 use candle_core::op::CmpOp;
 use candle_core::shape::{Dim, Dims, ShapeWithOneHole};
-use candle_core::{DType, Module, ModuleT, Result, Shape, Tensor};
+use candle_core::{DType, Module, ModuleT, Result, Shape, Tensor, bail};
 
 use crate::activation::{self, GELUApproximation, GELUOptions, LogSoftmaxOptions, SoftmaxOptions};
 use crate::autograd::Detach;
@@ -25,7 +25,7 @@ impl Chainable for Tensor {
 /// A tensor whose methods and operators are this crate's functions, in place of candle's.
 ///
 /// It dereferences to its `Tensor`, so a layer or a function takes `&chain`. Any method that it lacks, such as `dims`
-/// or `argmax`, is candle's, and gives no `Chain`.
+/// or `slice_assign`, is candle's, and gives no `Chain`.
 ///
 /// ```
 /// # use candle_core::{D, Device, Result, Tensor};
@@ -99,7 +99,6 @@ impl Chain {
         where_cond(on_true: impl Operand, on_false: impl Operand);
         masked_fill(mask: &Tensor, value: impl Operand);
         tril(diagonal: isize); triu(diagonal: isize);
-        matmul(other: &Tensor);
         linear(weight: &Tensor, bias: Option<&Tensor>);
 
         sum(dims: impl Dims); sum_keepdim(dims: impl Dims); sum_all();
@@ -131,10 +130,10 @@ impl Chain {
         pad(amounts: &[isize], mode: PadMode);
 
         // Without these, code that was written for candle would leave the chain.
-        broadcast_add(other: &Tensor) = add; broadcast_sub(other: &Tensor) = sub;
-        broadcast_mul(other: &Tensor) = mul; broadcast_div(other: &Tensor) = div;
-        broadcast_maximum(other: &Tensor) = maximum; broadcast_minimum(other: &Tensor) = minimum;
-        broadcast_pow(exponent: &Tensor) = pow; broadcast_matmul(other: &Tensor) = matmul;
+        broadcast_add(other: impl Operand) = add; broadcast_sub(other: impl Operand) = sub;
+        broadcast_mul(other: impl Operand) = mul; broadcast_div(other: impl Operand) = div;
+        broadcast_maximum(other: impl Operand) = maximum; broadcast_minimum(other: impl Operand) = minimum;
+        broadcast_pow(exponent: impl Operand) = pow;
         broadcast_as(shape: impl Into<Shape>) = expand;
     }
 
@@ -145,6 +144,17 @@ impl Chain {
         le = Le, "≤";
         gt = Gt, ">";
         ge = Ge, "≥";
+    }
+
+    /// See [`matmul`](crate::functional::matmul). `other` is any operand but a number.
+    pub fn matmul(&self, other: impl Operand) -> Result<Self> {
+        let Some(other) = other.argument().tensor() else { bail!("matmul: to multiply by a number, use `mul`") };
+        ops::matmul(self, other).map(Self)
+    }
+
+    /// The same as [`matmul`](Self::matmul).
+    pub fn broadcast_matmul(&self, other: impl Operand) -> Result<Self> {
+        self.matmul(other)
     }
 
     /// See [`sort_last_dim`](crate::functional::sort_last_dim).
@@ -210,23 +220,62 @@ impl Chain {
     }
 }
 
+/// Each row has an operator, and what it gives for a number on its left.
 macro_rules! operators {
-    ($($trait:ident::$method:ident),*) => {$(
-        operators!(@for Chain, $trait, $method);
-        operators!(@for &Chain, $trait, $method);
+    ($($trait:ident::$method:ident, |$number:ident, $x:ident| $reversed:expr;)*) => {$(
+        operators!(@for Chain, $trait, $method, |$number, $x| $reversed);
+        operators!(@for &Chain, $trait, $method, |$number, $x| $reversed);
     )*};
-    (@for $type:ty, $trait:ident, $method:ident) => {
-        impl<B: Operand> $trait<B> for $type {
+    (@for $chain:ty, $trait:ident, $method:ident, |$number:ident, $x:ident| $reversed:expr) => {
+        impl<B: Operand> $trait<B> for $chain {
             type Output = Result<Chain>;
 
             fn $method(self, other: B) -> Result<Chain> {
                 ops::$method(&self, other).map(Chain)
             }
         }
+
+        impl $trait<$chain> for &Tensor {
+            type Output = Result<Chain>;
+
+            fn $method(self, other: $chain) -> Result<Chain> {
+                ops::$method(self, other).map(Chain)
+            }
+        }
+
+        impl $trait<$chain> for f64 {
+            type Output = Result<Chain>;
+
+            fn $method(self, $x: $chain) -> Result<Chain> {
+                let $number = self;
+                $reversed
+            }
+        }
     };
 }
 
-operators!(Add::add, Sub::sub, Mul::mul, Div::div);
+operators! {
+    Add::add, |number, x| x + number;
+    Sub::sub, |number, x| x.affine(-1.0, number);
+    Mul::mul, |number, x| x * number;
+    Div::div, |number, x| Chain::mul(&x.recip()?, number);
+}
+
+impl Neg for Chain {
+    type Output = Result<Chain>;
+
+    fn neg(self) -> Result<Chain> {
+        -&self
+    }
+}
+
+impl Neg for &Chain {
+    type Output = Result<Chain>;
+
+    fn neg(self) -> Result<Chain> {
+        ops::neg(self).map(Chain)
+    }
+}
 
 impl Deref for Chain {
     type Target = Tensor;

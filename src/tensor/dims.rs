@@ -65,7 +65,8 @@ pub fn broadcast_shape(name: &str, shapes: &[&[usize]]) -> Result<Shape> {
             if *common == 1 {
                 *common = size;
             } else if size != 1 && size != *common {
-                let listed = Vec::from_iter(shapes.iter().map(|dims| format!("{dims:?}")));
+                let listed =
+                    Vec::from_iter(shapes.iter().filter(|dims| !dims.is_empty()).map(|dims| format!("{dims:?}")));
                 bail!("{name}: shapes {} don't broadcast", listed.join(" and "))
             }
         }

@@ -38,6 +38,7 @@ pub struct SortPass {
     /// The length of a run.
     pub run: usize,
     /// The length of the runs that an earlier pass has sorted, or 1.
+    #[cfg_attr(not(feature = "gpu"), expect(dead_code, reason = "the CPU sorts in one pass"))]
     pub sorted_run: usize,
     /// How many positions of each line are written.
     pub kept: usize,

@@ -94,7 +94,8 @@ impl Factor {
         let is_shared = |label: &Label| self.size(label) != 1 && other.size(label) != 1;
         if let Some(label) = self.labels.iter().find(|label| is_shared(label) && self.size(label) != other.size(label))
         {
-            bail!("{NAME}: sizes {} and {} share a label, but don't broadcast", self.size(label), other.size(label))
+            let name = if let Label::Letter(letter) = label { letter.to_string() } else { "...".into() };
+            bail!("{NAME}: {name:?} has sizes {} and {}, which don't broadcast", self.size(label), other.size(label))
         }
         let mut labels = self.labels.clone();
         labels.extend(other.labels.iter().filter(|label| self.dim(label).is_none()));

@@ -24,6 +24,7 @@ fn it_gives_the_values_of_candles_methods() -> Result<()> {
     let x = random((2, 3, 4), 0).to_dtype(DType::F64)?;
     let row = random(4, 1).to_dtype(DType::F64)?;
     let kernel = random((3, 2, 3, 3), 3).to_dtype(DType::F64)?;
+    let plain = x.clone();
     let layer = Linear::new(random((5, 4), 2).to_dtype(DType::F64)?, None);
     for [theirs, ours] in [
         both!(x, x.sqr()?.mean_keepdim(D::Minus1)?.sqrt()?.recip()?),
@@ -41,6 +42,8 @@ fn it_gives_the_values_of_candles_methods() -> Result<()> {
             x.unsqueeze(0)?.upsample_nearest2d(6, 8)?.conv2d(&kernel, 1, 1, 1, 1)?.avg_pool2d((3, 2))?.max_pool2d(2)?
         ),
         both!(x, x.conv1d(&kernel.get(0)?, 1, 2, 1, 1)?),
+        both!(x, (3.0 / (2.0 * (0.5 + (1.0 - (&plain - &x.exp()?)?)?)?)?)?.matmul(&x.t()?)?.upsample_nearest1d(6)?),
+        both!(x, x.unsqueeze(0)?.max_pool2d_with_stride(2, 1)?.avg_pool2d_with_stride(2, 1)?),
     ] {
         assert_eq!(ours.dims(), theirs.dims());
         check_close(&values(&ours), &values(&theirs), 1e-12, 1e-12)?;
@@ -52,6 +55,8 @@ fn it_gives_the_values_of_candles_methods() -> Result<()> {
 fn no_step_falls_back_on_candle() -> Result<()> {
     let ones = Tensor::ones(4096, DType::BF16, CPU)?;
     assert_eq!(values(&(ones.chain().sqr()? * 2)?.mean_all()?.into_tensor()), [2.0]);
+
+    assert_eq!(values(&(1.0 - (-ones.chain())?)?.mean_all()?.into_tensor()), [2.0]);
 
     // A second derivative through one of candle's ops would be an error.
     let x = Var::new(&[3f32, -1.0], CPU)?;
