@@ -43,6 +43,11 @@ impl Operand {
     pub fn row_stride(&self) -> usize {
         self.strides[self.strides.len() - 2]
     }
+
+    /// Whether it lies column after column.
+    pub fn is_transposed(&self) -> bool {
+        (1..self.column_stride()).contains(&self.row_stride())
+    }
 }
 
 /// The shape that all operands share. Once it is simplified it has at least two dimensions, and the last runs along a
@@ -157,9 +162,21 @@ impl Geometry {
         const FEWEST_IN_A_TILE: usize = 128;
         let longest = (0..=axis).max_by_key(|&other| self.dims[other]).unwrap_or(axis);
         if self.dims[axis].saturating_mul(elements) < FEWEST_IN_A_TILE {
-            self.dims.swap(longest, axis);
-            self.operands.iter_mut().for_each(|operand| operand.strides.swap(longest, axis));
+            self.swap(longest, axis);
         }
+    }
+
+    /// Makes rows and columns trade places if most operands are transposed. Then only the others are.
+    pub fn follow_most_operands(&mut self) {
+        let transposed = self.operands.iter().filter(|operand| operand.is_transposed()).count();
+        if 2 * transposed > self.operands.len() {
+            self.swap(self.dims.len() - 2, self.dims.len() - 1);
+        }
+    }
+
+    fn swap(&mut self, axis: usize, other: usize) {
+        self.dims.swap(axis, other);
+        self.operands.iter_mut().for_each(|operand| operand.strides.swap(axis, other));
     }
 
     pub fn has_f64(&self) -> bool {

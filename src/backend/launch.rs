@@ -301,6 +301,7 @@ impl<'a> Launch<'a> {
             geometry.simplify(None);
             if is_on_cpu {
                 geometry.lengthen(geometry.dims.len() - 2, geometry.columns());
+                geometry.follow_most_operands();
             }
         }
         let call = KernelCall { job: &self.job, kernel: self.kernel };

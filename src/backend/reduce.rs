@@ -2,11 +2,11 @@
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use super::basic::{CAST, fresh_filled};
+use super::basic::{CAST, cast, fresh_filled};
 use super::job::{Combine, TERMS_IN_A_CHUNK};
 use super::kernel::Kernel;
 use super::launch::Launch;
-use crate::tensor::{Fresh, Order, compute_dtype};
+use crate::tensor::{Fresh, Order, compute_dtype, with_size};
 
 /// A pass takes the last of the axes, until they have this many terms. So a large matrix is reduced one axis at a time,
 /// which is fast however it lies.
@@ -51,6 +51,9 @@ impl<'a> Mapped<'a> {
 
         let axes = self.first_axes(shape);
         let terms: usize = axes.iter().map(|&axis| like.dims()[axis]).product();
+        if let Some(axis) = self.repeated_axis(shape).filter(|_| terms >= ENOUGH_TERMS) {
+            return self.reduce_once_along(axis, shape, combine, divisor, dtype);
+        }
         let is_last = terms <= TERMS_IN_A_CHUNK && like.elem_count() / terms == shape.elem_count();
         if is_last {
             return Ok(launch.run_reduced(&axes, combine, divisor, dtype)?.with_shape(shape));
@@ -59,6 +62,34 @@ impl<'a> Mapped<'a> {
         let wide = if in_f64 { DType::F64 } else { compute_dtype(dtype) };
         let partials = launch.run_reduced(&axes, combine, 1.0, wide)?.into_tensor();
         Mapped::identity(self.name, &&partials).reduce_to(shape, combine, divisor, dtype)
+    }
+
+    /// An axis of `shape` along which every operand is broadcast, as the gradient of a sum is.
+    fn repeated_axis(self, shape: &Shape) -> Option<usize> {
+        (0..shape.rank()).find(|&axis| {
+            let repeats = |operand: &&Tensor| {
+                let own = (axis + operand.rank()).checked_sub(shape.rank());
+                own.is_none_or(|own| operand.dims()[own] == 1 || operand.stride()[own] == 0)
+            };
+            shape.dims()[axis] > 1 && self.operands.iter().all(repeats)
+        })
+    }
+
+    /// The results along such an axis are equal, so only the first is computed.
+    fn reduce_once_along(
+        self,
+        axis: usize,
+        shape: &Shape,
+        combine: Combine,
+        divisor: f64,
+        dtype: DType,
+    ) -> Result<Fresh> {
+        let own_axis = axis + self.shape.rank() - shape.rank();
+        let first_slice = |operand: &&Tensor| operand.detach().broadcast_as(self.shape)?.narrow(own_axis, 0, 1);
+        let slices: Vec<Tensor> = self.operands.iter().map(first_slice).collect::<Result<_>>()?;
+        let slice = Mapped { operands: &Vec::from_iter(&slices), shape: slices[0].shape(), ..self };
+        let first = slice.reduce_to(&with_size(shape.dims(), axis, 1).into(), combine, divisor, dtype)?;
+        cast(&first.into_tensor().broadcast_as(shape)?, dtype)
     }
 
     /// The axes of the first pass, in order.

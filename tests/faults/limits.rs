@@ -106,7 +106,7 @@ fn outputs() -> Result<()> {
         refused(build(json!([layer]), DType::F32)?.forward(&x), "not enough memory")
             .with_context(|| layer.to_string())?;
     }
-    let table = EmbeddingOptions::new(2, 2).build(DType::F32, CPU, &mut Generator::new(0))?;
+    let table = EmbeddingOptions::new(2, 16).build(DType::F32, CPU, &mut Generator::new(0))?;
     let ids = Tensor::new(0u8, CPU)?.broadcast_as(1 << 28)?;
     refused(table.forward(&ids), "not enough memory")?;
     let logits = Tensor::new(0f32, CPU)?.broadcast_as((1 << 28, 16))?;

@@ -100,8 +100,7 @@ impl<'a> Plan<'a> {
     fn new(job: &'a LineJob, access: Access, table: Table, buffers: &'a Buffers) -> Self {
         let geometry = &job.geometry;
         let (neighbours, positions) = (geometry.rows_per_plane(), geometry.columns());
-        let has_transposed_ids = (1..geometry.operands[0].column_stride()).contains(&geometry.operands[0].row_stride());
-        let runs_across = job.runs_across() || has_transposed_ids;
+        let runs_across = job.runs_across() || geometry.operands[0].is_transposed();
         let names_rows = runs_across && geometry.operands[0].row_stride() == 0 && neighbours >= NARROWEST_STRIP;
         let width = match runs_across {
             true if names_rows => ELEMENTS_IN_A_TASK,

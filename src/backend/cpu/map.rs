@@ -16,7 +16,7 @@ use crate::backend::job::Job;
 
 /// The elements in a tile that is used where it lies.
 const DIRECT_TILE: usize = 8192;
-/// The rows and columns of a tile of a transposed operand.
+/// The rows and columns of a tile, as the output lies, if some operand is transposed.
 const TRANSPOSED_TILE: (usize, usize) = (64, 128);
 /// Below this many elements, waking the other threads costs more than it saves.
 const PARALLEL_FROM: usize = 32768;
@@ -146,9 +146,11 @@ fn lies_as(geometry: &Geometry, dtype: DType) -> bool {
 }
 
 fn tile_shape(geometry: &Geometry, direct: bool) -> (usize, usize) {
-    let transposed = geometry.operands.iter().any(|o| (1..o.column_stride()).contains(&o.row_stride()));
-    if transposed {
-        TRANSPOSED_TILE
+    let (rows, columns) = TRANSPOSED_TILE;
+    if geometry.operands.last().is_some_and(Operand::is_transposed) {
+        (columns, rows)
+    } else if geometry.operands.iter().any(Operand::is_transposed) {
+        (rows, columns)
     } else if has_long_rows(geometry) {
         let elements = if direct { DIRECT_TILE } else { STAGED_TILE };
         ((elements / geometry.columns()).max(1), elements)

@@ -145,9 +145,10 @@ impl Tile {
                 DType::F32 if self.suits_slices::<T>() && self.columns >= CACHE_LINE / size_of::<f32>() => {
                     self.gather_runs(block.cast(), |from, to| _ = to.write_copy_of_slice(from));
                 }
-                DType::F32 if T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1 => {
-                    let Self { start, rows, columns, column_stride: stride, .. } = self;
-                    Transposition { from: start.cast(), stride, to: block.cast(), rows, columns }.run(instructions);
+                DType::F32 if self.suits_transposition::<T>() => {
+                    let Self { rows, columns, column_stride: from_stride, .. } = self;
+                    let (from, to) = (self.start.cast(), block.cast());
+                    Transposition { from, from_stride, to, to_stride: columns, rows, columns }.run(instructions);
                 }
                 DType::F32 => self.each(block, |from: *mut f32, to| to.write(from.read().into())),
                 DType::F64 => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),
@@ -181,6 +182,11 @@ impl Tile {
                 DType::BF16 => {
                     self.each(block, |to: *mut bf16, from| to.write(bf16::from_f32(from.read().to_f64() as f32)));
                 }
+                DType::F32 if self.suits_transposition::<T>() => {
+                    let Self { rows, columns, row_stride: to_stride, .. } = self.transposed();
+                    let (from, to) = (block.cast(), self.start.cast());
+                    Transposition { from, from_stride: rows, to, to_stride, rows, columns }.run(instructions);
+                }
                 DType::F32 => self.each(block, |to: *mut f32, from| to.write(from.read().to_f64() as f32)),
                 _ => self.each(block, |to: *mut f64, from| to.write(from.read().to_f64())),
             }
@@ -201,6 +207,10 @@ impl Tile {
 
     fn suits_slices<T: Compute>(&self) -> bool {
         T::DTYPE == DType::F32 && self.has_contiguous_rows()
+    }
+
+    fn suits_transposition<T: Compute>(&self) -> bool {
+        T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1
     }
 
     /// Each contiguous run's offset in the tile, its offset in the block, and its length.

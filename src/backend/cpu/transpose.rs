@@ -1,4 +1,4 @@
-//! Copies a column-major tile of f32 into a row-major block.
+//! Copies a column-major tile of f32 into a row-major one.
 
 use super::memory::prefetch;
 use super::simd::InstructionSet;
@@ -9,19 +9,20 @@ const HEIGHT: usize = 4;
 const WIDTH: usize = 8;
 const FLOATS_IN_A_LINE: usize = 16;
 
-/// `columns` runs of `rows` values, `stride` apart, and the block that takes them.
+/// A source whose columns are `from_stride` apart, and a destination whose rows are `to_stride` apart.
 #[derive(Clone, Copy)]
 pub struct Transposition {
     pub from: *const f32,
-    pub stride: usize,
+    pub from_stride: usize,
     pub to: *mut f32,
+    pub to_stride: usize,
     pub rows: usize,
     pub columns: usize,
 }
 
 impl Transposition {
     /// # Safety
-    /// The runs must be readable, and the block must have room for them all.
+    /// The source must be readable, and the destination writable.
     pub unsafe fn run(self, instructions: InstructionSet) {
         // SAFETY: passed on to the caller. Both of x86's sets include AVX.
         unsafe {
@@ -40,36 +41,58 @@ impl Transposition {
         unsafe { self.by_patches(|columns| transpose_with_avx(columns)) }
     }
 
+    /// One side is a dense block, which stays in the cache. The other is walked a few runs at a time.
     #[inline(always)]
-    unsafe fn by_patches(self, transpose: impl Fn([Column; WIDTH]) -> [Row; HEIGHT]) {
-        let Self { from, stride, to, rows, columns } = self;
+    unsafe fn by_patches(self, transpose: impl Fn([Column; WIDTH]) -> [Row; HEIGHT] + Copy) {
+        let Self { from, from_stride, to, to_stride, rows, columns } = self;
         let whole_rows = rows - rows % HEIGHT;
         let whole_columns = columns - columns % WIDTH;
         // SAFETY: every row and column below is within the tile.
         unsafe {
-            for left in (0..whole_columns).step_by(WIDTH) {
+            if to_stride > columns {
                 for top in (0..whole_rows).step_by(HEIGHT) {
-                    if top.is_multiple_of(FLOATS_IN_A_LINE) {
-                        // The runs are too short and too far apart for the CPU to foresee the next ones.
-                        for column in WIDTH..2 * WIDTH {
-                            prefetch(from.wrapping_add((left + column) * stride + top));
-                        }
+                    for left in (0..whole_columns).step_by(WIDTH) {
+                        self.move_patch(top, left, transpose);
                     }
-                    let mut patch = [[0.0; HEIGHT]; WIDTH];
-                    for column in 0..WIDTH {
-                        patch[column] = from.add((left + column) * stride + top).cast::<Column>().read();
-                    }
-                    let patch = transpose(patch);
-                    for row in 0..HEIGHT {
-                        to.add((top + row) * columns + left).cast::<Row>().write(patch[row]);
+                }
+            } else {
+                for left in (0..whole_columns).step_by(WIDTH) {
+                    for top in (0..whole_rows).step_by(HEIGHT) {
+                        self.prefetch_next_columns(top, left);
+                        self.move_patch(top, left, transpose);
                     }
                 }
             }
             for column in 0..columns {
                 let first_row = if column < whole_columns { whole_rows } else { 0 };
                 for row in first_row..rows {
-                    to.add(row * columns + column).write(from.add(column * stride + row).read());
+                    to.add(row * to_stride + column).write(from.add(column * from_stride + row).read());
                 }
+            }
+        }
+    }
+
+    /// The runs are too short and too far apart for the CPU to foresee the next ones.
+    #[inline(always)]
+    fn prefetch_next_columns(self, top: usize, left: usize) {
+        if top.is_multiple_of(FLOATS_IN_A_LINE) {
+            for column in WIDTH..2 * WIDTH {
+                prefetch(self.from.wrapping_add((left + column) * self.from_stride + top));
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn move_patch(self, top: usize, left: usize, transpose: impl Fn([Column; WIDTH]) -> [Row; HEIGHT]) {
+        let mut patch = [[0.0; HEIGHT]; WIDTH];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            for column in 0..WIDTH {
+                patch[column] = self.from.add((left + column) * self.from_stride + top).cast::<Column>().read();
+            }
+            let patch = transpose(patch);
+            for row in 0..HEIGHT {
+                self.to.add((top + row) * self.to_stride + left).cast::<Row>().write(patch[row]);
             }
         }
     }

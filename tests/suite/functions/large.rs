@@ -47,6 +47,16 @@ fn same(actual: &Tensor, expected: &Tensor) -> Result<()> {
     check_close(&values(actual), &values(expected), 0.0, 0.0)
 }
 
+#[test]
+fn maps_of_operands_that_lie_alike() -> Result<()> {
+    each_input(|x| {
+        let later = x.narrow(2, 1, x.dim(2)? - 1)?;
+        let earlier = x.narrow(2, 0, x.dim(2)? - 1)?;
+        same(&f::sub(&later, &earlier)?, &(exact(&later)? - exact(&earlier)?)?)?;
+        FLOATS.into_iter().try_for_each(|dtype| same(&f::to_dtype(x, dtype)?, x))
+    })
+}
+
 const AXES: [&[usize]; 7] = [&[0], &[1], &[2], &[0, 1], &[0, 2], &[1, 2], &[0, 1, 2]];
 
 #[test]
@@ -55,6 +65,8 @@ fn reductions_over_any_axes() -> Result<()> {
         for axes in AXES {
             let sums = exact(x)?.sum_keepdim(axes)?;
             same(&f::sum_keepdim(x, axes)?, &sums)?;
+            let terms = (x.elem_count() / sums.elem_count()) as f64;
+            check_close(&values(&f::mean_keepdim(x, axes)?), &values(&(&sums / terms)?), 1e-7, 0.0)?;
             let least = axes.iter().try_fold(exact(x)?, |x, &axis| x.min_keepdim(axis))?;
             same(&f::min_keepdim(x, axes)?, &least)?;
             let [_, by_factor] = value_and_gradient(|factor| f::mul(x, factor), &integers(sums.dims(), 1)?, x)?;

@@ -70,10 +70,9 @@ impl Block {
     pub fn transpose(&mut self, other: &Self, instructions: InstructionSet) {
         let to = self.resize(other.columns, other.rows).as_mut_ptr();
         let from = other.values().as_ptr();
+        let (rows, columns) = (self.rows, self.columns);
         // SAFETY: both blocks have that many values.
-        unsafe {
-            Transposition { from, stride: other.columns, to, rows: self.rows, columns: self.columns }.run(instructions)
-        };
+        unsafe { Transposition { from, from_stride: rows, to, to_stride: columns, rows, columns }.run(instructions) };
     }
 
     pub fn scale(&mut self, factor: f32) {

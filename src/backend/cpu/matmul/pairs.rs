@@ -99,7 +99,8 @@ impl Pairs {
                 let stride = pairs + PADDING;
                 let rows = self.untransposed_strip.values(tile.rows * stride);
                 pack_row_by_row(tile, rows, stride);
-                Transposition { from: rows.as_ptr(), stride, to: strip.as_mut_ptr(), rows: pairs, columns: tile.rows }
+                let (from, to, columns) = (rows.as_ptr(), strip.as_mut_ptr(), tile.rows);
+                Transposition { from, from_stride: stride, to, to_stride: columns, rows: pairs, columns }
                     .run(self.instructions);
             }
         }
