@@ -243,11 +243,19 @@ macro_rules! operators {
             }
         }
 
+        impl $trait<$chain> for Tensor {
+            type Output = Result<Chain>;
+
+            fn $method(self, other: $chain) -> Result<Chain> {
+                ops::$method(&self, other).map(Chain)
+            }
+        }
+
         impl $trait<$chain> for f64 {
             type Output = Result<Chain>;
 
-            fn $method(self, $x: $chain) -> Result<Chain> {
-                let $number = self;
+            fn $method(self, other: $chain) -> Result<Chain> {
+                let ($number, $x): (f64, &Chain) = (self, &other);
                 $reversed
             }
         }
@@ -258,7 +266,7 @@ operators! {
     Add::add, |number, x| x + number;
     Sub::sub, |number, x| x.affine(-1.0, number);
     Mul::mul, |number, x| x * number;
-    Div::div, |number, x| Chain::mul(&x.recip()?, number);
+    Div::div, |number, x| ops::number_over(number, x).map(Chain);
 }
 
 impl Neg for Chain {

@@ -85,7 +85,7 @@ pub use norm::Normalisation;
 pub use operand::{Argument, Operand};
 pub use pad::{PadMode, pad};
 pub use prelu::prelu;
-pub use quotient::{div, pow};
+pub use quotient::{div, number_over, pow};
 pub use rearrange::{flip, repeat, roll, unfold};
 pub use recurrence::{Cell, GruCell, LstmCell, Recurrence, RecurrentWeights};
 pub use rotary::{MAX_ROTARY_SIZE, Rotation};

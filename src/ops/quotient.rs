@@ -12,6 +12,11 @@ pub fn div(a: &Tensor, b: impl Operand) -> Result<Tensor> {
     division().apply(&[a.argument(), b.argument()])
 }
 
+/// `number / x`.
+pub fn number_over(number: f64, x: &Tensor) -> Result<Tensor> {
+    division().apply(&[number.argument(), x.argument()])
+}
+
 pub fn division() -> Function {
     Function::new::<Quotient, _, _>([])
 }

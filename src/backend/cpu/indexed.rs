@@ -181,9 +181,10 @@ impl<T: Copy + Default, I: Copy + Into<i64>> Strip<T, I> {
         // SAFETY: passed on to the caller.
         unsafe {
             if has_whole_rows {
+                let mut later = positions.clone().skip(ROWS_AHEAD);
                 for position in positions {
-                    if position + ROWS_AHEAD < end {
-                        self.prefetch_row(lines, position + ROWS_AHEAD);
+                    if let Some(position) = later.next() {
+                        self.prefetch_row(lines, position);
                     }
                     self.row::<V>(lines, position);
                 }

@@ -68,6 +68,18 @@ fn no_step_falls_back_on_candle() -> Result<()> {
 }
 
 #[test]
+fn a_number_over_a_chain_is_rounded_once() -> Result<()> {
+    // The reciprocal is too large for f16.
+    let x = vector(&[2f64.powi(-17)], CPU, DType::F16);
+    assert_eq!(values(&(0.25 / x.chain())?.into_tensor()), [32768.0]);
+    assert_eq!(values(&(x.zeros_like()? / x.chain())?.into_tensor()), [0.0]);
+
+    let x = Var::new(&[2f32, -4.0], CPU)?;
+    assert_eq!(values(&grad(&(8.0 / x.chain())?.into_tensor(), [&x])?[0]), [-2.0, -0.5]);
+    Ok(())
+}
+
+#[test]
 fn integers_compare_with_any_number() -> Result<()> {
     for dtype in [DType::U8, DType::U32, DType::I32, DType::I64] {
         let x = vector(&[0.0, 1.0, 2.0], CPU, dtype).chain();

@@ -65,10 +65,12 @@ impl<'a> Plan<'a> {
         let geometry = &job.geometry;
         let (terms, results) = (pass.terms(geometry), pass.results(geometry));
         let neighbours = geometry.dims[pass.kept - 1];
+        let is_scattered = geometry.columns() < terms;
+        // Along fewer terms most lanes would idle.
+        let fewest_terms = if is_scattered { 2 * TOTALS } else { TOTALS };
         let sweep = match terms {
-            // Along a few terms most lanes would idle.
-            _ if neighbours > 1 && (pass.runs_across || terms < TOTALS) => Sweep::Across,
-            _ if geometry.columns() < terms => Sweep::Scattered,
+            _ if neighbours > 1 && (pass.runs_across || terms < fewest_terms) => Sweep::Across,
+            _ if is_scattered => Sweep::Scattered,
             ..=TERMS_IN_A_CHUNK => Sweep::Results,
             _ => Sweep::Chunks,
         };
