@@ -1,4 +1,7 @@
 //! A [`Real`] that computes nothing and records each operation as a C expression.
+//!
+//! A formula is inlined whole, and its third derivative can take thousands of steps. So each step is one plain call, kept
+//! out of line, or the traces would take much of the build's time.
 
 use std::any::TypeId;
 use std::cell::RefCell;
@@ -53,7 +56,6 @@ fn intern(value: Value) -> Id {
     })
 }
 
-// Formulas are inlined whole, and their traces would take much of the build's time if these steps were too.
 #[inline(never)]
 fn code(c_type: &'static str, code: impl Into<String>, arguments: &[Id]) -> Id {
     intern(Value::Code { c_type, code: code.into(), arguments: arguments.to_vec() })
@@ -163,6 +165,11 @@ impl<const IS_F64: bool> Traced<IS_F64> {
     fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
         Self(code(if IS_F64 { "double" } else { "float" }, text, arguments))
     }
+
+    #[inline(never)]
+    fn infix(self, operator: char, other: Self) -> Self {
+        Self::of(format!("# {operator} #"), &[self.0, other.0])
+    }
 }
 
 impl Word {
@@ -175,13 +182,18 @@ impl Flag {
     fn of(text: impl Into<String>, arguments: &[Id]) -> Self {
         Self(code("bool", text, arguments))
     }
+
+    #[inline(never)]
+    fn infix(self, operator: &str, other: Self) -> Self {
+        Self::of(format!("# {operator} #"), &[self.0, other.0])
+    }
 }
 
 operators!([const IS_F64: bool,] for Traced<IS_F64>: |a, b|
-    Add::add => Self::of("# + #", &[a.0, b.0]),
-    Sub::sub => Self::of("# - #", &[a.0, b.0]),
-    Mul::mul => Self::of("# * #", &[a.0, b.0]),
-    Div::div => Self::of("# / #", &[a.0, b.0]),
+    Add::add => a.infix('+', b),
+    Sub::sub => a.infix('-', b),
+    Mul::mul => a.infix('*', b),
+    Div::div => a.infix('/', b),
 );
 operators!([] for Word: |a, b|
     BitAnd::bitand => Self::of("# & #", &[a.0, b.0]),
@@ -189,13 +201,14 @@ operators!([] for Word: |a, b|
     BitXor::bitxor => Self::of("# ^ #", &[a.0, b.0]),
 );
 operators!([] for Flag: |a, b|
-    BitAnd::bitand => Self::of("# && #", &[a.0, b.0]),
-    BitOr::bitor => Self::of("# || #", &[a.0, b.0]),
+    BitAnd::bitand => a.infix("&&", b),
+    BitOr::bitor => a.infix("||", b),
 );
 
 impl std::ops::Not for Flag {
     type Output = Self;
 
+    #[inline(never)]
     fn not(self) -> Self {
         Self::of("!#", &[self.0])
     }
@@ -204,6 +217,7 @@ impl std::ops::Not for Flag {
 impl<const IS_F64: bool> std::ops::Neg for Traced<IS_F64> {
     type Output = Self;
 
+    #[inline(never)]
     fn neg(self) -> Self {
         Self::of("-#", &[self.0])
     }
@@ -303,34 +317,42 @@ impl<const IS_F64: bool> Real for Traced<IS_F64> {
         Self(math::powf(Traced::<false>(self.0), Traced(exponent.0)).0)
     }
 
+    #[inline(never)]
     fn less(self, other: impl Into<Self>) -> Flag {
         Flag::of("# < #", &[self.0, other.into().0])
     }
 
+    #[inline(never)]
     fn less_eq(self, other: impl Into<Self>) -> Flag {
         Flag::of("# <= #", &[self.0, other.into().0])
     }
 
+    #[inline(never)]
     fn equals(self, other: impl Into<Self>) -> Flag {
         Flag::of("# == #", &[self.0, other.into().0])
     }
 
+    #[inline(never)]
     fn is_nan(self) -> Flag {
         Flag::of("isnan(#)", &[self.0])
     }
 
+    #[inline(never)]
     fn select(mask: Flag, yes: impl Into<Self>, no: impl Into<Self>) -> Self {
         Self::of("# ? # : #", &[mask.0, yes.into().0, no.into().0])
     }
 
+    #[inline(never)]
     fn mul_add(self, factor: impl Into<Self>, addend: impl Into<Self>) -> Self {
         Self::of("fma(#, #, #)", &[self.0, factor.into().0, addend.into().0])
     }
 
+    #[inline(never)]
     fn abs(self) -> Self {
         Self::of("fabs(#)", &[self.0])
     }
 
+    #[inline(never)]
     fn sqrt(self) -> Self {
         Self::of("sqrt(#)", &[self.0])
     }
