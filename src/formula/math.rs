@@ -23,8 +23,8 @@ pub trait F32Lanes: Real {
 
     fn to_bits(self) -> Self::Bits;
     fn from_bits(bits: Self::Bits) -> Self;
-    /// False only if `mask` holds in no lane, so that work which a `select` would discard can be skipped.
-    fn may_hold(mask: Self::Mask) -> bool;
+    /// A `select` whose `mask` seldom holds, so that a long `rare` need be neither run nor inlined.
+    fn select_rare(mask: Self::Mask, rare: impl FnOnce() -> Self, usual: Self) -> Self;
 }
 
 /// Adding this rounds a small number to an integer, and leaves that integer in the low bits.
@@ -247,14 +247,24 @@ fn within_a_turn<F: F32Lanes>(x: F) -> F {
 
 /// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.
 #[inline(always)]
-fn shifted_sin<F: F32Lanes>(x: F, turn: f64) -> F {
-    let is_large = x.abs().greater(1e5) & x.abs().less(f64::INFINITY);
-    let x = if F::may_hold(is_large) { F::select(is_large, within_a_turn(x), x) } else { x };
+fn moderate_sin<F: F32Lanes>(x: F, turn: f64) -> F {
     let rounded = x.mul_add(FRAC_1_PI, turn) + ROUND;
     let n = rounded - ROUND - turn;
     let r = n.mul_add(PI_HIGH + PI_MIDDLE - PI, n.mul_add(-PI_MIDDLE, n.mul_add(-PI_HIGH, x))).clamp(-2.0, 2.0);
     let sine = (polynomial(r * r, &SIN) * (r * r)).mul_add(r, r);
     F::from_bits(sine.to_bits() ^ rounded.to_bits().shift_left(31))
+}
+
+/// The same for an `x` of any size.
+#[inline(always)]
+fn shifted_sin<F: F32Lanes>(x: F, turn: f64) -> F {
+    let is_large = x.abs().greater(1e5) & x.abs().less(f64::INFINITY);
+    F::select_rare(
+        is_large,
+        #[inline(always)]
+        move || moderate_sin(within_a_turn(x), turn),
+        moderate_sin(x, turn),
+    )
 }
 
 #[inline(always)]

@@ -123,8 +123,14 @@ impl<S: Simd> F32Lanes for Floats<S> {
     }
 
     #[cfg_attr(optimised, inline(always))]
-    fn may_hold(mask: Mask<S>) -> bool {
-        Self::select(mask, 1.0, 0.0).lane_max().first() > 0.0
+    fn select_rare(mask: Mask<S>, rare: impl FnOnce() -> Self, usual: Self) -> Self {
+        #[cold]
+        #[inline(never)]
+        fn out_of_line<S: Simd>(rare: impl FnOnce() -> Floats<S>) -> Floats<S> {
+            simd::<S>().vectorize(rare)
+        }
+        let holds_anywhere = Self::select(mask, 1.0, 0.0).lane_max().first() > 0.0;
+        if holds_anywhere { Self::select(mask, out_of_line(rare), usual) } else { usual }
     }
 }
 

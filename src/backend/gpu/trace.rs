@@ -272,8 +272,8 @@ impl F32Lanes for Traced<false> {
         Self::of("from_bits(#)", &[bits.0])
     }
 
-    fn may_hold(_: Flag) -> bool {
-        true
+    fn select_rare(mask: Flag, rare: impl FnOnce() -> Self, usual: Self) -> Self {
+        Self::select(mask, rare(), usual)
     }
 }
 
