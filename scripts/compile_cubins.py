@@ -1,6 +1,6 @@
 """Compiles every .cu file in a folder to a cubin with NVRTC, which needs no GPU and no driver.
 
-Usage: compile_cubins.py LIBNVRTC FOLDER
+Usage: compile_cubins.py LIBNVRTC FOLDER ARCHITECTURE...
 """
 
 import ctypes
@@ -8,8 +8,6 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-
-ARCHITECTURES = ("sm_75", "sm_90")
 
 
 def problems(library: str, architecture: str, path: Path) -> list[str]:
@@ -42,11 +40,13 @@ def problems(library: str, architecture: str, path: Path) -> list[str]:
 
 
 def main() -> None:
-    library, folder = sys.argv[1:]
+    library, folder, *architectures = sys.argv[1:]
+    if not architectures:
+        sys.exit(__doc__)
     paths = sorted(Path(folder).glob("*.cu"))
     if not paths:
         sys.exit(f"no kernels in {folder}")
-    for architecture in ARCHITECTURES:
+    for architecture in architectures:
         with ProcessPoolExecutor() as pool:
             results = pool.map(partial(problems, library, architecture), paths, chunksize=8)
             found = [problem for each in results for problem in each]
