@@ -23,7 +23,8 @@ pub trait F32Lanes: Real {
 
     fn to_bits(self) -> Self::Bits;
     fn from_bits(bits: Self::Bits) -> Self;
-    /// A `select` whose `mask` seldom holds, so that a long `rare` need be neither run nor inlined.
+    /// A `select` whose `mask` seldom holds, so that a long `rare` can be skipped, and compiled once for all its callers.
+    /// Mark the closure `#[inline(always)]`, as all SIMD code is.
     fn select_rare(mask: Self::Mask, rare: impl FnOnce() -> Self, usual: Self) -> Self;
 }
 
@@ -245,7 +246,7 @@ fn within_a_turn<F: F32Lanes>(x: F) -> F {
     turns * TAU
 }
 
-/// `sin(x + turn·π)`, by subtracting the nearest multiple of π in three parts.
+/// `sin(x + turn·π)` for `|x| ≤ 10⁵`, by subtracting the nearest multiple of π in three parts.
 #[inline(always)]
 fn moderate_sin<F: F32Lanes>(x: F, turn: f64) -> F {
     let rounded = x.mul_add(FRAC_1_PI, turn) + ROUND;
@@ -255,7 +256,7 @@ fn moderate_sin<F: F32Lanes>(x: F, turn: f64) -> F {
     F::from_bits(sine.to_bits() ^ rounded.to_bits().shift_left(31))
 }
 
-/// The same for an `x` of any size.
+/// The same for an `x` of any size. The usual path has no branch before it, so a derivative's repeated sines can merge.
 #[inline(always)]
 fn shifted_sin<F: F32Lanes>(x: F, turn: f64) -> F {
     let is_large = x.abs().greater(1e5) & x.abs().less(f64::INFINITY);

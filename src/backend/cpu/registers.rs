@@ -127,6 +127,7 @@ impl<S: Simd> F32Lanes for Floats<S> {
         #[cold]
         #[inline(never)]
         fn out_of_line<S: Simd>(rare: impl FnOnce() -> Floats<S>) -> Floats<S> {
+            // Out of line, the instruction set has to be turned on again.
             simd::<S>().vectorize(rare)
         }
         let holds_anywhere = Self::select(mask, 1.0, 0.0).lane_max().first() > 0.0;

@@ -1,7 +1,8 @@
 //! The choice of instruction set. Only this file and `registers.rs` name `pulp`.
 //!
 //! Everything between [`InstructionSet::run`] and an intrinsic must be `#[inline(always)]`: a function left
-//! out of line is compiled without the instruction set. `build.rs` says why an unoptimised build is spared.
+//! out of line is compiled without the instruction set, unless it turns that on again. `build.rs` says why an
+//! unoptimised build is spared.
 
 use std::sync::LazyLock;
 

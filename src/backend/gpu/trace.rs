@@ -1,7 +1,7 @@
 //! A [`Real`] that computes nothing and records each operation as a C expression.
 //!
-//! A formula is inlined whole, and its third derivative can take thousands of steps. So each step is one plain call, kept
-//! out of line, or the traces would take much of the build's time.
+//! A formula is inlined whole, and its third derivative can have thousands of operations. The common ones are kept out
+//! of line, or the traces would take much of the build's time.
 
 use std::any::TypeId;
 use std::cell::RefCell;
