@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
-use candle_layers::{AsLayer, Custom, Dropout, Layer, RReLU};
+use candle_layers::{AsLayer, Custom, Dropout, Formula, Layer, RReLU, Real};
 
 use super::bounds::{Check, Tolerance};
 use super::line::{Line, higher_gradients};
@@ -147,6 +147,7 @@ fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
     layers.push(("rrelu, training", RReLU::default().with_seed(1).boxed()));
     layers.push(("dropout", Dropout::default().with_seed(2).boxed()));
     layers.push(("custom", Custom::new(Medley, [1.5]).unwrap().boxed()));
+    layers.push(("sine", Custom::new(Sine, []).unwrap().boxed()));
 
     let check = |(name, layer): (&str, Box<dyn Layer>)| {
         let call = layer.next_call(true);
@@ -167,6 +168,19 @@ fn edge_checks(dtype: DType, flushes_subnormals: bool) -> Vec<Check<'static>> {
         )
     };
     layers.into_iter().map(check).collect()
+}
+
+/// Large numbers take a path of their own, which `Medley` clamps away.
+struct Sine;
+
+impl Formula for Sine {
+    const NAME: &str = "Sine";
+    const OPTIONS: [&str; 0] = [];
+
+    #[inline(always)]
+    fn value<R: Real>(x: R, _: [R; 0]) -> R {
+        x.sin()
+    }
 }
 
 /// Awkward values and then some ordinary ones, not a round number of them. A subnormal that is taken for zero lies on
