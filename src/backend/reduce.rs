@@ -51,7 +51,9 @@ impl<'a> Mapped<'a> {
 
         let axes = self.first_axes(shape);
         let terms: usize = axes.iter().map(|&axis| like.dims()[axis]).product();
-        if let Some(axis) = self.repeated_axis(shape).filter(|_| terms >= ENOUGH_TERMS) {
+        if terms >= ENOUGH_TERMS
+            && let Some(axis) = self.repeated_axis(shape)
+        {
             return self.reduce_once_along(axis, shape, combine, divisor, dtype);
         }
         let is_last = terms <= TERMS_IN_A_CHUNK && like.elem_count() / terms == shape.elem_count();

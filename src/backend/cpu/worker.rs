@@ -50,15 +50,16 @@ impl<'a, T: Compute> Worker<'a, T> {
             if is_a_block(to) {
                 // SAFETY: passed on to the caller.
                 return unsafe { from.gather(to.start.cast::<T>(), instructions) };
+            } else if is_a_block(from) && is_half(to.dtype) {
+                // SAFETY: passed on to the caller.
+                return unsafe { to.scatter(from.start.cast::<T>(), instructions) };
             } else if is_half(to.dtype) {
-                let block = if is_a_block(from) { from.start.cast() } else { self.scratch.block(0, rows * columns) };
+                let block = self.scratch.block(0, rows * columns);
                 // SAFETY: passed on to the caller, and the block is the tile's size.
-                unsafe {
-                    if !is_a_block(from) {
-                        from.gather(block, instructions);
-                    }
-                    return to.scatter(block, instructions);
-                }
+                return unsafe {
+                    from.gather(block, instructions);
+                    to.scatter(block, instructions)
+                };
             }
         }
         let length = rows * columns;

@@ -5,11 +5,10 @@ use candle_core::{Result, Tensor};
 use super::backward::{Parameter, Saved};
 use super::sets::Sets;
 use crate::autograd::{Context, Term, Terms};
-use crate::formula::{Formula, Real};
 use crate::ops::arithmetic::{add, mul, scale, sub};
 use crate::ops::broadcast::sum_to;
 use crate::ops::dtype::to_dtype;
-use crate::ops::unary::Unary;
+use crate::ops::math::rsqrt;
 use crate::ops::views::reshape;
 
 /// What [`Saved::terms`] gives. Statistics that depend on the input are measured again, so that they are tracked.
@@ -30,7 +29,7 @@ pub fn terms(saved: &Saved, context: &Context, grad: &Tensor) -> Result<Terms> {
             let deviations = centre(&mul(x, &shrink)?)?;
             let variance = mean(*sets, &mul(&deviations, &deviations)?)?;
             let eps = scale(&mul(&shrink, &shrink)?, saved.eps, sets.wide)?;
-            let inverse_std = Unary::new::<InverseRoot, 0>([]).apply(&add(&variance, &eps)?)?;
+            let inverse_std = rsqrt(&add(&variance, &eps)?)?;
             let normalised = mul(&deviations, &inverse_std)?;
             let along = mean(*sets, &mul(&weighted_grad, &normalised)?)?;
             let projected_out = add(&centre(&weighted_grad)?, &mul(&normalised, &scale(&along, -1.0, sets.wide)?)?)?;
@@ -65,16 +64,4 @@ fn mean(sets: Sets, values: &Tensor) -> Result<Tensor> {
     let sums = sum_to(&by_group, &(sets.runs, groups, 1).into(), sets.wide)?;
     let of_channels = sums.broadcast_as((sets.runs, groups, sets.channels_per_group))?;
     sets.broadcastable(&scale(&of_channels, 1.0 / sets.size() as f64, sets.wide)?)
-}
-
-struct InverseRoot;
-
-impl Formula for InverseRoot {
-    const NAME: &str = "norm";
-    const OPTIONS: [&str; 0] = [];
-
-    #[inline(always)]
-    fn value<R: Real>(x: R, _: [R; 0]) -> R {
-        R::from(1.0) / x.sqrt()
-    }
 }
