@@ -10,6 +10,7 @@ FOLDERS = (
     *("config", "random", "tensor", "formula", "backend", "autograd", "ops"),
     *("checkpoint", "tree", "activation", "init", "layer", "functional"),
     *("model", "loss", "lora", "optim", "parallel"),
+    *("nn", "trainable", "gradient_check"),
 )
 
 # A trait's provided methods call functions that take the trait, so those files and this one need each other.

@@ -62,6 +62,14 @@ use_qemu() {
     debian_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 }
 
+# Links the source of candle-transformers, as the registry has it, to where tests/candle-transformers looks for it.
+use_candle_transformers() {
+    local manifest
+    manifest=$(cargo metadata --locked --format-version 1 | grep --only-matching '[^"]*/candle-transformers-0[^"/]*/Cargo.toml')
+    mkdir -p target
+    ln --symbolic --force --no-dereference "$(dirname "$manifest")" target/candle-transformers
+}
+
 # Everything that `.ci/run` needs, so that its steps can run side by side without installing.
 install_all_tools() {
     use_pytorch

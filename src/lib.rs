@@ -6,12 +6,14 @@ mod activation;
 mod backend;
 mod config;
 mod formula;
+mod gradient_check;
 mod init;
 mod layer;
 mod model;
 mod ops;
 mod random;
 mod tensor;
+mod trainable;
 mod tree;
 
 pub mod autograd;
@@ -19,6 +21,7 @@ pub mod checkpoint;
 pub mod functional;
 pub mod lora;
 pub mod loss;
+pub mod nn;
 pub mod optim;
 pub mod parallel;
 #[cfg(feature = "testing")]
@@ -35,14 +38,15 @@ pub use activation::{
     SigmoidOptions, Softmax, Softmax2d, Softmax2dOptions, SoftmaxOptions, Softmin, SoftminOptions, Softplus,
     SoftplusOptions, Softshrink, SoftshrinkOptions, Softsign, SoftsignOptions, SqrtSoftplus, SqrtSoftplusOptions,
     SquaredReLU, SquaredReLUOptions, SwiGLU, SwiGLUOptions, Tanh, TanhOptions, Tanhshrink, TanhshrinkOptions,
-    Threshold, ThresholdOptions, celu, check_gradient, dropout, elu, geglu, geglu_pair, gelu, gelu_10, glu, glu_pair,
-    hardshrink, hardsigmoid, hardswish, hardtanh, laplace, leaky_relu, log_softmax, logsigmoid, mish, quick_gelu,
-    reglu, reglu_pair, relu, relu6, rrelu, selu, sigmoid, silu, softmax, softmax2d, softmin, softplus, softshrink,
-    softsign, sqrt_softplus, squared_relu, swiglu, swiglu_pair, tanh, tanhshrink, threshold,
+    Threshold, ThresholdOptions, celu, dropout, elu, geglu, geglu_pair, gelu, gelu_10, glu, glu_pair, hardshrink,
+    hardsigmoid, hardswish, hardtanh, laplace, leaky_relu, log_softmax, logsigmoid, mish, quick_gelu, reglu,
+    reglu_pair, relu, relu6, rrelu, selu, sigmoid, silu, softmax, softmax2d, softmin, softplus, softshrink, softsign,
+    sqrt_softplus, squared_relu, swiglu, swiglu_pair, tanh, tanhshrink, threshold,
 };
 pub use checkpoint::{LoadOptions, LoadReport, SaveOptions};
 pub use config::{OneOrEach, PerAxis};
 pub use formula::{Elementwise, Formula, Real};
+pub use gradient_check::{GradientReport, check_gradient, check_gradients};
 pub use init::{
     ConstantOptions, DiracOptions, FanMode, Gain, Init, KaimingOptions, Nonlinearity, NormalOptions, OrthogonalOptions,
     SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions, calculate_gain, fan_in_and_fan_out,
@@ -72,6 +76,7 @@ pub use layer::{
 pub use model::{LayerConfig, ModelConfig, Sequential, build_and_load};
 pub use ops::{defer_checks, prelu};
 pub use random::Generator;
+pub use trainable::Trainable;
 pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
 
 /// What [`impl_layer!`] expands to.

@@ -27,9 +27,9 @@ pub struct Measured {
 }
 
 impl Measured {
-    const NOTHING: Self = Self { seconds: f64::NAN, mib: f64::NAN, operations: f64::NAN };
+    pub const NOTHING: Self = Self { seconds: f64::NAN, mib: f64::NAN, operations: f64::NAN };
 
-    fn take_turn(&mut self, command: &mut Command, work: &impl Serialize, variant: &Value) -> Result<()> {
+    pub fn take_turn(&mut self, command: &mut Command, work: &impl Serialize, variant: &Value) -> Result<()> {
         let answer =
             Peer::start(command)?.ask(&json!({"work": work, "variant": variant, "budget": SECONDS_IN_A_TURN}))?;
         self.seconds = self.seconds.min(answer[0]);

@@ -4,7 +4,7 @@
 //!   `declare::elementwise!`.
 //! - `softmax`, `gated`, `prelu` and `random` have the rest, and Dropout.
 //! - [`Activation`] is any of them, read from JSON or from a name.
-//! - [`Custom`] makes a module of a user's formula, and [`check_gradient`] tests a backward pass.
+//! - [`Custom`] makes a module of a user's formula.
 
 mod any;
 mod custom;
@@ -12,7 +12,6 @@ mod declare;
 mod exponential;
 mod gated;
 mod gelu;
-mod gradient_check;
 mod names;
 mod piecewise;
 mod prelu;
@@ -27,7 +26,6 @@ pub(crate) use declare::{check_options, module};
 pub use exponential::*;
 pub use gated::*;
 pub use gelu::*;
-pub use gradient_check::check_gradient;
 pub use piecewise::*;
 pub use prelu::*;
 pub use random::*;

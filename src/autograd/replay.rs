@@ -8,7 +8,7 @@ enum Run {
     /// With the keys that it has drawn.
     First(Vec<u64>),
     /// With the keys that it has yet to draw.
-    Again(std::vec::IntoIter<u64>),
+    Again(Box<dyn Iterator<Item = u64>>),
 }
 
 thread_local! {
@@ -50,8 +50,8 @@ pub fn run_first<T>(function: impl FnOnce() -> Result<T>) -> Result<(T, Vec<u64>
     }
 }
 
-pub fn run_again<T>(keys: Vec<u64>, function: impl FnOnce() -> Result<T>) -> Result<T> {
-    within(Run::Again(keys.into_iter()), function).0
+pub fn run_again<T>(keys: impl IntoIterator<Item = u64> + 'static, function: impl FnOnce() -> Result<T>) -> Result<T> {
+    within(Run::Again(Box::new(keys.into_iter())), function).0
 }
 
 fn within<T>(run: Run, function: impl FnOnce() -> T) -> (T, Option<Run>) {

@@ -26,21 +26,13 @@ impl Init {
         let backend = Seeded { init: self.clone(), map: map.clone(), generator: Mutex::new(generator) };
         VarBuilder::from_backend(Box::new(backend), dtype, device.clone())
     }
-}
 
-struct Seeded<'a> {
-    init: Init,
-    map: VarMap,
-    generator: Mutex<&'a mut Generator>,
-}
-
-impl Seeded<'_> {
-    fn scheme(&self, hint: Hint, shape: &Shape) -> Init {
-        let normal = |mean, std| Init::Normal(NormalOptions { mean, std });
-        let uniform = |a, b| Init::Uniform(UniformOptions { a, b });
+    /// The scheme that draws as candle-nn's `hint` does, for a tensor of this shape.
+    pub(crate) fn of_hint(hint: Hint, shape: &Shape) -> Self {
+        let normal = |mean, std| Self::Normal(NormalOptions { mean, std });
+        let uniform = |a, b| Self::Uniform(UniformOptions { a, b });
         match hint {
-            Hint::Const(value) => Init::Constant(ConstantOptions::new(value)),
-            _ if shape.rank() >= 2 => self.init.clone(),
+            Hint::Const(value) => Self::Constant(ConstantOptions::new(value)),
             Hint::Randn { mean, stdev } => normal(mean, stdev),
             Hint::Uniform { lo, up } => uniform(lo, up),
             Hint::Kaiming { dist, fan, non_linearity } => {
@@ -51,6 +43,19 @@ impl Seeded<'_> {
                 }
             }
         }
+    }
+}
+
+struct Seeded<'a> {
+    init: Init,
+    map: VarMap,
+    generator: Mutex<&'a mut Generator>,
+}
+
+impl Seeded<'_> {
+    fn scheme(&self, hint: Hint, shape: &Shape) -> Init {
+        let is_weight = !matches!(hint, Hint::Const(_)) && shape.rank() >= 2;
+        if is_weight { self.init.clone() } else { Init::of_hint(hint, shape) }
     }
 }
 

@@ -170,6 +170,12 @@ impl Linear {
         }
     }
 
+    /// Takes on the adapter and the mode of a layer that has the same weight.
+    pub(crate) fn share_adapter_of(&mut self, other: &Self) {
+        self.lora = other.lora.clone();
+        self.mode = other.mode;
+    }
+
     pub(crate) fn set_weight(&mut self, weight: Tensor) {
         self.weight = weight;
     }

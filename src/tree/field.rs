@@ -19,6 +19,14 @@ pub fn children<'a>(fields: Vec<(&str, Option<&'a mut dyn Layer>)>) -> Vec<(Stri
 }
 
 impl FieldKind {
+    /// For a tensor of which only the path is known. BatchNorm's running statistics and its count are buffers.
+    pub(crate) fn by_name(path: &str) -> Self {
+        match path.rsplit('.').next() {
+            Some("running_mean" | "running_var" | "num_batches_tracked") => Self::Buffer,
+            _ => Self::Parameter,
+        }
+    }
+
     pub(crate) fn member<'a>(self, tensor: Tensor) -> Member<'a> {
         match self {
             Self::Parameter => Member::Parameter(tensor),

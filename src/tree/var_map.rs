@@ -10,12 +10,8 @@ use crate::tensor::lock;
 /// Sorted by name, because the map keeps no order.
 fn members(map: &VarMap) -> Vec<(String, Tensor, FieldKind)> {
     let variables = lock(map.data());
-    let kind = |name: &str| match name.rsplit('.').next() {
-        Some("running_mean" | "running_var" | "num_batches_tracked") => FieldKind::Buffer,
-        _ => FieldKind::Parameter,
-    };
     let mut members: Vec<_> =
-        variables.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone(), kind(name))).collect();
+        variables.iter().map(|(name, var)| (name.clone(), var.as_tensor().clone(), FieldKind::by_name(name))).collect();
     members.sort_by(|a, b| a.0.cmp(&b.0));
     members
 }

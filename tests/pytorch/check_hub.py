@@ -57,10 +57,14 @@ def randomly_adapted(folder, **options):
     return model
 
 
-def prepare(folder):
-    for name, model in MODELS.items():
+def fetch(folder, names):
+    for name in names:
         files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-        (folder / name).symlink_to(snapshot_download(model, allow_patterns=files))
+        (folder / name).symlink_to(snapshot_download(MODELS[name], allow_patterns=files))
+
+
+def prepare(folder):
+    fetch(folder, MODELS)
     ids = AutoTokenizer.from_pretrained(folder / "gpt2")(SENTENCES[0], return_tensors="pt").input_ids[0]
     save_file({"ids": ids}, folder / "gpt2-ids.safetensors")
     options = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "lora_alpha": 32}

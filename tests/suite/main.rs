@@ -21,6 +21,7 @@ mod lora;
 mod modes;
 mod modules;
 mod networks;
+mod nn;
 mod parallel;
 mod pytorch;
 mod randomness;

@@ -33,9 +33,14 @@ impl BatchNorm {
     /// The layer that [`candle_nn::batch_norm()`] makes.
     pub fn new(num_features: usize, config: impl Into<BatchNormConfig>, builder: VarBuilder) -> Result<Self> {
         let config = config.into();
-        let inner = candle_nn::batch_norm(num_features, config, builder)?;
+        Ok(Self::around(candle_nn::batch_norm(num_features, config, builder)?, config.remove_mean))
+    }
+
+    pub(crate) fn around(inner: candle_nn::BatchNorm, remove_mean: bool) -> Self {
         parameters::register(inner.weight_and_bias().into_iter().flat_map(<[_; 2]>::from));
-        Ok(Self { inner, config, borrows_statistics: false, mode: Mode::default() })
+        let affine = inner.weight_and_bias().is_some();
+        let config = BatchNormConfig { eps: inner.eps(), remove_mean, affine, momentum: inner.momentum() };
+        Self { inner, config, borrows_statistics: false, mode: Mode::default() }
     }
 
     /// candle-nn's layer.

@@ -1,0 +1,67 @@
+"""PyTorch's side of the benchmark of ported models. It answers one line of JSON on standard input with a line of figures.
+
+Usage: ported_peer.py THREADS
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from peer import Call, seconds_and_memory
+from torch import Tensor
+
+Forward = Callable[[], Tensor]
+
+
+def model_and_forward(family: str, config: dict[str, Any], batch: int) -> tuple[torch.nn.Module, Forward]:
+    """Each gives the same output as candle-transformers' model, which for a language model is the last position's."""
+    ids = torch.randint(1000, (batch, 128))
+    images = torch.randn(batch, 3, 224, 224)
+    model: Any
+    match family:
+        case "llama":
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+            return model, lambda: model(ids, logits_to_keep=1, use_cache=False).logits
+        case "bert":
+            model = transformers.BertModel(transformers.BertConfig(**config), add_pooling_layer=False)
+            return model, lambda: model(ids).last_hidden_state
+        case "t5":
+            model = transformers.T5Model(transformers.T5Config(**config))
+            return model, lambda: model(ids, decoder_input_ids=ids[:, :32])[0][:, -1] @ model.shared.weight.T
+        case "whisper":
+            sizes = {"encoder_ffn_dim": 4 * config["d_model"], "decoder_ffn_dim": 4 * config["d_model"]}
+            model = transformers.WhisperModel(transformers.WhisperConfig(**config, **sizes))
+            sound = torch.randn(batch, 80, 1000)
+            return model, lambda: model(sound, decoder_input_ids=ids[:, :32], use_cache=False).last_hidden_state
+        case "vit":
+            model = transformers.ViTForImageClassification(transformers.ViTConfig(**config, num_labels=1000))
+        case _:
+            atto: dict[str, Any] = {"depths": [2, 2, 6, 2], "hidden_sizes": [40, 80, 160, 320], "num_labels": 1000}
+            model = transformers.ConvNextForImageClassification(transformers.ConvNextConfig(**atto))
+    return model, lambda: model(images).logits
+
+
+def training_step(work: dict[str, Any]) -> Call:
+    model, forward = model_and_forward(work["family"], work["config"], work["batch"])
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        torch.autograd.backward(forward().square().mean())
+        optimiser.step()
+
+    return step
+
+
+def main() -> None:
+    torch.set_num_threads(int(sys.argv[1]))
+    torch.manual_seed(0)
+    request = json.loads(sys.stdin.readline())
+    print(*seconds_and_memory(request["budget"], training_step(request["work"])), flush=True)
+
+
+if __name__ == "__main__":
+    main()

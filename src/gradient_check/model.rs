@@ -1,0 +1,145 @@
+//! Finds the parameters of a model whose gradients are missing or wrong.
+
+use candle_core::{Error, Result, Tensor, bail};
+
+use super::probe::{Claim, DIRECTIONS, Probe};
+use super::report::GradientReport;
+use crate::autograd::is_recording;
+use crate::tree::Layer;
+
+/// A parameter is tried with these shares of its step, for as long as it is in doubt.
+const SHARES: [f64; 3] = [1.0, 1.0 / 4.0, 1.0 / 16.0];
+
+/// Names each trainable parameter of `model` whose gradient of `loss` is missing, or is off by more than about a tenth.
+///
+/// `model` may be a `VarMap`. `loss` runs the forward pass, in f32 or f64, and must give the same value each time: one
+/// batch, and empty caches. This crate's dropout repeats its masks. The weights move by about 1% meanwhile, and then
+/// they, the running statistics and the random streams are as they were.
+///
+/// It moves all parameters at once in a few random directions, which takes a few steps' time if all is well. It halves
+/// a group that fails until it has the culprits, and names only those that fail at a second point too.
+///
+/// ```
+/// use candle_core::{DType, Device, Module, Tensor};
+/// use candle_layers::{Generator, Init, check_gradients};
+///
+/// let variables = candle_nn::VarMap::new();
+/// let mut generator = Generator::new(0);
+/// let builder = Init::Normal(Default::default()).var_builder(&variables, DType::F32, &Device::Cpu, &mut generator);
+/// let first = candle_nn::linear_no_bias(4, 4, builder.pp("first"))?;
+/// let norm = candle_nn::rms_norm(4, 1e-6, builder.pp("norm"))?; // it cuts the graph
+///
+/// let x = Tensor::new(&[[0.1f32, -0.2, 0.3, 0.4]], &Device::Cpu)?;
+/// let report = check_gradients(&variables, || {
+///     let hidden = first.forward(&x)?;
+///     (norm.forward(&hidden)? + hidden)?.sum_all()
+/// })?;
+/// assert_eq!(report.missing, ["norm.weight"]);
+/// assert_eq!(report.wrong, ["first.weight"]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn check_gradients(model: &dyn Layer, mut loss: impl FnMut() -> Result<Tensor>) -> Result<GradientReport> {
+    check(model, &mut loss).map_err(|cause| Error::msg(format!("check_gradients: {cause}")))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Agrees,
+    Differs,
+    Unclear,
+}
+
+fn check(model: &dyn Layer, loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<GradientReport> {
+    let mut variables = model.named_parameters();
+    variables.retain(|(_, parameter)| parameter.is_variable());
+    if variables.is_empty() {
+        bail!("this {} has no trainable parameter", model.name())
+    }
+    if !is_recording() {
+        bail!("there are no gradients under `no_grad`")
+    }
+    let mut probe = Probe::new(&variables, loss)?;
+    let claims = probe.claims_at_next_point()?;
+
+    let mut verdicts =
+        Vec::from_iter(claims.iter().map(|claim| if claim.is_finite() { Verdict::Agrees } else { Verdict::Differs }));
+    let mut finite = Vec::from_iter(claims.iter().copied().filter(Claim::is_finite));
+    // A group is held to its least threshold, so like goes with like.
+    finite.sort_by(|first, second| first.threshold.total_cmp(&second.threshold));
+    judge_group(&mut probe, &finite, &mut verdicts)?;
+
+    // A kink or a jump that lies close by can look like a fault, but won't at another point.
+    finite.retain(|claim| verdicts[claim.index] != Verdict::Agrees);
+    if !finite.is_empty() {
+        let later = probe.claims_at_next_point()?;
+        for Claim { index, .. } in finite {
+            verdicts[index] = match (verdicts[index], judge(&mut probe, later[index])?) {
+                (_, Verdict::Agrees) => Verdict::Agrees,
+                (Verdict::Differs, Verdict::Differs) => Verdict::Differs,
+                _ => Verdict::Unclear,
+            };
+        }
+    }
+
+    let mut report = GradientReport::default();
+    for (claim, (name, _)) in claims.iter().zip(variables) {
+        let list = match (verdicts[claim.index], claim.has_gradient) {
+            (Verdict::Agrees, true) if claim.is_testable => &mut report.right,
+            (Verdict::Agrees, false) => &mut report.unused,
+            (Verdict::Differs, true) => &mut report.wrong,
+            (Verdict::Differs | Verdict::Unclear, false) => &mut report.missing,
+            (Verdict::Agrees | Verdict::Unclear, true) => &mut report.uncertain,
+        };
+        list.push(name);
+    }
+    Ok(report)
+}
+
+/// Sets the verdict of each of `claims` that doesn't agree. They are in the order of their thresholds.
+fn judge_group(probe: &mut Probe, claims: &[Claim], verdicts: &mut [Verdict]) -> Result<()> {
+    let threshold = match *claims {
+        [] => return Ok(()),
+        [claim] => return judge(probe, claim).map(|verdict| verdicts[claim.index] = verdict),
+        [least, ..] => least.threshold,
+    };
+    for direction in 0..DIRECTIONS {
+        let agrees = probe.error(claims, direction, 1.0)?.abs() <= threshold;
+        if !agrees {
+            let (first, second) = claims.split_at(claims.len() / 2);
+            judge_group(probe, first, verdicts)?;
+            return judge_group(probe, second, verdicts);
+        }
+    }
+    Ok(())
+}
+
+fn judge(probe: &mut Probe, claim: Claim) -> Result<Verdict> {
+    if !claim.is_finite() {
+        return Ok(Verdict::Differs);
+    }
+    let mut verdict = Verdict::Agrees;
+    for direction in 0..DIRECTIONS {
+        match judge_direction(probe, claim, direction)? {
+            Verdict::Agrees => {}
+            Verdict::Differs => return Ok(Verdict::Differs),
+            Verdict::Unclear => verdict = Verdict::Unclear,
+        }
+    }
+    Ok(verdict)
+}
+
+/// A wrong gradient is off by as much at any step. Curvature shrinks with the step, and rounding grows.
+fn judge_direction(probe: &mut Probe, claim: Claim, direction: usize) -> Result<Verdict> {
+    let mut earlier = f64::NAN;
+    for share in SHARES {
+        let error = probe.error(&[claim], direction, share)?;
+        if error.abs() <= claim.threshold {
+            return Ok(Verdict::Agrees);
+        }
+        if (error - earlier).abs() <= error.abs() / 4.0 {
+            return Ok(Verdict::Differs);
+        }
+        earlier = error;
+    }
+    Ok(Verdict::Unclear)
+}
