@@ -2,7 +2,7 @@
 
 use candle_core::{Error, Result, Tensor, bail};
 
-use super::probe::{Claim, DIRECTIONS, Probe};
+use super::probe::{Claim, DIRECTIONS, Differences, Probe};
 use super::report::GradientReport;
 use crate::autograd::is_recording;
 use crate::tree::Layer;
@@ -103,7 +103,7 @@ fn judge_group(probe: &mut Probe, claims: &[Claim], verdicts: &mut [Verdict]) ->
         [least, ..] => least.threshold,
     };
     for direction in 0..DIRECTIONS {
-        let agrees = probe.error(claims, direction, 1.0)?.abs() <= threshold;
+        let agrees = probe.differences(claims, direction, 1.0)?.error.abs() <= threshold;
         if !agrees {
             let (first, second) = claims.split_at(claims.len() / 2);
             judge_group(probe, first, verdicts)?;
@@ -117,26 +117,26 @@ fn judge(probe: &mut Probe, claim: Claim) -> Result<Verdict> {
     if !claim.is_finite() {
         return Ok(Verdict::Differs);
     }
-    let mut verdict = Verdict::Agrees;
     for direction in 0..DIRECTIONS {
-        match judge_direction(probe, claim, direction)? {
-            Verdict::Agrees => {}
-            Verdict::Differs => return Ok(Verdict::Differs),
-            Verdict::Unclear => verdict = Verdict::Unclear,
+        let verdict = judge_direction(probe, claim, direction)?;
+        if verdict != Verdict::Agrees {
+            return Ok(verdict);
         }
     }
-    Ok(verdict)
+    Ok(Verdict::Agrees)
 }
 
-/// A wrong gradient is off by as much at any step. Curvature shrinks with the step, and rounding grows.
+/// A wrong gradient is off by as much at any step, where the loss is straight. The error that curvature makes shrinks
+/// with the step, and that of rounding grows.
 fn judge_direction(probe: &mut Probe, claim: Claim, direction: usize) -> Result<Verdict> {
     let mut earlier = f64::NAN;
     for share in SHARES {
-        let error = probe.error(&[claim], direction, share)?;
+        let Differences { error, bend } = probe.differences(&[claim], direction, share)?;
         if error.abs() <= claim.threshold {
             return Ok(Verdict::Agrees);
         }
-        if (error - earlier).abs() <= error.abs() / 4.0 {
+        let is_steady = (error - earlier).abs() <= error.abs() / 8.0 + claim.threshold / 4.0;
+        if is_steady && bend.abs() <= error.abs() / 3.0 {
             return Ok(Verdict::Differs);
         }
         earlier = error;

@@ -29,6 +29,16 @@ pub struct Probe<'a> {
     weights: Vec<Weight>,
     /// The number of the point that the weights are at.
     point: usize,
+    /// The loss there.
+    value: f64,
+}
+
+/// What a step each way shows, scaled up to a whole step.
+pub struct Differences {
+    /// The loss's change, less the change that the gradients claim.
+    pub error: f64,
+    /// How far the loss is from a straight line.
+    pub bend: f64,
 }
 
 struct Weight {
@@ -76,7 +86,7 @@ impl<'a> Probe<'a> {
             let size = if size == 0.0 { 1.0 } else { size };
             weights.push(Weight { variable: Var::from_tensor(tensor)?, centre: original.clone(), original, size });
         }
-        Ok(Self { loss, weights, point: 0 })
+        Ok(Self { loss, weights, point: 0, value: f64::NAN })
     }
 
     /// Moves to a new point near the original weights, and runs a backward pass there.
@@ -98,7 +108,8 @@ impl<'a> Probe<'a> {
         let mut gradients = backward_retaining_graph(&loss)?;
         let dtype = loss.dtype();
         drop(loss);
-        self.check_repeats(value)?;
+        self.value = value;
+        self.check_repeats()?;
 
         let mut measured = Vec::new();
         let mut squares = 0.0;
@@ -118,7 +129,7 @@ impl<'a> Probe<'a> {
             measured.push((gradient.is_some(), slopes, length));
         }
         // The loss is rounded, so is each weight that moves, and so is all that lies between them.
-        let rounding = 2.0 * half_ulp(dtype) * value.abs() + squares.sqrt() + self.roughness(value)?;
+        let rounding = 2.0 * half_ulp(dtype) * value.abs() + squares.sqrt() + self.roughness()?;
 
         let claim = |(index, (has_gradient, slopes, length)): (usize, (bool, _, f64))| {
             let step = (SIGNAL * rounding / length).min(RADIUS * self.weights[index].size);
@@ -129,7 +140,8 @@ impl<'a> Probe<'a> {
         Ok(measured.into_iter().enumerate().map(claim).collect())
     }
 
-    fn check_repeats(&mut self, first: f64) -> Result<()> {
+    fn check_repeats(&mut self) -> Result<()> {
+        let first = self.value;
         let second = number(&self.run_loss()?)?;
         if second.is_nan() || (second - first).abs() > MOST_JITTER * first.abs() {
             bail!(
@@ -142,24 +154,26 @@ impl<'a> Probe<'a> {
 
     /// The rounding error of the forward pass: the second difference of steps that are too short to meet any curvature.
     /// They are long enough for f32, in which a model in f64 may have parts.
-    fn roughness(&mut self, at_centre: f64) -> Result<f64> {
+    fn roughness(&mut self) -> Result<f64> {
         let steps = self.weights.iter().map(|weight| 8.0 * half_ulp(DType::F32) * weight.size);
         let steps = Vec::from_iter(steps.enumerate());
         let mut largest = 0f64;
         for direction in 0..2 {
             let [ahead, behind] = self.losses_around(&steps, direction)?;
-            largest = largest.max((ahead.midpoint(behind) - at_centre).abs());
+            largest = largest.max((ahead.midpoint(behind) - self.value).abs());
         }
         Ok(largest)
     }
 
-    /// Moves all these parameters at once, by this `share` of their steps. Gives the loss's change, by central
-    /// differences, less the change that they claim. Both are scaled up to a whole step.
-    pub fn error(&mut self, claims: &[Claim], direction: usize, share: f64) -> Result<f64> {
+    /// Moves all these parameters at once, by this `share` of their steps.
+    pub fn differences(&mut self, claims: &[Claim], direction: usize, share: f64) -> Result<Differences> {
         let steps = Vec::from_iter(claims.iter().map(|claim| (claim.index, share * claim.step)));
         let [ahead, behind] = self.losses_around(&steps, direction)?;
         let claimed: f64 = claims.iter().map(|claim| claim.slopes[direction] * claim.step).sum();
-        Ok((ahead - behind) / (2.0 * share) - claimed)
+        Ok(Differences {
+            error: (ahead - behind) / (2.0 * share) - claimed,
+            bend: (ahead.midpoint(behind) - self.value) / share,
+        })
     }
 
     /// The loss after these weights have taken these steps, and after they have taken them backwards.

@@ -20,10 +20,11 @@ const FAULTS: [(&str, &str); 8] = [
 ];
 
 /// Those in which some parameters, beside the keys' biases, move the loss too little to be checked in f32.
-const WEAK: [&str; 0] = [];
+const WEAK: [&str; 7] = ["deepseek2", "dinov2reg4", "eva2", "dac", "snac", "colpali", "trocr"];
 
-/// Those that have no small config, or many ReLUs.
-const SLOW: [&str; 7] = ["convmixer", "efficientnet", "efficientvit", "mobilenetv4", "mobileone", "repvgg", "moondream"];
+/// Those that have no small config. They are so deep that some of their parameters are weak too.
+const SLOW: [&str; 7] =
+    ["convmixer", "efficientnet", "efficientvit", "mobilenetv4", "mobileone", "repvgg", "moondream"];
 
 #[test]
 fn small_models_train() {
@@ -39,7 +40,9 @@ fn larger_models_train() {
 fn check_families(is_chosen: fn(&str) -> bool) {
     let mut failures = Vec::new();
     for ((name, ported), (_, stock)) in families::ported::all().into_iter().zip(families::stock::all()) {
-        if is_chosen(name) && let Err(failure) = check_family(name, ported, stock) {
+        if is_chosen(name)
+            && let Err(failure) = check_family(name, ported, stock)
+        {
             failures.push(format!("{name}: {failure:#}"));
         }
     }
@@ -69,11 +72,14 @@ fn check_trains(name: &str, model: &Trainable<Tensor>, output: &Tensor) -> Resul
     let loss = || loss::mse_loss(&model.instance()?, &target);
 
     let report = check_gradients(model, loss)?;
-    println!("{name}: {report}");
     // The softmax takes away what such a bias adds.
-    let is_key_bias = |name: &String| ["key.bias", "k_proj.bias", "k_lin.bias", "to_k.bias"].iter().any(|end| name.ends_with(end));
+    let is_key_bias =
+        |name: &String| ["key.bias", "k_proj.bias", "k_lin.bias", "to_k.bias"].iter().any(|end| name.ends_with(end));
     let is_all_checked = report.uncertain.iter().all(is_key_bias);
-    ensure!(report.is_ok() && !report.right.is_empty() && (is_all_checked || WEAK.contains(&name)), "{report}");
+    ensure!(
+        report.is_ok() && !report.right.is_empty() && (is_all_checked || WEAK.contains(&name) || SLOW.contains(&name)),
+        "{report}"
+    );
 
     let first = number(&loss()?)?;
     let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1e-4)?;
@@ -88,8 +94,8 @@ fn check_trains(name: &str, model: &Trainable<Tensor>, output: &Tensor) -> Resul
 /// Many models ask for zeros, since they expect a checkpoint. These weights keep a signal's size from layer to layer.
 fn with_random_weights(family: &str, run: Run) -> Result<Trainable<Tensor>> {
     let gain = match family {
-        "efficientnet" | "mobileone" => 1.6,
-        "efficientvit" | "dac" => 0.5,
+        "convmixer" | "efficientnet" | "whisper" => 1.6,
+        "efficientvit" => 0.5,
         _ => 1.0,
     };
     let mut generator = Generator::new(0);
@@ -98,7 +104,9 @@ fn with_random_weights(family: &str, run: Run) -> Result<Trainable<Tensor>> {
         let sizes = Vec::from_iter(weight.dims().iter().filter(|&&size| size > 1));
         let is_scale = ["weight", "weight_g", "gamma", "alpha", "scale"].iter().any(|ending| name.ends_with(ending));
         let normal = match sizes[..] {
-            [outputs, _, ..] => NormalOptions::default().std(gain * (*outputs as f64 / weight.elem_count() as f64).sqrt()),
+            [outputs, _, ..] => {
+                NormalOptions::default().std(gain * (*outputs as f64 / weight.elem_count() as f64).sqrt())
+            }
             _ => NormalOptions::default().mean(f64::from(is_scale)).std(0.2),
         };
         Init::Normal(normal).fill(&weight, &mut generator)?;

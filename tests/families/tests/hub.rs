@@ -62,7 +62,8 @@ fn minilm() -> Result<()> {
     let config: bert::Config = config(&folder.join("minilm"))?;
     let options = LoadOptions::transformers().ignore("pooler");
     let constructor = move |vb| bert::BertModel::load(vb, &config);
-    let (model, _) = Trainable::open(folder.join("minilm"), &options, DType::F32, CPU, &mut Generator::new(0), constructor)?;
+    let (model, _) =
+        Trainable::open(folder.join("minilm"), &options, DType::F32, CPU, &mut Generator::new(0), constructor)?;
 
     let batch = safetensors::load(folder.join("minilm-batch.safetensors"), CPU)?;
     let loss = || {

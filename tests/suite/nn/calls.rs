@@ -249,7 +249,10 @@ fn attentions() -> Vec<Call> {
             ["none", "causal", "tensor"].into_iter().flat_map(|mask| [(mask, None), (mask, Some(4.0))])
         {
             for softcap in [None, Some(1.5)] {
-                if batch > 1 && (softcap.is_some() || mask == "tensor") {
+                let is_refused = batch > 1 && (softcap.is_some() || mask == "tensor");
+                // There candle-nn adds a slope of 1 that nobody asked for.
+                let is_faulty = (queries, mask, max_bias) == (1, "causal", None) && softcap.is_some();
+                if is_refused || is_faulty {
                     continue;
                 }
                 let name = format!("flash_attn of {batch} × {queries}, mask {mask}, {max_bias:?}, {softcap:?}");

@@ -43,7 +43,7 @@ fn each_kind_of_fault_is_told_apart() -> Result<()> {
         let [right, cut, _, flat, nan] =
             ["right", "cut", "unused", "flat", "nan"].map(|name| vb.get_with_hints(6, name, nn::init::ONE).unwrap());
         let of_nothing = (&nan - nan.detach())?.sqr()?.sqrt()?;
-        against_noise(&(((right + cut.detach())? + (flat * 0.0)?)? + of_nothing)?)
+        against_noise(&(((right + cut.detach())? + (&flat - &flat)?)? + of_nothing)?)
     })?;
     assert_eq!(
         report.to_string(),

@@ -97,7 +97,7 @@ fn what_the_constructor_computes_from_a_weight_follows_it() -> Result<()> {
     let stale = model.instance()?;
     let mut optimiser = AdamW::new_lr(model.trainable_variables(), 0.05)?;
     optimiser.backward_step(&stale.logits(true)?)?;
-    assert!(message(optimiser.backward_step(&stale.logits(true)?)).contains("log_gain"));
+    assert!(message(optimiser.backward_step(&stale.logits(true)?)).contains("which has changed since"));
     Ok(())
 }
 

@@ -123,17 +123,32 @@ fn main() -> Result<()> {
         None => {}
     }
 
-    let mut table = Table::new(&["Inference", "ours, ms", "candle-nn, ms", "× its speed", "ours, MiB", "candle-nn, MiB"]);
-    let rows = INFERENCE.map(|row| (row, Task::Forward)).into_iter().chain(GENERATION.map(|row| (row, Task::Generation)));
+    let mut table =
+        Table::new(&["Inference", "ours, ms", "candle-nn, ms", "× its speed", "ours, MiB", "candle-nn, MiB"]);
+    let rows =
+        INFERENCE.map(|row| (row, Task::Forward)).into_iter().chain(GENERATION.map(|row| (row, Task::Generation)));
     for (row, task) in rows.filter(|(row, _)| args.wants(&format!("inference {}", row.0))) {
         let [ours, theirs] = measure(&args, row, task, ["ours", "candle"])?;
-        table.row(row.0, &[ours.seconds * 1e3, theirs.seconds * 1e3, theirs.seconds / ours.seconds, ours.mib, theirs.mib]);
+        table.row(
+            row.0,
+            &[ours.seconds * 1e3, theirs.seconds * 1e3, theirs.seconds / ours.seconds, ours.mib, theirs.mib],
+        );
     }
     args.publish("ported inference", &table.0)?;
 
-    let columns = ["Training step", "ours, ms", "× candle-nn's speed", "× PyTorch's", "ours, MiB", "candle-nn, MiB", "PyTorch, MiB"];
+    let columns = [
+        "Training step",
+        "ours, ms",
+        "× candle-nn's speed",
+        "× PyTorch's",
+        "ours, MiB",
+        "candle-nn, MiB",
+        "PyTorch, MiB",
+    ];
     let mut table = Table::new(&columns);
-    for row in INFERENCE.into_iter().filter(|row| TRAINED.contains(&row.1) && args.wants(&format!("training {}", row.0))) {
+    for row in
+        INFERENCE.into_iter().filter(|row| TRAINED.contains(&row.1) && args.wants(&format!("training {}", row.0)))
+    {
         let [ours, slow, pytorch] = measure(&args, row, Task::Training, ["ours", "slow", "pytorch"])?;
         let speeds = [slow.seconds / ours.seconds, pytorch.seconds / ours.seconds];
         table.row(row.0, &[ours.seconds * 1e3, speeds[0], speeds[1], ours.mib, slow.mib, pytorch.mib]);

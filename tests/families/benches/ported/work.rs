@@ -39,7 +39,10 @@ pub fn step(work: Work) -> Result<Step> {
 }
 
 /// `next` takes ids, and the position of the first.
-fn language_model(work: &Work, mut next: impl FnMut(&Tensor, usize) -> candle_core::Result<Tensor> + 'static) -> Forward {
+fn language_model(
+    work: &Work,
+    mut next: impl FnMut(&Tensor, usize) -> candle_core::Result<Tensor> + 'static,
+) -> Forward {
     if work.task != Task::Generation {
         let ids = ids_below(1000, (work.batch, 128));
         return Box::new(move || next(&ids, 0));

@@ -60,7 +60,7 @@ pub fn all() -> Families {
                 "torch_dtype": "float32"
             );
             let mut cache = llama::Cache::new(true, DType::F32, &config.to_llama_config(), CPU)?;
-            vb.get(32, "vision_tower.vision_model.embeddings.class_embedding")?;
+            vb.get(32, "model.vision_tower.vision_tower.vision_model.embeddings.class_embedding")?;
             let model = llava::LLaVA::load(vb, &config, Some(clip_vision()))?;
             let embedded = Tensor::cat(&[model.encode_images(&images(16))?, model.llama.embed(&ids())?], 1)?;
             model.forward(&embedded, 0, &mut cache)

@@ -1,7 +1,7 @@
 //! candle-nn, with its own slow op in the place of each fast one that cuts the graph. It is how a model is trained
 //! without this project, as far as the benchmark's models need.
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Result, Tensor};
 pub use candle_nn::*;
 
 pub use self::layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
@@ -48,7 +48,9 @@ pub mod layer_norm {
     impl Module for LayerNorm {
         fn forward(&self, x: &Tensor) -> Result<Tensor> {
             match self.0.bias() {
-                Some(bias) if self.0.remove_mean() => super::ops::layer_norm(x, self.weight(), bias, self.0.eps() as f32),
+                Some(bias) if self.0.remove_mean() => {
+                    super::ops::layer_norm(x, self.weight(), bias, self.0.eps() as f32)
+                }
                 _ => self.0.forward(x),
             }
         }
