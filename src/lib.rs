@@ -76,7 +76,7 @@ pub use layer::{
 pub use model::{LayerConfig, ModelConfig, Sequential, build_and_load};
 pub use ops::{defer_checks, prelu};
 pub use random::Generator;
-pub use trainable::Trainable;
+pub use trainable::{Instance, Trainable};
 pub use tree::{AsLayer, Container, Layer, Member, MemberMut, Visitor, VisitorMut};
 
 /// What [`impl_layer!`] expands to.

@@ -30,6 +30,9 @@ mod losses {}
 #[doc = include_str!("../docs/parallel.md")]
 mod parallel {}
 
+#[doc = include_str!("../docs/porting.md")]
+mod porting {}
+
 #[doc = include_str!("../docs/recurrent.md")]
 mod recurrent {}
 

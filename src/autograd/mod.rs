@@ -70,6 +70,6 @@ pub(crate) use op::Op;
 pub(crate) use outputs::admit_view;
 pub(crate) use partial::terms_of_composition;
 pub(crate) use replay::{replayable_key, run_again};
-pub(crate) use scope::{is_recording, requires_grad};
+pub(crate) use scope::{is_recording, requires_grad, with_recording};
 pub(crate) use train_flag::TrainFlag;
 pub(crate) use view::View;

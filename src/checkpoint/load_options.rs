@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::config::PathPattern;
-
 /// How to load a checkpoint.
 ///
 /// Rules say how a file may differ from the model, so that loading can stay strict about all else. Their patterns are
@@ -101,12 +99,6 @@ impl LoadOptions {
     fn with(mut self, rule: LoadRule) -> Self {
         self.rules.push(rule);
         self
-    }
-
-    /// Whether an [`allow_missing`](Self::allow_missing) covers this tensor of the model.
-    pub(crate) fn allows_missing(&self, name: &str) -> bool {
-        let covers = |rule: &LoadRule| matches!(rule, LoadRule::AllowMissing(pattern) if PathPattern::new(pattern).matches(name));
-        self.rules.iter().any(covers)
     }
 
     pub(super) fn all_rules(&self) -> impl Iterator<Item = LoadRule> {

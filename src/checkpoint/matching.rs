@@ -1,9 +1,9 @@
 //! Pairs a file's tensors with a model's by their names and shapes, under a load's rules.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Shape, Tensor};
 
 use super::entry::Entry;
 use super::error::file_error;
@@ -55,13 +55,7 @@ pub struct Matching<'a> {
 
 impl<'a> Matching<'a> {
     pub fn new(source: &'a Source, targets: &[Named], options: &LoadOptions) -> Result<Self> {
-        let rules = options.all_rules().map(RuleReport::new).collect();
-        let report = LoadReport { rules, metadata: source.user_metadata(), ..LoadReport::default() };
-        let mut matching = Self { candidates: Vec::new(), wrong_shapes: Vec::new(), report, renamings: Vec::new() };
-        let mut candidates = Vec::from_iter(source.entries.iter().map(|(name, entry)| Candidate::new(name, entry)));
-
-        matching.rename(&mut candidates)?;
-        matching.ignore(&mut candidates);
+        let (mut matching, mut candidates) = Self::begin(source, options)?;
         let preset = matching.apply_preset(&mut candidates, targets)?;
         // Again, because the preset may have renamed tensors.
         matching.ignore(&mut candidates);
@@ -72,6 +66,24 @@ impl<'a> Matching<'a> {
         matching.excuse(preset.as_ref());
         matching.renamings.extend(preset.and_then(|preset| preset.prefix));
         Ok(matching)
+    }
+
+    /// The names and shapes of the file's tensors, after the rules that don't depend on a model.
+    pub fn shapes(source: &'a Source, options: &LoadOptions) -> Result<HashMap<String, Shape>> {
+        let (mut matching, mut candidates) = Self::begin(source, options)?;
+        matching.transpose(&mut candidates);
+        Ok(candidates.iter().map(|candidate| (candidate.name.clone(), candidate.dims().into())).collect())
+    }
+
+    /// Renames the file's tensors, and leaves out those to ignore.
+    fn begin(source: &'a Source, options: &LoadOptions) -> Result<(Self, Vec<Candidate<'a>>)> {
+        let rules = options.all_rules().map(RuleReport::new).collect();
+        let report = LoadReport { rules, metadata: source.user_metadata(), ..LoadReport::default() };
+        let mut matching = Self { candidates: Vec::new(), wrong_shapes: Vec::new(), report, renamings: Vec::new() };
+        let mut candidates = Vec::from_iter(source.entries.iter().map(|(name, entry)| Candidate::new(name, entry)));
+        matching.rename(&mut candidates)?;
+        matching.ignore(&mut candidates);
+        Ok((matching, candidates))
     }
 
     pub fn mismatch_count(&self) -> usize {

@@ -43,6 +43,7 @@ pub use save::{SaveOptions, save};
 pub(crate) use error::file_error;
 pub(crate) use file_set::FileSet;
 pub(crate) use folder::Folder;
+pub(crate) use matching::Matching;
 pub(crate) use model_files::files_of_model;
 pub(crate) use run_files::{RUN_RECORD, files_of_run, find_run, is_state_name, state_name};
 pub(crate) use save::{Records, add_tensors, save_with_records};

@@ -5,19 +5,22 @@ use candle_core::{Error, Result, Tensor, bail};
 use super::probe::{Claim, DIRECTIONS, Differences, Probe};
 use super::report::GradientReport;
 use crate::autograd::is_recording;
+use crate::tensor::is_half;
 use crate::tree::Layer;
 
 /// A parameter is tried with these shares of its step, for as long as it is in doubt.
 const SHARES: [f64; 3] = [1.0, 1.0 / 4.0, 1.0 / 16.0];
 
-/// Names each trainable parameter of `model` whose gradient of `loss` is missing, or is off by more than about a tenth.
+/// Names each trainable parameter of `model` whose gradient of `loss` is missing or wrong. It finds one that is a
+/// quarter off, unless that parameter hardly moves the loss.
 ///
 /// `model` may be a `VarMap`. `loss` runs the forward pass, in f32 or f64, and must give the same value each time: one
-/// batch, and empty caches. This crate's dropout repeats its masks. The weights move by about 1% meanwhile, and then
+/// batch, and empty caches. This crate's dropout repeats its masks. The weights move a little meanwhile, and then
 /// they, the running statistics and the random streams are as they were.
 ///
-/// It moves all parameters at once in a few random directions, which takes a few steps' time if all is well. It halves
-/// a group that fails until it has the culprits, and names only those that fail at a second point too.
+/// It moves all parameters at once in a few random directions: twelve forward passes and one backward, if all agree.
+/// It halves a group that fails until it has the culprits, which adds about ten passes for each. A deep network of
+/// ReLUs in f32 takes a few for each parameter even if it is sound, since the steps cross its kinks.
 ///
 /// ```
 /// use candle_core::{DType, Device, Module, Tensor};
@@ -51,6 +54,9 @@ enum Verdict {
 
 fn check(model: &dyn Layer, loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<GradientReport> {
     let mut variables = model.named_parameters();
+    if let Some((name, half)) = variables.iter().find(|(_, parameter)| is_half(parameter.dtype())) {
+        bail!("{name} is in {}, which is too coarse for finite differences; use f32", half.dtype().as_str())
+    }
     variables.retain(|(_, parameter)| parameter.is_variable());
     if variables.is_empty() {
         bail!("this {} has no trainable parameter", model.name())
@@ -58,7 +64,7 @@ fn check(model: &dyn Layer, loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<
     if !is_recording() {
         bail!("there are no gradients under `no_grad`")
     }
-    let mut probe = Probe::new(&variables, loss)?;
+    let mut probe = Probe::new(&variables, &model.buffers(), loss)?;
     let claims = probe.claims_at_next_point()?;
 
     let mut verdicts =

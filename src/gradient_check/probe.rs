@@ -2,16 +2,16 @@
 
 use candle_core::{DType, Result, Tensor, Var, bail};
 
-use crate::activation::{DropoutFuncOptions, dropout};
+use crate::activation::{RReLUFuncOptions, rrelu};
 use crate::autograd::{backward_retaining_graph, run_again};
 use crate::backend::{cast, filled};
-use crate::ops::{add, affine, mul, norm, sum_all};
+use crate::ops::{add, mul, norm, sum_all};
 use crate::random::Stream;
-use crate::tensor::{Named, elements, is_half};
+use crate::tensor::{Named, elements};
 
 /// How many random directions each parameter is moved in.
 pub const DIRECTIONS: usize = 3;
-/// The most that an element moves, as a share of its tensor's root mean square.
+/// The longest step, as a share of its tensor's root mean square.
 const RADIUS: f64 = 0.01;
 /// How far each parameter's step should move the loss, in units of the loss's rounding error.
 const SIGNAL: f64 = 400.0;
@@ -27,6 +27,8 @@ const MOST_JITTER: f64 = 1e-5;
 pub struct Probe<'a> {
     loss: &'a mut dyn FnMut() -> Result<Tensor>,
     weights: Vec<Weight>,
+    /// With their original values. candle-nn's BatchNorm moves its statistics even in a replay.
+    buffers: Vec<(Var, Tensor)>,
     /// The number of the point that the weights are at.
     point: usize,
     /// The loss there.
@@ -57,7 +59,7 @@ pub struct Claim {
     pub has_gradient: bool,
     /// The loss's slope in each direction.
     slopes: [f64; DIRECTIONS],
-    /// How far each element moves.
+    /// The root mean square of its elements' steps.
     step: f64,
     /// The error past which the claim is doubted.
     pub threshold: f64,
@@ -72,13 +74,10 @@ impl Claim {
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(variables: &[Named], loss: &'a mut dyn FnMut() -> Result<Tensor>) -> Result<Self> {
+    pub fn new(variables: &[Named], buffers: &[Tensor], loss: &'a mut dyn FnMut() -> Result<Tensor>) -> Result<Self> {
         let mut weights = Vec::new();
         for (name, tensor) in variables {
-            if is_half(tensor.dtype()) {
-                bail!("{name} is in {}, which is too coarse for finite differences; use f32", tensor.dtype().as_str())
-            }
-            let original = cast(&tensor.detach(), tensor.dtype())?.into_tensor();
+            let original = copy_of(tensor)?;
             let size = number(&norm(&original)?)? / (original.elem_count().max(1) as f64).sqrt();
             if !size.is_finite() {
                 bail!("{name} is not finite")
@@ -86,7 +85,9 @@ impl<'a> Probe<'a> {
             let size = if size == 0.0 { 1.0 } else { size };
             weights.push(Weight { variable: Var::from_tensor(tensor)?, centre: original.clone(), original, size });
         }
-        Ok(Self { loss, weights, point: 0, value: f64::NAN })
+        let movable = buffers.iter().filter(|buffer| buffer.is_variable() && buffer.dtype().is_float());
+        let buffers = movable.map(|buffer| Ok((Var::from_tensor(buffer)?, copy_of(buffer)?))).collect::<Result<_>>()?;
+        Ok(Self { loss, weights, buffers, point: 0, value: f64::NAN })
     }
 
     /// Moves to a new point near the original weights, and runs a backward pass there.
@@ -132,7 +133,10 @@ impl<'a> Probe<'a> {
         let rounding = 2.0 * half_ulp(dtype) * value.abs() + squares.sqrt() + self.roughness()?;
 
         let claim = |(index, (has_gradient, slopes, length)): (usize, (bool, _, f64))| {
-            let step = (SIGNAL * rounding / length).min(RADIUS * self.weights[index].size);
+            let size = self.weights[index].size;
+            // With no gradient the question is only whether the loss moves, which a short step could hide.
+            let step =
+                if has_gradient { (SIGNAL * rounding / length).min(RADIUS * size) } else { RADIUS * size.max(1.0) };
             let signal = step * length;
             let threshold = (TOLERANCE * signal).max(FLOOR * rounding);
             Claim { index, has_gradient, slopes, step, threshold, is_testable: signal > 3.0 * threshold }
@@ -193,13 +197,16 @@ impl<'a> Probe<'a> {
         Ok(losses)
     }
 
-    /// `±length` for each element of a weight. The signs are drawn again at each call, to spare memory.
+    /// A uniform step for each element of a weight, of this root mean square. It is drawn again at each call, to spare
+    /// memory.
     fn shift(&self, index: usize, direction: usize, length: f64) -> Result<Tensor> {
         let like = &self.weights[index].original;
         let seed = (self.point * (DIRECTIONS + 1) + direction) * self.weights.len() + index;
-        let ones = filled(1.0, (), like.dtype(), like.device())?.broadcast_as(like.shape())?;
-        let zeros_and_twos = dropout(&ones, DropoutFuncOptions::default().p(0.5).seed(seed as u64))?;
-        affine(&zeros_and_twos, length, -length)
+        // RReLU's slopes are this crate's one way to draw on the device.
+        let minus_ones = filled(-1.0, (), like.dtype(), like.device())?.broadcast_as(like.shape())?;
+        let reach = 3f64.sqrt();
+        let options = RReLUFuncOptions::default().lower(-reach).upper(reach).training(true).seed(seed as u64);
+        mul(&rrelu(&minus_ones, options)?, length)
     }
 
     /// As a replay, in which each dropout draws the same mask every time, and no running statistics move.
@@ -215,11 +222,16 @@ impl<'a> Probe<'a> {
 
 impl Drop for Probe<'_> {
     fn drop(&mut self) {
-        for Weight { variable, original, .. } in &self.weights {
+        let weights = self.weights.iter().map(|weight| (&weight.variable, &weight.original));
+        for (variable, original) in weights.chain(self.buffers.iter().map(|(buffer, original)| (buffer, original))) {
             // The two fit each other, so only a device that has failed can refuse.
             let _ = variable.set(original);
         }
     }
+}
+
+fn copy_of(tensor: &Tensor) -> Result<Tensor> {
+    Ok(cast(&tensor.detach(), tensor.dtype())?.into_tensor())
 }
 
 /// The most that rounding changes a number by, as a share of it.

@@ -145,6 +145,15 @@ impl Embedding {
         linear(x, &self.weight, None)
     }
 
+    /// The forward pass, in which `ignored_id` gives zeros.
+    pub(crate) fn forward_ignoring(&self, ids: &Tensor, ignored_id: Option<i64>) -> Result<Tensor> {
+        let EmbeddingOptions { embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } = self.options;
+        if self.weight.dims().last() != Some(&embedding_dim) {
+            bail!("embedding: embedding_dim is {embedding_dim}, but the weight has shape {:?}", self.weight.dims())
+        }
+        Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq, ignored_id }.apply(ids, &self.weight)
+    }
+
     fn around(weight: Tensor, options: EmbeddingOptions) -> Self {
         parameters::register([&weight]);
         Self { options, weight, mode: Mode::default() }
@@ -174,16 +183,12 @@ pub fn embedding(num_embeddings: usize, embedding_dim: usize, builder: VarBuilde
 pub fn embedding_of(ids: &Tensor, weight: &Tensor, options: EmbeddingFuncOptions) -> Result<Tensor> {
     let EmbeddingFuncOptions { padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } =
         options.checked("embedding")?;
-    Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq }.apply(ids, weight)
+    Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq, ignored_id: None }.apply(ids, weight)
 }
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let EmbeddingOptions { embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } = self.options;
-        if self.weight.dims().last() != Some(&embedding_dim) {
-            bail!("embedding: embedding_dim is {embedding_dim}, but the weight has shape {:?}", self.weight.dims())
-        }
-        Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq }.apply(ids, &self.weight)
+        self.forward_ignoring(ids, None)
     }
 }
 

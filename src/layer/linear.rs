@@ -102,6 +102,8 @@ pub(crate) struct AdapterOrigin {
     pub targets: Vec<String>,
     /// The model's other tensors that are saved with them.
     pub extra_tensors: Vec<String>,
+    /// Those of them that are copies, from the `modules_to_save`.
+    pub copied_tensors: Vec<String>,
 }
 
 crate::impl_layer!(Adapter { dropout as "lora_dropout", down as "lora_A", up as "lora_B" });
@@ -168,6 +170,15 @@ impl Linear {
         if let Some(adapter) = self.active_adapter() {
             parameters::set_adapter(&self.weight, &adapter.alive);
         }
+    }
+
+    pub(crate) fn without_bias(&self) -> Self {
+        Self { bias: None, ..self.clone() }
+    }
+
+    /// The layer, which a reset then draws by these schemes.
+    pub(crate) fn drawn_by(self, init: Init, bias_init: Option<Init>) -> Self {
+        Self { init: Some(init), bias_init, ..self }
     }
 
     /// Takes on the adapter and the mode of a layer that has the same weight.

@@ -71,10 +71,12 @@ impl Plan {
     /// Freezes the model and puts all in place. `overwritten` names base tensors that belong with the adapters too.
     pub fn apply(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
         let Self { options, factors, copies } = self;
+        let copied_tensors = Vec::from_iter(copies.iter().map(|(name, _)| name.clone()));
         let origin = Arc::new(AdapterOrigin {
             config: peft_config::written(&options)?,
             targets: factors.iter().map(|(path, _)| path.clone()).collect(),
-            extra_tensors: copies.iter().map(|(name, _)| name.clone()).chain(overwritten).collect(),
+            extra_tensors: [&copied_tensors[..], &overwritten].concat(),
+            copied_tensors,
         });
         let mut factors: HashMap<String, Factors> = factors.into_iter().collect();
         let copies: HashMap<String, Tensor> = copies.into_iter().collect();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ops::{hard_sigmoid, leaky_relu, mish, sigmoid, silu, swiglu};
 use crate::activation::{ELUOptions, GELUApproximation, GELUOptions, elu, gelu, hardswish, relu, relu6, squared_relu};
-use crate::ops::{self, add, contiguous, flatten_all, minimum, mul};
+use crate::ops::{self, contiguous, flatten_all, reshape};
 use crate::tensor::parameters;
 
 /// An activation, as a model's config names it. It has just candle-nn's variants, so that a `match` of them compiles.
@@ -98,12 +98,11 @@ impl PReLU {
 
 impl Module for PReLU {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = if !self.is_scalar && x.shape() == self.weight.shape() {
-            add(&relu(x, Default::default())?, &mul(&minimum(x, 0.0)?, &self.weight)?)
-        } else {
-            ops::prelu(x, &flatten_all(&self.weight)?)
-        };
-        contiguous(&y?)
+        let slopes = flatten_all(&self.weight)?;
+        if !self.is_scalar && x.shape() == self.weight.shape() {
+            return reshape(&ops::prelu(&reshape(x, (1, x.elem_count()))?, &slopes)?, x.shape());
+        }
+        contiguous(&ops::prelu(x, &slopes)?)
     }
 }
 

@@ -1,14 +1,14 @@
 //! The lookup table.
 
-use candle_core::{D, DType, Module, Result, Tensor};
+use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::construction::Construction;
 use super::wrapper::wraps;
 use crate::layer;
-use crate::ops::masked_fill;
+use crate::ops::padding_id;
 
-/// From ids to their rows of a table. As in candle, the id `u32::MAX` gives zeros.
+/// From ids to their rows of a table. As in candle, the id `u32::MAX` or `i64::MAX` gives zeros.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     layer: layer::Embedding,
@@ -32,21 +32,11 @@ impl Embedding {
     pub fn hidden_size(&self) -> usize {
         self.layer.hidden_size()
     }
-
-    fn forward_with_padding(&self, ids: &Tensor) -> Result<Tensor> {
-        let is_padding = ids.eq(u32::MAX)?;
-        let rows = self.layer.forward(&is_padding.where_cond(&ids.zeros_like()?, ids)?)?;
-        masked_fill(&rows, &is_padding.unsqueeze(D::Minus1)?, 0.0)
-    }
 }
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        match self.layer.forward(ids) {
-            // Padding is rare, and the lookup's own check of the ids finds it at no cost.
-            Err(_) if ids.dtype() == DType::U32 => self.forward_with_padding(ids),
-            rows => rows,
-        }
+        self.layer.forward_ignoring(ids, Some(padding_id(ids.dtype())))
     }
 }
 

@@ -7,7 +7,7 @@ use candle_nn::VarBuilder;
 
 use super::wrapper::wraps;
 use crate::layer;
-use crate::ops::{contiguous, reshape};
+use crate::ops::contiguous;
 
 /// Normalises each group of channels of each sample, and then scales and shifts each channel.
 #[derive(Clone, Debug)]
@@ -20,8 +20,8 @@ wraps!(GroupNorm, layer::GroupNorm);
 impl GroupNorm {
     /// A layer around these tensors, which have an element for each channel.
     pub fn new(weight: Tensor, bias: Tensor, num_channels: usize, num_groups: usize, eps: f64) -> Result<Self> {
-        let flat =
-            |tensor: &Tensor| if tensor.rank() == 1 { Ok(tensor.clone()) } else { reshape(tensor, num_channels) };
+        // candle's view follows a variable, where ours would copy it.
+        let flat = |tensor: &Tensor| if tensor.rank() == 1 { Ok(tensor.clone()) } else { tensor.reshape(num_channels) };
         let tensors = HashMap::from([("weight".into(), flat(&weight)?), ("bias".into(), flat(&bias)?)]);
         group_norm(num_groups, num_channels, eps, VarBuilder::from_tensors(tensors, weight.dtype(), weight.device()))
     }

@@ -49,13 +49,12 @@ impl From<candle_nn::Linear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        if let &[outputs, _] = self.weight().dims()
-            && self.bias().is_none_or(|bias| bias.dims() == [outputs])
-        {
-            return self.layer.forward(x);
-        }
         // candle-nn also takes a stack of weights, and any bias that broadcasts.
-        let product = matmul(x, &t(self.weight())?)?;
+        let product = match *self.weight().dims() {
+            [outputs, _] if self.bias().is_none_or(|bias| bias.dims() == [outputs]) => return self.layer.forward(x),
+            [_, _] => self.layer.without_bias().forward(x)?,
+            _ => matmul(x, &t(self.weight())?)?,
+        };
         self.bias().into_iter().try_fold(product, |product, bias| add(&product, bias))
     }
 }

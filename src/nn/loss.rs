@@ -1,12 +1,9 @@
 //! Losses. Each is a mean, in the dtype of its input.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
 use crate::loss::{self, CrossEntropyOptions, HuberOptions, NLLOptions, Reduction};
-use crate::ops::{div, to_dtype};
-
-/// A target that adds nothing to the sum, and still counts in the mean.
-const PADDING: i64 = u32::MAX as i64;
+use crate::ops::{div, padding_id, to_dtype};
 
 /// The mean of `−inp[target]`, for log-probabilities `(batch, classes)`. As in candle, a target of `u32::MAX` adds 0.
 pub fn nll(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
@@ -28,8 +25,7 @@ fn over_batch(name: &str, inp: &Tensor, target: &Tensor, sum: impl FnOnce(i64) -
     let (&[batch, _], [_]) = (inp.dims(), target.dims()) else {
         bail!("{name}: the input {:?} must be (batch, classes), and the target {:?} (batch)", inp.dims(), target.dims())
     };
-    let ignored = if target.dtype() == DType::I64 { i64::MAX } else { PADDING };
-    to_dtype(&div(&sum(ignored)?, batch as f64)?, inp.dtype())
+    to_dtype(&div(&sum(padding_id(target.dtype()))?, batch as f64)?, inp.dtype())
 }
 
 /// The mean of `(inp − target)²`.

@@ -161,7 +161,7 @@ pub fn sdpa(
 ) -> Result<Tensor> {
     let mut scores = Scores::new([q, k, v], scale)?;
     scores.softcap = (softcapping != 1.0).then_some(softcapping);
-    scores.bias = mask.cloned();
+    mask.map_or(Ok(()), |mask| scores.set_mask(mask))?;
     scores.ahead = do_causal.then_some(0);
     contiguous(&scores.attend()?)
 }

@@ -1,19 +1,16 @@
 //! Recurrent layers, one step at a time. [`crate::LSTM`] and [`crate::GRU`] take a whole sequence in one op.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 pub use candle_nn::rnn::{Direction, GRUConfig, GRUState, LSTMConfig, LSTMState, RNN};
 use candle_nn::{Init, VarBuilder};
 
-use crate::backend::filled;
-use crate::layer::{self, GRUOptions, LSTMOptions, functions};
-use crate::ops::{cat, squeeze, stack, unsqueeze};
+use crate::ops::{Cell, CellState, GruCell, LstmCell, cat, linear, stack};
 use crate::tensor::parameters;
 
 /// One direction of one layer of an LSTM.
 #[derive(Clone, Debug)]
 pub struct LSTM {
     weights: Weights,
-    options: LSTMOptions,
     config: LSTMConfig,
 }
 
@@ -25,9 +22,15 @@ impl LSTM {
             Direction::Forward => format!("l{layer_idx}"),
             Direction::Backward => format!("l{layer_idx}_reverse"),
         };
-        let inits = [Some(w_ih_init), Some(w_hh_init), b_ih_init, b_hh_init];
-        let weights = Weights::new(4, in_dim, hidden_dim, inits, &suffix, &vb)?;
-        Ok(Self { weights, options: LSTMOptions::new(in_dim, hidden_dim), config })
+        let weights = Weights::new(
+            &LstmCell,
+            [in_dim, hidden_dim],
+            [w_ih_init, w_hh_init],
+            [b_ih_init, b_hh_init],
+            &suffix,
+            &vb,
+        )?;
+        Ok(Self { weights, config })
     }
 
     /// The config.
@@ -50,9 +53,9 @@ impl RNN for LSTM {
     }
 
     fn step(&self, input: &Tensor, state: &LSTMState) -> Result<LSTMState> {
-        let state = layer::LSTMState { h: unsqueeze(&state.h, 0)?, c: unsqueeze(&state.c, 0)? };
-        let (h, next) = functions::lstm(&unsqueeze(input, 0)?, Some(&state), &self.weights.0, self.options)?;
-        Ok(LSTMState::new(squeeze(&h, 0)?, squeeze(&next.c, 0)?))
+        let state = CellState { hidden: state.h.clone(), cell_state: Some(state.c.clone()) };
+        let next = self.weights.step(&LstmCell, input, &state)?;
+        Ok(LSTMState::new(next.hidden, next.cell_state.expect("an LSTM has one")))
     }
 
     /// `(batch, length, hidden_dim)`
@@ -65,16 +68,16 @@ impl RNN for LSTM {
 #[derive(Clone, Debug)]
 pub struct GRU {
     weights: Weights,
-    options: GRUOptions,
     config: GRUConfig,
 }
 
 impl GRU {
     /// A layer around the tensors of `vb`, which have PyTorch's names.
     pub fn new(in_dim: usize, hidden_dim: usize, config: GRUConfig, vb: VarBuilder) -> Result<Self> {
-        let inits = [Some(config.w_ih_init), Some(config.w_hh_init), config.b_ih_init, config.b_hh_init];
-        let weights = Weights::new(3, in_dim, hidden_dim, inits, "l0", &vb)?;
-        Ok(Self { weights, options: GRUOptions::new(in_dim, hidden_dim), config })
+        let GRUConfig { w_ih_init, w_hh_init, b_ih_init, b_hh_init } = config;
+        let weights =
+            Weights::new(&GruCell, [in_dim, hidden_dim], [w_ih_init, w_hh_init], [b_ih_init, b_hh_init], "l0", &vb)?;
+        Ok(Self { weights, config })
     }
 
     /// The config.
@@ -96,9 +99,8 @@ impl RNN for GRU {
     }
 
     fn step(&self, input: &Tensor, state: &GRUState) -> Result<GRUState> {
-        let state = unsqueeze(&state.h, 0)?;
-        let (h, _) = functions::gru(&unsqueeze(input, 0)?, Some(&state), &self.weights.0, self.options)?;
-        Ok(GRUState { h: squeeze(&h, 0)? })
+        let state = CellState { hidden: state.h.clone(), cell_state: None };
+        Ok(GRUState { h: self.weights.step(&GruCell, input, &state)?.hidden })
     }
 
     /// `(batch, length · hidden_dim)`, as in candle-nn.
@@ -107,36 +109,46 @@ impl RNN for GRU {
     }
 }
 
-/// The input's weight, the hidden state's, and their biases.
+/// In each pair, the first is for the input and the second for the hidden state.
 #[derive(Clone, Debug)]
-struct Weights(Vec<Tensor>);
+struct Weights {
+    weights: [Tensor; 2],
+    biases: [Option<Tensor>; 2],
+}
 
 impl Weights {
-    /// A bias that has no `Init` is zeros.
+    /// A bias that has no `Init` is left out.
     fn new(
-        gates: usize,
-        in_dim: usize,
-        hidden_dim: usize,
-        inits: [Option<Init>; 4],
+        cell: &dyn Cell,
+        sizes: [usize; 2],
+        weight_inits: [Init; 2],
+        bias_inits: [Option<Init>; 2],
         suffix: &str,
         vb: &VarBuilder,
     ) -> Result<Self> {
-        let rows = gates.saturating_mul(hidden_dim);
-        let names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
-        let shapes = [vec![rows, in_dim], vec![rows, hidden_dim], vec![rows], vec![rows]];
-        let mut tensors = Vec::new();
-        for ((name, shape), init) in names.into_iter().zip(shapes).zip(inits) {
-            tensors.push(match init {
-                Some(init) => vb.get_with_hints(shape, &format!("{name}_{suffix}"), init)?,
-                None => filled(0.0, shape, vb.dtype(), vb.device())?,
-            });
-        }
-        parameters::register(&tensors);
-        Ok(Self(tensors))
+        let rows = cell.gate_count().saturating_mul(sizes[1]);
+        let name = |kind: &str, side: usize| format!("{kind}_{}_{suffix}", ["ih", "hh"][side]);
+        let weight = |side: usize| vb.get_with_hints((rows, sizes[side]), &name("weight", side), weight_inits[side]);
+        let bias = |side: usize| bias_inits[side].map(|init| vb.get_with_hints(rows, &name("bias", side), init));
+        let weights = [weight(0)?, weight(1)?];
+        let biases = [bias(0).transpose()?, bias(1).transpose()?];
+        parameters::register(weights.iter().chain(biases.iter().flatten()));
+        Ok(Self { weights, biases })
     }
 
     fn zero_state(&self, batch: usize) -> Result<Tensor> {
-        let hidden_weight = &self.0[1];
-        Tensor::zeros((batch, hidden_weight.dim(1)?), hidden_weight.dtype(), hidden_weight.device())
+        let [_, weight] = &self.weights;
+        Tensor::zeros((batch, weight.dim(1)?), weight.dtype(), weight.device())
+    }
+
+    /// The fused op is for whole sequences: it widens half-precision weights at each call.
+    fn step(&self, cell: &dyn Cell, input: &Tensor, state: &CellState) -> Result<CellState> {
+        let of_input = linear(input, &self.weights[0], self.biases[0].as_ref())?;
+        let of_hidden = linear(&state.hidden, &self.weights[1], self.biases[1].as_ref())?;
+        if input.rank() != 2 || of_input.shape() != of_hidden.shape() {
+            let (name, state) = (cell.name(), state.hidden.dims());
+            bail!("{name}: the input {:?} and the state {state:?} must each have a row for each sample", input.dims())
+        }
+        cell.composed_step(&of_input, &of_hidden, state)
     }
 }

@@ -4,9 +4,11 @@
 
 use candle_core::{D, Result, Tensor, bail};
 
-pub use self::{rope as rope_slow, rope_i as rope_i_slow};
+pub use self::rope as rope_slow;
 use crate::autograd::requires_grad;
-use crate::ops::{Rotation, add, contiguous, expand, mul, narrow, reshape, squeeze, stack, sub, unsqueeze};
+use crate::ops::{
+    Rotation, add, contiguous, expand, flatten_from, mul, narrow, reshape, squeeze, stack, sub, unsqueeze,
+};
 
 /// Which two of a head's elements turn together.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,6 +25,11 @@ pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
 /// Turns pairs of neighbours. `xs` is `(batch, heads, length, size)`.
 pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     rotate(xs, [cos, sin], 2, Pairs::Neighbours)
+}
+
+/// [`rope_i`], by tables whose rows may have any shape.
+pub fn rope_i_slow(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    rope_i(x, &flatten_from(cos, 1)?, &flatten_from(sin, 1)?)
 }
 
 /// [`rope`] of `(batch, length, heads, size)`.

@@ -22,6 +22,8 @@ pub struct Lookup {
     pub max_norm: Option<f64>,
     pub norm_type: f64,
     pub scale_grad_by_freq: bool,
+    /// An id that is out of range, and gives zeros.
+    pub ignored_id: Option<i64>,
 }
 
 impl IndexNames for Lookup {
@@ -41,7 +43,7 @@ impl Lookup {
         let (count, width) = self.check(ids, weight)?;
         let shape = [ids.dims(), &[width]].concat();
         check_size(&shape)?;
-        let rows = Rows::checked(ids, count, weight.device())?;
+        let rows = Rows::checked(ids, count, self.ignored_id, weight.device())?;
         let op = Op::new(NAME, &[weight])?;
         if let Some(max_norm) = self.max_norm
             && !is_recomputing()
@@ -117,7 +119,7 @@ impl LinearMap for Derivative {
     }
 }
 
-/// The rows that some ids choose among `count`. Under `defer_checks` an id may be out of range, and chooses none.
+/// The rows that some ids choose among `count`. An id that is out of range chooses none.
 struct Rows {
     /// A column, in storage of its own.
     ids: Tensor,
@@ -125,8 +127,8 @@ struct Rows {
 }
 
 impl Rows {
-    fn checked(ids: &Tensor, count: usize, device: &Device) -> Result<Self> {
-        let indices = Indices { tensor: ids, choices: count, ignored: None };
+    fn checked(ids: &Tensor, count: usize, ignored: Option<i64>, device: &Device) -> Result<Self> {
+        let indices = Indices { tensor: ids, choices: count, ignored };
         indices.check::<Lookup>()?;
         let copy = transfer(&copy_integers(ids)?, device)?;
         Ok(Self { ids: copy.reshape((ids.elem_count(), 1))?, count })

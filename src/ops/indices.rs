@@ -31,9 +31,13 @@ pub struct Indices<'a> {
 impl Indices<'_> {
     /// Whether they should be checked [on their device](Self::check_on_device).
     pub fn are_deferred(&self) -> bool {
+        // In f32 the padding id has a few neighbours, which no program uses.
+        let is_told_apart = |ignored: i64| {
+            ignored.unsigned_abs() < MAX_EXACT_INDEX as u64 || ignored == padding_id(self.tensor.dtype())
+        };
         let are_exact = (1..=MAX_EXACT_INDEX).contains(&self.tensor.elem_count())
             && self.choices <= MAX_EXACT_INDEX
-            && self.ignored.is_none_or(|ignored| ignored.unsigned_abs() < MAX_EXACT_INDEX as u64);
+            && self.ignored.is_none_or(is_told_apart);
         is_deferred(self.tensor.device()) && are_exact
     }
 
@@ -78,6 +82,11 @@ impl Indices<'_> {
         Check { op: W::OP, limit: self.choices, describe }.defer(&failed, [&index, &position])?;
         Ok(all_over_counted)
     }
+}
+
+/// The id that candle's indexed reads pass over. Its 255 in u8 is a real id, so that is left out.
+pub fn padding_id(dtype: DType) -> i64 {
+    if dtype == DType::I64 { i64::MAX } else { u32::MAX.into() }
 }
 
 fn out_of_range<W: IndexNames>(index: impl Display, position: usize, choices: usize) -> String {

@@ -16,7 +16,7 @@ use crate::tree::Layer;
 /// PyTorch's AdamW, in the place of candle-nn's. It is an [`AnyOptimizer`] with no groups.
 #[derive(Debug)]
 pub struct AdamW {
-    pub(super) base: AnyOptimizer,
+    pub(crate) base: AnyOptimizer,
     params: ParamsAdamW,
 }
 

@@ -38,6 +38,8 @@ pub struct AnyOptimizer {
     pub(super) rates: Vec<f64>,
     pub(super) slots: Vec<Slot>,
     pub(super) ignored: Vec<Held>,
+    /// Whether any parameter that it doesn't hold is left out on purpose, as in candle-nn.
+    pub(crate) ignores_others: bool,
     pub(super) var_maps: VarMaps,
     /// Those of the weights.
     ids: FxHashSet<TensorId>,
@@ -59,6 +61,7 @@ impl AnyOptimizer {
             ids: slots.iter().map(|slot| slot.weight.id()).collect(),
             storages: slots.iter().map(|slot| storage_address(&slot.weight)).collect(),
             ignored: Vec::new(),
+            ignores_others: false,
             var_maps: VarMaps::default(),
             config,
             slots,
@@ -147,7 +150,9 @@ impl AnyOptimizer {
     /// Refuses a step that would leave a parameter untrained, or train one that the model no longer does.
     fn check_matches_model(&mut self, gradients: &GradStore, began: Option<Time>) -> Result<()> {
         self.var_maps.register_new_parameters();
-        check_all_held(self.name(), gradients.get_ids().copied().filter(|&id| !self.holds(id)))?;
+        if !self.ignores_others {
+            check_all_held(self.name(), gradients.get_ids().copied().filter(|&id| !self.holds(id)))?;
+        }
         check_slots(self.name(), &self.slots, gradients, began)
     }
 

@@ -8,12 +8,14 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init as Hint, VarBuilder};
 
 use super::supply::{Stored, fitted, not_found};
-use crate::checkpoint::LoadOptions;
 use crate::init::Init;
 use crate::nn::construction::Construction;
 use crate::random::Generator;
 use crate::tensor::{Fresh, lock, variable_from};
 use crate::tree::FieldKind;
+
+/// A model's constructor, less its result.
+pub type Constructor<'a> = &'a mut dyn FnMut(VarBuilder<'static>) -> Result<()>;
 
 /// A tensor that the constructor asked for.
 #[derive(Clone)]
@@ -25,13 +27,38 @@ pub struct Request {
     pub is_linear_weight: bool,
 }
 
-/// What the constructor may ask for.
+/// Past this many, a checkpoint's names don't fit the model at all, as when they have a prefix.
+const MOST_NEW_LAYERS: usize = 8;
+
+/// What the constructor may ask for. Many choose their layers by which requests fail, so it starts narrow.
 #[derive(Clone)]
 pub enum Offer {
-    /// What the checkpoint has, and what these options let it lack. Many constructors choose their way by which
-    /// requests fail.
-    Stored(LoadOptions),
+    /// What the checkpoint has in that shape, and any tensor of the layers at these paths.
+    StoredAnd(Vec<String>),
     Anything,
+}
+
+impl Offer {
+    /// The offer to try after the constructor has failed for want of the tensor at `path`.
+    pub fn widened(&self, path: &str) -> Self {
+        match self {
+            Self::StoredAnd(layers) if layers.len() < MOST_NEW_LAYERS => {
+                Self::StoredAnd([&layers[..], &[layer_of(path).into()]].concat())
+            }
+            _ => Self::Anything,
+        }
+    }
+
+    fn has_new(&self, path: &str) -> bool {
+        match self {
+            Self::StoredAnd(layers) => layers.iter().any(|layer| layer == layer_of(path)),
+            Self::Anything => true,
+        }
+    }
+}
+
+fn layer_of(path: &str) -> &str {
+    path.rsplit_once('.').map_or("", |(layer, _)| layer)
 }
 
 /// The `VarBuilder`'s back end.
@@ -46,32 +73,35 @@ struct Made {
     requests: Vec<Request>,
     indexes: HashMap<String, usize>,
     generator: Generator,
+    last_refused: Option<String>,
 }
 
 impl Discovery {
-    /// What `constructor` asks for, in order. The `generator` moves only if it succeeds.
-    pub fn run(
-        stored: &Stored,
-        offer: Offer,
-        (dtype, device): (DType, &Device),
-        generator: &mut Generator,
-        constructor: &dyn Fn(VarBuilder<'static>) -> Result<()>,
-    ) -> Result<Vec<Request>> {
-        let made = Made { requests: Vec::new(), indexes: HashMap::new(), generator: generator.clone() };
-        let discovery = Self { stored: stored.clone(), offer, made: Arc::new(Mutex::new(made)) };
-        let builder = VarBuilder::from_backend(Box::new(discovery.clone()), dtype, device.clone());
+    pub fn new(stored: &Stored, offer: Offer, generator: &Generator) -> Self {
+        let made =
+            Made { requests: Vec::new(), indexes: HashMap::new(), generator: generator.clone(), last_refused: None };
+        Self { stored: stored.clone(), offer, made: Arc::new(Mutex::new(made)) }
+    }
+
+    /// What `constructor` asks for, in order, and the generator after their draws.
+    pub fn run(&self, dtype: DType, device: &Device, constructor: Constructor) -> Result<(Vec<Request>, Generator)> {
+        let builder = VarBuilder::from_backend(Box::new(self.clone()), dtype, device.clone());
         let (result, construction) = Construction::default().run(|| constructor(builder));
         result?;
 
-        let made = lock(&discovery.made);
-        generator.clone_from(&made.generator);
+        let made = lock(&self.made);
         let mut requests = made.requests.clone();
         for Request { tensor, is_linear_weight, .. } in &mut requests {
             let id = tensor.id();
             *is_linear_weight =
                 construction.linear_weights.contains(&id) && !construction.embedding_weights.contains(&id);
         }
-        Ok(requests)
+        Ok((requests, made.generator.clone()))
+    }
+
+    /// The path of the last request that the offer didn't cover.
+    pub fn last_refused(&self) -> Option<String> {
+        lock(&self.made).last_refused.clone()
     }
 
     /// That of a tensor which has been made, or is stored.
@@ -88,8 +118,8 @@ impl SimpleBackend for Discovery {
         if let Some(&index) = made.indexes.get(path) {
             return fitted(path, &made.requests[index].tensor, &shape, dtype, device);
         }
-        if matches!(&self.offer, Offer::Stored(options) if !self.stored.contains_key(path) && !options.allows_missing(path))
-        {
+        if self.stored.get(path) != Some(&shape) && !self.offer.has_new(path) {
+            made.last_refused = Some(path.into());
             return Err(not_found(path));
         }
         let init = Init::of_hint(hint, &shape);

@@ -53,13 +53,14 @@ impl Module {
 /// A real `Linear` where the model has one, so that it can take an adapter.
 fn layer_of(requests: Vec<Request>) -> Box<dyn Layer> {
     let find = |name: &str| requests.iter().find(|request| request.path == name);
-    let bias = find("bias").map(|bias| bias.tensor.clone());
-    if let Some(Request { tensor: weight, is_linear_weight: true, .. }) = find("weight")
-        && let &[outputs, _] = weight.dims()
-        && bias.as_ref().is_none_or(|bias| bias.dims() == [outputs])
+    let bias = find("bias");
+    if let Some(weight) = find("weight").filter(|weight| weight.is_linear_weight)
+        && let &[outputs, _] = weight.tensor.dims()
+        && bias.is_none_or(|bias| bias.tensor.dims() == [outputs])
         && requests.len() == 1 + usize::from(bias.is_some())
     {
-        return Box::new(Linear::new(weight.clone(), bias));
+        let linear = Linear::new(weight.tensor.clone(), bias.map(|bias| bias.tensor.clone()));
+        return Box::new(linear.drawn_by(weight.init.clone(), bias.map(|bias| bias.init.clone())));
     }
     Box::new(Module::new(requests))
 }

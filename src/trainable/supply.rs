@@ -9,6 +9,7 @@ use candle_nn::var_builder::SimpleBackend;
 
 use crate::ops::to_dtype;
 use crate::tensor::lock;
+use crate::tree::FieldKind;
 
 /// The shapes of a checkpoint's tensors, by name.
 pub type Stored = Arc<HashMap<String, Shape>>;
@@ -55,5 +56,9 @@ pub fn fitted(path: &str, tensor: &Tensor, shape: &Shape, dtype: DType, device: 
         bail!("the model asks for {path} in shape {:?}, but it has shape {:?}", shape.dims(), tensor.dims())
     }
     let moved = tensor.to_device(device)?;
-    if moved.dtype() == dtype { Ok(moved) } else { to_dtype(&moved, dtype) }
+    let given = if moved.dtype() == dtype { moved } else { to_dtype(&moved, dtype)? };
+    if given.id() != tensor.id() && matches!(FieldKind::by_name(path), FieldKind::Buffer) {
+        bail!("the model asks for {path} in another dtype or on another device, so it would update a copy")
+    }
+    Ok(given)
 }

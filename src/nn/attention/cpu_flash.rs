@@ -23,6 +23,7 @@ pub fn flash_attn<T: WithDType>(
     softcap: Option<f32>,
 ) -> Result<Tensor> {
     let (batch, queries, heads, _) = q.dims4()?;
+    let keys = k.dim(1)?;
     let dtype = if batch == 1 { DType::F32 } else { q.dtype() };
     // Our `transpose` would copy what one of candle's ops has made.
     let [q, k, v] = [q, k, v].map(|x| to_dtype(x, dtype)?.transpose(1, 2));
@@ -32,18 +33,18 @@ pub fn flash_attn<T: WithDType>(
     if attn_mask.is_causal() {
         scores.ahead = Some(0);
         if batch == 1 && queries > 1 {
-            scores.shift = attn_mask.kv_offset().min(u32::MAX as usize) as isize;
+            scores.shift = attn_mask.kv_offset().min(keys) as isize;
         }
     }
 
-    let slopes = max_bias.filter(|&max_bias| max_bias > 0.0).map(|max_bias| alibi_slopes(max_bias, heads, q.device()));
-    match (attn_mask, slopes.transpose()?) {
-        (AttnMask::Mask(mask), Some(slopes)) => scores.set_bias_by_head(&mask, &slopes)?,
-        (AttnMask::Mask(mask), None) => scores.bias = Some(to_dtype(&mask, dtype)?),
-        // candle-nn's slopes then scale a mask of zeros.
-        (AttnMask::None, Some(_)) if batch == 1 => {}
-        (_, Some(slopes)) => scores.set_alibi(&slopes)?,
-        (_, None) => {}
+    if let AttnMask::Mask(mask) = &attn_mask {
+        scores.set_mask(mask)?;
+    }
+    if let Some(max_bias) = max_bias.filter(|&max_bias| max_bias > 0.0) {
+        let slopes = alibi_slopes(max_bias, heads, q.device())?;
+        // For one sequence that isn't causal, candle-nn's slopes only scale the mask.
+        let is_by_distance = attn_mask.is_causal() || (batch > 1 && matches!(attn_mask, AttnMask::None));
+        if is_by_distance { scores.set_alibi(&slopes)? } else { scores.scale_bias(&slopes)? }
     }
     contiguous(&to_dtype(&scores.attend()?, dtype)?)
 }

@@ -1,9 +1,10 @@
 //! candle-nn's kinds of attention, as calls of this crate's one.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 
+use crate::activation::tanh;
 use crate::ops::{AttentionCall, add, matmul, mul, reshape, t, to_dtype};
-use crate::tensor::{compute_dtype, upload};
+use crate::tensor::{check_float, compute_dtype, upload};
 
 /// How the queries score the keys.
 pub struct Scores {
@@ -15,7 +16,7 @@ pub struct Scores {
     /// A score `s` becomes `softcap · tanh(s / softcap)`.
     pub softcap: Option<f32>,
     /// What is then added.
-    pub bias: Option<Tensor>,
+    bias: Option<Tensor>,
     /// Query `i` is at key `i + shift`. By default the last query is at the last key.
     pub shift: isize,
     /// How many keys before its own a query sees, if not all.
@@ -41,19 +42,27 @@ impl Scores {
         })
     }
 
+    /// Makes the bias this mask.
+    pub fn set_mask(&mut self, mask: &Tensor) -> Result<()> {
+        check_float("an attention mask", mask.dtype())?;
+        self.bias = Some(mask.clone());
+        Ok(())
+    }
+
     /// Makes the bias ALiBi's: minus the head's slope times the distance from query to key.
     pub fn set_alibi(&mut self, slopes: &Tensor) -> Result<()> {
         let shape @ (queries, keys) = (self.query.dim(2)?, self.key.dim(2)?);
         let own_keys = (0..queries).map(|query| self.shift.saturating_add_unsigned(query));
         let row = |own: isize| (0..keys).map(move |key| -(own.abs_diff(key as isize) as f32));
-        let closeness = Tensor::from_vec(own_keys.flat_map(row).collect(), shape, &candle_core::Device::Cpu)?;
-        self.set_bias_by_head(&upload(&closeness, self.query.device())?, slopes)
+        let closeness = Tensor::from_vec(own_keys.flat_map(row).collect(), shape, &Device::Cpu)?;
+        self.set_mask(&upload(&closeness, self.query.device())?)?;
+        self.scale_bias(slopes)
     }
 
-    /// Makes the bias `pattern` times each head's slope.
-    pub fn set_bias_by_head(&mut self, pattern: &Tensor, slopes: &Tensor) -> Result<()> {
-        let slopes = reshape(slopes, (self.query.dim(1)?, 1, 1))?;
-        self.bias = Some(mul(&self.widened(pattern)?, &self.widened(&slopes)?)?);
+    /// Multiplies any bias by each head's slope.
+    pub fn scale_bias(&mut self, slopes: &Tensor) -> Result<()> {
+        let slopes = self.widened(&reshape(slopes, (self.query.dim(1)?, 1, 1))?)?;
+        self.bias = self.bias.as_ref().map(|bias| mul(&self.widened(bias)?, &slopes)).transpose()?;
         Ok(())
     }
 
@@ -77,7 +86,7 @@ impl Scores {
         let rows = (heads * queries).checked_div(key_heads).unwrap_or(0);
         let by_key_head = reshape(&self.widened(&self.query)?, (batch, key_heads, rows, size))?;
         let products = matmul(&by_key_head, &t(&self.widened(&self.key)?)?)?;
-        let squashed = crate::activation::tanh(&mul(&products, self.scale / softcap)?, Default::default())?;
+        let squashed = tanh(&mul(&products, self.scale / softcap)?, Default::default())?;
         reshape(&mul(&squashed, softcap)?, (batch, heads, queries, keys))
     }
 

@@ -1,4 +1,5 @@
-//! Caches of keys and values. A gradient goes through each, to all that was appended since its last `reset`.
+//! Caches of keys and values. A gradient goes through each, to all that was appended since its last `reset`, or
+//! its last append under `no_grad`.
 //!
 //! So a cache keeps the graph of what it holds. Reset it before each training step, and generate under
 //! [`no_grad`](crate::autograd::no_grad) or with frozen weights.

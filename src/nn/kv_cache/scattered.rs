@@ -1,11 +1,8 @@
 //! A sliding window for a batch whose sequences each stand at a position of their own.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::autograd::is_recording;
-use crate::ops::{contiguous, scatter};
+use crate::ops::scatter;
 use crate::tensor::upload;
 
 /// Where the next positions go, and what they attend to.
@@ -25,22 +22,11 @@ impl IndicesAndMask {
 
 /// Keys and values of shape `(batch, heads, context, head_dim)`.
 ///
-/// Under [`no_grad`](crate::autograd::no_grad) it is written in place. Otherwise an append makes new tensors, since a
-/// graph may have saved the old ones.
-#[derive(Debug)]
+/// An append makes new tensors. Writing in place would change what a graph has saved of the old ones.
+#[derive(Clone, Debug)]
 pub struct ScatteredKvCache {
     k: Tensor,
     v: Tensor,
-    /// Whether no graph and no other cache can hold the tensors.
-    is_exclusive: AtomicBool,
-}
-
-/// The two go on apart.
-impl Clone for ScatteredKvCache {
-    fn clone(&self) -> Self {
-        self.is_exclusive.store(false, Ordering::Relaxed);
-        Self { k: self.k.clone(), v: self.v.clone(), is_exclusive: false.into() }
-    }
 }
 
 impl ScatteredKvCache {
@@ -50,14 +36,7 @@ impl ScatteredKvCache {
             return Ok((k.clone(), v.clone()));
         }
         let slots = iam.slots.broadcast_as(k.shape())?;
-        if *self.is_exclusive.get_mut() && !is_recording() {
-            let slots = contiguous(&slots)?;
-            self.k.scatter_set(&slots, &contiguous(&k.detach())?, 2)?;
-            self.v.scatter_set(&slots, &contiguous(&v.detach())?, 2)?;
-        } else {
-            (self.k, self.v) = (scatter(&self.k, &slots, k, 2)?, scatter(&self.v, &slots, v, 2)?);
-            self.is_exclusive = (!is_recording()).into();
-        }
+        (self.k, self.v) = (scatter(&self.k, &slots, k, 2)?, scatter(&self.v, &slots, v, 2)?);
         Ok((self.k.clone(), self.v.clone()))
     }
 
@@ -94,7 +73,7 @@ impl ScatteredCacheBuilder {
     /// A cache of zeros.
     pub fn make_cache(&self, num_heads: usize, head_dim: usize) -> Result<ScatteredKvCache> {
         let zeros = self.inner.make_cache(num_heads, head_dim)?;
-        Ok(ScatteredKvCache { k: zeros.k().clone(), v: zeros.v().clone(), is_exclusive: true.into() })
+        Ok(ScatteredKvCache { k: zeros.k().clone(), v: zeros.v().clone() })
     }
 
     /// Each sequence's next position.

@@ -70,7 +70,7 @@ pub fn tanh(x: &Tensor) -> Result<Tensor> {
     Unary::new::<Squash, 1>([1.0]).apply(x)
 }
 
-/// The sigmoid, or with an option of 1, tanh. Only higher derivatives use it, so one set of kernels serves both.
+/// The sigmoid, or with an option of 1, tanh. Only composed steps use it, so one set of kernels serves both.
 struct Squash;
 
 impl Formula<1> for Squash {

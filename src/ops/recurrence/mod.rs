@@ -7,7 +7,7 @@ mod lstm;
 mod sweep;
 mod weights;
 
-pub use cell::Cell;
+pub use cell::{Cell, State as CellState};
 pub use gru::GruCell;
 pub use lstm::LstmCell;
 pub use sweep::Recurrence;

@@ -22,6 +22,9 @@ const FAULTS: [(&str, &str); 8] = [
 /// Those in which some parameters, beside the keys' biases, move the loss too little to be checked in f32.
 const WEAK: [&str; 7] = ["deepseek2", "dinov2reg4", "eva2", "dac", "snac", "colpali", "trocr"];
 
+/// Those that ask for weights which this forward pass never reads.
+const PARTLY_USED: [&str; 7] = ["rwkv_v7", "snac", "colpali", "llava", "paddleocr_vl", "z_image", "mobilenetv4"];
+
 /// Those that have no small config. They are so deep that some of their parameters are weak too.
 const SLOW: [&str; 7] =
     ["convmixer", "efficientnet", "efficientvit", "mobilenetv4", "mobileone", "repvgg", "moondream"];
@@ -69,7 +72,7 @@ fn check_family(name: &str, ported: Run, stock: Run) -> Result<()> {
 fn check_trains(name: &str, model: &Trainable<Tensor>, output: &Tensor) -> Result<()> {
     let spread = number(&f::norm(output)?)? / (output.elem_count() as f64).sqrt();
     let target = f::mul(&noise(output.shape()), spread)?;
-    let loss = || loss::mse_loss(&model.instance()?, &target);
+    let loss = || loss::mse_loss(&*model.instance()?, &target);
 
     let report = check_gradients(model, loss)?;
     // The softmax takes away what such a bias adds.
@@ -80,6 +83,8 @@ fn check_trains(name: &str, model: &Trainable<Tensor>, output: &Tensor) -> Resul
         report.is_ok() && !report.right.is_empty() && (is_all_checked || WEAK.contains(&name) || SLOW.contains(&name)),
         "{report}"
     );
+
+    ensure!(report.unused.is_empty() || PARTLY_USED.contains(&name), "{report}");
 
     let first = number(&loss()?)?;
     let mut optimiser = AdamW::new_lr(model.trainable_variables(), 1e-4)?;

@@ -24,6 +24,8 @@ fn tracked_and_untracked_positions_mix_in_any_order() -> Result<()> {
     let gradients = backward(&(all * row(&[1., 10., 100., 1000.]))?)?;
     assert_eq!(values(gradients.get(&tracked).context("no gradient")?), [1010.]);
 
+    assert!(no_grad(|| cache.all_data().is_some()) && cache.all_data().as_ref().is_some_and(Tensor::track_op));
+
     no_grad(|| cache.append(&tracked))?;
     assert_eq!(values(cache.all_data().as_ref().context("it is empty")?), [1., 2., 3., 2., 2., 0., 0., 0.]);
     Ok(())
@@ -64,9 +66,18 @@ fn frozen_keys_that_a_graph_has_saved_are_not_overwritten() -> Result<()> {
         let key = Tensor::full(key, (1, 1, 1, 1), CPU)?;
         scattered.append(&key, &key, &builder.indices_and_mask(1, &[true])?)?.0.flatten_all()
     };
-    let scores = query.mul(&append(3.)?)?;
+    let scores = query.mul(&no_grad(|| append(3.))?)?;
     no_grad(|| append(9.))?;
     assert_eq!(values(scores.backward()?.get(&query).context("no gradient")?), [3., 0.]);
+    Ok(())
+}
+
+#[test]
+fn what_was_appended_is_a_copy() -> Result<()> {
+    let source = Var::new(&[1f32], CPU)?;
+    let held = RotatingCache::new(0, 2).append(&source)?;
+    source.set(&row(&[2.]))?;
+    assert_eq!(values(&held), [1.]);
     Ok(())
 }
 

@@ -82,7 +82,8 @@ fn layers() -> Vec<Call> {
         call("Embedding with padding", |vb| {
             let layer = nn::Embedding::new(x(&vb, (4, 3))?, 3);
             assert_eq!((layer.hidden_size(), layer.embeddings().dims()), (3, &[4, 3][..]));
-            layer.forward(&integers(&vb, &[2, u32::MAX, 0])?)
+            layer.forward(&integers(&vb, &[2, u32::MAX, 0])?)?
+                + layer.forward(&Tensor::new(&[1, 3, i64::MAX], vb.device())?)?
         }),
         call("prelu", |vb| nn::prelu(Some(4), vb.pp("p"))?.forward(&images(&vb)?)),
         call("prelu of one slope", |vb| nn::prelu(None, vb.pp("p"))?.forward(&images(&vb)?)),

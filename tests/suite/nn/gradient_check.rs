@@ -14,7 +14,7 @@ type Loss = candle_core::Result<Tensor>;
 
 fn report_on(seed: u64, loss: fn(VarBuilder<'static>) -> Loss) -> Result<GradientReport> {
     let model = Trainable::new(DType::F32, CPU, &mut Generator::new(seed), loss)?;
-    Ok(check_gradients(&model, || model.instance())?)
+    Ok(check_gradients(&model, || Ok(model.instance()?.into_inner()))?)
 }
 
 fn against_noise(y: &Tensor) -> Loss {
@@ -73,6 +73,30 @@ fn one_gradient_that_is_a_third_off_is_found_among_a_hundred() -> Result<()> {
 }
 
 #[test]
+fn faults_of_tiny_tensors_and_tiny_values_are_found() -> Result<()> {
+    for seed in 0..10 {
+        let report = report_on(seed, |vb| {
+            let layer = nn::linear(8, 2, vb.pp("head"))?;
+            let bias = layer.bias().map(|bias| (bias * 0.25)? + (bias.detach() * 0.75)?).transpose()?;
+            let scale = vb.get_with_hints(2, "scale", nn::Init::Const(1e-6))?.detach();
+            let logits = f::add(&f::linear(&random((5, 8), 0), layer.weight(), bias.as_ref())?, &scale)?;
+            loss::cross_entropy(&logits, &Tensor::new(&[0u32, 0, 0, 0, 0], CPU)?)
+        })?;
+        assert_eq!(report.to_string(), "1 of 3 gradients are right\n  missing: scale\n  wrong: head.bias");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_statistics_of_candle_nn_are_put_back() -> Result<()> {
+    let variables = VarMap::new();
+    let norm = candle_nn::batch_norm(3, 1e-5, VarBuilder::from_varmap(&variables, DType::F32, CPU))?;
+    assert!(check_gradients(&variables, || against_noise(&norm.forward_train(&random((4, 3), 0))?))?.is_ok());
+    assert_eq!([norm.running_mean(), norm.running_var()].map(values), [[0.0; 3], [1.0; 3]]);
+    Ok(())
+}
+
+#[test]
 fn kinks_jumps_and_large_losses_raise_no_alarm() -> Result<()> {
     let losses: [fn(VarBuilder<'static>) -> Loss; 3] = [
         // Zeros, which sit on the kink.
@@ -94,9 +118,11 @@ fn kinks_jumps_and_large_losses_raise_no_alarm() -> Result<()> {
             )?)
         },
     ];
-    for (seed, loss) in (0..30).flat_map(|seed| losses.map(|loss| (seed, loss))) {
-        let report = report_on(seed, loss)?;
-        assert!(report.is_ok(), "{seed}: {report}");
+    for loss in losses {
+        let reports: Vec<GradientReport> = (0..30).map(|seed| report_on(seed, loss)).collect::<Result<_>>()?;
+        assert!(reports.iter().all(GradientReport::is_ok), "{reports:?}");
+        // With some seeds all the ReLUs are dead.
+        assert!(reports.iter().filter(|report| !report.right.is_empty()).count() >= 20, "{reports:?}");
     }
     for seed in 0..10 {
         let model = network(seed, DType::F32, CPU);
@@ -111,14 +137,14 @@ fn a_sound_model_takes_a_dozen_passes_and_is_left_as_it_was() -> Result<()> {
     let forward = |vb: VarBuilder| {
         let hidden = nn::linear_no_bias(4, 8, vb.pp("first"))?.forward(&random((16, 4), 0))?;
         let hidden = nn::batch_norm(8, 1e-5, vb.pp("norm"))?.forward_train(&hidden)?;
-        Ok(nn::Dropout::new(0.5).forward(&nn::linear(8, 8, vb.pp("last"))?.forward(&hidden.tanh()?)?, true)?)
+        nn::Dropout::new(0.5).forward(&nn::linear(8, 8, vb.pp("last"))?.forward(&hidden.tanh()?)?, true)
     };
     let model = Trainable::new(DType::F32, CPU, &mut Generator::new(0), forward)?;
     let untouched = model.deep_clone()?;
     let passes = Cell::new(0);
     let report = check_gradients(&model, || {
         passes.set(passes.get() + 1);
-        against_noise(&model.instance()?)
+        against_noise(&*model.instance()?)
     })?;
     assert_eq!((report.right.len(), passes.get()), (5, 12));
 

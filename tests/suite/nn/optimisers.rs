@@ -46,6 +46,6 @@ fn an_adapter_that_comes_later_is_an_error() -> Result<()> {
     let mut optimiser = nn::AdamW::new_lr(model.trainable_variables(), 0.1)?;
     lora::attach(&mut model, &lora::LoraOptions::new(["head"]), &mut generator)?;
     let loss = model.instance()?.forward(&Tensor::ones((1, 2), DType::F32, CPU)?)?;
-    assert!(message(optimiser.backward_step(&loss)).contains("head.lora_A.weight"));
+    assert!(message(optimiser.backward_step(&loss)).contains("no gradient reached any of its variables"));
     Ok(())
 }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Tensor};
-use candle_layers::nn::{VarBuilder, VarMap, moe, ops};
+use candle_core::{DType, Tensor, Var};
+use candle_layers::nn::{self, VarBuilder, VarMap, moe, ops};
 use candle_layers::{Generator, Init, Layer, autograd::no_grad, check_gradients, functional as f};
 
 use super::{ours, theirs};
@@ -113,7 +113,7 @@ fn sdpa_caps_then_masks_and_puts_the_last_query_at_the_last_key() -> Result<()> 
 
 #[test]
 fn dropout_scales_what_it_keeps_and_its_gradient_alike() -> Result<()> {
-    let x = candle_core::Var::ones(4000, DType::F32, CPU)?;
+    let x = Var::ones(4000, DType::F32, CPU)?;
     let y = ops::dropout(&x, 0.75)?;
     let kept = values(&y).into_iter().filter(|&value| value == 4.0).count();
     assert!((800..1200).contains(&kept) && values(&y).iter().sum::<f64>() == 4.0 * kept as f64);
@@ -124,7 +124,7 @@ fn dropout_scales_what_it_keeps_and_its_gradient_alike() -> Result<()> {
 
 #[test]
 fn a_kernel_with_no_backward_pass_refuses_a_tracked_input() -> Result<()> {
-    let tracked = candle_core::Var::ones((2, 2), DType::F32, CPU)?;
+    let tracked = Var::ones((2, 2), DType::F32, CPU)?;
     let ids = Tensor::new(&[0u32, 1], CPU)?;
     let run = || moe::moe_gemm(&tracked.detach(), &tracked, &None, &ids, &ids, 1, false);
     assert!(message(run()).contains("has no backward pass"));
@@ -133,13 +133,23 @@ fn a_kernel_with_no_backward_pass_refuses_a_tracked_input() -> Result<()> {
 }
 
 #[test]
+fn a_group_norm_follows_a_weight_that_it_has_flattened() -> Result<()> {
+    let weight = Var::ones((2, 1), DType::F32, CPU)?;
+    let norm = nn::GroupNorm::new(weight.as_tensor().clone(), weight.zeros_like()?, 2, 1, 1e-5)?;
+    weight.set(&weight.zeros_like()?)?;
+    assert_eq!(values(&random((1, 2, 2), 0).apply(&norm)?), [0.0; 4]);
+    Ok(())
+}
+
+#[test]
 fn bad_sizes_are_errors() {
     let x = random((1, 4, 2, 2), 0);
+    assert!(message(ops::sdpa(&x, &x, &x, Some(&x.ge(0.0).unwrap()), false, 1.0, 1.0)).contains("an attention mask"));
     assert!(message(ops::pixel_shuffle(&x, 0)).contains("not a multiple of 0"));
     assert!(message(ops::pixel_unshuffle(&x, 3)).contains("not a multiple of 3"));
-    assert!(message(candle_layers::nn::rotary_emb::rope(&x, &x, &x)).contains("doesn't fit"));
-    let config = candle_layers::nn::Conv1dConfig { groups: 0, ..Default::default() };
-    assert!(message(candle_layers::nn::conv1d(2, 2, 1, config, VarBuilder::zeros(DType::F32, CPU))).contains("groups"));
-    let table = candle_layers::nn::Embedding::new(random((3, 2), 0), 2);
+    assert!(message(nn::rotary_emb::rope(&x, &x, &x)).contains("doesn't fit"));
+    let config = nn::Conv1dConfig { groups: 0, ..Default::default() };
+    assert!(message(nn::conv1d(2, 2, 1, config, VarBuilder::zeros(DType::F32, CPU))).contains("groups"));
+    let table = nn::Embedding::new(random((3, 2), 0), 2);
     assert!(message(Tensor::new(&[u32::MAX, 3], CPU).unwrap().apply(&table)).contains("id 3 (at position 1)"));
 }

@@ -151,7 +151,8 @@ fn opening_is_strict_and_the_constructor_sees_the_checkpoint() -> Result<()> {
     );
     let (partly_new, report) = open(&path, LoadOptions::default().allow_missing("layers.1").ignore("stray"))?;
     assert_eq!(report.loaded.len(), 9);
-    assert!(snapshot(&partly_new).iter().flat_map(|(_, values)| values).all(|value| value.is_finite()));
+    let drawn = values(partly_new.instance()?.layers[1].weight());
+    assert!(drawn.iter().all(|value| value.is_normal()), "{drawn:?}");
     Ok(())
 }
 
@@ -159,14 +160,15 @@ fn opening_is_strict_and_the_constructor_sees_the_checkpoint() -> Result<()> {
 fn a_layer_that_the_checkpoint_lacks_stays_optional_beside_a_new_head() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("model.safetensors");
-    random((2, 3), 0).save_safetensors("body.weight", &path)?;
+    random((2, 3), 0).save_safetensors("module.body.weight", &path)?;
     let constructor = |vb: VarBuilder| {
         let optional = vb.get(2, "body.optional").ok();
-        Ok((vb.get_unchecked("body.weight")?, optional, nn::linear(2, 5, vb.pp("head"))?))
+        let body = vb.get((3, 2), "body.weight").or_else(|_| vb.get_unchecked("body.weight"))?;
+        Ok((body, optional, nn::linear(2, 5, vb.pp("head"))?))
     };
-    let options = LoadOptions::default().allow_missing("head");
+    let options = LoadOptions::default().strip_prefix("module.").strict(false);
     let (model, _) = Trainable::open(&path, &options, DType::F32, CPU, &mut Generator::new(0), constructor)?;
-    let (body, optional, _) = model.instance()?;
+    let (body, optional, _) = model.instance()?.into_inner();
     assert!(values(&body) == values(&random((2, 3), 0)) && optional.is_none());
     Ok(())
 }
@@ -174,13 +176,20 @@ fn a_layer_that_the_checkpoint_lacks_stays_optional_beside_a_new_head() -> Resul
 #[test]
 fn adapters_change_the_model_as_their_formula_says() -> Result<()> {
     let mut generator = Generator::new(0);
-    let mut model = Trainable::new(DType::F32, CPU, &mut generator, |vb| nn::linear(3, 2, vb.pp("a.b")))?;
+    let mut model = Trainable::new(DType::F32, CPU, &mut generator, |vb| {
+        let layer = nn::linear(3, 2, vb.pp("a.b"))?;
+        let as_a_row = layer.bias().map(|bias| bias.unsqueeze(0)).transpose()?;
+        Ok([nn::Linear::new(layer.weight().clone(), as_a_row), layer])
+    })?;
     lora::attach(&mut model, &LoraOptions::new(["b"]).r(2).lora_alpha(6.0), &mut generator)?;
     let [weight, bias, down, up] = <[Tensor; 4]>::try_from(model.parameters()).unwrap();
     candle_layers::Init::Ones.fill(&up, &mut generator)?;
     let x = random((5, 3), 0);
     let expected = f::linear(&x, &(weight + (up.matmul(&down)? * 3.0)?)?, Some(&bias))?;
-    check_close(&values(&model.instance()?.forward(&x)?), &values(&expected), 1e-5, 1e-6)
+    model
+        .instance()?
+        .iter()
+        .try_for_each(|layer| check_close(&values(&layer.forward(&x)?), &values(&expected), 1e-5, 1e-6))
 }
 
 #[test]
@@ -205,6 +214,46 @@ fn adapters_train_alone_and_are_saved_under_the_names_of_peft() -> Result<()> {
     assert_eq!(predictions(&other), predictions(&model));
     lora::merge(&mut other)?;
     check_close(&predictions(&other), &predictions(&model), 1e-4, 1e-5)
+}
+
+#[test]
+fn what_would_silently_be_another_model_is_refused() -> Result<()> {
+    let mut generator = Generator::new(0);
+    let mut tied = new(0);
+    lora::attach(&mut tied, &LoraOptions::new(["proj"]).modules_to_save(vec!["embed".into()]), &mut generator)?;
+    assert!(message(tied.instance()).contains("embed.weight can't be among the modules_to_save"));
+
+    let in_f32 = |vb: VarBuilder| nn::linear(2, 2, vb.pp("kept").to_dtype(DType::F32));
+    let mut cast = Trainable::new(DType::F32, CPU, &mut generator, in_f32)?;
+    cast.to_dtype(DType::F64)?;
+    lora::attach(&mut cast, &LoraOptions::new(["kept"]), &mut generator)?;
+    assert!(message(cast.instance()).contains("the adapter of kept would have no effect"));
+
+    let mut cast =
+        Trainable::new(DType::F32, CPU, &mut generator, |vb| nn::batch_norm(2, 0.1, vb.to_dtype(DType::F32)))?;
+    cast.to_dtype(DType::F64)?;
+    assert!(message(cast.instance()).contains("it would update a copy"));
+
+    let folder = tempfile::tempdir()?;
+    random(2, 0).save_safetensors("weight", folder.path().join("model.safetensors"))?;
+    let constructor = |vb: VarBuilder| vb.get(2, "weight")? * vb.get(2, "rotary_emb.inv_freq")?;
+    let opened = Trainable::open(&folder, &LoadOptions::transformers(), DType::F32, CPU, &mut generator, constructor);
+    assert!(message(opened).contains("rotary_emb.inv_freq, which the checkpoint lacks"));
+    Ok(())
+}
+
+#[test]
+fn a_reset_draws_as_the_constructor_asked() -> Result<()> {
+    let constructor = |vb: VarBuilder| {
+        let weight = vb.get_with_hints((1, 2), "head.weight", nn::Init::Const(3.0))?;
+        Ok((nn::Linear::new(weight, None), vb.get_with_hints(1, "gain", nn::Init::Const(5.0))?))
+    };
+    let mut generator = Generator::new(0);
+    let mut model = Trainable::new(DType::F32, CPU, &mut generator, constructor)?;
+    model.parameters().iter().try_for_each(|parameter| candle_layers::Init::Zeros.fill(parameter, &mut generator))?;
+    model.reset(&mut generator)?;
+    assert_eq!(Vec::from_iter(model.parameters().iter().flat_map(values)), [5.0, 3.0, 3.0]);
+    Ok(())
 }
 
 #[test]

@@ -56,7 +56,7 @@ pub mod layer_norm {
         }
     }
 
-    pub fn layer_norm(size: usize, config: impl Into<LayerNormConfig>, vb: VarBuilder) -> Result<LayerNorm> {
+    pub fn layer_norm<C: Into<LayerNormConfig>>(size: usize, config: C, vb: VarBuilder) -> Result<LayerNorm> {
         candle_nn::layer_norm(size, config, vb).map(LayerNorm)
     }
 
