@@ -19,8 +19,8 @@ const SHARES: [f64; 3] = [1.0, 1.0 / 4.0, 1.0 / 16.0];
 /// they, the running statistics and the random streams are as they were.
 ///
 /// It moves all parameters at once in a few random directions: twelve forward passes and one backward, if all agree.
-/// It halves a group that fails until it has the culprits, which adds about ten passes for each. A deep network of
-/// ReLUs in f32 takes a few for each parameter even if it is sound, since the steps cross its kinks.
+/// It halves a group that fails until it has the culprits, which adds about a dozen passes for each. A deep network of
+/// ReLUs in f32 takes several for each parameter even if it is sound, since the steps cross its kinks.
 ///
 /// ```
 /// use candle_core::{DType, Device, Module, Tensor};

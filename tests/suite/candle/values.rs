@@ -105,3 +105,13 @@ fn views_are_refused() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_unpadded_conv_transpose1d_mixes_up_the_samples() -> Result<()> {
+    let x = Tensor::arange(1f32, 9., CPU)?.reshape((2, 2, 2))?;
+    let weight = Tensor::new(&[[[1f32]], [[2.]]], CPU)?;
+    let right = [7.0, 10.0, 19.0, 22.0];
+    assert_eq!(values(&f::conv_transpose1d(&x, &weight, None, Default::default())?), right);
+    assert_ne!(values(&x.conv_transpose1d(&weight, 0, 0, 1, 1, 1)?), right);
+    Ok(())
+}

@@ -12,6 +12,7 @@ pub fn all() -> Families {
             let latent = dac::Encoder::new(4, &[2, 2], 8, vb.pp("encoder"))?.forward(&noise((BATCH, 1, 32)))?;
             dac::Decoder::new(8, 16, &[2, 2], 1, vb.pp("decoder"))?.forward(&latent)
         },
+        // One sample, since candle-nn is wrong for more.
         encodec => |vb| {
             let config = encodec::Config { hidden_size: 8, num_filters: 4, upsampling_ratios: vec![2, 2], ..Default::default() };
             let latent = encodec::Encoder::new(&config, vb.pp("encoder"))?.forward(&noise((1, 1, 32)))?;

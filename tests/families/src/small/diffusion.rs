@@ -31,6 +31,7 @@ pub fn all() -> Families {
             };
             UNet2DConditionModel::new(vb, 4, 4, false, config)?.forward(&noise((BATCH, 4, 8, 8)), 10.0, &noise((BATCH, 3, 8)))
         },
+        // One sample, since candle-nn is wrong for more.
         wuerstchen => |vb| {
             let model = wuerstchen::prior::WPrior::new(4, 16, 8, 8, 2, 2, false, vb)?;
             model.forward(&noise((1, 4, 4, 4)), &times().narrow(0, 0, 1)?, &noise((1, 3, 8)))

@@ -28,6 +28,7 @@ pub fn all() -> Families {
         mobileone => |vb| mobileone::mobileone(&mobileone::Config::s1(), 10, vb)?.forward(&images(32)),
         repvgg => |vb| repvgg::repvgg(&repvgg::Config::a0(), 10, vb)?.forward(&images(32)),
         resnet => |vb| resnet::resnet18(10, vb)?.forward(&images(32)),
+        // One sample, since candle-nn is wrong for more.
         segformer => |vb| {
             let config = small!(
                 "num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 16],
