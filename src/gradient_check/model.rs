@@ -10,6 +10,8 @@ use crate::tree::Layer;
 
 /// A parameter is tried with these shares of its step, for as long as it is in doubt.
 const SHARES: [f64; 3] = [1.0, 1.0 / 4.0, 1.0 / 16.0];
+/// The steps of this many parameters together may meet curvature, so a shorter one is tried before they are halved.
+const LARGE_GROUP: usize = 16;
 
 /// Names each trainable parameter of `model` whose gradient of `loss` is missing or wrong. It finds one that is a
 /// quarter off, unless that parameter hardly moves the loss.
@@ -109,7 +111,9 @@ fn judge_group(probe: &mut Probe, claims: &[Claim], verdicts: &mut [Verdict]) ->
         [least, ..] => least.threshold,
     };
     for direction in 0..DIRECTIONS {
-        let agrees = probe.differences(claims, direction, 1.0)?.error.abs() <= threshold;
+        let mut agrees_at =
+            |share| probe.differences(claims, direction, share).map(|seen| seen.error.abs() <= threshold);
+        let agrees = agrees_at(SHARES[0])? || (claims.len() >= LARGE_GROUP && agrees_at(SHARES[1])?);
         if !agrees {
             let (first, second) = claims.split_at(claims.len() / 2);
             judge_group(probe, first, verdicts)?;
