@@ -20,27 +20,27 @@ def model_and_forward(family: str, config: dict[str, Any], batch: int) -> tuple[
     """Each gives the same output as candle-transformers' model, which for a language model is the last position's."""
     ids = torch.randint(1000, (batch, 128))
     images = torch.randn(batch, 3, 224, 224)
-    model: Any
+    library: Any = transformers  # its constructors have no types
     match family:
         case "llama":
-            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+            model = library.LlamaForCausalLM(library.LlamaConfig(**config))
             return model, lambda: model(ids, logits_to_keep=1, use_cache=False).logits
         case "bert":
-            model = transformers.BertModel(transformers.BertConfig(**config), add_pooling_layer=False)
+            model = library.BertModel(library.BertConfig(**config), add_pooling_layer=False)
             return model, lambda: model(ids).last_hidden_state
         case "t5":
-            model = transformers.T5Model(transformers.T5Config(**config))
+            model = library.T5Model(library.T5Config(**config))
             return model, lambda: model(ids, decoder_input_ids=ids[:, :32])[0][:, -1] @ model.shared.weight.T
         case "whisper":
             sizes = {"encoder_ffn_dim": 4 * config["d_model"], "decoder_ffn_dim": 4 * config["d_model"]}
-            model = transformers.WhisperModel(transformers.WhisperConfig(**config, **sizes))
+            model = library.WhisperModel(library.WhisperConfig(**config, **sizes))
             sound = torch.randn(batch, 80, 1000)
             return model, lambda: model(sound, decoder_input_ids=ids[:, :32], use_cache=False).last_hidden_state
         case "vit":
-            model = transformers.ViTForImageClassification(transformers.ViTConfig(**config, num_labels=1000))
+            model = library.ViTForImageClassification(library.ViTConfig(**config, num_labels=1000))
         case _:
-            atto: dict[str, Any] = {"depths": [2, 2, 6, 2], "hidden_sizes": [40, 80, 160, 320], "num_labels": 1000}
-            model = transformers.ConvNextForImageClassification(transformers.ConvNextConfig(**atto))
+            atto = {"depths": [2, 2, 6, 2], "hidden_sizes": [40, 80, 160, 320], "num_labels": 1000}
+            model = library.ConvNextForImageClassification(library.ConvNextConfig(**atto))
     return model, lambda: model(images).logits
 
 

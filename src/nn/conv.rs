@@ -42,7 +42,7 @@ macro_rules! convolution {
             }
         }
 
-        convolution!(@builder $name, $config, $options, $with_bias, "A layer around the `weight` and the `bias` of `vb`.");
+        convolution!(@builder $name, $config, $options, $with_bias, "A layer around the `weight` and `bias` of `vb`.");
         convolution!(@builder $name, $config, $options, $without_bias, "A layer around the `weight` of `vb`.");
     };
     (@builder $name:ident, $config:ident, $options:ident, $builder:ident, $doc:literal) => {

@@ -65,7 +65,7 @@ impl Module for LayerNorm {
     }
 }
 
-/// A layer around the `weight` of `vb`, and its `bias` if the config is `affine`. They may be called `gamma` and `beta`.
+/// A layer around the `weight` of `vb`, and its `bias` if the config is `affine`. They may be `gamma` and `beta`.
 pub fn layer_norm<C: Into<LayerNormConfig>>(size: usize, config: C, vb: VarBuilder) -> Result<LayerNorm> {
     candle_nn::layer_norm(size, config, vb).map(Into::into)
 }

@@ -1,7 +1,8 @@
 //! candle-nn 0.11.1 on this crate's ops: the same names, signatures and outputs, with the right gradients.
 //!
-//! One line ports a model. docs/porting.md lists the few differences. [`Trainable`](crate::Trainable) then gives it checkpoints, freezing and LoRA, and
-//! [`check_gradients`](crate::check_gradients) finds any fault that is left in its calls of `Tensor`'s own methods.
+//! One line ports a model, and docs/porting.md lists the few differences. [`Trainable`](crate::Trainable) then gives it
+//! checkpoints, freezing and LoRA, and [`check_gradients`](crate::check_gradients) finds any fault that is left in its
+//! calls of `Tensor`'s own methods.
 //!
 //! ```
 //! use candle_layers::nn as candle_nn;

@@ -27,7 +27,8 @@ use crate::tree::{Layer, short_name};
 ///
 /// let mut generator = Generator::new(0);
 /// let mut model = Trainable::new(DType::F32, &Device::Cpu, &mut generator, |vb| {
-///     Ok(nn::seq().add(nn::linear(4, 8, vb.pp("up"))?).add(nn::Activation::Silu).add(nn::linear(8, 2, vb.pp("down"))?))
+///     let hidden = nn::seq().add(nn::linear(4, 8, vb.pp("up"))?).add(nn::Activation::Silu);
+///     Ok(hidden.add(nn::linear(8, 2, vb.pp("down"))?))
 /// })?;
 /// lora::attach(&mut model, &LoraOptions::new(["up"]), &mut generator)?;
 ///

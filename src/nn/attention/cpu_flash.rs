@@ -7,9 +7,10 @@ use super::scores::Scores;
 use crate::ops::{contiguous, to_dtype};
 use crate::tensor::upload;
 
-/// `softmax(q · kᵀ · softmax_scale + mask) · v`, as `(batch, heads, length, size)`. `k` and `v` may have fewer heads.
+/// `softmax(q · kᵀ · softmax_scale + mask) · v`, as `(batch, heads, length, size)`.
 ///
-/// `max_bias` gives the heads ALiBi's slopes. A `softcap` turns each score `s` into `softcap · tanh(s / softcap)`.
+/// `k` and `v` may have fewer heads. `max_bias` gives the heads ALiBi's slopes. A `softcap` turns each score `s` into
+/// `softcap · tanh(s / softcap)`.
 ///
 /// As in candle-nn, a batch of one gives f32, and its causal mask has the first query at key `kv_offset`. A larger
 /// batch gives the dtype of its input. There, and for a lone query, the last query is at the last key.
@@ -57,7 +58,10 @@ fn alibi_slopes(max_bias: f32, heads: usize, device: &Device) -> Result<Tensor> 
 
 /// Attention with any mask.
 pub mod standard {
-    use super::{AttnMask, Result, Tensor, WithDType, flash_attn};
+    use candle_core::{Result, Tensor, WithDType};
+    use candle_nn::attention::AttnMask;
+
+    use crate::nn::attention::cpu_flash::flash_attn;
 
     /// [`flash_attn`] with this mask, or with none.
     pub fn run_flash_attn_cpu<T: WithDType>(
@@ -76,9 +80,11 @@ pub mod standard {
 
 /// Causal attention.
 pub mod causal {
+    use candle_core::{Result, Tensor, WithDType};
+    use candle_nn::attention::AttnMask;
     pub use candle_nn::attention::cpu_flash::causal::causal_decode_f32_interleaved;
 
-    use super::{AttnMask, Result, Tensor, WithDType, flash_attn};
+    use crate::nn::attention::cpu_flash::flash_attn;
 
     /// [`flash_attn`] with a causal mask.
     pub fn run_causal_attn_cpu<T: WithDType>(

@@ -13,34 +13,19 @@ use candle_layers::nn::VarBuilder;
 pub type Run = fn(VarBuilder<'static>) -> Result<Tensor>;
 pub type Families = Vec<(&'static str, Run)>;
 
-/// A list of `name => |vb| output`.
-macro_rules! families {
-    ($($name:ident => $run:expr,)*) => {
-        vec![$((stringify!($name), $run as $crate::Run)),*]
-    };
+/// It makes a closure a [`Run`].
+fn family(name: &'static str, run: Run) -> (&'static str, Run) {
+    (name, run)
 }
 
-macro_rules! small_models {
-    ($module:ident) => {
-        #[path = "small"]
-        pub mod $module {
-            use ::$module::models;
-
-            mod audio;
-            mod decoders;
-            mod diffusion;
-            mod encoders;
-            mod multimodal;
-            mod vision;
-
-            pub fn all() -> crate::Families {
-                [decoders::all, encoders::all, vision::all, audio::all, multimodal::all, diffusion::all]
-                    .map(|all| all())
-                    .concat()
-            }
-        }
-    };
+#[path = "."]
+pub mod ported {
+    use ::ported::models;
+    pub mod small;
 }
 
-small_models!(ported);
-small_models!(stock);
+#[path = "."]
+pub mod stock {
+    use ::stock::models;
+    pub mod small;
+}

@@ -42,7 +42,7 @@ fn larger_models_train() {
 
 fn check_families(is_chosen: fn(&str) -> bool) {
     let mut failures = Vec::new();
-    for ((name, ported), (_, stock)) in families::ported::all().into_iter().zip(families::stock::all()) {
+    for ((name, ported), (_, stock)) in families::ported::small::all().into_iter().zip(families::stock::small::all()) {
         if is_chosen(name)
             && let Err(failure) = check_family(name, ported, stock)
         {

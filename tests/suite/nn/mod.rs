@@ -1,4 +1,4 @@
-//! `nn`, held to candle-nn's outputs and to finite differences, and what a ported model gets from the rest of the crate.
+//! `nn`, held to candle-nn's outputs and to finite differences, and what a ported model gets from the crate.
 
 mod caches;
 mod gradient_check;
