@@ -31,13 +31,9 @@ pub struct Indices<'a> {
 impl Indices<'_> {
     /// Whether they should be checked [on their device](Self::check_on_device).
     pub fn are_deferred(&self) -> bool {
-        // In f32 the padding id has a few neighbours, which no program uses.
-        let is_told_apart = |ignored: i64| {
-            ignored.unsigned_abs() < MAX_EXACT_INDEX as u64 || ignored == padding_id(self.tensor.dtype())
-        };
         let are_exact = (1..=MAX_EXACT_INDEX).contains(&self.tensor.elem_count())
             && self.choices <= MAX_EXACT_INDEX
-            && self.ignored.is_none_or(is_told_apart);
+            && self.ignored.is_none_or(|ignored| ignored.unsigned_abs() < MAX_EXACT_INDEX as u64);
         is_deferred(self.tensor.device()) && are_exact
     }
 

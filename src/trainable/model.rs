@@ -73,7 +73,7 @@ impl<M: 'static> Trainable<M> {
 
     /// The model, around these very weights and their adapters. No weight is copied.
     ///
-    /// Take a new one for each training step. Its caches are then empty, and whatever its constructor computes from
+    /// Take a new one for each batch. Its caches are then empty, and whatever its constructor computes from
     /// the weights is up to date.
     pub fn instance(&self) -> Result<Instance<'_, M>> {
         let mut model = None;

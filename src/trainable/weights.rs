@@ -1,6 +1,6 @@
 //! The part of a `Trainable` that is not compiled again for each model.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -26,6 +26,8 @@ pub struct Weights {
     device: Device,
     /// The path of a tensor that had that dtype and device. It shows what a cast or a move has made of them.
     typical: Option<String>,
+    /// The paths of the tensors that the checkpoint lacked.
+    drawn: HashSet<String>,
     stream: Stream,
     borrows_statistics: bool,
 }
@@ -56,7 +58,8 @@ impl Weights {
                     Self::discovered(&discovery, stored.clone(), dtype, device, generator, constructor)
                         .inspect_err(|_| wanted = discovery.last_refused())
                 };
-                build_for(&source, options, build).and_then(check_none_is_left_to_compute)
+                let (weights, report) = build_for(&source, options, build)?;
+                Ok((weights.after_load(&report)?, report))
             });
             // It gets what it can't do without. The load then says whether the checkpoint may lack that.
             let Some(path) = wanted else { return opened };
@@ -83,9 +86,21 @@ impl Weights {
             stored,
             dtype,
             device: device.clone(),
+            drawn: HashSet::new(),
             stream: generator.stream(),
             borrows_statistics: false,
         })
+    }
+
+    fn after_load(mut self, report: &LoadReport) -> Result<Self> {
+        // That rule excuses a buffer that a model computes, such as `inv_freq`. One that it asks for, it doesn't.
+        let preset = report.rules.iter().find(|rule| rule.rule == LoadRule::Transformers);
+        if let Some(preset) = preset.filter(|preset| !preset.excused.is_empty()) {
+            bail!("the model asks for {}, which the checkpoint lacks", listing(&preset.excused))
+        }
+        let excused = report.rules.iter().flat_map(|rule| &rule.excused);
+        self.drawn = excused.chain(&report.missing).chain(&report.mismatched).cloned().collect();
+        Ok(self)
     }
 
     /// Runs `constructor` on the tensors and the adapters of the tree.
@@ -124,20 +139,15 @@ impl Weights {
             if is_tied(&weight) && adapter.origin.copied_tensors.contains(&path) {
                 bail!("lora: {path} can't be among the modules_to_save, since the model ties its head to it")
             }
+            if self.drawn.contains(&path) && !adapter.origin.extra_tensors.contains(&path) {
+                bail!(
+                    "lora: {path} is in neither the checkpoint nor the adapter, so it would be lost; name its layer in \
+                     modules_to_save"
+                )
+            }
         }
         Ok(())
     }
-}
-
-/// `LoadOptions::transformers` lets a file lack a buffer that a model computes, such as `inv_freq`. One that the model
-/// asks for, it doesn't compute.
-fn check_none_is_left_to_compute((weights, report): (Weights, LoadReport)) -> Result<(Weights, LoadReport)> {
-    if let Some(preset) =
-        report.rules.iter().find(|rule| rule.rule == LoadRule::Transformers && !rule.excused.is_empty())
-    {
-        bail!("the model asks for {}, which the checkpoint lacks", listing(&preset.excused))
-    }
-    Ok((weights, report))
 }
 
 impl Layer for Weights {

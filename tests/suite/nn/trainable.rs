@@ -153,6 +153,15 @@ fn opening_is_strict_and_the_constructor_sees_the_checkpoint() -> Result<()> {
     assert_eq!(report.loaded.len(), 9);
     let drawn = values(partly_new.instance()?.layers[1].weight());
     assert!(drawn.iter().all(|value| value.is_normal()), "{drawn:?}");
+
+    let adapted = |options: LoraOptions| {
+        let mut model = partly_new.clone();
+        lora::attach(&mut model, &options, &mut Generator::new(0))?;
+        model.instance().map(drop)
+    };
+    let options = LoraOptions::new(["0.proj"]);
+    assert!(message(adapted(options.clone())).contains("layers.1.proj.weight is in neither the checkpoint nor"));
+    adapted(options.modules_to_save(vec!["layers.1".into()]))?;
     Ok(())
 }
 
