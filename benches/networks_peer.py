@@ -9,7 +9,7 @@ from typing import Any
 
 import networks_twins
 import torch
-from peer import Call, seconds_and_memory
+from peer import Call, adamw_step, seconds_and_memory
 from torch import Tensor
 
 
@@ -21,14 +21,7 @@ def training_step(work: dict[str, Any], memory_format: torch.memory_format) -> C
     network = getattr(networks_twins, work["network"])(**work["size"]).to(memory_format=memory_format)
     batch = {name: sample(**fields) for name, fields in work["inputs"].items()}
     batch = {name: x.to(memory_format=memory_format) if x.dim() == 4 else x for name, x in batch.items()}
-    optimiser = torch.optim.AdamW([p for p in network.parameters() if p.requires_grad], lr=1e-6, fused=True)
-
-    def step() -> None:
-        optimiser.zero_grad()
-        network(**batch).backward()
-        optimiser.step()
-
-    return step
+    return adamw_step(network, lambda: network(**batch))
 
 
 def main() -> None:

@@ -97,6 +97,17 @@ def kernel(request: dict[str, Any]) -> list[float]:
     return [median_seconds(request["budget"], call)]
 
 
+def adamw_step(model: torch.nn.Module, loss: Callable[[], Tensor], lr: float = 1e-6) -> Call:
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr, fused=True)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        torch.autograd.backward(loss())
+        optimiser.step()
+
+    return step
+
+
 def network_step(request: dict[str, Any]) -> Call:
     batch, widths = request["batch"], request["widths"]
     model = torch.nn.Sequential()
@@ -104,15 +115,8 @@ def network_step(request: dict[str, Any]) -> Call:
         model.append(torch.nn.Linear(inputs, outputs))
         model.extend([torch.nn.LayerNorm(outputs), torch.nn.GELU()] if request["normalised"] else [torch.nn.SiLU()])
     model.append(torch.nn.Linear(*widths[-2:]))
-    optimiser = torch.optim.AdamW(model.parameters(), lr=request["lr"], fused=True)
     x, targets = torch.randn(batch, widths[0]), torch.arange(batch) % widths[-1]
-
-    def step() -> None:
-        optimiser.zero_grad()
-        torch.autograd.backward(F.cross_entropy(model(x), targets))
-        optimiser.step()
-
-    return step
+    return adamw_step(model, lambda: F.cross_entropy(model(x), targets), request["lr"])
 
 
 def chain_step(request: dict[str, Any]) -> Call:

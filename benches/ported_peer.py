@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from peer import Call, seconds_and_memory
+from peer import Call, adamw_step, seconds_and_memory
 from torch import Tensor
 
 Forward = Callable[[], Tensor]
@@ -46,14 +46,7 @@ def model_and_forward(family: str, config: dict[str, Any], batch: int) -> tuple[
 
 def training_step(work: dict[str, Any]) -> Call:
     model, forward = model_and_forward(work["family"], work["config"], work["batch"])
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-
-    def step() -> None:
-        optimiser.zero_grad()
-        torch.autograd.backward(forward().square().mean())
-        optimiser.step()
-
-    return step
+    return adamw_step(model, lambda: forward().square().mean())
 
 
 def main() -> None:

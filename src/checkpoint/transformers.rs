@@ -6,7 +6,7 @@ use candle_core::Result;
 
 use super::entry::Entry;
 use super::renaming::{Renaming, best_prefixes};
-use crate::config::ends_in;
+use crate::config::{ends_in, layer_of};
 use crate::tensor::Named;
 
 /// Buffers that are computed from the config, and that only some versions save.
@@ -135,10 +135,6 @@ impl<'a> TransformersPreset<'a> {
     fn reprefixed(&self, name: &str) -> Option<String> {
         self.prefix.as_ref()?.apply(name)
     }
-}
-
-fn layer_of(name: &str) -> &str {
-    name.rsplit_once('.').map_or("", |(layer, _)| layer)
 }
 
 fn is_computed(name: &str, dims: &[usize]) -> bool {

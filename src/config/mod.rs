@@ -19,7 +19,7 @@ pub(crate) use invalid::{Checked, Invalid, require};
 pub(crate) use json::Json;
 pub(crate) use listing::{listing, quoted};
 pub(crate) use options::{Options, check_field, choice, options, serde_by_setting, write_fields};
-pub(crate) use pattern::{PathIndex, PathPattern, ancestors, ends_in};
+pub(crate) use pattern::{PathIndex, PathPattern, ancestors, ends_in, layer_of};
 pub use per_axis::{OneOrEach, PerAxis};
 pub(crate) use setting::{Fields, Setting, expected, same_name, split_type, unknown_name, with_type};
 pub(crate) use tagged::{IgnoredArgument, tagged, without_ignored};

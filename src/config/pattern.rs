@@ -55,3 +55,8 @@ pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
 pub fn ends_in(path: &str, parts: &str) -> bool {
     path.strip_suffix(parts).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
+
+/// The path of the layer that holds the tensor at `path`.
+pub fn layer_of(path: &str) -> &str {
+    path.rsplit_once('.').map_or("", |(layer, _)| layer)
+}

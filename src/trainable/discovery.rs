@@ -8,6 +8,7 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init as Hint, VarBuilder};
 
 use super::supply::{Stored, fitted, not_found};
+use crate::config::layer_of;
 use crate::init::Init;
 use crate::nn::construction::Construction;
 use crate::random::Generator;
@@ -55,10 +56,6 @@ impl Offer {
             Self::Anything => true,
         }
     }
-}
-
-fn layer_of(path: &str) -> &str {
-    path.rsplit_once('.').map_or("", |(layer, _)| layer)
 }
 
 /// The `VarBuilder`'s back end.

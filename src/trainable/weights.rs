@@ -111,29 +111,30 @@ impl Weights {
         let device = typical.map_or(&self.device, Tensor::device).clone();
         let builder = VarBuilder::from_backend(Box::new(Supply::new(tensors, self.stored.clone())), dtype, device);
 
+        let adapted = self.adapted();
         let construction = Construction {
-            adapted: self.adapted().map(|(_, linear)| (linear.weight().id(), linear.clone())).collect(),
+            adapted: adapted.iter().map(|&(_, linear)| (linear.weight().id(), linear.clone())).collect(),
             stream: self.stream.clone(),
             borrows_statistics: self.borrows_statistics,
             ..Construction::default()
         };
         let (result, construction) = construction.run(|| constructor(builder));
         result?;
-        self.check_adapters(&construction)
+        self.check_adapters(&adapted, &construction)
     }
 
-    fn adapted(&self) -> impl Iterator<Item = (String, &Linear)> {
+    fn adapted(&self) -> Vec<(String, &Linear)> {
         let linears = self.named_modules().into_iter().filter_map(|(path, layer)| Some((path, layer.downcast_ref()?)));
-        linears.filter(|(_, linear): &(_, &Linear)| linear.active_adapter().is_some())
+        linears.filter(|(_, linear): &(_, &Linear)| linear.active_adapter().is_some()).collect()
     }
 
     /// Refuses a model that would compute something else than PEFT does with the same adapters.
-    fn check_adapters(&self, construction: &Construction) -> Result<()> {
+    fn check_adapters(&self, adapted: &[(String, &Linear)], construction: &Construction) -> Result<()> {
         let is_linear = |weight: &Tensor| construction.linear_weights.contains(&weight.id());
-        if let Some((path, _)) = self.adapted().find(|(_, linear)| !is_linear(linear.weight())) {
+        if let Some((path, _)) = adapted.iter().find(|(_, linear)| !is_linear(linear.weight())) {
             bail!("lora: the adapter of {path} would have no effect, since the model casts or moves that weight")
         }
-        let Some(adapter) = self.adapted().find_map(|(_, linear)| linear.active_adapter()) else { return Ok(()) };
+        let Some(adapter) = adapted.iter().find_map(|(_, linear)| linear.active_adapter()) else { return Ok(()) };
         let is_tied = |weight: &Tensor| is_linear(weight) && construction.embedding_weights.contains(&weight.id());
         for (path, weight) in self.named_parameters() {
             if is_tied(&weight) && adapter.origin.copied_tensors.contains(&path) {

@@ -30,9 +30,10 @@ pub fn flash_attn_varlen_unfused(
     if seqlens_q.dims1()? != seqlens_k.dims1()? {
         bail!("{NAME}: seqlens_q has shape {:?}, but seqlens_k has {:?}", seqlens_q.dims(), seqlens_k.dims())
     }
-    let queries = sequences(q, seqlens_q)?;
-    let keys = sequences(k, seqlens_k)?;
-    let values = sequences(v, seqlens_k)?;
+    let key_lengths = elements(seqlens_k)?;
+    let queries = sequences(q, &elements(seqlens_q)?)?;
+    let keys = sequences(k, &key_lengths)?;
+    let values = sequences(v, &key_lengths)?;
 
     let mut outputs = Vec::new();
     for ((query, key), value) in queries.iter().zip(&keys).zip(&values) {
@@ -51,9 +52,9 @@ pub fn flash_attn_varlen_unfused(
 }
 
 /// The parts of `packed`, each as `(1, heads, length, size)`.
-fn sequences(packed: &Tensor, lengths: &Tensor) -> Result<Vec<Tensor>> {
-    let lengths = Vec::from_iter(elements::<u32>(lengths)?.into_iter().map(|length| length as usize));
-    let total: usize = lengths.iter().sum();
+fn sequences(packed: &Tensor, lengths: &[u32]) -> Result<Vec<Tensor>> {
+    let lengths = lengths.iter().map(|&length| length as usize);
+    let total: usize = lengths.clone().sum();
     if total != packed.dims3()?.0 {
         bail!("{NAME}: the lengths add up to {total}, but a tensor has shape {:?}", packed.dims())
     }
@@ -63,5 +64,5 @@ fn sequences(packed: &Tensor, lengths: &Tensor) -> Result<Vec<Tensor>> {
         end += length;
         narrow(&by_head, 2, end - length, length)
     };
-    lengths.into_iter().map(next).collect()
+    lengths.map(next).collect()
 }
