@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 use super::folder::open_saved;
 use super::source::Source;
@@ -13,6 +13,12 @@ use crate::tensor::upload;
 pub fn read(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, Tensor>> {
     let source = Source::open(path.as_ref())?;
     source.entries.iter().map(|(name, entry)| Ok((name.clone(), upload(&entry.read()?, device)?))).collect()
+}
+
+/// The dtype and the shape that [`read`] would give each tensor. It reads only headers.
+pub fn describe(path: impl AsRef<Path>) -> Result<BTreeMap<String, (DType, Shape)>> {
+    let source = Source::open(path.as_ref())?;
+    source.entries.iter().map(|(name, entry)| Ok((name.clone(), (entry.dtype()?, entry.dims().into())))).collect()
 }
 
 /// Reads a checkpoint's metadata, less the crate's own records, and none of its tensors.

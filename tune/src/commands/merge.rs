@@ -1,0 +1,52 @@
+//! `candle-tune merge`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use candle_core::Device;
+use candle_layers::lora;
+use candle_layers::parallel::World;
+use serde_json::Map;
+
+use super::setup::{template_of, today};
+use crate::console::Console;
+use crate::flags::non_negative;
+use crate::memory::Memory;
+use crate::model::LanguageModel;
+use crate::output::{self, Output, Record};
+use crate::pretrained::Pretrained;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The base model's folder, or its name on the hub
+    model: PathBuf,
+    /// The folder of LoRA adapters
+    #[arg(long, value_name = "DIR")]
+    adapter: PathBuf,
+    /// The folder to save the merged model in
+    #[arg(long, default_value = "out/merged", value_name = "DIR")]
+    out: PathBuf,
+    /// The memory that may be used [default: all of the machine's]
+    #[arg(long, value_parser = non_negative(), value_name = "GIB")]
+    memory: Option<f64>,
+}
+
+pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
+    ensure!(world.size() == 1, "merge runs on one process");
+    let base = Pretrained::open(&args.model, template_of(&args.adapter))?;
+    output::check(&args.out, &base)?;
+    let model = merged(&base, &args.adapter, &Memory::of(&Device::Cpu, args.memory, world)?)?;
+
+    let _output = Output::create(&args.out, &base, &Record::new(today(), Map::new()), console)?;
+    base.save_like(&model, &args.out)?;
+    console.print(format_args!("saved in {}", args.out.display()));
+    Ok(())
+}
+
+/// The base is loaded as it is stored, so each weight is rounded only once.
+pub fn merged(base: &Pretrained, adapter: &Path, memory: &Memory) -> Result<LanguageModel> {
+    let mut model = base.load(base.stored_dtype()?, &Device::Cpu, memory)?;
+    lora::load(&mut model, adapter)?;
+    lora::merge(&mut model)?;
+    Ok(model)
+}

@@ -1,0 +1,18 @@
+//! From a user's file to batches. The tokens wait on disk, so memory doesn't grow with the file.
+
+// `source` reads a file as records or as plain text, and `record` checks each of the former. `prepare` tokenises them
+// into a `store`. A `dataset` deals that out in steps, whose sequences `batch` pads.
+
+mod batch;
+mod dataset;
+mod prepare;
+mod record;
+mod shuffle;
+mod source;
+mod store;
+mod windows;
+
+pub use batch::{PassSize, pad};
+pub use dataset::Dataset;
+pub use prepare::{Lengths, prepare};
+pub use store::Sequence;

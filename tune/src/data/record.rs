@@ -1,0 +1,95 @@
+//! The kinds of record, and what is wrong with one that is none of them.
+
+use anyhow::{Context, Result, bail, ensure};
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+use crate::tokenizer::{Chat, Message};
+
+const ROLES: [&str; 7] = ["system", "user", "assistant", "tool", "developer", "function", "ipython"];
+/// Finding the answers takes time in the square of this.
+const MAX_MESSAGES: usize = 2048;
+
+pub enum Record {
+    Chat(Chat),
+    Completion { prompt: String, completion: String },
+    Text(String),
+}
+
+impl Record {
+    /// Other keys are passed over, and a null counts as missing.
+    pub fn read(record: &Value) -> Result<Self> {
+        let chat = |messages: Vec<Message>| {
+            ensure!(messages.len() <= MAX_MESSAGES, "a chat may have at most {MAX_MESSAGES} messages");
+            ensure!(messages.iter().any(|message| message.is_answer), "the chat has no assistant's message to learn");
+            Ok(Self::Chat(Chat { messages, tools: field(record, "tools") }))
+        };
+        match ["messages", "prompt", "completion", "text"].map(|key| field(record, key)) {
+            [Some(all), ..] => chat(messages(&all, "messages")?),
+            [_, Some(prompt), Some(completion), _] if prompt.kind() == ValueKind::Seq => {
+                let prompt = messages(&prompt, "prompt")?.into_iter().map(|each| Message { is_answer: false, ..each });
+                chat(prompt.chain(messages(&completion, "completion")?).collect())
+            }
+            [_, Some(prompt), Some(completion), _] => Ok(Self::Completion {
+                prompt: string(&prompt, "prompt")?.into(),
+                completion: string(&completion, "completion")?.into(),
+            }),
+            [.., Some(text)] => {
+                ensure!(!string(&text, "text")?.is_empty(), "\"text\" is empty");
+                Ok(Self::Text(text.to_string()))
+            }
+            _ => {
+                let keys = Vec::from_iter(entries(record)?.into_iter().map(|(key, _)| key));
+                bail!(
+                    "a record needs \"messages\", or \"prompt\" and \"completion\", or \"text\", but has {:.200}",
+                    format!("{keys:?}")
+                )
+            }
+        }
+    }
+}
+
+fn messages(list: &Value, key: &str) -> Result<Vec<Message>> {
+    ensure!(list.kind() == ValueKind::Seq, "\"{key}\" must be a list of messages, but is a {}", list.kind());
+    let read = |(value, number)| message(&value).with_context(|| format!("message {number} of \"{key}\""));
+    list.try_iter()?.zip(1..).map(read).collect()
+}
+
+fn message(value: &Value) -> Result<Message> {
+    ensure!(value.kind() == ValueKind::Map, "it must be an object with a \"role\" and a \"content\"");
+    let role = field(value, "role").context("it has no \"role\"")?;
+    let role = string(&role, "role")?;
+    ensure!(ROLES.contains(&role), "its role is {:.40}, and must be one of {}", format!("{role:?}"), ROLES.join(", "));
+    let content = match field(value, "content") {
+        Some(content) if content.kind() == ValueKind::Seq => {
+            content.try_iter()?.map(text_part).collect::<Result<_>>()?
+        }
+        Some(content) => string(&content, "content")?.to_owned(),
+        None if field(value, "tool_calls").is_some() => String::new(),
+        None => bail!("it has no \"content\""),
+    };
+    let mut message = Message::new(role, &content);
+    // OpenAI's mark for a turn that is not to be learnt.
+    message.is_answer &= field(value, "weight") != Some(0.into());
+    message.others = entries(value)?;
+    message.others.retain(|(key, _)| !matches!(key.as_str(), Some("role" | "content")));
+    Ok(message)
+}
+
+fn text_part(part: Value) -> Result<String> {
+    let text = field(&part, "text").context("a part of its \"content\" is not text")?;
+    Ok(string(&text, "text")?.into())
+}
+
+fn field(object: &Value, key: &str) -> Option<Value> {
+    object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
+}
+
+fn entries(object: &Value) -> Result<Vec<(Value, Value)>> {
+    let entry = |key: Value| Some((key.clone(), field(object, key.as_str()?)?));
+    Ok(object.try_iter()?.filter_map(entry).collect())
+}
+
+fn string<'a>(value: &'a Value, key: &str) -> Result<&'a str> {
+    value.as_str().with_context(|| format!("\"{key}\" must be a string, but is a {}", value.kind()))
+}

@@ -1,0 +1,147 @@
+//! Estimates what a job needs, and refuses one that can't fit.
+
+use anyhow::{Result, bail};
+use candle_core::{DType, Device};
+use candle_layers::parallel::World;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use crate::data::PassSize;
+use crate::model::Config;
+
+const GIB: f64 = (1u64 << 30) as f64;
+/// The program, its tokenizer and the products' buffers.
+const PROGRAM_BYTES: f64 = 100e6;
+/// The fused loss holds this many logits in f32, or those of [`FEWEST_LOGIT_ROWS`] tokens.
+const LOGITS_AT_A_TIME: usize = 1 << 24;
+const FEWEST_LOGIT_ROWS: usize = 128;
+
+/// What decides the memory that training takes.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub config: &'a Config,
+    pub dtype: DType,
+    /// The number of parameters that are trained.
+    pub trainable: usize,
+    /// The inputs of the longest sequence.
+    pub length: usize,
+    pub pass: PassSize,
+    pub recompute: bool,
+}
+
+impl Job<'_> {
+    pub fn bytes(&self) -> f64 {
+        weight_bytes(self.config, self.dtype) + self.state_bytes() + self.activation_bytes()
+    }
+
+    /// For each trained parameter: a pass's gradient, and in f32 their sum, two moments and a half type's remainder.
+    fn state_bytes(&self) -> f64 {
+        let size = self.dtype.size_in_bytes();
+        let wide_copies = if size < 4 { 4 } else { 3 };
+        self.trainable as f64 * (size + wide_copies * size.max(4)) as f64
+    }
+
+    fn activation_bytes(&self) -> f64 {
+        let config = self.config;
+        let tokens = self.pass.rows(self.length) * self.length;
+        // What a block saves of each token for the backward pass.
+        let heads = config.query_size() + config.key_size();
+        let block = config.hidden_size * if config.has_post_norms { 6 } else { 4 }
+            + heads * if config.has_qk_norm { 3 } else { 2 }
+            + config.intermediate_size * 3;
+        let blocks = config.windows.len();
+        // The block whose backward pass runs also holds its gradients.
+        let saved = if self.recompute { blocks * config.hidden_size + 2 * block } else { (blocks + 1) * block };
+        let logit_rows = (LOGITS_AT_A_TIME / config.vocab_size).max(FEWEST_LOGIT_ROWS).min(tokens);
+        tokens as f64 * (saved * self.dtype.size_in_bytes()) as f64 + (4 * logit_rows * config.vocab_size) as f64
+    }
+
+    /// Flags that would take less, each with the job that it gives.
+    fn remedies(&self) -> [(String, Self); 5] {
+        let length = self.length / 2;
+        let tokens = (self.pass.rows(self.length) * self.length / 2).max(1);
+        let dtype = if self.dtype.size_in_bytes() > 2 { DType::BF16 } else { self.dtype };
+        // An adapter of rank 8 has about a hundredth of the parameters.
+        let trainable = self.trainable.min((self.config.matrix_elements() / 100.0) as usize);
+        [
+            ("--lora".into(), Self { trainable, ..*self }),
+            ("--dtype bf16".into(), Self { dtype, ..*self }),
+            ("--recompute".into(), Self { recompute: true, ..*self }),
+            (format!("--pass-tokens {tokens}"), Self { pass: PassSize { tokens, ..self.pass }, ..*self }),
+            (format!("--length {length}"), Self { length, ..*self }),
+        ]
+    }
+}
+
+fn weight_bytes(config: &Config, dtype: DType) -> f64 {
+    PROGRAM_BYTES + config.matrix_elements() * dtype.size_in_bytes() as f64
+}
+
+/// The memory that this process may use on its device.
+pub struct Memory {
+    bytes: f64,
+}
+
+impl Memory {
+    /// `gib` overrides what the system says.
+    pub fn of(device: &Device, gib: Option<f64>, world: &World) -> Result<Self> {
+        let [machines] = world.sum([f64::from(world.local_rank() == 0)])?;
+        let bytes = match (gib, crate::device::memory(device)?) {
+            (Some(gib), _) => gib * GIB,
+            (None, Some(of_gpu)) => of_gpu as f64,
+            (None, None) => (machine_bytes() as f64 * machines / world.size() as f64).min(address_space() as f64),
+        };
+        Ok(Self { bytes })
+    }
+
+    pub fn check_weights(&self, config: &Config, dtype: DType) -> Result<()> {
+        let needed = weight_bytes(config, dtype);
+        let in_bf16 = weight_bytes(config, DType::BF16);
+        if needed > self.bytes {
+            let advice = if in_bf16 <= self.bytes {
+                format!("with --dtype bf16 it needs {}", gib(in_bf16))
+            } else {
+                "take a smaller model".into()
+            };
+            bail!("the model needs {} of memory in {}, {}; {advice}", gib(needed), dtype.as_str(), self.what_there_is())
+        }
+        Ok(())
+    }
+
+    pub fn check_training(&self, job: &Job) -> Result<()> {
+        let needed = job.bytes();
+        if needed > self.bytes {
+            let mut remedies = job.remedies().map(|(flag, job)| (flag, job.bytes())).to_vec();
+            remedies.retain(|(_, bytes)| *bytes < 0.97 * needed);
+            remedies.sort_by(|(_, first), (_, second)| first.total_cmp(second));
+            let lines = String::from_iter(remedies.iter().map(|(flag, bytes)| format!("\n  {flag}: {}", gib(*bytes))));
+            let advice = if remedies.is_empty() { "Take a smaller model." } else { "Each of these alone would need:" };
+            bail!("training needs about {} of memory, {}. {advice}{lines}", gib(needed), self.what_there_is())
+        }
+        Ok(())
+    }
+
+    fn what_there_is(&self) -> String {
+        format!("but there is {} (--memory overrides that)", gib(self.bytes))
+    }
+}
+
+pub fn gib(bytes: f64) -> String {
+    format!("{:.2} GiB", bytes / GIB)
+}
+
+/// All of it, and not what is free now, since the system can make room.
+fn machine_bytes() -> u64 {
+    let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
+    let total = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+    if total == 0 { u64::MAX } else { total }
+}
+
+#[cfg(unix)]
+fn address_space() -> u64 {
+    rlimit::Resource::AS.get_soft().unwrap_or(u64::MAX)
+}
+
+#[cfg(not(unix))]
+fn address_space() -> u64 {
+    u64::MAX
+}

@@ -1,0 +1,171 @@
+//! Turns chats and texts into tokens, and marks those that the loss covers.
+
+mod chat;
+mod load;
+mod stream;
+mod template;
+mod tojson;
+
+use std::ops::Range;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use rayon::prelude::*;
+use tokenizers::Encoding;
+
+pub use chat::{Chat, Message};
+use template::ChatTemplate;
+
+/// A long text is tokenised in pieces, since that takes about a hundred times its size in memory.
+const PIECE_BYTES: usize = 1 << 16;
+/// A piece is tokenised with this much of its neighbours, so that it gets the tokens that the whole text would.
+pub const CONTEXT_BYTES: usize = 1 << 10;
+
+/// Tokens, and for each whether the model learns to predict it.
+#[derive(Clone, Default)]
+pub struct Tokens {
+    pub ids: Vec<u32>,
+    pub is_target: Vec<bool>,
+}
+
+impl Tokens {
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// Nothing comes before the first token, so that is never a target.
+    pub fn push(&mut self, id: u32, is_target: bool) {
+        self.is_target.push(is_target && !self.ids.is_empty());
+        self.ids.push(id);
+    }
+
+    /// The place and the id of each target.
+    pub fn targets(&self) -> impl Iterator<Item = (usize, u32)> {
+        self.ids.iter().copied().enumerate().filter(|&(at, _)| self.is_target[at])
+    }
+
+    pub fn target_count(&self) -> usize {
+        self.targets().count()
+    }
+
+    /// Keeps at most `length` tokens, and none after the last target.
+    pub fn truncate(&mut self, length: usize) {
+        let last = self.is_target.iter().take(length).rposition(|&is_target| is_target);
+        self.ids.truncate(last.map_or(0, |last| last + 1));
+        self.is_target.truncate(self.ids.len());
+    }
+}
+
+/// A model's tokenizer, with its chat template and its special tokens.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Option<ChatTemplate>,
+    /// The tokens that start a text, such as BOS. A template writes its own.
+    prefix: Vec<u32>,
+    eos: Option<u32>,
+    /// The tokens that end a text or the assistant's turn.
+    stops: Vec<u32>,
+    /// The rows of the model's embedding.
+    vocab_size: usize,
+}
+
+impl Tokenizer {
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    pub fn eos(&self) -> Result<u32> {
+        self.eos.context("the model has no eos_token to end it with")
+    }
+
+    pub fn is_stop(&self, id: u32) -> bool {
+        self.stops.contains(&id)
+    }
+
+    /// What every text starts with.
+    pub fn start_of_text(&self) -> Tokens {
+        Tokens { ids: self.prefix.clone(), is_target: vec![false; self.prefix.len()] }
+    }
+
+    /// The ids of `apply_chat_template`. The targets are the assistant's turns, each with the token that ends it.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Tokens> {
+        let template = self.template()?;
+        let text = template.render(chat, false)?;
+        let encoding = self.encode(&text)?;
+        let mut is_target = vec![false; encoding.len()];
+        for answer in template.answers(chat, &text)? {
+            let mut turn = tokens_over(&encoding, &answer);
+            let stop = next_visible(&encoding, &text, turn.end).filter(|&at| self.is_stop(encoding.get_ids()[at]));
+            turn.end = stop.map_or(turn.end, |at| at + 1);
+            is_target[turn].fill(true);
+        }
+        let mut tokens = Tokens::default();
+        encoding.get_ids().iter().zip(is_target).for_each(|(&id, is_target)| tokens.push(id, is_target));
+        Ok(tokens)
+    }
+
+    /// The two joined with no template. The targets are the completion, and an EOS.
+    pub fn encode_completion(&self, prompt: &str, completion: &str) -> Result<Tokens> {
+        let text = [prompt, completion].concat();
+        let encoding = self.encode(&text)?;
+        let answer = tokens_over(&encoding, &(prompt.len()..text.len()));
+        let mut tokens = self.start_of_text();
+        encoding.get_ids().iter().enumerate().for_each(|(at, &id)| tokens.push(id, answer.contains(&at)));
+        if tokens.ids.last() != Some(&self.eos()?) {
+            tokens.push(self.eos()?, true);
+        }
+        Ok(tokens)
+    }
+
+    /// Those tokens of `text` that start within `part`.
+    pub fn encode_part(&self, text: &str, part: Range<usize>) -> Result<Vec<u32>> {
+        let encode_piece = |start: usize| {
+            let piece = start..part.end.min(start + PIECE_BYTES);
+            let from = text.floor_char_boundary(piece.start.saturating_sub(CONTEXT_BYTES));
+            let encoding = self.encode(&text[from..text.ceil_char_boundary(piece.end + CONTEXT_BYTES)])?;
+            let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+            Ok(tokens.filter(|(_, (start, _))| piece.contains(&(from + start))).map(|(&id, _)| id).collect())
+        };
+        let pieces = part.clone().into_par_iter().step_by(PIECE_BYTES).map(encode_piece);
+        Ok(pieces.collect::<Result<Vec<Vec<u32>>>>()?.concat())
+    }
+
+    /// What the model is to go on from: the user's turn of a chat or, with no template, the text itself.
+    pub fn encode_prompt(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
+        let ids = if self.has_template() {
+            let system = system.map(|text| Message::new("system", text));
+            let chat = Chat::new(system.into_iter().chain([Message::new("user", prompt)]).collect());
+            self.encode(&self.template()?.render(&chat, true)?)?.get_ids().to_vec()
+        } else {
+            ensure!(system.is_none(), "--system needs a chat template");
+            [&self.prefix, self.encode(prompt)?.get_ids()].concat()
+        };
+        ensure!(!ids.is_empty(), "the prompt is empty");
+        Ok(ids)
+    }
+
+    fn template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().context("a chat needs a template, and none is in use; give one with --template")
+    }
+
+    fn encode(&self, text: &str) -> Result<Encoding> {
+        let encoding = self.inner.encode(text, false).map_err(Error::msg)?;
+        if let Some(at) = encoding.get_ids().iter().position(|&id| id as usize >= self.vocab_size) {
+            let token = &encoding.get_tokens()[at];
+            bail!("the tokenizer has the token {token:?}, but the model has only {} others", self.vocab_size)
+        }
+        Ok(encoding)
+    }
+}
+
+/// The tokens that have a part in these bytes.
+fn tokens_over(encoding: &Encoding, bytes: &Range<usize>) -> Range<usize> {
+    let offsets = encoding.get_offsets();
+    let first = offsets.partition_point(|&(_, end)| end <= bytes.start);
+    first..offsets.partition_point(|&(start, _)| start < bytes.end).max(first)
+}
+
+/// The first token from `from` on that is more than white space.
+fn next_visible(encoding: &Encoding, text: &str, from: usize) -> Option<usize> {
+    let is_visible = |&(start, end): &(usize, usize)| text.get(start..end).is_none_or(|own| !own.trim().is_empty());
+    Some(from + encoding.get_offsets()[from..].iter().position(is_visible)?)
+}
