@@ -37,6 +37,14 @@ use_pytorch() {
     PYTHON=$TOOLS/pytorch/bin/python
 }
 
+# Sets TUNERS_PYTHON to the reference PyTorch with TRL and mlx-lm, for benchmarks.
+use_tuners() {
+    use_pytorch
+    TUNERS_PYTHON=$TOOLS/tuners/bin/python
+    [ -x "$TUNERS_PYTHON" ] || "$PYTHON" -m venv --system-site-packages "$TOOLS/tuners"
+    "$TUNERS_PYTHON" -m pip install --quiet trl==1.21.0 mlx-lm==0.32.2 'mlx[cpu]'
+}
+
 # Sets TIMM_PYTHON. timm needs torchvision, which is built only for an older PyTorch.
 use_timm() {
     conda_env timm python=3.13 pytorch-cpu=2.10.0 'torchvision=*=cpu*' timm=1.0.27 scikit-learn
@@ -112,6 +120,11 @@ run_tests() {
 # release_test NAME: builds a test program as `cargo test --release` does, and prints its path.
 release_test() {
     executables build --locked --release --test "$1"
+}
+
+# Builds candle-tune, and prints its path. Naming an example shares the library's build with the tests.
+tune_program() {
+    executables build --locked --release --bin candle-tune --example snake | grep '/candle-tune$'
 }
 
 # Cargo's flags for an unoptimised build of this crate on the dependencies of the release build.

@@ -38,7 +38,7 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     let data = data::prepare(&args.data, &setup.tokenizer, lengths, console)?;
     let model = setup.load(adapter)?;
 
-    let pass = PassSize { sequences: args.batch, tokens: PassSize::default_tokens(&setup.device) };
+    let pass = PassSize { sequences: args.batch, tokens: PassSize::default_tokens(&setup.device, false) };
     let evaluation = Evaluation { data: &data, pass, counts_right_answers: args.accuracy };
     let Score { loss, tokens, right } = evaluation.run(&model, world, console)?;
     console.print(format_args!("loss {loss:.5} over {tokens} tokens"));

@@ -35,7 +35,8 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     ensure!(world.size() == 1, "merge runs on one process");
     let base = Pretrained::open(&args.model, template_of(&args.adapter))?;
     output::check(&args.out, &base)?;
-    let model = merged(&base, &args.adapter, &Memory::of(&Device::Cpu, args.memory, world)?)?;
+    Memory::of(&Device::Cpu, args.memory, world)?.check_weights(&base.config, base.stored_dtype()?)?;
+    let model = merged(&base, &args.adapter)?;
 
     let _output = Output::create(&args.out, &base, &Record::new(today(), Map::new()), console)?;
     base.save_like(&model, &args.out)?;
@@ -44,8 +45,8 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
 }
 
 /// The base is loaded as it is stored, so each weight is rounded only once.
-pub fn merged(base: &Pretrained, adapter: &Path, memory: &Memory) -> Result<LanguageModel> {
-    let mut model = base.load(base.stored_dtype()?, &Device::Cpu, memory)?;
+pub fn merged(base: &Pretrained, adapter: &Path) -> Result<LanguageModel> {
+    let mut model = base.load(base.stored_dtype()?, &Device::Cpu)?;
     lora::load(&mut model, adapter)?;
     lora::merge(&mut model)?;
     Ok(model)

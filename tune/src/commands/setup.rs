@@ -72,7 +72,9 @@ impl Setup {
     }
 
     pub fn load(&self, adapter: Option<&Path>) -> Result<LanguageModel> {
-        let mut model = self.base.load(self.dtype()?, &self.device, &self.memory)?;
+        let dtype = self.dtype()?;
+        self.memory.check_weights(&self.base.config, dtype)?;
+        let mut model = self.base.load(dtype, &self.device)?;
         if let Some(folder) = adapter {
             lora::load(&mut model, folder)?;
         }

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use candle_core::Device;
 use candle_layers::Layer;
 use candle_layers::optim::Run;
 use candle_layers::parallel::World;
@@ -43,7 +42,8 @@ pub struct Args {
     /// Run each block again in the backward pass, which saves most of the activations' memory
     #[arg(long)]
     recompute: bool,
-    /// A batch with more tokens goes through the model in parts [default: 512 on the CPU, and 4096 on a GPU]
+    /// A batch with more tokens goes through the model in parts [default: 4096 on a GPU; on the CPU 1024, or 256
+    /// with adapters]
     #[arg(long, value_parser = count(1 << 24), value_name = "TOKENS")]
     pass_tokens: Option<usize>,
     /// Show the model's answer to this, before and after
@@ -77,7 +77,7 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     recipe.prepare(&mut model, setup.base.folder.name(), saved_run.as_deref())?;
     let pass = PassSize {
         sequences: recipe.batch.div_ceil(world.size()),
-        tokens: args.pass_tokens.unwrap_or(PassSize::default_tokens(&setup.device)),
+        tokens: args.pass_tokens.unwrap_or(PassSize::default_tokens(&setup.device, recipe.adapters.are_trained())),
     };
     args.check_memory(&model, &data, pass, &setup.memory, console)?;
     let steps = recipe.steps(&data);
@@ -102,8 +102,7 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     args.show_sample("after", &model, &setup, world, console)?;
     if recipe.adapters.merge {
         drop(model);
-        let memory = Memory::of(&Device::Cpu, Some(f64::INFINITY), world)?;
-        world.on_rank_0(|| base.save_like(&merged(base, &out.join(RUN), &memory)?, out))?;
+        world.on_rank_0(|| base.save_like(&merged(base, &out.join(RUN))?, out))?;
     }
     console.print(format_args!("saved in {}", out.display()));
     Ok(ExitCode::SUCCESS)

@@ -14,9 +14,14 @@ pub struct PassSize {
 }
 
 impl PassSize {
-    /// Beyond this, a pass takes more memory for little more speed.
-    pub fn default_tokens(device: &Device) -> usize {
-        if device.is_cpu() { 512 } else { 4096 }
+    /// Beyond this, a pass takes more memory for little more speed. With adapters the activations are most of the
+    /// memory, and a pass has few gradients to add up.
+    pub fn default_tokens(device: &Device, trains_adapters: bool) -> usize {
+        match (device.is_cpu(), trains_adapters) {
+            (true, true) => 256,
+            (true, false) => 1024,
+            (false, _) => 4096,
+        }
     }
 
     /// How many sequences with this many inputs go together.

@@ -60,20 +60,22 @@ fn message(value: &Value) -> Result<Message> {
     let role = field(value, "role").context("it has no \"role\"")?;
     let role = string(&role, "role")?;
     ensure!(ROLES.contains(&role), "its role is {:.40}, and must be one of {}", format!("{role:?}"), ROLES.join(", "));
-    let content = match field(value, "content") {
-        Some(content) if content.kind() == ValueKind::Seq => {
-            content.try_iter()?.map(text_part).collect::<Result<_>>()?
-        }
-        Some(content) => string(&content, "content")?.to_owned(),
-        None if field(value, "tool_calls").is_some() => String::new(),
-        None => bail!("it has no \"content\""),
-    };
-    let mut message = Message::new(role, &content);
-    // OpenAI's mark for a turn that is not to be learnt.
-    message.is_answer &= field(value, "weight") != Some(0.into());
-    message.others = entries(value)?;
-    message.others.retain(|(key, _)| !matches!(key.as_str(), Some("role" | "content")));
+    let content = field(value, "content").map(content).transpose()?;
+    let mut others = entries(value)?;
+    others.retain(|(key, _)| !matches!(key.as_str(), Some("role" | "content")));
+    // A weight of 0 is OpenAI's mark for a turn that is not to be learnt.
+    let is_answer = role == "assistant" && field(value, "weight") != Some(0.into());
+    let message = Message { role: role.into(), content, others, is_answer };
+    ensure!(message.content.is_some() || message.calls_tools(), "it has no \"content\"");
     Ok(message)
+}
+
+/// A string, or a list of parts that are all text.
+fn content(value: Value) -> Result<String> {
+    if value.kind() == ValueKind::Seq {
+        return value.try_iter()?.map(text_part).collect();
+    }
+    Ok(string(&value, "content")?.into())
 }
 
 fn text_part(part: Value) -> Result<String> {

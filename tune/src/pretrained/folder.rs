@@ -41,7 +41,7 @@ impl Folder {
     #[cfg(feature = "hub")]
     fn fetch(name: &str) -> Result<Self> {
         let snapshot = super::hub::Snapshot::open(name)?;
-        Ok(Self { path: snapshot.fetch_all_but_weights()?, name: name.into(), snapshot: Some(snapshot) })
+        Ok(Self { path: snapshot.folder.clone(), name: name.into(), snapshot: Some(snapshot) })
     }
 
     #[cfg(not(feature = "hub"))]

@@ -8,7 +8,6 @@ use candle_layers::functional::{abs, max_all, to_dtype};
 use candle_layers::{Layer, LoadOptions, SaveOptions, build_and_load, checkpoint};
 
 use super::{CONFIG, Pretrained, WEIGHTS};
-use crate::memory::Memory;
 use crate::model::LanguageModel;
 
 impl Pretrained {
@@ -21,8 +20,7 @@ impl Pretrained {
         Ok(*dtype)
     }
 
-    pub fn load(&self, dtype: DType, device: &Device, memory: &Memory) -> Result<LanguageModel> {
-        memory.check_weights(&self.config, dtype)?;
+    pub fn load(&self, dtype: DType, device: &Device) -> Result<LanguageModel> {
         let build = || LanguageModel::new(&self.config, dtype, device);
         Ok(build_and_load(self.folder.with_weights()?, &LoadOptions::transformers(), build)?.0)
     }

@@ -18,7 +18,8 @@ impl Chat {
 #[derive(Clone)]
 pub struct Message {
     pub role: String,
-    pub content: String,
+    /// A call of tools may have none.
+    pub content: Option<String>,
     /// Its other fields, such as `tool_calls`, in their order.
     pub others: Vec<(Value, Value)>,
     /// Whether the loss covers it.
@@ -27,11 +28,15 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: &str, content: &str) -> Self {
-        Self { role: role.into(), content: content.into(), others: Vec::new(), is_answer: role == "assistant" }
+        Self { role: role.into(), content: Some(content.into()), others: Vec::new(), is_answer: role == "assistant" }
+    }
+
+    pub fn calls_tools(&self) -> bool {
+        self.others.iter().any(|(key, calls)| key.as_str() == Some("tool_calls") && calls.is_true())
     }
 
     pub fn to_value(&self) -> Value {
-        let own = [("role", &self.role), ("content", &self.content)].map(|(key, text)| (key.into(), text.into()));
+        let own = [("role".into(), Value::from(&self.role)), ("content".into(), Value::from(&self.content))];
         Value::from_pairs(own.into_iter().chain(self.others.iter().cloned()))
     }
 }

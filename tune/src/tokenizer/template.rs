@@ -35,6 +35,8 @@ impl ChatTemplate {
         environment.set_fuel(Some(MAX_INSTRUCTIONS));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // minijinja's own test passes none, and Python's doesn't.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_function("strftime_now", move |format: String| {
             jiff::fmt::strtime::format(format, today.at(0, 0, 0, 0)).map_err(failure)
@@ -57,14 +59,14 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
-        self.render_values(chat, chat.messages.iter().map(Message::to_value).collect(), add_generation_prompt)
+        let messages = Vec::from_iter(chat.messages.iter().map(Message::to_value));
+        self.render_values(&messages, &chat.tools, add_generation_prompt)
     }
 
-    fn render_values(&self, chat: &Chat, messages: Vec<Value>, add_generation_prompt: bool) -> Result<String> {
-        let with_tools = chat.tools.as_ref().and_then(|_| self.0.get_template(WITH_TOOLS).ok());
+    fn render_values(&self, messages: &[Value], tools: &Option<Value>, add_generation_prompt: bool) -> Result<String> {
+        let with_tools = tools.as_ref().and_then(|_| self.0.get_template(WITH_TOOLS).ok());
         let template = with_tools.map_or_else(|| self.0.get_template(DEFAULT), Ok).map_err(explain)?;
-        let context = context! { messages, tools => chat.tools.clone(), documents => (), add_generation_prompt };
-        template.render(context).map_err(explain)
+        template.render(context! { messages, tools, documents => (), add_generation_prompt }).map_err(explain)
     }
 
     /// Where each answer lies in `text`, the chat's rendering.
@@ -75,21 +77,33 @@ impl ChatTemplate {
         let placeholder = PLACEHOLDERS.into_iter().find(|&each| !text.contains(each));
         let placeholder = placeholder.context("the chat has every private-use character")?;
         let messages = Vec::from_iter(chat.messages.iter().map(Message::to_value));
-        let mut answers = Vec::new();
-        for (index, message) in chat.messages.iter().enumerate().filter(|(_, message)| message.is_answer) {
-            let mut replaced = messages.clone();
-            replaced[index] = Message::new(&message.role, &placeholder.to_string()).to_value();
-            let other = self.render_values(chat, replaced, false)?;
-            ensure!(other.contains(placeholder), "the chat template leaves out message {}", index + 1);
+        let locate = |index: usize, messages: &[Value], text: &str| {
+            let mut replaced = messages.to_vec();
+            replaced[index] = Message::new("assistant", &placeholder.to_string()).to_value();
+            let other = self.render_values(&replaced, &chat.tools, false)?;
+            ensure!(other.contains(placeholder), "the chat template leaves it out");
+            Ok(difference(text, &other))
+        };
 
-            let mut answer = difference(text, &other);
+        let answer = |index: usize, message: &Message| {
+            let mut answer = locate(index, &messages, text).or_else(|error| {
+                // Mistral's template refuses a tool's result after a plain message, so look in the chat up to here.
+                let start = self.render_values(&messages[..=index], &chat.tools, false)?;
+                if text.starts_with(&start) { locate(index, &messages[..=index], &start) } else { Err(error) }
+            })?;
+            let content = message.content.as_deref().unwrap_or_default().trim();
+            let is_only_content = text[answer.clone()].trim() == content;
+            ensure!(!(message.calls_tools() && is_only_content), "the chat template leaves out its tool_calls");
             // A template that writes an empty `<think>` of its own has that in common with an answer that has one.
-            if let Some(before) = text[..answer.end].trim_end().strip_suffix(message.content.trim()) {
+            if let Some(before) = text[..answer.end].trim_end().strip_suffix(content).filter(|_| !content.is_empty()) {
                 answer.start = answer.start.min(before.len());
             }
-            answers.push(answer);
-        }
-        Ok(answers)
+            Ok(answer)
+        };
+        let answers = chat.messages.iter().enumerate().filter(|(_, message)| message.is_answer);
+        answers
+            .map(|(index, message)| answer(index, message).with_context(|| format!("message {}", index + 1)))
+            .collect()
     }
 }
 
