@@ -12,15 +12,26 @@ from types import SimpleNamespace
 
 # mlx must come after it.
 import torch
+
 from tune import ALPHA, BATCH, RANK, RATE, WARMUP
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
+def marking_our_tokens(template: str) -> str:
+    """TRL's own marks for this template also take in the line feed after the end of a turn."""
+    content = " + message['content'] + '<|im_end|>' + '\n'}}"
+    plain = "{{ message['content'] }}<|im_end|>"
+    marked = "{% generation %}" + plain + "{% endgeneration %}"
+    assert content in template
+    choice = "{% if message['role'] == 'assistant' %}" + marked + "{% else %}" + plain + "{% endif %}"
+    return template.replace(content, "}}" + choice + "{{ '\n' }}")
+
+
 def trl(model: str, data: str, out: str, *options: str) -> float:
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
     records = [json.loads(line) for line in Path(data).read_text().splitlines()]
@@ -45,7 +56,10 @@ def trl(model: str, data: str, out: str, *options: str) -> float:
     # The same seed gives candle-tune's initial adapters.
     torch.manual_seed(0)
     adapted = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules=TARGETS, r=RANK, lora_alpha=ALPHA))
-    trainer = SFTTrainer(model=adapted, args=settings, train_dataset=Dataset.from_list(records))
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    if "same-batches" in options:
+        tokenizer.chat_template = marking_our_tokens(tokenizer.chat_template)
+    trainer = SFTTrainer(adapted, settings, train_dataset=Dataset.from_list(records), processing_class=tokenizer)
     seconds: float = trainer.train().metrics["train_runtime"]
     trainer.save_model(out)
     return seconds

@@ -10,10 +10,11 @@ use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, autograd
 use candle_nn::VarMap;
 use serde_json::{Value, json};
 
-use crate::common::hub::{Folder, save_step};
 use crate::common::seed_dropouts;
+use crate::folder::{Folder, save_step};
 use crate::model::{Batch, Classifier, Config};
-use crate::text::{Encoder, Sample, read_labelled};
+use crate::samples::{Sample, read_labelled};
+use crate::text::Encoder;
 
 const MAX_GRADIENT_NORM: f64 = 1.0;
 /// One line in so many is held out.
@@ -133,7 +134,7 @@ pub fn run(mut folder: Folder, encoder: &Encoder, device: &Device, args: &Args) 
     folder.config["architectures"] = json!(["BertForSequenceClassification"]);
     folder.config["id2label"] = Value::Object(numbered().map(|(id, label)| (id.to_string(), json!(label))).collect());
     folder.config["label2id"] = Value::Object(numbered().map(|(id, label)| (label.clone(), json!(id))).collect());
-    folder.save_like(&model, DType::F32, &args.out)?;
+    folder.save_like(&model, &args.out)?;
     println!("saved in {}", args.out.display());
     Ok(())
 }

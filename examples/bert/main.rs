@@ -13,7 +13,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod finetune;
+mod folder;
 mod model;
+mod samples;
 mod text;
 
 use std::path::PathBuf;
@@ -24,7 +26,7 @@ use candle_layers::{Generator, Init, Layer, LoadOptions, NormalOptions, SaveOpti
 use candle_layers::{build_and_load, checkpoint, softmax};
 use candle_nn::{VarBuilder, VarMap};
 use clap::{Parser, Subcommand};
-use common::hub::Folder;
+use folder::Folder;
 use model::{Bert, Classifier, Config};
 use text::Encoder;
 

@@ -3,7 +3,6 @@
 #![allow(dead_code, reason = "each example uses a part")]
 
 pub mod data;
-pub mod hub;
 pub mod plot;
 
 use std::fmt::Display;

@@ -4,15 +4,18 @@ Usage: check_hub.py prepare FOLDER                 (before the test `gpt2_from_t
        check_hub.py check FOLDER BUILT_EXAMPLES    (after it)
 """
 
+import csv
+import io
 import re
 import shutil
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from peft_cases import trained
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import cross_entropy, normalize
@@ -64,7 +67,7 @@ def fetch(folder, names):
 
 
 def prepare(folder):
-    fetch(folder, MODELS)
+    fetch(folder, ["minilm", "bert", "gpt2"])
     ids = AutoTokenizer.from_pretrained(folder / "gpt2")(SENTENCES[0], return_tensors="pt").input_ids[0]
     save_file({"ids": ids}, folder / "gpt2-ids.safetensors")
     options = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "lora_alpha": 32}
@@ -118,45 +121,30 @@ def check_classifier(folder, bert):
     assert printed == theirs == list(REQUESTS.values()), (printed, theirs)
 
 
-def check_smollm2(folder, finetune):
-    """PEFT's adapter takes a step here, and goes back."""
-    model = randomly_adapted(folder / "smollm2", target_modules="all-linear", r=4)
-    model.save_pretrained(folder / "adapter")
-    run = (folder / "smollm2", "LICENSE-APACHE", "--batch=1", "--length=64", "--sample-tokens=0", "--steps=1")
-    finetune(
-        *run, f"--adapter={folder}/adapter", "--recompute", f"--out={folder}/tuned", f"--first-step={folder}/first"
-    )
-    ours = load_file(folder / "first")
-    tokens, our_loss = ours.pop("tokens"), ours.pop("loss")
+def check_labelled_files(folder, program):
+    """A table as a spreadsheet saves it gives the samples of a plain one. An ambiguous one says why."""
+    pairs = [
+        ("caf\u00e9", '"Two" teas, please'),
+        ("bill", "One's enough"),
+        ("caf\u00e9", "A latte"),
+        ("bill", "Too much"),
+    ]
+    plain = "".join(f"{label}\t{text}\n" for label, text in pairs)
 
-    def loss_of(model):
-        return cross_entropy(model(tokens[:, :-1]).logits[0].double(), tokens[0, 1:])
+    def run(table):
+        (folder / "table.tsv").write_text(table, newline="")
+        flags = ["--epochs=1", f"--out={folder}/tiny", f"--first-step={folder}/first"]
+        command = [program, folder / "minilm", "finetune", folder / "table.tsv", *flags]
+        job = subprocess.run(command, capture_output=True, check=False)
+        return job.stderr.decode() if job.returncode else (folder / "first").read_bytes()
 
-    loss = loss_of(model)
-    loss.backward()
-    report("SmolLM2's loss with PEFT's adapter", distance(our_loss, loss), 1e-5)
-    compare_gradients("its first step", ours, {name: each.grad for name, each in trained(model).items()})
-
-    finetune(
-        *run,
-        f"--adapter={folder}/tuned",
-        "--merge",
-        "--lr=0",
-        f"--out={folder}/merged",
-        f"--first-step={folder}/second",
-    )
-    our_loss = load_file(folder / "second")["loss"]
-    assert our_loss < loss, "the step has helped"
-    report(
-        "our adapter in PEFT",
-        distance(our_loss, loss_of(PeftModel.from_pretrained(model.unload(), folder / "tuned"))),
-        1e-5,
-    )
-    report(
-        "merged, in transformers",
-        distance(our_loss, loss_of(AutoModelForCausalLM.from_pretrained(folder / "merged"))),
-        1e-5,
-    )
+    saved = io.StringIO()
+    rows = [(at, text, unicodedata.normalize("NFC" if at else "NFD", label)) for at, (label, text) in enumerate(pairs)]
+    csv.writer(saved, "excel-tab").writerows([("id", "Text", "Label"), *rows])
+    assert isinstance(run(plain), bytes) and run("\ufeff" + saved.getvalue()) == run(plain)
+    assert "if that is a header" in run("kind\tmessage\n" + 2 * plain)
+    assert "line 6 has 3 columns" in run(plain + "\nbill\tLate\t2031\n")
+    assert "differ only in case" in run(2 * plain + "Bill\tLate\n")
 
 
 def check(folder, examples):
@@ -166,7 +154,7 @@ def check(folder, examples):
     check_gpt2(folder)
     check_embeddings(folder, example("bert"))
     check_classifier(folder, example("bert"))
-    check_smollm2(folder, example("finetune"))
+    check_labelled_files(folder, examples / "bert")
 
 
 if __name__ == "__main__":

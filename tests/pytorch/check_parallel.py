@@ -1,6 +1,6 @@
-"""Runs the examples under mpirun, and makes jobs break down. Linux only.
+"""Runs the train example and candle-tune under mpirun, and makes jobs break down. Linux only.
 
-Usage: check_parallel.py THE_PROGRAM_OF_TESTS_PARALLEL FOLDER_OF_EXAMPLES_BUILT_WITH_MPI
+Usage: check_parallel.py THE_PROGRAM_OF_TESTS_PARALLEL FOLDER_OF_THOSE_BUILT_WITH_MPI
 """
 
 import json
@@ -14,13 +14,12 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM
+from tune_cases import TEMPLATES, byte_level_tokenizer, write_model
 
 CHECKS = sys.argv[1]
-TRAIN, FINETUNE = (Path(sys.argv[2], name) for name in ("train", "finetune"))
+TRAIN, TUNE = (Path(sys.argv[2], name) for name in ("train", "candle-tune"))
 SECONDS_TO_END = 15
-TEXT = "LICENSE-MIT"
+CHATS = "tune/tests/data/chats.jsonl"
 
 
 def launched(ranks, *command):
@@ -110,34 +109,46 @@ def faults_end_the_job(scratch):
     ends_soon_with([TRAIN, "--out", scratch / "odd"], "launched as 2 ranks", env={**os.environ, "PMI_SIZE": "2"})
 
 
-def write_tiny_llama(folder):
-    words = sorted(set(Path(TEXT).read_text().split()))
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=len(words), tie_word_embeddings=True, **sizes)).save_pretrained(folder)
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=words[0]))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-
-def finetune_gives_one_process_answer(scratch):
-    write_tiny_llama(scratch / "llama")
-    command = [FINETUNE, scratch / "llama", TEXT, "--length=8", "--sample-tokens=2"]
+def tune_gives_one_process_answer(scratch):
+    """In f32, so that saving doesn't round the weights, and with no dropout, whose masks are each rank's own."""
+    model = write_model(scratch / "llama", {"model_type": "llama"}, byte_level_tokenizer(TEMPLATES["chatml"]))
+    command = [TUNE, "train", model, CHATS, "--steps=10", "--lr=1e-4", "--validation-split=0.1", "--prompt=Hi"]
     cases = (
-        ("model.safetensors", 2, ["--batch=3", "--recompute"]),
+        ("model.safetensors", 2, ["--batch=3", "--accumulate=2", "--recompute"]),
         ("adapter_model.safetensors", 3, ["--batch=2", "--lora", "--lora-rank=2"]),
     )
     for file, ranks, flags in cases:
         folders = {n: scratch / f"{file}-{n}" for n in (1, ranks)}
         lines = [run(n, *command, *flags, "--out", folder).splitlines() for n, folder in folders.items()]
         assert len(lines[0]) == len(lines[1]), "only rank 0 prints"
-        assert lines[0][2].split(",")[0] == lines[1][2].split(",")[0], "the first loss is that of the whole batch"
+        expected, ours = (metrics_of(folder) for folder in folders.values())
+        torch.testing.assert_close(ours, expected, rtol=1e-5, atol=0)
         expected, ours = (weights(folder, file) for folder in folders.values())
-        compare(f"finetune {' '.join(flags)} on {ranks} ranks, 20 steps", ours, expected)
+        compare(f"candle-tune {' '.join(flags)} on {ranks} ranks, 10 steps", ours, expected)
+    assert run(3, TUNE, "eval", model, CHATS, "--batch=5") == run(1, TUNE, "eval", model, CHATS, "--batch=5")
+
+
+def metrics_of(folder):
+    return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+
+
+def a_signal_to_one_rank_stops_all_at_a_save(scratch):
+    command = [TUNE, "train", "tune/tests/data/model", CHATS, "--lora", "--steps=24", "--batch=2", "--log-every=1"]
+    run(2, *command, "--out", scratch / "whole")
+    command += ["--resume", "--out", scratch / "stopped"]
+    with subprocess.Popen(launched(2, *command), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as job:
+        job.stdout.readline()
+        os.kill(int(ranks_of(job)[1]), signal.SIGINT)
+        assert "add --resume" in job.communicate(timeout=SECONDS_TO_END)[0]
+    run(2, *command)
+    for file in ("adapter_model.safetensors", "metrics.jsonl"):
+        assert (scratch / "stopped" / file).read_bytes() == (scratch / "whole" / file).read_bytes()
+    print("stopped and resumed on 2 ranks, candle-tune ends with the bytes of an unbroken run")
 
 
 with tempfile.TemporaryDirectory() as name:
     train_gives_one_process_answer_on_any_ranks(Path(name))
     a_killed_rank_ends_the_job_and_loses_nothing(Path(name))
     faults_end_the_job(Path(name))
-    finetune_gives_one_process_answer(Path(name))
+    tune_gives_one_process_answer(Path(name))
+    a_signal_to_one_rank_stops_all_at_a_save(Path(name))

@@ -147,6 +147,15 @@ def check_templates(scratch):
         print(f"the template {name}: the ids and the masks are those of transformers")
 
 
+def check_added_reasoning(scratch):
+    """Training covers the empty block that the template adds, and `eval` only the answer's own text."""
+    folder = scratch / "thinking bytes"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for answer in ("Two", "<think>well</think>\nTwo"):
+        data = write_jsonl(scratch / "one.jsonl", [chat("One?", answer)])
+        assert evaluate(folder, data)[1] == len(tokenizer.tokenize(answer + "<|end|>"))
+
+
 def check_run(scratch, data):
     """Whole runs against a loop in PyTorch, and what they save."""
     tokenizer = byte_level_tokenizer(TEMPLATES["chatml"])
@@ -221,5 +230,6 @@ if __name__ == "__main__":
         chats = write_jsonl(Path(name, "chats.jsonl"), CHATS)
         check_families(Path(name), chats)
         check_templates(Path(name))
+        check_added_reasoning(Path(name))
         check_run(Path(name), chats)
         check_sampling(Path(name))

@@ -159,6 +159,8 @@ fn shards_round_trip_and_replace_the_folders_model() -> Result<()> {
         saved.save_to(&folder, &in_shards(bytes))?;
         assert_eq!(snapshot(&Sequential::open(&folder, CPU)?), snapshot(&saved));
         assert_eq!(checkpoint::metadata(&folder)?["note"], "kept");
+        let described = saved.named_parameters().into_iter().map(|(name, it)| (name, (it.dtype(), it.shape().clone())));
+        assert_eq!(checkpoint::describe(&folder)?, described.collect());
 
         let names = listed(&folder)?;
         let shards = Vec::from_iter(names.iter().filter(|name| name.ends_with(".safetensors")));

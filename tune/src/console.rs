@@ -7,6 +7,7 @@ use anyhow::Result;
 use candle_layers::parallel::World;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+#[derive(Clone)]
 pub struct Console {
     bars: MultiProgress,
     is_silent: bool,

@@ -5,6 +5,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, bail};
 use candle_core::Device;
 
+use crate::console::Console;
+
 /// `cpu`, `cuda` or `metal`, with an optional `:index`.
 #[derive(Clone, Copy)]
 pub enum DeviceName {
@@ -29,15 +31,21 @@ impl FromStr for DeviceName {
 }
 
 /// With no name, a GPU if this build can use one. Each rank of a machine gets its own, while there are enough.
-pub fn open(name: Option<DeviceName>, local_rank: usize) -> Result<Device> {
+pub fn open(name: Option<DeviceName>, local_rank: usize, console: &Console) -> Result<Device> {
+    let fall_back = |cause: Error| {
+        console.note(format_args!("using the CPU: {cause}"));
+        DeviceName::Cpu
+    };
     let best = || match (cuda_count(), metal_count()) {
         (Ok(1..), _) => DeviceName::Cuda(None),
         (_, Ok(1..)) => DeviceName::Metal(None),
+        (Err(cause), _) if cfg!(feature = "cuda") => fall_back(cause),
+        (_, Err(cause)) if cfg!(feature = "metal") => fall_back(cause),
         _ => DeviceName::Cpu,
     };
     let pick = |index: Option<usize>, count: usize| match index.or(local_rank.checked_rem(count)) {
         Some(index) if index < count => Ok(index),
-        _ => bail!("--device: there is no such GPU; this machine has {count}"),
+        _ => bail!("there is no such GPU; this machine has {count}"),
     };
     Ok(match name.unwrap_or_else(best) {
         DeviceName::Cpu => Device::Cpu,
@@ -51,6 +59,15 @@ pub fn describe(device: &Device) -> &'static str {
         Device::Cpu => "the CPU",
         Device::Cuda(_) => "CUDA",
         Device::Metal(_) => "Metal",
+    }
+}
+
+/// NVIDIA's GPUs have it from Ampere on.
+pub fn has_bf16(device: &Device) -> Result<bool> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => Ok(device.cuda_stream().context().compute_capability()?.0 >= 8),
+        _ => Ok(true),
     }
 }
 
@@ -72,17 +89,17 @@ fn cuda_count() -> Result<usize> {
 
 #[cfg(not(feature = "cuda"))]
 fn cuda_count() -> Result<usize> {
-    bail!("--device: this build has no CUDA; install it with `--features cuda`")
+    bail!("this build has no CUDA; install it with `--features cuda`")
 }
 
 /// candle would panic on an older system.
 #[cfg(feature = "metal")]
 fn metal_count() -> Result<usize> {
-    anyhow::ensure!(objc2::available!(macos = 15), "--device: Metal needs macOS 15 or newer");
+    anyhow::ensure!(objc2::available!(macos = 15), "Metal needs macOS 15 or newer");
     Ok(candle_metal_kernels::metal::Device::all().len())
 }
 
 #[cfg(not(feature = "metal"))]
 fn metal_count() -> Result<usize> {
-    bail!("--device: this build has no Metal; install it with `--features metal`")
+    bail!("this build has no Metal; install it with `--features metal`")
 }

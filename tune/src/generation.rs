@@ -52,6 +52,13 @@ impl Sampling {
     }
 }
 
+/// What ended an answer.
+#[derive(PartialEq)]
+pub enum End {
+    StopToken,
+    Limit,
+}
+
 pub struct Generation<'a> {
     pub prompt: &'a [u32],
     pub max_tokens: usize,
@@ -59,33 +66,33 @@ pub struct Generation<'a> {
 }
 
 impl Generation<'_> {
-    /// Gives the text to `emit` as it comes. True if the model ended it, and false if `max_tokens` did.
+    /// Gives the text to `emit` as it comes.
     pub fn run(
         &self,
         model: &LanguageModel,
         tokenizer: &Tokenizer,
         mut emit: impl FnMut(&str) -> Result<()>,
-    ) -> Result<bool> {
+    ) -> Result<End> {
         let model = model.inference_copy()?;
         let mut cache = model.empty_cache();
         let mut generator = Generator::new(self.sampling.seed);
         let mut text = tokenizer.stream_after(self.prompt);
         let mut unseen = self.prompt.to_vec();
-        let mut has_stopped = false;
+        let mut end = End::Limit;
         for _ in 0..self.max_tokens {
             let mut logits = Vec::new();
             for part in unseen.chunks(PROMPT_TOKENS_AT_A_TIME) {
                 logits = model.next_logits(part, &mut cache)?.to_dtype(DType::F32)?.to_vec1()?;
             }
             let id = self.sampling.choose(logits, &mut generator)?;
-            has_stopped = tokenizer.is_stop(id);
-            if has_stopped {
+            if tokenizer.is_stop(id) {
+                end = End::StopToken;
                 break;
             }
             emit(&text.push(id)?)?;
             unseen = vec![id];
         }
         emit(&text.held_back()?)?;
-        Ok(has_stopped)
+        Ok(end)
     }
 }

@@ -11,6 +11,7 @@ mod memory;
 mod model;
 mod output;
 mod pretrained;
+mod record;
 mod seeds;
 mod tokenizer;
 mod training;

@@ -43,11 +43,11 @@ impl Job<'_> {
     fn activation_bytes(&self) -> f64 {
         let config = self.config;
         let tokens = self.pass.rows(self.length) * self.length;
-        // What a block saves of each token for the backward pass.
-        let heads = config.query_size() + config.key_size();
-        let block = config.hidden_size * if config.has_post_norms { 6 } else { 4 }
-            + heads * if config.has_qk_norm { 3 } else { 2 }
-            + config.intermediate_size * 3;
+        // A block saves the input and the output of each of its two norms, and the inputs of any other norms; the
+        // queries, keys and values, and attention's output; and the MLP's gate, its other half and their product.
+        let norms = config.hidden_size * if config.has_post_norms { 6 } else { 4 };
+        let attention = (config.query_size() + config.key_size()) * if config.has_qk_norm { 3 } else { 2 };
+        let block = norms + attention + 3 * config.intermediate_size;
         let blocks = config.windows.len();
         // The block whose backward pass runs also holds its gradients.
         let saved = if self.recompute { blocks * config.hidden_size + 2 * block } else { (blocks + 1) * block };
@@ -85,10 +85,13 @@ impl Memory {
     /// `gib` overrides what the system says.
     pub fn of(device: &Device, gib: Option<f64>, world: &World) -> Result<Self> {
         let [machines] = world.sum([f64::from(world.local_rank() == 0)])?;
+        let share = machines / world.size() as f64;
         let bytes = match (gib, crate::device::memory(device)?) {
             (Some(gib), _) => gib * GIB,
+            // A Mac has one GPU for all its ranks.
+            (None, Some(of_gpu)) if device.is_metal() => of_gpu as f64 * share,
             (None, Some(of_gpu)) => of_gpu as f64,
-            (None, None) => (machine_bytes() as f64 * machines / world.size() as f64).min(address_space() as f64),
+            (None, None) => (machine_bytes() as f64 * share).min(address_space() as f64),
         };
         Ok(Self { bytes })
     }

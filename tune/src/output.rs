@@ -5,59 +5,28 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use jiff::civil::Date;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 use crate::console::Console;
 use crate::pretrained::{ADAPTER_CONFIG, CONFIG, Pretrained, TOKENIZER_FILES, WEIGHTS};
+use crate::record::{RECORD, Record};
 
-/// It marks a folder as this program's, and is locked while the program writes there.
-const RECORD: &str = "candle-tune.json";
-const VERSION: u32 = 1;
 pub const RUN: &str = "run";
 pub const METRICS: &str = "metrics.jsonl";
 pub const PLOT: &str = "loss.svg";
 const RESULTS: [&str; 7] = [RUN, METRICS, PLOT, CONFIG, WEIGHTS, ADAPTER_CONFIG, "adapter_model.safetensors"];
 
-/// How a folder's contents were made.
-#[derive(Serialize, Deserialize)]
-pub struct Record {
-    version: u32,
-    /// The date that the chat template saw, which a resumed run must see too.
-    date: String,
-    /// By the names of their flags.
-    pub settings: Map<String, Value>,
-}
-
-impl Record {
-    pub fn new(date: Date, settings: Map<String, Value>) -> Self {
-        Self { version: VERSION, date: date.to_string(), settings }
-    }
-
-    pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(RECORD);
-        let read = || {
-            let record: Self = serde_json::from_slice(&fs::read(&path)?)?;
-            ensure!(record.version <= VERSION, "it is from a later version of candle-tune");
-            Ok(record)
-        };
-        read().with_context(|| path.display().to_string())
-    }
-
-    pub fn date(&self) -> Result<Date> {
-        self.date.parse().context(RECORD)
-    }
-}
-
-/// Refuses a folder that holds anything, unless this program wrote it. It changes nothing.
-pub fn check(folder: &Path, base: &Pretrained) -> Result<()> {
+/// Refuses a folder that holds anything, unless it has this program's record. It also refuses the folder of the `base` or
+/// of the `adapter`, which a resumed run reads again.
+pub fn check(folder: &Path, base: &Pretrained, adapter: Option<&Path>) -> Result<()> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         entries => entries.with_context(|| format!("--out {}", folder.display()))?,
     };
     let name = folder.display();
-    ensure!(folder.canonicalize()? != base.folder.path().canonicalize()?, "{name} is the model; give another --out");
+    let is_same =
+        |other: &Path| other.canonicalize().is_ok_and(|other| folder.canonicalize().is_ok_and(|it| it == other));
+    ensure!(!is_same(base.folder.path()), "{name} is the model; give another --out");
+    ensure!(!adapter.is_some_and(is_same), "{name} is the adapter; give another --out");
     // The Finder leaves that file in any folder that it shows.
     let is_empty = entries.flatten().all(|entry| entry.file_name() == ".DS_Store");
     ensure!(
@@ -67,7 +36,7 @@ pub fn check(folder: &Path, base: &Pretrained) -> Result<()> {
     Ok(())
 }
 
-/// A folder that no other process of this program writes to meanwhile.
+/// A folder whose record is locked, so that no other process of this program writes there meanwhile.
 pub struct Output {
     folder: PathBuf,
     record: File,
@@ -90,7 +59,8 @@ impl Output {
 
     /// Starts the folder afresh with the base's tokenizer. Earlier results move to a subfolder.
     pub fn create(folder: &Path, base: &Pretrained, record: &Record, console: &Console) -> Result<Self> {
-        check(folder, base)?;
+        // It may have changed while the model loaded.
+        check(folder, base, None)?;
         let files = base.tokenizer_files()?;
         let mut output = Self::lock(folder)?;
         let mut fill = || -> Result<()> {

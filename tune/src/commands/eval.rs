@@ -7,9 +7,10 @@ use candle_layers::parallel::World;
 
 use super::setup::{ModelFlags, today};
 use crate::console::Console;
-use crate::data::{self, Lengths, PassSize};
+use crate::data::{self, Encoder, PassSize};
 use crate::evaluation::{Evaluation, Score};
 use crate::flags::{DEFAULT_LENGTH, count};
+use crate::tokenizer::Coverage;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,9 +34,14 @@ pub struct Args {
 
 pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     let adapter = args.adapter.as_deref();
-    let setup = args.model.open(adapter, today(), world)?;
-    let lengths = Lengths { chat: args.length.unwrap_or(usize::MAX), text: args.length.unwrap_or(DEFAULT_LENGTH) };
-    let data = data::prepare(&args.data, &setup.tokenizer, lengths, console)?;
+    let setup = args.model.open(adapter, today(), world, console)?;
+    let encoder = Encoder {
+        tokenizer: &setup.tokenizer,
+        coverage: Coverage::Text,
+        chat_length: args.length.unwrap_or(usize::MAX),
+        text_length: args.length.unwrap_or(DEFAULT_LENGTH),
+    };
+    let data = data::prepare(&args.data, encoder, console)?;
     let model = setup.load(adapter)?;
 
     let pass = PassSize { sequences: args.batch, tokens: PassSize::default_tokens(&setup.device, false) };

@@ -9,7 +9,7 @@ use candle_layers::parallel::World;
 use super::setup::{ModelFlags, today};
 use crate::console::Console;
 use crate::flags::{between, count, non_negative};
-use crate::generation::{Generation, Sampling};
+use crate::generation::{End, Generation, Sampling};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,7 +48,7 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     ensure!(world.size() == 1, "generate runs on one process");
     let prompt = args.text.clone().or(args.prompt.clone()).map_or_else(prompt_from_stdin, Ok)?;
     let adapter = args.adapter.as_deref();
-    let setup = args.model.open(adapter, today(), world)?;
+    let setup = args.model.open(adapter, today(), world, console)?;
     let prompt = setup.tokenizer.encode_prompt(args.system.as_deref(), &prompt)?;
     let model = setup.load(adapter)?;
 
@@ -56,12 +56,12 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     let temperature = args.temperature.unwrap_or(if top_k.is_some() || top_p.is_some() { 1.0 } else { 0.0 });
     let generation = Generation { prompt: &prompt, max_tokens, sampling: Sampling { temperature, top_k, top_p, seed } };
     let mut stdout = io::stdout();
-    let has_stopped = generation.run(&model, &setup.tokenizer, |text| {
+    let end = generation.run(&model, &setup.tokenizer, |text| {
         stdout.write_all(text.as_bytes())?;
         Ok(stdout.flush()?)
     })?;
     writeln!(stdout)?;
-    if !has_stopped {
+    if end == End::Limit {
         console.note(format_args!("(cut off at --max-tokens {max_tokens})"));
     }
     Ok(())

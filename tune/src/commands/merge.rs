@@ -6,15 +6,15 @@ use anyhow::{Result, ensure};
 use candle_core::Device;
 use candle_layers::lora;
 use candle_layers::parallel::World;
-use serde_json::Map;
 
 use super::setup::{template_of, today};
 use crate::console::Console;
 use crate::flags::non_negative;
 use crate::memory::Memory;
 use crate::model::LanguageModel;
-use crate::output::{self, Output, Record};
+use crate::output::{self, Output};
 use crate::pretrained::Pretrained;
+use crate::record::Record;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,11 +34,12 @@ pub struct Args {
 pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     ensure!(world.size() == 1, "merge runs on one process");
     let base = Pretrained::open(&args.model, template_of(&args.adapter))?;
-    output::check(&args.out, &base)?;
+    output::check(&args.out, &base, Some(&args.adapter))?;
     Memory::of(&Device::Cpu, args.memory, world)?.check_weights(&base.config, base.stored_dtype()?)?;
     let model = merged(&base, &args.adapter)?;
 
-    let _output = Output::create(&args.out, &base, &Record::new(today(), Map::new()), console)?;
+    let record = Record::new(today(), Record::is_raw(&args.adapter)?, None);
+    let _output = Output::create(&args.out, &base, &record, console)?;
     base.save_like(&model, &args.out)?;
     console.print(format_args!("saved in {}", args.out.display()));
     Ok(())

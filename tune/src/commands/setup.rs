@@ -2,17 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use candle_core::{DType, Device};
 use candle_layers::lora;
 use candle_layers::parallel::World;
 use jiff::civil::Date;
 
+use crate::console::Console;
 use crate::device::{self, DeviceName};
 use crate::flags;
 use crate::memory::Memory;
 use crate::model::LanguageModel;
-use crate::pretrained::{Pretrained, TEMPLATE};
+use crate::pretrained::{Folder, Pretrained, TEMPLATE};
+use crate::record::Record;
 use crate::tokenizer::Tokenizer;
 
 #[derive(clap::Args)]
@@ -32,8 +34,8 @@ pub struct ModelFlags {
     /// A chat template in Jinja, in the place of the model's own
     #[arg(long, value_name = "FILE", help_heading = "Model")]
     template: Option<PathBuf>,
-    /// Use no chat template: a prompt is a text to go on from
-    #[arg(long, conflicts_with = "template", help_heading = "Model")]
+    /// Keep prompts out of the chat template: each is a text to go on from
+    #[arg(long, help_heading = "Model")]
     raw: bool,
 }
 
@@ -47,26 +49,29 @@ pub struct Setup {
 }
 
 impl ModelFlags {
-    /// An `adapter` brings the template that it was trained with.
-    pub fn open(&self, adapter: Option<&Path>, today: Date, world: &World) -> Result<Setup> {
-        let device = device::open(self.device, world.local_rank())?;
+    /// A tuned model or `adapter` brings the template that it was trained with, and its `--raw`.
+    pub fn open(&self, adapter: Option<&Path>, today: Date, world: &World, console: &Console) -> Result<Setup> {
+        let device = device::open(self.device, world.local_rank(), console)?;
         let memory = Memory::of(&device, self.memory, world)?;
         let template = self.template.clone().or_else(|| template_of(adapter?));
         if world.size() > 1 {
-            // The others then find it in the cache.
-            world.on_rank_0(|| Pretrained::open(&self.model, None)?.stored_dtype())?;
+            // One rank fetches all of it now, and the others find it in the cache.
+            world.on_rank_0(|| Folder::open(&self.model)?.with_weights().map(drop))?;
         }
         let base = Pretrained::open(&self.model, template)?;
-        let tokenizer = Tokenizer::load(&base, self.raw, today)?;
+        let is_raw = self.raw || Record::is_raw(adapter.unwrap_or(base.folder.path()))?;
+        let tokenizer = Tokenizer::load(&base, is_raw, today)?;
         Ok(Setup { base, tokenizer, device, memory, dtype: self.dtype })
     }
 }
 
 impl Setup {
     pub fn dtype(&self) -> Result<DType> {
+        let has_bf16 = device::has_bf16(&self.device)?;
         Ok(match self.dtype {
+            Some(DType::BF16) if !has_bf16 => bail!("this GPU can't compute in bf16; use --dtype f16 or f32"),
             Some(dtype) => dtype,
-            None if !self.device.is_cpu() && self.base.stored_dtype()? == DType::BF16 => DType::BF16,
+            None if !self.device.is_cpu() && has_bf16 && self.base.stored_dtype()? == DType::BF16 => DType::BF16,
             None => DType::F32,
         })
     }

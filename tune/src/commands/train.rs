@@ -3,22 +3,25 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use candle_layers::Layer;
 use candle_layers::optim::Run;
 use candle_layers::parallel::World;
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::merge::merged;
 use super::setup::{ModelFlags, Setup, today};
 use crate::console::Console;
-use crate::data::{self, Dataset, Lengths, PassSize};
+use crate::data::{self, Dataset, Encoder, PassSize};
 use crate::flags::{between, count};
 use crate::generation::{Generation, Sampling};
 use crate::memory::{Job, Memory, gib};
 use crate::model::LanguageModel;
-use crate::output::{self, Output, RUN, Record};
-use crate::training::{Intervals, Recipe, Training};
+use crate::output::{self, Output, RUN};
+use crate::pretrained::{Pretrained, WEIGHTS};
+use crate::record::{Record, RunRecord};
+use crate::tokenizer::Coverage;
+use crate::training::{Progress, Recipe, Reports, Training};
 use crate::{INTERRUPTED, device};
 
 #[derive(clap::Args)]
@@ -55,57 +58,69 @@ pub struct Args {
     #[command(flatten)]
     recipe: Recipe,
     #[command(flatten)]
-    intervals: Intervals,
+    reports: Reports,
 }
 
 pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
-    let Args { recipe, intervals, recompute, .. } = args;
+    let Args { recipe, reports, .. } = args;
+    let adapter = recipe.adapters.adapter.as_deref();
     let out = args.out();
-    let saved_run = Some(out.join(RUN)).filter(|folder| args.resume && Run::exists(folder));
-    let earlier = saved_run.as_ref().map(|_| Record::read(out)).transpose()?;
-    let date = earlier.as_ref().map_or_else(|| Ok(today()), Record::date)?;
+    let earlier = args.earlier_record(console)?;
+    let is_resumed = earlier.is_some();
+    let mut _output = world.on_rank_0(|| is_resumed.then(|| Output::lock(out)).transpose())?.flatten();
 
-    let setup = args.model.open(recipe.adapters.adapter.as_deref(), date, world)?;
-    output::check(out, &setup.base)?;
-    let (data, validation) = args.read_data(&setup, console)?;
-    let settings = args.settings(&setup, &data)?;
-    if let Some(earlier) = &earlier {
-        check_same(&earlier.settings, &settings).with_context(|| format!("{} can't be resumed", out.display()))?;
+    let date = earlier.as_ref().map_or_else(today, |record| record.date);
+    let setup = args.model.open(adapter, date, world, console)?;
+    output::check(out, &setup.base, adapter)?;
+    reports.check()?;
+    let (data, validation) = args.read_data(&setup, world, console)?;
+    let run_record = args.run_record(&setup, &data)?;
+    if let Some(earlier) = earlier.and_then(|record| record.run) {
+        earlier.check_same(&run_record).with_context(|| format!("{} can't be resumed", out.display()))?;
     }
 
     let mut model = setup.load(None)?;
-    recipe.prepare(&mut model, setup.base.folder.name(), saved_run.as_deref())?;
-    let pass = PassSize {
-        sequences: recipe.batch.div_ceil(world.size()),
-        tokens: args.pass_tokens.unwrap_or(PassSize::default_tokens(&setup.device, recipe.adapters.are_trained())),
-    };
+    recipe.prepare(&mut model, setup.base.folder.name())?;
+    let pass = args.pass_size(&setup, world);
     args.check_memory(&model, &data, pass, &setup.memory, console)?;
     let steps = recipe.steps(&data);
-    let run = match &saved_run {
-        Some(folder) => Run::resume(&mut model, folder)?,
-        None => recipe.new_run(&model, steps)?,
-    };
-    console.note(format_args!("{} of {steps} steps to take, on {} sequences", steps - run.step.min(steps), data.len()));
+    let run = if is_resumed { Run::resume(&mut model, out.join(RUN))? } else { recipe.new_run(&model, steps)? };
+    let steps_left = steps.saturating_sub(run.step);
+    console.note(format_args!("{steps_left} of {steps} steps to take, on {} sequences", data.len()));
     args.show_sample("before", &model, &setup, world, console)?;
 
-    let _output = world.on_rank_0(|| match earlier {
-        Some(_) => Output::lock(out),
-        None => Output::create(out, &setup.base, &Record::new(date, settings), console),
-    })?;
-    let (base, data, validation) = (&setup.base, &data, validation.as_ref());
-    let training =
-        Training { base, data, validation, recipe, pass, recompute: *recompute, intervals, out, world, console };
-    if !training.run(&mut model, run)? {
+    if !is_resumed {
+        let record = Record::new(date, setup.tokenizer.is_raw(), Some(run_record));
+        _output = world.on_rank_0(|| Output::create(out, &setup.base, &record, console))?;
+    }
+    let training = Training {
+        base: &setup.base,
+        data: &data,
+        validation: validation.as_ref(),
+        recipe,
+        pass,
+        recompute: args.recompute,
+        reports,
+        out,
+        world,
+        console,
+    };
+    // A run that had finished is left as it is.
+    if !(is_resumed && steps_left == 0) && training.run(&mut model, run)? == Progress::Interrupted {
         console.print(format_args!("stopped, and saved in {}; add --resume to go on", out.display()));
         return Ok(INTERRUPTED.into());
     }
     args.show_sample("after", &model, &setup, world, console)?;
+    drop(model);
     if recipe.adapters.merge {
-        drop(model);
-        world.on_rank_0(|| base.save_like(&merged(base, &out.join(RUN))?, out))?;
+        world.on_rank_0(|| merge_unless_done(&setup.base, out))?;
     }
     console.print(format_args!("saved in {}", out.display()));
     Ok(ExitCode::SUCCESS)
+}
+
+fn merge_unless_done(base: &Pretrained, out: &Path) -> Result<()> {
+    if out.join(WEIGHTS).exists() { Ok(()) } else { base.save_like(&merged(base, &out.join(RUN))?, out) }
 }
 
 impl Args {
@@ -114,11 +129,24 @@ impl Args {
         self.out.as_deref().unwrap_or(Path::new(if saves_adapters { "out/adapter" } else { "out/finetuned" }))
     }
 
+    /// That of the run to go on with.
+    fn earlier_record(&self, console: &Console) -> Result<Option<Record>> {
+        let has_run = Run::exists(self.out().join(RUN));
+        if self.resume && !has_run {
+            console.note(format_args!("{} has no run to resume, so this is a new one", self.out().display()));
+        }
+        (self.resume && has_run).then(|| Record::read(self.out())).transpose()
+    }
+
     /// The data to train on, and any to validate with.
-    fn read_data(&self, setup: &Setup, console: &Console) -> Result<(Dataset, Option<Dataset>)> {
-        let lengths = Lengths { chat: self.recipe.length, text: self.recipe.length };
-        let read = |path| data::prepare(path, &setup.tokenizer, lengths, console);
+    fn read_data(&self, setup: &Setup, world: &World, console: &Console) -> Result<(Dataset, Option<Dataset>)> {
+        let length = self.recipe.length;
+        let tokenizer = &setup.tokenizer;
+        let encoder = Encoder { tokenizer, coverage: Coverage::Generated, chat_length: length, text_length: length };
+        let read = |path| data::prepare(path, encoder, console);
         let mut data = read(&self.data)?;
+        let crc32 = f64::from(data.crc32());
+        ensure!(world.sum([crc32])? == [crc32 * world.size() as f64], "the ranks have different data");
         let validation = match self.validation_split.filter(|&share| share > 0.0) {
             Some(share) => Some(data.hold_out(share)?),
             None => self.validation.as_deref().map(read).transpose()?,
@@ -126,13 +154,19 @@ impl Args {
         Ok((data, validation))
     }
 
-    /// What a resumed run must share with its start.
-    fn settings(&self, setup: &Setup, data: &Dataset) -> Result<Map<String, Value>> {
-        let mut settings: Map<_, _> = serde_json::from_value(serde_json::to_value(&self.recipe)?)?;
-        settings.insert("dtype".into(), setup.dtype()?.as_str().into());
-        settings.insert("validation-split".into(), self.validation_split.into());
-        settings.insert(DATA.into(), data.totals().checksum.clone().finalize().into());
-        Ok(settings)
+    fn run_record(&self, setup: &Setup, data: &Dataset) -> Result<RunRecord> {
+        let mut flags: Map<_, _> = serde_json::from_value(serde_json::to_value(&self.recipe)?)?;
+        flags.insert("dtype".into(), setup.dtype()?.as_str().into());
+        flags.insert("validation-split".into(), self.validation_split.into());
+        Ok(RunRecord { flags, config_crc32: setup.base.config_crc32(), data_crc32: data.crc32() })
+    }
+
+    fn pass_size(&self, setup: &Setup, world: &World) -> PassSize {
+        let default_tokens = PassSize::default_tokens(&setup.device, self.recipe.adapters.are_trained());
+        PassSize {
+            sequences: self.recipe.batch.div_ceil(world.size()),
+            tokens: self.pass_tokens.unwrap_or(default_tokens),
+        }
     }
 
     fn check_memory(
@@ -179,20 +213,4 @@ impl Args {
         console.print(format_args!("{when}: {answer:?}"));
         Ok(())
     }
-}
-
-/// The setting that is the checksum of the data's tokens.
-const DATA: &str = "data";
-
-/// A flag that is newer than the run is not among the `earlier` settings, and isn't compared.
-fn check_same(earlier: &Map<String, Value>, now: &Map<String, Value>) -> Result<()> {
-    let show = |value: Option<&Value>| value.filter(|it| !it.is_null()).map_or("not given".into(), Value::to_string);
-    let differs = |name: &str| earlier.get(name).is_some_and(|value| Some(value) != now.get(name));
-    if let Some(name) = earlier.keys().find(|name| *name != DATA && differs(name)) {
-        bail!("--{name} was {}, and now is {}", show(earlier.get(name)), show(now.get(name)))
-    }
-    if differs(DATA) {
-        bail!("the data, the tokenizer or the template is not the one that it began with")
-    }
-    Ok(())
 }

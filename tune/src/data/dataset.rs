@@ -35,6 +35,11 @@ impl Dataset {
         &self.store.totals
     }
 
+    /// Of the whole file's tokens and targets, however it spelt them.
+    pub fn crc32(&self) -> u32 {
+        self.totals().checksum.clone().finalize()
+    }
+
     /// Takes out a `share` of the sequences, and at least one.
     pub fn hold_out(&mut self, share: f64) -> Result<Self> {
         let count = ((share * self.len() as f64).round() as u64).max(1);

@@ -1,10 +1,11 @@
 //! From a user's file to batches. The tokens wait on disk, so memory doesn't grow with the file.
 
-// `source` reads a file as records or as plain text, and `record` checks each of the former. `prepare` tokenises them
-// into a `store`. A `dataset` deals that out in steps, whose sequences `batch` pads.
+// `source` reads a file as records or as plain text. Each `record` is checked, and the `encoder` tokenises it. `prepare`
+// puts the results in a `store`. A `dataset` deals that out in steps, whose sequences `batch` pads.
 
 mod batch;
 mod dataset;
+mod encoder;
 mod prepare;
 mod record;
 mod shuffle;
@@ -14,5 +15,6 @@ mod windows;
 
 pub use batch::{PassSize, pad};
 pub use dataset::Dataset;
-pub use prepare::{Lengths, prepare};
+pub use encoder::Encoder;
+pub use prepare::prepare;
 pub use store::Sequence;

@@ -1,73 +1,68 @@
 //! Checks and tokenises a whole file, before any of it is used.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use minijinja::Value;
 use rayon::prelude::*;
 
 use super::dataset::Dataset;
+use super::encoder::{Encoder, Remark};
 use super::record::Record;
 use super::source::Source;
 use super::store::{Totals, Writer};
-use super::windows::Windows;
 use crate::console::Console;
-use crate::tokenizer::{CONTEXT_BYTES, Chat, Message, Tokenizer, Tokens};
+use crate::tokenizer::CONTEXT_BYTES;
 
 /// So much of the file is tokenised at a time, on all cores.
 const BLOCK_BYTES: u64 = 1 << 19;
 
-/// The most input tokens in a sequence.
-#[derive(Clone, Copy)]
-pub struct Lengths {
-    /// A longer chat or completion is cut.
-    pub chat: usize,
-    /// A longer text is split.
-    pub text: usize,
+/// The records to which a remark applies.
+struct Affected {
+    count: u64,
+    first_line: u64,
 }
 
-/// How many records lost a part of their answers to the length, and how many all.
-#[derive(Default)]
-struct Cuts {
-    cut: u64,
-    left_out: u64,
-}
+type Remarks = BTreeMap<Remark, Affected>;
 
 /// Reads the file at `path`, and says what it holds.
-pub fn prepare(path: &Path, tokenizer: &Tokenizer, lengths: Lengths, console: &Console) -> Result<Dataset> {
-    let read = || {
+pub fn prepare(path: &Path, encoder: Encoder, console: &Console) -> Result<Dataset> {
+    let length = encoder.chat_length;
+    let mut remarks = Remarks::new();
+    let mut read = || {
         let bar = console.bar(0, "reading {bar:24} {bytes}/{total_bytes}, {eta} left")?;
         let mut source = Source::open(path, &bar)?;
         let mut writer = Writer::new()?;
-        let mut cuts = Cuts::default();
         if source.has_records {
-            cuts = read_records(&mut source, tokenizer, lengths, &mut writer)?;
+            read_records(&mut source, encoder, &mut writer, &mut remarks)?;
         } else {
-            read_plain_text(&mut source, tokenizer, lengths.text, &mut writer)?;
+            read_plain_text(&mut source, encoder, &mut writer)?;
         }
         let store = writer.finish()?;
         let is_empty = store.totals.sequences == 0;
-        ensure!(!is_empty || cuts.left_out == 0, "every answer lies past --length {}", lengths.chat);
+        ensure!(!(is_empty && remarks.contains_key(&Remark::CutAway)), "every answer lies past --length {length}");
         ensure!(!is_empty, "it has nothing to learn");
-        Ok((store, cuts))
+        Ok(store)
     };
-    let (store, Cuts { cut, left_out }) = read().with_context(|| path.display().to_string())?;
-
     let name = path.display();
+    let store = read().with_context(|| name.to_string())?;
+
     let Totals { sequences, tokens, targets, .. } = store.totals;
     console.note(format_args!("{name}: {sequences} sequences of {tokens} tokens, {targets} of them in the loss"));
-    if cut + left_out > 0 {
-        console.note(format_args!(
-            "{name}: {} records were cut to --length {}; {left_out} of them lost their whole answer, and are left out",
-            cut + left_out,
-            lengths.chat
-        ));
+    for (remark, Affected { count, first_line }) in remarks {
+        let what = match remark {
+            Remark::PartlyCut => format!("cut to --length {length}, with a part of the answer"),
+            Remark::CutAway => format!("left out, since --length {length} would cut the whole answer away"),
+            Remark::OmitsText => "with text that the chat template drops, such as a system message or reasoning".into(),
+            Remark::HasNoStop => "with no token to stop at, since the chat template writes none after an answer".into(),
+        };
+        let records = if count == 1 { "record" } else { "records" };
+        console.note(format_args!("{name}: {count} {records} {what} (the first on line {first_line})"));
     }
     Ok(Dataset::new(store))
 }
 
-fn read_records(source: &mut Source, tokenizer: &Tokenizer, lengths: Lengths, writer: &mut Writer) -> Result<Cuts> {
-    let mut cuts = Cuts::default();
+fn read_records(source: &mut Source, encoder: Encoder, writer: &mut Writer, remarks: &mut Remarks) -> Result<()> {
     loop {
         let mut records = Vec::new();
         let end = source.position + BLOCK_BYTES;
@@ -77,54 +72,23 @@ fn read_records(source: &mut Source, tokenizer: &Tokenizer, lengths: Lengths, wr
             records.push(record);
         }
         if records.is_empty() {
-            return Ok(cuts);
+            return Ok(());
         }
-        let encoded: Vec<_> = records.par_iter().map(|(_, record)| encode(record, tokenizer, lengths.text)).collect();
-        for (&(line, _), sequences) in records.iter().zip(encoded) {
-            for mut tokens in sequences.with_context(|| format!("line {line}"))? {
-                let targets = tokens.target_count();
-                tokens.truncate(lengths.chat.saturating_add(1));
-                if tokens.target_count() == 0 {
-                    cuts.left_out += 1;
-                    continue;
-                }
-                cuts.cut += u64::from(tokens.target_count() < targets);
-                writer.push(Some(line), &tokens)?;
+        let encoded: Vec<_> = records.par_iter().map(|(_, record)| encoder.encode(Record::read(record)?)).collect();
+        for (&(line, _), encoded) in records.iter().zip(encoded) {
+            let encoded = encoded.with_context(|| format!("line {line}"))?;
+            for tokens in &encoded.sequences {
+                writer.push(Some(line), tokens)?;
+            }
+            for remark in encoded.remarks {
+                remarks.entry(remark).or_insert(Affected { count: 0, first_line: line }).count += 1;
             }
         }
     }
 }
 
-fn encode(record: &Value, tokenizer: &Tokenizer, window: usize) -> Result<Vec<Tokens>> {
-    let tokens = match Record::read(record)? {
-        Record::Chat(chat) => tokenizer.encode_chat(&chat)?,
-        Record::Completion { prompt, completion } if tokenizer.has_template() => {
-            let turns = vec![Message::new("user", &prompt), Message::new("assistant", &completion)];
-            tokenizer.encode_chat(&Chat::new(turns))?
-        }
-        Record::Completion { prompt, completion } => tokenizer.encode_completion(&prompt, &completion)?,
-        Record::Text(text) => return encode_text(&text, tokenizer, window),
-    };
-    ensure!(tokens.target_count() > 0, "its answer has no tokens");
-    Ok(vec![tokens])
-}
-
-/// A text may have been through a template already, and have its first and last tokens.
-fn encode_text(text: &str, tokenizer: &Tokenizer, window: usize) -> Result<Vec<Tokens>> {
-    let start = tokenizer.start_of_text();
-    let ids = tokenizer.encode_part(text, 0..text.len())?;
-    let ids = ids.strip_prefix(&start.ids[..]).unwrap_or(&ids);
-    let eos = tokenizer.eos()?;
-    let ids = ids.strip_suffix(&[eos]).unwrap_or(ids);
-
-    let mut windows = Windows::new(start, window);
-    let mut sequences = windows.extend(ids.iter().copied().chain([eos]));
-    sequences.extend(windows.finish());
-    Ok(sequences)
-}
-
-fn read_plain_text(source: &mut Source, tokenizer: &Tokenizer, window: usize, writer: &mut Writer) -> Result<()> {
-    let mut windows = Windows::new(tokenizer.start_of_text(), window);
+fn read_plain_text(source: &mut Source, encoder: Encoder, writer: &mut Writer) -> Result<()> {
+    let mut windows = encoder.windows();
     // The first `done` bytes are there only as context.
     let mut text = String::new();
     let mut done = 0;
@@ -132,7 +96,7 @@ fn read_plain_text(source: &mut Source, tokenizer: &Tokenizer, window: usize, wr
     while has_more {
         has_more = source.read_text(&mut text, BLOCK_BYTES)?;
         let end = if has_more { text.len().saturating_sub(CONTEXT_BYTES).max(done) } else { text.len() };
-        for tokens in windows.extend(tokenizer.encode_part(&text, done..end)?) {
+        for tokens in windows.extend(encoder.tokenizer.encode_part(&text, done..end)?) {
             writer.push(None, &tokens)?;
         }
         let spent = text.floor_char_boundary(end.saturating_sub(CONTEXT_BYTES));

@@ -19,11 +19,7 @@ pub enum Record {
 impl Record {
     /// Other keys are passed over, and a null counts as missing.
     pub fn read(record: &Value) -> Result<Self> {
-        let chat = |messages: Vec<Message>| {
-            ensure!(messages.len() <= MAX_MESSAGES, "a chat may have at most {MAX_MESSAGES} messages");
-            ensure!(messages.iter().any(|message| message.is_answer), "the chat has no assistant's message to learn");
-            Ok(Self::Chat(Chat { messages, tools: field(record, "tools") }))
-        };
+        let chat = |messages| chat(record, messages).map(Self::Chat);
         match ["messages", "prompt", "completion", "text"].map(|key| field(record, key)) {
             [Some(all), ..] => chat(messages(&all, "messages")?),
             [_, Some(prompt), Some(completion), _] if prompt.kind() == ValueKind::Seq => {
@@ -34,12 +30,9 @@ impl Record {
                 prompt: string(&prompt, "prompt")?.into(),
                 completion: string(&completion, "completion")?.into(),
             }),
-            [.., Some(text)] => {
-                ensure!(!string(&text, "text")?.is_empty(), "\"text\" is empty");
-                Ok(Self::Text(text.to_string()))
-            }
+            [.., Some(text)] => Ok(Self::Text(string(&text, "text")?.into())),
             _ => {
-                let keys = Vec::from_iter(entries(record)?.into_iter().map(|(key, _)| key));
+                let keys = Vec::from_iter(entries(record)?.into_iter().map(|(key, _)| key.to_string()));
                 bail!(
                     "a record needs \"messages\", or \"prompt\" and \"completion\", or \"text\", but has {:.200}",
                     format!("{keys:?}")
@@ -47,6 +40,25 @@ impl Record {
             }
         }
     }
+}
+
+/// The `messages`, with what the rest of their `record` says about them.
+fn chat(record: &Value, mut messages: Vec<Message>) -> Result<Chat> {
+    ensure!(messages.len() <= MAX_MESSAGES, "a chat may have at most {MAX_MESSAGES} messages");
+    ensure!(messages.iter().any(|message| message.is_answer), "the chat has no assistant's message to learn");
+    if let Some(system) = field(record, "system").filter(|system| system.is_true() && messages[0].role != "system") {
+        messages.insert(0, Message::new("system", &content(system).context("\"system\"")?));
+    }
+    let tools = field(record, "tools").filter(Value::is_true).map(tools).transpose()?;
+    let variables = field(record, "chat_template_kwargs").map(|object| entries(&object)).transpose();
+    Ok(Chat { messages, tools, variables: variables.context("\"chat_template_kwargs\"")?.unwrap_or_default() })
+}
+
+/// Data sets often hold the list as a string of JSON.
+fn tools(value: Value) -> Result<Value> {
+    let list = value.as_str().map_or(Ok(value.clone()), serde_json::from_str).context("\"tools\" is not JSON")?;
+    ensure!(list.kind() == ValueKind::Seq, "\"tools\" must be a list, but is a {}", list.kind());
+    Ok(list)
 }
 
 fn messages(list: &Value, key: &str) -> Result<Vec<Message>> {
@@ -62,7 +74,16 @@ fn message(value: &Value) -> Result<Message> {
     ensure!(ROLES.contains(&role), "its role is {:.40}, and must be one of {}", format!("{role:?}"), ROLES.join(", "));
     let content = field(value, "content").map(content).transpose()?;
     let mut others = entries(value)?;
-    others.retain(|(key, _)| !matches!(key.as_str(), Some("role" | "content")));
+    others.retain(|(key, value)| match key.as_str() {
+        Some("role" | "content") => false,
+        // Templates take even an empty list for a call.
+        Some("tool_calls") => value.is_true(),
+        _ => true,
+    });
+    // They also tell a null content from a missing one.
+    if value.get_attr("content")?.is_none() {
+        others.push(("content".into(), ().into()));
+    }
     // A weight of 0 is OpenAI's mark for a turn that is not to be learnt.
     let is_answer = role == "assistant" && field(value, "weight") != Some(0.into());
     let message = Message { role: role.into(), content, others, is_answer };

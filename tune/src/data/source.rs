@@ -11,8 +11,8 @@ use minijinja::Value;
 use serde::Deserialize;
 
 const MAX_RECORD_MIB: u64 = 16;
-/// What may stand between records: white space, the marks of a list, and the byte-order marks of joined files.
-const SEPARATORS: &[u8] = b" \t\r\n,[]\xef\xbb\xbf";
+/// What may stand between records: white space, commas, and the byte-order marks of joined files.
+const SEPARATORS: &[u8] = b" \t\r\n,\xef\xbb\xbf";
 
 pub struct Source {
     reader: BufReader<Box<dyn Read>>,
@@ -21,6 +21,7 @@ pub struct Source {
     /// How many bytes have been read.
     pub position: u64,
     pub has_records: bool,
+    is_in_list: bool,
 }
 
 impl Source {
@@ -35,23 +36,27 @@ impl Source {
         let marks = Vec::from_iter(start.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2));
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let has_records = match extension.as_str() {
-            "jsonl" | "ndjson" | "json" => true,
+            "jsonl" | "jsonlines" | "ndjson" | "json" => true,
+            "gz" | "zst" | "xz" | "bz2" | "zip" => bail!("it is compressed; unpack it first"),
             "csv" | "tsv" | "parquet" | "arrow" => bail!("tables are not supported; save it as JSONL"),
-            _ => matches!(&marks[..], b"{\"" | b"[{"),
+            _ => matches!(&marks[..], b"{\"" | b"{'" | b"[{"),
         };
         let reader = BufReader::new(Box::new(Cursor::new(start).chain(text)) as Box<dyn Read>);
-        Ok(Self { reader, line: 1, position: 0, has_records })
+        Ok(Self { reader, line: 1, position: 0, has_records, is_in_list: false })
     }
 
     /// A record, and the line on which it starts. It may span lines, and the file may be one JSON list.
     pub fn next_record(&mut self) -> Result<Option<(u64, Value)>> {
         loop {
             match self.reader.fill_buf()?.first() {
+                None if self.is_in_list => bail!("line {}: the file ends before its list does", self.line),
                 None => return Ok(None),
                 Some(b'{') => break,
-                Some(byte) if SEPARATORS.contains(byte) => self.read_exact(&mut [0])?,
+                Some(bracket @ (b'[' | b']')) => self.is_in_list = *bracket == b'[',
+                Some(byte) if SEPARATORS.contains(byte) => {}
                 Some(_) => bail!("line {}: expected a JSON object, such as {{\"messages\": [...]}}", self.line),
             }
+            self.read_exact(&mut [0])?;
         }
         let line = self.line;
         let mut limited = self.take(MAX_RECORD_MIB << 20);
@@ -96,7 +101,11 @@ impl Read for Source {
 fn explain(error: &serde_json::Error, first_line: u64) -> anyhow::Error {
     let text = error.to_string();
     let cause = text.split(" at line ").next().unwrap_or_default();
-    let advice = if cause.contains("unicode code point") { "; save the file as UTF-8" } else { "" };
+    let advice = match cause {
+        "invalid unicode code point" => "; save the file as UTF-8",
+        "expected value" | "expected ident" => "; JSON has no NaN, None or True",
+        _ => "",
+    };
     let place = match error.line() as u64 {
         0 | 1 => format!("at column {}", error.column()),
         line => format!("where it runs on to line {}", first_line + line - 1),

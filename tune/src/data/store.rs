@@ -41,7 +41,6 @@ pub struct Totals {
     pub targets: u64,
     /// The tokens in the longest sequence.
     pub longest: usize,
-    /// Of the tokens and their targets, however the file spelt them.
     pub checksum: crc32fast::Hasher,
 }
 

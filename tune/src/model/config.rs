@@ -55,6 +55,11 @@ pub struct Config {
 impl Config {
     /// Gives missing fields the defaults that `transformers` does.
     pub fn read(json: &Map<String, Value>) -> Result<Self> {
+        let is_multimodal = json.get("model_type").is_some_and(|name| name == "gemma3");
+        ensure!(
+            !is_multimodal,
+            "the model_type gemma3 has a vision model too; take a text-only checkpoint, gemma3_text"
+        );
         let family: Family = Fields(json.clone()).required("model_type")?;
         let mut fields = family.defaults();
         fields.0.extend(json.clone());
@@ -75,12 +80,19 @@ impl Config {
             (0.0..=1.0).contains(&attention_dropout),
             "attention_dropout must be from 0 to 1, but is {attention_dropout}"
         );
+        let vocab_size = fields.size("vocab_size")?;
+        let pad_token_id: Option<i64> = fields.optional("pad_token_id")?;
+        let rows = -(vocab_size as i64)..vocab_size as i64;
+        ensure!(
+            pad_token_id.is_none_or(|id| rows.contains(&id)),
+            "pad_token_id must be within vocab_size ({vocab_size})"
+        );
         let has_attention_bias = !matches!(family, Family::Mistral | Family::Qwen2) && fields.flag("attention_bias")?;
         let score_divisor = if is_gemma { fields.positive("query_pre_attn_scalar")? } else { head_dim as f64 };
         let [global_rope, local_rope] = ropes(family, &fields, head_dim)?;
 
         Ok(Self {
-            vocab_size: fields.size("vocab_size")?,
+            vocab_size,
             hidden_size,
             intermediate_size: fields.size("intermediate_size")?,
             heads,
@@ -92,7 +104,7 @@ impl Config {
             attention_scale: score_divisor.sqrt().recip(),
             attention_dropout,
             embedding_scale: is_gemma.then(|| (hidden_size as f64).sqrt()),
-            pad_token_id: fields.optional("pad_token_id")?,
+            pad_token_id,
             ties_head: fields.flag("tie_word_embeddings")?,
             has_qkv_bias: has_attention_bias || family == Family::Qwen2,
             has_output_bias: has_attention_bias,

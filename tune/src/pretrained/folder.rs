@@ -80,13 +80,13 @@ impl Folder {
     }
 }
 
-/// Whether it has the form `owner/model`. A slip in the path of one of the user's own folders is not sent to the hub.
+/// Whether it has the form `owner/model`.
 fn may_be_on_the_hub(name: &str) -> bool {
     let is_word = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
             && part.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
     };
-    name.split_once('/').is_some_and(|(owner, model)| is_word(owner) && is_word(model) && !Path::new(owner).exists())
+    name.split_once('/').is_some_and(|(owner, model)| is_word(owner) && is_word(model))
 }
 
 /// A text file, with or without a byte-order mark.

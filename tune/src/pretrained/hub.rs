@@ -36,11 +36,14 @@ impl Snapshot {
             env::var("HF_HUB_OFFLINE").is_ok_and(|value| value == "1" || value.eq_ignore_ascii_case("true"));
         let info = if is_offline { Err(anyhow!("HF_HUB_OFFLINE is set")) } else { remote.info().map_err(explain) };
         let (folder, files) = match (info, cached.get(CONFIG)) {
-            (Ok(info), _) => {
+            (Ok(info), config) => {
                 ensure!(info.sha.chars().all(|digit| digit.is_ascii_hexdigit()), "the hub named no version of {name}");
-                // So that every file is looked for in the same version.
-                cached.create_ref(&info.sha).with_context(|| cache.path().display().to_string())?;
-                let folder = cache.path().join(Repo::model(name.into()).folder_name()).join("snapshots").join(info.sha);
+                let folder =
+                    cache.path().join(Repo::model(name.into()).folder_name()).join("snapshots").join(&info.sha);
+                if config != Some(folder.join(CONFIG)) {
+                    // So that every file is looked for in this version.
+                    cached.create_ref(&info.sha).with_context(|| cache.path().display().to_string())?;
+                }
                 (folder, info.siblings.into_iter().map(|file| file.rfilename).collect())
             }
             (Err(_), Some(config)) => (config.with_file_name(""), Vec::new()),

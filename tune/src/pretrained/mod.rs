@@ -57,6 +57,10 @@ impl Pretrained {
         Ok(Self { folder, config: Arc::new(config), config_json, template })
     }
 
+    pub fn config_crc32(&self) -> u32 {
+        crc32fast::hash(Value::from(self.config_json.clone()).to_string().as_bytes())
+    }
+
     /// The file of the chat template, unless that is within `tokenizer_config.json`.
     pub fn template_file(&self) -> Option<PathBuf> {
         self.template.clone().or_else(|| self.folder.has(TEMPLATE).then(|| self.folder.path().join(TEMPLATE)))

@@ -40,9 +40,18 @@ impl Pretrained {
         let mut config = self.config_json.clone();
         config.insert("tie_word_embeddings".into(), model.ties_head().into());
         for key in ["torch_dtype", "dtype"] {
-            config.entry(key).and_modify(|name| *name = dtype.as_str().replace('f', "float").into());
+            config.entry(key).and_modify(|name| *name = pytorch_name(dtype).into());
         }
         let options = SaveOptions::default().file(CONFIG, serde_json::to_vec_pretty(&config)?);
         Ok(checkpoint::save(&weights, out.join(WEIGHTS), &options)?)
+    }
+}
+
+fn pytorch_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::BF16 => "bfloat16",
+        DType::F16 => "float16",
+        DType::F64 => "float64",
+        _ => "float32",
     }
 }

@@ -4,20 +4,23 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Error, Result, ensure};
 use jiff::civil::Date;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::normalizers::NormalizerWrapper;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{Encoding, PostProcessorWrapper, Token};
+use tokenizers::{AddedToken, Encoding, PostProcessorWrapper, Token};
 
 use super::template::{self, ChatTemplate};
-use super::{Chat, Message, Tokenizer, next_visible, tokens_over};
+use super::{Chat, Coverage, Message, Tokenizer, next_visible, tokens_over};
 use crate::pretrained::{CONFIG, Pretrained, read_text};
+
+const LISTED_TOKENS: &str = "added_tokens_decoder";
 
 type Json = Map<String, Value>;
 
 impl Tokenizer {
-    /// Its template takes `today` for the date. With `is_raw` it has no template.
+    /// Its template takes `today` for the date. With `is_raw`, only chats go through it.
     pub fn load(pretrained: &Pretrained, is_raw: bool, today: Date) -> Result<Self> {
         let folder = &pretrained.folder;
         ensure!(
@@ -35,31 +38,30 @@ impl Tokenizer {
         let config = folder.json(CONFIG)?;
         let settings = folder.json("tokenizer_config.json")?;
         follow_class(&mut inner, &settings, &config)?;
-        let special_tokens = special_tokens([&folder.json("special_tokens_map.json")?, &settings]);
+        add_listed_tokens(&mut inner, &settings).context("tokenizer_config.json")?;
+        let special_tokens = special_tokens(&settings, &folder.json("special_tokens_map.json")?);
         let mut stops = Vec::from_iter(special_tokens.get("eos_token").and_then(|token| inner.token_to_id(token)));
         stops.extend([&config, &folder.json("generation_config.json")?].into_iter().flat_map(eos_ids));
         let vocab_size = pretrained.config.vocab_size;
         stops.retain(|&id| (id as usize) < vocab_size);
 
         let sources = match pretrained.template_file() {
-            _ if is_raw => BTreeMap::new(),
             Some(path) => [(template::DEFAULT.into(), read_text(&path)?)].into(),
             None => templates_in(&settings),
         };
         let template = (!sources.is_empty()).then(|| ChatTemplate::new(sources, special_tokens, today)).transpose()?;
-        let mut tokenizer = Self { inner, template, prefix, eos: stops.first().copied(), stops, vocab_size };
+        let mut tokenizer = Self { inner, template, is_raw, prefix, eos: stops.first().copied(), stops, vocab_size };
         tokenizer.stops.extend(tokenizer.end_of_turn());
         Ok(tokenizer)
     }
 
     /// The special token that the template puts after an answer. It need not be the model's EOS.
     fn end_of_turn(&self) -> Option<u32> {
-        let template = self.template.as_ref()?;
         let chat = Chat::new(vec![Message::new("user", "a"), Message::new("assistant", "b")]);
-        let text = template.render(&chat, false).ok()?;
-        let encoding = self.encode(&text).ok()?;
-        let answer = tokens_over(&encoding, template.answers(&chat, &text).ok()?.first()?);
-        let id = encoding.get_ids()[next_visible(&encoding, &text, answer.end)?];
+        let chat = self.render(&chat).ok()?;
+        let encoding = self.encode(&chat.text).ok()?;
+        let answer = tokens_over(&encoding, chat.answers(Coverage::Text).ok()?.first()?);
+        let id = encoding.get_ids()[next_visible(&encoding, &chat.text, answer.end)?];
         self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id).then_some(id)
     }
 }
@@ -96,8 +98,18 @@ fn follow_class(tokenizer: &mut tokenizers::Tokenizer, settings: &Json, config: 
     Ok(())
 }
 
-/// By their names, such as `bos_token`. A later file overrides an earlier one.
-fn special_tokens(files: [&Json; 2]) -> BTreeMap<String, String> {
+/// The settings may list tokens that `tokenizer.json` lacks.
+fn add_listed_tokens(tokenizer: &mut tokenizers::Tokenizer, settings: &Json) -> Result<()> {
+    let Some(listed) = settings.get(LISTED_TOKENS) else { return Ok(()) };
+    let mut by_id = BTreeMap::<u32, AddedToken>::deserialize(listed).context(LISTED_TOKENS)?;
+    by_id.retain(|id, _| !tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(id));
+    tokenizer.add_tokens(by_id.into_values()).map_err(Error::msg)?;
+    Ok(())
+}
+
+/// By their names, such as `bos_token`. The older file `map` has the last word only beside settings as old.
+fn special_tokens(settings: &Json, map: &Json) -> BTreeMap<String, String> {
+    let files = if settings.contains_key(LISTED_TOKENS) { [map, settings] } else { [settings, map] };
     let entries = files.into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
     let text_of = |token: &Value| token.get("content").unwrap_or(token).as_str().map(String::from);
     entries.filter_map(|(name, token)| Some((name.clone(), text_of(token)?))).collect()

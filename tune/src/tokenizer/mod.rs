@@ -2,6 +2,7 @@
 
 mod chat;
 mod load;
+mod rendering;
 mod stream;
 mod template;
 mod tojson;
@@ -13,6 +14,7 @@ use rayon::prelude::*;
 use tokenizers::Encoding;
 
 pub use chat::{Chat, Message};
+pub use rendering::{Coverage, Rendering};
 use template::ChatTemplate;
 
 /// A long text is tokenised in pieces, since that takes about a hundred times its size in memory.
@@ -59,6 +61,8 @@ impl Tokens {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     template: Option<ChatTemplate>,
+    /// Whether only chats go through the template.
+    is_raw: bool,
     /// The tokens that start a text, such as BOS. A template writes its own.
     prefix: Vec<u32>,
     eos: Option<u32>,
@@ -69,8 +73,13 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub fn has_template(&self) -> bool {
-        self.template.is_some()
+    /// Whether a prompt is the user's turn of a chat, and not a text to go on from.
+    pub fn wraps_prompts(&self) -> bool {
+        self.template.is_some() && !self.is_raw
+    }
+
+    pub fn is_raw(&self) -> bool {
+        self.is_raw
     }
 
     pub fn eos(&self) -> Result<u32> {
@@ -86,15 +95,17 @@ impl Tokenizer {
         Tokens { ids: self.prefix.clone(), is_target: vec![false; self.prefix.len()] }
     }
 
+    pub fn render<'a>(&'a self, chat: &'a Chat) -> Result<Rendering<'a>> {
+        Rendering::new(self.template()?, chat)
+    }
+
     /// The ids of `apply_chat_template`. The targets are the assistant's turns, each with the token that ends it.
-    pub fn encode_chat(&self, chat: &Chat) -> Result<Tokens> {
-        let template = self.template()?;
-        let text = template.render(chat, false)?;
-        let encoding = self.encode(&text)?;
+    pub fn encode_chat(&self, chat: &Rendering, coverage: Coverage) -> Result<Tokens> {
+        let encoding = self.encode(&chat.text)?;
         let mut is_target = vec![false; encoding.len()];
-        for answer in template.answers(chat, &text)? {
+        for answer in chat.answers(coverage)? {
             let mut turn = tokens_over(&encoding, &answer);
-            let stop = next_visible(&encoding, &text, turn.end).filter(|&at| self.is_stop(encoding.get_ids()[at]));
+            let stop = next_visible(&encoding, &chat.text, turn.end).filter(|&at| self.is_stop(encoding.get_ids()[at]));
             turn.end = stop.map_or(turn.end, |at| at + 1);
             is_target[turn].fill(true);
         }
@@ -131,12 +142,12 @@ impl Tokenizer {
 
     /// What the model is to go on from: the user's turn of a chat or, with no template, the text itself.
     pub fn encode_prompt(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
-        let ids = if self.has_template() {
+        let ids = if self.wraps_prompts() {
             let system = system.map(|text| Message::new("system", text));
             let chat = Chat::new(system.into_iter().chain([Message::new("user", prompt)]).collect());
-            self.encode(&self.template()?.render(&chat, true)?)?.get_ids().to_vec()
+            self.encode(&self.template()?.render(&chat, &chat.values(), true)?)?.get_ids().to_vec()
         } else {
-            ensure!(system.is_none(), "--system needs a chat template");
+            ensure!(system.is_none(), "--system needs a chat template, and excludes --raw");
             [&self.prefix, self.encode(prompt)?.get_ids()].concat()
         };
         ensure!(!ids.is_empty(), "the prompt is empty");
@@ -144,14 +155,18 @@ impl Tokenizer {
     }
 
     fn template(&self) -> Result<&ChatTemplate> {
-        self.template.as_ref().context("a chat needs a template, and none is in use; give one with --template")
+        self.template.as_ref().context("a chat needs a template, and the model has none; give one with --template")
     }
 
     fn encode(&self, text: &str) -> Result<Encoding> {
         let encoding = self.inner.encode(text, false).map_err(Error::msg)?;
         if let Some(at) = encoding.get_ids().iter().position(|&id| id as usize >= self.vocab_size) {
             let token = &encoding.get_tokens()[at];
-            bail!("the tokenizer has the token {token:?}, but the model has only {} others", self.vocab_size)
+            bail!(
+                "the token {token:?} has the id {}, past the model's vocab_size of {}",
+                encoding.get_ids()[at],
+                self.vocab_size
+            )
         }
         Ok(encoding)
     }

@@ -15,7 +15,7 @@ pub struct TextStream<'a> {
 impl Tokenizer {
     /// A stream for what follows `prompt`. An answer starts afresh, while a raw text may go on with a space.
     pub fn stream_after(&self, prompt: &[u32]) -> TextStream<'_> {
-        let ids = if self.has_template() { Vec::new() } else { prompt.to_vec() };
+        let ids = if self.wraps_prompts() { Vec::new() } else { prompt.to_vec() };
         TextStream { tokenizer: &self.inner, given: ids.len(), ids }
     }
 }

@@ -1,15 +1,14 @@
-//! Renders a chat as `transformers` does, and finds the assistant's turns in the result.
+//! Renders a chat as `transformers` does.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use fancy_regex::Regex;
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, context};
 
-use super::chat::{Chat, Message};
+use super::chat::Chat;
 use super::tojson::tojson;
 
 /// A model may have several templates by name.
@@ -17,8 +16,6 @@ pub const DEFAULT: &str = "default";
 const WITH_TOOLS: &str = "tool_use";
 /// Stops a template that would never end. Real ones take about a hundred instructions for a message.
 const MAX_INSTRUCTIONS: u64 = 100_000_000;
-/// Unicode's private use area, from which a character that the chat lacks is taken.
-const PLACEHOLDERS: Range<char> = '\u{e000}'..'\u{f8ff}';
 
 pub struct ChatTemplate(Environment<'static>);
 
@@ -58,62 +55,14 @@ impl ChatTemplate {
         Ok(Self(environment))
     }
 
-    pub fn render(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
-        let messages = Vec::from_iter(chat.messages.iter().map(Message::to_value));
-        self.render_values(&messages, &chat.tools, add_generation_prompt)
-    }
-
-    fn render_values(&self, messages: &[Value], tools: &Option<Value>, add_generation_prompt: bool) -> Result<String> {
-        let with_tools = tools.as_ref().and_then(|_| self.0.get_template(WITH_TOOLS).ok());
+    /// The text of `messages`, with the tools and the variables of `chat`.
+    pub fn render(&self, chat: &Chat, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
+        let with_tools = chat.tools.as_ref().and_then(|_| self.0.get_template(WITH_TOOLS).ok());
         let template = with_tools.map_or_else(|| self.0.get_template(DEFAULT), Ok).map_err(explain)?;
-        template.render(context! { messages, tools, documents => (), add_generation_prompt }).map_err(explain)
+        let variables = Value::from_pairs(chat.variables.iter().cloned());
+        let context = context! { messages, tools => &chat.tools, documents => (), add_generation_prompt, ..variables };
+        template.render(context).map_err(explain)
     }
-
-    /// Where each answer lies in `text`, the chat's rendering.
-    ///
-    /// An answer is what changes when its message is replaced by a placeholder. So nothing that a message says can be
-    /// taken for the template's own marks, and a template may trim an answer or treat the last one differently.
-    pub fn answers(&self, chat: &Chat, text: &str) -> Result<Vec<Range<usize>>> {
-        let placeholder = PLACEHOLDERS.into_iter().find(|&each| !text.contains(each));
-        let placeholder = placeholder.context("the chat has every private-use character")?;
-        let messages = Vec::from_iter(chat.messages.iter().map(Message::to_value));
-        let locate = |index: usize, messages: &[Value], text: &str| {
-            let mut replaced = messages.to_vec();
-            replaced[index] = Message::new("assistant", &placeholder.to_string()).to_value();
-            let other = self.render_values(&replaced, &chat.tools, false)?;
-            ensure!(other.contains(placeholder), "the chat template leaves it out");
-            Ok(difference(text, &other))
-        };
-
-        let answer = |index: usize, message: &Message| {
-            let mut answer = locate(index, &messages, text).or_else(|error| {
-                // Mistral's template refuses a tool's result after a plain message, so look in the chat up to here.
-                let start = self.render_values(&messages[..=index], &chat.tools, false)?;
-                if text.starts_with(&start) { locate(index, &messages[..=index], &start) } else { Err(error) }
-            })?;
-            let content = message.content.as_deref().unwrap_or_default().trim();
-            let is_only_content = text[answer.clone()].trim() == content;
-            ensure!(!(message.calls_tools() && is_only_content), "the chat template leaves out its tool_calls");
-            // A template that writes an empty `<think>` of its own has that in common with an answer that has one.
-            if let Some(before) = text[..answer.end].trim_end().strip_suffix(content).filter(|_| !content.is_empty()) {
-                answer.start = answer.start.min(before.len());
-            }
-            Ok(answer)
-        };
-        let answers = chat.messages.iter().enumerate().filter(|(_, message)| message.is_answer);
-        answers
-            .map(|(index, message)| answer(index, message).with_context(|| format!("message {}", index + 1)))
-            .collect()
-    }
-}
-
-/// What is left of `text` without the start and the end that it shares with `other`.
-fn difference(text: &str, other: &str) -> Range<usize> {
-    fn shared(ours: impl Iterator<Item = char>, theirs: impl Iterator<Item = char>) -> usize {
-        ours.zip(theirs).take_while(|(ours, theirs)| ours == theirs).map(|(each, _)| each.len_utf8()).sum()
-    }
-    let start = shared(text.chars(), other.chars());
-    start..text.len() - shared(text[start..].chars().rev(), other[start..].chars().rev())
 }
 
 pub fn failure(cause: impl ToString) -> Error {

@@ -1,6 +1,6 @@
 //! The flags for LoRA.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use candle_layers::lora::{self, LoraOptions, TargetModules};
@@ -45,10 +45,10 @@ impl Adapters {
     }
 
     /// Attaches or loads adapters, if the flags ask for any.
-    pub fn apply(&self, model: &mut LanguageModel, base_name: &str, saved_run: Option<&Path>, seed: u64) -> Result<()> {
+    pub fn apply(&self, model: &mut LanguageModel, base_name: &str, seed: u64) -> Result<()> {
         let mut generator = Generator::new(seed);
         if let Some(folder) = &self.adapter {
-            lora::load(model, saved_run.unwrap_or(folder))?;
+            lora::load(model, folder)?;
             model
                 .apply(&mut |_, layer| layer.downcast_mut::<Dropout>().map_or(Ok(()), |it| it.reset(&mut generator)))?;
         } else if self.lora {

@@ -4,6 +4,7 @@
 // `metrics` and their `plot`.
 
 mod adapters;
+mod dump;
 mod interrupt;
 mod metrics;
 mod plot;
@@ -12,4 +13,4 @@ mod run;
 mod step;
 
 pub use recipe::Recipe;
-pub use run::{Intervals, Training};
+pub use run::{Progress, Reports, Training};

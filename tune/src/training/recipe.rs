@@ -1,7 +1,5 @@
 //! The flags that decide what a run learns. A resumed run must have the same.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use candle_core::DType;
 use candle_layers::optim::{AdamWOptions, CosineAnnealingLROptions, OptimizerConfig, PolynomialLROptions, Schedule};
@@ -89,9 +87,9 @@ impl Recipe {
         if self.clip == 0.0 { f64::INFINITY } else { self.clip }
     }
 
-    /// Leaves trainable what is to be trained. A run that goes on takes the shape of its adapters from `saved_run`.
-    pub fn prepare(&self, model: &mut LanguageModel, base_name: &str, saved_run: Option<&Path>) -> Result<()> {
-        self.adapters.apply(model, base_name, saved_run, self.seed)?;
+    /// Leaves trainable what is to be trained.
+    pub fn prepare(&self, model: &mut LanguageModel, base_name: &str) -> Result<()> {
+        self.adapters.apply(model, base_name, self.seed)?;
         let blocks = (0..self.freeze_blocks).map(|index| format!("model.layers.{index}"));
         for path in self.freeze.iter().cloned().chain(blocks) {
             model.freeze(&path).with_context(|| format!("freezing {path}"))?;

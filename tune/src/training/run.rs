@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use candle_layers::optim::{Accumulator, Optimizer, Run};
 use candle_layers::parallel::{Replica, World};
 
+use super::dump;
 use super::interrupt::Interrupt;
 use super::metrics::{Metric, Metrics};
 use super::plot;
@@ -26,7 +27,7 @@ const METRICS_BYTES: &str = "metrics_bytes";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reports")]
-pub struct Intervals {
+pub struct Reports {
     /// Print the mean loss once in this many steps
     #[arg(long, default_value_t = 10, value_parser = count(1 << 30), value_name = "STEPS")]
     log_every: usize,
@@ -41,6 +42,19 @@ pub struct Intervals {
     first_step: Option<PathBuf>,
 }
 
+impl Reports {
+    pub fn check(&self) -> Result<()> {
+        self.first_step.as_deref().map_or(Ok(()), dump::check)
+    }
+}
+
+/// How far a run has got.
+#[derive(PartialEq)]
+pub enum Progress {
+    Finished,
+    Interrupted,
+}
+
 /// All that a run needs beside its model and its state.
 pub struct Training<'a> {
     pub base: &'a Pretrained,
@@ -49,7 +63,7 @@ pub struct Training<'a> {
     pub recipe: &'a Recipe,
     pub pass: PassSize,
     pub recompute: bool,
-    pub intervals: &'a Intervals,
+    pub reports: &'a Reports,
     /// Rank 0 must have locked it.
     pub out: &'a Path,
     pub world: &'a World,
@@ -83,9 +97,9 @@ impl Tally {
 }
 
 impl Training<'_> {
-    /// Takes the steps that `run` has left, and saves. False if an interrupt stopped it first.
-    pub fn run(&self, model: &mut LanguageModel, mut run: Run) -> Result<bool> {
-        let Self { recipe, pass, recompute, intervals, world, console, .. } = *self;
+    /// Takes the steps that `run` has left, and saves.
+    pub fn run(&self, model: &mut LanguageModel, mut run: Run) -> Result<Progress> {
+        let Self { recipe, pass, recompute, reports, world, console, .. } = *self;
         let replica = Replica::new(world, model)?;
         let model = &*model;
         let mut stepper =
@@ -97,7 +111,7 @@ impl Training<'_> {
         }
 
         let steps = recipe.steps(self.data);
-        let interrupt = Interrupt::watch()?;
+        let interrupt = Interrupt::watch(console)?;
         let bar = console.bar(steps as u64, "{bar:24} step {pos}/{len}, {eta} left, {msg}")?;
         bar.set_position(run.step as u64);
         bar.reset_eta();
@@ -111,13 +125,13 @@ impl Training<'_> {
             all.add(&tally);
 
             let is_due = |interval: usize| run.step.is_multiple_of(interval) || run.step == steps;
-            if is_due(intervals.log_every) {
+            if is_due(reports.log_every) {
                 console.print(format_args!("step {}: {}", run.step, std::mem::take(&mut unprinted).summary()));
             }
-            if is_due(intervals.eval_every) {
+            if is_due(reports.eval_every) {
                 self.validate(model, run.step, &mut metrics)?;
             }
-            if is_due(intervals.save_every) && run.step < steps {
+            if is_due(reports.save_every) && run.step < steps {
                 self.save(model, &mut run, metrics.as_ref())?;
             }
         }
@@ -125,7 +139,7 @@ impl Training<'_> {
         if all.tokens > 0 {
             console.print(format_args!("the steps took {:.1} s, at {}", all.time.as_secs_f64(), all.speed()));
         }
-        Ok(run.step >= steps)
+        Ok(if run.step < steps { Progress::Interrupted } else { Progress::Finished })
     }
 
     fn step(&self, stepper: &mut Stepper, run: &mut Run, metrics: &mut Option<Metrics>) -> Result<Tally> {
@@ -133,7 +147,7 @@ impl Training<'_> {
         let sequences = self.data.step(run.step as u64, self.recipe.sequences_per_step(), self.recipe.seed)?;
         let lr = run.optimiser.learning_rate();
         let step = run.step + 1;
-        let dump = self.intervals.first_step.as_deref().filter(|_| step == 1);
+        let dump = self.reports.first_step.as_deref().filter(|_| step == 1);
         let outcome = stepper.step(run, &sequences, dump).with_context(|| format!("step {step} failed"))?;
 
         let targets = target_count(&sequences);
@@ -154,12 +168,10 @@ impl Training<'_> {
         metrics.as_mut().map_or(Ok(()), |metrics| metrics.add(&Metric::Validation { step, validation_loss }))
     }
 
-    /// The run goes first: the rest can be made again from it.
+    /// The run goes last, so that the results are never behind it.
     fn save(&self, model: &LanguageModel, run: &mut Run, metrics: Option<&Metrics>) -> Result<()> {
         let write = || {
             let metrics = metrics.expect("rank 0 has the metrics");
-            run.metadata.insert(METRICS_BYTES.into(), metrics.sync()?.to_string());
-            run.save(model, self.out.join(RUN))?;
             if !self.recipe.adapters.are_trained() {
                 self.base.save_like(model, self.out)?;
             } else if !self.recipe.adapters.merge {
@@ -167,7 +179,9 @@ impl Training<'_> {
             }
             let path = self.out.join(PLOT);
             let chart = plot::draw(metrics.read()?, self.recipe.steps(self.data))?;
-            fs::write(&path, chart).with_context(|| path.display().to_string())
+            fs::write(&path, chart).with_context(|| path.display().to_string())?;
+            run.metadata.insert(METRICS_BYTES.into(), metrics.sync()?.to_string());
+            anyhow::Ok(run.save(model, self.out.join(RUN))?)
         };
         self.world.on_rank_0(write).map(drop)
     }

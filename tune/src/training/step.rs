@@ -2,15 +2,16 @@
 
 use std::path::Path;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_layers::optim::{Accumulator, Run};
 use candle_layers::parallel::{LocalLoss, Replica, World};
-use candle_layers::{Layer, SaveOptions, autograd, checkpoint, defer_checks, functional};
+use candle_layers::{autograd, defer_checks, functional};
 
+use super::dump;
 use super::recipe::Recipe;
 use crate::data::{PassSize, Sequence, pad};
 use crate::evaluation::read_scalar;
-use crate::model::{Batch, LanguageModel, PassOptions};
+use crate::model::{LanguageModel, PassOptions};
 use crate::seeds;
 
 /// Keeps the seeds of dropout apart from those of the data's order.
@@ -48,7 +49,7 @@ impl Stepper<'_> {
             };
             if let Some(path) = dump {
                 let loss = self.total(own_loss.as_ref())? / targets;
-                self.world.on_rank_0(|| self.dump(path, sequences, loss))?;
+                self.world.on_rank_0(|| dump::write(path, sequences, loss, self.model, &self.gradients))?;
             }
             let norm = self.gradients.clip_norm_on_device(self.recipe.max_gradient_norm())?;
             self.gradients.step(&mut run.optimiser)?;
@@ -80,7 +81,10 @@ impl Stepper<'_> {
             } else {
                 self.replica.backward(&scaled, local, &mut self.gradients)?;
             }
-            sum = Some(sum.map_or(Ok(loss.detach()), |sum| functional::add(&sum, loss.detach()))?);
+            sum = Some(match sum {
+                Some(earlier) => functional::add(&earlier, loss.detach())?,
+                None => loss.detach(),
+            });
         }
         Ok(sum)
     }
@@ -88,17 +92,6 @@ impl Stepper<'_> {
     fn total(&self, own_loss: Option<&Tensor>) -> Result<f64> {
         let [total] = self.world.sum([own_loss.map_or(Ok(0.0), read_scalar)?])?;
         Ok(total)
-    }
-
-    fn dump(&self, path: &Path, sequences: &[Sequence], loss: f64) -> Result<()> {
-        let Batch { inputs, places, targets } = pad(sequences, &Device::Cpu)?;
-        let loss = Tensor::new(loss, &Device::Cpu)?;
-        let own = [("inputs", inputs), ("places", places), ("targets", targets), ("loss", loss)];
-        let mut tensors = Vec::from_iter(own.map(|(name, tensor)| (name.to_owned(), tensor)));
-        for (name, _) in self.model.named_parameters() {
-            tensors.extend(self.gradients.get(&name).map(|gradient| (name.clone(), gradient.clone())));
-        }
-        checkpoint::save(&tensors, path, &SaveOptions::default())
     }
 }
 

@@ -10,17 +10,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::read_text;
+use crate::common::read_text;
 
 /// Those that a tuned model takes over as they are, where the original has them.
-const COPIED_FILES: [&str; 6] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "vocab.txt",
-    "chat_template.jinja",
-];
+const COPIED_FILES: [&str; 4] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"];
 
 pub struct Folder<'a> {
     pub path: &'a Path,
@@ -50,13 +43,13 @@ impl<'a> Folder<'a> {
         serde_json::from_value(self.config.clone()).context("config.json")
     }
 
-    /// Fills the folder `out` like this one, but with the weights of `model`, which are in `dtype`.
-    pub fn save_like(&self, model: &dyn Layer, dtype: DType, out: &Path) -> Result<()> {
+    /// Fills the folder `out` like this one, but with the weights of `model`, which are in f32.
+    pub fn save_like(&self, model: &dyn Layer, out: &Path) -> Result<()> {
         check_finite(model)?;
         let mut config = self.config.clone();
         for key in ["torch_dtype", "dtype"] {
             if let Some(name) = config.get_mut(key) {
-                *name = dtype.as_str().replace('f', "float").into();
+                *name = "float32".into();
             }
         }
         let mut options = SaveOptions::default().file("config.json", serde_json::to_vec_pretty(&config)?);
@@ -65,13 +58,12 @@ impl<'a> Folder<'a> {
                 options = options.file(name, bytes);
             }
         }
-        // Each tensor once: `transformers` ties the head again from the config.
         Ok(checkpoint::save(&model.named_parameters(), out.join("model.safetensors"), &options)?)
     }
 }
 
 /// Refuses a model whose training has diverged.
-pub fn check_finite(model: &dyn Layer) -> Result<()> {
+fn check_finite(model: &dyn Layer) -> Result<()> {
     for (name, weight) in model.named_parameters().iter().filter(|(_, weight)| weight.is_variable()) {
         let sum = weight.detach().to_dtype(DType::F32)?.sum_all()?.to_scalar::<f32>()?;
         ensure!(sum.is_finite(), "{name} is not finite, so nothing was saved; try a lower --lr");

@@ -1,0 +1,74 @@
+"""Steps of SmolLM2-135M on text in candle-tune, beside a loop on transformers or PEFT. Linux only.
+
+Usage: tune_steps.py THE_PROGRAM
+"""
+
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tune import MODEL, measure
+
+STEPS = 4
+TWO_TARGETS = "--lora-targets=q_proj,v_proj"
+DESCRIPTIONS = {"--recompute": "recomputed", "--lora": "LoRA", TWO_TARGETS: "q and v only"}
+# Each row's batch, length, dtype, and other flags.
+ROWS: list[tuple[int, int, str, list[str]]] = [
+    (2, 128, "f32", []),
+    (1, 1024, "f32", []),
+    (1, 1024, "f32", ["--recompute"]),
+    (1, 1024, "bf16", []),
+    (1, 1024, "f32", ["--lora"]),
+    (1, 1024, "f32", ["--lora", "--recompute"]),
+    (1, 1024, "f32", ["--lora", TWO_TARGETS]),
+    (1, 1024, "bf16", ["--lora"]),
+]
+
+
+def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype={"f32": torch.float32, "bf16": torch.bfloat16}[dtype])
+    if "--recompute" in flags:
+        model.gradient_checkpointing_enable()
+    if "--lora" in flags:
+        targets = ["q_proj", "v_proj"] if TWO_TARGETS in flags else "all-linear"
+        model = get_peft_model(model, LoraConfig(target_modules=targets, r=8, lora_alpha=16))
+    model.train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    tokens = torch.randint(1000, (int(batch), int(length) + 1))
+    optimiser = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+    start = time.perf_counter()
+    for _ in range(STEPS):
+        logits = model(tokens[:, :-1], use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        del logits
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+    print(f"the steps took {time.perf_counter() - start:.1f} s")
+
+
+def main(program: str) -> None:
+    print("| Step | ours, tokens/s | the peer | × its speed | ours, MiB | the peer |")
+    print("|---|---:|---:|---:|---:|---:|")
+    for batch, length, dtype, flags in ROWS:
+        with tempfile.TemporaryDirectory() as scratch:
+            # Each digit is a token, so the text fills every step.
+            text = Path(scratch, "text.txt")
+            text.write_text("".join(random.Random(0).choices("0123456789", k=STEPS * batch * length + 1)))
+            sizes = [f"--batch={batch}", f"--length={length}", f"--dtype={dtype}", f"--out={scratch}/out"]
+            ours = measure([program, "train", MODEL, str(text), "--epochs=1", *sizes, *flags])
+        theirs = measure([sys.executable, __file__, "peer", str(batch), str(length), dtype, *flags])
+        name = ", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])
+        our_speed, their_speed = (STEPS * batch * length / usage.step_seconds for usage in (ours, theirs))
+        speeds = f"{our_speed:.0f} | {their_speed:.0f} | {our_speed / their_speed:.2f}"
+        print(f"| {name} | {speeds} | {ours.mib:,} | {theirs.mib:,} |", flush=True)
+
+
+if __name__ == "__main__":
+    peer(*sys.argv[2:]) if sys.argv[1] == "peer" else main(sys.argv[1])
