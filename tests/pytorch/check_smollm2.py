@@ -154,4 +154,4 @@ if __name__ == "__main__":
             check_whole_model(*shared, name, *case)
         if is_long:
             compare_dtypes(*shared)
-        check_dates(*shared, *((400, 100) if is_long else (120, 12)))
+        check_dates(*shared, *((400, 100) if is_long else (200, 16)))

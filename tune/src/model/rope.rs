@@ -40,9 +40,6 @@ pub struct Rope {
 impl Rope {
     /// From its `own` parameters. What they lack comes from the `config`, whose field `base` is their `rope_theta`.
     pub fn read(mut own: Fields, config: &Fields, base: &str, head_dim: usize) -> Result<Self> {
-        if let Some(name) = own.0.keys().find(|name| !KNOWN_FIELDS.contains(&name.as_str())) {
-            bail!("{name:?} is not supported")
-        }
         own.refuse_unless("partial_rotary_factor", 1)?;
         let base = own.optional_positive("rope_theta")?.map_or_else(|| config.positive(base), Ok)?;
         let lengths = [config.get(ORIGINAL_LENGTH), own.get(ORIGINAL_LENGTH), config.get("max_position_embeddings")];
@@ -52,13 +49,17 @@ impl Rope {
         let frequency = |pair: usize| base.powf(-2.0 * pair as f64 / head_dim as f64);
         let plain = Self { frequencies: (0..head_dim / 2).map(frequency).collect(), magnitude: 1.0 };
         let kind: Option<String> = own.optional("rope_type")?.or(own.optional("type")?);
-        match kind.as_deref() {
-            None | Some("default") => Ok(plain),
-            Some("linear") => Ok(plain.slowed(own.positive("factor")?, |_, _| 1.0)),
-            Some("llama3") => plain.llama3(&own),
-            Some("yarn") => plain.yarn(&own, config, base),
+        let rope = match kind.as_deref() {
+            None | Some("default") => plain,
+            Some("linear") => plain.slowed(own.positive("factor")?, |_, _| 1.0),
+            Some("llama3") => plain.llama3(&own)?,
+            Some("yarn") => plain.yarn(&own, config, base)?,
             Some(other) => bail!("the rope_type {other:?} is not supported; linear, llama3 and yarn are"),
+        };
+        if let Some(name) = own.0.keys().find(|name| !KNOWN_FIELDS.contains(&name.as_str())) {
+            bail!("{name:?} is not supported")
         }
+        Ok(rope)
     }
 
     /// Moves each frequency towards itself over `factor`, by the `share` that its index and its value give.
