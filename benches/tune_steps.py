@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from tune import MODEL, measure
 
@@ -32,7 +33,8 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype={"f32": torch.float32, "bf16": torch.bfloat16}[dtype])
+    dtypes = {"f32": torch.float32, "bf16": torch.bfloat16}
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtypes[dtype])
     if "--recompute" in flags:
         model.gradient_checkpointing_enable()
     if "--lora" in flags:
@@ -45,7 +47,8 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
     start = time.perf_counter()
     for _ in range(STEPS):
         logits = model(tokens[:, :-1], use_cache=False).logits
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        torch.autograd.backward(loss)
         del logits
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()

@@ -189,9 +189,12 @@ def check_run(scratch, data):
     ours, _ = evaluate(base, data, f"--adapter={adapter}")
     report("the adapter in PEFT", distance(ours, mean_loss(peft, sequences)[0]), 1e-5)
     tune("merge", base, f"--adapter={adapter}", f"--out={merged}")
-    expected = peft.merge_and_unload().to(torch.bfloat16).state_dict()
-    gaps = [distance(each.float(), expected[name].float()) for name, each in load(merged, "auto").state_dict().items()]
-    report("the merged weights", max(gaps), 1e-4)
+    tune("merge", base, f"--adapter={adapter}", "--save-dtype=f32", f"--out={scratch}/exact")
+    expected = peft.merge_and_unload().state_dict()
+    gaps = [distance(each, expected[name]) for name, each in load(scratch / "exact", "auto").state_dict().items()]
+    report("the merged weights in f32", max(gaps), 1e-6)
+    for name, each in load(merged).state_dict().items():
+        torch.testing.assert_close(each, expected[name], rtol=2**-7, atol=1e-7)
     for folder in (whole, merged):
         assert {each.dtype for each in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
         assert load(folder, "auto").dtype == torch.bfloat16

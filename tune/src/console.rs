@@ -44,3 +44,8 @@ impl Console {
         }
     }
 }
+
+/// The number, and the noun with an `s` if it needs one.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

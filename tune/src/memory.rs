@@ -20,6 +20,7 @@ const FEWEST_LOGIT_ROWS: usize = 128;
 pub struct Job<'a> {
     pub config: &'a Config,
     pub dtype: DType,
+    pub device: &'a Device,
     /// The number of parameters that are trained.
     pub trainable: usize,
     /// The inputs of the longest sequence.
@@ -62,8 +63,10 @@ impl Job<'_> {
         let dtype = if self.dtype.size_in_bytes() > 2 { DType::BF16 } else { self.dtype };
         // An adapter of rank 8 has about a hundredth of the parameters.
         let trainable = self.trainable.min((self.config.matrix_elements() / 100.0) as usize);
+        let with_adapters =
+            PassSize { tokens: self.pass.tokens.min(PassSize::default_tokens(self.device, true)), ..self.pass };
         [
-            ("--lora".into(), Self { trainable, ..*self }),
+            ("--lora".into(), Self { trainable, pass: with_adapters, ..*self }),
             ("--dtype bf16".into(), Self { dtype, ..*self }),
             ("--recompute".into(), Self { recompute: true, ..*self }),
             (format!("--pass-tokens {tokens}"), Self { pass: PassSize { tokens, ..self.pass }, ..*self }),

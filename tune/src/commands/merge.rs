@@ -1,17 +1,15 @@
 //! `candle-tune merge`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use candle_core::Device;
-use candle_layers::lora;
+use candle_core::{DType, Device};
 use candle_layers::parallel::World;
 
 use super::setup::{template_of, today};
 use crate::console::Console;
-use crate::flags::non_negative;
+use crate::flags::{self, non_negative};
 use crate::memory::Memory;
-use crate::model::LanguageModel;
 use crate::output::{self, Output};
 use crate::pretrained::Pretrained;
 use crate::record::Record;
@@ -26,6 +24,9 @@ pub struct Args {
     /// The folder to save the merged model in
     #[arg(long, default_value = "out/merged", value_name = "DIR")]
     out: PathBuf,
+    /// The dtype to save it in [default: that in which the base is stored]
+    #[arg(long, value_parser = flags::dtype, value_name = "DTYPE")]
+    save_dtype: Option<DType>,
     /// The memory that may be used [default: all of the machine's]
     #[arg(long, value_parser = non_negative(), value_name = "GIB")]
     memory: Option<f64>,
@@ -36,19 +37,12 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     let base = Pretrained::open(&args.model, template_of(&args.adapter))?;
     output::check(&args.out, &base, Some(&args.adapter))?;
     Memory::of(&Device::Cpu, args.memory, world)?.check_weights(&base.config, base.stored_dtype()?)?;
-    let model = merged(&base, &args.adapter)?;
+    let dtype = args.save_dtype.map_or_else(|| base.stored_dtype(), Ok)?;
+    let model = base.merged(&args.adapter, dtype)?;
 
     let record = Record::new(today(), Record::is_raw(&args.adapter)?, None);
     let _output = Output::create(&args.out, &base, &record, console)?;
-    base.save_like(&model, &args.out)?;
+    base.save_like(&model, dtype, &args.out)?;
     console.print(format_args!("saved in {}", args.out.display()));
     Ok(())
-}
-
-/// The base is loaded as it is stored, so each weight is rounded only once.
-pub fn merged(base: &Pretrained, adapter: &Path) -> Result<LanguageModel> {
-    let mut model = base.load(base.stored_dtype()?, &Device::Cpu)?;
-    lora::load(&mut model, adapter)?;
-    lora::merge(&mut model)?;
-    Ok(model)
 }

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use candle_core::{DType, Device};
-use candle_layers::lora;
 use candle_layers::parallel::World;
 use jiff::civil::Date;
 
@@ -81,7 +80,7 @@ impl Setup {
         self.memory.check_weights(&self.base.config, dtype)?;
         let mut model = self.base.load(dtype, &self.device)?;
         if let Some(folder) = adapter {
-            lora::load(&mut model, folder)?;
+            self.base.load_adapter(&mut model, folder)?;
         }
         Ok(model)
     }

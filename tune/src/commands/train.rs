@@ -4,21 +4,21 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use candle_core::DType;
 use candle_layers::Layer;
 use candle_layers::optim::Run;
 use candle_layers::parallel::World;
 use serde_json::Map;
 
-use super::merge::merged;
 use super::setup::{ModelFlags, Setup, today};
-use crate::console::Console;
+use crate::console::{Console, counted};
 use crate::data::{self, Dataset, Encoder, PassSize};
-use crate::flags::{between, count};
+use crate::flags::{self, between, count};
 use crate::generation::{Generation, Sampling};
 use crate::memory::{Job, Memory, gib};
 use crate::model::LanguageModel;
 use crate::output::{self, Output, RUN};
-use crate::pretrained::{Pretrained, WEIGHTS};
+use crate::pretrained::WEIGHTS;
 use crate::record::{Record, RunRecord};
 use crate::tokenizer::Coverage;
 use crate::training::{Progress, Recipe, Reports, Training};
@@ -33,6 +33,9 @@ pub struct Args {
     /// The folder to save in. Earlier results there move to a subfolder [default: out/adapter, or out/finetuned]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// The dtype to save a whole model in [default: that in which the base is stored]
+    #[arg(long, value_parser = flags::dtype, value_name = "DTYPE")]
+    save_dtype: Option<DType>,
     /// Go on with the run in that folder, if it has one. Give the same data and settings
     #[arg(long)]
     resume: bool,
@@ -80,19 +83,20 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     }
 
     let mut model = setup.load(None)?;
-    recipe.prepare(&mut model, setup.base.folder.name())?;
+    recipe.prepare(&mut model, &setup.base)?;
     let pass = args.pass_size(&setup, world);
     args.check_memory(&model, &data, pass, &setup.memory, console)?;
     let steps = recipe.steps(&data);
     let run = if is_resumed { Run::resume(&mut model, out.join(RUN))? } else { recipe.new_run(&model, steps)? };
     let steps_left = steps.saturating_sub(run.step);
-    console.note(format_args!("{steps_left} of {steps} steps to take, on {} sequences", data.len()));
+    console.note(format_args!("{steps_left} of {steps} steps to take, on {}", counted(data.len(), "sequence")));
     args.show_sample("before", &model, &setup, world, console)?;
 
     if !is_resumed {
         let record = Record::new(date, setup.tokenizer.is_raw(), Some(run_record));
         _output = world.on_rank_0(|| Output::create(out, &setup.base, &record, console))?;
     }
+    let save_dtype = args.save_dtype.map_or_else(|| setup.base.stored_dtype(), Ok)?;
     let training = Training {
         base: &setup.base,
         data: &data,
@@ -101,26 +105,32 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
         pass,
         recompute: args.recompute,
         reports,
+        save_dtype,
         out,
         world,
         console,
     };
-    // A run that had finished is left as it is.
-    if !(is_resumed && steps_left == 0) && training.run(&mut model, run)? == Progress::Interrupted {
-        console.print(format_args!("stopped, and saved in {}; add --resume to go on", out.display()));
+    if is_resumed && steps_left == 0 {
+        console.note("the run had finished already");
+    } else if let Progress::InterruptedAfter(step) = training.run(&mut model, run)? {
+        console.print(format_args!("stopped after step {step}, and saved in {}; add --resume to go on", out.display()));
         return Ok(INTERRUPTED.into());
     }
     args.show_sample("after", &model, &setup, world, console)?;
     drop(model);
     if recipe.adapters.merge {
-        world.on_rank_0(|| merge_unless_done(&setup.base, out))?;
+        world.on_rank_0(|| merge_unless_done(&setup, save_dtype, out))?;
     }
     console.print(format_args!("saved in {}", out.display()));
     Ok(ExitCode::SUCCESS)
 }
 
-fn merge_unless_done(base: &Pretrained, out: &Path) -> Result<()> {
-    if out.join(WEIGHTS).exists() { Ok(()) } else { base.save_like(&merged(base, &out.join(RUN))?, out) }
+/// It starts again from the base as that is stored, which `--dtype` may have rounded.
+fn merge_unless_done(Setup { base, .. }: &Setup, dtype: DType, out: &Path) -> Result<()> {
+    if out.join(WEIGHTS).exists() {
+        return Ok(());
+    }
+    base.save_like(&base.merged(&out.join(RUN), dtype)?, dtype, out)
 }
 
 impl Args {
@@ -180,7 +190,15 @@ impl Args {
         let trainable = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
         let dtype = model.dtype();
         let length = data.totals().longest - 1;
-        let job = Job { config: model.config(), dtype, trainable, length, pass, recompute: self.recompute };
+        let job = Job {
+            config: model.config(),
+            dtype,
+            trainable,
+            length,
+            pass,
+            recompute: self.recompute,
+            device: model.device(),
+        };
         memory.check_training(&job)?;
         console.note(format_args!(
             "training {trainable} of {} parameters in {} on {}, in about {}",

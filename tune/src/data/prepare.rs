@@ -11,7 +11,7 @@ use super::encoder::{Encoder, Remark};
 use super::record::Record;
 use super::source::Source;
 use super::store::{Totals, Writer};
-use crate::console::Console;
+use crate::console::{Console, counted};
 use crate::tokenizer::CONTEXT_BYTES;
 
 /// So much of the file is tokenised at a time, on all cores.
@@ -42,13 +42,15 @@ pub fn prepare(path: &Path, encoder: Encoder, console: &Console) -> Result<Datas
         let is_empty = store.totals.sequences == 0;
         ensure!(!(is_empty && remarks.contains_key(&Remark::CutAway)), "every answer lies past --length {length}");
         ensure!(!is_empty, "it has nothing to learn");
-        Ok(store)
+        Ok((store, source.has_records))
     };
     let name = path.display();
-    let store = read().with_context(|| name.to_string())?;
+    let (store, has_records) = read().with_context(|| name.to_string())?;
 
     let Totals { sequences, tokens, targets, .. } = store.totals;
-    console.note(format_args!("{name}: {sequences} sequences of {tokens} tokens, {targets} of them in the loss"));
+    let kind = if has_records { "records" } else { "plain text" };
+    let sequences = counted(sequences, "sequence");
+    console.note(format_args!("{name}, as {kind}: {sequences} of {tokens} tokens, {targets} of them in the loss"));
     for (remark, Affected { count, first_line }) in remarks {
         let what = match remark {
             Remark::PartlyCut => format!("cut to --length {length}, with a part of the answer"),
@@ -56,8 +58,7 @@ pub fn prepare(path: &Path, encoder: Encoder, console: &Console) -> Result<Datas
             Remark::OmitsText => "with text that the chat template drops, such as a system message or reasoning".into(),
             Remark::HasNoStop => "with no token to stop at, since the chat template writes none after an answer".into(),
         };
-        let records = if count == 1 { "record" } else { "records" };
-        console.note(format_args!("{name}: {count} {records} {what} (the first on line {first_line})"));
+        console.note(format_args!("{name}: {} {what} (the first on line {first_line})", counted(count, "record")));
     }
     Ok(Dataset::new(store))
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_layers::functional::{index_select, mul, narrow, reshape};
 use candle_layers::loss::{CrossEntropyOptions, Reduction, cross_entropy_with, linear_cross_entropy_with};
 use candle_layers::nn::kv_cache::KvCache;
@@ -92,7 +92,14 @@ impl LanguageModel {
         !self.named_parameters().iter().any(|(name, _)| name == "lm_head.weight")
     }
 
-    pub fn has_adapter_on_head(&self) -> bool {
+    pub fn check_can_merge(&self) -> Result<()> {
+        if self.has_adapter_on_head() && self.ties_head() {
+            bail!("lm_head is tied to the embedding, so its adapter can't be merged")
+        }
+        Ok(())
+    }
+
+    fn has_adapter_on_head(&self) -> bool {
         !self.lm_head.children().is_empty()
     }
 

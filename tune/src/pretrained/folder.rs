@@ -31,7 +31,7 @@ impl Folder {
                 snapshot: None,
             });
         }
-        ensure!(!model.exists(), "{} is a file; give the model's folder", model.display());
+        ensure!(!model.exists(), "{} is a file; the model's folder or name comes first", model.display());
         match model.to_str().filter(|name| may_be_on_the_hub(name)) {
             Some(name) => Self::fetch(name),
             None => bail!("there is no folder {}", model.display()),

@@ -3,6 +3,7 @@
 mod folder;
 #[cfg(feature = "hub")]
 mod hub;
+mod rounding;
 mod weights;
 
 use std::collections::BTreeMap;

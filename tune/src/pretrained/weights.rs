@@ -5,8 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_layers::functional::{abs, max_all, to_dtype};
-use candle_layers::{Layer, LoadOptions, SaveOptions, build_and_load, checkpoint};
+use candle_layers::{Layer, Linear, LoadOptions, SaveOptions, build_and_load, checkpoint, lora};
 
+use super::rounding::round;
 use super::{CONFIG, Pretrained, WEIGHTS};
 use crate::model::LanguageModel;
 
@@ -25,13 +26,34 @@ impl Pretrained {
         Ok(build_and_load(self.folder.with_weights()?, &LoadOptions::transformers(), build)?.0)
     }
 
-    /// Writes the config and the weights of `model` into the folder `out`, in this model's stored dtype.
-    pub fn save_like(&self, model: &LanguageModel, out: &Path) -> Result<()> {
-        let dtype = self.stored_dtype()?;
+    pub fn load_adapter(&self, model: &mut LanguageModel, folder: &Path) -> Result<()> {
+        lora::load(model, folder).with_context(|| format!("--adapter can't be put on {}", self.folder.name()))
+    }
+
+    /// The model on the CPU with these adapters merged in, ready to be saved in `dtype`.
+    pub fn merged(&self, adapter: &Path, dtype: DType) -> Result<LanguageModel> {
+        let mut model = self.load(self.stored_dtype()?, &Device::Cpu)?;
+        self.load_adapter(&mut model, adapter)?;
+        model.check_can_merge()?;
+        // One layer at a time is widened, so that this takes little more memory than the base.
+        model.apply(&mut |path, layer| {
+            if let Some(linear) = layer.downcast_mut::<Linear>().filter(|linear| !linear.children().is_empty()) {
+                let mut wide = linear.deep_clone()?;
+                wide.to_dtype(if dtype == DType::F64 { dtype } else { DType::F32 })?;
+                lora::merge(&mut wide)?;
+                *linear = Linear::new(round(path, wide.weight(), dtype)?, linear.bias().cloned());
+            }
+            Ok(())
+        })?;
+        Ok(model)
+    }
+
+    /// Writes this config and the weights of `model` into the folder `out`.
+    pub fn save_like(&self, model: &LanguageModel, dtype: DType, out: &Path) -> Result<()> {
         let mut weights = Vec::new();
         // Each tensor once: `transformers` ties the head again from the config.
         for (name, weight) in model.named_parameters() {
-            let weight = to_dtype(&weight.detach(), dtype)?;
+            let weight = round(&name, &weight, dtype)?;
             let largest = to_dtype(&max_all(&abs(&weight)?)?, DType::F32)?.to_scalar::<f32>()?;
             ensure!(largest.is_finite(), "{name} is not finite in {}, so the model was not saved", dtype.as_str());
             weights.push((name, weight));

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_layers::lora::{self, LoraOptions, TargetModules};
 use candle_layers::{Dropout, Generator, Layer};
 use serde::Serialize;
 
 use crate::model::LanguageModel;
+use crate::pretrained::Pretrained;
 
 #[derive(clap::Args, Serialize)]
 #[command(
@@ -45,10 +46,10 @@ impl Adapters {
     }
 
     /// Attaches or loads adapters, if the flags ask for any.
-    pub fn apply(&self, model: &mut LanguageModel, base_name: &str, seed: u64) -> Result<()> {
+    pub fn apply(&self, model: &mut LanguageModel, base: &Pretrained, seed: u64) -> Result<()> {
         let mut generator = Generator::new(seed);
         if let Some(folder) = &self.adapter {
-            lora::load(model, folder)?;
+            base.load_adapter(model, folder)?;
             model
                 .apply(&mut |_, layer| layer.downcast_mut::<Dropout>().map_or(Ok(()), |it| it.reset(&mut generator)))?;
         } else if self.lora {
@@ -59,14 +60,13 @@ impl Adapters {
                 .lora_alpha(self.lora_alpha)
                 .lora_dropout(self.lora_dropout)
                 .task_type("CAUSAL_LM")
-                .base_model_name_or_path(base_name);
+                .base_model_name_or_path(base.folder.name());
             lora::attach(model, &options, &mut generator)?;
         }
-        // Better to learn it before the training.
-        ensure!(
-            !(self.merge && model.has_adapter_on_head() && model.ties_head()),
-            "lm_head is tied to the embedding, so its adapter can't be merged"
-        );
+        if self.merge {
+            // Better to learn it before the training.
+            model.check_can_merge()?;
+        }
         Ok(())
     }
 }

@@ -11,6 +11,7 @@ use super::adapters::Adapters;
 use crate::data::Dataset;
 use crate::flags::{DEFAULT_LENGTH, between, count, non_negative};
 use crate::model::LanguageModel;
+use crate::pretrained::Pretrained;
 
 const DEFAULT_EPOCHS: f64 = 3.0;
 const DEFAULT_WARMUP_SHARE: f64 = 0.05;
@@ -88,8 +89,8 @@ impl Recipe {
     }
 
     /// Leaves trainable what is to be trained.
-    pub fn prepare(&self, model: &mut LanguageModel, base_name: &str) -> Result<()> {
-        self.adapters.apply(model, base_name, self.seed)?;
+    pub fn prepare(&self, model: &mut LanguageModel, base: &Pretrained) -> Result<()> {
+        self.adapters.apply(model, base, self.seed)?;
         let blocks = (0..self.freeze_blocks).map(|index| format!("model.layers.{index}"));
         for path in self.freeze.iter().cloned().chain(blocks) {
             model.freeze(&path).with_context(|| format!("freezing {path}"))?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use candle_core::DType;
 use candle_layers::optim::{Accumulator, Optimizer, Run};
 use candle_layers::parallel::{Replica, World};
 
@@ -49,10 +50,9 @@ impl Reports {
 }
 
 /// How far a run has got.
-#[derive(PartialEq)]
 pub enum Progress {
     Finished,
-    Interrupted,
+    InterruptedAfter(usize),
 }
 
 /// All that a run needs beside its model and its state.
@@ -64,6 +64,8 @@ pub struct Training<'a> {
     pub pass: PassSize,
     pub recompute: bool,
     pub reports: &'a Reports,
+    /// Of a whole model.
+    pub save_dtype: DType,
     /// Rank 0 must have locked it.
     pub out: &'a Path,
     pub world: &'a World,
@@ -139,7 +141,7 @@ impl Training<'_> {
         if all.tokens > 0 {
             console.print(format_args!("the steps took {:.1} s, at {}", all.time.as_secs_f64(), all.speed()));
         }
-        Ok(if run.step < steps { Progress::Interrupted } else { Progress::Finished })
+        Ok(if run.step < steps { Progress::InterruptedAfter(run.step) } else { Progress::Finished })
     }
 
     fn step(&self, stepper: &mut Stepper, run: &mut Run, metrics: &mut Option<Metrics>) -> Result<Tally> {
@@ -148,7 +150,9 @@ impl Training<'_> {
         let lr = run.optimiser.learning_rate();
         let step = run.step + 1;
         let dump = self.reports.first_step.as_deref().filter(|_| step == 1);
-        let outcome = stepper.step(run, &sequences, dump).with_context(|| format!("step {step} failed"))?;
+        let outcome = stepper
+            .step(run, &sequences, dump)
+            .with_context(|| format!("step {step} failed (if the run has diverged, try a lower --lr)"))?;
 
         let targets = target_count(&sequences);
         if let Some(metrics) = metrics {
@@ -173,7 +177,7 @@ impl Training<'_> {
         let write = || {
             let metrics = metrics.expect("rank 0 has the metrics");
             if !self.recipe.adapters.are_trained() {
-                self.base.save_like(model, self.out)?;
+                self.base.save_like(model, self.save_dtype, self.out)?;
             } else if !self.recipe.adapters.merge {
                 candle_layers::lora::save(model, self.out)?;
             }

@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use candle_core::{DType, Device};
+use candle_layers::checkpoint;
+
 use crate::common::Scratch;
 
 #[test]
@@ -90,4 +93,29 @@ fn a_run_that_diverges_keeps_its_last_save() {
     let run = "train model chats.jsonl --dtype f16 --lr 3e4 --steps 50 --schedule constant --save-every 1 --out out";
     scratch.refuses(run, &[]);
     assert!(scratch.eval("out chats.jsonl").0.is_finite());
+}
+
+/// Each update here is a small part of a step of bf16, so rounding to the nearest value would undo nearly all.
+#[test]
+fn small_updates_survive_the_bases_dtype() {
+    let scratch = Scratch::new();
+    let weights = |folder: &str| -> Vec<f64> {
+        let tensors = checkpoint::read(scratch.path(folder), &Device::Cpu).unwrap().into_values();
+        tensors
+            .flat_map(|it| it.to_dtype(DType::F64).unwrap().flatten_all().unwrap().to_vec1::<f64>().unwrap())
+            .collect()
+    };
+    let base = weights("model");
+    for flags in ["--lr 1e-4", "--lora --merge --lr 2e-4", "--lr 1e-5 --save-dtype f16"] {
+        scratch.run(&format!("train model chats.jsonl --steps 1 {flags} --out rounded"));
+        scratch.run(&format!("train model chats.jsonl --steps 1 {flags} --out exact --save-dtype f32"));
+        let [rounded, exact] = ["rounded", "exact"].map(weights);
+        let along_the_update =
+            |tuned: &[f64]| (0..base.len()).map(|at| (tuned[at] - base[at]) * (exact[at] - base[at])).sum::<f64>();
+        let kept = along_the_update(&rounded) / along_the_update(&exact);
+        assert!((kept - 1.0).abs() < 0.15, "{flags}: {kept}");
+        assert!(
+            rounded.iter().zip(&exact).all(|(rounded, exact)| (rounded - exact).abs() <= exact.abs() / 128.0 + 1e-7)
+        );
+    }
 }

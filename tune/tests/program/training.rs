@@ -1,8 +1,12 @@
 //! What a step takes, and what a run learns.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
-use crate::common::{Scratch, answer, chat, json_lines, jsonl, lines_of};
+use candle_core::{DType, Device, Tensor};
+use candle_layers::checkpoint;
+
+use crate::common::{Scratch, answer, chat, chats, json_lines, jsonl, lines_of};
 
 /// With no dropout, so that passes of any size give the same numbers.
 fn scratch_without_dropout() -> Scratch {
@@ -74,12 +78,12 @@ fn a_split_is_never_trained_on_whatever_the_seed() {
     let lines = trained(0);
     assert_eq!((lines.len(), &lines), (18, &trained(1)));
 
-    let others = crate::common::chats().into_iter().zip(1..).filter(|(_, line)| !lines.contains(line));
+    let others = chats().into_iter().zip(1..).filter(|(_, line)| !lines.contains(line));
     scratch.write("held-out.jsonl", jsonl(others.map(|(chat, _)| chat)));
     let last = json_lines(&scratch.path("out/metrics.jsonl")).pop().unwrap();
     let (expected, _) = scratch.eval("model held-out.jsonl --adapter out");
     assert!((last["validation_loss"].as_f64().unwrap() - expected).abs() < 2e-5);
-    assert!(String::from_utf8_lossy(&scratch.files("out")[std::path::Path::new("loss.svg")]).contains("validation"));
+    assert!(String::from_utf8_lossy(&scratch.files("out")[Path::new("loss.svg")]).contains("validation"));
 }
 
 #[test]
@@ -101,10 +105,9 @@ fn a_tuned_model_gives_the_answers_and_stops() {
 fn frozen_layers_keep_their_weights() {
     let scratch = Scratch::new();
     scratch.run("train model chats.jsonl --steps 2 --lr 0.1 --freeze lm_head --freeze-blocks 1 --out out");
-    let read = |folder| candle_layers::checkpoint::read(scratch.path(folder), &candle_core::Device::Cpu).unwrap();
-    let values = |tensor: &candle_core::Tensor| {
-        tensor.to_dtype(candle_core::DType::F32).unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap()
-    };
+    let read = |folder| checkpoint::read(scratch.path(folder), &Device::Cpu).unwrap();
+    let values =
+        |tensor: &Tensor| tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap();
     let tuned = read("out");
     for (name, weight) in read("model") {
         let is_frozen = name.starts_with("model.layers.0.") || name == "model.embed_tokens.weight";
