@@ -36,8 +36,9 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     ensure!(world.size() == 1, "merge runs on one process");
     let base = Pretrained::open(&args.model, template_of(&args.adapter))?;
     output::check(&args.out, &base, Some(&args.adapter))?;
-    Memory::of(&Device::Cpu, args.memory, world)?.check_weights(&base.config, base.stored_dtype()?)?;
-    let dtype = args.save_dtype.map_or_else(|| base.stored_dtype(), Ok)?;
+    let stored_dtype = base.stored_dtype()?;
+    Memory::of(&Device::Cpu, args.memory, world)?.check_weights(&base.config, stored_dtype)?;
+    let dtype = args.save_dtype.unwrap_or(stored_dtype);
     let model = base.merged(&args.adapter, dtype)?;
 
     let record = Record::new(today(), Record::is_raw(&args.adapter)?, None);

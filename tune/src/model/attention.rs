@@ -55,10 +55,6 @@ impl Attention {
         })
     }
 
-    pub fn has_window(&self) -> bool {
-        self.options.sliding_window.is_some()
-    }
-
     pub fn forward(&self, x: &Tensor, context: &Context, cache: Option<&mut KvCache>) -> Result<Tensor> {
         let (batch, length, _) = x.dims3()?;
         let heads = |projection: &Linear, norm: Option<&Norm>| {

@@ -70,10 +70,6 @@ impl Block {
         })
     }
 
-    pub fn has_window(&self) -> bool {
-        self.self_attn.has_window()
-    }
-
     pub fn forward(&self, x: &Tensor, context: &Context, cache: Option<&mut KvCache>) -> Result<Tensor> {
         // `post_attention_layernorm` is on attention's output in Gemma, and on the MLP's input in the others.
         let (after_attention, before_mlp) = match &self.pre_feedforward_layernorm {

@@ -160,13 +160,13 @@ impl LanguageModel {
     /// One for each block.
     fn contexts(&self, positions: Range<usize>, dropout_seed: Option<u64>) -> Result<Vec<Context>> {
         let global = self.config.global_rope.at(positions.clone(), self.dtype(), self.device())?;
-        let has_windows = self.model.layers.iter().any(Block::has_window);
+        let has_windows = self.config.windows.iter().any(Option::is_some);
         let local =
             has_windows.then(|| self.config.local_rope.at(positions, self.dtype(), self.device())).transpose()?;
-        let context = |(block, index): (&Block, u64)| Context {
-            rotation: local.as_ref().filter(|_| block.has_window()).unwrap_or(&global).clone(),
+        let context = |(window, index): (&Option<usize>, u64)| Context {
+            rotation: local.as_ref().filter(|_| window.is_some()).unwrap_or(&global).clone(),
             dropout_seed: dropout_seed.map(|seed| seeds::derive(seed, [index])),
         };
-        Ok(self.model.layers.iter().zip(0..).map(context).collect())
+        Ok(self.config.windows.iter().zip(0..).map(context).collect())
     }
 }
