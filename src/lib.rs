@@ -24,6 +24,7 @@ pub mod loss;
 pub mod nn;
 pub mod optim;
 pub mod parallel;
+pub mod quant;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;

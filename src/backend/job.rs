@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use candle_core::{DType, Tensor};
+
 use super::geometry::Geometry;
 use super::signature::MAX_OPTIONS;
 
@@ -85,5 +87,19 @@ impl RowGroups {
 impl Job {
     pub fn computes_in_f64(&self) -> bool {
         self.geometry.has_f64()
+    }
+}
+
+/// Contiguous elements that a hand-written kernel reads.
+pub struct Buffer {
+    pub dtype: DType,
+    pub offset: usize,
+    pub length: usize,
+}
+
+impl Buffer {
+    /// The tensor must have no gaps.
+    pub fn of(tensor: &Tensor) -> Self {
+        Self { dtype: tensor.dtype(), offset: tensor.layout().start_offset(), length: tensor.elem_count() }
     }
 }

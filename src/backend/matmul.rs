@@ -6,7 +6,7 @@ use candle_core::{D, DType, Result, Shape, Tensor, bail};
 use super::basic::{add, add_into, cast, copy_into, dense, reshaped};
 use super::cpu::{self, Addend};
 use crate::tensor::{
-    Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, is_half, storage_address, with_size, with_storages_mut,
+    Backend, Fresh, StorageMut, Unwritten, compute_dtype, count, storage_address, with_size, with_storages_mut,
 };
 
 /// `a · b + bias`, for matrices of any layout.
@@ -22,13 +22,9 @@ pub fn matmul(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Fresh> {
     cpu_product(a, b, bias, dtype)
 }
 
-/// `a · b + bias + c · d` in the dtype of `a`. The second pair may have another, and must give the same shape.
-pub fn sum_of_products([a, b]: [&Tensor; 2], bias: Option<&Tensor>, [c, d]: [&Tensor; 2]) -> Result<Fresh> {
-    if is_on_gpu(a) || is_half(a.dtype()) || c.dtype() != a.dtype() {
-        return add(&unrounded_product(a, b, bias)?, &product(c, d)?, a.dtype());
-    }
-    let mut sum = cpu_product(a, b, bias, a.dtype())?;
-    cpu::matmul(c, d, Addend::Output, &mut sum.storage_mut()?, a.dtype())?;
+/// `sum + a · b`, in the storage of `sum`. All three are on the CPU, and of one dtype.
+pub fn add_product_on_cpu(mut sum: Fresh, a: &Tensor, b: &Tensor) -> Result<Fresh> {
+    cpu::matmul(a, b, Addend::Output, &mut sum.storage_mut()?, a.dtype())?;
     Ok(sum)
 }
 

@@ -6,7 +6,8 @@
 //!   `Fresh`: storage that is not yet a tensor, so that autograd can still record it.
 //! - [`Mapped`] is an elementwise kernel whose results are reduced as they are computed.
 //! - `basic`, `sums`, `finite` and `rotate` are the launches that several ops share.
-//! - `lines`, `matmul`, `window`, `conv` and `attention` have loops that a formula can't express.
+//! - `lines`, `matmul`, `window`, `conv`, `attention` and `quantized` have loops that a formula can't express.
+//! - [`Weight`] is a layer's matrix, whether it is quantised or not.
 //! - `collective` exchanges tensors between processes.
 //!
 //! A launch goes through these steps:
@@ -33,6 +34,7 @@ mod launch;
 mod lines;
 mod matmul;
 mod panic;
+mod quantized;
 mod reduce;
 mod rotate;
 mod runnable;
@@ -40,6 +42,7 @@ mod signature;
 #[cfg(feature = "testing")]
 pub mod simulation;
 mod sums;
+mod weight;
 mod window;
 
 pub use basic::{
@@ -56,13 +59,15 @@ pub use launch::Launch;
 pub use lines::indexed::Places;
 pub use lines::ordered::{copy_integers, flat_indices, reversed, running_sums, sorted_order};
 pub use matmul::{
-    add_large_product_into, add_product_into, batched_product, matmul, product, sum_of_products, symmetric_product,
-    unrounded_product,
+    add_large_product_into, add_product_into, batched_product, matmul, product, symmetric_product, unrounded_product,
 };
+pub use quantized::format::{Encoding, Format, NESTED_BLOCK_SIZE, NF4_STATE, NF4_VALUES};
+pub use quantized::weight::QuantizedWeight;
 pub use reduce::Mapped;
 pub use rotate::rotate;
 pub use signature::MAX_OPTIONS;
 pub use sums::{sum_all, sum_columns, sum_partials, sum_rows, sum_to_shape, total};
+pub use weight::Weight;
 pub use window::axis::{Axis, Border, Divisor, MAX_EXTENT, Rule, Slide, Stretch};
 pub use window::launch::Window;
 pub use window::table::Rows;

@@ -1,6 +1,7 @@
 //! Loading into existing tensors: first every check, then the copies.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 
 use candle_core::{Result, Tensor};
 
@@ -11,7 +12,7 @@ use super::load_report::LoadReport;
 use super::matching::Matching;
 use super::mismatch::{describe_mismatches, explain};
 use super::source::Source;
-use crate::tensor::{Footprint, Named, bytes, contiguous, convert, covers, storage_order, ties};
+use crate::tensor::{Footprint, Named, bytes, contiguous, convert, covers, elements, storage_order, ties};
 
 /// A load that has passed its checks. Only a failure of the disk or the device can stop it.
 pub struct Load<'a> {
@@ -44,6 +45,16 @@ impl Source {
 
     /// The checks of [`load_into`](Self::load_into).
     pub fn prepare<'a>(&'a self, targets: &'a [Named], options: &LoadOptions) -> Result<Load<'a>> {
+        self.prepare_except(targets, options, &HashSet::new())
+    }
+
+    /// The same, for a caller that reads the tensors named in `uncopied` itself.
+    pub fn prepare_except<'a>(
+        &'a self,
+        targets: &'a [Named],
+        options: &LoadOptions,
+        uncopied: &HashSet<String>,
+    ) -> Result<Load<'a>> {
         let matching = Matching::new(self, targets, options)?;
         if options.strict && matching.mismatch_count() > 0 {
             return Err(file_error(&self.path, explain(&matching, self, targets, options)));
@@ -57,7 +68,11 @@ impl Source {
                     provided.push(Fill { name, entry: candidate.entry, target: candidate.oriented(target)? });
                 }
             }
-            fills.extend(self.needed(provided)?);
+            fills.extend(self.needed(provided)?.into_iter().filter(|fill| !uncopied.contains(fill.name)));
+        }
+        if let Some(Fill { name, .. }) = fills.iter().find(|fill| !fill.is_writable()) {
+            let cause = format!("{name} can't be loaded, because the model holds it as a strided view");
+            return Err(file_error(&self.path, cause));
         }
         Ok(Load { fills, matching })
     }
@@ -76,14 +91,9 @@ impl Source {
                     return Err(file_error(&self.path, cause));
                 }
             }
-            if needed.iter().any(|earlier| covers(&earlier.target, &fill.target)) {
-                continue;
+            if !needed.iter().any(|earlier| covers(&earlier.target, &fill.target)) {
+                needed.push(fill);
             }
-            if !fill.is_writable() {
-                let cause = format!("{} can't be loaded, because the model holds it as a strided view", fill.name);
-                return Err(file_error(&self.path, cause));
-            }
-            needed.push(fill);
         }
         Ok(needed)
     }
@@ -95,12 +105,13 @@ impl Fill<'_> {
         storage_order(&self.target).is_some()
     }
 
-    /// Whether `other` has the same value for each element that both would write. This one must be writable.
+    /// Whether `other` has the same value for each element that both would write. One that can't be written is
+    /// refused later, and agrees with any other layout.
     fn agrees_with(&self, other: &Self) -> Result<bool> {
         if self.target.layout() == other.target.layout() {
             return self.entry.has_same_values(other.entry);
         }
-        let order = storage_order(&self.target).expect("it is writable");
+        let Some(order) = storage_order(&self.target) else { return Ok(true) };
         let as_stored = contiguous(&self.entry.read()?.permute(order)?)?;
         let others = convert(&other.entry.read()?, as_stored.dtype())?;
         let start = Footprint::of(self.target.layout()).start;
@@ -119,6 +130,12 @@ impl Load<'_> {
     /// The tensors that will be overwritten.
     pub fn targets(&self) -> impl Iterator<Item = &Tensor> {
         self.fills.iter().map(|fill| &fill.target)
+    }
+
+    /// Whether it would give one of the model's tensors other values.
+    pub fn changes(&self, target: &Tensor) -> Result<bool> {
+        let Some(fill) = self.fills.iter().find(|fill| fill.target.id() == target.id()) else { return Ok(false) };
+        Ok(elements::<f64>(&fill.entry.read()?)? != elements::<f64>(target)?)
     }
 
     /// The model's path for the layer that the file has at `path`.

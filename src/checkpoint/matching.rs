@@ -50,6 +50,8 @@ pub struct Matching<'a> {
     /// For each name in the report's `mismatched`, the shape in the file and that in the model.
     pub wrong_shapes: Vec<[Vec<usize>; 2]>,
     pub report: LoadReport,
+    /// By the index of the model's tensor, the file's that has its name and another shape.
+    misshapen: HashMap<usize, Candidate<'a>>,
     renamings: Vec<Renaming>,
 }
 
@@ -61,8 +63,8 @@ impl<'a> Matching<'a> {
         matching.ignore(&mut candidates);
         matching.transpose(&mut candidates);
 
-        let mismatched = matching.pair_up(by_name(candidates, &source.path)?, targets);
-        matching.find_loaded_and_missing(targets, &mismatched);
+        matching.pair_up(by_name(candidates, &source.path)?, targets);
+        matching.find_loaded_and_missing(targets);
         matching.excuse(preset.as_ref());
         matching.renamings.extend(preset.and_then(|preset| preset.prefix));
         Ok(matching)
@@ -79,11 +81,23 @@ impl<'a> Matching<'a> {
     fn begin(source: &'a Source, options: &LoadOptions) -> Result<(Self, Vec<Candidate<'a>>)> {
         let rules = options.all_rules().map(RuleReport::new).collect();
         let report = LoadReport { rules, metadata: source.user_metadata(), ..LoadReport::default() };
-        let mut matching = Self { candidates: Vec::new(), wrong_shapes: Vec::new(), report, renamings: Vec::new() };
+        let mut matching = Self {
+            candidates: Vec::new(),
+            wrong_shapes: Vec::new(),
+            report,
+            misshapen: HashMap::new(),
+            renamings: Vec::new(),
+        };
         let mut candidates = Vec::from_iter(source.entries.iter().map(|(name, entry)| Candidate::new(name, entry)));
         matching.rename(&mut candidates)?;
         matching.ignore(&mut candidates);
         Ok((matching, candidates))
+    }
+
+    /// The index of each of the model's tensors whose name the file has, with the file's tensor, of whatever shape.
+    pub fn into_namesakes(self) -> impl Iterator<Item = (usize, Candidate<'a>)> {
+        let paired = self.candidates.into_iter().enumerate().filter_map(|(index, candidate)| Some((index, candidate?)));
+        paired.chain(self.misshapen)
     }
 
     pub fn mismatch_count(&self) -> usize {
@@ -150,24 +164,22 @@ impl<'a> Matching<'a> {
         }
     }
 
-    /// Gives the indexes of the targets that have another shape in the file.
-    fn pair_up(&mut self, mut candidates: BTreeMap<String, Candidate<'a>>, targets: &[Named]) -> HashSet<usize> {
-        let mut mismatched = HashSet::new();
+    fn pair_up(&mut self, mut candidates: BTreeMap<String, Candidate<'a>>, targets: &[Named]) {
         for (index, (name, target)) in targets.iter().enumerate() {
             let mut candidate = candidates.remove(name);
             if let Some(wrong) = candidate.take_if(|candidate| candidate.dims() != target.dims()) {
                 self.report.mismatched.push(name.clone());
                 self.wrong_shapes.push([wrong.dims(), target.dims().into()]);
-                mismatched.insert(index);
+                self.misshapen.insert(index, wrong);
             }
             self.candidates.push(candidate);
         }
         self.report.unexpected = candidates.into_keys().filter(|name| !is_batch_count(name)).collect();
-        mismatched
     }
 
     /// A tied tensor need not be in the file, if one that holds all of it is.
-    fn find_loaded_and_missing(&mut self, targets: &[Named], mismatched: &HashSet<usize>) {
+    fn find_loaded_and_missing(&mut self, targets: &[Named]) {
+        let mismatched: HashSet<usize> = self.misshapen.keys().copied().collect();
         let mut loaded = HashSet::new();
         // Tensors with a wrong shape are reported as such, and not as missing too.
         let mut explained = mismatched.clone();

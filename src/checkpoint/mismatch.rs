@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::load_options::{LoadOptions, LoadRule};
 use super::load_report::LoadReport;
 use super::matching::Matching;
+use super::quantized;
 use super::renaming::{best_prefixes, commonest};
 use super::source::Source;
 use crate::config::{PathPattern, listing};
@@ -36,6 +37,9 @@ pub fn describe_mismatches(matching: &Matching) -> String {
 
 fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &LoadOptions) -> Vec<String> {
     let report = &matching.report;
+    if let Some(hint) = quantized::hint(&report.unexpected) {
+        return vec![hint];
+    }
     let mut hints = Vec::new();
     let mismatch_count = matching.mismatch_count();
     let fixed_by = |rule: LoadRule| {

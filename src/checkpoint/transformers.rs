@@ -111,8 +111,14 @@ impl<'a> TransformersPreset<'a> {
         let layer = layer_of(name);
         let matrix = file.get(format!("{layer}.weight").as_str()).filter(|_| OUTPUT_MATRICES.contains(&layer));
         let Some(matrix) = matrix else { return Ok(false) };
-        let embeddings =
-            Vec::from_iter(self.shapes.iter().filter(|(_, dims)| **dims == matrix.dims()).map(|(name, _)| name));
+        // Codes of different sizes, or codes and floats, have only their rows in common.
+        let is_quantized = |name: &str| file.contains_key(format!("{}.scales", layer_of(name)).as_str());
+        let may_be_embedding = |name: &str, dims: &[usize]| {
+            let has_its_rows = dims.len() == 2 && name.ends_with("weight") && dims.first() == matrix.dims().first();
+            dims == matrix.dims() || has_its_rows && (is_quantized(name) || is_quantized(&format!("{layer}.weight")))
+        };
+        let embeddings = self.shapes.iter().filter(|(name, dims)| may_be_embedding(name, dims));
+        let embeddings = Vec::from_iter(embeddings.map(|(name, _)| name));
         if embeddings.is_empty() {
             return Ok(false);
         }

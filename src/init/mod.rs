@@ -11,7 +11,7 @@ mod sample;
 mod scheme;
 
 pub use gain::{FanMode, Gain, Nonlinearity, calculate_gain, fan_in_and_fan_out};
-pub(crate) use postponed::{PostponedDraw, postponing};
+pub(crate) use postponed::{PostponedDraw, allocate, postponing, with_placeholders};
 pub(crate) use sample::fill_like_linear;
 pub use scheme::{
     ConstantOptions, DiracOptions, Init, KaimingOptions, NormalOptions, OrthogonalOptions, SparseOptions,

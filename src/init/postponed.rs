@@ -1,20 +1,23 @@
 //! Puts off the drawing of weights that a checkpoint is about to overwrite.
 
 use std::cell::Cell;
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 use super::scheme::Init;
+use crate::backend::fresh_filled;
 use crate::random::Generator;
-use crate::tensor::{elements, storage_address, visit_value, with_value};
+use crate::tensor::{elements, parameters, storage_address, visit_value, with_value};
 
 thread_local!(static POSTPONED: Cell<Option<Postponed>> = const { Cell::new(None) });
 
 #[derive(Default)]
 struct Postponed {
     draws: Vec<PostponedDraw>,
-    storages: HashSet<usize>,
+    /// By address, whether each is a placeholder's.
+    storages: HashMap<usize, bool>,
+    makes_placeholders: bool,
 }
 
 /// A fill that was put off.
@@ -22,12 +25,26 @@ pub struct PostponedDraw {
     pub init: Init,
     pub target: Tensor,
     pub seed: u64,
+    pub is_of_placeholder: bool,
 }
 
 /// Runs `build`, in which new random parameters are NaN. Gives the fills that would make them right, in order.
 pub fn postponing<T>(build: impl FnOnce() -> T) -> (T, Vec<PostponedDraw>) {
-    let (built, postponed) = with_value(&POSTPONED, Some(Postponed::default()), build);
+    within(Postponed::default(), build)
+}
+
+/// [`postponing`], in which a weight that may be quantised is a *placeholder*: one column, broadcast to its shape.
+pub fn with_placeholders<T>(build: impl FnOnce() -> T) -> (T, Vec<PostponedDraw>) {
+    within(Postponed { makes_placeholders: true, ..Postponed::default() }, build)
+}
+
+fn within<T>(start: Postponed, build: impl FnOnce() -> T) -> (T, Vec<PostponedDraw>) {
+    let (built, postponed) = with_value(&POSTPONED, Some(start), build);
     (built, postponed.unwrap_or_default().draws)
+}
+
+pub fn makes_placeholders() -> bool {
+    visit_value(&POSTPONED, |postponed| postponed.makes_placeholders) == Some(true)
 }
 
 pub fn is_postponing() -> bool {
@@ -36,7 +53,7 @@ pub fn is_postponing() -> bool {
 
 /// Whether `tensor` has a postponed draw. If so, any later fill must be postponed too, to keep their order.
 pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
-    let is_listed = visit_value(&POSTPONED, |postponed| postponed.storages.contains(&storage_address(tensor)));
+    let is_listed = visit_value(&POSTPONED, |postponed| postponed.storages.contains_key(&storage_address(tensor)));
     if is_listed != Some(true) || tensor.elem_count() == 0 {
         return Ok(false);
     }
@@ -47,7 +64,26 @@ pub fn is_postponed(tensor: &Tensor) -> Result<bool> {
 
 pub fn postpone(init: &Init, target: &Tensor, generator: &mut Generator) {
     visit_value(&POSTPONED, |postponed| {
-        postponed.storages.insert(storage_address(target));
-        postponed.draws.push(PostponedDraw { init: init.clone(), target: target.clone(), seed: generator.next_seed() });
+        // A storage's first draw covers all of it, and only a placeholder's columns all lie in one place.
+        let is_of_placeholder = *postponed.storages.entry(storage_address(target)).or_insert(target.stride() == [1, 0]);
+        let seed = generator.next_seed();
+        postponed.draws.push(PostponedDraw { init: init.clone(), target: target.clone(), seed, is_of_placeholder });
     });
+}
+
+/// A variable of NaN to take the place of one placeholder. Its `own` draws join the `others`, as draws of that.
+pub fn allocate(own: Vec<PostponedDraw>, others: &mut Vec<PostponedDraw>) -> Result<Tensor> {
+    let placeholder = own[0].target.clone();
+    let shape = placeholder.shape().clone();
+    let variable = fresh_filled(f64::NAN, shape, placeholder.dtype(), placeholder.device())?.into_variable();
+    parameters::register([&variable]);
+    for draw in own {
+        let layout = draw.target.layout();
+        if layout.stride() != placeholder.stride() || layout.dims()[1] != variable.dim(1)? {
+            bail!("while a model is built to be quantised, only whole rows of a layer's weight can be filled")
+        }
+        let target = variable.detach().narrow(0, layout.start_offset(), layout.dims()[0])?;
+        others.push(PostponedDraw { target, is_of_placeholder: false, ..draw });
+    }
+    Ok(variable)
 }

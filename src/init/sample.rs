@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::gain::{FanMode, fan_in_and_fan_out};
 use super::orthogonal::orthonormalise;
-use super::postponed::{is_postponed, is_postponing, postpone};
+use super::postponed::{is_postponed, is_postponing, makes_placeholders, postpone};
 use super::scheme::{Init, KaimingOptions, SparseOptions, TruncNormalOptions, UniformOptions, XavierOptions};
 use crate::backend::{fresh_filled, scaled};
 use crate::config::Setting;
@@ -48,6 +48,24 @@ impl Init {
         };
         parameters::register([&variable]);
         Var::from_tensor(&variable)
+    }
+
+    /// A matrix that takes no memory, under [`quant::load`](crate::quant::load). Anywhere else there is none.
+    pub(crate) fn placeholder(
+        &self,
+        [rows, columns]: [usize; 2],
+        dtype: DType,
+        device: &Device,
+        generator: &mut Generator,
+    ) -> Result<Option<Tensor>> {
+        if !makes_placeholders() || rows == 0 || columns < 2 {
+            return Ok(None);
+        }
+        self.check_for(&(rows, columns).into(), dtype)?;
+        let column = fresh_filled(f64::NAN, (rows, 1).into(), dtype, device)?.into_variable();
+        let placeholder = column.broadcast_as((rows, columns))?;
+        postpone(self, &placeholder, generator);
+        Ok(Some(placeholder))
     }
 
     fn postponed_variable(

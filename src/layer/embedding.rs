@@ -6,10 +6,11 @@ use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 use super::outline::{Dims, Fitted, Outline};
-use super::parameter::{parameter, stored_parameter};
+use super::parameter::{float_weight, format_note, matrix, stored_parameter};
+use crate::backend::{QuantizedWeight, Weight};
 use crate::config::{Options, options, require};
 use crate::init::{Init, NormalOptions};
-use crate::ops::{Lookup, MAX_EMBEDDINGS, linear, padding_row};
+use crate::ops::{Lookup, MAX_EMBEDDINGS, linear_by, padding_row};
 use crate::random::Generator;
 use crate::tensor::parameters;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
@@ -68,8 +69,7 @@ impl EmbeddingOptions {
     /// A new layer, whose weight is drawn from `N(0, 1)`.
     pub fn build(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Result<Embedding> {
         let options = self.checked("Embedding")?;
-        let weight =
-            parameter(&standard_normal(), (self.num_embeddings, self.embedding_dim), dtype, device, generator)?;
+        let weight = matrix(&standard_normal(), [self.num_embeddings, self.embedding_dim], dtype, device, generator)?;
         let layer = Embedding::around(weight, options);
         layer.clear_padding(generator).map(|()| layer)
     }
@@ -90,7 +90,7 @@ impl EmbeddingOptions {
 #[derive(Clone, Debug)]
 pub struct Embedding {
     options: EmbeddingOptions,
-    weight: Tensor,
+    weight: Weight,
     mode: Mode,
 }
 
@@ -125,14 +125,27 @@ impl Embedding {
         &self.options
     }
 
-    /// The weight.
+    /// The weight. Of a [quantised](crate::quant) layer it is the packed codes, which are integers.
     pub fn weight(&self) -> &Tensor {
-        &self.weight
+        self.weight.tensor()
     }
 
     /// candle-nn's name for the [`weight`](Self::weight).
     pub fn embeddings(&self) -> &Tensor {
+        self.weight()
+    }
+
+    /// The whole weight, if it is [quantised](crate::quant).
+    pub fn quantized_weight(&self) -> Option<&QuantizedWeight> {
+        self.weight.quantized()
+    }
+
+    pub(crate) fn stored_weight(&self) -> &Weight {
         &self.weight
+    }
+
+    pub(crate) fn set_weight(&mut self, weight: Weight) {
+        self.weight = weight;
     }
 
     /// candle-nn's name for `embedding_dim`.
@@ -142,7 +155,7 @@ impl Embedding {
 
     /// `x · weightᵀ`: the embedding as the output head of a language model, with no second layer to keep tied to it.
     pub fn as_linear(&self, x: &Tensor) -> Result<Tensor> {
-        linear(x, &self.weight, None)
+        linear_by(x, &self.weight, None)
     }
 
     /// The forward pass, in which `ignored_id` gives zeros.
@@ -156,12 +169,12 @@ impl Embedding {
 
     fn around(weight: Tensor, options: EmbeddingOptions) -> Self {
         parameters::register([&weight]);
-        Self { options, weight, mode: Mode::default() }
+        Self { options, weight: Weight::Float(weight), mode: Mode::default() }
     }
 
     fn clear_padding(&self, generator: &mut Generator) -> Result<()> {
         match self.options.padding_idx.and_then(|index| padding_row(index, self.options.num_embeddings)) {
-            Some(row) => Init::Zeros.fill(&self.weight.detach().narrow(0, row, 1)?, generator),
+            Some(row) => Init::Zeros.fill(&self.weight().detach().narrow(0, row, 1)?, generator),
             None => Ok(()),
         }
     }
@@ -183,7 +196,7 @@ pub fn embedding(num_embeddings: usize, embedding_dim: usize, builder: VarBuilde
 pub fn embedding_of(ids: &Tensor, weight: &Tensor, options: EmbeddingFuncOptions) -> Result<Tensor> {
     let EmbeddingFuncOptions { padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } =
         options.checked("embedding")?;
-    Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq, ignored_id: None }.apply(ids, weight)
+    Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq, ignored_id: None }.apply(ids, &weight.into())
 }
 
 impl Module for Embedding {
@@ -197,11 +210,11 @@ impl Layer for Embedding {
     crate::impl_layer!(@members weight: Parameter,);
 
     fn own_settings(&self) -> String {
-        self.options.describe()
+        self.options.describe() + &format_note(&self.weight)
     }
 
     fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
-        standard_normal().fill(&self.weight, generator)?;
+        standard_normal().fill(float_weight(&self.weight)?, generator)?;
         self.clear_padding(generator)
     }
 }

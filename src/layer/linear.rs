@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
+use candle_core::{DType, Device, Module, ModuleT, Result, Shape, Tensor};
 
+use super::embedding::Embedding;
 use super::outline::{Dims, Fitted, Outline, expect_features};
-use super::parameter::parameter;
+use super::parameter::{float_weight, format_note, matrix, parameter};
 use crate::activation::Dropout;
+use crate::backend::{QuantizedWeight, Weight};
 use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
-use crate::ops::{Update, check_linear, linear, updated_linear};
+use crate::ops::{Update, check_linear, linear_by, updated_linear};
 use crate::random::Generator;
 use crate::tensor::parameters;
 use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, join, stored_mode};
@@ -39,7 +41,7 @@ impl LinearOptions {
         let Self { in_features, out_features, bias, init, bias_init } = self.clone();
         let weight_scheme = init.clone().unwrap_or_else(Init::default_weight);
         let bias_scheme = bias_init.clone().unwrap_or_else(|| Init::default_bias(in_features));
-        let weight = parameter(&weight_scheme, (out_features, in_features), dtype, device, generator)?;
+        let weight = matrix(&weight_scheme, [out_features, in_features], dtype, device, generator)?;
         let bias = if bias { Some(parameter(&bias_scheme, out_features, dtype, device, generator)?) } else { None };
         Ok(Linear { init, bias_init, ..Linear::new(weight, bias) })
     }
@@ -63,7 +65,7 @@ impl Outline for LinearOptions {
 /// No gradient is computed for a frozen weight or an untracked input. [`LinearOptions::build`] makes a new one.
 #[derive(Clone, Debug)]
 pub struct Linear {
-    weight: Tensor,
+    weight: Weight,
     bias: Option<Tensor>,
     init: Option<Init>,
     bias_init: Option<Init>,
@@ -111,13 +113,37 @@ crate::impl_layer!(Adapter { dropout as "lora_dropout", down as "lora_A", up as 
 impl Linear {
     /// A layer around a weight of shape `(out_features, in_features)`. The forward pass checks the shapes.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        parameters::register(std::iter::once(&weight).chain(&bias));
+        Self::around(Weight::Float(weight), bias)
+    }
+
+    /// A layer around a [quantised](crate::quant) weight.
+    pub fn quantized(weight: QuantizedWeight, bias: Option<Tensor>) -> Self {
+        Self::around(Weight::Quantized(weight), bias)
+    }
+
+    /// A language model's head, which shares the weight of its embedding, quantised or not.
+    pub fn tied_to(embedding: &Embedding) -> Self {
+        Self::around(embedding.stored_weight().clone(), None)
+    }
+
+    fn around(weight: Weight, bias: Option<Tensor>) -> Self {
+        parameters::register(std::iter::once(weight.tensor()).chain(&bias));
         Self { weight, bias, init: None, bias_init: None, lora: Lora::None, mode: Mode::default() }
     }
 
     /// The weight. It has no part of a [LoRA](crate::lora) adapter that isn't merged, so
-    /// [`linear_cross_entropy`](crate::loss::linear_cross_entropy) refuses it then.
+    /// [`linear_cross_entropy`](crate::loss::linear_cross_entropy) refuses it then. Of a [quantised](crate::quant) layer
+    /// it is the packed codes, which are integers.
     pub fn weight(&self) -> &Tensor {
+        self.weight.tensor()
+    }
+
+    /// The whole weight, if it is [quantised](crate::quant).
+    pub fn quantized_weight(&self) -> Option<&QuantizedWeight> {
+        self.weight.quantized()
+    }
+
+    pub(crate) fn stored_weight(&self) -> &Weight {
         &self.weight
     }
 
@@ -128,7 +154,7 @@ impl Linear {
 
     /// The options that build a layer like this one.
     pub fn options(&self) -> LinearOptions {
-        let (out_features, in_features) = self.weight.dims2().unwrap_or_default();
+        let (out_features, in_features) = Shape::from(self.weight.dims()).dims2().unwrap_or_default();
         let init = self.init.clone();
         let bias_init = self.bias_init.clone();
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
@@ -138,13 +164,13 @@ impl Linear {
     /// flag.
     pub fn forward_t(&self, x: &Tensor, training: bool) -> Result<Tensor> {
         let Some(Adapter { dropout, down, up, scale, .. }) = self.active_adapter() else {
-            return linear(x, &self.weight, self.bias());
+            return linear_by(x, &self.weight, self.bias());
         };
         // Check first, so that a call that fails doesn't advance the dropout's random stream.
         check_linear("linear", x, &self.weight, self.bias())?;
         let dropped = dropout.as_ref().map(|dropout| dropout.forward_t(x, training)).transpose()?;
         let input = dropped.as_ref().unwrap_or(x);
-        let update = Update { input, down: &down.weight, up: &up.weight, scale: *scale };
+        let update = Update { input, down: down.weight(), up: up.weight(), scale: *scale };
         updated_linear(x, &self.weight, self.bias(), update)
     }
 
@@ -154,11 +180,14 @@ impl Linear {
 
     /// `path` is the layer's, for errors.
     pub(crate) fn set_lora(&mut self, path: &str, lora: Lora) -> Result<()> {
-        if matches!(lora, Lora::Active(_)) != self.active_adapter().is_some() && !self.weight.track_op() {
+        if let Weight::Float(weight) = &mut self.weight
+            && matches!(lora, Lora::Active(_)) != matches!(self.lora, Lora::Active(_))
+            && !weight.track_op()
+        {
             // A view of its own, since a clone of the layer holds the same tensor and has no part in this.
-            let own = self.weight.broadcast_as(self.weight.shape())?;
-            parameters::record_replacement(&join(path, "weight"), &self.weight, &own);
-            self.weight = own;
+            let own = weight.broadcast_as(weight.shape())?;
+            parameters::record_replacement(&join(path, "weight"), weight, &own);
+            *weight = own;
         }
         self.lora = lora;
         self.declare_adapter();
@@ -168,7 +197,7 @@ impl Linear {
     /// So that an op which is given the weight alone can refuse it.
     fn declare_adapter(&self) {
         if let Some(adapter) = self.active_adapter() {
-            parameters::set_adapter(&self.weight, &adapter.alive);
+            parameters::set_adapter(self.weight(), &adapter.alive);
         }
     }
 
@@ -187,8 +216,9 @@ impl Linear {
         self.mode = other.mode;
     }
 
-    pub(crate) fn set_weight(&mut self, weight: Tensor) {
+    pub(crate) fn set_weight(&mut self, weight: Weight) {
         self.weight = weight;
+        self.declare_adapter();
     }
 }
 
@@ -237,11 +267,12 @@ impl Layer for Linear {
 
     fn own_settings(&self) -> String {
         let LinearOptions { in_features, out_features, bias, .. } = self.options();
-        format!("in_features={in_features}, out_features={out_features}, bias={bias}")
+        format!("in_features={in_features}, out_features={out_features}, bias={bias}{}", format_note(&self.weight))
     }
 
     fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
-        fill_like_linear((&self.weight, self.init.as_ref()), (self.bias.as_ref(), self.bias_init.as_ref()), generator)
+        let weight = float_weight(&self.weight)?;
+        fill_like_linear((weight, self.init.as_ref()), (self.bias.as_ref(), self.bias_init.as_ref()), generator)
     }
 }
 

@@ -1,8 +1,9 @@
 //! New parameters, and new layers from templates.
 
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::{Init as Hint, VarBuilder};
 
+use crate::backend::Weight;
 use crate::init::{Init, fan_in_and_fan_out};
 use crate::random::Generator;
 use crate::tensor::parameters;
@@ -17,6 +18,33 @@ pub fn parameter(
     generator: &mut Generator,
 ) -> Result<Tensor> {
     Ok(init.variable(shape.into(), dtype, device, generator)?.into_inner())
+}
+
+/// The same, for a weight that a load may turn into a quantised one.
+pub fn matrix(
+    init: &Init,
+    dims: [usize; 2],
+    dtype: DType,
+    device: &Device,
+    generator: &mut Generator,
+) -> Result<Tensor> {
+    match init.placeholder(dims, dtype, device, generator)? {
+        Some(placeholder) => Ok(placeholder),
+        None => parameter(init, &dims, dtype, device, generator),
+    }
+}
+
+/// The tensor to draw again.
+pub fn float_weight(weight: &Weight) -> Result<&Tensor> {
+    let Weight::Float(values) = weight else {
+        bail!("a quantised weight can't be drawn again; call `quant::dequantize` first")
+    };
+    Ok(values)
+}
+
+/// What a layer's printout adds for a quantised weight.
+pub fn format_note(weight: &Weight) -> String {
+    weight.quantized().map_or_else(String::new, |weight| format!(", quantized={}", weight.format()))
 }
 
 /// A tensor of `builder`. A builder that creates tensors gets `init` as its hint if that is a normal, a uniform or a

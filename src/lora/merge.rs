@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use candle_core::{Result, Tensor, bail};
 
 use super::attach::{Adapted, adapted_layers, for_each_linear};
-use crate::backend::first_not_finite;
+use crate::backend::{Weight, first_not_finite};
 use crate::config::listing;
 use crate::layer::{Adapter, Linear, Lora};
 use crate::ops::updated_weight;
@@ -13,7 +13,8 @@ use crate::tensor::{parameters, ties, transfer, variable_from};
 use crate::tree::{Kind, Layer, join, tensors};
 
 /// Adds each adapter's update to its weight. The model then runs as fast as the base, and has and saves only the base's
-/// tensors. The weights are new ones, so a clone of the model doesn't change.
+/// tensors. The weights are new ones, so a clone of the model doesn't change. A [quantised](crate::quant) one
+/// becomes floats.
 ///
 /// A weight that is tied can't take an update without another layer's taking it too, and is an error.
 pub fn merge(model: &mut dyn Layer) -> Result<()> {
@@ -58,7 +59,7 @@ fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
 
         parameters::record_replacement(&join(path, "weight"), linear.weight(), &weight);
         parameters::mark_trained(&weight);
-        linear.set_weight(weight);
+        linear.set_weight(Weight::Float(weight));
         linear.set_lora(path, if direction == Direction::In { Lora::Merged(adapter) } else { Lora::Active(adapter) })
     })
 }
@@ -80,17 +81,14 @@ fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     for Adapted { path, linear, adapter } in changing {
         let weight = updated(linear, adapter, direction)?;
         if first_not_finite(&[&weight])?.is_some() {
-            bail!(
-                "lora: with its adapter's update, {path}.weight would not be finite in {}",
-                linear.weight().dtype().as_str()
-            )
+            bail!("lora: with its adapter's update, {path}.weight would not be finite in {}", weight.dtype().as_str())
         }
     }
     Ok(())
 }
 
 fn updated(linear: &Linear, adapter: &Adapter, direction: Direction) -> Result<Tensor> {
-    let weight = linear.weight();
+    let weight = linear.stored_weight();
     let beside_weight = |factor: &Linear| transfer(&factor.weight().detach(), weight.device());
     let scale = if direction == Direction::In { adapter.scale } else { -adapter.scale };
     updated_weight(weight, &beside_weight(&adapter.down)?, &beside_weight(&adapter.up)?, scale)

@@ -19,6 +19,7 @@
 
 mod attach;
 mod merge;
+mod mlx_folder;
 mod options;
 mod peft_config;
 pub(crate) mod peft_folder;
@@ -28,6 +29,7 @@ mod targets;
 
 pub use attach::{attach, remove};
 pub use merge::{merge, unmerge};
+pub use mlx_folder::export_to_mlx;
 pub use options::{LoraOptions, TargetModules};
 pub use peft_folder::{load, save};
 

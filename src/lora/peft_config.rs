@@ -8,7 +8,9 @@ use crate::checkpoint::names::ADAPTER_CONFIG;
 use crate::checkpoint::{Folder, file_error, read_text_in};
 use crate::config::{Checked, Invalid, Json, Setting, expected};
 
-const MAX_MIB: u64 = 16;
+pub const MAX_MIB: u64 = 16;
+/// Where PEFT keeps the model, and so the start of every name in its weights' file.
+pub const PREFIX: &str = "base_model.model.";
 
 const SUPPORTED: [&str; 10] = [
     "target_modules",

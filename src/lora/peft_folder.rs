@@ -7,7 +7,8 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor, bail};
 
 use super::attach::{Adapted, adapted_layers};
-use super::peft_config;
+use super::mlx_folder;
+use super::peft_config::{self, PREFIX};
 use super::plan::{Plan, named_factors};
 use crate::checkpoint::names::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS};
 use crate::checkpoint::{FileSet, Folder, LoadOptions, Source, add_tensors, file_error};
@@ -18,16 +19,18 @@ use crate::tensor::Named;
 use crate::tree::{Kind, Layer, check_ties, join, tensors};
 
 const PICKLED_WEIGHTS: &str = "adapter_model.bin";
-/// Where PEFT keeps the model, and so the start of every name in the file.
-const PREFIX: &str = "base_model.model.";
 
-/// Attaches the adapters of a folder that PEFT or [`save`] wrote, ready to train, and freezes the rest of the model.
+/// Attaches the adapters of a folder that PEFT, mlx-lm or [`save`] wrote, ready to train, and freezes the rest of the
+/// model.
 ///
 /// The model's paths must be those of PEFT's base model. Loading is strict, and if it fails nothing changes. An option
 /// that this crate lacks, such as DoRA, is an error. Embeddings that PEFT saved beside the adapters are loaded in
 /// place, so a clone of the model gets them too. The mode stays as it was: call [`eval`](Layer::eval) to predict.
 pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = Folder::open(folder.as_ref())?;
+    if mlx_folder::holds_adapters(&folder)? {
+        return mlx_folder::load(model, &folder);
+    }
     let config = folder.path().join(CONFIG);
     let options = peft_config::read(&folder)?;
     let has_only_a_pickle = !folder.has(WEIGHTS)? && folder.has(PICKLED_WEIGHTS)?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Shape, Tensor, bail};
 
 use super::options::{LoraOptions, TargetModules};
 use super::{peft_config, targets};
@@ -132,9 +132,9 @@ pub fn named_factors(path: &str, down: &Linear, up: &Linear) -> [Named; 2] {
 
 impl Factors {
     fn new(layer: &Linear, options: &LoraOptions, generator: &mut Generator) -> Result<Self> {
-        let weight = layer.weight();
+        let weight = layer.stored_weight();
         check_float("LoRA", weight.dtype())?;
-        let (out_features, in_features) = weight.dims2()?;
+        let (out_features, in_features) = Shape::from(weight.dims()).dims2()?;
         let mut build =
             |layer: LinearOptions| layer.bias(false).build(compute_dtype(weight.dtype()), weight.device(), generator);
         // PEFT initialises both factors as plain linear layers, and then again. Drawing twice gives its weights from

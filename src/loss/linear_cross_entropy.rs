@@ -3,15 +3,17 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Module, Result, Tensor, bail};
 
 use super::class_loss::{ClassLoss, CrossEntropyOptions};
+use super::cross_entropy::cross_entropy_with;
 use super::reduction::Reduction;
 use crate::autograd::{Gradient, Term};
-use crate::backend::{Launch, add_into, add_product_into, concatenate, filled, mul, mul_into, reshaped};
-use crate::backend::{add_large_product_into, flat_indices, sum_columns, unrounded_product};
+use crate::backend::{Launch, Weight, add_into, concatenate, filled, mul, mul_into, reshaped};
+use crate::backend::{add_large_product_into, flat_indices, sum_columns};
 use crate::config::Options;
-use crate::ops::{IndexNames, check_linear, fused_op, linear, reshape};
+use crate::layer::Linear;
+use crate::ops::{IndexNames, check_linear, fused_op, linear, linear_by, reshape, save_weight};
 use crate::tensor::{Backend, Fresh, compute_dtype, lock, parameters};
 
 const NAME: &str = "linear_cross_entropy";
@@ -36,32 +38,72 @@ pub fn linear_cross_entropy_with(
     targets: &Tensor,
     options: CrossEntropyOptions,
 ) -> Result<Tensor> {
-    let options = options.checked(NAME)?;
-    let class_count = check_linear(NAME, input, weight, bias)?;
     if parameters::has_adapter(weight) {
-        bail!(
-            "{NAME}: the weight's layer has a LoRA adapter, which this would leave out; use the layer and `cross_entropy`"
-        )
+        bail!("{NAME}: the weight's layer has a LoRA adapter, which this would leave out; use `head_cross_entropy`")
     }
+    if weight.dtype().is_int() {
+        bail!("{NAME}: the weight has dtype {}; if it is quantised, use `head_cross_entropy`", weight.dtype().as_str())
+    }
+    fused(input, &weight.into(), bias, targets, options)
+}
+
+/// [`linear_cross_entropy_with`] of a whole layer, whose weight may be [quantised](crate::quant). If it has a
+/// [LoRA](crate::lora) adapter, the logits do exist whole.
+pub fn head_cross_entropy(
+    input: &Tensor,
+    head: &Linear,
+    targets: &Tensor,
+    options: CrossEntropyOptions,
+) -> Result<Tensor> {
+    if head.active_adapter().is_none() {
+        return fused(input, head.stored_weight(), head.bias(), targets, options);
+    }
+    let [classes, _] = check_operands(input, head.stored_weight(), head.bias(), targets)?;
+    let samples = targets.elem_count();
+    let logits = reshape(&head.forward(input)?, (samples, classes))?;
+    let is_reduced = options.reduction != Reduction::None;
+    let loss = cross_entropy_with(&logits, &reshape(targets, samples)?, options)?;
+    if is_reduced { Ok(loss) } else { reshape(&loss, targets.shape()) }
+}
+
+/// Gives the numbers of classes and of features.
+fn check_operands(input: &Tensor, weight: &Weight, bias: Option<&Tensor>, targets: &Tensor) -> Result<[usize; 2]> {
+    let dims = check_linear(NAME, input, weight, bias)?;
     if input.dims()[..input.rank() - 1] != *targets.dims() {
         bail!("{NAME}: targets of shape {:?} don't fit an input of shape {:?}", targets.dims(), input.dims())
     }
+    Ok(dims)
+}
+
+fn fused(
+    input: &Tensor,
+    weight: &Weight,
+    bias: Option<&Tensor>,
+    targets: &Tensor,
+    options: CrossEntropyOptions,
+) -> Result<Tensor> {
+    let options = options.checked(NAME)?;
+    let [class_count, features] = check_operands(input, weight, bias, targets)?;
     let loss = ClassLoss::new::<Head>(targets, class_count, input, &options)?;
 
-    let inputs = Vec::from_iter([input, weight].into_iter().chain(bias));
+    let inputs = Vec::from_iter([input, weight.tensor()].into_iter().chain(bias));
     let samples = loss.targets.classes.elem_count();
-    let rows = (samples, weight.dim(1)?);
+    let rows = (samples, features);
     let classes = flat_indices(&loss.targets.classes)?.unsqueeze(1)?;
-    let held = (loss.clone(), classes.clone());
+    let held = (loss.clone(), classes.clone(), weight.clone());
     let mut op = fused_op(NAME, &inputs, move |inputs| {
-        let (loss, classes) = &held;
-        let logits = linear(&reshape(&inputs[0], rows)?, &inputs[1], inputs.get(2))?;
+        let (loss, classes, weight) = &held;
+        let x = reshape(&inputs[0], rows)?;
+        let logits = match weight {
+            Weight::Float(_) => linear(&x, &inputs[1], inputs.get(2))?,
+            Weight::Quantized(_) => linear_by(&x, &weight.computing_in(x.dtype()), inputs.get(2))?,
+        };
         Ok(vec![loss.composed(NAME, &logits, classes, 1)?])
     })?;
     loss.save_in(&mut op);
     let head = Head {
         x: reshaped(&input.detach(), rows)?,
-        weight: weight.detach(),
+        weight: save_weight(&mut op, weight).detach(),
         bias: bias.map(Tensor::detach),
         classes,
         loss,
@@ -98,7 +140,7 @@ type Sums = [Option<Tensor>; 3];
 struct Head {
     /// With a row for each sample.
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Option<Tensor>,
     /// A column.
     classes: Tensor,
@@ -127,7 +169,7 @@ impl Head {
     }
 
     fn logits(&self, chunk: &Range<usize>) -> Result<Tensor> {
-        unrounded_product(&rows(&self.x, chunk)?, &self.weight.t()?, self.bias.as_ref())
+        self.weight.project_unrounded(&rows(&self.x, chunk)?, self.bias.as_ref())
     }
 
     fn losses(&self) -> Result<Fresh> {
@@ -152,7 +194,7 @@ impl Head {
             like.filter(|_| is_wanted).map(|like| filled(0.0, like.shape(), dtype, like.device())).transpose()
         };
         let by_x = zeros(Some(&self.x), self.needs_grad[0])?;
-        let by_weight = zeros(Some(&self.weight), self.needs_grad[1])?;
+        let by_weight = zeros(Some(self.weight.tensor()), self.needs_grad[1])?;
         let by_bias = zeros(self.bias.as_ref(), self.needs_grad[2])?;
         let mut parts = Vec::new();
         for chunk in self.chunks() {
@@ -168,7 +210,7 @@ impl Head {
                 mul_into(&slopes, &rows(factors, &chunk)?)?;
             }
             if let Some(sum) = &by_x {
-                add_product_into(&rows(sum, &chunk)?, &slopes, &self.weight)?;
+                self.weight.project_back_into(&rows(sum, &chunk)?, &slopes)?;
             }
             if let Some(sum) = &by_weight {
                 add_large_product_into(sum, &slopes.t()?, &rows(&self.x, &chunk)?)?;

@@ -32,7 +32,7 @@ pub use distance::{
     mse_loss_with, smooth_l1_loss, smooth_l1_loss_with,
 };
 pub use kl_div::{KLDivOptions, kl_div, kl_div_with};
-pub use linear_cross_entropy::{linear_cross_entropy, linear_cross_entropy_with};
+pub use linear_cross_entropy::{head_cross_entropy, linear_cross_entropy, linear_cross_entropy_with};
 pub use nll::{NLLOptions, nll_loss, nll_loss_with};
 pub use reduction::Reduction;
 pub use weights::Weights;

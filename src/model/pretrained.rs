@@ -44,10 +44,22 @@ pub fn build_for<L: Layer>(
 ) -> Result<(L, LoadReport)> {
     let (model, draws) = postponing(build);
     let mut model = model?;
-    let report = load_after(model.as_layer_mut(), source, options, |overwritten| draw_unloaded(draws, overwritten))?;
+    let report = load_built(model.as_layer_mut(), draws, source, options, &HashSet::new())?;
+    Ok((model, report))
+}
 
+/// Loads a model whose `draws` were postponed, and makes those that are still needed. The caller reads the tensors named
+/// in `uncopied` itself.
+pub fn load_built(
+    model: &mut dyn Layer,
+    draws: Vec<PostponedDraw>,
+    source: &Source,
+    options: &LoadOptions,
+    uncopied: &HashSet<String>,
+) -> Result<LoadReport> {
+    let report = load_after(model, source, options, uncopied, |overwritten| draw_unloaded(draws, overwritten))?;
     let loaded: HashSet<&String> = report.loaded.iter().collect();
-    for (name, tensor) in tensors(model.as_layer(), Kind::Any) {
+    for (name, tensor) in tensors(model, Kind::Any) {
         if !loaded.contains(&name) && tensor.dtype().is_float() && count_nan(&tensor)? > 0 {
             bail!(
                 "{name} was neither loaded nor initialised: it is a copy of a weight that wasn't drawn yet, or was only partly set; \
@@ -55,14 +67,14 @@ pub fn build_for<L: Layer>(
             )
         }
     }
-    Ok((model, report))
+    Ok(report)
 }
 
 fn draw_unloaded(draws: Vec<PostponedDraw>, overwritten: Vec<&Tensor>) -> Result<()> {
     let by_storage: HashMap<usize, &Tensor> =
         overwritten.into_iter().map(|tensor| (storage_address(tensor), tensor)).collect();
     let mut is_blank = HashMap::new();
-    for PostponedDraw { init, target, seed } in draws {
+    for PostponedDraw { init, target, seed, .. } in draws {
         let storage = storage_address(&target);
         if by_storage.get(&storage).is_some_and(|whole| covers(whole, &target)) {
             continue;

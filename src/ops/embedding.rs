@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use super::indices::{IndexNames, Indices};
 use super::linear_map::{LinearMap, backward_of};
 use crate::autograd::{Op, is_recomputing};
-use crate::backend::{Kernel, Launch, Places, cast, copy_integers, dense, filled, reshaped};
+use crate::backend::{Kernel, Launch, Places, Weight, cast, copy_integers, dense, filled, reshaped};
 use crate::formula::{Map, Real, Row, RowMap, pass};
 use crate::tensor::{Fresh, check_float, check_size, compute_dtype, saturating_product, transfer};
 
@@ -39,11 +39,15 @@ pub fn padding_row(padding_idx: i64, rows: usize) -> Option<usize> {
 }
 
 impl Lookup {
-    pub fn apply(self, ids: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    pub fn apply(self, ids: &Tensor, weight: &Weight) -> Result<Tensor> {
         let (count, width) = self.check(ids, weight)?;
         let shape = [ids.dims(), &[width]].concat();
         check_size(&shape)?;
         let rows = Rows::checked(ids, count, self.ignored_id, weight.device())?;
+        let weight = match weight {
+            Weight::Float(values) => values,
+            Weight::Quantized(weight) => return Ok(weight.rows_at(&rows.ids)?.with_shape(shape).into_tensor()),
+        };
         let op = Op::new(NAME, &[weight])?;
         if let Some(max_norm) = self.max_norm
             && !is_recomputing()
@@ -58,7 +62,7 @@ impl Lookup {
     }
 
     /// Checks the inputs, and returns the weight's numbers of rows and columns.
-    fn check(self, ids: &Tensor, weight: &Tensor) -> Result<(usize, usize)> {
+    fn check(self, ids: &Tensor, weight: &Weight) -> Result<(usize, usize)> {
         if !ids.dtype().is_int() {
             bail!("{NAME}: the ids must be integers, but have dtype {}", ids.dtype().as_str())
         }

@@ -1,6 +1,6 @@
 //! A linear layer with a low-rank update, as LoRA trains it.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Shape, Tensor, bail};
 
 use super::arithmetic;
 use super::broadcast::sum_to;
@@ -8,8 +8,9 @@ use super::dtype::to_dtype;
 use super::linear::check_linear;
 use super::matmul::{matmul, product_term, transposed};
 use super::views::{contiguous, reshape};
+use super::weight::{input_term, save_weight};
 use crate::autograd::{Op, Term, Terms, is_recording, no_grad};
-use crate::backend::{add, dense, product, scaled, sum_of_products};
+use crate::backend::{Weight, add, dense, product, scaled};
 use crate::tensor::{check_float, check_same_device, check_same_dtype, compute_dtype};
 
 // The op's inputs, in order.
@@ -30,11 +31,10 @@ pub struct Update<'a> {
 }
 
 /// `x · weightᵀ + bias + update`, whose factors may be of a wider dtype than the rest. The CPU rounds the sum once.
-pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update: Update) -> Result<Tensor> {
+pub fn updated_linear(x: &Tensor, weight: &Weight, bias: Option<&Tensor>, update: Update) -> Result<Tensor> {
     const NAME: &str = "linear with LoRA";
     let Update { input, down, up, scale } = update;
-    let out_features = check_linear(NAME, x, weight, bias)?;
-    let in_features = weight.dim(1)?;
+    let [out_features, in_features] = check_linear(NAME, x, weight, bias)?;
     check_factors(NAME, weight, down, up)?;
     let batch = &x.dims()[..x.rank() - 1];
     let rows: usize = batch.iter().product();
@@ -50,13 +50,13 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
         arithmetic::scale(&matmul(&to_dtype(&as_rows(input)?, wide)?, &transposed(down)?)?, scale, wide)
     };
 
-    let mut op = Op::new(NAME, &Vec::from_iter([x, weight, input, down, up].into_iter().chain(bias)))?;
-    let [weight, down, up] = [weight, down, up].map(|tensor| op.save(tensor));
+    let mut op = Op::new(NAME, &Vec::from_iter([x, weight.tensor(), input, down, up].into_iter().chain(bias)))?;
+    let weight = save_weight(&mut op, weight);
+    let [down, up] = [down, up].map(|tensor| op.save(tensor));
     let for_weight = op.needs_grad(WEIGHT).then(|| op.save(x));
     let for_factors = (op.needs_grad(DOWN) || op.needs_grad(UP)).then(|| op.save(input));
     let hidden = no_grad(|| hidden_of(input, &down))?;
-    let base = [&as_rows(&x.detach())?, &weight.detach().t()?];
-    let y = sum_of_products(base, bias, [&hidden, &up.detach().t()?])?.with_shape(out_shape);
+    let y = weight.project_and_add(&as_rows(&x.detach())?, bias, [&hidden, &up.detach().t()?])?.with_shape(out_shape);
 
     let x_shape = x.shape().clone();
     op.record_with_context(y, move |context, grad| {
@@ -66,10 +66,10 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
 
         let mut terms: Terms = Vec::from_iter((X..=BIAS).map(|_| None));
         if context.wants(X) {
-            terms[X] = Some(product_term(&grad, &weight, &x_shape)?);
+            terms[X] = Some(input_term(&grad, &weight, &x_shape)?);
         }
         if let Some(x) = for_weight.as_ref().filter(|_| context.wants(WEIGHT)) {
-            terms[WEIGHT] = Some(product_term(&grad.t()?, &as_rows(x)?, weight.shape())?);
+            terms[WEIGHT] = Some(product_term(&grad.t()?, &as_rows(x)?, weight.tensor().shape())?);
         }
         if context.wants(INPUT) && wide == grad.dtype() {
             terms[INPUT] = Some(product_term(&of_hidden, &down, &x_shape)?);
@@ -93,16 +93,18 @@ pub fn updated_linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, update
 }
 
 /// `weight + scale · up · down`, untracked and in the weight's dtype.
-pub fn updated_weight(weight: &Tensor, down: &Tensor, up: &Tensor, scale: f64) -> Result<Tensor> {
+pub fn updated_weight(weight: &Weight, down: &Tensor, up: &Tensor, scale: f64) -> Result<Tensor> {
     check_factors("merge", weight, down, up)?;
     let wide = compute_dtype(down.dtype());
     let up = scaled(&up.detach(), scale, wide)?.into_tensor();
     let update = product(&up, &dense(&down.detach(), wide)?)?;
-    Ok(add(&weight.detach(), &update, weight.dtype())?.into_tensor())
+    // Codes are unpacked unrounded, so that the sum is rounded once.
+    let values = weight.computing_in(compute_dtype(weight.dtype())).values()?;
+    Ok(add(&values.detach(), &update, weight.dtype())?.into_tensor())
 }
 
-fn check_factors(name: &str, weight: &Tensor, down: &Tensor, up: &Tensor) -> Result<()> {
-    let (out_features, in_features) = weight.dims2()?;
+fn check_factors(name: &str, weight: &Weight, down: &Tensor, up: &Tensor) -> Result<()> {
+    let (out_features, in_features) = Shape::from(weight.dims()).dims2()?;
     let rank = down.dim(0)?;
     if down.dims() != [rank, in_features] || up.dims() != [out_features, rank] {
         bail!("{name}: lora_A {:?} and lora_B {:?} don't fit the weight {:?}", down.dims(), up.dims(), weight.dims())
@@ -110,5 +112,5 @@ fn check_factors(name: &str, weight: &Tensor, down: &Tensor, up: &Tensor) -> Res
     check_float(name, down.dtype())?;
     check_same_dtype(name, ("lora_A", down), ("lora_B", up))?;
     check_same_device(name, ("lora_A", down), ("lora_B", up))?;
-    check_same_device(name, ("layer", weight), ("adapter", down))
+    check_same_device(name, ("layer", weight.tensor()), ("adapter", down))
 }

@@ -56,6 +56,7 @@ mod sums;
 mod unary;
 mod vector_norm;
 mod views;
+mod weight;
 mod window;
 
 pub use arithmetic::{add, affine, mul, mul_as, neg, scale, sub};
@@ -74,7 +75,7 @@ pub use extremes::{log_sum_exp, max, max_all, max_keepdim, min, min_all, min_kee
 pub use gated::Gate;
 pub use indexing::{gather, index_add, index_select, one_hot, scatter, scatter_add};
 pub use indices::{IndexNames, Indices, MAX_EXACT_INDEX, is_ignored, padding_id};
-pub use linear::{check_linear, linear};
+pub use linear::{check_linear, linear, linear_by};
 pub use linear_map::{LinearMap, backward_of};
 pub use low_rank::{Update, updated_linear, updated_weight};
 pub use map::fuse;
@@ -99,4 +100,5 @@ pub use sums::{mean, mean_all, mean_keepdim, sum, sum_all, sum_keepdim, var, var
 pub use unary::{Unary, UnaryKernels};
 pub use vector_norm::{cosine_similarity, norm, normalize, vector_norm, vector_norm_keepdim};
 pub use views::{contiguous, narrow, permute, reshape, transpose};
+pub use weight::save_weight;
 pub use window::{blend, window_max};

@@ -16,7 +16,7 @@ use crate::model::build_for;
 use crate::nn::construction::Construction;
 use crate::random::{Generator, Stream};
 use crate::tensor::check_float;
-use crate::tree::{Kind, Layer, tensors};
+use crate::tree::{Kind, Layer, quantized_weights, tensors};
 
 #[derive(Clone)]
 pub struct Weights {
@@ -105,6 +105,9 @@ impl Weights {
 
     /// Runs `constructor` on the tensors and the adapters of the tree.
     pub fn supply(&self, constructor: Constructor) -> Result<()> {
+        if let Some((path, _)) = quantized_weights(self).first() {
+            bail!("{path} is quantised, but a Trainable's model takes its weights as floats; call `quant::dequantize`")
+        }
         let tensors = HashMap::from_iter(tensors(self, Kind::Any));
         let typical = self.typical.as_ref().and_then(|path| tensors.get(path));
         let dtype = typical.map_or(self.dtype, Tensor::dtype);

@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::layer::{Layer, Member, MemberMut, Visitor, VisitorMut};
+use crate::backend::Weight;
 
 /// What a tensor in a field is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,6 +61,22 @@ impl Field for Tensor {
         match kind {
             FieldKind::Parameter => visitor(name, MemberMut::Parameter(self)),
             FieldKind::Buffer => visitor(name, MemberMut::Buffer(self)),
+        }
+    }
+}
+
+impl Field for Weight {
+    fn visit_field<'a>(&'a self, name: &str, kind: FieldKind, visitor: Visitor<'_, 'a>) {
+        match self {
+            Self::Float(values) => values.visit_field(name, kind, visitor),
+            Self::Quantized(weight) => visitor(name, Member::Quantized(weight)),
+        }
+    }
+
+    fn visit_field_mut(&mut self, name: &str, kind: FieldKind, visitor: VisitorMut) -> Result<()> {
+        match self {
+            Self::Float(values) => values.visit_field_mut(name, kind, visitor),
+            Self::Quantized(weight) => visitor(name, MemberMut::Quantized(weight)),
         }
     }
 }

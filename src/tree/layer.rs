@@ -12,6 +12,7 @@ use super::mode::Mode;
 use super::walk::{self, Kind};
 use super::{borrow, persist, print, rebind, state};
 use crate::autograd::TrainFlag;
+use crate::backend::QuantizedWeight;
 use crate::checkpoint::{LoadOptions, LoadReport, SaveOptions};
 use crate::ops::Unary;
 use crate::random::{Generator, Stream};
@@ -25,6 +26,8 @@ pub enum Member<'a> {
     Buffer(Tensor),
     /// Another layer.
     Child(&'a dyn Layer),
+    /// A quantised weight. Its tensors count as frozen parameters, under the names that their format gives them.
+    Quantized(&'a QuantizedWeight),
 }
 
 /// A [`Member`] that can be replaced.
@@ -36,6 +39,8 @@ pub enum MemberMut<'a> {
     Buffer(&'a mut Tensor),
     /// Another layer.
     Child(&'a mut dyn Layer),
+    /// A quantised weight.
+    Quantized(&'a mut QuantizedWeight),
 }
 
 /// Takes a member's name and the member.
@@ -224,7 +229,7 @@ pub trait Layer: AsLayer + Any + Send + Sync {
         walk::trainable_variables(self.as_layer())
     }
 
-    /// The number of elements in all parameters.
+    /// The number of elements in all parameters. A quantised weight counts as the matrix that it stands for.
     fn parameter_count(&self) -> usize {
         walk::parameter_count(self.as_layer())
     }

@@ -1,6 +1,6 @@
 //! Saves and loads a tree: its tensors, and the state of the layers that draw random numbers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use candle_core::{Error, Result, Tensor, bail};
@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::layer::Layer;
 use super::rebind;
 use super::walk::{self, Kind};
-use crate::checkpoint::{LoadOptions, LoadReport, Records, SaveOptions, Source, save_with_records};
+use crate::backend::Format;
+use crate::checkpoint::{Load, LoadOptions, LoadReport, Records, SaveOptions, Source, file_error, save_with_records};
 use crate::random::Stream;
 
 /// It is a record and not a tensor, so that PyTorch's strict loading doesn't meet it.
@@ -57,14 +58,16 @@ pub fn load(layer: &mut dyn Layer, path: &Path, options: &LoadOptions) -> Result
 }
 
 pub fn load_from(layer: &mut dyn Layer, source: &Source, options: &LoadOptions) -> Result<LoadReport> {
-    load_after(layer, source, options, |_| Ok(()))
+    load_after(layer, source, options, &HashSet::new(), |_| Ok(()))
 }
 
-/// Runs `preparation` between the checks and the copies, on the tensors that will be overwritten.
+/// Runs `preparation` between the checks and the copies, on the tensors that will be overwritten. Those named in
+/// `uncopied` are only checked.
 pub fn load_after(
     layer: &mut dyn Layer,
     source: &Source,
     options: &LoadOptions,
+    uncopied: &HashSet<String>,
     preparation: impl FnOnce(Vec<&Tensor>) -> Result<()>,
 ) -> Result<LoadReport> {
     check_serializable(layer)?;
@@ -73,7 +76,8 @@ pub fn load_after(
 
     rebind::make_fillable(layer)?;
     let targets = walk::tensors(layer, Kind::Saved);
-    let load = source.prepare(&targets, options)?;
+    let load = source.prepare_except(&targets, options, uncopied)?;
+    check_keeps_settings(layer, &load, source)?;
     let renamed = |(path, state): (String, _)| (load.renamed_layer(&path), state);
     let states: HashMap<String, StreamState> = states.into_iter().flatten().map(renamed).collect();
     preparation(load.targets().collect())?;
@@ -88,6 +92,19 @@ pub fn load_after(
         Ok(())
     })?;
     Ok(report)
+}
+
+/// A clone of a quantised weight would share the new tensors, and go on reading them by the old settings.
+fn check_keeps_settings(layer: &dyn Layer, load: &Load, source: &Source) -> Result<()> {
+    for (path, weight) in walk::quantized_weights(layer) {
+        for (name, part) in weight.named_parts().filter(|(name, _)| Format::is_setting(name)) {
+            if load.changes(part)? {
+                let name = walk::join(&path, name);
+                return Err(file_error(&source.path, format_args!("its {name} is not the model's; use `quant::load`")));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn check_serializable(layer: &dyn Layer) -> Result<()> {

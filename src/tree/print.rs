@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-use candle_core::Tensor;
-
 use super::layer::Layer;
 use super::walk::{self, Kind, join};
 use crate::tensor::ties;
@@ -58,9 +56,8 @@ fn subtree(layer: &dyn Layer, path: &str, notes: &HashMap<String, String>) -> St
     }
     text += if children.is_empty() { ")" } else { "\n)" };
 
-    let parameters = layer.parameters();
-    let count: usize = parameters.iter().map(Tensor::elem_count).sum();
-    let frozen: usize = parameters.iter().filter(|tensor| !tensor.track_op()).map(Tensor::elem_count).sum();
+    let count = layer.parameter_count();
+    let frozen = walk::count_parameters(layer, |tensor| !tensor.track_op());
     if count > 0 {
         text += &format!("  # {count} parameter{}", if count == 1 { "" } else { "s" });
     }

@@ -41,16 +41,18 @@ fn gather(tensors: &[Named], change: Change) -> Result<Replacements> {
     Ok(replacements)
 }
 
-fn replace(layer: &mut dyn Layer, replacements: &Replacements) -> Result<()> {
+/// Puts each new tensor wherever the tree holds the old one.
+pub fn replace(layer: &mut dyn Layer, replacements: &Replacements) -> Result<()> {
     if replacements.is_empty() {
         return Ok(());
     }
+    let replaced = |tensor: &Tensor| replacements.get(&tensor.id()).unwrap_or(tensor).clone();
     let mut swap = |_: &str, layer: &mut dyn Layer| {
         layer.visit_mut(&mut |_, member| {
-            if let MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) = member
-                && let Some(new) = replacements.get(&tensor.id())
-            {
-                *tensor = new.clone();
+            match member {
+                MemberMut::Parameter(tensor) | MemberMut::Buffer(tensor) => *tensor = replaced(tensor),
+                MemberMut::Quantized(weight) => *weight = weight.map_parts(|part| Ok(replaced(part)))?,
+                MemberMut::Child(_) => {}
             }
             Ok(())
         })
@@ -84,14 +86,24 @@ fn is_tracked((_, tensor): &Named) -> bool {
 #[inline(never)]
 pub fn to_dtype(layer: &mut dyn Layer, dtype: DType) -> Result<()> {
     check_float("to_dtype", dtype)?;
+    // A quantised weight's scales would only lose digits.
+    let quantized = walk::quantized_parts(layer);
     let cast = |tie: &Tie| {
         let (_, base) = tie.base();
-        if !base.dtype().is_float() || base.dtype() == dtype {
+        if !base.dtype().is_float() || base.dtype() == dtype || quantized.contains_key(&base.id()) {
             return Ok(Replacements::new());
         }
         moved_to(tie, convert(&base.detach(), dtype)?, &is_tracked)
     };
-    rebind(layer, &cast).map(drop)
+    rebind(layer, &cast)?;
+    walk::apply(layer, "", &mut |_, layer| {
+        layer.visit_mut(&mut |_, member| {
+            if let MemberMut::Quantized(weight) = member {
+                *weight = weight.with_dtype(dtype);
+            }
+            Ok(())
+        })
+    })
 }
 
 #[inline(never)]
@@ -134,6 +146,7 @@ fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<V
     if chosen.is_empty() && !walk::modules(layer).iter().any(|(name, _)| name == path) {
         bail!("{} has no layer or parameter at {}", layer.name(), quoted(path))
     }
+    let quantized = walk::quantized_parts(layer);
     rebind(layer, &|tie| {
         let is_to_change = |member: &Named| parameters.contains(&member.0) && is_tracked(member) != trainable;
         let is_chosen = tie.members().any(|(name, _)| chosen.contains(name));
@@ -143,6 +156,8 @@ fn set_trainable(layer: &mut dyn Layer, path: &str, trainable: bool) -> Result<V
         let changing = tie.members().filter(|member| is_to_change(member));
         if !trainable {
             Ok(changing.map(|(_, member)| (member.id(), member.detach())).collect())
+        } else if quantized.contains_key(&tie.base().1.id()) {
+            bail!("{} is quantised, so it can't be trained; call `quant::dequantize` first", tie.base().0)
         } else if let Some(variable) = variable_of(tie) {
             changing.map(|member| Ok((member.1.id(), tie.view_like(member, &variable)?))).collect()
         } else {

@@ -1,8 +1,11 @@
 //! Walks over a whole tree, and the listings that they give.
 
-use candle_core::{Result, Tensor, Var};
+use std::collections::HashMap;
+
+use candle_core::{Result, Tensor, TensorId, Var};
 
 use super::layer::{Layer, Member, MemberMut};
+use crate::backend::QuantizedWeight;
 use crate::tensor::{Named, parameters, ties};
 
 /// Takes a layer's name or path, and the layer.
@@ -110,10 +113,43 @@ pub fn tensors(root: &dyn Layer, kind: Kind) -> Vec<Named> {
         layer.visit(&mut |name, member| match member {
             Member::Parameter(tensor) if kind != Kind::Buffer => tensors.push((join(&path, name), tensor)),
             Member::Buffer(tensor) if kind != Kind::Parameter => tensors.push((join(&path, name), tensor)),
+            Member::Quantized(weight) if kind != Kind::Buffer => {
+                tensors.extend(weight.named_parts().map(|(name, part)| (join(&path, name), part.clone())));
+            }
             _ => {}
         });
     }
     tensors
+}
+
+/// Each with the path of its layer. A tied one appears under each.
+pub fn quantized_weights(root: &dyn Layer) -> Vec<(String, &QuantizedWeight)> {
+    let mut weights = Vec::new();
+    for (path, layer) in modules(root) {
+        layer.visit(&mut |_, member| {
+            if let Member::Quantized(weight) = member {
+                weights.push((path.clone(), weight));
+            }
+        });
+    }
+    weights
+}
+
+/// For each tensor of a quantised weight, how many of the matrix's elements it counts as. The codes have them all.
+pub fn quantized_parts(root: &dyn Layer) -> HashMap<TensorId, usize> {
+    let mut sizes = HashMap::new();
+    for (_, weight) in quantized_weights(root) {
+        sizes.extend(weight.parts().iter().map(|part| (part.id(), 0)));
+        sizes.insert(weight.codes().id(), weight.dims().iter().product());
+    }
+    sizes
+}
+
+/// The elements of those parameters that `is_counted` chooses.
+pub fn count_parameters(root: &dyn Layer, is_counted: fn(&Tensor) -> bool) -> usize {
+    let quantized = quantized_parts(root);
+    let size = |tensor: Tensor| quantized.get(&tensor.id()).copied().unwrap_or(tensor.elem_count());
+    root.parameters().into_iter().filter(is_counted).map(size).sum()
 }
 
 /// A tied tensor appears once.
@@ -129,7 +165,7 @@ pub fn trainable_variables(root: &dyn Layer) -> Vec<Var> {
 
 #[inline(never)]
 pub fn parameter_count(root: &dyn Layer) -> usize {
-    root.parameters().iter().map(Tensor::elem_count).sum()
+    count_parameters(root, |_| true)
 }
 
 #[inline(never)]

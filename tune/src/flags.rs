@@ -1,8 +1,9 @@
-//! Parsers for the values of flags.
+//! Flags that several commands share, and parsers for the values of flags.
 
 use anyhow::{Context, Result, ensure};
 use candle_core::DType;
-use clap::builder::RangedU64ValueParser;
+use candle_layers::quant::QuantOptions;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 /// The default of `--length`.
 pub const DEFAULT_LENGTH: usize = 2048;
@@ -30,4 +31,25 @@ pub fn dtype(name: &str) -> Result<DType> {
     let short = name.to_ascii_lowercase().replace("half", "f16").replace("float", "f").replace("fp", "f");
     let known = [DType::F32, DType::BF16, DType::F16, DType::F64];
     known.into_iter().find(|dtype| dtype.as_str() == short).context("expected f32, bf16, f16 or f64")
+}
+
+/// How a model of floats is quantised.
+#[derive(clap::Args)]
+pub struct QuantizeFlags {
+    /// Quantise the model's weights to 4 or 8 bits, in MLX's format
+    #[arg(long, value_parser = one_of(&["4", "8"]), value_name = "BITS", help_heading = "Model")]
+    quantize: Option<usize>,
+    /// How many neighbouring weights then share a scale
+    #[arg(long, requires = "quantize", default_value = "64", value_parser = one_of(&["32", "64", "128"]), value_name = "SIZE", help_heading = "Model")]
+    group_size: usize,
+}
+
+impl QuantizeFlags {
+    pub fn options(&self) -> Option<QuantOptions> {
+        self.quantize.map(|bits| QuantOptions::default().bits(bits).group_size(self.group_size))
+    }
+}
+
+fn one_of(numbers: &'static [&'static str]) -> impl TypedValueParser<Value = usize> {
+    PossibleValuesParser::new(numbers).try_map(|number| number.parse::<usize>())
 }

@@ -21,7 +21,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use candle_layers::parallel::{self, World};
 use clap::Parser;
-use commands::{eval, generate, merge, train};
+use commands::{eval, export, generate, merge, train};
 use console::Console;
 
 /// The status with which a shell reports Ctrl-C.
@@ -37,8 +37,10 @@ enum Command {
     Eval(eval::Args),
     /// Print a model's answer to a prompt
     Generate(generate::Args),
-    /// Save a model with LoRA adapters merged into its weights
+    /// Save a model with LoRA adapters merged into its weights, as floats or quantised
     Merge(merge::Args),
+    /// Convert LoRA adapters for mlx-lm
+    Export(export::Args),
 }
 
 impl Command {
@@ -49,6 +51,7 @@ impl Command {
             Self::Eval(args) => eval::run(args, world, console)?,
             Self::Generate(args) => generate::run(args, world, console)?,
             Self::Merge(args) => merge::run(args, world, console)?,
+            Self::Export(args) => export::run(args, world, console)?,
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use candle_core::{DType, Device};
 use candle_layers::parallel::World;
+use candle_layers::quant::QuantOptions;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::data::PassSize;
@@ -15,10 +16,39 @@ const PROGRAM_BYTES: f64 = 100e6;
 const LOGITS_AT_A_TIME: usize = 1 << 24;
 const FEWEST_LOGIT_ROWS: usize = 128;
 
+/// The size of a model's own weights.
+#[derive(Clone, Copy, Default)]
+pub struct Weights {
+    pub float_elements: f64,
+    /// Of the codes and their scales.
+    pub packed_bytes: f64,
+}
+
+impl Weights {
+    pub fn of_floats(config: &Config) -> Self {
+        Self { float_elements: config.matrix_elements(), packed_bytes: 0.0 }
+    }
+
+    /// After `--quantize`, which is only for a model of floats. Each group has a scale and a bias, in a half type.
+    pub fn quantized(self, options: QuantOptions) -> Self {
+        if self.packed_bytes > 0.0 {
+            return self;
+        }
+        let bytes_each = options.bits as f64 / 8.0 + 4.0 / options.group_size as f64;
+        Self { float_elements: 0.0, packed_bytes: self.float_elements * bytes_each }
+    }
+
+    /// With the program's own.
+    pub fn bytes(self, dtype: DType) -> f64 {
+        PROGRAM_BYTES + self.packed_bytes + self.float_elements * dtype.size_in_bytes() as f64
+    }
+}
+
 /// What decides the memory that training takes.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub config: &'a Config,
+    pub weights: Weights,
     pub dtype: DType,
     pub device: &'a Device,
     /// The number of parameters that are trained.
@@ -31,7 +61,7 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     pub fn bytes(&self) -> f64 {
-        weight_bytes(self.config, self.dtype) + self.state_bytes() + self.activation_bytes()
+        self.weights.bytes(self.dtype) + self.state_bytes() + self.activation_bytes()
     }
 
     /// For each trained parameter: a pass's gradient, and in f32 their sum, two moments and a half type's remainder.
@@ -57,7 +87,7 @@ impl Job<'_> {
     }
 
     /// Flags that would take less, each with the job that it gives.
-    fn remedies(&self) -> [(String, Self); 5] {
+    fn remedies(&self) -> Vec<(String, Self)> {
         let length = self.length / 2;
         let tokens = (self.pass.rows(self.length) * self.length / 2).max(1);
         let dtype = if self.dtype.size_in_bytes() > 2 { DType::BF16 } else { self.dtype };
@@ -65,18 +95,20 @@ impl Job<'_> {
         let trainable = self.trainable.min((self.config.matrix_elements() / 100.0) as usize);
         let with_adapters =
             PassSize { tokens: self.pass.tokens.min(PassSize::default_tokens(self.device, true)), ..self.pass };
-        [
-            ("--lora".into(), Self { trainable, pass: with_adapters, ..*self }),
+        let lora = Self { trainable, pass: with_adapters, ..*self };
+        let mut remedies = vec![
+            ("--lora".into(), lora),
             ("--dtype bf16".into(), Self { dtype, ..*self }),
             ("--recompute".into(), Self { recompute: true, ..*self }),
             (format!("--pass-tokens {tokens}"), Self { pass: PassSize { tokens, ..self.pass }, ..*self }),
             (format!("--length {length}"), Self { length, ..*self }),
-        ]
+        ];
+        if self.weights.packed_bytes == 0.0 {
+            let weights = self.weights.quantized(QuantOptions::default());
+            remedies.push(("--lora --quantize 4".into(), Self { weights, ..lora }));
+        }
+        remedies
     }
-}
-
-fn weight_bytes(config: &Config, dtype: DType) -> f64 {
-    PROGRAM_BYTES + config.matrix_elements() * dtype.size_in_bytes() as f64
 }
 
 /// The memory that this process may use on its device.
@@ -99,16 +131,27 @@ impl Memory {
         Ok(Self { bytes })
     }
 
-    pub fn check_weights(&self, config: &Config, dtype: DType) -> Result<()> {
-        let needed = weight_bytes(config, dtype);
-        let in_bf16 = weight_bytes(config, DType::BF16);
+    pub fn check_weights(&self, weights: Weights, dtype: DType) -> Result<()> {
+        let needed = weights.bytes(dtype);
         if needed > self.bytes {
-            let advice = if in_bf16 <= self.bytes {
-                format!("with --dtype bf16 it needs {}", gib(in_bf16))
-            } else {
-                "take a smaller model".into()
+            let quantized = weights.quantized(QuantOptions::default());
+            let remedies = [("--dtype bf16", weights.bytes(DType::BF16)), ("--quantize 4", quantized.bytes(dtype))];
+            let advice = match remedies.into_iter().find(|(_, bytes)| *bytes <= self.bytes) {
+                Some((flag, bytes)) => format!("with {flag} it needs {}", gib(bytes)),
+                None => "take a smaller model".into(),
             };
             bail!("the model needs {} of memory in {}, {}; {advice}", gib(needed), dtype.as_str(), self.what_there_is())
+        }
+        Ok(())
+    }
+
+    pub fn check_merge(&self, needed: f64) -> Result<()> {
+        if needed > self.bytes {
+            bail!(
+                "merging needs {} of memory, {}. Only a model in MLX's format merges in its own size, with --quantize",
+                gib(needed),
+                self.what_there_is()
+            )
         }
         Ok(())
     }
@@ -116,7 +159,7 @@ impl Memory {
     pub fn check_training(&self, job: &Job) -> Result<()> {
         let needed = job.bytes();
         if needed > self.bytes {
-            let mut remedies = job.remedies().map(|(flag, job)| (flag, job.bytes())).to_vec();
+            let mut remedies = Vec::from_iter(job.remedies().into_iter().map(|(flag, job)| (flag, job.bytes())));
             remedies.retain(|(_, bytes)| *bytes < 0.97 * needed);
             remedies.sort_by(|(_, first), (_, second)| first.total_cmp(second));
             let lines = String::from_iter(remedies.iter().map(|(flag, bytes)| format!("\n  {flag}: {}", gib(*bytes))));

@@ -18,22 +18,26 @@ const RESULTS: [&str; 7] = [RUN, METRICS, PLOT, CONFIG, WEIGHTS, ADAPTER_CONFIG,
 /// Refuses a folder that holds anything, unless it has this program's record. It also refuses the folder of the `base` or
 /// of the `adapter`, which a resumed run reads again.
 pub fn check(folder: &Path, base: &Pretrained, adapter: Option<&Path>) -> Result<()> {
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        entries => entries.with_context(|| format!("--out {}", folder.display()))?,
-    };
     let name = folder.display();
     let is_same =
         |other: &Path| other.canonicalize().is_ok_and(|other| folder.canonicalize().is_ok_and(|it| it == other));
     ensure!(!is_same(base.folder.path()), "{name} is the model; give another --out");
     ensure!(!adapter.is_some_and(is_same), "{name} is the adapter; give another --out");
-    // The Finder leaves that file in any folder that it shows.
-    let is_empty = entries.flatten().all(|entry| entry.file_name() == ".DS_Store");
     ensure!(
-        is_empty || folder.join(RECORD).is_file(),
+        is_empty(folder)? || folder.join(RECORD).is_file(),
         "{name} has files that candle-tune didn't write; give another --out"
     );
     Ok(())
+}
+
+/// Whether there is no such folder, or nothing in it.
+pub fn is_empty(folder: &Path) -> Result<bool> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(true),
+        entries => entries.with_context(|| format!("--out {}", folder.display()))?,
+    };
+    // The Finder leaves that file in any folder that it shows.
+    Ok(entries.flatten().all(|entry| entry.file_name() == ".DS_Store"))
 }
 
 /// A folder whose record is locked, so that no other process of this program writes there meanwhile.

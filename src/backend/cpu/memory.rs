@@ -6,6 +6,7 @@ use candle_core::{DType, Result, Storage, bail};
 use smallvec::SmallVec;
 
 use crate::backend::geometry::{Geometry, Operand, Slot};
+use crate::backend::job::Buffer;
 use crate::backend::signature::MAX_OPERANDS;
 use crate::tensor::{StorageMut, bytes_of};
 
@@ -16,6 +17,16 @@ pub fn prefetch<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// The bytes of a buffer that lies in `storage`.
+pub fn bytes_in<'a>(name: &str, buffer: &Buffer, storage: &'a Storage) -> Result<&'a [u8]> {
+    let Storage::Cpu(storage) = storage else { bail!("{name}: a tensor is not on the CPU") };
+    let size = buffer.dtype.size_in_bytes();
+    match bytes_of(storage)?.get(buffer.offset * size..(buffer.offset + buffer.length) * size) {
+        Some(bytes) => Ok(bytes),
+        None => bail!("{name}: a tensor's shape reaches past its stored elements"),
     }
 }
 

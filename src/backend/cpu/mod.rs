@@ -10,8 +10,8 @@
 //! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
 //! - `simd` chooses the instruction set, and `registers` makes a `vector` of its registers.
 //!
-//! [`matmul()`], [`convolve`], [`correlate`], [`attend`] and [`run_window`] are written by hand. Convolutions and
-//! attention share `microkernel`. [`run_lines`] has `indexed`, `reverse`, `scan` and `sort`.
+//! [`matmul()`], [`convolve`], [`correlate`], [`attend`], [`run_window`] and [`run_quantized`] are written by hand.
+//! Convolutions and attention share `microkernel`. [`run_lines`] has `indexed`, `reverse`, `scan` and `sort`.
 
 mod attention;
 mod body;
@@ -25,6 +25,7 @@ mod halves;
 mod ids;
 mod indexed;
 mod lane_rows;
+mod lookup;
 mod loops;
 mod map;
 mod matmul;
@@ -32,6 +33,7 @@ mod matrices;
 mod memory;
 mod microkernel;
 mod passes;
+mod quantized;
 mod reduce;
 mod registers;
 mod reverse;
@@ -61,7 +63,8 @@ pub use conv::{convolve, correlate};
 pub use finite::first_not_finite;
 pub use ids::are_all_below;
 pub use loops::Loops;
-pub use matmul::{Addend, matmul};
+pub use matmul::{Addend, QuantizedFactor, matmul, quantized_matmul};
+pub use quantized::{Grid, pack, run_quantized};
 #[cfg(feature = "testing")]
 pub use simd::InstructionSet;
 pub use table::{FormulaLength, Tabulated};

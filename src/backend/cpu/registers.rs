@@ -3,8 +3,8 @@
 use half::f16;
 use pulp::Simd;
 
-use super::halves;
 use super::vector::{F32Vector, MAX_LANES, Vector};
+use super::{halves, lookup};
 use crate::formula::{Bits, F32Lanes, Primitive, Real, math, operators};
 
 /// pulp's proof that the CPU has `S`. Carrying it in each vector would leave no way to make a constant.
@@ -332,6 +332,39 @@ impl<S: Simd> F32Vector for Floats<S> {
         let pairs = simd::<S>().or_u32s(rounded.shift_right(16).0, (rounded & 0xffff_0000).1);
         // SAFETY: as for `load_bf16`.
         unsafe { to.cast::<S::u32s>().write_unaligned(pairs) }
+    }
+
+    // The compiler makes a few instructions of this loop, and of the next.
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn load_pairs<P: Copy + Into<u32>>(from: *const P, [first, second]: [u32; 2]) -> Words<S> {
+        let mut words = [0u32; MAX_LANES / 2];
+        for lane in 0..S::F32_LANES {
+            // SAFETY: passed on to the caller.
+            words[lane] = unsafe { from.add(lane).read_unaligned() }.into();
+        }
+        // SAFETY: the array holds any register.
+        let pairs = unsafe { words.as_ptr().cast::<S::u32s>().read_unaligned() };
+        let pairs = Words::<S>(pairs, pairs);
+        Words(pairs.shift_right(first).0, pairs.shift_right(second).1)
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn store_interleaved(self, to: *mut f32) {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: the array holds any vector, and the caller has room for one.
+        unsafe {
+            self.store(lanes.as_mut_ptr());
+            for lane in 0..S::F32_LANES {
+                to.add(2 * lane).write(lanes[lane]);
+                to.add(2 * lane + 1).write(lanes[S::F32_LANES + lane]);
+            }
+        }
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    fn look_up(table: &[f32; 16], indexes: Words<S>) -> Self {
+        // SAFETY: these types are used only where the CPU has `S`.
+        unsafe { Self(lookup::look_up(table, indexes.0), lookup::look_up(table, indexes.1)) }
     }
 
     #[cfg_attr(optimised, inline(always))]

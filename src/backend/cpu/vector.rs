@@ -109,6 +109,22 @@ pub trait F32Vector: Vector<Element = f32> + F32Lanes {
     /// `LANES` values must be writable.
     unsafe fn store_bf16(self, to: *mut u16);
 
+    /// Loads integers that each hold two codes. The first half of the lanes has them shifted right by one of `shifts`,
+    /// and the second half by the other, which gives the order of `load_bf16`.
+    ///
+    /// # Safety
+    /// `LANES / 2` must be readable.
+    unsafe fn load_pairs<P: Copy + Into<u32>>(from: *const P, shifts: [u32; 2]) -> Self::Bits;
+
+    /// Stores lanes that are in the order of `load_bf16`, in that of their elements.
+    ///
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store_interleaved(self, to: *mut f32);
+
+    /// The entries that the last four bits of each lane choose.
+    fn look_up(table: &[f32; 16], indexes: Self::Bits) -> Self;
+
     /// # Safety
     /// `LANES` values must be readable.
     unsafe fn load_f16(from: *const f16) -> Self;

@@ -3,11 +3,12 @@
 use candle_core::{Result, Storage, bail};
 
 use super::folds::{Operands, Pixels};
+use super::memory::bytes_in;
 use super::simd::InstructionSet;
 use super::stage::{Compute, Tile};
 use super::threads;
-use crate::backend::window::job::{Buffer, WindowJob};
-use crate::tensor::{StorageMut, bytes_of, reserve};
+use crate::backend::window::job::WindowJob;
+use crate::tensor::{StorageMut, reserve};
 
 /// About how many terms a task folds.
 const TERMS_IN_A_TASK: usize = 1 << 15;
@@ -87,13 +88,4 @@ fn run<T: Compute>(
         unsafe { tile.scatter(values, instructions) };
     }
     Ok(())
-}
-
-fn bytes_in<'a>(name: &str, buffer: &Buffer, storage: &'a Storage) -> Result<&'a [u8]> {
-    let Storage::Cpu(storage) = storage else { bail!("{name}: a tensor is not on the CPU") };
-    let size = buffer.dtype.size_in_bytes();
-    match bytes_of(storage)?.get(buffer.offset * size..(buffer.offset + buffer.length) * size) {
-        Some(bytes) => Ok(bytes),
-        None => bail!("{name}: a tensor's shape reaches past its stored elements"),
-    }
 }

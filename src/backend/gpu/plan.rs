@@ -7,8 +7,9 @@ use candle_core::{DType, Result, bail};
 
 use super::trace::Tracer;
 use crate::backend::geometry::{Geometry, Operand, Role, Slot};
-use crate::backend::job::{Combine, Job, ReductionPass, TERMS_IN_A_CHUNK, TOTALS};
+use crate::backend::job::{Buffer, Combine, Job, ReductionPass, TERMS_IN_A_CHUNK, TOTALS};
 use crate::backend::lines::job::{Access as TableAccess, LineJob, Walk};
+use crate::backend::quantized::job::{QuantizedJob, THREADS_IN_A_ROW, Work};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::backend::window::job::{Fold, WindowJob};
 use crate::formula::noise;
@@ -58,6 +59,8 @@ pub enum Code {
     /// A formula whose results are reduced, and whether neighbouring threads take different results.
     Reduced(TypeId, Combine, bool),
     Window(Fold),
+    /// With the bits of a code. The operands' dtypes tell the formats apart.
+    Quantized(Work, usize),
     Indexed(TableAccess),
     Reverse,
     Scan,
@@ -82,6 +85,20 @@ pub struct Variant {
 }
 
 impl Variant {
+    /// That of a hand-written kernel, each of whose operands has a slot to itself.
+    fn of_buffers<'a>(
+        dialect: Dialect,
+        code: Code,
+        read: impl IntoIterator<Item = &'a Buffer>,
+        written: &[DType],
+    ) -> Self {
+        let access = |role, slot, dtype| Access { role, slot, dtype, packed: false };
+        let read =
+            read.into_iter().zip(0..).map(|(buffer, index)| access(Role::Input, Slot::Read(index), buffer.dtype));
+        let written = written.iter().zip(0..).map(|(&dtype, index)| access(Role::Output, Slot::Written(index), dtype));
+        Self { dialect, code, width: 1, operands: read.chain(written).collect() }
+    }
+
     /// The buffers, in the order in which the kernel takes them. The [`Arguments`] follow.
     pub fn buffers(&self) -> Vec<(Slot, DType)> {
         let mut buffers: Vec<_> = self.operands.iter().map(|access| (access.slot, access.dtype)).collect();
@@ -209,20 +226,32 @@ impl Plan {
         let reaches = job.read.iter().map(|buffer| buffer.offset + buffer.length);
         check_dtype_and_extent(job.name, job.computes_in_f64(), reaches.fold(elements, usize::max), dialect)?;
 
-        let access = |role, slot, dtype| Access { role, slot, dtype, packed: false };
-        let read =
-            job.read.iter().enumerate().map(|(index, buffer)| access(Role::Input, Slot::Read(index), buffer.dtype));
-        let written =
-            job.written.iter().enumerate().map(|(index, &dtype)| access(Role::Output, Slot::Written(index), dtype));
-        let variant =
-            Variant { dialect, code: Code::Window(job.fold), width: 1, operands: read.chain(written).collect() };
-
+        let variant = Variant::of_buffers(dialect, Code::Window(job.fold), &job.read, &job.written);
         let mut arguments =
             Arguments { rows: job.pixels() as u32, columns: job.channels as u32, ..Arguments::zeroed() };
         let [depth, height, width] = job.sizes;
         copy_as_words(&mut arguments.dims, &[depth, height, width, job.sources_per_sample, job.partners_per_sample]);
         copy_as_words(&mut arguments.offsets, &Vec::from_iter(job.read.iter().map(|buffer| buffer.offset)));
         Ok(Self { variant, arguments, groups: elements.div_ceil(MAX_THREADS), threads_per_group: MAX_THREADS })
+    }
+
+    /// A thread takes one value, or a share of one row's sum. `quantized.h` says what the settings mean there.
+    pub fn of_quantized(job: &QuantizedJob, dialect: Dialect) -> Result<Self> {
+        let [stored_rows, columns] = job.encoding.dims;
+        let threads = job.rows * if job.work == Work::Dot { THREADS_IN_A_ROW } else { columns };
+        let read = Vec::from_iter(job.parts.iter().chain(&job.operands));
+        let reaches = read.iter().map(|buffer| buffer.offset + buffer.length);
+        let extent = reaches.fold(threads.max(stored_rows * columns), usize::max);
+        check_dtype_and_extent(job.name, job.written == DType::F64, extent, dialect)?;
+
+        let format = job.encoding.format;
+        let code = Code::Quantized(job.work, format.bits());
+        let variant = Variant::of_buffers(dialect, code, read.iter().copied(), &[job.written]);
+        let mut arguments = Arguments { rows: job.rows as u32, columns: columns as u32, ..Arguments::zeroed() };
+        bytemuck::cast_slice_mut(&mut arguments.options)[0] = job.encoding.nested_offset;
+        copy_as_words(&mut arguments.settings, &[format.group_size().ilog2() as usize, job.first_row, stored_rows]);
+        copy_as_words(&mut arguments.offsets, &Vec::from_iter(read.iter().map(|buffer| buffer.offset)));
+        Ok(Self { variant, arguments, groups: threads.div_ceil(MAX_THREADS), threads_per_group: MAX_THREADS })
     }
 }
 

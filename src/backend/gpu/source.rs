@@ -12,6 +12,8 @@ use super::trace::{Id, Reduction, Step, Trace, Tracer, Value};
 use crate::backend::geometry::{Role, Slot};
 use crate::backend::job::{Job, ReductionPass, TERMS_IN_A_CHUNK, TOTALS};
 use crate::backend::lines::job::{LineJob, MERGED_RUNS, Walk};
+use crate::backend::quantized::format::{Format, NESTED_BLOCK_SIZE};
+use crate::backend::quantized::job::{QuantizedJob, THREADS_IN_A_ROW, Work};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 use crate::backend::window::job::{TERMS_IN_A_BLOCK, WindowJob};
 
@@ -42,20 +44,36 @@ pub fn print_window(job: &WindowJob, variant: &Variant) -> String {
     printer.prelude(job.computes_in_f64());
     emit!(printer, "#define FOLD_{:?}", job.fold);
     emit!(printer, "#define TERMS_IN_A_BLOCK {TERMS_IN_A_BLOCK}u");
-    for (index, Access { slot, dtype, .. }) in variant.operands.iter().enumerate() {
-        let buffer = buffer_name(*slot);
-        match (slot, dtype.as_str()) {
-            (Slot::Read(_), "u32") => {}
-            (Slot::Read(_), dtype) => {
-                emit!(printer, "#define LOAD{index}(at) load_{dtype}({buffer}[args.offsets[{index}] + (at)])");
-            }
-            (Slot::Written(index), dtype) => {
-                emit!(printer, "#define STORE{index}(at, value) {buffer}[at] = store_{dtype}(value)");
-            }
-        }
-    }
+    printer.buffer_macros();
     printer.signature();
     printer.text + include_str!("window.h") + "}\n"
+}
+
+/// The kernel that reads a quantised matrix, likewise. Its values are f32 whatever it writes.
+pub fn print_quantized(job: &QuantizedJob, variant: &Variant) -> String {
+    let mut printer = Printer { variant, trace: &Trace::default(), text: String::new(), depth: 0 };
+    printer.prelude(false);
+    match job.encoding.format {
+        Format::Affine { bits, .. } => emit!(printer, "#define FORMAT_Affine\n#define BITS {bits}u"),
+        Format::NF4 { double_quant: false, .. } => printer.line("#define FORMAT_NF4"),
+        Format::NF4 { double_quant: true, .. } => {
+            emit!(printer, "#define FORMAT_DoubleNF4\n#define NESTED_BLOCK_SIZE {NESTED_BLOCK_SIZE}u");
+        }
+    }
+    emit!(printer, "#define WORK_{:?}", job.work);
+    let first = job.parts.len();
+    match job.work {
+        Work::Unpack => {}
+        Work::Lookup => emit!(printer, "#define IDS READ{first}"),
+        Work::Dot => {
+            let bias = if job.operands.len() > 1 { format!("LOAD{}(row)", first + 1) } else { "0.0f".into() };
+            emit!(printer, "#define VECTOR LOAD{first}\n#define BIAS(row) {bias}");
+            emit!(printer, "#define THREADS {MAX_THREADS}u\n#define THREADS_IN_A_ROW {THREADS_IN_A_ROW}u");
+        }
+    }
+    printer.buffer_macros();
+    printer.signature();
+    printer.text + include_str!("quantized.h") + "}\n"
 }
 
 /// A line kernel, likewise.
@@ -137,6 +155,24 @@ impl Printer<'_> {
         for (element, size) in types {
             let words = width * size / PACK_BYTES;
             emit!(self, "union {element}_pack {{ uint4 words[{words}]; {element} lanes[{width}]; }};");
+        }
+    }
+
+    /// For a hand-written kernel: `READn` for each buffer of integers, `LOADn` for each of floats, and `STOREn`.
+    fn buffer_macros(&mut self) {
+        for &Access { slot, dtype, .. } in &self.variant.operands {
+            let (buffer, name) = (buffer_name(slot), dtype.as_str());
+            match slot {
+                Slot::Read(index) if dtype.is_int() => {
+                    emit!(self, "#define READ{index}(at) {buffer}[args.offsets[{index}] + (at)]");
+                }
+                Slot::Read(index) => {
+                    emit!(self, "#define LOAD{index}(at) load_{name}({buffer}[args.offsets[{index}] + (at)])");
+                }
+                Slot::Written(index) => {
+                    emit!(self, "#define STORE{index}(at, value) {buffer}[at] = store_{name}(value)");
+                }
+            }
         }
     }
 

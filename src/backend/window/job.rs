@@ -2,6 +2,8 @@
 
 use candle_core::DType;
 
+use crate::backend::job::Buffer;
+
 /// A sum along the last axis starts afresh after this many terms, which keeps the rounding error of a long one small.
 pub const TERMS_IN_A_BLOCK: usize = 256;
 
@@ -21,13 +23,6 @@ pub enum Fold {
     MaxBackward,
     /// The source whose tap's number is the choice, which lies at the output's place in the partner.
     Chosen,
-}
-
-/// Contiguous elements that the kernel reads.
-pub struct Buffer {
-    pub dtype: DType,
-    pub offset: usize,
-    pub length: usize,
 }
 
 /// Every operand has its channels last. Whoever makes one vouches that the table keeps within them.

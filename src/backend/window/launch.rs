@@ -4,13 +4,14 @@
 use candle_core::{DType, Result, Storage, Tensor, bail};
 
 use super::axis::{Axis, Slide, three};
-use super::job::{Buffer, Fold, WindowJob};
+use super::job::{Fold, WindowJob};
 use super::table::{Role, Rows, Table};
 use crate::backend::basic::{channels_last, filled};
 use crate::backend::cpu;
 use crate::backend::dispatch::dispatch;
 #[cfg(feature = "gpu")]
 use crate::backend::gpu::plan::{Dialect, Plan, Variant};
+use crate::backend::job::Buffer;
 use crate::backend::runnable::Runnable;
 use crate::tensor::{
     Fresh, Order, StorageMut, Unwritten, check_float, check_size, compute_dtype, read_storages, saturating_product,
@@ -95,11 +96,6 @@ impl Window<'_> {
         let axes = three(self.axes, Slide::UNIT.into());
         let table = Table::of(self.name, axes, self.rows, compute_dtype(source.dtype()), device)?;
         let read = Vec::from_iter([&table.starts, &table.taps, &table.weights].into_iter().chain(operands));
-        let buffer = |tensor: &&Tensor| Buffer {
-            dtype: tensor.dtype(),
-            offset: tensor.layout().start_offset(),
-            length: tensor.elem_count(),
-        };
         let shares_partners = operands.get(1).is_none_or(|partner| partner.dims()[0] == 1);
         let job = WindowJob {
             name: self.name,
@@ -110,7 +106,7 @@ impl Window<'_> {
             sources_per_sample: self.sizes(Role::Source).iter().product(),
             partners_per_sample: if shares_partners { 0 } else { self.sizes(Role::Partner).iter().product() },
             most_taps: table.most_taps,
-            read: read.iter().map(buffer).collect(),
+            read: read.iter().copied().map(Buffer::of).collect(),
             written: dtypes.into(),
         };
 

@@ -12,7 +12,7 @@ use crate::layer::linear::{Linear, LinearOptions};
 use crate::layer::parameter::{parameter, stored_parameter};
 use crate::ops::{AttentionCall, cat, narrow, permute, reshape};
 use crate::random::{Generator, Stream};
-use crate::tensor::{check_same_device, check_same_dtype, saturating_product};
+use crate::tensor::saturating_product;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 options! {
@@ -206,8 +206,7 @@ impl MultiheadAttention {
             if input.dims().last() != Some(&width) {
                 bail!("{NAME}: {field} is {width}, but the {role} has shape {:?}", input.dims())
             }
-            check_same_dtype(NAME, (role, input), ("layer", self.out_proj.weight()))?;
-            check_same_device(NAME, (role, input), ("layer", self.out_proj.weight()))?;
+            self.out_proj.stored_weight().check_input(NAME, role, input)?;
         }
         let [batch_dim, length_dim] = self.batch_and_length_dims();
         let batch = |dims: &[usize]| (dims.len() == 3).then(|| dims[batch_dim]);

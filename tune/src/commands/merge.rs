@@ -8,25 +8,27 @@ use candle_layers::parallel::World;
 
 use super::setup::{template_of, today};
 use crate::console::Console;
-use crate::flags::{self, non_negative};
+use crate::flags::{self, QuantizeFlags, non_negative};
 use crate::memory::Memory;
 use crate::output::{self, Output};
-use crate::pretrained::Pretrained;
+use crate::pretrained::{Merge, Pretrained};
 use crate::record::Record;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The base model's folder, or its name on the hub
     model: PathBuf,
-    /// The folder of LoRA adapters
-    #[arg(long, value_name = "DIR")]
-    adapter: PathBuf,
+    /// The folder of LoRA adapters. With none, the model is only quantised
+    #[arg(long, required_unless_present = "quantize", value_name = "DIR")]
+    adapter: Option<PathBuf>,
     /// The folder to save the merged model in
     #[arg(long, default_value = "out/merged", value_name = "DIR")]
     out: PathBuf,
     /// The dtype to save it in [default: that in which the base is stored]
     #[arg(long, value_parser = flags::dtype, value_name = "DTYPE")]
     save_dtype: Option<DType>,
+    #[command(flatten)]
+    quantize: QuantizeFlags,
     /// The memory that may be used [default: all of the machine's]
     #[arg(long, value_parser = non_negative(), value_name = "GIB")]
     memory: Option<f64>,
@@ -34,14 +36,15 @@ pub struct Args {
 
 pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     ensure!(world.size() == 1, "merge runs on one process");
-    let base = Pretrained::open(&args.model, template_of(&args.adapter))?;
-    output::check(&args.out, &base, Some(&args.adapter))?;
-    let stored_dtype = base.stored_dtype()?;
-    Memory::of(&Device::Cpu, args.memory, world)?.check_weights(&base.config, stored_dtype)?;
-    let dtype = args.save_dtype.unwrap_or(stored_dtype);
-    let model = base.merged(&args.adapter, dtype)?;
+    let adapter = args.adapter.as_deref();
+    let base = Pretrained::open(&args.model, adapter.and_then(template_of))?;
+    output::check(&args.out, &base, adapter)?;
+    let dtype = args.save_dtype.map_or_else(|| base.stored_dtype(), Ok)?;
+    let merge = Merge { base: &base, dtype, quantize: args.quantize.options() };
+    Memory::of(&Device::Cpu, args.memory, world)?.check_merge(merge.bytes(adapter.is_some())?)?;
+    let model = merge.run(adapter)?;
 
-    let record = Record::new(today(), Record::is_raw(&args.adapter)?, None);
+    let record = Record::new(today(), Record::is_raw(adapter.unwrap_or(base.folder.path()))?, None);
     let _output = Output::create(&args.out, &base, &record, console)?;
     base.save_like(&model, dtype, &args.out)?;
     console.print(format_args!("saved in {}", args.out.display()));

@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_layers::parallel::World;
+use candle_layers::quant::QuantOptions;
 use jiff::civil::Date;
 
 use crate::console::Console;
 use crate::device::{self, DeviceName};
-use crate::flags;
+use crate::flags::{self, QuantizeFlags};
 use crate::memory::Memory;
 use crate::model::LanguageModel;
 use crate::pretrained::{Folder, Pretrained, TEMPLATE};
@@ -24,12 +25,14 @@ pub struct ModelFlags {
     /// for a model that is stored so]
     #[arg(long, value_parser = flags::dtype, help_heading = "Model")]
     dtype: Option<DType>,
+    #[command(flatten)]
+    quantize: QuantizeFlags,
     /// cpu, cuda or metal, with an optional :INDEX [default: the best that this build can use]
     #[arg(long, help_heading = "Model")]
     device: Option<DeviceName>,
     /// The memory that may be used [default: all of the device's]
     #[arg(long, value_parser = flags::non_negative(), value_name = "GIB", help_heading = "Model")]
-    memory: Option<f64>,
+    pub memory: Option<f64>,
     /// A chat template in Jinja, in the place of the model's own
     #[arg(long, value_name = "FILE", help_heading = "Model")]
     template: Option<PathBuf>,
@@ -44,6 +47,8 @@ pub struct Setup {
     pub tokenizer: Tokenizer,
     pub device: Device,
     pub memory: Memory,
+    /// How the weights are quantised as they load.
+    pub quantize: Option<QuantOptions>,
     dtype: Option<DType>,
 }
 
@@ -58,9 +63,15 @@ impl ModelFlags {
             world.on_rank_0(|| Folder::open(&self.model)?.with_weights().map(drop))?;
         }
         let base = Pretrained::open(&self.model, template)?;
+        let quantize = self.quantize.options();
+        ensure!(
+            quantize.is_none() || !base.is_quantized(),
+            "{} is quantised already; leave out --quantize",
+            self.model.display()
+        );
         let is_raw = self.raw || Record::is_raw(adapter.unwrap_or(base.folder.path()))?;
         let tokenizer = Tokenizer::load(&base, is_raw, today)?;
-        Ok(Setup { base, tokenizer, device, memory, dtype: self.dtype })
+        Ok(Setup { base, tokenizer, device, memory, quantize, dtype: self.dtype })
     }
 }
 
@@ -77,8 +88,8 @@ impl Setup {
 
     pub fn load(&self, adapter: Option<&Path>) -> Result<LanguageModel> {
         let dtype = self.dtype()?;
-        self.memory.check_weights(&self.base.config, dtype)?;
-        let mut model = self.base.load(dtype, &self.device)?;
+        self.memory.check_weights(self.base.weights(self.quantize)?, dtype)?;
+        let mut model = self.base.load(dtype, self.quantize, &self.device)?;
         if let Some(folder) = adapter {
             self.base.load_adapter(&mut model, folder)?;
         }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::DType;
+use candle_core::{DType, Device};
 use candle_layers::Layer;
 use candle_layers::optim::Run;
 use candle_layers::parallel::World;
@@ -18,7 +18,7 @@ use crate::generation::{Generation, Sampling};
 use crate::memory::{Job, Memory, gib};
 use crate::model::LanguageModel;
 use crate::output::{self, Output, RUN};
-use crate::pretrained::WEIGHTS;
+use crate::pretrained::{Merge, WEIGHTS};
 use crate::record::{Record, RunRecord};
 use crate::tokenizer::Coverage;
 use crate::training::{Progress, Recipe, Reports, Training};
@@ -76,16 +76,24 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     let setup = args.model.open(adapter, date, world, console)?;
     output::check(out, &setup.base, adapter)?;
     reports.check()?;
+    args.check_flags(&setup)?;
     let (data, validation) = args.read_data(&setup, world, console)?;
     let run_record = args.run_record(&setup, &data)?;
     if let Some(earlier) = earlier.and_then(|record| record.run) {
         earlier.check_same(&run_record).with_context(|| format!("{} can't be resumed", out.display()))?;
     }
 
+    let save_dtype = args.save_dtype.map_or_else(|| setup.base.stored_dtype(), Ok)?;
+    let merge =
+        recipe.adapters.merge.then_some(Merge { base: &setup.base, dtype: save_dtype, quantize: setup.quantize });
+    if let Some(merge) = merge {
+        // Better to learn it before the training.
+        Memory::of(&Device::Cpu, args.model.memory, world)?.check_merge(merge.bytes(true)?)?;
+    }
     let mut model = setup.load(None)?;
     recipe.prepare(&mut model, &setup.base)?;
     let pass = args.pass_size(&setup, world);
-    args.check_memory(&model, &data, pass, &setup.memory, console)?;
+    args.check_memory(&model, &data, pass, &setup, console)?;
     let steps = recipe.steps(&data);
     let run = if is_resumed { Run::resume(&mut model, out.join(RUN))? } else { recipe.new_run(&model, steps)? };
     let steps_left = steps.saturating_sub(run.step);
@@ -96,7 +104,6 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
         let record = Record::new(date, setup.tokenizer.is_raw(), Some(run_record));
         _output = world.on_rank_0(|| Output::create(out, &setup.base, &record, console))?;
     }
-    let save_dtype = args.save_dtype.map_or_else(|| setup.base.stored_dtype(), Ok)?;
     let training = Training {
         base: &setup.base,
         data: &data,
@@ -118,25 +125,35 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     }
     args.show_sample("after", &model, &setup, world, console)?;
     drop(model);
-    if recipe.adapters.merge {
-        world.on_rank_0(|| merge_unless_done(&setup, save_dtype, out))?;
+    if let Some(merge) = merge {
+        world.on_rank_0(|| merge_unless_done(merge, out))?;
     }
     console.print(format_args!("saved in {}", out.display()));
     Ok(ExitCode::SUCCESS)
 }
 
 /// It starts again from the base as that is stored, which `--dtype` may have rounded.
-fn merge_unless_done(Setup { base, .. }: &Setup, dtype: DType, out: &Path) -> Result<()> {
+fn merge_unless_done(merge: Merge, out: &Path) -> Result<()> {
     if out.join(WEIGHTS).exists() {
         return Ok(());
     }
-    base.save_like(&base.merged(&out.join(RUN), dtype)?, dtype, out)
+    merge.base.save_like(&merge.run(Some(&out.join(RUN)))?, merge.dtype, out)
 }
 
 impl Args {
+    fn saves_adapters(&self) -> bool {
+        self.recipe.adapters.are_trained() && !self.recipe.adapters.merge
+    }
+
+    fn check_flags(&self, setup: &Setup) -> Result<()> {
+        let is_quantized = setup.base.is_quantized() || setup.quantize.is_some();
+        ensure!(!is_quantized || self.recipe.adapters.are_trained(), "quantised weights can't be trained; add --lora");
+        ensure!(self.save_dtype.is_none() || !self.saves_adapters(), "--save-dtype is for a whole model; add --merge");
+        Ok(())
+    }
+
     fn out(&self) -> &Path {
-        let saves_adapters = self.recipe.adapters.are_trained() && !self.recipe.adapters.merge;
-        self.out.as_deref().unwrap_or(Path::new(if saves_adapters { "out/adapter" } else { "out/finetuned" }))
+        self.out.as_deref().unwrap_or(Path::new(if self.saves_adapters() { "out/adapter" } else { "out/finetuned" }))
     }
 
     /// That of the run to go on with.
@@ -167,6 +184,8 @@ impl Args {
     fn run_record(&self, setup: &Setup, data: &Dataset) -> Result<RunRecord> {
         let mut flags: Map<_, _> = serde_json::from_value(serde_json::to_value(&self.recipe)?)?;
         flags.insert("dtype".into(), setup.dtype()?.as_str().into());
+        flags.insert("quantize".into(), setup.quantize.map(|options| options.bits).into());
+        flags.insert("group-size".into(), setup.quantize.map(|options| options.group_size).into());
         flags.insert("validation-split".into(), self.validation_split.into());
         Ok(RunRecord { flags, config_crc32: setup.base.config_crc32(), data_crc32: data.crc32() })
     }
@@ -184,7 +203,7 @@ impl Args {
         model: &LanguageModel,
         data: &Dataset,
         pass: PassSize,
-        memory: &Memory,
+        setup: &Setup,
         console: &Console,
     ) -> Result<()> {
         let trainable = model.trainable_variables().iter().map(|variable| variable.elem_count()).sum();
@@ -192,6 +211,7 @@ impl Args {
         let length = data.totals().longest - 1;
         let job = Job {
             config: model.config(),
+            weights: setup.base.weights(setup.quantize)?,
             dtype,
             trainable,
             length,
@@ -199,7 +219,7 @@ impl Args {
             recompute: self.recompute,
             device: model.device(),
         };
-        memory.check_training(&job)?;
+        setup.memory.check_training(&job)?;
         console.note(format_args!(
             "training {trainable} of {} parameters in {} on {}, in about {}",
             model.parameter_count(),

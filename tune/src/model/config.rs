@@ -167,7 +167,7 @@ impl Family {
 
 /// The fields with which `transformers` or mlx-lm would compute something that this decoder doesn't.
 fn refuse_unsupported(fields: &Fields) -> Result<()> {
-    for name in ["quantization", "quantization_config", "attn_logit_softcapping", "final_logit_softcapping"] {
+    for name in ["attn_logit_softcapping", "final_logit_softcapping"] {
         fields.refuse_unless(name, Value::Null)?;
     }
     for name in ["use_bidirectional_attention", "rope_interleaved", "rope_traditional"] {

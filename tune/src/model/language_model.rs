@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_layers::functional::{index_select, mul, narrow, reshape};
-use candle_layers::loss::{CrossEntropyOptions, Reduction, cross_entropy_with, linear_cross_entropy_with};
+use candle_layers::loss::{CrossEntropyOptions, Reduction, head_cross_entropy};
 use candle_layers::nn::kv_cache::KvCache;
 use candle_layers::{Embedding, Layer, Linear, autograd, impl_layer};
 
@@ -68,7 +68,7 @@ impl LanguageModel {
             norm: builder.norm(config.hidden_size)?,
         };
         let lm_head = if config.ties_head {
-            Linear::new(model.embed_tokens.weight().clone(), None)
+            Linear::tied_to(&model.embed_tokens)
         } else {
             builder.linear(config.hidden_size, config.vocab_size, false)?
         };
@@ -80,11 +80,11 @@ impl LanguageModel {
     }
 
     pub fn dtype(&self) -> DType {
-        self.lm_head.weight().dtype()
+        self.model.norm.weight().dtype()
     }
 
     pub fn device(&self) -> &Device {
-        self.lm_head.weight().device()
+        self.model.norm.weight().device()
     }
 
     /// It may differ from the config, since an adapter's `modules_to_save` unties the head.
@@ -93,14 +93,10 @@ impl LanguageModel {
     }
 
     pub fn check_can_merge(&self) -> Result<()> {
-        if self.has_adapter_on_head() && self.ties_head() {
+        if !self.lm_head.children().is_empty() && self.ties_head() {
             bail!("lm_head is tied to the embedding, so its adapter can't be merged")
         }
         Ok(())
-    }
-
-    fn has_adapter_on_head(&self) -> bool {
-        !self.lm_head.children().is_empty()
     }
 
     /// The head's input, with a row for each of the batch's targets. The other places skip the head.
@@ -125,12 +121,7 @@ impl LanguageModel {
 
     /// The cross-entropy, summed over the targets.
     pub fn loss(&self, states: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let summed = CrossEntropyOptions::default().reduction(Reduction::Sum);
-        // The fused loss reads only the head's weight.
-        if self.has_adapter_on_head() {
-            return cross_entropy_with(&self.logits(states)?, targets, summed);
-        }
-        linear_cross_entropy_with(states, self.lm_head.weight(), None, targets, summed)
+        head_cross_entropy(states, &self.lm_head, targets, CrossEntropyOptions::default().reduction(Reduction::Sum))
     }
 
     pub fn empty_cache(&self) -> Cache {

@@ -9,4 +9,5 @@ mod parts;
 mod rope;
 
 pub use config::Config;
+pub use fields::Fields;
 pub use language_model::{Batch, LanguageModel, PassOptions};

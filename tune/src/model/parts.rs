@@ -41,6 +41,12 @@ pub struct Norm {
 
 impl_layer!(Norm { weight });
 
+impl Norm {
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+}
+
 impl Module for Norm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if !self.is_offset {

@@ -3,6 +3,8 @@
 mod folder;
 #[cfg(feature = "hub")]
 mod hub;
+mod merging;
+mod quantization;
 mod rounding;
 mod weights;
 
@@ -14,6 +16,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 pub use folder::{Folder, read_text};
+pub use merging::Merge;
+use quantization::Quantization;
 
 use crate::model::Config;
 
@@ -39,6 +43,7 @@ pub struct Pretrained {
     pub folder: Folder,
     pub config: Arc<Config>,
     config_json: Map<String, Value>,
+    quantization: Quantization,
     /// A file that stands in for the folder's own chat template.
     template: Option<PathBuf>,
 }
@@ -54,8 +59,14 @@ impl Pretrained {
         );
         ensure!(folder.has(CONFIG), "{} has no {CONFIG}", model.display());
         let config_json = folder.json(CONFIG)?;
-        let config = Config::read(&config_json).with_context(|| model.join(CONFIG).display().to_string())?;
-        Ok(Self { folder, config: Arc::new(config), config_json, template })
+        let config_path = || model.join(CONFIG).display().to_string();
+        let config = Config::read(&config_json).with_context(config_path)?;
+        let quantization = Quantization::read(&config_json).with_context(config_path)?;
+        Ok(Self { folder, config: Arc::new(config), config_json, quantization, template })
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        !matches!(self.quantization, Quantization::None)
     }
 
     pub fn config_crc32(&self) -> u32 {

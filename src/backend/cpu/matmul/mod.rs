@@ -15,12 +15,16 @@ mod widened;
 use candle_core::{DType, Result, Tensor, WithDType, bail};
 
 use super::matrices::Matrices;
+use super::quantized::Decoder;
 use super::simd::InstructionSet;
 use super::stage::{Compute, Tile};
 use super::threads;
+use crate::backend::job::Buffer;
+use crate::backend::quantized::format::Encoding;
 use crate::tensor::{StorageMut, check_float, compute_dtype, elements, read_storages, saturating_product, zeroed};
 use product::{Matrix, Product, Start};
 use split::Split;
+use widened::Right;
 
 /// What the product is added to.
 #[derive(Clone, Copy)]
@@ -35,15 +39,57 @@ pub enum Addend<'a> {
 /// Writes `a · b + addend` to `output`, row after row and in `dtype`. The matrices have any layout, and may be
 /// stacks with the same leading dimensions. Either all three are f64, or none is.
 pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype: DType) -> Result<()> {
-    check(a, b, addend, output, dtype)?;
+    check(a, (b.dims(), b.dtype()), addend, output, dtype)?;
     if output.host_bytes().is_some_and(|(_, bytes)| bytes == 0) {
         return Ok(());
     }
     match [a.dtype(), b.dtype(), dtype] {
         [DType::F64, ..] => addend.with_start(|start| run::<f64>(a, b, start, output)),
         [DType::F32, DType::F32, DType::F32] => addend.with_start(|start| run::<f32>(a, b, start, output)),
-        _ => addend.with_start(|start| widened::run(a, b, start, output, dtype)),
+        _ => addend.with_start(|start| {
+            let storages = read_storages(&[a, b]);
+            let a = Matrices::reading("matmul", a, &storages[0])?;
+            let b = Matrices::reading("matmul", b, &storages[1])?;
+            widened::run(&a, Right::Floats(&b), start, output, dtype)
+        }),
     }
+}
+
+/// A quantised matrix or its transpose. The parts are those that kernels read, and have passed the encoding's check.
+#[derive(Clone, Copy)]
+pub struct QuantizedFactor<'a> {
+    pub encoding: Encoding,
+    pub parts: &'a [Tensor],
+    pub is_transposed: bool,
+}
+
+impl QuantizedFactor<'_> {
+    pub fn dims(&self) -> [usize; 2] {
+        let [rows, columns] = self.encoding.dims;
+        if self.is_transposed { [columns, rows] } else { [rows, columns] }
+    }
+}
+
+/// [`matmul`] by a quantised matrix, in any dtype but f64.
+pub fn quantized_matmul(
+    a: &Tensor,
+    b: QuantizedFactor,
+    addend: Addend,
+    output: &mut StorageMut,
+    dtype: DType,
+) -> Result<()> {
+    check(a, (&b.dims(), DType::F32), addend, output, dtype)?;
+    if a.elem_count() == 0 {
+        return Ok(());
+    }
+    addend.with_start(|start| {
+        let guards = read_storages(&Vec::from_iter([a].into_iter().chain(b.parts)));
+        let storages = Vec::from_iter(guards.iter().map(|guard| &**guard));
+        let buffers = Vec::from_iter(b.parts.iter().map(Buffer::of));
+        let decoder = &Decoder::new("matmul", b.encoding, &buffers, &storages[1..])?;
+        let right = Right::Quantized { decoder, is_transposed: b.is_transposed };
+        widened::run(&Matrices::reading("matmul", a, storages[0])?, right, start, output, dtype)
+    })
 }
 
 impl Addend<'_> {
@@ -56,8 +102,14 @@ impl Addend<'_> {
     }
 }
 
-fn check(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype: DType) -> Result<()> {
-    for operand in [a.dtype(), b.dtype()] {
+fn check(
+    a: &Tensor,
+    (b_dims, b_dtype): (&[usize], DType),
+    addend: Addend,
+    output: &mut StorageMut,
+    dtype: DType,
+) -> Result<()> {
+    for operand in [a.dtype(), b_dtype] {
         check_float("matmul", operand)?;
         if compute_dtype(operand) != compute_dtype(dtype) {
             bail!("matmul: dtype {} doesn't go with {}", operand.as_str(), dtype.as_str())
@@ -66,14 +118,14 @@ fn check(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, dtype:
     if matches!((addend, &output), (Addend::Output, StorageMut::UnwrittenCpu(_))) {
         bail!("matmul: a product can't be added to an output that is not written yet")
     }
-    let ([stack @ .., rows, depth], [b_stack @ .., b_rows, columns]) = (a.dims(), b.dims()) else {
-        bail!("matmul: shapes {:?} and {:?} don't both hold matrices", a.dims(), b.dims())
+    let ([stack @ .., rows, depth], [b_stack @ .., b_rows, columns]) = (a.dims(), b_dims) else {
+        bail!("matmul: shapes {:?} and {b_dims:?} don't both hold matrices", a.dims())
     };
     let bias_fits = !matches!(addend, Addend::Bias(bias) if bias.elem_count() != *columns);
     let room = output.host_bytes().map(|(_, bytes)| bytes / dtype.size_in_bytes());
     let count = saturating_product(stack.iter().chain([rows, columns]).copied());
     if stack != b_stack || depth != b_rows || !bias_fits || room != Some(count) {
-        bail!("matmul: the product of {:?} and {:?} doesn't fit its other operands", a.shape(), b.shape())
+        bail!("matmul: the product of {:?} and {b_dims:?} doesn't fit its other operands", a.dims())
     }
     Ok(())
 }

@@ -30,14 +30,14 @@ pub struct Pairs {
 }
 
 impl Pairs {
-    /// `None` unless pairs are the faster way to `a · b`.
-    pub fn for_product(a: Tile, b: Tile, instructions: InstructionSet) -> Option<Self> {
+    /// `None` unless pairs are the faster way to multiply `a` by a matrix of `b_dtype`.
+    pub fn for_product(a: Tile, b_dtype: DType, instructions: InstructionSet) -> Option<Self> {
         // Intel's chips have the instruction too, but by its published timings they multiply f32 faster.
         static IS_FAST: LazyLock<bool> = LazyLock::new(|| {
             let vendor = raw_cpuid::CpuId::new().get_vendor_info();
             is_x86_feature_detected!("avx512bf16") && vendor.is_some_and(|vendor| vendor.as_str() == "AuthenticAMD")
         });
-        let suits = [a.dtype, b.dtype] == [DType::BF16; 2] && a.rows >= FEWEST_ROWS && a.columns > 0;
+        let suits = [a.dtype, b_dtype] == [DType::BF16; 2] && a.rows >= FEWEST_ROWS && a.columns > 0;
         let is_available = matches!(instructions, InstructionSet::Avx512(_)) && *IS_FAST;
         (suits && is_available).then(|| Self {
             instructions,

@@ -1,7 +1,10 @@
-//! Products in which some matrix is f16 or bf16. Each thread widens or packs one panel of each operand at a time, and
-//! sums a block of the output in f32.
+//! Products in which some matrix is f16, bf16 or quantised. Each thread widens or packs one panel of each operand at a
+//! time, and sums a block of the output in f32.
 
-use candle_core::{DType, Layout, Result, Tensor};
+use std::ops::Range;
+
+use candle_core::{DType, Layout, Result};
+use half::bf16;
 
 use super::blocks::multiply;
 #[cfg(target_arch = "x86_64")]
@@ -9,10 +12,11 @@ use super::pairs::Pairs;
 use super::product::{Matrix, Product, Start};
 use super::split::PARALLEL_FROM;
 use crate::backend::cpu::matrices::Matrices;
+use crate::backend::cpu::quantized::Decoder;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{Scratch, Tile};
 use crate::backend::cpu::threads;
-use crate::tensor::{StorageMut, read_storages};
+use crate::tensor::StorageMut;
 
 /// A block's most rows and columns, and a panel's terms. The three matrices stay in the second-level cache.
 const SIDE: usize = 256;
@@ -20,15 +24,24 @@ const SIDE: usize = 256;
 const FEWEST_BLOCKS: usize = 8;
 const FEWEST_COLUMNS: usize = 64;
 
+/// The second factor.
+#[derive(Clone, Copy)]
+pub enum Right<'a> {
+    Floats(&'a Matrices<'a>),
+    Quantized { decoder: &'a Decoder<'a>, is_transposed: bool },
+}
+
 /// `output = a · b + start`. The shapes must fit each other, and the output must not be empty.
-pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, dtype: DType) -> Result<()> {
+pub fn run(a: &Matrices, b: Right, start: Start<f32>, output: &mut StorageMut, dtype: DType) -> Result<()> {
     const NAME: &str = "matmul";
     let instructions = InstructionSet::current()?;
-    let storages = read_storages(&[a, b]);
-    let a = Matrices::reading(NAME, a, &storages[0])?;
-    let b = Matrices::reading(NAME, b, &storages[1])?;
-    let Tile { rows, columns: depth, .. } = a.matrix(0);
-    let columns = b.matrix(0).columns;
+    let Tile { rows, columns: depth, dtype: a_dtype, .. } = a.matrix(0);
+    let (columns, _b_dtype) = match b {
+        Right::Floats(b) => (b.matrix(0).columns, b.matrix(0).dtype),
+        Right::Quantized { decoder, is_transposed } => {
+            (if is_transposed { decoder.rows } else { decoder.columns }, a_dtype)
+        }
+    };
     let count = a.count();
     let output = Matrices::writing(NAME, &Layout::contiguous((count, rows, columns)), dtype, output)?;
 
@@ -36,7 +49,7 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
         instructions,
         scratch: Scratch::new(),
         #[cfg(target_arch = "x86_64")]
-        pairs: Pairs::for_product(a.matrix(0), b.matrix(0), instructions),
+        pairs: Pairs::for_product(a.matrix(0), _b_dtype, instructions),
     };
     let side = new_worker().side();
     let bands = rows.div_ceil(side);
@@ -54,13 +67,20 @@ pub fn run(a: &Tensor, b: &Tensor, start: Start<f32>, output: &mut StorageMut, d
             let rows = top..rows.min(top + height);
             let columns = left..columns.min(left + width);
             let a = a.matrix(index).with_rows(rows.clone());
-            let b = b.matrix(index).with_columns(columns.clone());
-            let output = output.matrix(index).with_rows(rows).with_columns(columns);
+            let output = output.matrix(index).with_rows(rows).with_columns(columns.clone());
+            let b = Strip { of: b, index, columns };
             // SAFETY: the tiles are in bounds, the bias has a value for each column, and each block belongs to one
             // task.
-            unsafe { worker.sum_block(a, b, start.at_column(left), output) };
+            unsafe { worker.sum_block(a, &b, start.at_column(left), output) };
         }
     })
+}
+
+/// Some columns of one of the second factor's matrices.
+struct Strip<'a> {
+    of: Right<'a>,
+    index: usize,
+    columns: Range<usize>,
 }
 
 struct Worker {
@@ -71,18 +91,45 @@ struct Worker {
 }
 
 impl Worker {
-    fn side(&self) -> usize {
+    fn takes_pairs(&self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        if self.pairs.is_some() {
-            // Their panels have half the bytes, and packing them takes twice the share of the time.
-            return 2 * SIDE;
+        return self.pairs.is_some();
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
+    fn side(&self) -> usize {
+        // Their panels have half the bytes, and packing them takes twice the share of the time.
+        if self.takes_pairs() { 2 * SIDE } else { SIDE }
+    }
+
+    /// The strip's rows for these terms. Those of a quantised matrix are unpacked, and last until the next call.
+    fn panel(&mut self, strip: &Strip, terms: Range<usize>) -> Tile {
+        let columns = strip.columns.clone();
+        match strip.of {
+            Right::Floats(b) => b.matrix(strip.index).with_columns(columns).with_rows(terms),
+            Right::Quantized { decoder, is_transposed: true } => self.unpacked(decoder, columns, terms).transposed(),
+            Right::Quantized { decoder, is_transposed: false } => self.unpacked(decoder, terms, columns),
         }
-        SIDE
+    }
+
+    fn unpacked(&mut self, decoder: &Decoder, rows: Range<usize>, columns: Range<usize>) -> Tile {
+        let room = self.scratch.block(3, rows.len() * columns.len());
+        let dtype = if self.takes_pairs() { DType::BF16 } else { DType::F32 };
+        let tile = Tile { rows: rows.len(), ..Tile::run(room.cast(), dtype, columns.len()) };
+        // SAFETY: there is room for the values in f32.
+        unsafe {
+            match dtype {
+                DType::BF16 => decoder.unpack(rows, columns, room.cast::<bf16>(), self.instructions),
+                _ => decoder.unpack(rows, columns, room, self.instructions),
+            }
+        }
+        tile
     }
 
     /// # Safety
     /// The tiles must be in bounds, and no other thread may have the output.
-    unsafe fn sum_block(&mut self, a: Tile, b: Tile, mut start: Start<f32>, output: Tile) {
+    unsafe fn sum_block(&mut self, a: Tile, b: &Strip, mut start: Start<f32>, output: Tile) {
         let sums = self.scratch.block(0, output.rows * output.columns);
         // SAFETY: passed on to the caller, and the sums have room for the output.
         unsafe {
@@ -91,7 +138,8 @@ impl Worker {
             }
             for first in (0..a.columns.max(1)).step_by(self.side()) {
                 let terms = first..a.columns.min(first + self.side());
-                self.multiply_panels(a.with_columns(terms.clone()), b.with_rows(terms), start, sums);
+                let panel = self.panel(b, terms.clone());
+                self.multiply_panels(a.with_columns(terms), panel, start, sums);
                 start = Start::Output;
             }
             output.scatter(sums, self.instructions);
@@ -118,7 +166,7 @@ impl Worker {
     }
 }
 
-/// A copy in f32. A transposed panel stays one, which spares it the transposition.
+/// The panel in f32 with no gaps, by a copy if need be. A transposed one stays so, which spares it the transposition.
 ///
 /// # Safety
 /// The panel must be readable, and `room` must have room for it.
@@ -126,6 +174,9 @@ unsafe fn widen(panel: Tile, room: *mut f32, instructions: InstructionSet) -> Ma
     let Tile { rows, columns, .. } = panel;
     let (stored, row_stride, column_stride) =
         if panel.has_contiguous_rows() { (panel, columns, 1) } else { (panel.transposed(), 1, rows) };
+    if stored.dtype == DType::F32 && stored.is_contiguous() {
+        return Matrix { first: stored.start.cast(), rows, columns, row_stride, column_stride };
+    }
     if rows * columns > 0 {
         // SAFETY: passed on to the caller.
         unsafe { stored.gather(room, instructions) };
