@@ -36,8 +36,8 @@ def measure(command: list[str]) -> Usage:
         printed = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, command
-    steps = re.findall(r"the steps took ([\d.]+) s", printed)[0]
-    return Usage(float(steps), time.perf_counter() - start, usage.ru_maxrss // 1024)
+    steps = re.search(r"the steps took ([\d.]+) s", printed)
+    return Usage(float(steps[1] if steps else "nan"), time.perf_counter() - start, usage.ru_maxrss // 1024)
 
 
 def write_chats(path: Path, count: int, seed: int) -> str:

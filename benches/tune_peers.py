@@ -1,4 +1,4 @@
-"""One epoch of LoRA in TRL or in mlx-lm, with the settings of benches/tune.py. It saves an adapter in PEFT's format.
+"""One epoch of LoRA in TRL or in mlx-lm, with the settings of benches/tune.py. It saves its adapter.
 
 Usage: tune_peers.py trl MODEL DATA OUT [same-batches] [recompute] [bf16]
        tune_peers.py mlx MODEL DATA OUT STEPS
@@ -85,14 +85,7 @@ def mlx(model: str, data: str, out: str, steps: str) -> float:
     }
     start = time.perf_counter()
     train_model(SimpleNamespace(**settings), loaded, ChatDataset(records, tokenizer, mask_prompt=True), [])
-    seconds = time.perf_counter() - start
-
-    weights = mx.load(f"{out}/adapters.safetensors")
-    as_peft = {f"base_model.model.{name[:-1]}{name[-1].upper()}.weight": each.T for name, each in weights.items()}
-    mx.save_safetensors(f"{out}/adapter_model.safetensors", as_peft)
-    config = {"peft_type": "LORA", "target_modules": TARGETS, "r": RANK, "lora_alpha": ALPHA}
-    Path(out, "adapter_config.json").write_text(json.dumps(config))
-    return seconds
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":

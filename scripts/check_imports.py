@@ -9,7 +9,7 @@ SOURCE = Path(__file__).parent.parent / "src"
 FOLDERS = (
     *("config", "random", "tensor", "formula", "backend", "autograd", "ops"),
     *("checkpoint", "tree", "activation", "init", "layer", "functional"),
-    *("model", "quant", "loss", "lora", "optim", "parallel"),
+    *("quant", "model", "loss", "lora", "optim", "parallel"),
     *("nn", "trainable", "gradient_check"),
 )
 

@@ -37,12 +37,12 @@ use_pytorch() {
     PYTHON=$TOOLS/pytorch/bin/python
 }
 
-# Sets TUNERS_PYTHON to the reference PyTorch with TRL and mlx-lm, for benchmarks.
+# Sets TUNERS_PYTHON to the reference PyTorch with mlx-lm, bitsandbytes and any packages that are named.
 use_tuners() {
     use_pytorch
     TUNERS_PYTHON=$TOOLS/tuners/bin/python
     [ -x "$TUNERS_PYTHON" ] || "$PYTHON" -m venv --system-site-packages "$TOOLS/tuners"
-    "$TUNERS_PYTHON" -m pip install --quiet trl==1.21.0 mlx-lm==0.32.2 'mlx[cpu]'
+    "$TUNERS_PYTHON" -m pip install --quiet mlx-lm==0.32.2 'mlx[cpu]==0.32.5' bitsandbytes==0.51.0 "$@"
 }
 
 # Sets TIMM_PYTHON. timm needs torchvision, which is built only for an older PyTorch.
@@ -80,7 +80,7 @@ use_candle_transformers() {
 
 # Everything that `.ci/run` needs, so that its steps can run side by side without installing.
 install_all_tools() {
-    use_pytorch
+    use_tuners
     use_timm
     use_nvrtc
     use_cross_rust

@@ -33,6 +33,9 @@ mod parallel {}
 #[doc = include_str!("../docs/porting.md")]
 mod porting {}
 
+#[doc = include_str!("../docs/quantisation.md")]
+mod quantisation {}
+
 #[doc = include_str!("../docs/recurrent.md")]
 mod recurrent {}
 

@@ -1,9 +1,9 @@
 //! Loading into existing tensors: first every check, then the copies.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, TensorId};
 
 use super::entry::Entry;
 use super::error::file_error;
@@ -12,7 +12,7 @@ use super::load_report::LoadReport;
 use super::matching::Matching;
 use super::mismatch::{describe_mismatches, explain};
 use super::source::Source;
-use crate::tensor::{Footprint, Named, bytes, contiguous, convert, covers, elements, storage_order, ties};
+use crate::tensor::{Footprint, Named, bytes, contiguous, convert, covers, storage_order, ties};
 
 /// A load that has passed its checks. Only a failure of the disk or the device can stop it.
 pub struct Load<'a> {
@@ -43,6 +43,15 @@ impl Source {
         self.load_into(targets, options).map(drop)
     }
 
+    /// The first of a load's checks: the names and the shapes.
+    pub fn matching<'a>(&'a self, targets: &[Named], options: &LoadOptions) -> Result<Matching<'a>> {
+        let matching = Matching::new(self, targets, options)?;
+        if options.strict && matching.mismatch_count() > 0 {
+            return Err(file_error(&self.path, explain(&matching, self, targets, options)));
+        }
+        Ok(matching)
+    }
+
     /// The checks of [`load_into`](Self::load_into).
     pub fn prepare<'a>(&'a self, targets: &'a [Named], options: &LoadOptions) -> Result<Load<'a>> {
         self.prepare_except(targets, options, &HashSet::new())
@@ -55,10 +64,7 @@ impl Source {
         options: &LoadOptions,
         uncopied: &HashSet<String>,
     ) -> Result<Load<'a>> {
-        let matching = Matching::new(self, targets, options)?;
-        if options.strict && matching.mismatch_count() > 0 {
-            return Err(file_error(&self.path, explain(&matching, self, targets, options)));
-        }
+        let matching = self.matching(targets, options)?;
         let mut fills = Vec::new();
         for tie in ties(targets) {
             let mut provided = Vec::new();
@@ -132,10 +138,9 @@ impl Load<'_> {
         self.fills.iter().map(|fill| &fill.target)
     }
 
-    /// Whether it would give one of the model's tensors other values.
-    pub fn changes(&self, target: &Tensor) -> Result<bool> {
-        let Some(fill) = self.fills.iter().find(|fill| fill.target.id() == target.id()) else { return Ok(false) };
-        Ok(elements::<f64>(&fill.entry.read()?)? != elements::<f64>(target)?)
+    /// For each tensor that will be overwritten, by its id, the file's.
+    pub fn entries(&self) -> HashMap<TensorId, &Entry> {
+        self.fills.iter().map(|fill| (fill.target.id(), fill.entry)).collect()
     }
 
     /// The model's path for the layer that the file has at `path`.

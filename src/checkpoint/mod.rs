@@ -48,7 +48,7 @@ pub(crate) use folder::Folder;
 pub(crate) use load::Load;
 pub(crate) use matching::{Candidate, Matching};
 pub(crate) use model_files::files_of_model;
-pub(crate) use quantized::unsupported_format;
+pub(crate) use quantized::{has_quantized_weights, unsupported_format};
 pub(crate) use run_files::{RUN_RECORD, files_of_run, find_run, is_state_name, state_name};
 pub(crate) use save::{Records, add_tensors, save_with_records};
 pub(crate) use source::Source;

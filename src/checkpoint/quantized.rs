@@ -20,12 +20,16 @@ pub fn unsupported_format(unexpected: &[String]) -> Option<String> {
     Some(format!("its weights are in {format}, which is not supported; MLX's affine format and bitsandbytes' NF4 are"))
 }
 
-pub fn hint(unexpected: &[String]) -> Option<String> {
-    let is_readable = has(unexpected, NF4_STATE) || has(unexpected, "scales") && has(unexpected, "biases");
-    let advice = "it has quantised weights, which `quant::load` reads into `Linear` and `Embedding` layers";
-    unsupported_format(unexpected).or(is_readable.then(|| advice.into()))
+/// Whether these names show a format that can be read.
+pub fn has_quantized_weights<'a>(names: impl IntoIterator<Item = &'a String> + Clone) -> bool {
+    has(names.clone(), NF4_STATE) || has(names.clone(), "scales") && has(names, "biases")
 }
 
-fn has(names: &[String], ending: &str) -> bool {
-    names.iter().any(|name| ends_in(name, ending))
+pub fn hint(unexpected: &[String]) -> Option<String> {
+    let advice = "it has quantised weights, which `quant::load` reads into `Linear` and `Embedding` layers";
+    unsupported_format(unexpected).or(has_quantized_weights(unexpected).then(|| advice.into()))
+}
+
+fn has<'a>(names: impl IntoIterator<Item = &'a String>, ending: &str) -> bool {
+    names.into_iter().any(|name| ends_in(name, ending))
 }

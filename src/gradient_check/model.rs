@@ -6,7 +6,7 @@ use super::probe::{Claim, DIRECTIONS, Differences, Probe};
 use super::report::GradientReport;
 use crate::autograd::is_recording;
 use crate::tensor::is_half;
-use crate::tree::Layer;
+use crate::tree::{Layer, quantized_parts};
 
 /// A parameter is tried with these shares of its step, for as long as it is in doubt.
 const SHARES: [f64; 3] = [1.0, 1.0 / 4.0, 1.0 / 16.0];
@@ -56,6 +56,9 @@ enum Verdict {
 
 fn check(model: &dyn Layer, loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<GradientReport> {
     let mut variables = model.named_parameters();
+    // A quantised weight's scales stay in a half type whatever it computes in.
+    let quantized = quantized_parts(model);
+    variables.retain(|(_, parameter)| !quantized.contains_key(&parameter.id()));
     if let Some((name, half)) = variables.iter().find(|(_, parameter)| is_half(parameter.dtype())) {
         bail!("{name} is in {}, which is too coarse for finite differences; use f32", half.dtype().as_str())
     }

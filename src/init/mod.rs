@@ -5,12 +5,14 @@
 
 mod builder;
 mod gain;
+mod loading;
 mod orthogonal;
 mod postponed;
 mod sample;
 mod scheme;
 
 pub use gain::{FanMode, Gain, Nonlinearity, calculate_gain, fan_in_and_fan_out};
+pub(crate) use loading::load_built;
 pub(crate) use postponed::{PostponedDraw, allocate, postponing, with_placeholders};
 pub(crate) use sample::fill_like_linear;
 pub use scheme::{

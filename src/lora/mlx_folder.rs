@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{Result, bail};
+use candle_core::{DType, Error, Result, bail};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -14,6 +14,7 @@ use crate::checkpoint::names::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS, MLX_AD
 use crate::checkpoint::{FileSet, Folder, LoadOptions, Source, add_tensors, file_error, read_text_in};
 use crate::config::{Options, quoted};
 use crate::random::Generator;
+use crate::tensor::convert;
 use crate::tree::Layer;
 
 /// PEFT's name for each factor within its layer, and mlx-lm's.
@@ -46,7 +47,7 @@ pub fn load(model: &mut dyn Layer, folder: &Folder) -> Result<()> {
     let config = folder.path().join(CONFIG);
     let text = read_text_in(folder, CONFIG, peft_config::MAX_MIB)?;
     let plan = || {
-        let options = options_for(model, &source, serde_json::from_str(&text).map_err(candle_core::Error::msg)?)?;
+        let options = options_for(model, &source, serde_json::from_str(&text).map_err(Error::msg)?)?;
         Plan::new(model, &options, &mut Generator::default())
     };
     let plan = plan().map_err(|cause| file_error(&config, cause))?;
@@ -97,7 +98,9 @@ pub fn export_to_mlx(from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()>
             let cause = format_args!("r is {}, but {key} has shape {:?}", options.r, factor.dims());
             return Err(file_error(&source.path, cause));
         }
-        factors.push((name, factor.t()?));
+        // MLX reads no f64.
+        let dtype = if factor.dtype() == DType::F64 { DType::F32 } else { factor.dtype() };
+        factors.push((name, convert(&factor, dtype)?.t()?));
     }
     // Its lock would keep the save from beginning in the same folder.
     drop(folder);

@@ -125,6 +125,9 @@ impl PeftFiles {
     }
 
     pub fn add_to(&self, set: &mut FileSet) -> Result<()> {
+        if mlx_folder::holds_adapters(set.folder())? {
+            bail!("it holds mlx-lm's adapters, whose {CONFIG} would be lost; give another folder")
+        }
         set.write_json(CONFIG, &self.origin.config)?;
         add_tensors(set, WEIGHTS, &self.tensors, &BTreeMap::new(), Vec::new())
     }

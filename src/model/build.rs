@@ -8,7 +8,8 @@ use super::config::ModelConfig;
 use super::pretrained::build_for;
 use super::sequential::Sequential;
 use super::{check, shapes};
-use crate::checkpoint::{LoadOptions, Source, file_error};
+use crate::checkpoint::{LoadOptions, Source, file_error, has_quantized_weights};
+use crate::quant;
 use crate::random::Generator;
 use crate::tensor::check_float;
 
@@ -37,7 +38,9 @@ impl Sequential {
         // A small file must not be able to ask for a huge model.
         let wanted = check::parameter_count(&config).map_err(|cause| file_error(&source.path, cause))?;
         let held: usize = source.entries.values().map(|entry| entry.dims().iter().product::<usize>()).sum();
-        if wanted > held {
+        let is_quantized = has_quantized_weights(source.entries.keys());
+        let most_in_an_element = if is_quantized { 8 } else { 1 };
+        if wanted > held.saturating_mul(most_in_an_element) {
             return Err(file_error(
                 &source.path,
                 format_args!("its config has {wanted} parameters, but it holds only {held}"),
@@ -46,6 +49,12 @@ impl Sequential {
         let dtype = source.float_dtype()?.unwrap_or(DType::F32);
         let build =
             || config.build(dtype, device, &mut Generator::default()).map_err(|cause| file_error(&source.path, cause));
-        Ok(build_for(&source, &LoadOptions::default(), build)?.0)
+        let options = &LoadOptions::default();
+        let (model, _) = if is_quantized {
+            quant::build_for(&source, options, None, build)?
+        } else {
+            build_for(&source, options, build)?
+        };
+        Ok(model)
     }
 }

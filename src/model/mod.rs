@@ -17,6 +17,6 @@ mod step;
 
 pub use config::{LayerConfig, ModelConfig};
 pub use pretrained::build_and_load;
-pub(crate) use pretrained::{build_for, load_built};
+pub(crate) use pretrained::build_for;
 pub use sequential::Sequential;
 pub use step::in_given_mode;

@@ -67,7 +67,7 @@ impl<'w> Replica<'w> {
     pub fn new(world: &'w World, model: &mut dyn Layer) -> Result<Self> {
         world.check_can_communicate(NEW)?;
         if let Some(peers) = world.peers() {
-            make_fillable(model)?;
+            make_fillable(model, &Default::default())?;
             world.barrier(NEW, facts_of(model), 0.0)?;
             check_replicable(model)?;
             world.poison_on_failure(|| copy_rank_0(peers, model))?;

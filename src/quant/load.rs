@@ -12,8 +12,7 @@ use super::stored::StoredLayer;
 use crate::backend::Weight;
 use crate::checkpoint::{Candidate, LoadOptions, LoadReport, Matching, Source, file_error, unsupported_format};
 use crate::config::Options;
-use crate::init::{PostponedDraw, allocate, with_placeholders};
-use crate::model::load_built;
+use crate::init::{PostponedDraw, allocate, load_built, with_placeholders};
 use crate::tensor::{storage_address, ties};
 use crate::tree::{Kind, Layer, join, quantized_weights, replace_tensors, tensors};
 
@@ -21,13 +20,13 @@ use crate::tree::{Kind, Layer, join, quantized_weights, replace_tensors, tensors
 /// makes the model of floats, and each layer then takes the form that the file has for it.
 ///
 /// While `build` runs, the weights of new `Linear` and `Embedding` layers take no memory. Hold them only in the tree,
-/// and take no view of them.
+/// and cast, copy or take a view of them only afterwards.
 pub fn load<L: Layer>(
     path: impl AsRef<Path>,
     options: &LoadOptions,
     build: impl FnOnce() -> Result<L>,
 ) -> Result<(L, LoadReport)> {
-    build_and_load(path.as_ref(), options, None, build)
+    build_for(&Source::open(path.as_ref())?, options, None, build)
 }
 
 /// [`load`], which also [quantises](super::quantize) the file's float weights, one at a time. Their scales have the
@@ -38,19 +37,19 @@ pub fn load_and_quantize<L: Layer>(
     quantization: &QuantOptions,
     build: impl FnOnce() -> Result<L>,
 ) -> Result<(L, LoadReport)> {
-    build_and_load(path.as_ref(), options, Some(quantization.checked("quantize")?), build)
+    let quantization = quantization.checked("quantize")?;
+    build_for(&Source::open(path.as_ref())?, options, Some(quantization), build)
 }
 
-fn build_and_load<L: Layer>(
-    path: &Path,
+pub fn build_for<L: Layer>(
+    source: &Source,
     options: &LoadOptions,
     quantization: Option<QuantOptions>,
     build: impl FnOnce() -> Result<L>,
 ) -> Result<(L, LoadReport)> {
-    let source = Source::open(path)?;
     let (model, draws) = with_placeholders(build);
     let mut model = model?;
-    let report = fill(model.as_layer_mut(), draws, &source, options, quantization)?;
+    let report = fill(model.as_layer_mut(), draws, source, options, quantization)?;
     Ok((model, report))
 }
 
@@ -79,10 +78,12 @@ fn fill(
             to_quantize.push((matrix, candidate, settings));
         }
     }
+    replace(model, &stored)?;
+    // Before the weights that nothing matched are allocated, which may be all of them.
+    source.matching(&tensors(model, Kind::Saved), options)?;
     if let Some(settings) = quantization.filter(|_| stored.is_empty() && to_quantize.is_empty()) {
         return Err(nothing_to_quantize(model, &settings));
     }
-    replace(model, &stored)?;
 
     // The ordinary load checks all the names and shapes, but copies none of these.
     let quantized = stored.iter().map(|(matrix, _)| *matrix).chain(to_quantize.iter().map(|(matrix, ..)| *matrix));
@@ -109,7 +110,7 @@ fn namesakes<'a>(
 ) -> Result<HashMap<String, Candidate<'a>>> {
     let targets = tensors(model, Kind::Saved);
     let matching = Matching::new(source, &targets, options)?;
-    // The ordinary load would say so too, but only once the whole model had been allocated.
+    // Even a load that isn't strict would misread some of these.
     if let Some(cause) = unsupported_format(&matching.report.unexpected) {
         return Err(file_error(&source.path, cause));
     }

@@ -24,6 +24,7 @@ mod options;
 mod stored;
 
 pub use convert::{dequantize, formats, quantize};
+pub(crate) use load::build_for;
 pub use load::{load, load_and_quantize};
 pub use options::QuantOptions;
 

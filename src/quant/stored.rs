@@ -23,7 +23,7 @@ struct State {
     quant_type: String,
     blocksize: usize,
     shape: Vec<usize>,
-    /// That of the weight that was quantised. It doesn't change the values.
+    /// That of the weight that was quantised. bitsandbytes' products round the values to the input's instead.
     #[serde(rename = "dtype")]
     _dtype: String,
     nested_blocksize: Option<usize>,

@@ -29,6 +29,6 @@ pub(crate) use persist::{load_after, load_from, records_of};
 pub(crate) use print::short_name;
 pub(crate) use rebind::{detach, make_fillable, replace as replace_tensors, unshare};
 pub(crate) use walk::{
-    Kind, check_ties, has_ties, has_training_layer, holds, join, quantized_weights, register_parameters,
-    stored_mode_of, tensors, was_put_in_evaluation,
+    Kind, check_ties, has_ties, has_training_layer, holds, join, quantized_parts, quantized_weights,
+    register_parameters, stored_mode_of, tensors, was_put_in_evaluation,
 };

@@ -12,6 +12,7 @@ use super::walk::{self, Kind};
 use crate::backend::Format;
 use crate::checkpoint::{Load, LoadOptions, LoadReport, Records, SaveOptions, Source, file_error, save_with_records};
 use crate::random::Stream;
+use crate::tensor::elements;
 
 /// It is a record and not a tensor, so that PyTorch's strict loading doesn't meet it.
 const RANDOM_STATE: &str = "random_state";
@@ -74,10 +75,10 @@ pub fn load_after(
     let states: Option<BTreeMap<String, StreamState>> =
         if options.random_state { source.record(RANDOM_STATE)? } else { None };
 
-    rebind::make_fillable(layer)?;
+    rebind::make_fillable(layer, uncopied)?;
     let targets = walk::tensors(layer, Kind::Saved);
     let load = source.prepare_except(&targets, options, uncopied)?;
-    check_keeps_settings(layer, &load, source)?;
+    check_quantized(layer, &load, source)?;
     let renamed = |(path, state): (String, _)| (load.renamed_layer(&path), state);
     let states: HashMap<String, StreamState> = states.into_iter().flatten().map(renamed).collect();
     preparation(load.targets().collect())?;
@@ -94,13 +95,24 @@ pub fn load_after(
     Ok(report)
 }
 
-/// A clone of a quantised weight would share the new tensors, and go on reading them by the old settings.
-fn check_keeps_settings(layer: &dyn Layer, load: &Load, source: &Source) -> Result<()> {
+/// A quantised weight's tensors mean something only together, and by the settings that it was made with.
+fn check_quantized(layer: &dyn Layer, load: &Load, source: &Source) -> Result<()> {
+    let entries = load.entries();
     for (path, weight) in walk::quantized_weights(layer) {
-        for (name, part) in weight.named_parts().filter(|(name, _)| Format::is_setting(name)) {
-            if load.changes(part)? {
+        if !weight.parts().iter().any(|part| entries.contains_key(&part.id())) {
+            continue;
+        }
+        for (name, part) in weight.named_parts() {
+            let fits = match entries.get(&part.id()) {
+                Some(entry) if Format::is_setting(name) => elements::<f64>(&entry.read()?)? == elements::<f64>(part)?,
+                entry => entry.is_some(),
+            };
+            if !fits {
                 let name = walk::join(&path, name);
-                return Err(file_error(&source.path, format_args!("its {name} is not the model's; use `quant::load`")));
+                return Err(file_error(
+                    &source.path,
+                    format_args!("its {name} is not like the model's; use `quant::load`"),
+                ));
             }
         }
     }

@@ -208,11 +208,12 @@ pub fn unshare(layer: &mut dyn Layer) -> Result<()> {
     })
 }
 
-/// Gives each untracked weight that has gaps or repeats storage of its own, so that it can be filled in place.
-pub fn make_fillable(layer: &mut dyn Layer) -> Result<()> {
+/// Gives each untracked weight that has gaps or repeats storage of its own, so that it can be filled in place. It
+/// leaves those that are named in `unfilled`.
+pub fn make_fillable(layer: &mut dyn Layer, unfilled: &HashSet<String>) -> Result<()> {
     let compacted = |tie: &Tie| {
-        let (_, base) = tie.base();
-        if storage_order(base).is_some() || tie.members().any(is_tracked) {
+        let (name, base) = tie.base();
+        if storage_order(base).is_some() || tie.members().any(is_tracked) || unfilled.contains(name) {
             return Ok(Replacements::new());
         }
         // On the host, since candle's GPUs have no strided copy for some dtypes.

@@ -1,9 +1,9 @@
 //! Operations that change the state of a tree's layers, and keep its tensors.
 
-use candle_core::Result;
+use candle_core::{Result, bail};
 
 use super::layer::Layer;
-use super::walk::{apply, visit_children_mut};
+use super::walk::{apply, join, quantized_weights, visit_children_mut};
 use crate::random::Generator;
 
 #[inline(never)]
@@ -33,10 +33,17 @@ pub fn set_borrows_statistics(root: &mut dyn Layer, borrows: bool) -> Result<()>
 /// Draws in PyTorch's order.
 #[inline(never)]
 pub fn reset(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
+    if let Some((path, _)) = quantized_weights(layer).first() {
+        bail!("{} is quantised, so it can't be drawn again; call `quant::dequantize` first", join(path, "weight"))
+    }
+    draw(layer, generator)
+}
+
+fn draw(layer: &mut dyn Layer, generator: &mut Generator) -> Result<()> {
     if let Some(stream) = layer.stream_mut() {
         *stream = stream.resumed(generator.stream().position());
     }
     layer.reset_own(generator)?;
-    visit_children_mut(layer, &mut |_, child| reset(child, generator))?;
+    visit_children_mut(layer, &mut |_, child| draw(child, generator))?;
     layer.reset_after_children(generator)
 }

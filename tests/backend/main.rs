@@ -9,6 +9,7 @@ mod halves;
 mod launches;
 mod poison;
 mod products;
+mod quantized;
 mod waits;
 
 use anyhow::Result;

@@ -11,11 +11,13 @@ use super::maker::Maker;
 use super::models::{convolutional_net, llama, mlp};
 use super::step::{adapted_pass, faults, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
-use super::{LAYOUTS, Layout, Trial, functions, place, random, recipe, transformers, values, vector, vision};
+use super::{
+    LAYOUTS, Layout, Trial, functions, place, quantized, random, recipe, transformers, values, vector, vision,
+};
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
 
-const MODELS: [(&str, Steps, Tolerance); 7] = [
+const MODELS: [(&str, Steps, Tolerance); 9] = [
     ("an MLP", mlp, Tolerance::SeveralOps),
     ("a convolutional net", convolutional_net, Tolerance::SeveralOps),
     ("a small Llama", llama, Tolerance::SeveralOps),
@@ -23,6 +25,8 @@ const MODELS: [(&str, Steps, Tolerance); 7] = [
     ("a training step", training_steps, Tolerance::SeveralOps),
     ("faults in a step", faults, Tolerance::SeveralOps),
     ("LoRA", adapted_pass, Tolerance::SeveralOps),
+    ("quantised rows", quantized::rows, Tolerance::Exact),
+    ("quantised products", quantized::products, Tolerance::OneOp { product_terms: 320 }),
 ];
 
 pub fn all_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<Check<'_>> {

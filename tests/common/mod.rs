@@ -8,6 +8,7 @@ pub mod functions;
 pub mod line;
 pub mod maker;
 pub mod models;
+pub mod quantized;
 pub mod recipe;
 pub mod step;
 pub mod table;

@@ -24,6 +24,7 @@ mod networks;
 mod nn;
 mod parallel;
 mod pytorch;
+mod quant;
 mod randomness;
 mod recipe;
 mod rules;

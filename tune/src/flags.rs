@@ -39,14 +39,15 @@ pub struct QuantizeFlags {
     /// Quantise the model's weights to 4 or 8 bits, in MLX's format
     #[arg(long, value_parser = one_of(&["4", "8"]), value_name = "BITS", help_heading = "Model")]
     quantize: Option<usize>,
-    /// How many neighbouring weights then share a scale
-    #[arg(long, requires = "quantize", default_value = "64", value_parser = one_of(&["32", "64", "128"]), value_name = "SIZE", help_heading = "Model")]
-    group_size: usize,
+    /// How many neighbouring weights then share a scale [default: 64, or as the model has them]
+    #[arg(long, requires = "quantize", value_parser = one_of(&["32", "64", "128"]), value_name = "SIZE", help_heading = "Model")]
+    group_size: Option<usize>,
 }
 
 impl QuantizeFlags {
-    pub fn options(&self) -> Option<QuantOptions> {
-        self.quantize.map(|bits| QuantOptions::default().bits(bits).group_size(self.group_size))
+    /// `usual` gives what the flags leave open.
+    pub fn options(&self, usual: QuantOptions) -> Option<QuantOptions> {
+        self.quantize.map(|bits| usual.bits(bits).group_size(self.group_size.unwrap_or(usual.group_size)))
     }
 }
 

@@ -17,16 +17,17 @@ const LOGITS_AT_A_TIME: usize = 1 << 24;
 const FEWEST_LOGIT_ROWS: usize = 128;
 
 /// The size of a model's own weights.
-#[derive(Clone, Copy, Default)]
-pub struct Weights {
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub config: &'a Config,
     pub float_elements: f64,
     /// Of the codes and their scales.
     pub packed_bytes: f64,
 }
 
-impl Weights {
-    pub fn of_floats(config: &Config) -> Self {
-        Self { float_elements: config.matrix_elements(), packed_bytes: 0.0 }
+impl<'a> Weights<'a> {
+    pub fn of_floats(config: &'a Config) -> Self {
+        Self { config, float_elements: config.matrix_elements(), packed_bytes: 0.0 }
     }
 
     /// After `--quantize`, which is only for a model of floats. Each group has a scale and a bias, in a half type.
@@ -35,7 +36,10 @@ impl Weights {
             return self;
         }
         let bytes_each = options.bits as f64 / 8.0 + 4.0 / options.group_size as f64;
-        Self { float_elements: 0.0, packed_bytes: self.float_elements * bytes_each }
+        let fitting =
+            self.config.matrices().into_iter().filter(|(length, _)| length.is_multiple_of(options.group_size));
+        let elements: f64 = fitting.map(|(_, elements)| elements).sum();
+        Self { float_elements: self.float_elements - elements, packed_bytes: elements * bytes_each, ..self }
     }
 
     /// With the program's own.
@@ -47,8 +51,7 @@ impl Weights {
 /// What decides the memory that training takes.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
-    pub config: &'a Config,
-    pub weights: Weights,
+    pub weights: Weights<'a>,
     pub dtype: DType,
     pub device: &'a Device,
     /// The number of parameters that are trained.
@@ -72,7 +75,7 @@ impl Job<'_> {
     }
 
     fn activation_bytes(&self) -> f64 {
-        let config = self.config;
+        let config = self.weights.config;
         let tokens = self.pass.rows(self.length) * self.length;
         // A block saves the input and the output of each of its two norms, and the inputs of any other norms; the
         // queries, keys and values, and attention's output; and the MLP's gate, its other half and their product.
@@ -92,7 +95,7 @@ impl Job<'_> {
         let tokens = (self.pass.rows(self.length) * self.length / 2).max(1);
         let dtype = if self.dtype.size_in_bytes() > 2 { DType::BF16 } else { self.dtype };
         // An adapter of rank 8 has about a hundredth of the parameters.
-        let trainable = self.trainable.min((self.config.matrix_elements() / 100.0) as usize);
+        let trainable = self.trainable.min((self.weights.config.matrix_elements() / 100.0) as usize);
         let with_adapters =
             PassSize { tokens: self.pass.tokens.min(PassSize::default_tokens(self.device, true)), ..self.pass };
         let lora = Self { trainable, pass: with_adapters, ..*self };
@@ -147,11 +150,7 @@ impl Memory {
 
     pub fn check_merge(&self, needed: f64) -> Result<()> {
         if needed > self.bytes {
-            bail!(
-                "merging needs {} of memory, {}. Only a model in MLX's format merges in its own size, with --quantize",
-                gib(needed),
-                self.what_there_is()
-            )
+            bail!("merging needs {} of memory, {}", gib(needed), self.what_there_is())
         }
         Ok(())
     }

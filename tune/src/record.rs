@@ -52,6 +52,12 @@ impl Record {
     pub fn is_raw(folder: &Path) -> Result<bool> {
         Ok(folder.join(RECORD).exists() && Self::read(folder)?.raw)
     }
+
+    /// The `--quantize` of the run in `folder`, if this program wrote that.
+    pub fn quantize_flag(folder: &Path) -> Result<Option<u64>> {
+        let record = folder.join(RECORD).exists().then(|| Self::read(folder)).transpose()?;
+        Ok(record.and_then(|record| record.run?.flags.get("quantize")?.as_u64()))
+    }
 }
 
 impl RunRecord {

@@ -11,7 +11,7 @@ use crate::backend::cpu::{self, Addend, QuantizedFactor};
 use crate::backend::matmul::{add_product_into, product};
 use crate::tensor::{Backend, Fresh, Unwritten, compute_dtype};
 
-/// Where a library multiplies, a panel has about this many elements.
+/// Where a library multiplies, a panel has up to this many elements. Metal rounds a buffer up to a power of two.
 const PANEL_ELEMENTS: usize = 1 << 22;
 
 impl QuantizedWeight {
@@ -73,13 +73,12 @@ impl QuantizedWeight {
         Ok(unsafe { output.assume_written() })
     }
 
-    /// Ranges of rows, of nearly equal lengths.
+    /// Ranges of rows.
     fn panels(&self) -> impl Iterator<Item = Range<usize>> {
         /// A GPU's products take whole tiles of this many.
         const ALIGNMENT: usize = 64;
         let [rows, columns] = *self.dims();
-        let count = (rows * columns).div_ceil(PANEL_ELEMENTS);
-        let height = rows.div_ceil(count).next_multiple_of(ALIGNMENT);
+        let height = (PANEL_ELEMENTS / columns / ALIGNMENT).max(1) * ALIGNMENT;
         (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
     }
 }

@@ -25,7 +25,7 @@ pub struct Args {
     #[arg(long, default_value = "out/merged", value_name = "DIR")]
     out: PathBuf,
     /// The dtype to save it in [default: that in which the base is stored]
-    #[arg(long, value_parser = flags::dtype, value_name = "DTYPE")]
+    #[arg(long, conflicts_with = "quantize", value_parser = flags::dtype, value_name = "DTYPE")]
     save_dtype: Option<DType>,
     #[command(flatten)]
     quantize: QuantizeFlags,
@@ -40,8 +40,9 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     let base = Pretrained::open(&args.model, adapter.and_then(template_of))?;
     output::check(&args.out, &base, adapter)?;
     let dtype = args.save_dtype.map_or_else(|| base.stored_dtype(), Ok)?;
-    let merge = Merge { base: &base, dtype, quantize: args.quantize.options() };
-    Memory::of(&Device::Cpu, args.memory, world)?.check_merge(merge.bytes(adapter.is_some())?)?;
+    let quantize = args.quantize.options(base.mlx_options().unwrap_or_default());
+    let merge = Merge { base: &base, dtype, quantize, quantizes_first: adapter.is_none() && !base.is_quantized() };
+    Memory::of(&Device::Cpu, args.memory, world)?.check_merge(merge.bytes()?)?;
     let model = merge.run(adapter)?;
 
     let record = Record::new(today(), Record::is_raw(adapter.unwrap_or(base.folder.path()))?, None);

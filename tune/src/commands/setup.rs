@@ -63,12 +63,13 @@ impl ModelFlags {
             world.on_rank_0(|| Folder::open(&self.model)?.with_weights().map(drop))?;
         }
         let base = Pretrained::open(&self.model, template)?;
-        let quantize = self.quantize.options();
+        let quantize = self.quantize.options(QuantOptions::default());
         ensure!(
             quantize.is_none() || !base.is_quantized(),
-            "{} is quantised already; leave out --quantize",
+            "{} is quantised already; leave out --quantize, which only `merge` takes for it",
             self.model.display()
         );
+        note_on_quantizing(&base, quantize, adapter, console)?;
         let is_raw = self.raw || Record::is_raw(adapter.unwrap_or(base.folder.path()))?;
         let tokenizer = Tokenizer::load(&base, is_raw, today)?;
         Ok(Setup { base, tokenizer, device, memory, quantize, dtype: self.dtype })
@@ -95,6 +96,30 @@ impl Setup {
         }
         Ok(model)
     }
+}
+
+/// Says what a user would not expect of these settings.
+fn note_on_quantizing(
+    base: &Pretrained,
+    quantize: Option<QuantOptions>,
+    adapter: Option<&Path>,
+    console: &Console,
+) -> Result<()> {
+    if let Some(options) = quantize
+        && base.weights(quantize)?.float_elements > 0.0
+    {
+        console.note(format_args!(
+            "weights whose rows are no multiple of {} long stay floats; see --group-size",
+            options.group_size
+        ));
+    }
+    if let Some(bits) = adapter.map(Record::quantize_flag).transpose()?.flatten()
+        && quantize.is_none()
+        && !base.is_quantized()
+    {
+        console.note(format_args!("the adapter was trained with --quantize {bits}, and now runs on floats"));
+    }
+    Ok(())
 }
 
 pub fn template_of(adapter: &Path) -> Option<PathBuf> {

@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// The dtype to save a whole model in [default: that in which the base is stored]
-    #[arg(long, value_parser = flags::dtype, value_name = "DTYPE")]
+    #[arg(long, conflicts_with = "quantize", value_parser = flags::dtype, value_name = "DTYPE")]
     save_dtype: Option<DType>,
     /// Go on with the run in that folder, if it has one. Give the same data and settings
     #[arg(long)]
@@ -84,11 +84,15 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     }
 
     let save_dtype = args.save_dtype.map_or_else(|| setup.base.stored_dtype(), Ok)?;
-    let merge =
-        recipe.adapters.merge.then_some(Merge { base: &setup.base, dtype: save_dtype, quantize: setup.quantize });
+    let merge = recipe.adapters.merge.then_some(Merge {
+        base: &setup.base,
+        dtype: save_dtype,
+        quantize: setup.quantize,
+        quantizes_first: setup.quantize.is_some(),
+    });
     if let Some(merge) = merge {
         // Better to learn it before the training.
-        Memory::of(&Device::Cpu, args.model.memory, world)?.check_merge(merge.bytes(true)?)?;
+        Memory::of(&Device::Cpu, args.model.memory, world)?.check_merge(merge.bytes()?)?;
     }
     let mut model = setup.load(None)?;
     recipe.prepare(&mut model, &setup.base)?;
@@ -210,7 +214,6 @@ impl Args {
         let dtype = model.dtype();
         let length = data.totals().longest - 1;
         let job = Job {
-            config: model.config(),
             weights: setup.base.weights(setup.quantize)?,
             dtype,
             trainable,

@@ -127,11 +127,22 @@ impl Config {
         self.key_value_heads * self.head_dim
     }
 
-    /// The elements of all the matrices, which are nearly all the parameters.
-    pub fn matrix_elements(&self) -> f64 {
-        let block = 2 * self.query_size() + 2 * self.key_size() + 3 * self.intermediate_size;
+    /// For each length that a matrix's rows may have, the elements of all such matrices. They are nearly all the
+    /// parameters.
+    pub fn matrices(&self) -> [(usize, f64); 3] {
+        let blocks = self.windows.len();
         let tables = if self.ties_head { 1 } else { 2 };
-        self.hidden_size as f64 * (self.windows.len() * block + tables * self.vocab_size) as f64
+        let in_a_block = self.query_size() + 2 * self.key_size() + 2 * self.intermediate_size;
+        let rows = [
+            (self.hidden_size, blocks * in_a_block + tables * self.vocab_size),
+            (self.query_size(), blocks * self.hidden_size),
+            (self.intermediate_size, blocks * self.hidden_size),
+        ];
+        rows.map(|(length, count)| (length, length as f64 * count as f64))
+    }
+
+    pub fn matrix_elements(&self) -> f64 {
+        self.matrices().iter().map(|(_, elements)| elements).sum()
     }
 }
 

@@ -75,10 +75,6 @@ impl LanguageModel {
         Ok(Self { model, lm_head, config: config.clone() })
     }
 
-    pub fn config(&self) -> &Config {
-        &self.config
-    }
-
     pub fn dtype(&self) -> DType {
         self.model.norm.weight().dtype()
     }

@@ -1,5 +1,6 @@
 //! Merges adapters into a model, to save it as floats or quantised.
 
+use std::cmp::max_by_key;
 use std::path::Path;
 
 use anyhow::Result;
@@ -8,7 +9,6 @@ use candle_layers::quant::{self, QuantOptions};
 use candle_layers::{Generator, Layer, Linear, lora};
 
 use super::Pretrained;
-use super::quantization::Quantization;
 use super::rounding::round;
 use crate::memory::Weights;
 use crate::model::LanguageModel;
@@ -21,35 +21,33 @@ pub struct Merge<'a> {
     pub dtype: DType,
     /// With none, the result is all floats.
     pub quantize: Option<QuantOptions>,
+    /// Whether a base of floats is quantised as it loads, as it is for training, and not after the merge.
+    pub quantizes_first: bool,
 }
 
 impl Merge<'_> {
-    /// Whether the base has codes of the wanted size, which the updates then move.
+    /// Whether the loaded model has the wanted codes, which the updates then move.
     fn keeps_codes(&self) -> bool {
-        matches!((&self.base.quantization, self.quantize), (Quantization::Mlx { usual, .. }, Some(wanted)) if usual.bits == wanted.bits)
+        self.quantize.is_some() && (self.quantizes_first || self.base.mlx_options() == self.quantize)
     }
 
-    /// The most that it holds, with adapters or without.
-    pub fn bytes(&self, has_adapters: bool) -> Result<f64> {
-        let base = self.base;
-        let stored_dtype = base.stored_dtype()?;
-        if self.keeps_codes() || !has_adapters && !base.is_quantized() {
-            return Ok(base.weights(self.quantize)?.bytes(stored_dtype));
+    /// The most that it holds.
+    pub fn bytes(&self) -> Result<f64> {
+        let stored_dtype = self.base.stored_dtype()?;
+        if self.keeps_codes() {
+            return Ok(self.base.weights(self.quantize)?.bytes(stored_dtype));
         }
-        let floats = Weights::of_floats(&base.config);
+        let floats = Weights::of_floats(&self.base.config);
         let packed_bytes = self.quantize.map_or(0.0, |options| floats.quantized(options).packed_bytes);
-        let widest = if self.dtype.size_in_bytes() > stored_dtype.size_in_bytes() { self.dtype } else { stored_dtype };
+        let widest = max_by_key(stored_dtype, self.dtype, DType::size_in_bytes);
         Ok(Weights { packed_bytes, ..floats }.bytes(widest))
     }
 
     /// The model on the CPU, ready to be saved.
     pub fn run(&self, adapter: Option<&Path>) -> Result<LanguageModel> {
         let base = self.base;
-        let stored_dtype = base.stored_dtype()?;
-        if adapter.is_none() && !base.is_quantized() {
-            return base.load(stored_dtype, self.quantize, &Device::Cpu);
-        }
-        let mut model = base.load(stored_dtype, None, &Device::Cpu)?;
+        let mut model =
+            base.load(base.stored_dtype()?, self.quantize.filter(|_| self.quantizes_first), &Device::Cpu)?;
         if let Some(adapter) = adapter {
             base.load_adapter(&mut model, adapter)?;
             model.check_can_merge()?;

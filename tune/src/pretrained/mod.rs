@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use candle_layers::quant::QuantOptions;
 use serde_json::{Map, Value};
 
 pub use folder::{Folder, read_text};
@@ -67,6 +68,11 @@ impl Pretrained {
 
     pub fn is_quantized(&self) -> bool {
         !matches!(self.quantization, Quantization::None)
+    }
+
+    /// The settings of most of its layers, if it is in MLX's format.
+    pub fn mlx_options(&self) -> Option<QuantOptions> {
+        if let Quantization::Mlx { usual, .. } = self.quantization { Some(usual) } else { None }
     }
 
     pub fn config_crc32(&self) -> u32 {

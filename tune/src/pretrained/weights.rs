@@ -35,12 +35,12 @@ impl Pretrained {
     }
 
     /// What [`load`](Self::load) would hold.
-    pub fn weights(&self, quantize: Option<QuantOptions>) -> Result<Weights> {
+    pub fn weights(&self, quantize: Option<QuantOptions>) -> Result<Weights<'_>> {
         if !self.is_quantized() {
             let floats = Weights::of_floats(&self.config);
             return Ok(quantize.map_or(floats, |options| floats.quantized(options)));
         }
-        let mut weights = Weights::default();
+        let mut weights = Weights { config: &self.config, float_elements: 0.0, packed_bytes: 0.0 };
         for (name, (dtype, shape)) in checkpoint::describe(self.folder.with_weights()?)? {
             if dtype.is_float() && name.ends_with(".weight") {
                 weights.float_elements += shape.elem_count() as f64;

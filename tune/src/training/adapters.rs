@@ -20,7 +20,7 @@ pub struct Adapters {
     /// Train new LoRA adapters on a frozen model, and save them as PEFT does. Without this the whole model is trained
     #[arg(long, group = "adapters")]
     lora: bool,
-    /// Go on training the adapters in this folder, which PEFT or --lora wrote
+    /// Go on training the adapters in this folder, which PEFT, mlx-lm or --lora wrote
     #[arg(long, group = "adapters", value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     /// The layers to adapt, such as q_proj,v_proj [default: all of the blocks' linear layers]

@@ -84,7 +84,7 @@ impl Scratch {
         let mut words = line.split_whitespace();
         let name = words.next().unwrap();
         // On a GPU the default would be bf16.
-        command.arg(name).args((name != "merge").then_some("--dtype=f32")).args(words);
+        command.arg(name).args((!["merge", "export"].contains(&name)).then_some("--dtype=f32")).args(words);
         command.current_dir(self.0.path()).env("HF_HOME", self.path("cache")).env("HF_HUB_OFFLINE", "1");
         command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
         command

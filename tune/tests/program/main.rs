@@ -7,5 +7,6 @@ mod folders;
 mod hub;
 mod models;
 #[cfg(unix)]
+mod quantized;
 mod resuming;
 mod training;

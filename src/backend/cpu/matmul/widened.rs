@@ -31,17 +31,28 @@ pub enum Right<'a> {
     Quantized { decoder: &'a Decoder<'a>, is_transposed: bool },
 }
 
+impl Right<'_> {
+    fn columns(self) -> usize {
+        match self {
+            Self::Floats(b) => b.matrix(0).columns,
+            Self::Quantized { decoder, is_transposed: true } => decoder.rows,
+            Self::Quantized { decoder, is_transposed: false } => decoder.columns,
+        }
+    }
+
+    /// Codes can be unpacked to the dtype of the `first` factor.
+    #[cfg(target_arch = "x86_64")]
+    fn dtype_beside(self, first: DType) -> DType {
+        if let Self::Floats(b) = self { b.matrix(0).dtype } else { first }
+    }
+}
+
 /// `output = a · b + start`. The shapes must fit each other, and the output must not be empty.
 pub fn run(a: &Matrices, b: Right, start: Start<f32>, output: &mut StorageMut, dtype: DType) -> Result<()> {
     const NAME: &str = "matmul";
     let instructions = InstructionSet::current()?;
-    let Tile { rows, columns: depth, dtype: a_dtype, .. } = a.matrix(0);
-    let (columns, _b_dtype) = match b {
-        Right::Floats(b) => (b.matrix(0).columns, b.matrix(0).dtype),
-        Right::Quantized { decoder, is_transposed } => {
-            (if is_transposed { decoder.rows } else { decoder.columns }, a_dtype)
-        }
-    };
+    let Tile { rows, columns: depth, .. } = a.matrix(0);
+    let columns = b.columns();
     let count = a.count();
     let output = Matrices::writing(NAME, &Layout::contiguous((count, rows, columns)), dtype, output)?;
 
@@ -49,7 +60,7 @@ pub fn run(a: &Matrices, b: Right, start: Start<f32>, output: &mut StorageMut, d
         instructions,
         scratch: Scratch::new(),
         #[cfg(target_arch = "x86_64")]
-        pairs: Pairs::for_product(a.matrix(0), _b_dtype, instructions),
+        pairs: Pairs::for_product(a.matrix(0), b.dtype_beside(a.matrix(0).dtype), instructions),
     };
     let side = new_worker().side();
     let bands = rows.div_ceil(side);
