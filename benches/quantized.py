@@ -89,7 +89,10 @@ def main(program: str, scratch: Path, has_mlx: bool) -> None:
     large = str(scratch / "7B")
     measure([*PEERS, "write-7b", forms["4 bits"], large])
     usage = train(program, large, 1, "--recompute", "--dtype=bf16")
-    print(f"\n7 billion random parameters in a file of {size_in_mib(large):,.0f} MiB: one recomputed step in bf16", end=" ")
+    print(
+        f"\n7 billion random parameters in a file of {size_in_mib(large):,.0f} MiB: one recomputed step in bf16",
+        end=" ",
+    )
     print(f"takes {usage.step_seconds:.0f} s, and peaks at {usage.mib:,} MiB.")
 
 

@@ -8,7 +8,7 @@ use candle_core::{Result, bail};
 use super::convert::{failure, is_quantizable, nothing_to_quantize};
 use super::matrices::{Matrix, matrices, replace};
 use super::options::QuantOptions;
-use super::stored::StoredLayer;
+use super::stored;
 use crate::backend::Weight;
 use crate::checkpoint::{Candidate, LoadOptions, LoadReport, Matching, Source, file_error, unsupported_format};
 use crate::config::Options;
@@ -66,12 +66,8 @@ fn fill(
     let mut to_quantize = Vec::new();
     for matrix in matrices.iter().filter(|matrix| matrix.weight.quantized().is_none()) {
         let Some(candidate) = matrix.names.iter().find_map(|name| in_file.get(name)) else { continue };
-        if let Some(layer) = StoredLayer::of_weight(source, candidate.name_in_file) {
-            if candidate.is_transposed {
-                let cause = format_args!("{} is quantised, so it can't be transposed", candidate.name_in_file);
-                return Err(file_error(&source.path, cause));
-            }
-            stored.push((matrix, Weight::Quantized(layer.read(matrix.weight.tensor())?)));
+        if let Some(weight) = stored::read(source, candidate, matrix.weight.tensor())? {
+            stored.push((matrix, Weight::Quantized(weight)));
         } else if let Some(settings) = quantization.filter(|settings| is_quantizable(matrix, settings))
             && candidate.dims() == matrix.weight.dims()
         {

@@ -4,13 +4,24 @@ use candle_core::{DType, Error, Result, Tensor, bail};
 use serde::Deserialize;
 
 use crate::backend::{Encoding, Format, NESTED_BLOCK_SIZE, NF4_STATE, NF4_VALUES, QuantizedWeight, first_not_finite};
-use crate::checkpoint::{Entry, Source, file_error};
+use crate::checkpoint::{Candidate, Entry, Source, file_error};
 use crate::tensor::{elements, upload};
 
 const MAX_STATE_BYTES: usize = 1 << 16;
 
+/// The file's `weight`, if it is quantised, for a layer that holds `like` as floats.
+pub fn read(source: &Source, weight: &Candidate, like: &Tensor) -> Result<Option<QuantizedWeight>> {
+    let name = weight.name_in_file;
+    let layer = name.strip_suffix("weight").map(|prefix| StoredLayer { source, prefix });
+    let Some(layer) = layer.filter(StoredLayer::is_quantized) else { return Ok(None) };
+    if weight.is_transposed {
+        return Err(file_error(&source.path, format_args!("{name} is quantised, so it can't be transposed")));
+    }
+    layer.read(like).map(Some).map_err(|cause| file_error(&source.path, format_args!("{name}: {cause}")))
+}
+
 /// The tensors of one of a file's layers.
-pub struct StoredLayer<'a> {
+struct StoredLayer<'a> {
     source: &'a Source,
     /// What their names start with.
     prefix: &'a str,
@@ -32,24 +43,20 @@ struct State {
 }
 
 impl<'a> StoredLayer<'a> {
-    /// The layer of the file's tensor `name`, if that is a quantised weight.
-    pub fn of_weight(source: &'a Source, name: &'a str) -> Option<Self> {
-        let layer = Self { source, prefix: name.strip_suffix("weight")? };
-        let has_scales = layer.has("scales") && !source.entries[name].dtype().is_ok_and(|dtype| dtype.is_float());
-        (has_scales || layer.has(NF4_STATE)).then_some(layer)
+    fn is_quantized(&self) -> bool {
+        let has_floats = self.entry("weight").and_then(Entry::dtype).is_ok_and(|dtype| dtype.is_float());
+        let has_scales = ["scales", "biases", "weight.absmax"].into_iter().any(|part| self.has(part));
+        self.has(NF4_STATE) || has_scales && !has_floats
     }
 
-    /// The weight, for a layer that holds `like` as floats.
-    pub fn read(&self, like: &Tensor) -> Result<QuantizedWeight> {
-        let read = || {
-            let dims = like.dims2()?.into();
-            let encoding = if self.has(NF4_STATE) { self.nf4_encoding(dims)? } else { self.affine_encoding(dims)? };
-            let parts = encoding.format.part_names().iter().map(|name| self.entry(name)?.read());
-            let weight = QuantizedWeight::from_parts(encoding, parts.collect::<Result<_>>()?, like.dtype())?;
-            check_values(&weight)?;
-            weight.map_parts(|part| upload(part, like.device()))
-        };
-        read().map_err(|cause: Error| file_error(&self.source.path, format_args!("{}weight: {cause}", self.prefix)))
+    fn read(&self, like: &Tensor) -> Result<QuantizedWeight> {
+        let dims = like.dims2()?.into();
+        let is_nf4 = self.has(NF4_STATE) || self.has("weight.absmax");
+        let encoding = if is_nf4 { self.nf4_encoding(dims)? } else { self.affine_encoding(dims)? };
+        let parts = encoding.format.part_names().iter().map(|name| self.entry(name)?.read());
+        let weight = QuantizedWeight::from_parts(encoding, parts.collect::<Result<_>>()?, like.dtype())?;
+        check_values(&weight)?;
+        weight.map_parts(|part| upload(part, like.device()))
     }
 
     fn has(&self, part: &str) -> bool {

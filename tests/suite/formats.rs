@@ -185,3 +185,15 @@ fn stored_configs_of_every_type_lose_no_field() -> Result<()> {
     check::<loss::Loss>("losses.json", 14)?;
     check::<Schedule>("schedules.json", 11)
 }
+
+/// It was saved from the first of the layers that MLX quantised.
+#[test]
+fn a_stored_quantised_model_opens_with_its_values() -> Result<()> {
+    let path = format!("{FOLDER}/quantized.safetensors");
+    let mut model = Sequential::open(path, CPU)?;
+    model.to_dtype(DType::F32)?;
+    quant::dequantize(&mut model)?;
+    let expected = checkpoint::read("tests/data/quantized/expected.safetensors", CPU)?;
+    assert_eq!(snapshot(&model), [("0.weight".into(), values(&expected["0.values"]))]);
+    Ok(())
+}

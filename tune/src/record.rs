@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_layers::quant::QuantOptions;
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -53,10 +54,11 @@ impl Record {
         Ok(folder.join(RECORD).exists() && Self::read(folder)?.raw)
     }
 
-    /// The `--quantize` of the run in `folder`, if this program wrote that.
-    pub fn quantize_flag(folder: &Path) -> Result<Option<u64>> {
+    /// How the run in `folder` quantised its model, if this program wrote that.
+    pub fn quantization(folder: &Path) -> Result<Option<QuantOptions>> {
         let record = folder.join(RECORD).exists().then(|| Self::read(folder)).transpose()?;
-        Ok(record.and_then(|record| record.run?.flags.get("quantize")?.as_u64()))
+        let flag = record.and_then(|record| record.run?.flags.remove("quantize"));
+        serde_json::from_value(flag.unwrap_or_default()).with_context(|| folder.join(RECORD).display().to_string())
     }
 }
 

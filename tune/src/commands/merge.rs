@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device};
 use candle_layers::parallel::World;
 
-use super::setup::{template_of, today};
+use super::setup::{note_floats, template_of, today};
 use crate::console::Console;
 use crate::flags::{self, QuantizeFlags, non_negative};
 use crate::memory::Memory;
@@ -18,7 +18,7 @@ use crate::record::Record;
 pub struct Args {
     /// The base model's folder, or its name on the hub
     model: PathBuf,
-    /// The folder of LoRA adapters. With none, the model is only quantised
+    /// The folder of LoRA adapters. With --quantize it may be left out
     #[arg(long, required_unless_present = "quantize", value_name = "DIR")]
     adapter: Option<PathBuf>,
     /// The folder to save the merged model in
@@ -41,7 +41,13 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<()> {
     output::check(&args.out, &base, adapter)?;
     let dtype = args.save_dtype.map_or_else(|| base.stored_dtype(), Ok)?;
     let quantize = args.quantize.options(base.mlx_options().unwrap_or_default());
-    let merge = Merge { base: &base, dtype, quantize, quantizes_first: adapter.is_none() && !base.is_quantized() };
+    if let Some(options) = quantize {
+        note_floats(&base, options, console);
+    }
+    // An adapter fits best the weights that it was trained on.
+    let trained_on = adapter.map_or(Ok(quantize), Record::quantization)?;
+    let quantizes_first = !base.is_quantized() && quantize.is_some() && trained_on == quantize;
+    let merge = Merge { base: &base, dtype, quantize, quantizes_first };
     Memory::of(&Device::Cpu, args.memory, world)?.check_merge(merge.bytes()?)?;
     let model = merge.run(adapter)?;
 

@@ -11,7 +11,7 @@ use jiff::civil::Date;
 use crate::console::Console;
 use crate::device::{self, DeviceName};
 use crate::flags::{self, QuantizeFlags};
-use crate::memory::Memory;
+use crate::memory::{Memory, Weights};
 use crate::model::LanguageModel;
 use crate::pretrained::{Folder, Pretrained, TEMPLATE};
 use crate::record::Record;
@@ -69,7 +69,14 @@ impl ModelFlags {
             "{} is quantised already; leave out --quantize, which only `merge` takes for it",
             self.model.display()
         );
-        note_on_quantizing(&base, quantize, adapter, console)?;
+        if let Some(options) = quantize {
+            note_floats(&base, options, console);
+        } else if let Some(trained) = adapter.map(Record::quantization).transpose()?.flatten()
+            && !base.is_quantized()
+        {
+            console
+                .note(format_args!("the adapter was trained with --quantize {}, and now runs on floats", trained.bits));
+        }
         let is_raw = self.raw || Record::is_raw(adapter.unwrap_or(base.folder.path()))?;
         let tokenizer = Tokenizer::load(&base, is_raw, today)?;
         Ok(Setup { base, tokenizer, device, memory, quantize, dtype: self.dtype })
@@ -98,28 +105,16 @@ impl Setup {
     }
 }
 
-/// Says what a user would not expect of these settings.
-fn note_on_quantizing(
-    base: &Pretrained,
-    quantize: Option<QuantOptions>,
-    adapter: Option<&Path>,
-    console: &Console,
-) -> Result<()> {
-    if let Some(options) = quantize
-        && base.weights(quantize)?.float_elements > 0.0
-    {
+/// Says so if these options leave some of the model as it is.
+pub fn note_floats(base: &Pretrained, options: QuantOptions, console: &Console) {
+    let floats = Weights::of_floats(&base.config);
+    let percent = 100.0 * floats.quantized(options).float_elements / floats.float_elements;
+    if percent > 0.0 {
+        let size = options.group_size;
         console.note(format_args!(
-            "weights whose rows are no multiple of {} long stay floats; see --group-size",
-            options.group_size
+            "{percent:.0}% of the weights stay floats, since groups of {size} don't fit their rows"
         ));
     }
-    if let Some(bits) = adapter.map(Record::quantize_flag).transpose()?.flatten()
-        && quantize.is_none()
-        && !base.is_quantized()
-    {
-        console.note(format_args!("the adapter was trained with --quantize {bits}, and now runs on floats"));
-    }
-    Ok(())
 }
 
 pub fn template_of(adapter: &Path) -> Option<PathBuf> {

@@ -188,8 +188,7 @@ impl Args {
     fn run_record(&self, setup: &Setup, data: &Dataset) -> Result<RunRecord> {
         let mut flags: Map<_, _> = serde_json::from_value(serde_json::to_value(&self.recipe)?)?;
         flags.insert("dtype".into(), setup.dtype()?.as_str().into());
-        flags.insert("quantize".into(), setup.quantize.map(|options| options.bits).into());
-        flags.insert("group-size".into(), setup.quantize.map(|options| options.group_size).into());
+        flags.insert("quantize".into(), serde_json::to_value(setup.quantize)?);
         flags.insert("validation-split".into(), self.validation_split.into());
         Ok(RunRecord { flags, config_crc32: setup.base.config_crc32(), data_crc32: data.crc32() })
     }

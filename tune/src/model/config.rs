@@ -241,7 +241,10 @@ fn ropes(family: Family, fields: &Fields, head_dim: usize) -> Result<[Rope; 2]> 
         return Ok([rope.clone(), rope]);
     }
     let by_type = fields.object("rope_parameters")?;
-    if let Some(key) = by_type.0.keys().find(|key| !key.ends_with("_attention")) {
+    // `transformers` writes a null base and the default type beside those two, and reads neither.
+    let is_stray =
+        |(key, value): &(&String, &Value)| !key.ends_with("_attention") && !value.is_null() && *value != "default";
+    if let Some((key, _)) = by_type.0.iter().find(is_stray) {
         bail!("rope_parameters has {key:?}, where this model takes full_attention and sliding_attention")
     }
     let mut global = by_type.object("full_attention")?;

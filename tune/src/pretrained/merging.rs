@@ -26,7 +26,7 @@ pub struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    /// Whether the loaded model has the wanted codes, which the updates then move.
+    /// Whether the model has the wanted codes as soon as it is loaded.
     fn keeps_codes(&self) -> bool {
         self.quantize.is_some() && (self.quantizes_first || self.base.mlx_options() == self.quantize)
     }
@@ -48,10 +48,16 @@ impl Merge<'_> {
         let base = self.base;
         let mut model =
             base.load(base.stored_dtype()?, self.quantize.filter(|_| self.quantizes_first), &Device::Cpu)?;
-        if let Some(adapter) = adapter {
-            base.load_adapter(&mut model, adapter)?;
-            model.check_can_merge()?;
+        if base.is_quantized() && !self.keeps_codes() {
+            model.to_dtype(self.dtype)?;
+            quant::dequantize(&mut model)?;
+            // Values that were codes lie at only a few places between any new codes. Quantised after the merge, they
+            // would all round back.
+            self.quantize_if_wanted(&mut model)?;
         }
+        let Some(adapter) = adapter else { return Ok(model) };
+        base.load_adapter(&mut model, adapter)?;
+        model.check_can_merge()?;
         let mut generator = Generator::new(0);
         model.apply(&mut |path, layer| {
             if let Some(linear) = layer.downcast_mut::<Linear>().filter(|linear| !linear.children().is_empty()) {
@@ -59,18 +65,14 @@ impl Merge<'_> {
             }
             Ok(())
         })?;
-        if self.keeps_codes() {
-            return Ok(model);
-        }
-        if base.is_quantized() {
-            // So that the values are rounded only once.
-            model.to_dtype(self.dtype)?;
-            quant::dequantize(&mut model)?;
-        }
-        if let Some(options) = &self.quantize {
-            quant::quantize(&mut model, options)?;
+        if !base.is_quantized() && !self.quantizes_first {
+            self.quantize_if_wanted(&mut model)?;
         }
         Ok(model)
+    }
+
+    fn quantize_if_wanted(&self, model: &mut LanguageModel) -> candle_core::Result<()> {
+        self.quantize.map_or(Ok(()), |options| quant::quantize(model, &options))
     }
 
     /// Only this layer is widened, so that merging takes little more memory than its result.
@@ -79,7 +81,7 @@ impl Merge<'_> {
         wide.to_dtype(if self.dtype == DType::F64 { self.dtype } else { DType::F32 })?;
         lora::merge(&mut wide)?;
         let bias = linear.bias().cloned();
-        Ok(match linear.quantized_weight().filter(|_| self.keeps_codes()) {
+        Ok(match linear.quantized_weight() {
             Some(codes) => Linear::quantized(codes.requantize(wide.weight(), generator)?, bias),
             None => Linear::new(round(path, wide.weight(), self.dtype)?, bias),
         })

@@ -58,20 +58,34 @@ fn adapters_train_and_merge_to_floats_or_codes() {
 }
 
 #[test]
+fn updates_far_under_a_step_survive_a_merge_into_any_codes() {
+    let scratch = scratch();
+    scratch.run("train packed chats.jsonl --lora --steps 2 --lr 1e-3 --warmup 0 --out adapter");
+    let loss = |model: &str| scratch.eval(&format!("{model} chats.jsonl")).0;
+    let gain = loss("packed") - scratch.eval("packed chats.jsonl --adapter adapter").0;
+    scratch.run("merge packed --quantize 8 --out before");
+    let (_, notes) = scratch.run("merge packed --quantize 8 --adapter adapter --out after");
+    assert!(notes.contains("% of the weights stay floats"), "{notes}");
+    let kept = (loss("before") - loss("after")) / gain;
+    assert!((0.8..1.2).contains(&kept), "{kept} of {gain}");
+}
+
+#[test]
 fn a_run_that_quantises_saves_a_quantised_model_and_resumes_only_so() {
     let scratch = Scratch::new();
     let train = "train model chats.jsonl --lora --merge --steps 2 --out out";
     scratch.run(&format!("{train} {FOUR_BITS}"));
     assert_eq!(config(&scratch, "out")["quantization"]["bits"], 4);
     scratch.run(&format!("{train} {FOUR_BITS} --resume"));
-    scratch.refuses(&format!("{train} --resume --quantize 8 --group-size 32"), &["--quantize was 4"]);
+    scratch.refuses(&format!("{train} --resume --quantize 8 --group-size 32"), &["--quantize was", r#""bits":4"#]);
 
     // It is the model that was trained, with the updates in its codes.
     scratch.run(&format!("train model chats.jsonl --lora --steps 2 --out adapter {FOUR_BITS}"));
     scratch.run(&format!("merge model {FOUR_BITS} --out packed"));
     scratch.run("merge packed --adapter adapter --quantize 4 --out merged");
     let weights = |folder| fs::read(scratch.path(folder).join("model.safetensors")).unwrap();
-    assert!(weights("out") == weights("merged"));
+    scratch.run(&format!("merge model --adapter adapter {FOUR_BITS} --out from-floats"));
+    assert!(weights("out") == weights("merged") && weights("out") == weights("from-floats"));
     assert!(scratch.run("eval model chats.jsonl --adapter adapter").1.contains("trained with --quantize 4"));
 }
 

@@ -6,14 +6,11 @@ use bytemuck::cast_slice;
 use candle_core::{DType, Result, Storage};
 use half::{bf16, f16};
 
-use crate::backend::cpu::memory::{bytes_in, prefetch};
+use crate::backend::cpu::memory::bytes_in;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::vector::{F32Vector, Vectorised};
 use crate::backend::job::Buffer;
 use crate::backend::quantized::format::{Encoding, Format, NESTED_BLOCK_SIZE, NF4_VALUES};
-
-/// How far ahead the codes are asked for. The CPU's own prefetching stops at each page.
-const PREFETCH_BYTES: usize = 2048;
 
 /// A matrix whose parts stay borrowed.
 pub struct Decoder<'a> {
@@ -176,7 +173,6 @@ impl<'a> Decoder<'a> {
         while at < elements.end {
             let group = at >> self.group_shift;
             let scale = scale_of(group);
-            prefetch(self.codes.as_ptr().wrapping_add(at * self.bits / 8 + PREFETCH_BYTES));
             let end = elements.end.min((group + 1) << self.group_shift);
             while at < end {
                 visit(at - elements.start, values_at(at, scale));

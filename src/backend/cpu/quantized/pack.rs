@@ -23,7 +23,7 @@ pub struct Grid<'a> {
     pub seed: u64,
 }
 
-/// The codes, the scales and the biases of a matrix on the CPU. The encoding must fit it.
+/// The codes, the scales and the biases of a matrix on the CPU. It must not be empty, and the encoding must fit it.
 pub fn pack(values: &Tensor, encoding: Encoding, earlier: Option<Grid>) -> Result<[Tensor; 3]> {
     let instructions = InstructionSet::current()?;
     let [rows, columns] = encoding.dims;
@@ -38,8 +38,9 @@ pub fn pack(values: &Tensor, encoding: Encoding, earlier: Option<Grid>) -> Resul
 
     let storages = read_storages(&[values]);
     let source = Matrices::reading(NAME, values, &storages[0])?;
-    let of_groups = scales.chunks_mut(groups.max(1)).zip(biases.chunks_mut(groups.max(1)));
-    let unpacked_rows = Mutex::new(codes.chunks_mut(words.max(1)).zip(of_groups).enumerate());
+    let of_groups = scales.chunks_mut(groups).zip(biases.chunks_mut(groups));
+    let unpacked_rows = Mutex::new(codes.chunks_mut(words).zip(of_groups).enumerate());
+    // Each thread takes rows until none is left.
     threads::parallel_for(NAME, threads::count(), true, &|_| {
         let (mut wide, mut draws) = (Scratch::new(), Scratch::new());
         let next_row = || lock(&unpacked_rows).next();
