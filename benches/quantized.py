@@ -13,7 +13,8 @@ from tune import KEEP_FREED_MEMORY, Usage, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEERS = [sys.executable, str(Path(__file__).with_name("quantized_peers.py"))]
-LENGTH, STEPS, ROUNDS, TOKENS = 512, 3, 3, 128
+LENGTH, STEPS, ROUNDS = 512, 3, 3
+TOKENS, GENERATION_ROUNDS = 128, 5
 DTYPES = ("f32", "bf16")
 
 
@@ -42,18 +43,18 @@ def size_in_mib(folder: str) -> float:
 def loading_and_generation(program: str, forms: dict[str, str]) -> None:
     tiny = generate(program, "tune/tests/data/model", "bf16", 0).mib
     print(f"With a model of 50 kB the program peaks at {tiny} MiB.\n")
-    print("| Weights | File, MiB | Peak while loading in bf16 | in f32 | Tokens/s in bf16 | in f32 |")
+    print("| Weights | File, MiB | Peak while loading in f32 | in bf16 | Tokens/s in f32 | in bf16 |")
     print("|---|---:|---:|---:|---:|---:|")
+    # The forms take turns, so that a slow spell of the machine falls on all alike.
+    speeds: dict[tuple[str, str], list[float]] = {(name, dtype): [] for name in forms for dtype in DTYPES}
+    for _ in range(GENERATION_ROUNDS):
+        for (name, dtype), of_rounds in speeds.items():
+            short, long = (generate(program, forms[name], dtype, count).whole_seconds for count in (1, 1 + TOKENS))
+            of_rounds.append(TOKENS / (long - short))
     for name, model in forms.items():
-        peaks, speeds = [], []
-        for dtype in reversed(DTYPES):
-            peaks.append(generate(program, model, dtype, 0).mib)
-            seconds = [
-                statistics.median(generate(program, model, dtype, count).whole_seconds for _ in range(ROUNDS))
-                for count in (1, 1 + TOKENS)
-            ]
-            speeds.append(TOKENS / (seconds[1] - seconds[0]))
-        print(f"| {name} | {size_in_mib(model):.0f} | {peaks[0]} | {peaks[1]} | {speeds[0]:.1f} | {speeds[1]:.1f} |")
+        peaks = (f"{generate(program, model, dtype, 0).mib:,}" for dtype in DTYPES)
+        medians = (f"{statistics.median(speeds[name, dtype]):.1f}" for dtype in DTYPES)
+        print("|", " | ".join([name, f"{size_in_mib(model):.0f}", *peaks, *medians]), "|", flush=True)
 
 
 def steps(program: str, forms: dict[str, str], has_mlx: bool) -> None:
@@ -64,7 +65,6 @@ def steps(program: str, forms: dict[str, str], has_mlx: bool) -> None:
 
     print("\n| A LoRA step | Tokens/s in f32 | in bf16 | Peak MiB in f32 | in bf16 |")
     print("|---|---:|---:|---:|---:|")
-    # The forms take turns, so that a slow spell of the machine falls on all alike.
     ours: dict[str, list[list[Usage]]] = {name: [[] for _ in DTYPES] for name in forms}
     for _ in range(ROUNDS):
         for name, model in forms.items():
