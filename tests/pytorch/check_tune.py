@@ -53,6 +53,7 @@ CONFIGS = {
     "Qwen3": {"model_type": "qwen3", "rope_scaling": {**YARN, "attention_factor": 1.5}, **GROUPED},
     "Qwen3 with biases": {"model_type": "qwen3", "attention_bias": True, "head_dim": 8, **QWEN_WINDOW, **GROUPED},
     "Gemma 3": {**GEMMA, "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "Gemma 3 with only local layers": GEMMA,
     "Gemma 3, untied": {
         **GEMMA,
         "layer_types": ["full_attention", "sliding_attention", "full_attention"],
