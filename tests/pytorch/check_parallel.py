@@ -116,9 +116,10 @@ def tune_gives_one_process_answer(scratch):
     cases = (
         ("model.safetensors", 2, ["--batch=3", "--accumulate=2", "--recompute"]),
         ("adapter_model.safetensors", 3, ["--batch=2", "--lora", "--lora-rank=2"]),
+        ("adapter_model.safetensors", 2, ["--batch=2", "--lora", "--quantize=4", "--group-size=32"]),
     )
-    for file, ranks, flags in cases:
-        folders = {n: scratch / f"{file}-{n}" for n in (1, ranks)}
+    for case, (file, ranks, flags) in enumerate(cases):
+        folders = {n: scratch / f"tuned-{case}-{n}" for n in (1, ranks)}
         lines = [run(n, *command, *flags, "--out", folder).splitlines() for n, folder in folders.items()]
         assert len(lines[0]) == len(lines[1]), "only rank 0 prints"
         expected, ours = (metrics_of(folder) for folder in folders.values())
