@@ -27,6 +27,8 @@ fn with_first_save(kind: &Kind) -> Result<TempDir> {
 
 fn traced_save(kind: &Kind, folder: &Path, expression: &str, trace: &Path) -> Result<Output> {
     let mut strace = Command::new("strace");
+    // An error's backtrace would take several times as long as the save.
+    strace.env("RUST_BACKTRACE", "0");
     strace.args(["-e", expression, "-o"]).arg(trace).arg(std::env::current_exe()?);
     strace.args(["save", kind.name]).arg(folder).output().context("strace")
 }
