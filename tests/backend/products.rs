@@ -7,6 +7,11 @@ use candle_layers::testing::*;
 use super::CPU;
 use crate::common::{LAYOUTS, Layout, assert_refused, random, values, vector};
 
+// Without Apple's framework, the reference CBLAS takes its calls.
+#[cfg(all(feature = "cblas", not(feature = "accelerate")))]
+#[link(name = "blas")]
+unsafe extern "C" {}
+
 /// Rows, terms and columns, on both sides of each edge of a band, a strip, a step and a segment.
 const SHAPES: [[usize; 3]; 16] = [
     [0, 3, 4],
