@@ -1,4 +1,4 @@
-"""PyTorch's side of the functions benchmark. It answers each line of JSON on standard input with its cells' seconds.
+"""PyTorch's side of the functions benchmark. It answers each line of JSON on standard input with a cell's seconds.
 
 Usage: functions_peer.py THREADS
 """
@@ -7,6 +7,7 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -129,9 +130,12 @@ def step(name: str, operands: list[dict[str, Any]], has_backward: bool) -> Call:
 
 def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
+    print(flush=True)
+    # A cell's turns come one after another, and share its operands.
+    prepared = lru_cache(maxsize=1)(lambda cell: step(**json.loads(cell)))
     for line in sys.stdin:
         request = json.loads(line)
-        print(*(median_seconds(request["budget"], step(**cell)) for cell in request["cells"]), flush=True)
+        print(median_seconds(request["budget"], prepared(json.dumps(request["cell"]))), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,14 @@
-//! Times the kernels beside candle-nn, PyTorch and a threaded copy. Allocation is included.
+//! Times the kernels beside candle-nn and PyTorch. Allocation is included.
 
 mod common;
-#[path = "../examples/common/plot.rs"]
-mod plot;
 
 use std::hint::black_box;
-use std::sync::Mutex;
 
 use anyhow::Result;
 use candle_core::{D, DType, Module, ModuleT, Tensor, Var};
 use candle_layers::{Activation, LayerNorm, RMSNorm, autograd, swiglu_pair};
 use clap::Parser;
-use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, median_seconds, peak_memory_growth, random};
+use common::{Args, ROUNDS, Side, Simd, Table, figure, geometric_mean, median_seconds, peak_memory_growth, random};
 use serde_json::json;
 
 const OPS: [&str; 6] = ["leaky_relu", "hardtanh", "silu", "gelu", "mish", "tanh"];
@@ -60,6 +57,7 @@ impl Cell {
             "layer_norm" => module(Box::new(LayerNorm::new(weight()?, weight()?, 1e-5))),
             "rms_norm" => module(Box::new(RMSNorm::new(weight()?, 1e-5))),
             "softmax" => activation(json!({"type": "softmax", "dim": -1}))?,
+            "softmax down columns" => activation(json!({"type": "softmax", "dim": 0}))?,
             op => activation(json!(op))?,
         })
     }
@@ -76,6 +74,7 @@ impl Cell {
             ("mish", _) => Box::new(candle_nn::ops::mish),
             ("tanh", _) => Box::new(Tensor::tanh),
             ("softmax", _) => Box::new(candle_nn::ops::softmax_last_dim),
+            ("softmax down columns", _) => Box::new(|x| candle_nn::ops::softmax(x, 0)),
             ("swiglu", _) => {
                 let up = other(&self.shape)?;
                 Box::new(move |x| x.silu()? * &up)
@@ -112,61 +111,27 @@ impl Cell {
         })
     }
 
-    fn measure(&self, peer: &mut Option<Peer>) -> Result<Times> {
+    /// Under each set.
+    fn measure(&self, sides: &mut [Side]) -> Result<Vec<Times>> {
         let x = random(&self.shape[..], self.dtype, 0)?;
-        let stock = self.stock()?.map(|op| self.call(op, &x)).transpose()?;
-        let copy = (self.mode == Mode::Forward).then(|| copy(x.elem_count() * self.dtype.size_in_bytes()));
-        let mut calls = [(0, Some(self.call(self.ours()?, &x)?)), (3, copy), (1, stock)];
+        let mut ours = self.call(self.ours()?, &x)?;
         let mode = format!("{:?}", self.mode);
         let request =
             json!({"op": self.op, "mode": mode, "dtype": self.dtype.as_str(), "shape": self.shape, "budget": BUDGET});
 
-        let mut best = [f64::NAN; 4];
+        // It can't be held to a set, and is far enough behind for one turn to do.
+        let stock = self.stock()?.map(|op| median_seconds(BUDGET, self.call(op, &x)?)).transpose()?;
+        let mut best = vec![Times { ours: f64::NAN, pytorch: f64::NAN, stock: stock.unwrap_or(f64::NAN) }; sides.len()];
         for _ in 0..ROUNDS {
-            for (column, call) in &mut calls {
-                if let Some(call) = call {
-                    best[*column] = best[*column].min(median_seconds(BUDGET, call)?);
+            for (Side { set, pytorch }, best) in sides.iter_mut().zip(&mut best) {
+                best.ours = best.ours.min(set.instructions.force(|| median_seconds(BUDGET, &mut ours))?);
+                if let Some(pytorch) = pytorch {
+                    best.pytorch = best.pytorch.min(pytorch.ask(&request)?[0]);
                 }
             }
-            if let Some(peer) = peer {
-                best[2] = best[2].min(peer.ask(&request)?[0]);
-            }
         }
-        Ok(best.map(|seconds| seconds * 1e6))
+        Ok(best)
     }
-}
-
-/// The physical limit: the threads copy their shares into a new buffer, on huge pages where there are any.
-fn copy(bytes: usize) -> Call {
-    let source = vec![1u8; bytes];
-    let share = if bytes < 1 << 17 { bytes } else { bytes.div_ceil(common::threads()) };
-    Box::new(move || {
-        let mut target = Vec::<u8>::with_capacity(bytes);
-        #[cfg(target_os = "linux")]
-        if bytes >= 2 << 20 {
-            // SAFETY: advice changes no contents.
-            unsafe {
-                libc::madvise(
-                    target.as_mut_ptr().map_addr(|address| address & !4095).cast(),
-                    bytes,
-                    libc::MADV_HUGEPAGE,
-                )
-            };
-        }
-        let shares = Mutex::new(target.spare_capacity_mut().chunks_mut(share).zip(source.chunks(share)));
-        let work = |_| {
-            let next = shares.lock().unwrap().next();
-            // In pieces, because the C library copies a large block with an instruction that is slow on some chips.
-            let pieces = next.into_iter().flat_map(|(to, from)| to.chunks_mut(2048).zip(from.chunks(2048)));
-            pieces.for_each(|(to, from)| _ = black_box(to.write_copy_of_slice(from)));
-        };
-        if share == bytes {
-            work(0)
-        } else {
-            candle_core::utils::barrier_pool().execute(work)
-        }
-        Ok(())
-    })
 }
 
 /// In MiB, or NaN where the peak can't be reset.
@@ -200,6 +165,7 @@ fn others() -> Vec<Cell> {
     let mut cells = vec![
         cell("1M, transposed", "leaky_relu", Mode::Transposed, f32, square),
         cell("1M, transposed", "silu", Mode::Transposed, f32, square),
+        cell("bf16 1M, transposed", "leaky_relu", Mode::Transposed, DType::BF16, square),
         cell("1M, training", "rrelu", Mode::Forward, f32, square),
         cell("160M", "silu", Mode::Forward, f32, &[10 << 24]),
     ];
@@ -211,85 +177,74 @@ fn others() -> Vec<Cell> {
     ] {
         cells.extend(["leaky_relu", "silu", "gelu"].map(|op| cell(name, op, mode, dtype, square)));
     }
-    for op in ["swiglu", "softmax", "layer_norm", "rms_norm"] {
+    for op in ["swiglu", "softmax", "softmax down columns", "layer_norm", "rms_norm"] {
         cells.push(cell("4096 × 1024", op, Mode::Forward, f32, &[4096, 1024]));
         cells.push(cell("4096 × 1024, backward", op, Mode::Backward, f32, &[4096, 1024]));
     }
     cells
 }
 
-/// Microseconds for ours, candle-nn, PyTorch and the copy.
-type Times = [f64; 4];
-
-fn over_pytorch([ours, _, pytorch, _]: &Times) -> f64 {
-    pytorch / ours
+/// In seconds.
+#[derive(Clone, Copy)]
+struct Times {
+    ours: f64,
+    pytorch: f64,
+    stock: f64,
 }
 
-fn over_stock([ours, stock, ..]: &Times) -> f64 {
-    stock / ours
+impl Times {
+    fn over_pytorch(&self) -> f64 {
+        self.pytorch / self.ours
+    }
+
+    fn over_stock(&self) -> f64 {
+        self.stock / self.ours
+    }
 }
 
-/// Prints a row for each cell that is wanted.
-fn measure(args: &Args, section: &str, cells: &[Cell], peer: &mut Option<Peer>) -> Result<(Table, Vec<Times>)> {
-    let mut table = Table::new(&[section, "ours, µs", "candle-nn", "PyTorch", "copy", "× candle-nn", "× PyTorch"]);
-    let mut all_times = Vec::new();
+/// Prints a row for each cell that is wanted, and gives those cells' times under each set.
+fn measure(args: &Args, section: &str, cells: &[Cell], sides: &mut [Side]) -> Result<(Table, Vec<Vec<Times>>)> {
+    let of_sets = Simd::headings(&["µs", "× PyTorch's speed"]);
+    let mut table = Table::new(&[vec![section.into()], of_sets, vec!["× candle-nn's".into()]].concat());
+    let mut by_set = vec![Vec::new(); sides.len()];
     for cell in cells.iter().filter(|cell| args.wants(&format!("{section} {}", cell.name))) {
-        let times = cell.measure(peer)?;
-        table.row(&cell.name, &[&times[..], &[over_stock(&times), over_pytorch(&times)]].concat());
-        all_times.push(times);
+        let times = cell.measure(sides)?;
+        let figures = times.iter().flat_map(|times| [times.ours * 1e6, times.over_pytorch()]);
+        table.row(&cell.name, &Vec::from_iter(figures.chain(times.last().map(Times::over_stock))));
+        by_set.iter_mut().zip(times).for_each(|(all, times)| all.push(times));
     }
-    Ok((table, all_times))
+    Ok((table, by_set))
 }
 
-/// The speeds over PyTorch's in two whole grids, with a row for each op and dtype.
-fn summary(forward: &[Times], backward: &[Times]) -> Table {
-    let sizes = SIZES.map(|(size, _)| size);
-    let mut table =
-        Table::new(&[&["× PyTorch's speed", "forward, 1K"], &sizes[1..], &["backward, 1K"], &sizes[1..]].concat());
+/// The speeds over PyTorch's in a whole grid, with a row for each op and dtype.
+fn summary(pass: &str, by_set: &[Vec<Times>]) -> Table {
+    let mut table = Table::new(
+        &[vec![format!("{pass}, × PyTorch's speed")], Simd::headings(&SIZES.map(|(size, _)| size))].concat(),
+    );
     let names = OPS.iter().flat_map(|op| DTYPES.map(|dtype| format!("{op} {}", dtype.as_str())));
-    for ((name, forward), backward) in names.zip(forward.chunks(SIZES.len())).zip(backward.chunks(SIZES.len())) {
-        table.row(&name, &Vec::from_iter(forward.iter().chain(backward).map(over_pytorch)));
+    for (row, name) in names.enumerate() {
+        let cells = by_set.iter().flat_map(|grid| &grid[row * SIZES.len()..][..SIZES.len()]);
+        table.row(&name, &Vec::from_iter(cells.map(Times::over_pytorch)));
     }
-    let mean = |grid: &[Times], speed: fn(&Times) -> f64| figure(geometric_mean(grid.iter().map(speed)));
-    table.line(format!(
-        "\nThe geometric means are **{}** forward and **{}** backward. Forward, we have {} times candle-nn's speed.",
-        mean(forward, over_pytorch),
-        mean(backward, over_pytorch),
-        mean(forward, over_stock),
-    ));
+    let mean = |(grid, set): (&Vec<Times>, Simd)| {
+        format!("**{}** on {}", figure(geometric_mean(grid.iter().map(Times::over_pytorch))), set.name())
+    };
+    let means = Vec::from_iter(by_set.iter().zip(Simd::all()).map(mean));
+    table.line(format!("\nThe geometric mean is {}.", means.join(", and ")));
     table
-}
-
-/// One for each dtype of a whole grid.
-fn panels(pass: &str, grid: &[Times]) -> [plot::Panel; 2] {
-    std::array::from_fn(|dtype| {
-        let line = |(op, of_op): (&str, &[Times])| {
-            let cells = of_op[dtype * SIZES.len()..].iter().zip(SIZES);
-            let points = cells.map(|(times, (_, count))| (f64::from(count.ilog2()), over_pytorch(times).log2()));
-            (op.to_owned(), points.collect())
-        };
-        plot::Panel {
-            title: format!("{pass}, {}", DTYPES[dtype].as_str()),
-            axes: ["log₂ elements", "log₂ speed over PyTorch's"],
-            lines: OPS.into_iter().zip(grid.chunks(DTYPES.len() * SIZES.len())).map(line).collect(),
-        }
-    })
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let mut peer = args.python.as_deref().map(Peer::pytorch).transpose()?;
-    let (_, forward) = measure(&args, "forward", &grid(Mode::Forward), &mut peer)?;
-    let (_, backward) = measure(&args, "backward", &grid(Mode::Backward), &mut peer)?;
-    if [forward.len(), backward.len()] == [OPS.len() * DTYPES.len() * SIZES.len(); 2] {
-        args.publish("activations", &summary(&forward, &backward).0)?;
-    }
-    if args.write {
-        let panels = Vec::from_iter(panels("forward", &forward).into_iter().chain(panels("backward", &backward)));
-        plot::draw("docs/images/kernels.svg", &panels, 2, (440, 320))?;
+    let sides = &mut Side::all(&args, "benches/kernels_peer.py")?;
+    for (pass, mode) in [("forward", Mode::Forward), ("backward", Mode::Backward)] {
+        let (_, by_set) = measure(&args, pass, &grid(mode), sides)?;
+        if args.filter.is_none() {
+            args.publish(&format!("activations, {pass}"), &summary(pass, &by_set).0)?;
+        }
     }
 
-    let (mut table, _) = measure(&args, "others", &others(), &mut peer)?;
+    let (mut table, _) = measure(&args, "others", &others(), sides)?;
     if args.wants("others memory") {
         let mib = extra_memory()?;
         table.line(format!("\nBeyond its 640 MiB output, SiLU on 160M elements adds {mib:.1} MiB to the peak memory."));

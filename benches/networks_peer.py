@@ -1,15 +1,10 @@
-"""PyTorch's side of the networks benchmark. It answers one line of JSON on standard input with a line of figures.
+"""PyTorch's side of the networks benchmark."""
 
-Usage: networks_peer.py THREADS
-"""
-
-import json
-import sys
 from typing import Any
 
 import networks_twins
 import torch
-from peer import Call, adamw_step, seconds_and_memory
+from peer import Call, Prepared, adamw_step, serve_turns
 from torch import Tensor
 
 
@@ -24,13 +19,10 @@ def training_step(work: dict[str, Any], memory_format: torch.memory_format) -> C
     return adamw_step(network, lambda: network(**batch))
 
 
-def main() -> None:
-    torch.set_num_threads(int(sys.argv[1]))
-    torch.manual_seed(0)
-    request = json.loads(sys.stdin.readline())
-    memory_format = torch.channels_last if request["variant"] == "channels last" else torch.contiguous_format
-    print(*seconds_and_memory(request["budget"], training_step(request["work"], memory_format)), flush=True)
+def prepare(work: dict[str, Any], variant: str | None) -> Prepared:
+    memory_format = torch.channels_last if variant == "channels last" else torch.contiguous_format
+    return Prepared([training_step(work, memory_format)])
 
 
 if __name__ == "__main__":
-    main()
+    serve_turns(prepare)

@@ -1,16 +1,11 @@
-"""PyTorch's side of the benchmark of ported models. It answers one line of JSON on standard input with a line of figures.
+"""PyTorch's side of the benchmark of ported models."""
 
-Usage: ported_peer.py THREADS
-"""
-
-import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
-from peer import Call, adamw_step, seconds_and_memory
+from peer import Call, Prepared, adamw_step, serve_turns
 from torch import Tensor
 
 Forward = Callable[[], Tensor]
@@ -49,12 +44,5 @@ def training_step(work: dict[str, Any]) -> Call:
     return adamw_step(model, lambda: forward().square().mean())
 
 
-def main() -> None:
-    torch.set_num_threads(int(sys.argv[1]))
-    torch.manual_seed(0)
-    request = json.loads(sys.stdin.readline())
-    print(*seconds_and_memory(request["budget"], training_step(request["work"])), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serve_turns(lambda work, _: Prepared([training_step(work)]))

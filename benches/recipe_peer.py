@@ -1,21 +1,14 @@
-"""PyTorch's side of the recipe benchmark. It answers one line of JSON on standard input with a line of figures.
-
-Usage: recipe_peer.py THREADS
-"""
+"""PyTorch's side of the recipe benchmark."""
 
 import inspect
-import json
-import sys
-import time
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peer import Call, seconds_and_memory
+from peer import Call, Prepared, serve_turns
 from torch import nn
 
 CLASSES = 10
-LONGEST_REPEATED = 5.0
 
 
 def options_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -62,21 +55,11 @@ def recurrent_step(work: dict[str, Any]) -> Call:
     return step
 
 
-def seconds(budget: float, step: Call) -> float:
-    """Muon takes minutes on a CPU that has no bf16, and is then timed once."""
-    start = time.perf_counter()
-    step()
-    first = time.perf_counter() - start
-    return first if first > LONGEST_REPEATED else seconds_and_memory(budget, step)[0]
-
-
-def main() -> None:
-    torch.set_num_threads(int(sys.argv[1]))
-    request = json.loads(sys.stdin.readline())
-    work = request["work"]
-    steps = optimiser_steps(work) if "optimiser" in work else [(loss_step if "loss" in work else recurrent_step)(work)]
-    print(min(seconds(request["budget"], step) for step in steps), "nan", flush=True)
+def prepare(work: dict[str, Any], _variant: None) -> Prepared:
+    if "optimiser" in work:
+        return Prepared(optimiser_steps(work))
+    return Prepared([loss_step(work) if "loss" in work else recurrent_step(work)])
 
 
 if __name__ == "__main__":
-    main()
+    serve_turns(prepare)

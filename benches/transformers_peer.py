@@ -1,16 +1,11 @@
-"""PyTorch's side of the transformers benchmark. It answers one line of JSON on standard input with a line of figures.
+"""PyTorch's side of the transformers benchmark."""
 
-Usage: transformers_peer.py THREADS
-"""
-
-import json
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peer import Call, seconds_and_memory
+from peer import Call, Prepared, serve_turns
 from torch import Tensor, nn
 
 WIDTH = 256
@@ -64,15 +59,5 @@ def attention_step(work: dict[str, Any]) -> Call:
     return lambda: torch.autograd.grad(forward(), tracked, upstream)
 
 
-def main() -> None:
-    torch.set_num_threads(int(sys.argv[1]))
-    # The first optimiser imports much of PyTorch, and so would the first gradient. That is no part of a step's memory.
-    torch.optim.AdamW([torch.zeros(1)])
-    request = json.loads(sys.stdin.readline())
-    work = request["work"]
-    step = (attention_step if "shape" in work else encoder_step)(work)
-    print(*seconds_and_memory(request["budget"], step), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serve_turns(lambda work, _: Prepared([attention_step(work) if "shape" in work else encoder_step(work)]))

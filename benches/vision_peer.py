@@ -1,15 +1,10 @@
-"""PyTorch's side of the vision benchmark. It answers one line of JSON on standard input with a line of figures.
+"""PyTorch's side of the vision benchmark."""
 
-Usage: vision_peer.py THREADS
-"""
-
-import json
-import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peer import Call, seconds_and_memory
+from peer import Call, Prepared, serve_turns
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -115,14 +110,11 @@ def layer_step(work: dict[str, Any], channels_last: bool) -> tuple[Call, float]:
     return lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream), float("nan")
 
 
-def main() -> None:
-    torch.set_num_threads(int(sys.argv[1]))
-    request = json.loads(sys.stdin.readline())
-    work = request["work"]
-    prepare = network_step if "network" in work else critic_step if "critic" in work else layer_step
-    step, operations = prepare(work, request["variant"] == "channels last")
-    print(*seconds_and_memory(request["budget"], step), operations, flush=True)
+def prepare(work: dict[str, Any], variant: str) -> Prepared:
+    make = network_step if "network" in work else critic_step if "critic" in work else layer_step
+    step, operations = make(work, variant == "channels last")
+    return Prepared([step], operations)
 
 
 if __name__ == "__main__":
-    main()
+    serve_turns(prepare)

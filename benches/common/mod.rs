@@ -1,18 +1,22 @@
-//! Timing, the PyTorch process, and the tables in the docs.
+//! Timing, memory, and the tables in the docs.
 
-#![allow(dead_code, reason = "each benchmark uses a part")]
+#![allow(dead_code, unused_imports, reason = "each benchmark uses a part")]
 
+pub mod comparison;
 pub mod encoder;
+pub mod peak;
+mod peer;
+mod simd;
 pub mod turns;
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::borrow::Borrow;
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_layers::{Generator, Init, NormalOptions};
 use clap::Parser;
+pub use {peer::Peer, simd::Side, simd::Simd};
 
 const PAGE: &str = "docs/performance.md";
 /// Contenders take turns this many times, and each keeps its best median.
@@ -84,39 +88,6 @@ pub fn median_seconds(budget: f64, mut call: impl FnMut() -> Result<()>) -> Resu
     Ok(times[times.len() / 2] / f64::from(calls))
 }
 
-/// A process that answers each line of JSON with a line of numbers.
-pub struct Peer {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
-
-impl Peer {
-    pub fn start(command: &mut Command) -> Result<Self> {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        Ok(Self { answers: BufReader::new(child.stdout.take().context("no pipe")?), child })
-    }
-
-    pub fn pytorch(python: &str) -> Result<Self> {
-        Self::start(Command::new(python).args(["benches/peer.py", &threads().to_string()]))
-    }
-
-    pub fn ask(&mut self, request: &serde_json::Value) -> Result<Vec<f64>> {
-        writeln!(self.child.stdin.as_mut().context("no pipe")?, "{request}")?;
-        let mut line = String::new();
-        ensure!(self.answers.read_line(&mut line)? > 0, "the peer gave no answer to {request}");
-        // OpenMP's threads spin for 200 ms after their last task, and would slow the next contender.
-        std::thread::sleep(Duration::from_millis(250));
-        Ok(line.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        self.child.stdin = None;
-        let _ = self.child.wait();
-    }
-}
-
 /// A figure of this process from Linux's `/proc/self/status`, such as `VmHWM`, in MiB. NaN elsewhere.
 pub fn memory_mib(key: &str) -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -149,7 +120,7 @@ pub fn figure(value: f64) -> String {
 pub struct Table(pub String);
 
 impl Table {
-    pub fn new(columns: &[&str]) -> Self {
+    pub fn new(columns: &[impl Borrow<str>]) -> Self {
         let mut table = Self(String::new());
         println!();
         table.line(format!("| {} |", columns.join(" | ")));

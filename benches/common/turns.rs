@@ -1,4 +1,5 @@
-//! Contenders that take turns at one piece of work, each in a new process, so that their memory can be told apart.
+//! Contenders that take turns at one piece of work, each in a process of its own, so that their memory can be told
+//! apart.
 
 use std::process::Command;
 
@@ -10,11 +11,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Args, Peer, ROUNDS, median_seconds, peak_memory_growth, threads};
+use super::{Peer, ROUNDS, median_seconds, peak_memory_growth};
 
-const SECONDS_IN_A_TURN: f64 = 1.0;
-/// A peer whose step takes more seconds has only one turn.
-const LONGEST_REPEATED: f64 = 30.0;
+const SECONDS_IN_A_TURN: f64 = 0.4;
+/// A contender whose step takes more seconds has only one turn.
+const LONGEST_REPEATED: f64 = 5.0;
 
 pub type Step = Box<dyn FnMut() -> Result<()>>;
 
@@ -28,41 +29,46 @@ pub struct Measured {
 
 impl Measured {
     pub const NOTHING: Self = Self { seconds: f64::NAN, mib: f64::NAN, operations: f64::NAN };
-
-    pub fn take_turn(&mut self, command: &mut Command, work: &impl Serialize, variant: &Value) -> Result<()> {
-        let answer =
-            Peer::start(command)?.ask(&json!({"work": work, "variant": variant, "budget": SECONDS_IN_A_TURN}))?;
-        self.seconds = self.seconds.min(answer[0]);
-        self.mib = self.mib.max(answer[1]);
-        self.operations = answer.get(2).copied().unwrap_or(f64::NAN);
-        Ok(())
-    }
 }
 
-/// Ours, and PyTorch's in the fastest of the `variants` that its `script` has.
-pub fn measure(args: &Args, work: &impl Serialize, script: &str, variants: &[Value]) -> Result<[Measured; 2]> {
-    let mut ours = Measured::NOTHING;
-    let mut theirs = vec![Measured::NOTHING; variants.len()];
-    for _ in 0..ROUNDS {
-        ours.take_turn(Command::new(std::env::current_exe()?).arg("--child=turn"), work, &Value::Null)?;
-        let Some(python) = &args.python else { continue };
-        for (variant, result) in variants.iter().zip(&mut theirs) {
+/// Each contender is a command, and the variant of `work` that it does.
+pub fn take_turns(work: &impl Serialize, contenders: Vec<(Command, Value)>) -> Result<Vec<Measured>> {
+    let mut peers = Vec::new();
+    for (mut command, variant) in contenders {
+        let mut peer = Peer::start(&mut command)?;
+        peer.send(&json!({"work": work, "variant": variant}))?;
+        peers.push(peer);
+    }
+    let when_ready = |peer: &mut Peer| Ok(Measured { operations: peer.receive()?[0], ..Measured::NOTHING });
+    let mut results: Vec<Measured> = peers.iter_mut().map(when_ready).collect::<Result<_>>()?;
+
+    for round in 0..ROUNDS {
+        for (peer, result) in peers.iter_mut().zip(&mut results) {
             if result.seconds > LONGEST_REPEATED {
                 continue;
             }
-            result.take_turn(Command::new(python).args([script, &threads().to_string()]), work, variant)?;
+            let answer = peer.ask(&SECONDS_IN_A_TURN.into())?;
+            result.seconds = result.seconds.min(answer[0]);
+            // A later turn starts with what the first has left in memory.
+            if round == 0 {
+                result.mib = answer[1];
+            }
         }
     }
-    Ok([ours, theirs.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or(Measured::NOTHING)])
+    Ok(results)
 }
 
-/// Prints the seconds of a step, and the MiB that the peak has grown by since model and data were made.
-pub fn answer_one_request<W: DeserializeOwned>(prepare: impl FnOnce(W) -> Result<Step>) -> Result<()> {
-    let request: Value = serde_json::from_str(&std::io::stdin().lines().next().context("no request")??)?;
+/// A contender's side of [`take_turns`]. The first line has the work, and each later one the seconds of a turn.
+pub fn serve_turns<W: DeserializeOwned>(prepare: impl FnOnce(W) -> Result<Step>) -> Result<()> {
+    let mut lines = std::io::stdin().lines();
+    let request: Value = serde_json::from_str(&lines.next().context("no request")??)?;
     let mut step = prepare(serde_json::from_value(request["work"].clone())?)?;
-    let budget = request["budget"].as_f64().context("no budget")?;
-    let (seconds, mib) = peak_memory_growth(|| median_seconds(budget, &mut step))?;
-    println!("{seconds} {mib}");
+    println!("{}", Measured::NOTHING.operations);
+    for line in lines {
+        let budget = line?.parse()?;
+        let (seconds, mib) = peak_memory_growth(|| median_seconds(budget, &mut step))?;
+        println!("{seconds} {mib}");
+    }
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! One function on one set of operands, and its time.
+//! One function on one set of operands.
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
@@ -6,7 +6,7 @@ use candle_layers::functional as f;
 use candle_layers::testing::isolate_backward;
 use serde::Serialize;
 
-use crate::common::median_seconds;
+use crate::common::turns::Step;
 use crate::operand::{Draws, Operand, Values};
 
 pub type Call = fn(&[Tensor]) -> candle_core::Result<Tensor>;
@@ -29,22 +29,21 @@ impl Cell {
         Self { name, call, operands, has_backward: false }
     }
 
-    pub fn seconds(&self, budget: f64, draws: &Draws) -> Result<f64> {
+    pub fn step(&self, draws: &Draws) -> Result<Step> {
         let inputs = self.operands.iter().enumerate().map(|(seed, one)| one.make(draws, seed, self.has_backward));
         let inputs: Vec<Tensor> = inputs.collect::<Result<_, _>>()?;
-        let forward = || (self.call)(&inputs);
+        let Self { name, call, .. } = *self;
         if !self.has_backward {
-            return median_seconds(budget, || Ok(forward().map(drop)?));
+            return Ok(Box::new(move || Ok(call(&inputs).map(drop)?)));
         }
-        let upstream =
-            forward().and_then(|y| draws.sample(Values::Signed, y.dims(), inputs.len())?.to_dtype(y.dtype()))?;
+        let output = call(&inputs)?;
+        let upstream = draws.sample(Values::Signed, output.dims(), inputs.len())?.to_dtype(output.dtype())?;
         let tracked = self.operands.iter().filter(|operand| operand.has_gradient());
-        let shapes = Vec::from_iter(tracked.map(Operand::stored_shape));
-        let step = || {
-            let (_output, backward) = isolate_backward(forward)?;
-            sum_for_each_input(backward(&upstream)?, &shapes)
-        };
-        median_seconds(budget, step).context(self.name)
+        let shapes = Vec::from_iter(tracked.map(|operand| operand.stored_shape().to_vec()));
+        Ok(Box::new(move || {
+            let (_output, backward) = isolate_backward(|| call(&inputs))?;
+            sum_for_each_input(backward(&upstream)?, &shapes).context(name)
+        }))
     }
 }
 
@@ -53,7 +52,7 @@ impl Cell {
 ///
 /// `isolate_backward` gives a term for each op that read an input, and doesn't say which input. Among those of one
 /// shape, it costs the same to add the term to any.
-fn sum_for_each_input(terms: Vec<Option<Tensor>>, shapes: &[&[usize]]) -> Result<()> {
+fn sum_for_each_input(terms: Vec<Option<Tensor>>, shapes: &[Vec<usize>]) -> Result<()> {
     let mut sums: Vec<Option<Tensor>> = vec![None; shapes.len()];
     for term in terms.into_iter().flatten() {
         let fitting = sums.iter_mut().zip(shapes).filter(|(_, shape)| **shape == term.dims());

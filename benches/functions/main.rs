@@ -6,18 +6,16 @@ mod common;
 mod functions;
 mod operand;
 
-use std::process::Command;
-
 use anyhow::Result;
 use candle_layers::functional as f;
 use cell::Cell;
 use clap::Parser;
-use common::{Args, Peer, ROUNDS, Table, figure, geometric_mean, threads};
+use common::{Args, ROUNDS, Side, Simd, Table, figure, geometric_mean, median_seconds};
 use functions::{FUNCTIONS, Function};
 use operand::{Draws, Layout, Operand, Values};
 use serde_json::json;
 
-const SECONDS_FOR_A_CELL: f64 = 0.05;
+const SECONDS_FOR_A_CELL: f64 = 0.02;
 /// Each size's name, and the side of its matrices.
 const SIZES: [(&str, usize); 3] = [("1K", 32), ("1M", 1024), ("16M", 4096)];
 const LAYOUTS: [(&str, Layout); 3] =
@@ -25,48 +23,78 @@ const LAYOUTS: [(&str, Layout); 3] =
 
 struct Contest {
     draws: Draws,
-    pytorch: Option<Peer>,
+    sides: Vec<Side>,
 }
 
 impl Contest {
-    /// Our seconds and PyTorch's for each cell. PyTorch gets all the cells at once, since each request ends in a pause.
-    fn seconds(&mut self, cells: &[&Cell]) -> Result<Vec<[f64; 2]>> {
-        let mut best = vec![[f64::NAN; 2]; cells.len()];
+    /// Our seconds and PyTorch's, under each set.
+    fn seconds(&mut self, cell: &Cell) -> Result<Vec<[f64; 2]>> {
+        let mut step = cell.step(&self.draws)?;
+        let mut best = vec![[f64::NAN; 2]; self.sides.len()];
         for _ in 0..ROUNDS {
-            for (cell, [ours, _]) in cells.iter().zip(&mut best) {
-                *ours = ours.min(cell.seconds(SECONDS_FOR_A_CELL, &self.draws)?);
+            for (Side { set, pytorch }, [ours, theirs]) in self.sides.iter_mut().zip(&mut best) {
+                *ours = ours.min(set.instructions.force(|| median_seconds(SECONDS_FOR_A_CELL, &mut step))?);
+                if let Some(pytorch) = pytorch {
+                    *theirs = theirs.min(pytorch.ask(&json!({"cell": cell, "budget": SECONDS_FOR_A_CELL}))?[0]);
+                }
             }
-            let Some(peer) = &mut self.pytorch else { continue };
-            let answers = peer.ask(&json!({"cells": cells, "budget": SECONDS_FOR_A_CELL}))?;
-            best.iter_mut().zip(answers).for_each(|([_, theirs], seconds)| *theirs = theirs.min(seconds));
         }
         Ok(best)
     }
 
-    /// A figure for each layout and size: our speed over PyTorch's, or without it our microseconds.
-    fn row(&mut self, function: &Function) -> Result<Vec<f64>> {
-        let cells = LAYOUTS.map(|(_, layout)| SIZES.map(|(_, side)| function.cell(side, layout)));
-        let cells = cells.as_flattened();
-        let mut times = self.seconds(&Vec::from_iter(cells.iter().flatten()))?.into_iter();
-        let figure = |[ours, theirs]: [f64; 2]| if self.pytorch.is_some() { theirs / ours } else { ours * 1e6 };
-        Ok(cells.iter().map(|cell| cell.as_ref().and_then(|_| times.next()).map_or(f64::NAN, figure)).collect())
+    /// Prints a row for each of a function's cells, and gives their speeds over PyTorch's under each set.
+    fn speeds(&mut self, function: &Function, cells: &mut Table) -> Result<Vec<Vec<Speed>>> {
+        let mut by_set = vec![Vec::new(); self.sides.len()];
+        for (layout_name, layout) in LAYOUTS {
+            for (size, side) in SIZES {
+                let Some(cell) = function.cell(side, layout) else { continue };
+                let name = format!("{layout_name}, {size}");
+                let seconds = self.seconds(&cell)?;
+                cells.row(&format!("{}, {name}", function.name), &figures(&seconds));
+                by_set
+                    .iter_mut()
+                    .zip(seconds)
+                    .for_each(|(all, [ours, theirs])| all.push((theirs / ours, name.clone())));
+            }
+        }
+        Ok(by_set)
     }
 }
 
+/// A cell's speed over PyTorch's, and its name.
+type Speed = (f64, String);
+
+fn table_of_times(heading: &str) -> Table {
+    Table::new(&[vec![heading.into()], Simd::headings(&["ms", "× PyTorch's speed"])].concat())
+}
+
+fn figures(seconds: &[[f64; 2]]) -> Vec<f64> {
+    seconds.iter().flat_map(|[ours, theirs]| [ours * 1e3, theirs / ours]).collect()
+}
+
+/// The geometric mean, and the worst cell.
+fn summary(speeds: &[Speed]) -> String {
+    let mean = figure(geometric_mean(speeds.iter().map(|(speed, _)| *speed)));
+    let worst = speeds.iter().min_by(|a, b| a.0.total_cmp(&b.0));
+    worst.map_or_else(String::new, |(speed, cell)| format!("{mean} | {} ({cell})", figure(*speed)))
+}
+
 fn compare_functions(args: &Args, contest: &mut Contest) -> Result<()> {
-    let columns = LAYOUTS.map(|(layout, _)| SIZES.map(|(size, _)| format!("{layout}, {size}"))).concat();
-    let heading = if args.python.is_some() { "× PyTorch's speed" } else { "ours, µs" };
-    let mut table = Table::new(&Vec::from_iter([heading].into_iter().chain(columns.iter().map(String::as_str))));
-    let mut speeds = Vec::new();
+    let mut cells = table_of_times("Cell");
+    let mut rows = Vec::new();
+    let mut all = vec![Vec::new(); contest.sides.len()];
     for function in FUNCTIONS.iter().filter(|function| args.wants(function.name)) {
-        let row = contest.row(function)?;
-        table.row(function.name, &row);
-        let cells = row.into_iter().zip(&columns).filter(|(speed, _)| args.python.is_some() && !speed.is_nan());
-        speeds.extend(cells.map(|(speed, column)| (speed, format!("{}, {column}", function.name))));
+        let by_set = contest.speeds(function, &mut cells)?;
+        for (all, speeds) in all.iter_mut().zip(&by_set) {
+            all.extend(speeds.iter().map(|(speed, _)| (*speed, function.name.to_owned())));
+        }
+        rows.push((function.name, by_set));
     }
-    if let Some((worst, cell)) = speeds.iter().min_by(|a, b| a.0.total_cmp(&b.0)) {
-        let mean = figure(geometric_mean(speeds.iter().map(|(speed, _)| *speed)));
-        table.line(format!("\nThe geometric mean is **{mean}**, and the worst cell {} ({cell}).", figure(*worst)));
+    rows.push(("**all**", all));
+
+    let mut table = Table::new(&[vec!["× PyTorch's speed".into()], Simd::headings(&["mean", "worst"])].concat());
+    for (name, by_set) in rows {
+        table.line(format!("| {name} | {} |", Vec::from_iter(by_set.iter().map(|speeds| summary(speeds))).join(" | ")));
     }
     args.publish("functions", &table.0)
 }
@@ -79,26 +107,16 @@ fn compare_on_images(args: &Args, contest: &mut Contest) -> Result<()> {
         Cell::forward("sum over (1, 2), forward", |x| f::sum(&x[0], (1, 2)), vec![images.clone()]),
         Cell::new("mul by channel, forward and backward", |x| f::mul(&x[0], &x[1]), vec![images, operand(&[384])]),
     ];
-    let cells = Vec::from_iter(cells.iter().filter(|cell| args.wants(cell.name)));
-    if cells.is_empty() {
-        return Ok(());
-    }
-    let mut table = Table::new(&["On 8 × 28 × 28 × 384", "ours, ms", "PyTorch, ms", "× its speed"]);
-    for (cell, [ours, theirs]) in cells.iter().zip(contest.seconds(&cells)?) {
-        table.row(cell.name, &[ours * 1e3, theirs * 1e3, theirs / ours]);
+    let mut table = table_of_times("On 8 × 28 × 28 × 384");
+    for cell in cells.iter().filter(|cell| args.wants(cell.name)) {
+        table.row(cell.name, &figures(&contest.seconds(cell)?));
     }
     args.publish("functions on images", &table.0)
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let start = |python| Peer::start(Command::new(python).args(["benches/functions_peer.py", &threads().to_string()]));
-    let mut pytorch = args.python.as_ref().map(start).transpose()?;
-    // Nothing is timed while PyTorch is still starting.
-    if let Some(peer) = &mut pytorch {
-        peer.ask(&json!({"cells": []}))?;
-    }
-    let mut contest = Contest { draws: Draws::new()?, pytorch };
+    let mut contest = Contest { draws: Draws::new()?, sides: Side::all(&args, "benches/functions_peer.py")? };
     compare_functions(&args, &mut contest)?;
     compare_on_images(&args, &mut contest)
 }

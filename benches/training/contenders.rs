@@ -1,4 +1,4 @@
-//! Each contender's model and step, written as its users would. `peer.py` has PyTorch's.
+//! Each contender's model and step, written as its users would. `training_peer.py` has PyTorch's.
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Module, Tensor, Var};
@@ -10,7 +10,8 @@ use candle_layers::{
 use candle_nn::{Optimizer, VarBuilder, VarMap};
 use serde::{Deserialize, Serialize};
 
-use crate::common::{median_seconds, peak_memory_growth, random};
+use crate::common::random;
+use crate::common::turns::Step;
 
 const CPU: &Device = &Device::Cpu;
 
@@ -22,11 +23,10 @@ pub const NETWORKS: [(usize, &[usize], bool); 4] = [
     (8192, &[128, 128, 128, 128, 128, 128, 128, 10], true),
 ];
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
     Struct,
     Stock,
-    PyTorch,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,27 +38,13 @@ pub enum Work {
     Chain { activation: String, elements: usize, depth: usize },
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Request {
-    pub contender: Contender,
-    #[serde(flatten)]
-    pub work: Work,
-    pub budget: f64,
-}
-
-type Step = Box<dyn FnMut() -> Result<()>>;
-
-/// Prints the seconds of a step, and the MiB that the peak has grown by since model and data were made.
-pub fn answer_one_request() -> Result<()> {
-    let line = std::io::stdin().lines().next().context("no request")??;
-    let Request { contender, work, budget } = serde_json::from_str(&line)?;
-    let mut step = match work {
-        Work::Network { batch, widths, normalised, lr } => network_step(contender, batch, &widths, normalised, lr)?,
-        Work::Chain { activation, elements, depth } => chain_step(activation.parse()?, elements, depth)?,
-    };
-    let (seconds, mib) = peak_memory_growth(|| median_seconds(budget, &mut step))?;
-    println!("{seconds} {mib}");
-    Ok(())
+impl Work {
+    pub fn step(self, contender: Contender) -> Result<Step> {
+        match self {
+            Self::Network { batch, widths, normalised, lr } => network_step(contender, batch, &widths, normalised, lr),
+            Self::Chain { activation, elements, depth } => chain_step(activation.parse()?, elements, depth),
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -5,15 +5,13 @@
 #[path = "../../../../benches/common/mod.rs"]
 mod common;
 
-use std::process::Command;
-
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device};
 use candle_layers::{Generator, Init, Layer, NormalOptions};
 use candle_nn::{VarBuilder, VarMap};
 use clap::Parser;
-use common::turns::{Measured, answer_one_request};
-use common::{Args, ROUNDS, Table, threads};
+use common::turns::{Measured, serve_turns, take_turns};
+use common::{Args, Simd, Table};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -89,36 +87,28 @@ fn random_variables(build: &dyn Fn(VarBuilder<'static>) -> Result<()>) -> Result
     Ok(variables)
 }
 
-/// Each contender's figures. They take turns.
+/// Each contender's figures, with PyTorch's last. candle can't be held to an instruction set, so all have the widest.
 fn measure<const N: usize>(args: &Args, row: Row, task: Task, contenders: [&str; N]) -> Result<[Measured; N]> {
     let (_, family, batch, config) = row;
     let configs: Value = serde_json::from_str(include_str!("configs.json"))?;
     let work = Work { family: family.into(), config: configs[config].clone(), task, batch };
-    let mut results = [Measured::NOTHING; N];
-    for _ in 0..ROUNDS {
-        for (contender, result) in contenders.into_iter().zip(&mut results) {
-            let mut command = match (contender, &args.python) {
-                ("pytorch", None) => continue,
-                ("pytorch", Some(python)) => Command::new(python),
-                _ => Command::new(std::env::current_exe()?),
-            };
-            match contender {
-                "pytorch" => command.args(["benches/ported_peer.py", &threads().to_string()]),
-                _ => command.args(["--child", contender]),
-            };
-            result.take_turn(&mut command, &work, &Value::Null)?;
-        }
-    }
-    Ok(results)
+    let widest = *Simd::all().last().context("no instruction set")?;
+    let command = |contender: &str| match contender {
+        "pytorch" => args.python.as_ref().map(|python| Ok(widest.pytorch(python, "benches/ported_peer.py"))),
+        _ => Some(widest.child(contender)),
+    };
+    let commands = contenders.into_iter().filter_map(command).map(|command| Ok((command?, Value::Null)));
+    let results = take_turns(&work, commands.collect::<Result<_>>()?)?;
+    Ok(std::array::from_fn(|index| results.get(index).copied().unwrap_or(Measured::NOTHING)))
 }
 
 fn main() -> Result<()> {
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))?;
     let args = Args::parse();
     match args.child.as_deref() {
-        Some("ours") => return answer_one_request(ours::work::step),
-        Some("candle") => return answer_one_request(candle::work::step),
-        Some("slow") => return answer_one_request(slow::work::step),
+        Some("ours") => return serve_turns(ours::work::step),
+        Some("candle") => return serve_turns(candle::work::step),
+        Some("slow") => return serve_turns(slow::work::step),
         Some(other) => bail!("there is no contender {other}"),
         None => {}
     }
