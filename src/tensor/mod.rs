@@ -3,7 +3,8 @@
 //! - [`Backend`] says which back end serves a device. [`upload`], [`download`] and [`transfer()`] make every copy
 //!   between two.
 //! - [`Unwritten`] is a buffer that a kernel has yet to fill. Filled, it is [`Fresh`], and can become a tensor.
-//! - On Metal those come from a `pool` of our own. `wait` frees what a GPU has finished with.
+//! - On Metal those come from a `pool` of our own. `wait` frees what a GPU has finished with. On the host,
+//!   `heap` keeps freed pages for the next step.
 //! - [`Order`] and [`Nesting`] choose a result's layout, and `handover` knows the layouts that candle misreads.
 //! - [`read_storages`], [`with_storages_mut`] and `bytes` lend a tensor's storage. A [`Version`] tells whether it has
 //!   been written since.
@@ -21,6 +22,8 @@ mod dtype;
 mod footprint;
 mod fresh;
 mod handover;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod heap;
 mod history;
 mod identity;
 mod locking;

@@ -5,7 +5,7 @@ use candle_core::{DType, Error, Result};
 /// An empty vector with room for `count` elements.
 pub fn reserve<T>(count: usize) -> Result<Vec<T>> {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    let_glibc_keep_freed_pages();
+    super::heap::prepare_for(count.saturating_mul(size_of::<T>()));
     let mut values = Vec::<T>::new();
     values.try_reserve_exact(count).map_err(|_| out_of_memory(count))?;
     #[cfg(target_os = "linux")]
@@ -41,19 +41,6 @@ pub fn check_room(count: usize, dtype: DType) -> Result<()> {
 
 fn out_of_memory(count: usize) -> Error {
     Error::msg(format!("not enough memory for a tensor of {count} elements"))
-}
-
-/// glibc gives the end of its heap back to the system once twice the largest block that it has seen freed is idle
-/// there. A step frees many tensors of one size, so the next would fault them all in again.
-///
-/// Freeing one untouched block of the largest size that counts lets 64 MiB stay. It changes no setting, and does
-/// nothing if the program has chosen thresholds of its own.
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-fn let_glibc_keep_freed_pages() {
-    const JUST_UNDER_32_MIB: usize = (32 << 20) - (256 << 10);
-    static ONCE: std::sync::Once = std::sync::Once::new();
-    // SAFETY: the block is never used, and `free` takes a null pointer too.
-    ONCE.call_once(|| unsafe { libc::free(std::hint::black_box(libc::malloc(JUST_UNDER_32_MIB))) });
 }
 
 #[cfg(target_os = "linux")]

@@ -13,7 +13,7 @@ use super::pool::PAGE_BYTES;
 const MOST_POOLED_BYTES: usize = 64 << 20;
 
 /// Gives the system the memory that `device` keeps for new tensors, as `torch.mps.empty_cache` and
-/// `torch.cuda.empty_cache` do. It waits for the device, and does nothing on the CPU.
+/// `torch.cuda.empty_cache` do. It waits for the device. On the CPU, only Linux with glibc keeps any.
 ///
 /// Call it when a large model has been dropped, and something else needs the room. Do so before the device is dropped.
 pub fn empty_cache(device: &Device) -> Result<()> {
@@ -23,6 +23,11 @@ pub fn empty_cache(device: &Device) -> Result<()> {
         Device::Cuda(device) => super::cuda::release_freed_memory(device),
         #[cfg(feature = "metal")]
         Device::Metal(device) => super::metal::empty_pool(device),
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        Device::Cpu => {
+            super::heap::release();
+            Ok(())
+        }
         _ => Ok(()),
     }
 }
