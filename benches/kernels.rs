@@ -137,6 +137,8 @@ impl Cell {
 /// In MiB, or NaN where the peak can't be reset.
 fn extra_memory() -> Result<f64> {
     let x = Tensor::ones(10 << 24, DType::F32, &candle_core::Device::Cpu)?;
+    // Otherwise the output would take pages that earlier rows have left.
+    candle_layers::empty_cache(x.device())?;
     let (y, mib) = peak_memory_growth(|| Ok(candle_layers::silu(&x, Default::default())?))?;
     Ok(mib - (y.elem_count() * 4 / (1 << 20)) as f64)
 }

@@ -3,7 +3,7 @@
 mod common;
 
 use std::ffi::OsString;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -11,10 +11,9 @@ use candle_layers::Layer;
 use candle_layers::optim::{Accumulator, AdamW};
 use candle_layers::parallel::{self, LocalLoss, Replica, World};
 use clap::Parser;
-use common::{Args, Table, encoder};
+use common::{Args, ROUNDS, Simd, Table, encoder};
 use serde::{Deserialize, Serialize};
 
-const ROUNDS: usize = 5;
 const WARM_UP_STEPS: usize = 2;
 /// The samples of each rank, and how many steps are timed.
 const ROWS: [(usize, usize); 3] = [(16, 7), (4, 19), (1, 49)];
@@ -58,9 +57,10 @@ fn train(work: &Work, world: &World) -> Result<()> {
 }
 
 /// Of all `ranks` together, where `program` takes the work as its last argument.
-fn samples_per_second(program: &[OsString], ranks: usize, work: &Work) -> Result<f64> {
+fn samples_per_second(set: Simd, program: &[OsString], ranks: usize, work: &Work) -> Result<f64> {
     let scratch = tempfile::tempdir()?;
-    let output = Command::new("mpirun")
+    let output = set
+        .command("mpirun")
         .args(["-n", &ranks.to_string()])
         .args(program)
         .arg(serde_json::to_string(work)?)
@@ -102,8 +102,8 @@ fn main() -> Result<()> {
     let columns = ["ours, 1 rank", "2 ranks", "gain", "PyTorch, 1 rank", "2 ranks", "gain", "× its speed on 2"];
     let mut table = Table::new(&[&["Samples in a second"], &columns[..]].concat());
     let mut first_step_seconds = None;
-    for (batch, steps) in ROWS {
-        let name = format!("{batch} × {LENGTH} tokens on each rank");
+    for (set, (batch, steps)) in Simd::all().into_iter().flat_map(|set| ROWS.map(|row| (set, row))) {
+        let name = format!("{}, {batch} × {LENGTH} tokens on each rank", set.name());
         if !args.wants(&name) {
             continue;
         }
@@ -112,7 +112,7 @@ fn main() -> Result<()> {
         for _ in 0..ROUNDS {
             for (program, best) in programs.iter().zip(&mut best) {
                 for (ranks, best) in (1..).zip(best) {
-                    *best = best.max(samples_per_second(program, ranks, &work)?);
+                    *best = best.max(samples_per_second(set, program, ranks, &work)?);
                 }
             }
         }

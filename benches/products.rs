@@ -50,15 +50,17 @@ fn shares_of_peak(rows: usize, layers: &[[usize; 3]], peak: f64) -> Result<[f64;
 }
 
 fn compare_with_peak(args: &Args) -> Result<()> {
-    let peaks = Vec::from_iter(Simd::all().into_iter().map(peak::operations_per_second));
+    let mut peaks = vec![0.0; Simd::all().len()];
     let columns = Simd::headings(&["forward", "to the input", "to the weight", "all"]);
     let mut means = vec![0.0; columns.len()];
     let mut table = Table::new(&[vec!["% of the peak".into()], columns].concat());
     let networks = Vec::from_iter(NETWORKS.into_iter().filter(|(name, ..)| args.wants(name)));
     for &(name, rows, layers) in &networks {
         let mut shares = Vec::new();
-        for (set, &peak) in Simd::all().iter().zip(&peaks) {
-            shares.extend(set.instructions.force(|| shares_of_peak(rows, layers, peak))?);
+        for (set, peak) in Simd::all().into_iter().zip(&mut peaks) {
+            // The clock's speed drifts, so the peak is the highest yet.
+            *peak = peak::operations_per_second(set).max(*peak);
+            shares.extend(set.instructions.force(|| shares_of_peak(rows, layers, *peak))?);
         }
         table.row(name, &shares);
         means.iter_mut().zip(shares).for_each(|(mean, share)| *mean += share / networks.len() as f64);

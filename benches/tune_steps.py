@@ -10,20 +10,25 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tune import MODEL, measure
+from tune import MODEL, Usage, measure
 
 STEPS = 4
-TWO_TARGETS = "--lora-targets=q_proj,v_proj"
-DESCRIPTIONS = {"--recompute": "recomputed", "--lora": "LoRA", TWO_TARGETS: "q and v only"}
+DESCRIPTIONS = {"--recompute": "recomputed", "--lora": "LoRA"}
+# The variables that hold both sides to each instruction set, by its flag in /proc/cpuinfo.
+ON_AVX2 = [
+    "CANDLE_LAYERS_SIMD=avx2",
+    "ATEN_CPU_CAPABILITY=avx2",
+    "ONEDNN_MAX_CPU_ISA=AVX2",
+    "MKL_ENABLE_INSTRUCTIONS=AVX2",
+]
+SETS = {"avx2": ("AVX2", ON_AVX2), "avx512f": ("AVX-512", [])}
 # Each row's batch, length, dtype, and other flags.
 ROWS: list[tuple[int, int, str, list[str]]] = [
     (2, 128, "f32", []),
     (1, 1024, "f32", []),
-    (1, 1024, "f32", ["--recompute"]),
     (1, 1024, "bf16", []),
     (1, 1024, "f32", ["--lora"]),
     (1, 1024, "f32", ["--lora", "--recompute"]),
-    (1, 1024, "f32", ["--lora", TWO_TARGETS]),
     (1, 1024, "bf16", ["--lora"]),
 ]
 
@@ -38,8 +43,7 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
     if "--recompute" in flags:
         model.gradient_checkpointing_enable()
     if "--lora" in flags:
-        targets = ["q_proj", "v_proj"] if TWO_TARGETS in flags else "all-linear"
-        model = get_peft_model(model, LoraConfig(target_modules=targets, r=8, lora_alpha=16))
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear", r=8, lora_alpha=16))
     model.train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     tokens = torch.randint(1000, (int(batch), int(length) + 1))
@@ -56,21 +60,38 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
     print(f"the steps took {time.perf_counter() - start:.1f} s")
 
 
+def compare(program: str, variables: list[str], row: tuple[int, int, str, list[str]]) -> tuple[Usage, Usage]:
+    batch, length, dtype, flags = row
+    with tempfile.TemporaryDirectory() as scratch:
+        # Each digit is a token, so the text fills every step.
+        text = Path(scratch, "text.txt")
+        text.write_text("".join(random.Random(0).choices("0123456789", k=STEPS * batch * length + 1)))
+        sizes = [f"--batch={batch}", f"--length={length}", f"--dtype={dtype}", f"--out={scratch}/out"]
+        ours = measure(["env", *variables, program, "train", MODEL, str(text), "--epochs=1", *sizes, *flags])
+    return ours, measure(["env", *variables, sys.executable, __file__, "peer", str(batch), str(length), dtype, *flags])
+
+
 def main(program: str) -> None:
-    print("| Step | ours, tokens/s | the peer | × its speed | ours, MiB | the peer |")
-    print("|---|---:|---:|---:|---:|---:|")
-    for batch, length, dtype, flags in ROWS:
-        with tempfile.TemporaryDirectory() as scratch:
-            # Each digit is a token, so the text fills every step.
-            text = Path(scratch, "text.txt")
-            text.write_text("".join(random.Random(0).choices("0123456789", k=STEPS * batch * length + 1)))
-            sizes = [f"--batch={batch}", f"--length={length}", f"--dtype={dtype}", f"--out={scratch}/out"]
-            ours = measure([program, "train", MODEL, str(text), "--epochs=1", *sizes, *flags])
-        theirs = measure([sys.executable, __file__, "peer", str(batch), str(length), dtype, *flags])
-        name = ", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])
-        our_speed, their_speed = (STEPS * batch * length / usage.step_seconds for usage in (ours, theirs))
-        speeds = f"{our_speed:.0f} | {their_speed:.0f} | {our_speed / their_speed:.2f}"
-        print(f"| {name} | {speeds} | {ours.mib:,} | {theirs.mib:,} |", flush=True)
+    sets = dict(pair for flag, pair in SETS.items() if flag in Path("/proc/cpuinfo").read_text().split())
+    headings = [f"{name}: {column}" for name in sets for column in ("tokens/s", "× the peer's speed")]
+    print("|", " | ".join(["Step", *headings, "MiB", "× the peer's memory"]), "|")
+    print("|---|" + "---:|" * (len(headings) + 2))
+    for row in ROWS:
+        batch, length, dtype, flags = row
+        cells = [", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])]
+        memory = []
+        for name, variables in sets.items():
+            # PyTorch has no fast product for that.
+            if (name, dtype) == ("AVX2", "bf16"):
+                cells += ["–", "–"]
+                continue
+            ours, theirs = compare(program, variables, row)
+            speed = STEPS * batch * length / ours.step_seconds
+            cells += [f"{speed:.0f}", f"{theirs.step_seconds / ours.step_seconds:.2f}"]
+            memory.append((ours.mib / theirs.mib, ours.mib))
+        if memory:
+            ratio, mib = max(memory)
+            print("|", " | ".join([*cells, f"{mib:,}", f"{ratio:.2f}"]), "|", flush=True)
 
 
 if __name__ == "__main__":

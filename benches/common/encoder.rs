@@ -8,16 +8,21 @@ use serde_json::json;
 
 use super::random;
 
-const WIDTH: usize = 256;
+pub const WIDTH: usize = 256;
 const CLASSES: usize = 10;
 
 pub fn model(dropout: f64) -> Result<Sequential> {
+    of_depth(4, dropout)
+}
+
+pub fn of_depth(depth: usize, dropout: f64) -> Result<Sequential> {
     let layer = json!({
         "type": "TransformerEncoderLayer", "d_model": WIDTH, "nhead": 4, "dim_feedforward": 1024, "dropout": dropout,
         "activation": "gelu", "batch_first": true, "norm_first": true,
     });
     let head = json!({"type": "Linear", "in_features": WIDTH, "out_features": CLASSES});
-    let config: ModelConfig = serde_json::from_value(json!({"layers": [layer, layer, layer, layer, head]}))?;
+    let layers = [vec![layer; depth], vec![head]].concat();
+    let config: ModelConfig = serde_json::from_value(json!({"layers": layers}))?;
     Ok(config.build(DType::F32, &Device::Cpu, &mut Generator::new(0))?)
 }
 

@@ -1,5 +1,6 @@
 //! The instruction sets that figures are given for, and how both sides are held to one.
 
+use std::ffi::OsStr;
 use std::process::Command;
 
 use anyhow::Result;
@@ -35,19 +36,26 @@ impl Simd {
         Self::all().iter().flat_map(|set| columns.iter().map(|column| format!("{}: {column}", set.name()))).collect()
     }
 
-    /// This benchmark's own program, as `--child=CONTENDER`.
+    /// A command in which both our kernels and PyTorch's are held to the set.
+    pub fn command(self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env(OUR_VARIABLE, self.key);
+        if self.key == "avx2" {
+            command.envs(PYTORCH_ON_AVX2);
+        }
+        command
+    }
+
+    /// This benchmark's own program, as one of its contenders.
     pub fn child(self, contender: &str) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--child", contender]).env(OUR_VARIABLE, self.key);
+        let mut command = self.command(std::env::current_exe()?);
+        command.args(["--child", contender]);
         Ok(command)
     }
 
     pub fn pytorch(self, python: &str, script: &str) -> Command {
-        let mut command = Command::new(python);
+        let mut command = self.command(python);
         command.args([script, &threads().to_string()]);
-        if self.key == "avx2" {
-            command.envs(PYTORCH_ON_AVX2);
-        }
         command
     }
 }

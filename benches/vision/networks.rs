@@ -17,11 +17,12 @@ const CPU: &Device = &Device::Cpu;
 const CLASSES: usize = 10;
 
 /// Each row's name, its network, batch and image size, and whether it trains.
-pub const NETWORKS: [(&str, Network, usize, usize, bool); 7] = [
+pub const NETWORKS: [(&str, Network, usize, usize, bool); 8] = [
     ("plain, 64 × 32²", Network::Plain, 64, 32, true),
     ("plain, 640 × 32²", Network::Plain, 640, 32, true),
     ("separable, 16 × 96²", Network::Separable, 16, 96, true),
     ("separable, 160 × 96²", Network::Separable, 160, 96, true),
+    ("separable inference, 1 × 96²", Network::Separable, 1, 96, false),
     ("ResNet-18, 16 × 224²", Network::ResNet, 16, 224, true),
     ("ResNet-18 inference, 16 × 224²", Network::ResNet, 16, 224, false),
     ("ResNet-18 inference, 1 × 224²", Network::ResNet, 1, 224, false),

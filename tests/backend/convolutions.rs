@@ -5,8 +5,9 @@ use candle_core::{DType, Tensor};
 use candle_layers::testing::gpu::plan::Dialect;
 use candle_layers::testing::*;
 
+use super::CPU;
 use super::waits::on_a_quick_gpu;
-use crate::common::{random, values};
+use crate::common::{random, values, vector};
 
 fn integers(dims: Vec<usize>, seed: u64) -> Result<Tensor> {
     Ok((random(dims, seed) * 2.0)?.round()?)
@@ -78,6 +79,16 @@ fn every_method_is_exact_across_the_edges_of_its_pieces() -> Result<()> {
         shape([1, 2, 2, 1], [[2, 1, 1, 1, 3], [2, 2, 1, 1, 500]]),
         // Several blocks of gathered patches.
         shape([3, 20, 1, 1], [[40, 5, 1, 1, 2], [30, 5, 1, 1, 2]]),
+        // Several groups in a strip: with lanes and strips left over, strided, and with no padding.
+        shape([3, 44, 33, 11], [[9, 3, 1, 1, 1], [8, 3, 2, 1, 1]]),
+        shape([1, 40, 40, 5], [[24, 1, 1, 1, 0], [23, 2, 1, 2, 0]]),
+        // Small groups whose taps are too far apart for that.
+        shape([1, 16, 16, 2], [[3, 3, 1, 300, 300], [3, 3, 1, 300, 300]]),
+        // Sources in the lanes, toward the output and toward the input.
+        shape([2, 64, 3, 1], [[23, 3, 1, 1, 1], [22, 2, 1, 1, 0]]),
+        shape([2, 4, 64, 2], [[7, 4, 2, 1, 1], [6, 1, 3, 1, 0]]),
+        // Pairs of bf16: of an odd number of samples, and in several tasks.
+        shape([3, 20, 36, 2], [[30, 3, 1, 1, 1], [29, 2, 2, 1, 1]]),
         // Depthwise: several tasks, leftover channels, and sums longer than a block.
         shape([2, 35, 35, 35], [[20, 3, 2, 1, 1], [9, 3, 1, 1, 1]]),
         shape([2, 2, 6, 2], [unit, [700, 300, 1, 1, 0]]),
@@ -87,14 +98,35 @@ fn every_method_is_exact_across_the_edges_of_its_pieces() -> Result<()> {
         let dims = [shape.input_dims(), shape.weight_dims(), shape.output_dims()];
         let tensors = dims.map(|dims| integers(dims, index as u64).unwrap());
         let expected = exact(shape, &tensors);
+        let rounded = expected.each_ref().map(|sums| values(&vector(sums, CPU, DType::BF16)));
         for (name, set) in InstructionSet::available() {
             assert!(set.force(|| computed(shape, &tensors, DType::F32))? == expected, "shape {index}, {name}");
+            assert!(set.force(|| computed(shape, &tensors, DType::BF16))? == rounded, "shape {index}, {name}, bf16");
         }
         assert!(computed(shape, &tensors, DType::F64)? == expected, "shape {index}, f64");
         assert!(
             on_a_quick_gpu(Dialect::Cuda, || computed(shape, &tensors, DType::F32))? == expected,
             "shape {index}, a GPU"
         );
+    }
+    Ok(())
+}
+
+/// Groups that share a vector must not reach each other, not even through a factor of zero.
+#[test]
+fn a_nan_stays_in_its_group() -> Result<()> {
+    let shape = shape([2, 24, 24, 6], [[5, 3, 1, 1, 1], [5, 3, 1, 1, 1]]);
+    let of_channels = Vec::from_iter((0..24).map(|channel| if channel == 9 { f64::NAN } else { 0.0 }));
+    let nans = vector(&of_channels, CPU, DType::F32).reshape((24, 1, 1))?;
+    let images = integers(shape.input_dims(), 0)?.broadcast_add(&nans)?;
+    let tensors = [images.clone(), integers(shape.weight_dims(), 1)?, images];
+    let are_nan = |sums: [Vec<f64>; 3]| sums.map(|sums| Vec::from_iter(sums.into_iter().map(f64::is_nan)));
+    let [by_input, _, output] = are_nan(exact(&shape, &tensors));
+    for (name, set) in InstructionSet::available() {
+        let actual = are_nan(set.force(|| computed(&shape, &tensors, DType::F32))?);
+        assert!(actual[0] == by_input && actual[2] == output, "{name}");
+        let of_other_groups = actual[1].chunks(4 * 4 * 9).enumerate().filter(|(group, _)| *group != 2);
+        assert!(!of_other_groups.flat_map(|(_, weights)| weights).any(|&is_nan| is_nan), "{name}");
     }
     Ok(())
 }

@@ -133,3 +133,19 @@ fn an_update_in_which_threads_could_meet_is_refused() -> Result<()> {
     assert_eq!(values(&x), [0.0, 1.0, 2.0, 3.0]);
     Ok(())
 }
+
+/// Each thread scans a share of every tensor.
+#[test]
+fn the_first_tensor_that_is_not_finite_is_found_wherever_the_value_lies() -> Result<()> {
+    let length = 70_001;
+    let finite = Tensor::zeros(length, DType::F32, CPU)?;
+    for place in [0, 34_999, 35_008, length - 1] {
+        let mut numbers = vec![0f32; length];
+        numbers[place] = f32::INFINITY;
+        let infinite = Tensor::new(numbers, CPU)?;
+        let tensors = [&finite.narrow(0, 0, 0)?, &finite.narrow(0, 1, 3)?, &finite, &infinite, &infinite];
+        assert_eq!(first_not_finite(&tensors)?, Some(3), "at {place}");
+        assert_eq!(first_not_finite(&tensors[..3])?, None);
+    }
+    Ok(())
+}

@@ -13,10 +13,11 @@ use crate::common::{LAYOUTS, Layout, assert_refused, random, values, vector};
 unsafe extern "C" {}
 
 /// Rows, terms and columns, on both sides of each edge of a band, a strip, a step and a segment.
-const SHAPES: [[usize; 3]; 16] = [
+const SHAPES: [[usize; 3]; 17] = [
     [0, 3, 4],
     [50, 0, 5],
     [1, 1, 1],
+    [3, 70, 45],
     [6, 5, 70],
     [7, 1, 2],
     [8, 9, 15],
@@ -76,8 +77,30 @@ fn every_shape_is_exact() -> Result<()> {
     let uses = [[Contiguous, Transposed], [Contiguous, Contiguous], [Transposed, Contiguous]];
     for shape in SHAPES {
         for layouts in uses {
-            check(shape, layouts, DType::F32)?;
+            for (_, set) in InstructionSet::available() {
+                set.force(|| check(shape, layouts, DType::F32))?;
+            }
             check(shape, layouts, DType::F64)?;
+        }
+    }
+    Ok(())
+}
+
+/// On both sides of the edges of a vector, a step and a task.
+#[test]
+fn a_few_rows_are_exact_in_every_dtype() -> Result<()> {
+    for [rows, terms, columns] in [[1, 32, 32], [2, 33, 35], [3, 515, 63], [4, 37, 1100], [1, 16_400, 3]] {
+        for dtype in [DType::F32, DType::F16, DType::BF16] {
+            for layout in LAYOUTS {
+                let a = layout.store(&integers(&[rows, terms], 0, DType::F32)?)?;
+                let b = layout.store(&integers(&[terms, columns], 1, dtype)?)?;
+                let bias = integers(&[columns], 2, DType::F32)?;
+                let expected = exact(&a, &b, &bias)?;
+                for (name, set) in InstructionSet::available() {
+                    let case = format!("{rows} × {terms} × {columns}, {layout:?}, {dtype:?}, {name}");
+                    assert_eq!(values(&set.force(|| unrounded_product(&a, &b, Some(&bias)))?), expected, "{case}");
+                }
+            }
         }
     }
     Ok(())

@@ -47,6 +47,21 @@ fn large_tensors_in_any_layout_give_the_contiguous_result() -> Result<()> {
     Ok(())
 }
 
+/// Several bands of columns, and several patches of a half type, with rows and columns left over.
+#[test]
+fn a_softmax_down_columns_is_that_along_the_rows_of_the_transpose() -> Result<()> {
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        let [x, grad] = [0, 1].map(|seed| random((147, 301), seed).to_dtype(dtype).unwrap());
+        let along = |dim| move |x: &[Tensor]| softmax(&x[0], SoftmaxOptions::default().dim(dim));
+        let of_columns = through_autograd(along(0), std::slice::from_ref(&x), &grad)?;
+        let of_rows = through_autograd(along(1), &[x.t()?.contiguous()?], &grad.t()?.contiguous()?)?;
+        for (of_columns, of_rows) in of_columns.iter().zip(of_rows) {
+            assert_eq!(values(of_columns), values(&of_rows.t()?), "{dtype:?}");
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn an_element_gives_the_same_result_at_any_position() -> Result<()> {
     for (device, dtype) in targets() {
@@ -101,6 +116,16 @@ fn no_result_depends_on_the_thread_count() -> Result<()> {
             let [x, weight, grad] = [[5, 24, 20, 20], [24, 70, 3, 3], [5, 70, 41, 41]]
                 .map(|dims| random(&dims, 4).to_dtype(dtype).unwrap());
             results.push(through_autograd(grow, &[x, weight], &grad)?.iter().map(values).collect());
+        }
+        // Small groups, few outputs, and pairs of bf16.
+        for (inputs, outputs, groups, dtype) in
+            [(48, 48, 12, DType::F32), (64, 3, 1, DType::F32), (24, 70, 1, DType::BF16)]
+        {
+            let options = Conv2dFuncOptions::default().padding(1).groups(groups);
+            let convolve = |x: &[Tensor]| functional::conv2d(&x[0], &x[1], None, options);
+            let [x, weight, grad] = [[3, inputs, 24, 24], [outputs, inputs / groups, 3, 3], [3, outputs, 24, 24]]
+                .map(|dims| random(&dims, 5).to_dtype(dtype).unwrap());
+            results.push(through_autograd(convolve, &[x, weight], &grad)?.iter().map(values).collect());
         }
         let options = AttentionOptions::default().is_causal(true).enable_gqa(true).dropout_p(0.1).seed(1);
         let attend = |x: &[Tensor]| scaled_dot_product_attention(&x[0], &x[1], &x[2], None, options);

@@ -13,7 +13,7 @@ use crate::backend::kernel::Kernel;
 use crate::backend::launch::Launch;
 use crate::backend::matmul::products::stacked_product;
 use crate::backend::sums::sum_to_shape;
-use crate::tensor::Fresh;
+use crate::tensor::{Backend, Fresh};
 
 /// The gradient that a backward pass starts from.
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub enum Upstream<'a> {
 /// An attention that has scores, with what all its chunks read.
 pub struct Chunked<'a> {
     job: &'a Attention,
-    /// `(key_heads, keys, size)`, as a GPU's products need it.
+    /// As [`as_factor`] gives it.
     key: Tensor,
     /// A column that numbers a chunk's queries.
     numbers: Tensor,
@@ -48,19 +48,31 @@ fn part(tensor: &Tensor, chunk: &Chunk) -> Result<Tensor> {
     Ok(part)
 }
 
+/// The key or the value, for products. A GPU needs a dense stack of rank 3, in the dtype that attention computes in. The
+/// CPU reads a cache where it lies.
+fn as_factor(job: &Attention, heads: &Tensor) -> Result<Tensor> {
+    let size = heads.dim(D::Minus1)?;
+    if Backend::of(heads.device()).is_gpu() {
+        return dense(heads, job.compute_dtype())?.reshape((job.key_heads(), job.keys(), size));
+    }
+    // With any other layout, a product would sum in another order.
+    let has_rows = matches!(*heads.stride(), [.., row_stride, 1] if size > 1 && row_stride >= size);
+    if has_rows { Ok(heads.clone()) } else { dense(heads, heads.dtype()) }
+}
+
 impl<'a> Chunked<'a> {
     pub fn new(job: &'a Attention) -> Result<Self> {
         let dtype = job.compute_dtype();
         let device = job.query.device();
         let zero = filled(0.0, (), dtype, device)?;
         let numbers = arange(job.queries().min(QUERIES_IN_A_CHUNK), dtype, device)?.unsqueeze(1)?;
-        let key = dense(&job.key, dtype)?.reshape((job.key_heads(), job.keys(), job.size()))?;
+        let key = as_factor(job, &job.key)?;
         Ok(Self { job, key, numbers, zero })
     }
 
     /// As [`Attention::output_nesting`] stores it.
     pub fn output(&self) -> Result<Fresh> {
-        let value = self.value()?;
+        let value = as_factor(self.job, &self.job.value)?;
         let nesting = self.job.output_nesting();
         let mut outputs = Vec::new();
         for chunk in self.job.chunks() {
@@ -96,7 +108,7 @@ impl<'a> Chunked<'a> {
     pub fn add_gradients_into(&self, sums: &Gradients, upstream: Upstream) -> Result<()> {
         const SCORES_GRADIENT: Kernel = Kernel::rows::<ScoresGradient, _, _>();
         let job = self.job;
-        let value = self.value()?;
+        let value = as_factor(self.job, &self.job.value)?;
         for chunk in job.chunks() {
             let queries = self.scaled_queries(&chunk)?;
             let weights = self.weights(&chunk, &queries)?;
@@ -138,11 +150,6 @@ impl<'a> Chunked<'a> {
         add_into(&part, &stacked_product(&scores.t()?, factor)?.reshape(part.shape())?)
     }
 
-    fn value(&self) -> Result<Tensor> {
-        let job = self.job;
-        dense(&job.value, job.compute_dtype())?.reshape((job.key_heads(), job.keys(), job.value_size()))
-    }
-
     fn scaled(&self, x: &Tensor) -> Result<Fresh> {
         let dtype = self.job.compute_dtype();
         let [scaled] = Launch::new(NAME, &SCALED, x).options(&[self.job.scale]).read(x)?.write(dtype).run()?;
@@ -156,11 +163,12 @@ impl<'a> Chunked<'a> {
     fn stacked(&self, of_heads: Fresh) -> Result<Tensor> {
         let of_heads = of_heads.into_tensor();
         let rows = self.job.heads_in_a_group() * of_heads.dim(D::Minus2)?;
-        of_heads.reshape((self.job.key_heads(), rows, of_heads.dim(D::Minus1)?))
+        let key_heads = &self.key.dims()[..self.key.rank() - 2];
+        of_heads.reshape([key_heads, &[rows, of_heads.dim(D::Minus1)?]].concat())
     }
 
     fn unstacked(&self, chunk: &Chunk, stack: &Tensor) -> Result<Tensor> {
-        stack.reshape(self.job.dims_with(chunk.queries.len(), stack.dim(2)?))
+        stack.reshape(self.job.dims_with(chunk.queries.len(), stack.dim(D::Minus1)?))
     }
 
     /// Before dropout.

@@ -1,10 +1,10 @@
-//! Convolutions on the CPU's own kernel. Half types are widened to f32, and rounded once.
+//! Convolutions on the CPU's own kernel. Half types are widened to f32 or taken in pairs, and rounded once.
 
 use candle_core::{DType, Result, Tensor};
 
 use super::shape::{ConvShape, Direction};
 use crate::backend::basic::{cast, channels_last, dense};
-use crate::backend::cpu;
+use crate::backend::cpu::{self, pairing};
 use crate::tensor::{Fresh, Order, elements};
 
 pub fn convolve(
@@ -14,19 +14,35 @@ pub fn convolve(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Fresh> {
-    let weight = dense(weight, DType::F32)?;
+    let dtype = source.dtype();
     let bias = bias.map(elements::<f32>).transpose()?;
-    let target = cpu::convolve(shape, direction, &pixels(source)?, &weight, bias.as_deref())?;
-    Ok(rounded(target, source.dtype())?.stored_as(Order::ChannelsLast))
+    let target = match pairing::of_channels(shape, direction, dtype)? {
+        Some((shape, pairs)) => {
+            let source = pairing::pack(&pixels(source, dtype)?, source.rank() - 1)?;
+            let weight = pairing::pack(&dense(weight, dtype)?, if direction == Direction::ToOutput { 1 } else { 0 })?;
+            cpu::convolve(&shape, direction, &source, &weight, bias.as_deref(), Some(pairs))?
+        }
+        None => {
+            let weight = dense(weight, DType::F32)?;
+            cpu::convolve(shape, direction, &pixels(source, DType::F32)?, &weight, bias.as_deref(), None)?
+        }
+    };
+    Ok(rounded(target, dtype)?.stored_as(Order::ChannelsLast))
 }
 
 pub fn correlate(shape: &ConvShape, input: &Tensor, output: &Tensor) -> Result<Fresh> {
-    rounded(cpu::correlate(shape, &pixels(input)?, &pixels(output)?)?, input.dtype())
+    let dtype = input.dtype();
+    let paired = |tensor| pairing::pack(&pixels(tensor, dtype)?, 0);
+    let gradient = match pairing::of_samples(shape, dtype)? {
+        Some((shape, pairs)) => cpu::correlate(&shape, &paired(input)?, &paired(output)?, Some(pairs))?,
+        None => cpu::correlate(shape, &pixels(input, DType::F32)?, &pixels(output, DType::F32)?, None)?,
+    };
+    rounded(gradient, dtype)
 }
 
-/// Contiguous f32, with the channels as the last dimension.
-fn pixels(tensor: &Tensor) -> Result<Tensor> {
-    Order::ChannelsLast.stored_view(&channels_last(tensor, DType::F32)?)
+/// Contiguous, with the channels as the last dimension.
+fn pixels(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    Order::ChannelsLast.stored_view(&channels_last(tensor, dtype)?)
 }
 
 fn rounded(wide: Fresh, dtype: DType) -> Result<Fresh> {

@@ -5,36 +5,42 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use candle_core::{DType, Result, Storage, Tensor, bail};
 
 use super::simd::InstructionSet;
+use super::stage::CACHE_LINE;
 use super::threads;
 use super::vector::{F32Vector, Vectorised};
 use crate::tensor::bytes::run_of;
 use crate::tensor::{check_float, read_storages};
 
-const BYTES_IN_A_TASK: usize = 1 << 17;
+/// With fewer bytes, one thread is faster.
+const PARALLEL_FROM: usize = 1 << 17;
 
 /// The index of the first that holds one. They must be contiguous.
 pub fn first_not_finite(tensors: &[Tensor]) -> Result<Option<usize>> {
     const NAME: &str = "is_finite";
     let instructions = InstructionSet::current()?;
     let guards = read_storages(&Vec::from_iter(tensors));
-    let mut parts = Vec::new();
-    for (index, (tensor, storage)) in tensors.iter().zip(&guards).enumerate() {
+    let mut runs = Vec::new();
+    for (tensor, storage) in tensors.iter().zip(&guards) {
         check_float(NAME, tensor.dtype())?;
         let Storage::Cpu(storage) = &**storage else { bail!("{NAME}: a tensor is not on the CPU") };
-        let bytes = run_of(storage, tensor.layout(), tensor.dtype())?;
-        parts.extend(bytes.chunks(BYTES_IN_A_TASK).map(|bytes| (index, bytes)));
+        runs.push(run_of(storage, tensor.layout(), tensor.dtype())?);
     }
-    // The caller goes on to read the tensors in order, so the first should be the ones that stay in the cache.
-    parts.reverse();
 
+    // An optimiser goes on to read the tensors in order, and each thread its share of each. So each thread scans those
+    // shares from the last, which leaves the first in its caches.
     let first = AtomicUsize::new(usize::MAX);
-    let is_large = parts.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > BYTES_IN_A_TASK;
-    threads::parallel_for(NAME, parts.len(), is_large, &|tasks| {
-        for (index, bytes) in tasks.map(|task| parts[task]) {
-            let mut found = false;
-            instructions.run(Scan { bytes, dtype: tensors[index].dtype(), found: &mut found });
-            if found {
-                first.fetch_min(index, Relaxed);
+    let shares =
+        if runs.iter().map(|bytes| bytes.len()).sum::<usize>() >= PARALLEL_FROM { threads::count() } else { 1 };
+    threads::parallel_for(NAME, shares, true, &|tasks| {
+        for share in tasks {
+            for (index, run) in runs.iter().enumerate().rev() {
+                let length = run.len().div_ceil(shares).max(1).next_multiple_of(CACHE_LINE);
+                let bytes = run.chunks(length).nth(share).unwrap_or(&run[..0]);
+                let mut found = false;
+                instructions.run(Scan { bytes, dtype: tensors[index].dtype(), found: &mut found });
+                if found {
+                    first.fetch_min(index, Relaxed);
+                }
             }
         }
     })?;

@@ -10,10 +10,67 @@ use std::mem::MaybeUninit;
 use std::slice;
 
 use bytemuck::Pod;
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
-use super::vector::{F32Vector, Vectorised};
+use super::vector::{F32Vector, MAX_LANES, Vectorised};
+
+/// A type that a loop can read as f32.
+pub trait Widen: Copy + Default {
+    /// # Safety
+    /// A vector of them must be readable.
+    unsafe fn load<V: F32Vector>(from: *const Self) -> V;
+
+    /// As [`Vector::load_first`](super::vector::Vector::load_first).
+    #[inline(always)]
+    unsafe fn load_first<V: F32Vector>(from: *const Self, count: usize) -> V {
+        // SAFETY: passed on to the caller, and the padded copy holds any vector.
+        unsafe {
+            if count == V::LANES {
+                return Self::load(from);
+            }
+            let mut padded = [Self::default(); MAX_LANES];
+            from.copy_to_nonoverlapping(padded.as_mut_ptr(), count);
+            Self::load(padded.as_ptr())
+        }
+    }
+}
+
+impl Widen for f32 {
+    #[inline(always)]
+    unsafe fn load<V: F32Vector>(from: *const Self) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::load(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_first<V: F32Vector>(from: *const Self, count: usize) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::load_first(from, count) }
+    }
+}
+
+impl Widen for f16 {
+    #[inline(always)]
+    unsafe fn load<V: F32Vector>(from: *const Self) -> V {
+        // SAFETY: passed on to the caller.
+        unsafe { V::load_f16(from) }
+    }
+}
+
+impl Widen for bf16 {
+    #[inline(always)]
+    unsafe fn load<V: F32Vector>(from: *const Self) -> V {
+        let mut wide = [0.0; MAX_LANES];
+        // SAFETY: passed on to the caller, and the array holds any vector.
+        unsafe {
+            for lane in 0..V::LANES {
+                wide[lane] = f32::from_bits(u32::from(from.add(lane).read().to_bits()) << 16);
+            }
+            V::load(wide.as_ptr())
+        }
+    }
+}
 
 /// A plain loop is enough for the compiler to vectorise.
 pub struct WidenBf16<'a>(pub &'a [u16], pub &'a mut [MaybeUninit<f32>]);

@@ -92,24 +92,40 @@ impl<O: Offsets> Vectorised for Product<'_, O> {
     }
 }
 
+/// A product in which each column has a left side of its own, one element after that of the column before. It has at
+/// most one vector of columns, and a whole vector must be readable wherever its left side is.
+pub struct Lanewise<'a, O>(pub Product<'a, O>);
+
+impl<O: Offsets> Vectorised for Lanewise<'_, O> {
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        self.0.run_tiles::<V, 1>(
+            #[inline(always)]
+            // SAFETY: see the type.
+            |left, right, sum| unsafe { V::load(left) }.mul_add(right, sum),
+        );
+    }
+}
+
 impl<O: Offsets> Product<'_, O> {
     /// With another `mul_add(left, right, sum)` than that of f32.
     #[inline(always)]
     pub fn run_by<V: F32Vector>(&self, mul_add: impl Fn(V, V, V) -> V + Copy) {
-        if self.columns > V::LANES { self.run_tiles::<V, 2>(mul_add) } else { self.run_tiles::<V, 1>(mul_add) }
+        let add_term = broadcasting(mul_add);
+        if self.columns > V::LANES { self.run_tiles::<V, 2>(add_term) } else { self.run_tiles::<V, 1>(add_term) }
     }
 
     #[inline(always)]
-    fn run_tiles<V: F32Vector, const VECTORS: usize>(&self, mul_add: impl Fn(V, V, V) -> V + Copy) {
+    fn run_tiles<V: F32Vector, const VECTORS: usize>(&self, add_term: impl Fn(*const f32, V, V) -> V + Copy) {
         const ROWS_IN_A_SHORT_TILE: usize = 4;
         let mut first = 0;
         while first < self.rows.count() {
             // Two short tiles waste nothing on eight rows, which is what many powers of two leave.
             if matches!(self.rows.count() - first, 1..=4 | 7 | 8) {
-                self.tile::<V, ROWS_IN_A_SHORT_TILE, VECTORS>(first, mul_add);
+                self.tile::<V, ROWS_IN_A_SHORT_TILE, VECTORS>(first, add_term);
                 first += ROWS_IN_A_SHORT_TILE;
             } else {
-                self.tile::<V, ROWS_IN_A_TILE, VECTORS>(first, mul_add);
+                self.tile::<V, ROWS_IN_A_TILE, VECTORS>(first, add_term);
                 first += ROWS_IN_A_TILE;
             }
         }
@@ -119,7 +135,7 @@ impl<O: Offsets> Product<'_, O> {
     fn tile<V: F32Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         first: usize,
-        mul_add: impl Fn(V, V, V) -> V,
+        add_term: impl Fn(*const f32, V, V) -> V,
     ) {
         let last = self.rows.count() - 1;
         // A tile that reaches past the last row computes that one again.
@@ -127,7 +143,7 @@ impl<O: Offsets> Product<'_, O> {
         for row in 0..ROWS {
             left[row] = self.left.wrapping_add(self.rows.offset(last.min(first + row)));
         }
-        let sums = self.sums::<V, ROWS, VECTORS>(left, mul_add);
+        let sums = self.sums::<V, ROWS, VECTORS>(left, add_term);
         // Constant indices keep the sums in registers.
         for row in 0..ROWS {
             if first + row <= last {
@@ -140,7 +156,7 @@ impl<O: Offsets> Product<'_, O> {
     fn sums<V: F32Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         left: [*const f32; ROWS],
-        mul_add: impl Fn(V, V, V) -> V,
+        add_term: impl Fn(*const f32, V, V) -> V,
     ) -> [[V; VECTORS]; ROWS] {
         let mut sums = [[V::from(0.0); VECTORS]; ROWS];
         let mut strip = self.strip;
@@ -153,9 +169,8 @@ impl<O: Offsets> Product<'_, O> {
                     right[vector] = V::load(strip.add(vector * V::LANES));
                 }
                 for row in 0..ROWS {
-                    let factor = V::splat(left[row].add(term).read());
                     for vector in 0..VECTORS {
-                        sums[row][vector] = mul_add(factor, right[vector], sums[row][vector]);
+                        sums[row][vector] = add_term(left[row].add(term), right[vector], sums[row][vector]);
                     }
                 }
             }
@@ -185,4 +200,12 @@ impl<O: Offsets> Product<'_, O> {
             }
         }
     }
+}
+
+/// Gives `mul_add` one element of the left side in every lane.
+#[inline(always)]
+fn broadcasting<V: F32Vector>(mul_add: impl Fn(V, V, V) -> V + Copy) -> impl Fn(*const f32, V, V) -> V + Copy {
+    #[inline(always)]
+    // SAFETY: see `Product`.
+    move |left, right, sum| mul_add(V::splat(unsafe { left.read() }), right, sum)
 }

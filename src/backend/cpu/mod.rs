@@ -7,11 +7,12 @@
 //!   `contiguous` is a short way into `map`, and `reduce` sums its results as they come. `worker` runs one tile.
 //! - `loops` has the only code that is compiled for each formula. It runs over contiguous rows. `passes` and
 //!   `lane_rows` are its two ways through a row formula, and `table` its lookup for half types.
-//! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transpose`.
+//! - `stage` copies any other layout or dtype to and from such rows, by `halves` and `transposed_tiles`.
 //! - `simd` chooses the instruction set, and `registers` makes a `vector` of its registers.
 //!
 //! [`matmul()`], [`convolve`], [`correlate`], [`attend`], [`run_window`] and [`run_quantized`] are written by hand.
-//! Convolutions and attention share `microkernel`. [`run_lines`] has `indexed`, `reverse`, `scan` and `sort`.
+//! Convolutions and attention share `microkernel`, which `pairs` runs on bf16.
+//! [`run_lines`] has `indexed`, `reverse`, `scan` and `sort`.
 
 mod attention;
 mod body;
@@ -32,6 +33,7 @@ mod matmul;
 mod matrices;
 mod memory;
 mod microkernel;
+mod pairs;
 mod passes;
 mod quantized;
 mod reduce;
@@ -48,6 +50,7 @@ mod table;
 mod table_loops;
 mod threads;
 mod transpose;
+mod transposed_tiles;
 mod vector;
 mod window;
 mod worker;
@@ -59,7 +62,7 @@ use crate::backend::lines::job::{LineJob, Walk};
 use crate::tensor::StorageMut;
 pub use attention::{add_attention_gradients, attend};
 pub use contiguous::map_contiguous;
-pub use conv::{convolve, correlate};
+pub use conv::{convolve, correlate, pairing};
 pub use finite::first_not_finite;
 pub use ids::are_all_below;
 pub use loops::Loops;

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 
 use super::loops::{Loop, Span};
 use super::memory::Buffers;
 use super::simd::InstructionSet;
-use super::stage::{Compute, Scratch, Tile};
+use super::stage::{Compute, PADDING, Scratch, Tile};
 use super::threads;
 use crate::backend::geometry::Role;
 use crate::backend::job::{Job, RowGroups};
@@ -16,7 +16,9 @@ use crate::backend::signature::MAX_OPERANDS;
 /// Unless one row is longer.
 const ELEMENTS_IN_A_BAND: usize = 4096;
 /// The same where rows are strided, so that neighbouring rows share the cache lines that they fetch.
-const ELEMENTS_IN_A_STRIDED_BAND: usize = 65536;
+const ELEMENTS_IN_A_STRIDED_BAND: usize = 1 << 19;
+const ROWS_IN_A_CACHE_LINE: usize = 16;
+const MOST_ROWS_IN_A_STRIDED_BAND: usize = 128;
 const PARALLEL_FROM: usize = 16384;
 
 pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()> {
@@ -26,7 +28,10 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     let plane = geometry.rows_per_plane();
     let instructions = InstructionSet::current()?;
     let strided = geometry.operands.iter().any(|operand| operand.column_stride() > 1);
-    let fewest_rows = if strided { (ELEMENTS_IN_A_STRIDED_BAND / columns).clamp(1, 16) } else { 1 };
+    // Only blocks of f32 are padded, and without that a taller band is slower.
+    let tallest = if T::DTYPE == DType::F32 { MOST_ROWS_IN_A_STRIDED_BAND } else { ROWS_IN_A_CACHE_LINE };
+    let most_strided_rows = rows.div_ceil(threads::count()).clamp(ROWS_IN_A_CACHE_LINE, tallest);
+    let fewest_rows = if strided { (ELEMENTS_IN_A_STRIDED_BAND / columns).clamp(1, most_strided_rows) } else { 1 };
     let height = (ELEMENTS_IN_A_BAND / columns).max(fewest_rows);
     let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
     let groups = if has_sums { job.groups } else { RowGroups { rows_per_group: height, rows_per_run: rows } };
@@ -107,13 +112,18 @@ impl<T: Compute> Band<T> {
             span.row_strides[index] = tile.row_stride;
             return;
         }
-        span.operands[index] = scratch.block(index, tile.rows * tile.columns);
-        span.row_strides[index] = if tile.row_stride == 0 { 0 } else { tile.columns };
-        if role == Role::Input {
-            // SAFETY: passed on to the caller, and the block is the tile's size.
-            unsafe { tile.gather(span.operands[index], span.instructions) };
-        } else {
-            self.staged_outputs[index] = Some(tile);
+        let is_transposed = tile.suits_transposition::<T>();
+        let pitch = if is_transposed { tile.columns + PADDING } else { tile.columns };
+        let block = scratch.block(index, tile.rows * pitch);
+        span.operands[index] = block;
+        span.row_strides[index] = if tile.row_stride == 0 { 0 } else { pitch };
+        // SAFETY: passed on to the caller, and the block has room for the tile.
+        unsafe {
+            match role {
+                Role::Input if is_transposed => tile.gather_transposed(block.cast(), pitch, span.instructions),
+                Role::Input => tile.gather(block, span.instructions),
+                _ => self.staged_outputs[index] = Some(tile),
+            }
         }
     }
 
@@ -124,9 +134,14 @@ impl<T: Compute> Band<T> {
         // SAFETY: passed on to the caller.
         unsafe {
             body(&self.span);
-            for (tile, block) in self.staged_outputs.iter().zip(self.span.operands) {
-                if let Some(tile) = tile {
-                    tile.scatter(block, self.span.instructions);
+            let Span { operands, row_strides, instructions, .. } = self.span;
+            for ((tile, block), pitch) in self.staged_outputs.iter().zip(operands).zip(row_strides) {
+                match tile {
+                    Some(tile) if tile.suits_transposition::<T>() => {
+                        tile.scatter_transposed(block.cast(), pitch, instructions)
+                    }
+                    Some(tile) => tile.scatter(block, instructions),
+                    None => {}
                 }
             }
         }

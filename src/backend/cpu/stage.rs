@@ -11,11 +11,12 @@ use half::{bf16, f16};
 use super::halves::{NarrowBf16, NarrowF16, WidenBf16, WidenF16};
 use super::loops::Span;
 use super::simd::InstructionSet;
-use super::transpose::Transposition;
 use super::vector::{F32Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 
 pub const CACHE_LINE: usize = 64;
+/// So many floats after each row of a block keep the rows out of each other's cache sets.
+pub const PADDING: usize = 16;
 
 /// A rectangle of one operand.
 #[derive(Clone, Copy, PartialEq)]
@@ -140,15 +141,13 @@ impl Tile {
                 DType::BF16 if self.suits_slices::<T>() => {
                     self.gather_runs(block.cast(), |half, wide| instructions.run(WidenBf16(half, wide)));
                 }
+                _ if self.suits_transposition::<T>() => {
+                    self.gather_transposed(block.cast(), self.columns, instructions)
+                }
                 DType::F16 => self.each(block, |from: *mut f16, to| to.write(from.read().to_f32().into())),
                 DType::BF16 => self.each(block, |from: *mut bf16, to| to.write(from.read().to_f32().into())),
                 DType::F32 if self.suits_slices::<T>() && self.columns >= CACHE_LINE / size_of::<f32>() => {
                     self.gather_runs(block.cast(), |from, to| _ = to.write_copy_of_slice(from));
-                }
-                DType::F32 if self.suits_transposition::<T>() => {
-                    let Self { rows, columns, column_stride: from_stride, .. } = self;
-                    let (from, to) = (self.start.cast(), block.cast());
-                    Transposition { from, from_stride, to, to_stride: columns, rows, columns }.run(instructions);
                 }
                 DType::F32 => self.each(block, |from: *mut f32, to| to.write(from.read().into())),
                 DType::F64 => self.each(block, |from: *mut f64, to| to.write(T::from_f64(from.read()))),
@@ -176,16 +175,14 @@ impl Tile {
                 DType::BF16 if self.suits_slices::<T>() => {
                     self.scatter_runs(block.cast(), |wide, half| instructions.run(NarrowBf16(wide, half)));
                 }
+                _ if self.suits_transposition::<T>() => {
+                    self.scatter_transposed(block.cast(), self.columns, instructions)
+                }
                 DType::F16 => {
                     self.each(block, |to: *mut f16, from| to.write(f16::from_f32(from.read().to_f64() as f32)))
                 }
                 DType::BF16 => {
                     self.each(block, |to: *mut bf16, from| to.write(bf16::from_f32(from.read().to_f64() as f32)));
-                }
-                DType::F32 if self.suits_transposition::<T>() => {
-                    let Self { rows, columns, row_stride: to_stride, .. } = self.transposed();
-                    let (from, to) = (block.cast(), self.start.cast());
-                    Transposition { from, from_stride: rows, to, to_stride, rows, columns }.run(instructions);
                 }
                 DType::F32 => self.each(block, |to: *mut f32, from| to.write(from.read().to_f64() as f32)),
                 _ => self.each(block, |to: *mut f64, from| to.write(from.read().to_f64())),
@@ -207,10 +204,6 @@ impl Tile {
 
     fn suits_slices<T: Compute>(&self) -> bool {
         T::DTYPE == DType::F32 && self.has_contiguous_rows()
-    }
-
-    fn suits_transposition<T: Compute>(&self) -> bool {
-        T::DTYPE == DType::F32 && self.row_stride == 1 && self.column_stride > 1
     }
 
     /// Each contiguous run's offset in the tile, its offset in the block, and its length.

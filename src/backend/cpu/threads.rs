@@ -83,7 +83,7 @@ struct Cursor(AtomicUsize);
 /// Each thread starts on the same share at every call, which is then still in its cache, and afterwards helps
 /// with the others'.
 fn share_out(tasks: usize, work: impl Fn(Tasks) + Sync) {
-    const STEPS_PER_SHARE: usize = 8;
+    const STEPS_PER_SHARE: usize = 32;
     let threads = count();
     let share = tasks.div_ceil(threads);
     let step = share.div_ceil(STEPS_PER_SHARE);

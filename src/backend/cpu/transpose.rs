@@ -21,44 +21,57 @@ pub struct Transposition {
 }
 
 impl Transposition {
+    /// For a destination that stays in the cache. The source is read a few runs at a time.
+    ///
     /// # Safety
     /// The source must be readable, and the destination writable.
-    pub unsafe fn run(self, instructions: InstructionSet) {
+    pub unsafe fn gather(self, instructions: InstructionSet) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.run::<false>(instructions) }
+    }
+
+    /// The same for a source that stays in the cache. The destination is written a few runs at a time.
+    pub unsafe fn scatter(self, instructions: InstructionSet) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.run::<true>(instructions) }
+    }
+
+    unsafe fn run<const SCATTERS: bool>(self, instructions: InstructionSet) {
         // SAFETY: passed on to the caller. Both of x86's sets include AVX.
         unsafe {
             match instructions {
                 #[cfg(target_arch = "x86_64")]
-                InstructionSet::Avx512(_) | InstructionSet::Avx2(_) => self.run_with_avx(),
-                _ => self.by_patches(transpose),
+                InstructionSet::Avx512(_) | InstructionSet::Avx2(_) => self.run_with_avx::<SCATTERS>(),
+                _ => self.by_patches::<SCATTERS>(transpose),
             }
         }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx")]
-    unsafe fn run_with_avx(self) {
+    unsafe fn run_with_avx<const SCATTERS: bool>(self) {
         // SAFETY: passed on to the caller.
-        unsafe { self.by_patches(|columns| transpose_with_avx(columns)) }
+        unsafe { self.by_patches::<SCATTERS>(|columns| transpose_with_avx(columns)) }
     }
 
-    /// One side is a dense block, which stays in the cache. The other is walked a few runs at a time.
     #[inline(always)]
-    unsafe fn by_patches(self, transpose: impl Fn([Column; WIDTH]) -> [Row; HEIGHT] + Copy) {
+    unsafe fn by_patches<const SCATTERS: bool>(self, transpose: impl Fn([Column; WIDTH]) -> [Row; HEIGHT] + Copy) {
         let Self { from, from_stride, to, to_stride, rows, columns } = self;
         let whole_rows = rows - rows % HEIGHT;
         let whole_columns = columns - columns % WIDTH;
         // SAFETY: every row and column below is within the tile.
         unsafe {
-            if to_stride > columns {
+            if SCATTERS {
                 for top in (0..whole_rows).step_by(HEIGHT) {
                     for left in (0..whole_columns).step_by(WIDTH) {
+                        prefetch_runs::<HEIGHT>(to.wrapping_add(top * to_stride), to_stride, left);
                         self.move_patch(top, left, transpose);
                     }
                 }
             } else {
                 for left in (0..whole_columns).step_by(WIDTH) {
                     for top in (0..whole_rows).step_by(HEIGHT) {
-                        self.prefetch_next_columns(top, left);
+                        prefetch_runs::<WIDTH>(from.wrapping_add(left * from_stride), from_stride, top);
                         self.move_patch(top, left, transpose);
                     }
                 }
@@ -68,16 +81,6 @@ impl Transposition {
                 for row in first_row..rows {
                     to.add(row * to_stride + column).write(from.add(column * from_stride + row).read());
                 }
-            }
-        }
-    }
-
-    /// The runs are too short and too far apart for the CPU to foresee the next ones.
-    #[inline(always)]
-    fn prefetch_next_columns(self, top: usize, left: usize) {
-        if top.is_multiple_of(FLOATS_IN_A_LINE) {
-            for column in WIDTH..2 * WIDTH {
-                prefetch(self.from.wrapping_add((left + column) * self.from_stride + top));
             }
         }
     }
@@ -94,6 +97,17 @@ impl Transposition {
             for row in 0..HEIGHT {
                 self.to.add((top + row) * self.to_stride + left).cast::<Row>().write(patch[row]);
             }
+        }
+    }
+}
+
+/// Asks for a `place` in the `COUNT` runs that come [`WIDTH`] after the `first`. They are too short and too far apart for
+/// the CPU to foresee.
+#[inline(always)]
+fn prefetch_runs<const COUNT: usize>(first: *const f32, stride: usize, place: usize) {
+    if place.is_multiple_of(FLOATS_IN_A_LINE) {
+        for run in WIDTH..WIDTH + COUNT {
+            prefetch(first.wrapping_add(run * stride + place));
         }
     }
 }

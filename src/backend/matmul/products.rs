@@ -78,7 +78,8 @@ pub fn batched_product(a: &Tensor, b: &Tensor) -> Result<Fresh> {
     Ok(product_of_stacks(&as_stack(a)?, &as_stack(b)?)?.with_shape(product_shape(a, b)?))
 }
 
-/// [`batched_product`], for stacks of rank 3. Each matrix is dense, or the transpose of one.
+/// [`batched_product`], with no copy. On a GPU the stacks have rank 3, and each matrix is dense or the transpose of one.
+/// On the CPU, `b` may be of a half type where `a` is f32.
 pub fn stacked_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     product_of_stacks(a, b).map(Fresh::into_tensor)
 }

@@ -72,7 +72,9 @@ impl Block {
         let from = other.values().as_ptr();
         let (rows, columns) = (self.rows, self.columns);
         // SAFETY: both blocks have that many values.
-        unsafe { Transposition { from, from_stride: rows, to, to_stride: columns, rows, columns }.run(instructions) };
+        unsafe {
+            Transposition { from, from_stride: rows, to, to_stride: columns, rows, columns }.gather(instructions)
+        };
     }
 
     pub fn scale(&mut self, factor: f32) {

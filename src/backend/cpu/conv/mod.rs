@@ -4,6 +4,7 @@
 mod buffers;
 mod correlate;
 mod filters;
+pub mod pairing;
 mod pass;
 mod source;
 

@@ -22,6 +22,9 @@ unsafe extern "C" {
     );
 }
 
+/// A stack of smaller products does better on our own threads, which take several at a time.
+const FEWEST_MULTIPLICATIONS: usize = 1 << 12;
+
 const ROW_MAJOR: c_int = 101;
 const PLAIN: c_int = 111;
 const TRANSPOSED: c_int = 112;
@@ -56,8 +59,11 @@ pub struct Call<T> {
 }
 
 impl<T: Compute> Call<T> {
-    /// `None` for sizes and layouts that CBLAS doesn't take. It would end the process over them.
+    /// `None` for a small product, and for sizes and layouts that CBLAS doesn't take. It would end the process over them.
     pub fn new(product: Product<T>) -> Option<Self> {
+        if (product.rows() * product.columns()).saturating_mul(product.depth()) < FEWEST_MULTIPLICATIONS {
+            return None;
+        }
         let size = |size: usize| c_int::try_from(size).ok().filter(|&size| size > 0);
         Some(Self {
             product,

@@ -1,5 +1,6 @@
 //! One thread's products, fed to `gemm` in blocks that stay in the caches.
 
+use super::library::gemm;
 use super::product::{Matrix, Product, Start};
 use super::split::{CACHED_BLOCK, shares};
 use crate::backend::cpu::simd::InstructionSet;
@@ -17,7 +18,7 @@ pub unsafe fn multiply<T: Compute>(products: impl Iterator<Item = Product<T>>, i
     for step in products.flat_map(|product| product.steps(MOST_TERMS)) {
         if !gains_from_bands(&step) {
             // SAFETY: passed on to the caller.
-            unsafe { gemm(step) };
+            unsafe { gemm(step, instructions) };
             continue;
         }
         for columns in shares(step.columns(), CACHED_BLOCK / step.depth().max(1)) {
@@ -25,7 +26,7 @@ pub unsafe fn multiply<T: Compute>(products: impl Iterator<Item = Product<T>>, i
             // SAFETY: passed on to the caller.
             unsafe {
                 strip.b = staging.with_contiguous_rows(strip.b);
-                shares(strip.rows(), ROWS_IN_A_BAND).for_each(|rows| gemm(strip.with_rows(rows)));
+                shares(strip.rows(), ROWS_IN_A_BAND).for_each(|rows| gemm(strip.with_rows(rows), instructions));
             }
         }
     }
@@ -62,24 +63,4 @@ impl<T: Compute> Staging<T> {
         }
         Matrix { first: copy, rows, columns, row_stride: columns, column_stride: 1 }
     }
-}
-
-/// # Safety
-/// As for [`multiply`].
-unsafe fn gemm<T: Compute>(product: Product<T>) {
-    let Product { a, b, output, output_stride, .. } = product;
-    // SAFETY: passed on to the caller.
-    let adds = unsafe { product.write_start() };
-    let one = T::from(1.0);
-    // SAFETY: passed on to the caller.
-    #[rustfmt::skip]
-    unsafe {
-        gemm::gemm(
-            product.rows(), product.columns(), product.depth(),
-            output, 1, output_stride as isize, adds,
-            a.first, a.column_stride as isize, a.row_stride as isize,
-            b.first, b.column_stride as isize, b.row_stride as isize,
-            one, one, false, false, false, gemm::Parallelism::None,
-        );
-    };
 }

@@ -2,17 +2,21 @@
 //!
 //! candle's own matmul zero-fills its output, reads `/proc/cpuinfo` on each call, and runs on a second pool
 //! whose threads compete with the first for the cores.
+//!
+//! `split` cuts a product of f32 or f64 into tasks, and `blocks` feeds each to the `library`. Other dtypes are `widened`
+//! for that, or `paired`. `few_rows` has loops of its own, and `accelerate` takes large products whole.
 
 #[cfg(feature = "cblas")]
 mod accelerate;
 mod blocks;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
+mod few_rows;
+mod library;
+mod paired;
 mod product;
 mod split;
 mod widened;
 
-use candle_core::{DType, Result, Tensor, WithDType, bail};
+use candle_core::{DType, Layout, Result, Tensor, WithDType, bail};
 
 use super::matrices::Matrices;
 use super::quantized::Decoder;
@@ -43,16 +47,41 @@ pub fn matmul(a: &Tensor, b: &Tensor, addend: Addend, output: &mut StorageMut, d
     if output.host_bytes().is_some_and(|(_, bytes)| bytes == 0) {
         return Ok(());
     }
-    match [a.dtype(), b.dtype(), dtype] {
-        [DType::F64, ..] => addend.with_start(|start| run::<f64>(a, b, start, output)),
-        [DType::F32, DType::F32, DType::F32] => addend.with_start(|start| run::<f32>(a, b, start, output)),
-        _ => addend.with_start(|start| {
-            let storages = read_storages(&[a, b]);
-            let a = Matrices::reading("matmul", a, &storages[0])?;
-            let b = Matrices::reading("matmul", b, &storages[1])?;
-            widened::run(&a, Right::Floats(&b), start, output, dtype)
-        }),
+    if dtype == DType::F64 {
+        return addend
+            .with_start(|start| with_matrices(a, b, output, dtype, |a, b, output| run::<f64>(a, b, start, output)));
     }
+    let is_all_f32 = [a.dtype(), b.dtype(), dtype] == [DType::F32; 3];
+    addend.with_start(|start| {
+        with_matrices(a, b, output, dtype, |a, b, output| {
+            if few_rows::suits(a.matrix(0), b.matrix(0)) {
+                few_rows::run(a, b, start, output)
+            } else if is_all_f32 {
+                run(a, b, start, output)
+            } else {
+                widened::run(a, Right::Floats(b), start, output)
+            }
+        })
+    })
+}
+
+/// Calls `multiply` on the two factors, while they are locked, and on the output.
+fn with_matrices(
+    a: &Tensor,
+    b: &Tensor,
+    output: &mut StorageMut,
+    dtype: DType,
+    multiply: impl FnOnce(&Matrices, &Matrices, &Matrices) -> Result<()>,
+) -> Result<()> {
+    let storages = read_storages(&[a, b]);
+    let a = &Matrices::reading("matmul", a, &storages[0])?;
+    let b = &Matrices::reading("matmul", b, &storages[1])?;
+    multiply(a, b, &outputs(a, b.matrix(0).columns, output, dtype)?)
+}
+
+/// The matrices that `a` times so many `columns` fills.
+fn outputs<'a>(a: &Matrices, columns: usize, output: &'a mut StorageMut, dtype: DType) -> Result<Matrices<'a>> {
+    Matrices::writing("matmul", &Layout::contiguous((a.count(), a.matrix(0).rows, columns)), dtype, output)
 }
 
 /// A quantised matrix or its transpose. The parts are those that kernels read, and have passed the encoding's check.
@@ -88,7 +117,8 @@ pub fn quantized_matmul(
         let buffers = Vec::from_iter(b.parts.iter().map(Buffer::of));
         let decoder = &Decoder::new("matmul", b.encoding, &buffers, &storages[1..])?;
         let right = Right::Quantized { decoder, is_transposed: b.is_transposed };
-        widened::run(&Matrices::reading("matmul", a, storages[0])?, right, start, output, dtype)
+        let a = &Matrices::reading("matmul", a, storages[0])?;
+        widened::run(a, right, start, &outputs(a, b.dims()[1], output, dtype)?)
     })
 }
 
@@ -131,22 +161,18 @@ fn check(
 }
 
 /// The operands must have passed [`check`], and the output must not be empty.
-fn run<T: Compute + WithDType>(a: &Tensor, b: &Tensor, start: Start<T>, output: &mut StorageMut) -> Result<()> {
-    let storages = read_storages(&[a, b]);
-    let a = Matrices::reading("matmul", a, &storages[0])?;
-    let b = Matrices::reading("matmul", b, &storages[1])?;
-    let (output, _) = output.host_bytes().expect("it is on the CPU");
+fn run<T: Compute + WithDType>(a: &Matrices, b: &Matrices, start: Start<T>, output: &Matrices) -> Result<()> {
     let first = Product {
-        a: matrix(&a, 0),
-        b: matrix(&b, 0),
-        output: output.cast(),
+        a: matrix(a, 0),
+        b: matrix(b, 0),
+        output: output.matrix(0).start.cast(),
         output_stride: b.matrix(0).columns,
         start,
     };
     let (first, size) = (&first, first.rows() * first.columns());
     let product = |index| Product {
-        a: matrix(&a, index),
-        b: matrix(&b, index),
+        a: matrix(a, index),
+        b: matrix(b, index),
         output: first.output.wrapping_add(index * size),
         ..*first
     };

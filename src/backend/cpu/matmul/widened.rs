@@ -3,12 +3,11 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Layout, Result};
+use candle_core::{DType, Result};
 use half::bf16;
 
 use super::blocks::multiply;
-#[cfg(target_arch = "x86_64")]
-use super::pairs::Pairs;
+use super::paired::Paired;
 use super::product::{Matrix, Product, Start};
 use super::split::PARALLEL_FROM;
 use crate::backend::cpu::matrices::Matrices;
@@ -16,7 +15,6 @@ use crate::backend::cpu::quantized::Decoder;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{Scratch, Tile};
 use crate::backend::cpu::threads;
-use crate::tensor::StorageMut;
 
 /// A block's most rows and columns, and a panel's terms. The three matrices stay in the second-level cache.
 const SIDE: usize = 256;
@@ -32,35 +30,24 @@ pub enum Right<'a> {
 }
 
 impl Right<'_> {
-    fn columns(self) -> usize {
-        match self {
-            Self::Floats(b) => b.matrix(0).columns,
-            Self::Quantized { decoder, is_transposed: true } => decoder.rows,
-            Self::Quantized { decoder, is_transposed: false } => decoder.columns,
-        }
-    }
-
     /// Codes can be unpacked to the dtype of the `first` factor.
-    #[cfg(target_arch = "x86_64")]
     fn dtype_beside(self, first: DType) -> DType {
         if let Self::Floats(b) = self { b.matrix(0).dtype } else { first }
     }
 }
 
 /// `output = a · b + start`. The shapes must fit each other, and the output must not be empty.
-pub fn run(a: &Matrices, b: Right, start: Start<f32>, output: &mut StorageMut, dtype: DType) -> Result<()> {
+pub fn run(a: &Matrices, b: Right, start: Start<f32>, output: &Matrices) -> Result<()> {
     const NAME: &str = "matmul";
     let instructions = InstructionSet::current()?;
     let Tile { rows, columns: depth, .. } = a.matrix(0);
-    let columns = b.columns();
+    let columns = output.matrix(0).columns;
     let count = a.count();
-    let output = Matrices::writing(NAME, &Layout::contiguous((count, rows, columns)), dtype, output)?;
 
     let new_worker = || Worker {
         instructions,
         scratch: Scratch::new(),
-        #[cfg(target_arch = "x86_64")]
-        pairs: Pairs::for_product(a.matrix(0), b.dtype_beside(a.matrix(0).dtype), instructions),
+        paired: Paired::for_product(a.matrix(0), b.dtype_beside(a.matrix(0).dtype), instructions),
     };
     let side = new_worker().side();
     let bands = rows.div_ceil(side);
@@ -97,21 +84,13 @@ struct Strip<'a> {
 struct Worker {
     instructions: InstructionSet,
     scratch: Scratch<f32>,
-    #[cfg(target_arch = "x86_64")]
-    pairs: Option<Pairs>,
+    paired: Option<Paired>,
 }
 
 impl Worker {
-    fn takes_pairs(&self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        return self.pairs.is_some();
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    }
-
     fn side(&self) -> usize {
         // Their panels have half the bytes, and packing them takes twice the share of the time.
-        if self.takes_pairs() { 2 * SIDE } else { SIDE }
+        if self.paired.is_some() { 2 * SIDE } else { SIDE }
     }
 
     /// The strip's rows for these terms. Those of a quantised matrix are unpacked, and last until the next call.
@@ -126,7 +105,7 @@ impl Worker {
 
     fn unpacked(&mut self, decoder: &Decoder, rows: Range<usize>, columns: Range<usize>) -> Tile {
         let room = self.scratch.block(3, rows.len() * columns.len());
-        let dtype = if self.takes_pairs() { DType::BF16 } else { DType::F32 };
+        let dtype = if self.paired.is_some() { DType::BF16 } else { DType::F32 };
         let tile = Tile { rows: rows.len(), ..Tile::run(room.cast(), dtype, columns.len()) };
         // SAFETY: there is room for the values in f32.
         unsafe {
@@ -161,9 +140,8 @@ impl Worker {
     unsafe fn multiply_panels(&mut self, a: Tile, b: Tile, start: Start<f32>, sums: *mut f32) {
         // SAFETY: passed on to the caller, and each piece of scratch is large enough for its panel.
         unsafe {
-            #[cfg(target_arch = "x86_64")]
-            if let Some(pairs) = &mut self.pairs {
-                return pairs.multiply(a, b, start, sums);
+            if let Some(paired) = &mut self.paired {
+                return paired.multiply(a, b, start, sums);
             }
             let a = widen(a, self.scratch.block(1, a.rows * SIDE), self.instructions);
             let b = widen(b, self.scratch.block(2, SIDE * b.columns), self.instructions);

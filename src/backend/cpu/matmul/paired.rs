@@ -1,45 +1,32 @@
-//! Products of bf16 on AMD's Zen 4 and later, where one instruction multiplies two pairs in each lane and adds both to
-//! an f32 sum. It takes subnormal numbers for zero.
-//!
-//! A pair of neighbouring terms has the size of an f32, and travels as one.
-
-use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
-use std::mem::transmute;
-use std::sync::LazyLock;
+//! Products of bf16 whose neighbouring terms are packed as [`Pairs`].
 
 use candle_core::DType;
 
 use super::product;
 use crate::backend::cpu::microkernel::{Product, Start, Steps};
-use crate::backend::cpu::registers::Avx512Floats;
+use crate::backend::cpu::pairs::Pairs;
 use crate::backend::cpu::simd::InstructionSet;
-use crate::backend::cpu::stage::{Scratch, Tile};
+use crate::backend::cpu::stage::{PADDING, Scratch, Tile};
 use crate::backend::cpu::transpose::Transposition;
 
 /// With fewer rows, packing the right side takes longer than widening it.
 const FEWEST_ROWS: usize = 4;
-/// Keeps the rows of a packed panel out of each other's cache sets.
-const PADDING: usize = 16;
 
-/// Proof that the CPU has the instruction, and one thread's room for packed operands.
-pub struct Pairs {
+/// One thread's room for packed operands.
+pub struct Paired {
+    pairs: Pairs,
     instructions: InstructionSet,
     left: Scratch<f32>,
     strip: Scratch<f32>,
     untransposed_strip: Scratch<f32>,
 }
 
-impl Pairs {
+impl Paired {
     /// `None` unless pairs are the faster way to multiply `a` by a matrix of `b_dtype`.
     pub fn for_product(a: Tile, b_dtype: DType, instructions: InstructionSet) -> Option<Self> {
-        // Intel's chips have the instruction too, but by its published timings they multiply f32 faster.
-        static IS_FAST: LazyLock<bool> = LazyLock::new(|| {
-            let vendor = raw_cpuid::CpuId::new().get_vendor_info();
-            is_x86_feature_detected!("avx512bf16") && vendor.is_some_and(|vendor| vendor.as_str() == "AuthenticAMD")
-        });
         let suits = [a.dtype, b_dtype] == [DType::BF16; 2] && a.rows >= FEWEST_ROWS && a.columns > 0;
-        let is_available = matches!(instructions, InstructionSet::Avx512(_)) && *IS_FAST;
-        (suits && is_available).then(|| Self {
+        Pairs::if_faster(instructions).filter(|_| suits).map(|pairs| Self {
+            pairs,
             instructions,
             left: Scratch::new(),
             strip: Scratch::new(),
@@ -72,7 +59,7 @@ impl Pairs {
             let width = self.instructions.strip_width();
             for first in (0..b.columns).step_by(width) {
                 let columns = first..b.columns.min(first + width);
-                run_over_pairs(&Product {
+                self.pairs.run(&Product {
                     left,
                     rows: Steps { count: a.rows, stride: row_stride },
                     terms: Steps { count: pairs, stride: pair_stride },
@@ -101,27 +88,11 @@ impl Pairs {
                 pack_row_by_row(tile, rows, stride);
                 let (from, to, columns) = (rows.as_ptr(), strip.as_mut_ptr(), tile.rows);
                 Transposition { from, from_stride: stride, to, to_stride: columns, rows: pairs, columns }
-                    .run(self.instructions);
+                    .gather(self.instructions);
             }
         }
         strip.as_ptr()
     }
-}
-
-/// # Safety
-/// The CPU must have the features, and the caller vouches for the product.
-#[target_feature(enable = "avx512bf16,avx512dq,avx512vl")]
-unsafe fn run_over_pairs(product: &Product<Steps>) {
-    product.run_by::<Avx512Floats>(|left, right, sums| {
-        // SAFETY: a vector is two registers, which may hold any bits.
-        unsafe {
-            let left = transmute::<Avx512Floats, [__m512bh; 2]>(left);
-            let right = transmute::<Avx512Floats, [__m512bh; 2]>(right);
-            let sums = transmute::<Avx512Floats, [__m512; 2]>(sums);
-            let sums = [_mm512_dpbf16_ps(sums[0], left[0], right[0]), _mm512_dpbf16_ps(sums[1], left[1], right[1])];
-            transmute::<[__m512; 2], Avx512Floats>(sums)
-        }
-    });
 }
 
 /// Each row of `tile` becomes a run of pairs. The runs start `stride` apart, and an odd last term is paired with zero.
