@@ -1,7 +1,7 @@
 //! The passes that a row formula makes over one row.
 
 use super::memory::prefetch;
-use super::vector::Vector;
+use super::vector::{Lanes, Vector, each_vector};
 use crate::backend::signature::MAX_OPERANDS;
 use crate::formula::{MAX_ROW_RESULTS, Row};
 
@@ -18,13 +18,6 @@ pub struct CpuRow<V: Vector, const I: usize> {
     pub columns: usize,
     /// Whether the last input is the column's number.
     pub has_column_index: bool,
-}
-
-/// A vector's worth of a row: `count` elements from `start` on.
-#[derive(Clone, Copy)]
-struct Lanes {
-    start: usize,
-    count: usize,
 }
 
 impl<V: Vector, const I: usize> CpuRow<V, I> {
@@ -50,18 +43,6 @@ impl<V: Vector, const I: usize> CpuRow<V, I> {
         inputs
     }
 
-    /// Visits `start..end`. The visitor is inlined twice, so whole vectors pay nothing for the last, partial one.
-    #[inline(always)]
-    fn each(&self, mut start: usize, end: usize, mut visit: impl FnMut(Lanes)) {
-        while start + V::LANES <= end {
-            visit(Lanes { start, count: V::LANES });
-            start += V::LANES;
-        }
-        if start < end {
-            visit(Lanes { start, count: (end - start).min(V::LANES - 1) });
-        }
-    }
-
     /// Sums in blocks, which keeps the rounding error of a long row small.
     #[inline(always)]
     fn sum_with<const K: usize>(&self, terms: impl Fn(Lanes) -> [V; K]) -> [V; K] {
@@ -69,7 +50,7 @@ impl<V: Vector, const I: usize> CpuRow<V, I> {
         let mut totals = [V::from(0.0); K];
         for start in (0..self.columns).step_by(block) {
             let mut sums = [V::from(0.0); K];
-            self.each(
+            each_vector::<V>(
                 start,
                 self.columns.min(start + block),
                 #[inline(always)]
@@ -105,7 +86,7 @@ impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
     #[inline(always)]
     fn max(&mut self, term: impl Fn([V; I]) -> V) -> V {
         let mut max = V::from(f64::NEG_INFINITY);
-        self.each(
+        each_vector::<V>(
             0,
             self.columns,
             #[inline(always)]
@@ -140,7 +121,7 @@ impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
 
     #[inline(always)]
     fn write<const O: usize, const C: usize>(&mut self, values: impl Fn([V; I]) -> ([V; O], [V; C])) {
-        self.each(
+        each_vector::<V>(
             0,
             self.columns,
             #[inline(always)]

@@ -141,3 +141,22 @@ pub trait Vectorised {
     /// Must be `#[inline(always)]`.
     fn run<V: F32Vector>(self);
 }
+
+/// A vector's worth of a run: `count` elements from `start` on.
+#[derive(Clone, Copy)]
+pub struct Lanes {
+    pub start: usize,
+    pub count: usize,
+}
+
+/// Visits `start..end`. The visitor is inlined twice, so whole vectors pay nothing for the last, partial one.
+#[inline(always)]
+pub fn each_vector<V: Vector>(mut start: usize, end: usize, mut visit: impl FnMut(Lanes)) {
+    while start + V::LANES <= end {
+        visit(Lanes { start, count: V::LANES });
+        start += V::LANES;
+    }
+    if start < end {
+        visit(Lanes { start, count: (end - start).min(V::LANES - 1) });
+    }
+}

@@ -2,14 +2,14 @@
 //!
 //! The two of a pair are terms of one sum: neighbouring source channels, or for the weight's gradient, samples.
 
-use candle_core::{DType, Result, Storage, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
 use super::buffers;
 use crate::backend::conv::shape::{ConvShape, Direction};
 use crate::backend::cpu::pairs::Pairs;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::threads;
-use crate::tensor::bytes::run_of;
+use crate::tensor::bytes::with_bytes;
 
 const PAIRS_IN_A_TASK: usize = 1 << 14;
 
@@ -37,10 +37,10 @@ fn if_faster(targets: usize, dtype: DType) -> Result<Option<Pairs>> {
 
 /// Pairs the neighbours along `dim` of a contiguous tensor of bf16. An odd last one is paired with zero.
 pub fn pack(tensor: &Tensor, dim: usize) -> Result<Tensor> {
-    let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cpu(storage) = &*storage else { bail!("convolution: a tensor is not on the CPU") };
-    let halves: &[u16] = bytemuck::cast_slice(run_of(storage, layout, DType::BF16)?);
-    let mut dims = tensor.dims().to_vec();
+    with_bytes(tensor, |bytes| pack_halves(bytemuck::cast_slice(bytes), tensor.dims().into(), dim))
+}
+
+fn pack_halves(halves: &[u16], mut dims: Vec<usize>, dim: usize) -> Result<Tensor> {
     let size = dims[dim];
     dims[dim] = size.div_ceil(2);
     let run_length: usize = dims[dim + 1..].iter().product();

@@ -22,7 +22,7 @@ unsafe extern "C" {
     );
 }
 
-/// A stack of smaller products does better on our own threads, which take several at a time.
+/// Smaller products stay on our own threads, which take several of a stack at a time. This has not been timed on a Mac.
 const FEWEST_MULTIPLICATIONS: usize = 1 << 12;
 
 const ROW_MAJOR: c_int = 101;

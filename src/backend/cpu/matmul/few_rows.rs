@@ -13,7 +13,7 @@ use crate::backend::cpu::memory::prefetch;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{CACHE_LINE, Scratch, Tile};
 use crate::backend::cpu::threads;
-use crate::backend::cpu::vector::{F32Vector, MAX_LANES, Vectorised};
+use crate::backend::cpu::vector::{F32Vector, Lanes, MAX_LANES, Vectorised, each_vector};
 
 const MOST_ROWS: usize = 4;
 /// So many runs of the second factor are read side by side. One would leave much of the memory's bandwidth unused.
@@ -131,10 +131,11 @@ impl Step<'_> {
             for (factors, sums) in factors.chunks_exact(b.rows).zip(sums.chunks_exact_mut(b.columns)) {
                 let mut dots = [V::splat(0.0); RUNS];
                 each_vector::<V>(
+                    0,
                     b.rows,
                     #[inline(always)]
                     // SAFETY: the lanes lie within the row of factors, and within each column.
-                    |at, count| unsafe {
+                    |Lanes { start: at, count }| unsafe {
                         let factors = V::load_first(factors.as_ptr().add(at), count);
                         for run in 0..RUNS {
                             dots[run] = E::load_first::<V>(runs[run].add(at), count).mul_add(factors, dots[run]);
@@ -171,10 +172,11 @@ impl Step<'_> {
                 runs[run] = (runs[run].0.wrapping_add(row * b.row_stride), V::splat(factors[row]));
             }
             each_vector::<V>(
+                0,
                 b.columns,
                 #[inline(always)]
                 // SAFETY: the lanes lie within the row of sums, and within each row of `b`.
-                |at, count| unsafe {
+                |Lanes { start: at, count }| unsafe {
                     let mut sum = V::load_first(sums.as_ptr().add(at), count);
                     for run in 0..COUNT {
                         // A task has only a part of each row, so the CPU can't foresee the next.
@@ -187,20 +189,5 @@ impl Step<'_> {
                 },
             );
         }
-    }
-}
-
-/// Gives `visit` the start and the lane count of each vector of a run. It is inlined twice, so that whole vectors pay
-/// nothing for the last.
-#[inline(always)]
-fn each_vector<V: F32Vector>(length: usize, mut visit: impl FnMut(usize, usize)) {
-    let rest = length % V::LANES;
-    let mut at = 0;
-    while at < length - rest {
-        visit(at, V::LANES);
-        at += V::LANES;
-    }
-    if rest > 0 {
-        visit(at, rest);
     }
 }
