@@ -8,7 +8,7 @@ use anyhow::Result;
 use candle_core::{D, DType, Module, ModuleT, Tensor, Var};
 use candle_layers::{Activation, LayerNorm, RMSNorm, autograd, swiglu_pair};
 use clap::Parser;
-use common::{Args, ROUNDS, Side, Simd, Table, figure, geometric_mean, median_seconds, peak_memory_growth, random};
+use common::{Args, Side, Simd, Table, figure, geometric_mean, median_seconds, peak_memory_growth, random};
 use serde_json::json;
 
 const OPS: [&str; 6] = ["leaky_relu", "hardtanh", "silu", "gelu", "mish", "tanh"];
@@ -114,23 +114,14 @@ impl Cell {
     /// Under each set.
     fn measure(&self, sides: &mut [Side]) -> Result<Vec<Times>> {
         let x = random(&self.shape[..], self.dtype, 0)?;
-        let mut ours = self.call(self.ours()?, &x)?;
+        let ours = self.call(self.ours()?, &x)?;
         let mode = format!("{:?}", self.mode);
-        let request =
-            json!({"op": self.op, "mode": mode, "dtype": self.dtype.as_str(), "shape": self.shape, "budget": BUDGET});
+        let request = json!({"op": self.op, "mode": mode, "dtype": self.dtype.as_str(), "shape": self.shape});
 
         // It can't be held to a set, and is far enough behind for one turn to do.
         let stock = self.stock()?.map(|op| median_seconds(BUDGET, self.call(op, &x)?)).transpose()?;
-        let mut best = vec![Times { ours: f64::NAN, pytorch: f64::NAN, stock: stock.unwrap_or(f64::NAN) }; sides.len()];
-        for _ in 0..ROUNDS {
-            for (Side { set, pytorch }, best) in sides.iter_mut().zip(&mut best) {
-                best.ours = best.ours.min(set.instructions.force(|| median_seconds(BUDGET, &mut ours))?);
-                if let Some(pytorch) = pytorch {
-                    best.pytorch = best.pytorch.min(pytorch.ask(&request)?[0]);
-                }
-            }
-        }
-        Ok(best)
+        let times = |[ours, pytorch]: [f64; 2]| Times { ours, pytorch, stock: stock.unwrap_or(f64::NAN) };
+        Ok(Side::take_turns(sides, BUDGET, ours, request)?.into_iter().map(times).collect())
     }
 }
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 Call = Callable[[], object]
 # Muon takes minutes on a CPU that has no bf16, and is then timed once.
-LONGEST_REPEATED = 5.0
+LONGEST_REPEATED = 30.0
 
 
 def median_seconds(budget: float, call: Call) -> float:

@@ -5,8 +5,10 @@ use std::process::Command;
 
 use anyhow::Result;
 use candle_layers::testing::InstructionSet;
+use serde_json::Value;
 
-use super::{Args, Peer, threads};
+use super::turns::Step;
+use super::{Args, Peer, ROUNDS, median_seconds, threads};
 
 const OUR_VARIABLE: &str = "CANDLE_LAYERS_SIMD";
 const PYTORCH_ON_AVX2: [(&str, &str); 3] =
@@ -62,8 +64,8 @@ impl Simd {
 
 /// A set, and a PyTorch that is held to it, for a benchmark that times our side in its own process.
 pub struct Side {
-    pub set: Simd,
-    pub pytorch: Option<Peer>,
+    set: Simd,
+    pytorch: Option<Peer>,
 }
 
 impl Side {
@@ -76,5 +78,20 @@ impl Side {
             Ok(Self { set, pytorch })
         };
         Simd::all().into_iter().map(start).collect()
+    }
+
+    /// Our best seconds and PyTorch's on each side, over turns of `budget` seconds. `request` is PyTorch's.
+    pub fn take_turns(sides: &mut [Self], budget: f64, mut ours: Step, mut request: Value) -> Result<Vec<[f64; 2]>> {
+        request["budget"] = budget.into();
+        let mut best = vec![[f64::NAN; 2]; sides.len()];
+        for _ in 0..ROUNDS {
+            for (Self { set, pytorch }, [our_best, their_best]) in sides.iter_mut().zip(&mut best) {
+                *our_best = our_best.min(set.instructions.force(|| median_seconds(budget, &mut ours))?);
+                if let Some(pytorch) = pytorch {
+                    *their_best = their_best.min(pytorch.ask(&request)?[0]);
+                }
+            }
+        }
+        Ok(best)
     }
 }

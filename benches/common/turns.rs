@@ -15,7 +15,7 @@ use super::{Peer, ROUNDS, median_seconds, peak_memory_growth};
 
 const SECONDS_IN_A_TURN: f64 = 0.4;
 /// A contender whose step takes more seconds has only one turn.
-const LONGEST_REPEATED: f64 = 5.0;
+const LONGEST_REPEATED: f64 = 30.0;
 
 pub type Step = Box<dyn FnMut() -> Result<()>>;
 

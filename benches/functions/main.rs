@@ -10,7 +10,7 @@ use anyhow::Result;
 use candle_layers::functional as f;
 use cell::Cell;
 use clap::Parser;
-use common::{Args, ROUNDS, Side, Simd, Table, figure, geometric_mean, median_seconds};
+use common::{Args, Side, Simd, Table, figure, geometric_mean};
 use functions::{FUNCTIONS, Function};
 use operand::{Draws, Layout, Operand, Values};
 use serde_json::json;
@@ -29,17 +29,7 @@ struct Contest {
 impl Contest {
     /// Our seconds and PyTorch's, under each set.
     fn seconds(&mut self, cell: &Cell) -> Result<Vec<[f64; 2]>> {
-        let mut step = cell.step(&self.draws)?;
-        let mut best = vec![[f64::NAN; 2]; self.sides.len()];
-        for _ in 0..ROUNDS {
-            for (Side { set, pytorch }, [ours, theirs]) in self.sides.iter_mut().zip(&mut best) {
-                *ours = ours.min(set.instructions.force(|| median_seconds(SECONDS_FOR_A_CELL, &mut step))?);
-                if let Some(pytorch) = pytorch {
-                    *theirs = theirs.min(pytorch.ask(&json!({"cell": cell, "budget": SECONDS_FOR_A_CELL}))?[0]);
-                }
-            }
-        }
-        Ok(best)
+        Side::take_turns(&mut self.sides, SECONDS_FOR_A_CELL, cell.step(&self.draws)?, json!({"cell": cell}))
     }
 
     /// Prints a row for each of a function's cells, and gives their speeds over PyTorch's under each set.
