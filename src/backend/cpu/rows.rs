@@ -33,32 +33,44 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     let most_strided_rows = rows.div_ceil(threads::count()).clamp(ROWS_IN_A_CACHE_LINE, tallest);
     let fewest_rows = if strided { (ELEMENTS_IN_A_STRIDED_BAND / columns).clamp(1, most_strided_rows) } else { 1 };
     let height = (ELEMENTS_IN_A_BAND / columns).max(fewest_rows);
-    let has_sums = geometry.operands.iter().any(|operand| operand.role == Role::ColumnSums);
+    let is_sums = |index: &usize| geometry.operands[*index].role == Role::ColumnSums;
+    let sums = || (0..geometry.operands.len()).filter(is_sums);
+    let has_sums = sums().next().is_some();
     let groups = if has_sums { job.groups } else { RowGroups { rows_per_group: height, rows_per_run: rows } };
 
     threads::parallel_for(job.name, groups.count(rows), rows * columns >= PARALLEL_FROM, &|tasks| {
-        let mut scratch = Scratch::new();
+        let mut scratch = Scratch::<T>::new();
         for group in tasks {
+            // The sums grow in blocks, since a load must wait for a store to it that straddles two cache lines.
+            for index in sums() {
+                // SAFETY: the block has that length.
+                unsafe { scratch.block(index, columns).write_bytes(0, columns) };
+            }
             let Range { start: mut row, end } = groups.rows_of(group);
             while row < end {
                 let count = height.min(end - row).min(plane - row % plane);
-                // SAFETY: `Buffers` checked the bounds, and each row and group belongs to one task.
-                unsafe { run_band(job, buffers, body, instructions, &mut scratch, group, row..row + count) };
+                // SAFETY: `Buffers` checked the bounds, and each row belongs to one task.
+                unsafe { run_band(job, buffers, body, instructions, &mut scratch, row..row + count) };
                 row += count;
+            }
+            for index in sums() {
+                let dtype = geometry.operands[index].dtype;
+                let of_group = Tile::run(buffers.address(index, dtype, group * columns), dtype, columns);
+                // SAFETY: the launch allocated one row of sums for each group, which belongs to one task.
+                unsafe { of_group.scatter(scratch.block(index, columns), instructions) };
             }
         }
     })
 }
 
 /// # Safety
-/// The rows must lie within one plane and within `group`, and no other thread may have that group.
+/// The rows must lie within one plane, and no other thread may have them. The blocks of any column sums must be filled.
 unsafe fn run_band<T: Compute>(
     job: &Job,
     buffers: &Buffers,
     body: Loop<T>,
     instructions: InstructionSet,
     scratch: &mut Scratch<T>,
-    group: usize,
     rows: Range<usize>,
 ) {
     let geometry = &job.geometry;
@@ -68,18 +80,13 @@ unsafe fn run_band<T: Compute>(
         let dtype = operand.dtype;
         let row_stride = operand.row_stride();
         if operand.role == Role::ColumnSums {
-            band.span.operands[index] = buffers.address(index, dtype, group * columns).cast();
-            if rows.start == job.groups.rows_of(group).start {
-                // SAFETY: the launch allocated one row of sums for each group.
-                unsafe { band.span.operands[index].write_bytes(0, columns) };
-            }
+            band.span.operands[index] = scratch.block(index, columns);
             continue;
         }
         let tile = Tile {
             start: buffers.address(index, dtype, geometry.row_offset(operand, rows.start)),
             dtype,
-            // A weight is the same for every row.
-            rows: if row_stride == 0 { 1 } else { rows.len() },
+            rows: rows.len(),
             columns: if operand.role == Role::RowResult { 1 } else { columns },
             row_stride,
             column_stride: operand.column_stride(),
@@ -107,11 +114,12 @@ impl<T: Compute> Band<T> {
     /// The tile must be in bounds.
     pub unsafe fn set_operand(&mut self, index: usize, role: Role, tile: Tile, scratch: &mut Scratch<T>) {
         let span = &mut self.span;
-        if tile.dtype == T::DTYPE && tile.has_contiguous_rows() {
+        if tile.dtype == T::DTYPE && tile.has_contiguous_rows() && !tile.repeats_a_misaligned_row() {
             span.operands[index] = tile.start.cast();
             span.row_strides[index] = tile.row_stride;
             return;
         }
+        let tile = tile.distinct_rows();
         let is_transposed = tile.suits_transposition::<T>();
         let pitch = if is_transposed { tile.columns + PADDING } else { tile.columns };
         let block = scratch.block(index, tile.rows * pitch);

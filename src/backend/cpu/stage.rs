@@ -123,6 +123,17 @@ impl Tile {
         self.has_contiguous_rows() && (self.row_stride == self.columns || self.rows == 1)
     }
 
+    /// Whether every row is the same memory, which loads would take from two cache lines at a time.
+    pub fn repeats_a_misaligned_row(&self) -> bool {
+        const FEWEST_ROWS: usize = 16;
+        self.row_stride == 0 && self.rows >= FEWEST_ROWS && !self.start.addr().is_multiple_of(CACHE_LINE)
+    }
+
+    /// The tile without the repeats of a row, as in a weight.
+    pub fn distinct_rows(self) -> Self {
+        if self.row_stride == 0 { self.with_rows(0..1) } else { self }
+    }
+
     /// Copies the tile to `block`, row after row.
     ///
     /// # Safety

@@ -67,7 +67,7 @@ impl<'a, T: Compute> Worker<'a, T> {
         for (index, operand) in geometry.operands.iter().enumerate() {
             let tile @ Tile { start, dtype, row_stride, .. } = tile_of(index, operand);
             let runs_are_contiguous = if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() };
-            if dtype == self.span.dtype && runs_are_contiguous {
+            if dtype == self.span.dtype && runs_are_contiguous && !tile.repeats_a_misaligned_row() {
                 self.span.operands[index] = start.cast();
                 self.span.row_strides[index] = row_stride;
                 if let Some(staged) = self.staged.get_mut(index) {
@@ -75,8 +75,9 @@ impl<'a, T: Compute> Worker<'a, T> {
                 }
                 continue;
             }
-            self.span.operands[index] = self.scratch.block(index, length);
-            self.span.row_strides[index] = columns;
+            let tile = if runs > 1 { tile.distinct_rows() } else { tile };
+            self.span.operands[index] = self.scratch.block(index, tile.rows * columns);
+            self.span.row_strides[index] = if tile.rows > 1 { columns } else { 0 };
             self.staged.resize(geometry.operands.len(), None);
             if self.staged[index].replace(tile) != Some(tile) && operand.role == Role::Input {
                 // SAFETY: the tile is in bounds and the block is its size.
