@@ -36,6 +36,14 @@ impl Kernel {
         kernel
     }
 
+    /// Like [`Kernel::map`], with one more loop for contiguous operands of which only some are f16 or bf16. Staging those
+    /// would read the operands in turn, which is half as fast as reading them all at once.
+    pub const fn map_with_mixed_dtypes<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
+        let mut kernel = Self::map::<M, I, O, P>();
+        kernel.cpu = kernel.cpu.with_mixed::<M, I, O, P>();
+        kernel
+    }
+
     /// Like [`Kernel::map_with_halves`], but the CPU looks f16 and bf16 results up where that is faster.
     pub const fn tabulated_values<M: Map<1, 1, 0>>(length: cpu::FormulaLength) -> Self {
         let mut kernel = Self::map_with_halves::<M, 1, 1, 0>();

@@ -72,7 +72,7 @@ macro_rules! kernels {
         use $crate::optim::method::{Kernels, Step};
         static KERNELS: Kernels = Kernels {
             plain: Kernel::map::<Step<$rule, $state>, { $state + 2 }, { $state + 1 }, _>(),
-            with_remainder: Kernel::map::<Step<$rule, $state>, { $state + 3 }, { $state + 2 }, _>(),
+            with_remainder: Kernel::map_with_mixed_dtypes::<Step<$rule, $state>, { $state + 3 }, { $state + 2 }, _>(),
         };
         &KERNELS
     }};

@@ -27,7 +27,7 @@ impl<T: Compute> Body<T> {
     #[inline(always)]
     pub fn span(&self, options: &[f64], operand_count: usize, instructions: InstructionSet) -> Span<T> {
         let mut span = T::span(options, operand_count, instructions);
-        span.dtype = self.dtype;
+        span.dtypes.fill(self.dtype);
         span.table = self.table;
         span
     }

@@ -14,6 +14,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::vector::{F32Vector, MAX_LANES, Vectorised};
+use crate::formula::Bits;
 
 /// A type that a loop can read as f32.
 pub trait Widen: Copy + Default {
@@ -93,6 +94,26 @@ impl Vectorised for NarrowBf16<'_> {
             let bits = wide.to_bits();
             let rounded = if wide.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
             half.write((rounded >> 16) as u16);
+        }
+    }
+}
+
+/// The reverse of bf16's [`Widen::load`], rounding to nearest.
+///
+/// # Safety
+/// A vector of them must be writable.
+#[inline(always)]
+pub unsafe fn store_bf16_in_order<V: F32Vector>(value: V, to: *mut u16) {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits.shift_right(16) & V::Bits::from(1));
+    // Rounding could carry a NaN into another value.
+    let rounded = V::select(value.is_nan(), V::from_bits(bits | V::Bits::from(1 << 22)), V::from_bits(rounded));
+    let mut words = [0u32; MAX_LANES];
+    // SAFETY: passed on to the caller, and the array holds any vector.
+    unsafe {
+        rounded.store(words.as_mut_ptr().cast());
+        for lane in 0..V::LANES {
+            to.add(lane).write((words[lane] >> 16) as u16);
         }
     }
 }

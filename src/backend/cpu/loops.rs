@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use candle_core::DType;
 
-use super::format::{Format, Half, Plain};
+use super::format::{Format, Half, Mixed, Plain};
 use super::lane_rows::LaneRows;
 use super::passes::CpuRow;
 use super::simd::InstructionSet;
@@ -19,8 +19,8 @@ use crate::formula::{MAX_ROW_RESULTS, Map, RowMap};
 #[derive(Clone, Copy)]
 pub struct Span<T> {
     pub instructions: InstructionSet,
-    /// What the operands really point to: `T`, but for [`Loops::halves`].
-    pub dtype: DType,
+    /// What each operand really points to: `T`, but for [`Loops::halves`] and [`Loops::mixed`].
+    pub dtypes: [DType; MAX_OPERANDS],
     /// For the loop that looks its results up.
     pub table: Option<Table>,
     pub options: [T; MAX_OPTIONS],
@@ -42,6 +42,8 @@ pub struct Loops {
     pub in_f64: Loop<f64>,
     /// Takes a span whose operands all point to bf16 values, or all to f16. It needs SIMD.
     pub halves: Option<Loop<f32>>,
+    /// Takes a span in which each operand is f16, bf16 or f32. It needs SIMD.
+    pub mixed: Option<Loop<f32>>,
     /// What a [`Table`] would hold to stand in for `halves`.
     pub tabulated: Option<Tabulated>,
     /// Takes a span whose operands are all transposed, so that `row_strides` lead from one column to the next. It
@@ -53,8 +55,9 @@ impl Loops {
     pub const fn map<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         Self {
             in_f32: |span| span.instructions.run(MapLoop::<M, _, I, O, P>(span, PhantomData)),
-            in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, _>(Plain),
+            in_f64: |span| MapLoop::<M, _, I, O, P>(span, PhantomData).over::<f64, _>([Plain; MAX_OPERANDS]),
             halves: None,
+            mixed: None,
             tabulated: None,
             short_rows: None,
         }
@@ -68,11 +71,18 @@ impl Loops {
         self
     }
 
+    pub const fn with_mixed<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>(mut self) -> Self {
+        assert!(!M::RANDOM, "the draws would have no room");
+        self.mixed = Some(|span| span.instructions.run_simd(OverMixed(MapLoop::<M, _, I, O, P>(span, PhantomData))));
+        self
+    }
+
     pub const fn rows<M: RowMap<I, P>, const I: usize, const P: usize>() -> Self {
         Self {
             in_f32: |span| span.instructions.run(RowLoop::<M, _, I, P>(span, PhantomData)),
             in_f64: |span| RowLoop::<M, _, I, P>(span, PhantomData).over::<f64>(),
             halves: None,
+            mixed: None,
             tabulated: None,
             short_rows: None,
         }
@@ -98,7 +108,7 @@ struct MapLoop<'a, M, T, const I: usize, const O: usize, const P: usize>(&'a Spa
 
 impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> MapLoop<'_, M, T, I, O, P> {
     #[inline(always)]
-    fn over<V: Vector<Element = T>, F: Format<V>>(self, format: F) {
+    fn over<V: Vector<Element = T>, F: Format<V>>(self, formats: [F; MAX_OPERANDS]) {
         let Span { mut operands, columns, rows, row_strides, .. } = *self.0;
         let mut options = splat_options::<V, P>(self.0);
         for _ in 0..rows {
@@ -108,22 +118,22 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
                 unsafe {
                     let mut inputs = [V::from(0.0); I];
                     for i in 0..I {
-                        inputs[i] = format.load(operands[i], index);
+                        inputs[i] = formats[i].load(operands[i], index);
                     }
                     if M::RANDOM
                         && let Some(draw) = options.last_mut()
                     {
-                        *draw = format.load(operands[I + O], index);
+                        *draw = formats[I + O].load(operands[I + O], index);
                     }
                     let outputs = M::apply(inputs, options);
                     for o in 0..O {
-                        format.store(operands[I + o], index, outputs[o]);
+                        formats[I + o].store(operands[I + o], index, outputs[o]);
                     }
                 }
                 index += V::LANES;
             }
             for i in 0..I + O + usize::from(M::RANDOM) {
-                operands[i] = operands[i].wrapping_byte_add(row_strides[i] * F::BYTES);
+                operands[i] = operands[i].wrapping_byte_add(row_strides[i] * formats[i].bytes());
             }
         }
     }
@@ -132,7 +142,7 @@ impl<M: Map<I, O, P>, T: Copy, const I: usize, const O: usize, const P: usize> M
 impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised for MapLoop<'_, M, f32, I, O, P> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
-        self.over::<V, _>(Plain);
+        self.over::<V, _>([Plain; MAX_OPERANDS]);
     }
 }
 
@@ -144,7 +154,19 @@ impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
     #[inline(always)]
     fn run<V: F32Vector>(self) {
         let Self(body @ MapLoop(span, _)) = self;
-        body.over::<V, _>(Half { is_bf16: span.dtype == DType::BF16 });
+        body.over::<V, _>([Half { is_bf16: span.dtypes[0] == DType::BF16 }; MAX_OPERANDS]);
+    }
+}
+
+struct OverMixed<L>(L);
+
+impl<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize> Vectorised
+    for OverMixed<MapLoop<'_, M, f32, I, O, P>>
+{
+    #[inline(always)]
+    fn run<V: F32Vector>(self) {
+        let Self(body @ MapLoop(span, _)) = self;
+        body.over::<V, _>(span.dtypes.map(Mixed));
     }
 }
 

@@ -13,6 +13,7 @@ use super::threads;
 use super::worker::{STAGED_TILE, Worker, input_count, run_rows, stays_in_rows};
 use crate::backend::geometry::{Geometry, Operand};
 use crate::backend::job::Job;
+use crate::tensor::is_half;
 
 /// The elements in a tile that is used where it lies.
 const DIRECT_TILE: usize = 8192;
@@ -23,6 +24,10 @@ const PARALLEL_FROM: usize = 32768;
 
 pub fn run_in_f32(job: &Job, buffers: &Buffers, loops: &Loops, instructions: InstructionSet) -> Result<()> {
     let geometry = &job.geometry;
+    if let Some(mixed) = loops.mixed.filter(|_| instructions.is_simd() && is_one_row_of_floats(geometry)) {
+        // SAFETY: that loop takes any of these dtypes.
+        return unsafe { run_as_one_row(job, buffers, Body::plain(mixed), instructions) };
+    }
     let dtype = geometry.operands[0].dtype;
     let is_direct = has_long_rows(geometry) && lies_as(geometry, dtype);
     let direct = if is_direct { Body::direct(loops, dtype, instructions) } else { None };
@@ -33,12 +38,8 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>, instructions
     let geometry = &job.geometry;
     let is_direct = lies_as(geometry, body.dtype) && !job.random;
     if is_direct && geometry.rows() == 1 {
-        let mut span = body.span(&job.options, geometry.operands.len(), instructions);
-        for (index, operand) in geometry.operands.iter().enumerate() {
-            span.operands[index] = buffers.address(index, operand.dtype, operand.offset).cast();
-        }
-        // SAFETY: `Buffers` checked the bounds.
-        return unsafe { run_row(job.name, body.run, &mut span, geometry.columns(), input_count(geometry)) };
+        // SAFETY: the operands have the body's dtype.
+        return unsafe { run_as_one_row(job, buffers, body, instructions) };
     }
     let (height, width) = tile_shape(geometry, is_direct);
     let plane = geometry.rows_per_plane();
@@ -73,10 +74,29 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Body<T>, instructions
     })
 }
 
+/// # Safety
+/// The job must be one contiguous row without draws, and `body` must take its operands' dtypes.
+#[inline(always)]
+unsafe fn run_as_one_row<T: Compute>(
+    job: &Job,
+    buffers: &Buffers,
+    body: Body<T>,
+    instructions: InstructionSet,
+) -> Result<()> {
+    let geometry = &job.geometry;
+    let mut span = body.span(&job.options, geometry.operands.len(), instructions);
+    for (index, operand) in geometry.operands.iter().enumerate() {
+        span.operands[index] = buffers.address(index, operand.dtype, operand.offset).cast();
+        span.dtypes[index] = operand.dtype;
+    }
+    // SAFETY: `Buffers` checked the bounds.
+    unsafe { run_row(job.name, body.run, &mut span, geometry.columns(), input_count(geometry)) }
+}
+
 /// Runs the loop over one row, where it lies. The span's first operands are the `inputs`, and the rest its outputs.
 ///
 /// # Safety
-/// The operands must point to `length` contiguous elements of the span's dtype, which no other thread has.
+/// The operands must point to `length` contiguous elements of the span's dtypes, which no other thread has.
 #[inline(always)]
 pub unsafe fn run_row<T: Compute>(
     name: &str,
@@ -89,7 +109,8 @@ pub unsafe fn run_row<T: Compute>(
         // SAFETY: passed on to the caller.
         return threads::catching(name, || unsafe { run_rows(body, span, [1, length], inputs, false) });
     }
-    let shift = past_a_cache_line(span.operands[span.operand_count - 1].cast(), span.dtype);
+    let last = span.operand_count - 1;
+    let shift = past_a_cache_line(span.operands[last].cast(), span.dtypes[last]);
     let row = SharedSpan(*span);
     // The closure owns what it reads. Each reference would be another cache line for the other cores to wait for.
     threads::parallel_for(name, length.div_ceil(DIRECT_TILE), true, &move |tiles| {
@@ -108,8 +129,9 @@ unsafe impl<T> Sync for SharedSpan<T> {}
 impl<T: Compute> SharedSpan<T> {
     fn starting_at(&self, column: usize) -> Span<T> {
         let mut span = self.0;
-        let bytes = column * span.dtype.size_in_bytes();
-        span.operands = span.operands.map(|operand| operand.wrapping_byte_add(bytes));
+        for (operand, dtype) in span.operands.iter_mut().zip(span.dtypes).take(span.operand_count) {
+            *operand = operand.wrapping_byte_add(column * dtype.size_in_bytes());
+        }
         span
     }
 }
@@ -143,6 +165,11 @@ fn has_long_rows(geometry: &Geometry) -> bool {
 /// Whether every operand has contiguous rows of `dtype`.
 fn lies_as(geometry: &Geometry, dtype: DType) -> bool {
     geometry.operands.iter().all(|operand| operand.dtype == dtype && operand.column_stride() == 1)
+}
+
+fn is_one_row_of_floats(geometry: &Geometry) -> bool {
+    let is_float = |operand: &Operand| operand.dtype == DType::F32 || is_half(operand.dtype);
+    geometry.rows() == 1 && geometry.operands.iter().all(|operand| is_float(operand) && operand.column_stride() == 1)
 }
 
 fn tile_shape(geometry: &Geometry, direct: bool) -> (usize, usize) {

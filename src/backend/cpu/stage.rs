@@ -46,7 +46,7 @@ pub trait Compute:
         options.iter_mut().zip(given).for_each(|(option, &value)| *option = Self::from_f64(value));
         Span {
             instructions,
-            dtype: Self::DTYPE,
+            dtypes: [Self::DTYPE; MAX_OPERANDS],
             table: None,
             options,
             operands: [std::ptr::null_mut(); MAX_OPERANDS],

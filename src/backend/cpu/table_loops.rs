@@ -122,7 +122,7 @@ impl Vectorised for SlopeLoop<'_> {
     #[inline(always)]
     fn run<V: F32Vector>(self) {
         // A loop for each type, so that the order of the lanes is a constant.
-        match self.0.dtype {
+        match self.0.dtypes[0] {
             DType::BF16 => self.over::<V>(Half { is_bf16: true }),
             _ => self.over::<V>(Half { is_bf16: false }),
         }

@@ -67,7 +67,7 @@ impl<'a, T: Compute> Worker<'a, T> {
         for (index, operand) in geometry.operands.iter().enumerate() {
             let tile @ Tile { start, dtype, row_stride, .. } = tile_of(index, operand);
             let runs_are_contiguous = if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() };
-            if dtype == self.span.dtype && runs_are_contiguous && !tile.repeats_a_misaligned_row() {
+            if dtype == self.span.dtypes[index] && runs_are_contiguous && !tile.repeats_a_misaligned_row() {
                 self.span.operands[index] = start.cast();
                 self.span.row_strides[index] = row_stride;
                 if let Some(staged) = self.staged.get_mut(index) {
@@ -85,7 +85,7 @@ impl<'a, T: Compute> Worker<'a, T> {
             }
         }
         let inputs = input_count(geometry);
-        // SAFETY: every operand now points to `runs` contiguous runs of `self.span.dtype`.
+        // SAFETY: every operand now points to `runs` contiguous runs of the dtype that the span gives it.
         unsafe {
             run_rows(self.body, &mut self.span, [runs, run_length], inputs, self.job.random);
             for (index, tile) in self.staged.iter().enumerate() {
@@ -120,7 +120,7 @@ impl<'a, T: Compute> Worker<'a, T> {
 /// outputs. If the formula is `random`, the draws follow.
 ///
 /// # Safety
-/// The operands must point to that many contiguous rows of the span's dtype, which no other thread has.
+/// The operands must point to that many contiguous rows of the span's dtypes, which no other thread has.
 #[inline(always)]
 pub unsafe fn run_rows<T: Compute>(
     body: Loop<T>,
@@ -144,9 +144,10 @@ pub unsafe fn run_rows<T: Compute>(
 /// Sends the last `count` elements of a row through the same vector code, padded, so that no result depends on
 /// its position.
 unsafe fn finish_row<T: Compute>(body: Loop<T>, span: &Span<T>, row: usize, count: usize, inputs: usize, random: bool) {
-    let size = span.dtype.size_in_bytes();
+    let size = |index: usize| span.dtypes[index].size_in_bytes();
     let tail = |index: usize| {
-        span.operands[index].wrapping_byte_add((row * span.row_strides[index] + span.columns) * size).cast::<u8>()
+        let offset = row * span.row_strides[index] + span.columns;
+        span.operands[index].wrapping_byte_add(offset * size(index)).cast::<u8>()
     };
     let is_output = |index: &usize| (inputs..span.operand_count).contains(index);
     let all = 0..span.operand_count + usize::from(random);
@@ -155,11 +156,11 @@ unsafe fn finish_row<T: Compute>(body: Loop<T>, span: &Span<T>, row: usize, coun
     // SAFETY: the caller vouches for the tails, and the padded copies hold `MAX_LANES`.
     unsafe {
         for index in all.clone().filter(|index| !is_output(index)) {
-            tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size);
+            tail(index).copy_to_nonoverlapping(copies[index].cast(), count * size(index));
         }
         body(&Span { rows: 1, columns: MAX_LANES, operands: copies, ..*span });
         for index in all.filter(is_output) {
-            tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size);
+            tail(index).copy_from_nonoverlapping(copies[index].cast(), count * size(index));
         }
     }
 }
