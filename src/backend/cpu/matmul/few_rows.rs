@@ -18,6 +18,7 @@ use crate::backend::cpu::vector::{F32Vector, Lanes, MAX_LANES, Vectorised, each_
 const MOST_ROWS: usize = 4;
 /// So many runs of the second factor are read side by side. One would leave much of the memory's bandwidth unused.
 const RUNS: usize = 4;
+const BYTES_AHEAD: usize = 2048;
 /// A long sum starts afresh after this many terms in a lane, which keeps its rounding error small.
 const TERMS_IN_A_LANE: usize = 512;
 const LONGEST_STEP: usize = TERMS_IN_A_LANE * MAX_LANES;
@@ -138,6 +139,10 @@ impl Step<'_> {
                     |Lanes { start: at, count }| unsafe {
                         let factors = V::load_first(factors.as_ptr().add(at), count);
                         for run in 0..RUNS {
+                            // A half type has more work to a byte, so the CPU's own reading ahead falls short.
+                            if size_of::<E>() < size_of::<f32>() {
+                                prefetch(runs[run].wrapping_add(at).wrapping_byte_add(BYTES_AHEAD));
+                            }
                             dots[run] = E::load_first::<V>(runs[run].add(at), count).mul_add(factors, dots[run]);
                         }
                     },
