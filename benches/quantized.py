@@ -1,21 +1,24 @@
-"""LoRA steps, loading and generation on quantised forms of SmolLM2-360M, beside floats and the peers. Linux only.
+"""LoRA steps, loading and generation on quantised forms of SmolLM2-360M, beside floats and the peers.
 
-Usage: quantized.py THE_PROGRAM [--no-mlx]
+Usage: quantized.py THE_PROGRAM
 """
 
 import random
 import statistics
 import sys
 import tempfile
+from itertools import pairwise, product
 from pathlib import Path
 
-from tune import KEEP_FREED_MEMORY, Usage, measure
+from programs import KEEP_FREED_MEMORY, SETS, Simd, Table, Usage, headings, highest_peak, measure, times_of_output
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEERS = [sys.executable, str(Path(__file__).with_name("quantized_peers.py"))]
-LENGTH, STEPS, ROUNDS = 512, 3, 3
-TOKENS, GENERATION_ROUNDS = 128, 5
+LENGTH, STEPS, ROUNDS = 512, 2, 2
+TOKENS, GENERATION_ROUNDS = 64, 3
 DTYPES = ("f32", "bf16")
+# A table has a column of speeds for each.
+CASES = list(product(SETS, DTYPES))
 
 
 def write_digits(path: Path, tokens: int) -> str:
@@ -24,16 +27,22 @@ def write_digits(path: Path, tokens: int) -> str:
     return str(path)
 
 
-def train(program: str, model: str, steps: int, *flags: str) -> Usage:
+def train(program: str, simd: Simd, model: str, steps: int, *flags: str) -> Usage:
     with tempfile.TemporaryDirectory() as scratch:
         text = write_digits(Path(scratch, "text.txt"), steps * LENGTH)
         sizes = ["--epochs=1", "--batch=1", f"--length={LENGTH}", f"--out={scratch}/out"]
-        return measure([program, "train", model, text, "--lora", *sizes, *flags])
+        return measure(simd.holding([program, "train", model, text, "--lora", *sizes, *flags]))
 
 
-def generate(program: str, model: str, dtype: str, tokens: int) -> Usage:
-    """The model goes on counting, and so never stops early."""
-    return measure([program, "generate", model, "1 2 3 4 5 6 7", "--raw", f"--max-tokens={tokens}", f"--dtype={dtype}"])
+def generation(program: str, model: str, dtype: str, tokens: int) -> list[str]:
+    """The model goes on counting, and so never stops early. Each token is a character, which is printed at once."""
+    return [program, "generate", model, "1 2 3 4 5 6 7", "--raw", f"--max-tokens={tokens}", f"--dtype={dtype}"]
+
+
+def tokens_in_a_second(command: list[str]) -> float:
+    times = times_of_output(command)
+    assert len(times) > TOKENS / 2, command
+    return 1 / statistics.median(later - earlier for earlier, later in pairwise(times))
 
 
 def size_in_mib(folder: str) -> float:
@@ -41,61 +50,57 @@ def size_in_mib(folder: str) -> float:
 
 
 def loading_and_generation(program: str, forms: dict[str, str]) -> None:
-    tiny = generate(program, "tune/tests/data/model", "bf16", 0).mib
-    print(f"With a model of 50 kB the program peaks at {tiny} MiB.\n")
-    print("| Weights | File, MiB | Peak while loading in f32 | in bf16 | Tokens/s in f32 | in bf16 |")
-    print("|---|---:|---:|---:|---:|---:|")
     # The forms take turns, so that a slow spell of the machine falls on all alike.
-    speeds: dict[tuple[str, str], list[float]] = {(name, dtype): [] for name in forms for dtype in DTYPES}
+    best = dict.fromkeys(product(forms, CASES), 0.0)
     for _ in range(GENERATION_ROUNDS):
-        for (name, dtype), of_rounds in speeds.items():
-            short, long = (generate(program, forms[name], dtype, count).whole_seconds for count in (1, 1 + TOKENS))
-            of_rounds.append(TOKENS / (long - short))
+        for name, (simd, dtype) in best:
+            speed = tokens_in_a_second(simd.holding(generation(program, forms[name], dtype, TOKENS)))
+            best[name, (simd, dtype)] = max(best[name, (simd, dtype)], speed)
+
+    speeds = headings("tokens/s in f32", "in bf16")
+    table = Table("Generating from", *speeds, "File, MiB", "Peak while loading in f32", "in bf16")
     for name, model in forms.items():
-        peaks = (f"{generate(program, model, dtype, 0).mib:,}" for dtype in DTYPES)
-        medians = (f"{statistics.median(speeds[name, dtype]):.1f}" for dtype in DTYPES)
-        print("|", " | ".join([name, f"{size_in_mib(model):.0f}", *peaks, *medians]), "|", flush=True)
+        peaks = (measure(generation(program, model, dtype, 0)).mib for dtype in DTYPES)
+        table.row(name, *(best[name, case] for case in CASES), size_in_mib(model), *peaks)
+    table.publish("generation")
 
 
-def steps(program: str, forms: dict[str, str], has_mlx: bool) -> None:
-    def row(name: str, tokens: int, usages: list[list[Usage]]) -> None:
-        speeds = (f"{tokens / statistics.median(usage.step_seconds for usage in each):.1f}" for each in usages)
-        peaks = (f"{max(usage.mib for usage in each):,}" for each in usages)
-        print("|", " | ".join([name, *speeds, *peaks]), "|", flush=True)
+def steps(program: str, forms: dict[str, str], large: str) -> None:
+    table = Table("A LoRA step on 512 tokens", *headings("tokens/s in f32", "in bf16"), "Peak MiB in f32", "in bf16")
 
-    print("\n| A LoRA step | Tokens/s in f32 | in bf16 | Peak MiB in f32 | in bf16 |")
-    print("|---|---:|---:|---:|---:|")
-    ours: dict[str, list[list[Usage]]] = {name: [[] for _ in DTYPES] for name in forms}
+    def row(name: str, count: int, usages: dict[tuple[Simd, str], Usage]) -> None:
+        speeds = (count * LENGTH / usages.get(case, Usage()).step_seconds for case in CASES)
+        peaks = (highest_peak([usages.get((simd, dtype), Usage()) for simd in SETS]) for dtype in DTYPES)
+        table.row(name, *speeds, *peaks)
+
+    ours: dict[tuple[str, tuple[Simd, str]], list[Usage]] = {key: [] for key in product(forms, CASES)}
     for _ in range(ROUNDS):
-        for name, model in forms.items():
-            for usages, dtype in zip(ours[name], DTYPES, strict=True):
-                usages.append(train(program, model, STEPS, f"--dtype={dtype}"))
-    for name, usages_of_form in ours.items():
-        row(f"candle-tune, {name}", STEPS * LENGTH, usages_of_form)
+        for (name, (simd, dtype)), rounds in ours.items():
+            rounds.append(train(program, simd, forms[name], STEPS, f"--dtype={dtype}"))
+    for name in forms:
+        fastest = {case: min(ours[name, case], key=lambda usage: usage.step_seconds) for case in CASES}
+        row(f"candle-tune, {name}", STEPS, fastest)
 
     peft = [*PEERS, "peft", forms["NF4"], str(STEPS)]
-    for name, command in (("PEFT, NF4", peft), ("the same, glibc told to keep memory", [*KEEP_FREED_MEMORY, *peft])):
-        row(name, STEPS * LENGTH, [[measure([*command, dtype])] for dtype in DTYPES])
-    if has_mlx:
-        row("mlx-lm, 4 bits", LENGTH, [[measure([*PEERS, "mlx", forms["4 bits"], "1", dtype])] for dtype in DTYPES])
+    cases = [(simd, dtype) for simd, dtype in CASES if simd.suits_pytorch_in(dtype)]
+    for name, command in (("PEFT, NF4", peft), ("the same, keeping freed memory", [*KEEP_FREED_MEMORY, *peft])):
+        row(name, STEPS, {(simd, dtype): measure(simd.holding([*command, dtype])) for simd, dtype in cases})
+    widest = SETS[-1]
+    row("mlx-lm, 4 bits", 1, {(widest, "f32"): measure([*PEERS, "mlx", forms["4 bits"], "1", "f32"])})
+    recomputed = train(program, widest, large, 1, "--recompute", "--dtype=bf16")
+    row(f"candle-tune, the large model in {size_in_mib(large):,.0f} MiB", 1, {(widest, "bf16"): recomputed})
+    table.publish("quantised steps")
 
 
-def main(program: str, scratch: Path, has_mlx: bool) -> None:
+def main(program: str, scratch: Path) -> None:
     forms = {name: str(scratch / name) for name in ("bf16", "8 bits", "4 bits", "NF4")}
     measure([*PEERS, "quantize", MODEL, *forms.values()])
     loading_and_generation(program, forms)
-    steps(program, forms, has_mlx)
-
     large = str(scratch / "7B")
     measure([*PEERS, "write-7b", forms["4 bits"], large])
-    usage = train(program, large, 1, "--recompute", "--dtype=bf16")
-    print(
-        f"\n7 billion random parameters in a file of {size_in_mib(large):,.0f} MiB: one recomputed step in bf16",
-        end=" ",
-    )
-    print(f"takes {usage.step_seconds:.0f} s, and peaks at {usage.mib:,} MiB.")
+    steps(program, forms, large)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], Path(folder), "--no-mlx" not in sys.argv)
+        main(sys.argv[1], Path(folder))

@@ -1,4 +1,4 @@
-"""Steps of SmolLM2-135M on text in candle-tune, beside a loop on transformers or PEFT. Linux only.
+"""Steps of SmolLM2-135M on text in candle-tune, beside a loop on transformers or PEFT.
 
 Usage: tune_steps.py THE_PROGRAM
 """
@@ -10,18 +10,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tune import MODEL, Usage, measure
+from programs import SETS, Simd, Table, Usage, headings, measure
+
+from tune import MODEL
 
 STEPS = 4
 DESCRIPTIONS = {"--recompute": "recomputed", "--lora": "LoRA"}
-# The variables that hold both sides to each instruction set, by its flag in /proc/cpuinfo.
-ON_AVX2 = [
-    "CANDLE_LAYERS_SIMD=avx2",
-    "ATEN_CPU_CAPABILITY=avx2",
-    "ONEDNN_MAX_CPU_ISA=AVX2",
-    "MKL_ENABLE_INSTRUCTIONS=AVX2",
-]
-SETS = {"avx2": ("AVX2", ON_AVX2), "avx512f": ("AVX-512", [])}
 # Each row's batch, length, dtype, and other flags.
 ROWS: list[tuple[int, int, str, list[str]]] = [
     (2, 128, "f32", []),
@@ -60,38 +54,30 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
     print(f"the steps took {time.perf_counter() - start:.1f} s")
 
 
-def compare(program: str, variables: list[str], row: tuple[int, int, str, list[str]]) -> tuple[Usage, Usage]:
+def compare(program: str, simd: Simd, row: tuple[int, int, str, list[str]]) -> tuple[Usage, Usage]:
     batch, length, dtype, flags = row
     with tempfile.TemporaryDirectory() as scratch:
         # Each digit is a token, so the text fills every step.
         text = Path(scratch, "text.txt")
         text.write_text("".join(random.Random(0).choices("0123456789", k=STEPS * batch * length + 1)))
         sizes = [f"--batch={batch}", f"--length={length}", f"--dtype={dtype}", f"--out={scratch}/out"]
-        ours = measure(["env", *variables, program, "train", MODEL, str(text), "--epochs=1", *sizes, *flags])
-    return ours, measure(["env", *variables, sys.executable, __file__, "peer", str(batch), str(length), dtype, *flags])
+        ours = measure(simd.holding([program, "train", MODEL, str(text), "--epochs=1", *sizes, *flags]))
+    if not simd.suits_pytorch_in(dtype):
+        return ours, Usage()
+    return ours, measure(simd.holding([sys.executable, __file__, "peer", str(batch), str(length), dtype, *flags]))
 
 
 def main(program: str) -> None:
-    sets = dict(pair for flag, pair in SETS.items() if flag in Path("/proc/cpuinfo").read_text().split())
-    headings = [f"{name}: {column}" for name in sets for column in ("tokens/s", "× the peer's speed")]
-    print("|", " | ".join(["Step", *headings, "MiB", "× the peer's memory"]), "|")
-    print("|---|" + "---:|" * (len(headings) + 2))
+    table = Table("Step", *headings("tokens/s", "× the peer's speed"), "MiB", "× the peer's memory")
     for row in ROWS:
         batch, length, dtype, flags = row
-        cells = [", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])]
-        memory = []
-        for name, variables in sets.items():
-            # PyTorch has no fast product for that.
-            if (name, dtype) == ("AVX2", "bf16"):
-                cells += ["–", "–"]
-                continue
-            ours, theirs = compare(program, variables, row)
-            speed = STEPS * batch * length / ours.step_seconds
-            cells += [f"{speed:.0f}", f"{theirs.step_seconds / ours.step_seconds:.2f}"]
-            memory.append((ours.mib / theirs.mib, ours.mib))
-        if memory:
-            ratio, mib = max(memory)
-            print("|", " | ".join([*cells, f"{mib:,}", f"{ratio:.2f}"]), "|", flush=True)
+        name = ", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])
+        speeds = []
+        for simd in SETS:
+            ours, theirs = compare(program, simd, row)
+            speeds += [STEPS * batch * length / ours.step_seconds, theirs.step_seconds / ours.step_seconds]
+        table.row(name, *speeds, ours.mib, ours.mib / theirs.mib)
+    table.publish("tune steps")
 
 
 if __name__ == "__main__":

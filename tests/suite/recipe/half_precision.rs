@@ -49,6 +49,27 @@ fn a_weight_is_always_the_nearest_to_the_sum_of_its_steps() -> Result<()> {
     Ok(())
 }
 
+/// It is long enough to be shared among threads, and ends within a vector. Every sum is exact in f32.
+#[test]
+fn a_long_weight_takes_exact_steps_in_every_instruction_set() -> Result<()> {
+    let sixteenths = |seed| (random(40_007, seed).to_dtype(DType::F64)? * 16.0)?.round()? / 16.0;
+    let (start, gradient) = (sixteenths(0)?, sixteenths(1)?);
+    // The velocity is the gradient, and then one and a half times that.
+    let exact = (&start - (&gradient * (2.5 / 256.0))?)?;
+    for (_, set) in testing::InstructionSet::available() {
+        for (dtype, gradient_dtype) in HALVES.into_iter().flat_map(|dtype| [(dtype, dtype), (dtype, DType::F32)]) {
+            let (model, weight) = lone_weight(&values(&start), dtype)?;
+            let options = SGDOptions::default().lr(1.0 / 256.0).momentum(0.5);
+            let mut optimiser = OptimizerConfig::new(options).build(&model)?;
+            let mut gradients = gradients_of(&model, 0.0)?;
+            gradients.insert(&weight, gradient.to_dtype(gradient_dtype)?);
+            set.force(|| (0..2).try_for_each(|_| optimiser.step(&gradients)))?;
+            assert!(values(&weight) == values(&exact.to_dtype(dtype)?), "{dtype:?} by {gradient_dtype:?}");
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn a_sum_of_gradients_need_not_fit_f16() -> Result<()> {
     let (model, weight) = lone_weight(&[1.0], DType::F16)?;
