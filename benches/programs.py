@@ -34,7 +34,11 @@ ON_AVX2 = (
     "ONEDNN_MAX_CPU_ISA=AVX2",
     "MKL_ENABLE_INSTRUCTIONS=AVX2",
 )
-BY_FLAG = {"asimd": Simd("NEON", ()), "avx2": Simd("AVX2", ON_AVX2), "avx512f": Simd("AVX-512", ())}
+BY_FLAG = {
+    "asimd": Simd("NEON", ("CANDLE_LAYERS_SIMD=neon",)),
+    "avx2": Simd("AVX2", ON_AVX2),
+    "avx512f": Simd("AVX-512", ("CANDLE_LAYERS_SIMD=avx512",)),
+}
 # The machine's, from the narrowest to the widest.
 SETS = [simd for flag, simd in BY_FLAG.items() if flag in Path("/proc/cpuinfo").read_text().split()]
 
@@ -80,7 +84,7 @@ def highest_peak(usages: list[Usage]) -> float:
 def figure(value: float) -> str:
     if math.isnan(value):
         return "–"
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 class Table:

@@ -7,6 +7,7 @@ import random
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -17,7 +18,9 @@ PEERS = [sys.executable, str(Path(__file__).with_name("quantized_peers.py"))]
 LENGTH, STEPS, ROUNDS = 512, 2, 2
 TOKENS, GENERATION_ROUNDS = 64, 3
 DTYPES = ("f32", "bf16")
-# A table has a column of speeds for each.
+# An instruction set and a dtype. A table has a column of speeds for each.
+Case = tuple[Simd, str]
+Contender = Callable[[Simd, str], Usage]
 CASES = list(product(SETS, DTYPES))
 
 
@@ -68,27 +71,31 @@ def loading_and_generation(program: str, forms: dict[str, str]) -> None:
 def steps(program: str, forms: dict[str, str], large: str) -> None:
     table = Table("A LoRA step on 512 tokens", *headings("tokens/s in f32", "in bf16"), "Peak MiB in f32", "in bf16")
 
-    def row(name: str, count: int, usages: dict[tuple[Simd, str], Usage]) -> None:
+    def row(name: str, count: int, usages: dict[Case, Usage]) -> None:
         speeds = (count * LENGTH / usages.get(case, Usage()).step_seconds for case in CASES)
         peaks = (highest_peak([usages.get((simd, dtype), Usage()) for simd in SETS]) for dtype in DTYPES)
         table.row(name, *speeds, *peaks)
 
-    ours: dict[tuple[str, tuple[Simd, str]], list[Usage]] = {key: [] for key in product(forms, CASES)}
-    for _ in range(ROUNDS):
-        for (name, (simd, dtype)), rounds in ours.items():
-            rounds.append(train(program, simd, forms[name], STEPS, f"--dtype={dtype}"))
-    for name in forms:
-        fastest = {case: min(ours[name, case], key=lambda usage: usage.step_seconds) for case in CASES}
-        row(f"candle-tune, {name}", STEPS, fastest)
+    def ours(model: str) -> Contender:
+        return lambda simd, dtype: train(program, simd, model, STEPS, f"--dtype={dtype}")
 
-    peft = [*PEERS, "peft", forms["NF4"], str(STEPS)]
-    cases = [(simd, dtype) for simd, dtype in CASES if simd.suits_pytorch_in(dtype)]
-    for name, command in (("PEFT, NF4", peft), ("the same, keeping freed memory", [*KEEP_FREED_MEMORY, *peft])):
-        row(name, STEPS, {(simd, dtype): measure(simd.holding([*command, dtype])) for simd, dtype in cases})
+    def peft(*prefix: str) -> Contender:
+        command = [*prefix, *PEERS, "peft", forms["NF4"], str(STEPS)]
+        return lambda simd, dtype: measure(simd.holding([*command, dtype])) if simd.suits_pytorch_in(dtype) else Usage()
+
+    contenders = {f"candle-tune, {name}": ours(model) for name, model in forms.items()}
+    contenders |= {"PEFT, NF4": peft(), "the same, with glibc told to keep freed memory": peft(*KEEP_FREED_MEMORY)}
+    rounds: dict[tuple[str, Case], list[Usage]] = {key: [] for key in product(contenders, CASES)}
+    for _ in range(ROUNDS):
+        for (name, case), usages in rounds.items():
+            usages.append(contenders[name](*case))
+    for name in contenders:
+        row(name, STEPS, {case: min(rounds[name, case], key=lambda usage: usage.step_seconds) for case in CASES})
+
     widest = SETS[-1]
     row("mlx-lm, 4 bits", 1, {(widest, "f32"): measure([*PEERS, "mlx", forms["4 bits"], "1", "f32"])})
     recomputed = train(program, widest, large, 1, "--recompute", "--dtype=bf16")
-    row(f"candle-tune, the large model in {size_in_mib(large):,.0f} MiB", 1, {(widest, "bf16"): recomputed})
+    row(f"candle-tune, 7B in 4 bits ({size_in_mib(large):,.0f} MiB), recomputed", 1, {(widest, "bf16"): recomputed})
     table.publish("quantised steps")
 
 

@@ -56,7 +56,7 @@ def peft(folder: str, steps: str, dtype: str) -> None:
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
-    print(f"the steps took {time.perf_counter() - start:.1f} s")
+    print(f"the steps took {time.perf_counter() - start:.2f} s")
 
 
 def mlx(folder: str, steps: str, dtype: str) -> None:
@@ -79,7 +79,7 @@ def mlx(folder: str, steps: str, dtype: str) -> None:
         _, gradients = value_and_grad(model, default_loss)(model, tokens, mx.array([[0, LENGTH + 1]]))
         optimiser.update(model, gradients)
         mx.eval(model.parameters(), optimiser.state)
-    print(f"the steps took {time.perf_counter() - start:.1f} s")
+    print(f"the steps took {time.perf_counter() - start:.2f} s")
 
 
 def write_7b(like: str, out: str) -> None:

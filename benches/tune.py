@@ -64,8 +64,9 @@ def main(program: str, scratch: Path) -> None:
     row("TRL, with glibc told to keep freed memory", [*KEEP_FREED_MEMORY, *trl], ["same-batches"])
     row("candle-tune, `--dtype bf16`", ours, ["--dtype=bf16"])
     widest = SETS[-1:]
-    defaults = "TRL's defaults: bf16, checkpointing, its own order"
-    row(defaults, [*PEERS, "trl", MODEL, data], ["recompute", "bf16"], widest)
+    if widest[0].suits_pytorch_in("bf16"):
+        defaults = "TRL's defaults: bf16, checkpointing, its own order"
+        row(defaults, [*PEERS, "trl", MODEL, data], ["recompute", "bf16"], widest)
     row("mlx-lm", [*PEERS, "mlx", MODEL, data], [str(CHATS // BATCH)], widest)
     table.publish("tune")
 

@@ -90,4 +90,4 @@ def mlx(model: str, data: str, out: str, steps: str) -> float:
 
 if __name__ == "__main__":
     seconds = trl(*sys.argv[2:]) if sys.argv[1] == "trl" else mlx(*sys.argv[2:])
-    print(f"the steps took {seconds:.1f} s")
+    print(f"the steps took {seconds:.2f} s")

@@ -3,6 +3,7 @@
 Usage: tune_steps.py THE_PROGRAM
 """
 
+import math
 import random
 import sys
 import tempfile
@@ -51,7 +52,7 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         optimiser.zero_grad()
-    print(f"the steps took {time.perf_counter() - start:.1f} s")
+    print(f"the steps took {time.perf_counter() - start:.2f} s")
 
 
 def compare(program: str, simd: Simd, row: tuple[int, int, str, list[str]]) -> tuple[Usage, Usage]:
@@ -73,10 +74,14 @@ def main(program: str) -> None:
         batch, length, dtype, flags = row
         name = ", ".join([f"{batch} × {length:,} tokens", dtype, *(DESCRIPTIONS[flag] for flag in flags)])
         speeds = []
+        peaks = []
         for simd in SETS:
             ours, theirs = compare(program, simd, row)
             speeds += [STEPS * batch * length / ours.step_seconds, theirs.step_seconds / ours.step_seconds]
-        table.row(name, *speeds, ours.mib, ours.mib / theirs.mib)
+            if simd.suits_pytorch_in(dtype):
+                peaks.append((ours.mib / theirs.mib, ours.mib))
+        ratio, mib = max(peaks, default=(math.nan, ours.mib))
+        table.row(name, *speeds, mib, ratio)
     table.publish("tune steps")
 
 

@@ -36,8 +36,8 @@ impl Kernel {
         kernel
     }
 
-    /// Like [`Kernel::map`], with one more loop for contiguous operands of which only some are f16 or bf16. Staging those
-    /// would read the operands in turn, which is half as fast as reading them all at once.
+    /// Like [`Kernel::map`], with one more loop for contiguous operands that are each f16, bf16 or f32. Staging would read
+    /// them in turn, which is half as fast as reading them side by side.
     pub const fn map_with_mixed_dtypes<M: Map<I, O, P>, const I: usize, const O: usize, const P: usize>() -> Self {
         let mut kernel = Self::map::<M, I, O, P>();
         kernel.cpu = kernel.cpu.with_mixed::<M, I, O, P>();

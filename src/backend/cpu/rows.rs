@@ -41,7 +41,7 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
     threads::parallel_for(job.name, groups.count(rows), rows * columns >= PARALLEL_FROM, &|tasks| {
         let mut scratch = Scratch::<T>::new();
         for group in tasks {
-            // The sums grow in blocks, since a load must wait for a store to it that straddles two cache lines.
+            // The sums accumulate in aligned scratch, since a store that straddles cache lines is slow to read back.
             for index in sums() {
                 // SAFETY: the block has that length.
                 unsafe { scratch.block(index, columns).write_bytes(0, columns) };
@@ -64,7 +64,8 @@ pub fn run<T: Compute>(job: &Job, buffers: &Buffers, body: Loop<T>) -> Result<()
 }
 
 /// # Safety
-/// The rows must lie within one plane, and no other thread may have them. The blocks of any column sums must be filled.
+/// The rows must lie within one plane, and no other thread may have them. The block of each column sum must hold
+/// the group's sums so far.
 unsafe fn run_band<T: Compute>(
     job: &Job,
     buffers: &Buffers,

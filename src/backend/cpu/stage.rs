@@ -123,7 +123,7 @@ impl Tile {
         self.has_contiguous_rows() && (self.row_stride == self.columns || self.rows == 1)
     }
 
-    /// Whether every row is the same memory, which loads would take from two cache lines at a time.
+    /// Whether one row, whose loads would straddle cache lines, is read often enough to pay for an aligned copy.
     pub fn repeats_a_misaligned_row(&self) -> bool {
         const FEWEST_ROWS: usize = 16;
         self.row_stride == 0 && self.rows >= FEWEST_ROWS && !self.start.addr().is_multiple_of(CACHE_LINE)

@@ -67,7 +67,9 @@ impl<'a, T: Compute> Worker<'a, T> {
         for (index, operand) in geometry.operands.iter().enumerate() {
             let tile @ Tile { start, dtype, row_stride, .. } = tile_of(index, operand);
             let runs_are_contiguous = if runs > 1 { tile.has_contiguous_rows() } else { tile.is_contiguous() };
-            if dtype == self.span.dtypes[index] && runs_are_contiguous && !tile.repeats_a_misaligned_row() {
+            // A block holds `T`, which a loop over half types can't take.
+            let is_better_staged = dtype == T::DTYPE && tile.repeats_a_misaligned_row();
+            if dtype == self.span.dtypes[index] && runs_are_contiguous && !is_better_staged {
                 self.span.operands[index] = start.cast();
                 self.span.row_strides[index] = row_stride;
                 if let Some(staged) = self.staged.get_mut(index) {

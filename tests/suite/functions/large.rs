@@ -93,6 +93,22 @@ fn a_sum_has_the_same_bits_in_every_layout_and_instruction_set() -> Result<()> {
     Ok(())
 }
 
+/// At most one of the offsets puts the row at the start of a cache line.
+#[test]
+fn a_broadcast_row_may_start_at_any_address() -> Result<()> {
+    let (x, row) = (integers(&[70, 128], 0)?, integers(&[130], 1)?);
+    for dtype in [DType::F32, DType::F64, DType::F16, DType::BF16] {
+        for offset in 0..2 {
+            let expected = x.broadcast_add(&row.narrow(0, offset, 128)?)?;
+            let (x, row) = (x.to_dtype(dtype)?, row.to_dtype(dtype)?.narrow(0, offset, 128)?);
+            for (name, set) in candle_layers::testing::InstructionSet::available() {
+                assert!(values(&set.force(|| f::add(&x, &row))?) == values(&expected), "{dtype:?} on {name}");
+            }
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn indexed_reads_and_sums() -> Result<()> {
     each_input(|x| {

@@ -147,7 +147,7 @@ impl Training<'_> {
         }
         self.save(model, &mut run, metrics.as_ref())?;
         if all.tokens > 0 {
-            console.print(format_args!("the steps took {:.1} s, at {}", all.time.as_secs_f64(), all.speed()));
+            console.print(format_args!("the steps took {:.2} s, at {}", all.time.as_secs_f64(), all.speed()));
         }
         Ok(if run.step < steps { Progress::InterruptedAfter(run.step) } else { Progress::Finished })
     }

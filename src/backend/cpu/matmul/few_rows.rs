@@ -18,6 +18,7 @@ use crate::backend::cpu::vector::{F32Vector, Lanes, MAX_LANES, Vectorised, each_
 const MOST_ROWS: usize = 4;
 /// So many runs of the second factor are read side by side. One would leave much of the memory's bandwidth unused.
 const RUNS: usize = 4;
+/// How far ahead a run of a half type is prefetched.
 const BYTES_AHEAD: usize = 2048;
 /// A long sum starts afresh after this many terms in a lane, which keeps its rounding error small.
 const TERMS_IN_A_LANE: usize = 512;
