@@ -13,7 +13,7 @@ from pathlib import Path
 from programs import KEEP_FREED_MEMORY, SETS, Simd, Table, Usage, headings, highest_peak, measure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATS, HELD_OUT = 200, 100
+CHATS, HELD_OUT = 160, 100
 BATCH, RATE, WARMUP, RANK, ALPHA = 8, 2e-3, 2, 8, 16
 PEERS = [sys.executable, str(Path(__file__).with_name("tune_peers.py"))]
 

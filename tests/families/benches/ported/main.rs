@@ -7,10 +7,10 @@ mod common;
 
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device};
-use candle_layers::{Generator, Init, Layer, NormalOptions};
+use candle_layers::{Generator, Init, Layer, NormalOptions, empty_cache};
 use candle_nn::{VarBuilder, VarMap};
 use clap::Parser;
-use common::turns::{Measured, serve_turns, take_turns};
+use common::turns::{Measured, Step, serve_turns, take_turns};
 use common::{Args, Simd, Table};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -87,38 +87,56 @@ fn random_variables(build: &dyn Fn(VarBuilder<'static>) -> Result<()>) -> Result
     Ok(variables)
 }
 
-/// Each contender's figures, with PyTorch's last. candle can't be held to an instruction set, so all have the widest.
-fn measure<const N: usize>(args: &Args, row: Row, task: Task, contenders: [&str; N]) -> Result<[Measured; N]> {
+/// Each contender's figures, with PyTorch's last.
+fn measure<const N: usize>(
+    args: &Args,
+    set: Simd,
+    row: Row,
+    task: Task,
+    contenders: [&str; N],
+) -> Result<[Measured; N]> {
     let (_, family, batch, config) = row;
     let configs: Value = serde_json::from_str(include_str!("configs.json"))?;
     let work = Work { family: family.into(), config: configs[config].clone(), task, batch };
-    let widest = *Simd::all().last().context("no instruction set")?;
     let command = |contender: &str| match contender {
-        "pytorch" => args.python.as_ref().map(|python| Ok(widest.pytorch(python, "benches/ported_peer.py"))),
-        _ => Some(widest.child(contender)),
+        "pytorch" => args.python.as_ref().map(|python| Ok(set.pytorch(python, "benches/ported_peer.py"))),
+        _ => Some(set.child(contender)),
     };
     let commands = contenders.into_iter().filter_map(command).map(|command| Ok((command?, Value::Null)));
     let results = take_turns(&work, commands.collect::<Result<_>>()?)?;
     Ok(std::array::from_fn(|index| results.get(index).copied().unwrap_or(Measured::NOTHING)))
 }
 
+/// Building a model frees much memory, which a step could reuse unseen.
+fn serve(step: fn(Work) -> Result<Step>) -> Result<()> {
+    serve_turns(|work| {
+        let step = step(work)?;
+        empty_cache(&Device::Cpu)?;
+        Ok(step)
+    })
+}
+
 fn main() -> Result<()> {
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))?;
     let args = Args::parse();
     match args.child.as_deref() {
-        Some("ours") => return serve_turns(ours::work::step),
-        Some("candle") => return serve_turns(candle::work::step),
-        Some("slow") => return serve_turns(slow::work::step),
+        Some("ours") => return serve(ours::work::step),
+        Some("candle") => return serve(candle::work::step),
+        Some("slow") => return serve(slow::work::step),
         Some(other) => bail!("there is no contender {other}"),
         None => {}
     }
+
+    // candle-nn can't be held to an instruction set.
+    let sets = Simd::all();
+    let (&widest, narrower) = sets.split_last().context("no instruction set")?;
 
     let mut table =
         Table::new(&["Inference", "ours, ms", "candle-nn, ms", "× its speed", "ours, MiB", "candle-nn, MiB"]);
     let rows =
         INFERENCE.map(|row| (row, Task::Forward)).into_iter().chain(GENERATION.map(|row| (row, Task::Generation)));
     for (row, task) in rows.filter(|(row, _)| args.wants(&format!("inference {}", row.0))) {
-        let [ours, theirs] = measure(&args, row, task, ["ours", "candle"])?;
+        let [ours, theirs] = measure(&args, widest, row, task, ["ours", "candle"])?;
         table.row(
             row.0,
             &[ours.seconds * 1e3, theirs.seconds * 1e3, theirs.seconds / ours.seconds, ours.mib, theirs.mib],
@@ -126,22 +144,21 @@ fn main() -> Result<()> {
     }
     args.publish("ported inference", &table.0)?;
 
-    let columns = [
-        "Training step",
-        "ours, ms",
-        "× candle-nn's speed",
-        "× PyTorch's",
-        "ours, MiB",
-        "candle-nn, MiB",
-        "PyTorch, MiB",
-    ];
-    let mut table = Table::new(&columns);
+    let speeds = Simd::headings(&["ms", "× PyTorch's speed"]);
+    let others = ["× candle-nn's speed", "MiB", "candle-nn, MiB", "PyTorch, MiB"].map(String::from);
+    let mut table = Table::new(&[&["Training step".into()], &speeds[..], &others].concat());
     for row in
         INFERENCE.into_iter().filter(|row| TRAINED.contains(&row.1) && args.wants(&format!("training {}", row.0)))
     {
-        let [ours, slow, pytorch] = measure(&args, row, Task::Training, ["ours", "slow", "pytorch"])?;
-        let speeds = [slow.seconds / ours.seconds, pytorch.seconds / ours.seconds];
-        table.row(row.0, &[ours.seconds * 1e3, speeds[0], speeds[1], ours.mib, slow.mib, pytorch.mib]);
+        let mut figures = Vec::new();
+        for &set in narrower {
+            let [ours, pytorch] = measure(&args, set, row, Task::Training, ["ours", "pytorch"])?;
+            figures.extend([ours.seconds * 1e3, pytorch.seconds / ours.seconds]);
+        }
+        let [ours, slow, pytorch] = measure(&args, widest, row, Task::Training, ["ours", "slow", "pytorch"])?;
+        figures.extend([ours.seconds * 1e3, pytorch.seconds / ours.seconds, slow.seconds / ours.seconds]);
+        figures.extend([ours.mib, slow.mib, pytorch.mib]);
+        table.row(row.0, &figures);
     }
     args.publish("ported training", &table.0)
 }
