@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use candle_core::{DType, Result, Storage, Tensor, bail};
 
+use super::memory::CACHE_LINE;
 use super::simd::InstructionSet;
-use super::stage::CACHE_LINE;
 use super::threads;
 use super::vector::{F32Vector, Vectorised};
 use crate::tensor::bytes::run_of;

@@ -4,8 +4,7 @@ use std::ops::{Add, Range};
 
 use candle_core::{DType, Result};
 
-use super::memory::{Buffers, prefetch};
-use super::stage::CACHE_LINE;
+use super::memory::{Buffers, CACHE_LINE, prefetch};
 use super::strips::{Strided, Strips};
 use super::threads;
 use crate::backend::lines::job::{Access, LineJob, Table};

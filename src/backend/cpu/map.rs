@@ -6,9 +6,9 @@ use candle_core::{DType, Result};
 
 use super::body::Body;
 use super::loops::{Loop, Loops, Span};
-use super::memory::Buffers;
+use super::memory::{Buffers, CACHE_LINE};
 use super::simd::InstructionSet;
-use super::stage::{CACHE_LINE, Compute, Tile};
+use super::stage::{Compute, Tile};
 use super::threads;
 use super::worker::{STAGED_TILE, Worker, input_count, run_rows, stays_in_rows};
 use crate::backend::geometry::{Geometry, Operand};

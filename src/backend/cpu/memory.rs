@@ -10,6 +10,8 @@ use crate::backend::job::Buffer;
 use crate::backend::signature::MAX_OPERANDS;
 use crate::tensor::{StorageMut, bytes_of};
 
+pub const CACHE_LINE: usize = 64;
+
 /// Asks for the cache line at any address, valid or not. Stable Rust has this only for x86.
 #[inline(always)]
 pub fn prefetch<T>(_address: *const T) {

@@ -1,7 +1,6 @@
 //! The passes that a row formula makes over one row.
 
-use super::memory::prefetch;
-use super::stage::CACHE_LINE;
+use super::memory::{CACHE_LINE, prefetch};
 use super::vector::{Lanes, Vector, each_vector};
 use crate::backend::signature::MAX_OPERANDS;
 use crate::formula::{MAX_ROW_RESULTS, Row};

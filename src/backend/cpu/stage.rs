@@ -10,11 +10,11 @@ use half::{bf16, f16};
 
 use super::halves::{NarrowBf16, NarrowF16, WidenBf16, WidenF16};
 use super::loops::Span;
+use super::memory::CACHE_LINE;
 use super::simd::InstructionSet;
 use super::vector::{F32Vector, Vectorised};
 use crate::backend::signature::{MAX_OPERANDS, MAX_OPTIONS};
 
-pub const CACHE_LINE: usize = 64;
 /// So many floats after each row of a block keep the rows out of each other's cache sets.
 pub const PADDING: usize = 16;
 

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use crate::backend::cpu::draws::OVERRUN;
+use crate::backend::cpu::memory::CACHE_LINE;
 use crate::backend::cpu::microkernel::{Product, Start, Steps};
 use crate::backend::cpu::simd::InstructionSet;
-use crate::backend::cpu::stage::{CACHE_LINE, Tile};
+use crate::backend::cpu::stage::Tile;
 use crate::backend::cpu::transpose::Transposition;
 
 /// A row-major matrix that starts on a cache line. Whole vectors may reach past its end, by up to [`OVERRUN`].

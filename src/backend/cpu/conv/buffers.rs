@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
-use crate::backend::cpu::stage::CACHE_LINE;
+use crate::backend::cpu::memory::CACHE_LINE;
 use crate::tensor::{Unwritten, reserve};
 
 pub const FLOATS_IN_A_LINE: usize = CACHE_LINE / size_of::<f32>();

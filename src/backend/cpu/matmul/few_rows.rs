@@ -9,9 +9,9 @@ use half::{bf16, f16};
 use super::product::Start;
 use crate::backend::cpu::halves::Widen;
 use crate::backend::cpu::matrices::Matrices;
-use crate::backend::cpu::memory::prefetch;
+use crate::backend::cpu::memory::{CACHE_LINE, prefetch};
 use crate::backend::cpu::simd::InstructionSet;
-use crate::backend::cpu::stage::{CACHE_LINE, Scratch, Tile};
+use crate::backend::cpu::stage::{Scratch, Tile};
 use crate::backend::cpu::threads;
 use crate::backend::cpu::vector::{F32Vector, Lanes, MAX_LANES, Vectorised, each_vector};
 
