@@ -2,8 +2,10 @@
 
 import math
 import os
+import random
 import re
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +66,15 @@ def measure(command: list[str]) -> Usage:
     assert status == 0, command
     steps = re.search(r"the steps took ([\d.]+) s", printed)
     return Usage(float(steps[1] if steps else "nan"), usage.ru_maxrss / 1024)
+
+
+def train_on_digits(program: str, simd: Simd, model: str, steps: int, batch: int, length: int, *flags: str) -> Usage:
+    """Each digit is a token, so the text fills every step."""
+    with tempfile.TemporaryDirectory() as scratch:
+        text = Path(scratch, "text.txt")
+        text.write_text("".join(random.Random(0).choices("0123456789", k=steps * batch * length + 1)))
+        sizes = ["--epochs=1", f"--batch={batch}", f"--length={length}", f"--out={scratch}/out"]
+        return measure(simd.holding([program, "train", model, str(text), *sizes, *flags]))
 
 
 def times_of_output(command: list[str]) -> list[float]:

@@ -3,7 +3,6 @@
 Usage: quantized.py THE_PROGRAM
 """
 
-import random
 import statistics
 import sys
 import tempfile
@@ -11,7 +10,18 @@ from collections.abc import Callable
 from itertools import pairwise, product
 from pathlib import Path
 
-from programs import KEEP_FREED_MEMORY, SETS, Simd, Table, Usage, headings, highest_peak, measure, times_of_output
+from programs import (
+    KEEP_FREED_MEMORY,
+    SETS,
+    Simd,
+    Table,
+    Usage,
+    headings,
+    highest_peak,
+    measure,
+    times_of_output,
+    train_on_digits,
+)
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEERS = [sys.executable, str(Path(__file__).with_name("quantized_peers.py"))]
@@ -24,17 +34,8 @@ Contender = Callable[[Simd, str], Usage]
 CASES = list(product(SETS, DTYPES))
 
 
-def write_digits(path: Path, tokens: int) -> str:
-    """Each digit is a token."""
-    path.write_text("".join(random.Random(0).choices("0123456789", k=tokens + 1)))
-    return str(path)
-
-
 def train(program: str, simd: Simd, model: str, steps: int, *flags: str) -> Usage:
-    with tempfile.TemporaryDirectory() as scratch:
-        text = write_digits(Path(scratch, "text.txt"), steps * LENGTH)
-        sizes = ["--epochs=1", "--batch=1", f"--length={LENGTH}", f"--out={scratch}/out"]
-        return measure(simd.holding([program, "train", model, text, "--lora", *sizes, *flags]))
+    return train_on_digits(program, simd, model, steps, 1, LENGTH, "--lora", *flags)
 
 
 def generation(program: str, model: str, dtype: str, tokens: int) -> list[str]:

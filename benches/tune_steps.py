@@ -4,14 +4,11 @@ Usage: tune_steps.py THE_PROGRAM
 """
 
 import math
-import random
 import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-from programs import SETS, Simd, Table, Usage, headings, measure
+from programs import SETS, Simd, Table, Usage, headings, measure, train_on_digits
 
 from tune import MODEL
 
@@ -57,12 +54,7 @@ def peer(batch: str, length: str, dtype: str, *flags: str) -> None:
 
 def compare(program: str, simd: Simd, row: tuple[int, int, str, list[str]]) -> tuple[Usage, Usage]:
     batch, length, dtype, flags = row
-    with tempfile.TemporaryDirectory() as scratch:
-        # Each digit is a token, so the text fills every step.
-        text = Path(scratch, "text.txt")
-        text.write_text("".join(random.Random(0).choices("0123456789", k=STEPS * batch * length + 1)))
-        sizes = [f"--batch={batch}", f"--length={length}", f"--dtype={dtype}", f"--out={scratch}/out"]
-        ours = measure(simd.holding([program, "train", MODEL, str(text), "--epochs=1", *sizes, *flags]))
+    ours = train_on_digits(program, simd, MODEL, STEPS, batch, length, f"--dtype={dtype}", *flags)
     if not simd.suits_pytorch_in(dtype):
         return ours, Usage()
     return ours, measure(simd.holding([sys.executable, __file__, "peer", str(batch), str(length), dtype, *flags]))
