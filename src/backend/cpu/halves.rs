@@ -98,6 +98,12 @@ impl Vectorised for NarrowBf16<'_> {
     }
 }
 
+/// Puts the nearest bf16, with ties to even, in the high half of each f32's bits.
+#[cfg_attr(optimised, inline(always))]
+pub fn rounded_to_bf16<B: Bits>(bits: B) -> B {
+    bits.wrapping_add(0x7fff).wrapping_add(bits.shift_right(16) & B::from(1))
+}
+
 /// The reverse of bf16's [`Widen::load`], rounding to nearest.
 ///
 /// # Safety
@@ -105,7 +111,7 @@ impl Vectorised for NarrowBf16<'_> {
 #[inline(always)]
 pub unsafe fn store_bf16_in_order<V: F32Vector>(value: V, to: *mut u16) {
     let bits = value.to_bits();
-    let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits.shift_right(16) & V::Bits::from(1));
+    let rounded = rounded_to_bf16(bits);
     // Rounding could carry a NaN into another value.
     let rounded = V::select(value.is_nan(), V::from_bits(bits | V::Bits::from(1 << 22)), V::from_bits(rounded));
     let mut words = [0u32; MAX_LANES];

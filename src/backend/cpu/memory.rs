@@ -22,6 +22,14 @@ pub fn prefetch<T>(_address: *const T) {
     }
 }
 
+/// [`prefetch`] for each cache line's worth of `count` elements.
+#[inline(always)]
+pub fn prefetch_run<T>(start: *const T, count: usize) {
+    for line in 0..(count * size_of::<T>()).div_ceil(CACHE_LINE) {
+        prefetch(start.wrapping_byte_add(line * CACHE_LINE));
+    }
+}
+
 /// The bytes of a buffer that lies in `storage`.
 pub fn bytes_in<'a>(name: &str, buffer: &Buffer, storage: &'a Storage) -> Result<&'a [u8]> {
     let Storage::Cpu(storage) = storage else { bail!("{name}: a tensor is not on the CPU") };

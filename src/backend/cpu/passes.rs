@@ -1,6 +1,6 @@
 //! The passes that a row formula makes over one row.
 
-use super::memory::{CACHE_LINE, prefetch};
+use super::memory::prefetch_run;
 use super::vector::{Lanes, Vector, each_vector};
 use crate::backend::signature::MAX_OPERANDS;
 use crate::formula::{MAX_ROW_RESULTS, Row};
@@ -128,9 +128,7 @@ impl<V: Vector, const I: usize> Row<V, I> for CpuRow<V, I> {
             |lanes| {
                 // The next row's first pass would otherwise wait for memory with nothing to compute.
                 for operand in 0..I + O {
-                    for line in 0..size_of::<V>().div_ceil(CACHE_LINE) {
-                        prefetch(self.next[operand].wrapping_add(lanes.start).wrapping_byte_add(line * CACHE_LINE));
-                    }
+                    prefetch_run(self.next[operand].wrapping_add(lanes.start), V::LANES);
                 }
                 let (outputs, terms) = values(self.inputs(lanes));
                 for o in 0..O {

@@ -327,8 +327,7 @@ impl<S: Simd> F32Vector for Floats<S> {
 
     #[cfg_attr(optimised, inline(always))]
     unsafe fn store_bf16(self, to: *mut u16) {
-        let bits = self.to_bits();
-        let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits.shift_right(16) & 1);
+        let rounded = halves::rounded_to_bf16(self.to_bits());
         let pairs = simd::<S>().or_u32s(rounded.shift_right(16).0, (rounded & 0xffff_0000).1);
         // SAFETY: as for `load_bf16`.
         unsafe { to.cast::<S::u32s>().write_unaligned(pairs) }

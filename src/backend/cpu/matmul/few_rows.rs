@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use super::product::Start;
 use crate::backend::cpu::halves::Widen;
 use crate::backend::cpu::matrices::Matrices;
-use crate::backend::cpu::memory::{CACHE_LINE, prefetch};
+use crate::backend::cpu::memory::prefetch_run;
 use crate::backend::cpu::simd::InstructionSet;
 use crate::backend::cpu::stage::{Scratch, Tile};
 use crate::backend::cpu::threads;
@@ -142,7 +142,7 @@ impl Step<'_> {
                         for run in 0..RUNS {
                             // A half type has more work to a byte, so the CPU's own reading ahead falls short.
                             if size_of::<E>() < size_of::<f32>() {
-                                prefetch(runs[run].wrapping_add(at).wrapping_byte_add(BYTES_AHEAD));
+                                prefetch_run(runs[run].wrapping_add(at).wrapping_byte_add(BYTES_AHEAD), V::LANES);
                             }
                             dots[run] = E::load_first::<V>(runs[run].add(at), count).mul_add(factors, dots[run]);
                         }
@@ -186,9 +186,7 @@ impl Step<'_> {
                     let mut sum = V::load_first(sums.as_ptr().add(at), count);
                     for run in 0..COUNT {
                         // A task has only a part of each row, so the CPU can't foresee the next.
-                        for line in (0..V::LANES).step_by(CACHE_LINE / size_of::<E>()) {
-                            prefetch(runs[run].0.wrapping_add(b.row_stride + at + line));
-                        }
+                        prefetch_run(runs[run].0.wrapping_add(b.row_stride + at), V::LANES);
                         sum = E::load_first::<V>(runs[run].0.add(at), count).mul_add(runs[run].1, sum);
                     }
                     sum.store_first(sums.as_mut_ptr().add(at), count);
