@@ -12,6 +12,7 @@ use super::prelu::PReLU;
 use super::random::RReLU;
 use super::sigmoid::*;
 use super::softmax::*;
+use super::xielu::XIELU;
 use crate::config::{Checked, Invalid, Json, Setting, same_name};
 use crate::ops::{Unary, mul};
 use crate::tensor::elements;
@@ -127,6 +128,7 @@ activations! {
     Tanh = "tanh",
     Tanhshrink = "tanhshrink",
     Threshold = "threshold",
+    XIELU = "xielu",
 }
 
 display_as_layer!(Activation);

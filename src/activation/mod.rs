@@ -18,6 +18,7 @@ mod prelu;
 mod random;
 mod sigmoid;
 mod softmax;
+mod xielu;
 
 // `lib.rs` chooses which of these are public.
 pub use any::Activation;
@@ -31,3 +32,4 @@ pub use prelu::*;
 pub use random::*;
 pub use sigmoid::*;
 pub use softmax::*;
+pub use xielu::*;

@@ -55,7 +55,7 @@ fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &Load
 
     let missing = as_strs(&report.missing);
     let unexpected = as_strs(&report.unexpected);
-    if unexpected.iter().any(|name| name.contains(".lora_A.")) {
+    if unexpected.iter().any(|name| name.contains(".lora_A.") || name.ends_with(".lora_embedding_A")) {
         hints.push("it holds LoRA adapters: call `lora::attach` first, or give PEFT's folder to `lora::load`".into());
         return hints;
     }

@@ -88,6 +88,12 @@ impl From<usize> for OneOrEach<usize> {
     }
 }
 
+impl From<isize> for OneOrEach<isize> {
+    fn from(value: isize) -> Self {
+        Self::One(value)
+    }
+}
+
 impl From<f64> for OneOrEach<f64> {
     fn from(value: f64) -> Self {
         Self::One(value)

@@ -118,6 +118,22 @@ impl<const N: usize> Setting for [f64; N] {
     }
 }
 
+impl<A: Setting, B: Setting> Setting for (A, B) {
+    fn read(json: Json) -> Checked<Self> {
+        let Json::List(items) = &json else { return Err(expected("a list of two", &json)) };
+        let [first, second] = &items[..] else { return Err(expected("a list of two", &json)) };
+        Ok((A::read(first.clone())?, B::read(second.clone())?))
+    }
+
+    fn write(&self) -> Json {
+        Json::List(vec![self.0.write(), self.1.write()])
+    }
+
+    fn check(&self) -> Checked {
+        self.0.check().and(self.1.check())
+    }
+}
+
 impl Setting for String {
     fn read(json: Json) -> Checked<Self> {
         if let Json::Text(text) = json { Ok(text) } else { Err(expected("text", &json)) }

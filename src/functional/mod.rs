@@ -25,9 +25,11 @@ pub use chain::{Chain, Chainable};
 pub use random::{multinomial, rand, randn};
 
 pub use crate::layer::functions::{
-    adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm,
-    conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d, dropout2d, embedding, flatten,
-    group_norm, gru, instance_norm, interpolate, lstm, max_pool1d, max_pool2d, max_pool3d, rotary_embedding,
+    adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, adaptive_max_pool1d, adaptive_max_pool2d,
+    adaptive_max_pool3d, alpha_dropout, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm, bilinear, col2im,
+    conv_transpose1d, conv_transpose2d, conv_transpose3d, conv1d, conv2d, conv3d, dropout1d, dropout2d, dropout3d,
+    embedding, flatten, group_norm, gru, im2col, instance_norm, interpolate, local_response_norm, lstm, max_pool1d,
+    max_pool2d, max_pool3d, pairwise_distance, pixel_shuffle, pixel_unshuffle, rnn, rotary_embedding,
     scaled_dot_product_attention, unflatten,
 };
 pub use crate::ops::{

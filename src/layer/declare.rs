@@ -77,6 +77,76 @@ macro_rules! stateless {
 }
 pub(super) use stateless;
 
+/// Like [`stateless!`], for a layer that draws at each call. Its options' `apply` also takes the stream, in training.
+macro_rules! seeded {
+    ($(#[$doc:meta])* $name:ident $(<$axes:ident> = $stem:literal)? ($options:ident)) => {
+        $crate::activation::module! {
+            $(#[$doc])*
+            ///
+            /// It is seeded as a [`Dropout`](crate::Dropout) is.
+            #[derive(Default)]
+            $name $(<$axes>)? ($options, stream: $crate::random::Stream) {
+                $(
+                    fn name(&self) -> String {
+                        $crate::layer::declare::for_axes!($stem, $axes).into()
+                    }
+                )?
+
+                fn stream(&self) -> Option<&$crate::random::Stream> {
+                    Some(&self.stream)
+                }
+
+                fn stream_mut(&mut self) -> Option<&mut $crate::random::Stream> {
+                    Some(&mut self.stream)
+                }
+            }
+        }
+
+        impl$(<const $axes: usize>)? $name$(<$axes>)? {
+            /// The same module, drawing from the start of this seed's stream.
+            #[must_use]
+            pub fn with_seed(self, seed: u64) -> Self {
+                Self { stream: $crate::random::Stream::new(Some(seed)), ..self }
+            }
+
+            /// The forward pass in the mode that [`train`](crate::Layer::train) or [`eval`](crate::Layer::eval) stored.
+            pub fn forward(&self, x: &candle_core::Tensor) -> candle_core::Result<candle_core::Tensor> {
+                candle_core::ModuleT::forward_t(self, x, self.mode.is_training())
+            }
+
+            /// One call of such a layer.
+            fn once(
+                x: &candle_core::Tensor,
+                options: $crate::activation::DropoutFuncOptions,
+            ) -> candle_core::Result<candle_core::Tensor> {
+                let layer = Self::new($options { p: options.p, inplace: options.inplace })?;
+                let stream = $crate::random::Stream::new(options.seed);
+                layer.options.apply(x, options.training.then_some(&stream))
+            }
+        }
+
+        impl$(<const $axes: usize>)? candle_core::ModuleT for $name$(<$axes>)? {
+            fn forward_t(&self, x: &candle_core::Tensor, train: bool) -> candle_core::Result<candle_core::Tensor> {
+                self.options.apply(x, train.then_some(&self.stream))
+            }
+        }
+
+        impl$(<const $axes: usize>)? $options$(<$axes>)? {
+            /// A new layer, whose seed comes from `generator`.
+            pub fn build(
+                &self,
+                _: candle_core::DType,
+                _: &candle_core::Device,
+                generator: &mut $crate::random::Generator,
+            ) -> candle_core::Result<$name$(<$axes>)?> {
+                let layer = $name::new(*self)?;
+                Ok($name { stream: generator.stream(), ..layer })
+            }
+        }
+    };
+}
+pub(super) use seeded;
+
 /// Refuses a size along some axis that is below `$least` or past the limit.
 macro_rules! require_extents {
     ($field:ident, $least:literal) => {

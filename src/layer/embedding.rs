@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
+use super::adapter::AdaptableWeight;
 use super::outline::{Dims, Fitted, Outline};
 use super::parameter::{float_weight, format_note, matrix, stored_parameter};
 use crate::backend::{QuantizedWeight, Weight};
@@ -12,8 +13,7 @@ use crate::config::{Options, options, require};
 use crate::init::{Init, NormalOptions};
 use crate::ops::{Lookup, MAX_EMBEDDINGS, linear_by, padding_row};
 use crate::random::Generator;
-use crate::tensor::parameters;
-use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
+use crate::tree::{Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
 
 options! {
     /// The options of [`functional::embedding`](crate::functional::embedding).
@@ -90,7 +90,7 @@ impl EmbeddingOptions {
 #[derive(Clone, Debug)]
 pub struct Embedding {
     options: EmbeddingOptions,
-    weight: Weight,
+    pub(crate) weight: AdaptableWeight,
     mode: Mode,
 }
 
@@ -127,7 +127,7 @@ impl Embedding {
 
     /// The weight. Of a [quantised](crate::quant) layer it is the packed codes, which are integers.
     pub fn weight(&self) -> &Tensor {
-        self.weight.tensor()
+        self.stored_weight().tensor()
     }
 
     /// candle-nn's name for the [`weight`](Self::weight).
@@ -137,15 +137,11 @@ impl Embedding {
 
     /// The whole weight, if it is [quantised](crate::quant).
     pub fn quantized_weight(&self) -> Option<&QuantizedWeight> {
-        self.weight.quantized()
+        self.stored_weight().quantized()
     }
 
     pub(crate) fn stored_weight(&self) -> &Weight {
-        &self.weight
-    }
-
-    pub(crate) fn set_weight(&mut self, weight: Weight) {
-        self.weight = weight;
+        self.weight.base()
     }
 
     /// candle-nn's name for `embedding_dim`.
@@ -154,24 +150,34 @@ impl Embedding {
     }
 
     /// `x · weightᵀ`: the embedding as the output head of a language model, with no second layer to keep tied to it.
+    ///
+    /// With a [LoRA](crate::lora) adapter it is an error: PEFT's head has no part of that, but a merge would give it one.
     pub fn as_linear(&self, x: &Tensor) -> Result<Tensor> {
-        linear_by(x, &self.weight, None)
+        if self.weight.active_adapter().is_some() {
+            bail!("as_linear: the embedding has a LoRA adapter; make the head with `Linear::tied_to`")
+        }
+        linear_by(x, self.stored_weight(), None)
     }
 
     /// The forward pass, in which `ignored_id` gives zeros.
     pub(crate) fn forward_ignoring(&self, ids: &Tensor, ignored_id: Option<i64>) -> Result<Tensor> {
         let EmbeddingOptions { embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq, .. } = self.options;
-        if self.weight.dims().last() != Some(&embedding_dim) {
-            bail!("embedding: embedding_dim is {embedding_dim}, but the weight has shape {:?}", self.weight.dims())
+        if self.stored_weight().dims().last() != Some(&embedding_dim) {
+            bail!(
+                "embedding: embedding_dim is {embedding_dim}, but the weight has shape {:?}",
+                self.stored_weight().dims()
+            )
         }
         let is_training = self.mode.is_training();
-        Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq, ignored_id, is_training }
-            .apply(ids, &self.weight)
+        let lookup = Lookup { padding_idx, max_norm, norm_type, scale_grad_by_freq, ignored_id, is_training };
+        match self.weight.active_adapter() {
+            Some(adapter) => adapter.embedding(ids, self.stored_weight(), lookup),
+            None => lookup.apply(ids, self.stored_weight()),
+        }
     }
 
     fn around(weight: Tensor, options: EmbeddingOptions) -> Self {
-        parameters::register([&weight]);
-        Self { options, weight: Weight::Float(weight), mode: Mode::default() }
+        Self { options, weight: AdaptableWeight::new(Weight::Float(weight)), mode: Mode::default() }
     }
 
     fn clear_padding(&self, generator: &mut Generator) -> Result<()> {
@@ -211,15 +217,35 @@ impl Module for Embedding {
 
 impl Layer for Embedding {
     stored_mode!();
-    crate::impl_layer!(@members weight: Parameter,);
+
+    fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
+        self.weight.visit_base(visitor);
+        if let Some(adapter) = self.weight.active_adapter() {
+            adapter.visit(visitor);
+        }
+    }
+
+    fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
+        self.weight.visit_base_mut(visitor)?;
+        self.weight.active_adapter_mut().map_or(Ok(()), |adapter| adapter.visit_mut(visitor))
+    }
+
+    fn unshare_hidden(&mut self) -> Result<()> {
+        self.weight.unshare_merged()
+    }
 
     fn own_settings(&self) -> String {
-        self.options.describe() + &format_note(&self.weight)
+        self.options.describe() + &format_note(self.stored_weight())
     }
 
     fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
-        standard_normal().fill(float_weight(&self.weight)?, generator)?;
-        self.clear_padding(generator)
+        standard_normal().fill(float_weight(self.stored_weight())?, generator)?;
+        self.clear_padding(generator)?;
+        self.weight.active_adapter_mut().map_or(Ok(()), |adapter| adapter.reset_own(generator))
+    }
+
+    fn reset_after_children(&mut self, _: &mut Generator) -> Result<()> {
+        self.weight.active_adapter().map_or(Ok(()), |adapter| adapter.reset_magnitude(self.stored_weight()))
     }
 }
 

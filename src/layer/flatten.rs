@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use candle_core::{Result, Tensor};
 
 use super::declare::stateless;
-use super::outline::{Dims, Fitted, Outline};
+use super::outline::{Dims, Fitted, Outline, output_shape};
 use crate::config::{Options, options, require};
-use crate::ops::{reshape, unfit};
+use crate::ops::reshape;
 use crate::tensor::saturating_product;
 
 options! {
@@ -59,20 +59,14 @@ pub fn unflatten(x: &Tensor, options: UnflattenOptions) -> Result<Tensor> {
 
 impl FlattenOptions {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        reshape_as("flatten", x, self)
+        reshape(x, output_shape("flatten", x, self)?)
     }
 }
 
 impl UnflattenOptions {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        reshape_as("unflatten", x, self)
+        reshape(x, output_shape("unflatten", x, self)?)
     }
-}
-
-fn reshape_as(name: &str, x: &Tensor, options: &impl Outline) -> Result<Tensor> {
-    let input: Dims = x.dims().iter().copied().map(Some).collect();
-    let output = options.output_dims(input).map_err(|cause| unfit(name, x, cause))?;
-    reshape(x, Vec::from_iter(output.into_iter().flatten()))
 }
 
 fn resolve_dim(field: &str, dim: isize, rank: usize) -> Fitted<usize> {

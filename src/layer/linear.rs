@@ -1,20 +1,18 @@
 //! The fully connected layer.
 
-use std::sync::Arc;
+use candle_core::{DType, Device, Module, Result, Shape, Tensor};
 
-use candle_core::{DType, Device, Module, ModuleT, Result, Shape, Tensor};
-
+use super::adapter::{AdaptableWeight, Adapter};
 use super::embedding::Embedding;
 use super::outline::{Dims, Fitted, Outline, expect_features};
 use super::parameter::{float_weight, format_note, matrix, parameter};
-use crate::activation::Dropout;
 use crate::backend::{QuantizedWeight, Weight};
 use crate::config::{Setting, options, require};
 use crate::init::{Init, fill_like_linear};
-use crate::ops::{Update, check_linear, linear_by, updated_linear};
+use crate::ops::linear_by;
 use crate::random::Generator;
 use crate::tensor::parameters;
-use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, join, stored_mode};
+use crate::tree::{Field, FieldKind, Layer, Mode, Visitor, VisitorMut, display_as_layer, stored_mode};
 
 options! {
     /// The options of a [`Linear`].
@@ -65,50 +63,12 @@ impl Outline for LinearOptions {
 /// No gradient is computed for a frozen weight or an untracked input. [`LinearOptions::build`] makes a new one.
 #[derive(Clone, Debug)]
 pub struct Linear {
-    weight: Weight,
+    pub(crate) weight: AdaptableWeight,
     bias: Option<Tensor>,
     init: Option<Init>,
     bias_init: Option<Init>,
-    pub(crate) lora: Lora,
     mode: Mode,
 }
-
-/// What [`lora`](crate::lora) has done to a layer.
-#[derive(Clone, Debug, Default)]
-pub(crate) enum Lora {
-    #[default]
-    None,
-    Active(Box<Adapter>),
-    /// The weight holds the update, and the adapter is outside the tree.
-    Merged(Box<Adapter>),
-}
-
-/// A low-rank update, whose layers have PEFT's names in the tree.
-#[derive(Clone, Debug)]
-pub(crate) struct Adapter {
-    pub dropout: Option<Dropout>,
-    pub down: Linear,
-    pub up: Linear,
-    pub scale: f64,
-    pub origin: Arc<AdapterOrigin>,
-    /// The record of the weight watches this.
-    pub alive: Arc<()>,
-}
-
-/// What saving a model's adapters needs beside their weights.
-#[derive(Debug)]
-pub(crate) struct AdapterOrigin {
-    /// PEFT's config.
-    pub config: serde_json::Value,
-    /// The paths of the adapted layers.
-    pub targets: Vec<String>,
-    /// The model's other tensors that are saved with them.
-    pub extra_tensors: Vec<String>,
-    /// Those of them that are copies, from the `modules_to_save`.
-    pub copied_tensors: Vec<String>,
-}
-
-crate::impl_layer!(Adapter { dropout as "lora_dropout", down as "lora_A", up as "lora_B" });
 
 impl Linear {
     /// A layer around a weight of shape `(out_features, in_features)`. The forward pass checks the shapes.
@@ -127,24 +87,25 @@ impl Linear {
     }
 
     fn around(weight: Weight, bias: Option<Tensor>) -> Self {
-        parameters::register(std::iter::once(weight.tensor()).chain(&bias));
-        Self { weight, bias, init: None, bias_init: None, lora: Lora::None, mode: Mode::default() }
+        let weight = AdaptableWeight::new(weight);
+        parameters::register(&bias);
+        Self { weight, bias, init: None, bias_init: None, mode: Mode::default() }
     }
 
     /// The weight. It has no part of a [LoRA](crate::lora) adapter that isn't merged, so
     /// [`linear_cross_entropy`](crate::loss::linear_cross_entropy) refuses it then. Of a [quantised](crate::quant) layer
     /// it is the packed codes, which are integers.
     pub fn weight(&self) -> &Tensor {
-        self.weight.tensor()
+        self.stored_weight().tensor()
     }
 
     /// The whole weight, if it is [quantised](crate::quant).
     pub fn quantized_weight(&self) -> Option<&QuantizedWeight> {
-        self.weight.quantized()
+        self.stored_weight().quantized()
     }
 
     pub(crate) fn stored_weight(&self) -> &Weight {
-        &self.weight
+        self.weight.base()
     }
 
     /// The bias, if there is one.
@@ -154,7 +115,7 @@ impl Linear {
 
     /// The options that build a layer like this one.
     pub fn options(&self) -> LinearOptions {
-        let (out_features, in_features) = Shape::from(self.weight.dims()).dims2().unwrap_or_default();
+        let (out_features, in_features) = Shape::from(self.stored_weight().dims()).dims2().unwrap_or_default();
         let init = self.init.clone();
         let bias_init = self.bias_init.clone();
         LinearOptions { in_features, out_features, bias: self.bias.is_some(), init, bias_init }
@@ -163,42 +124,14 @@ impl Linear {
     /// The forward pass, with a [LoRA](crate::lora) adapter's dropout in this mode. candle's `ModuleT` would drop the
     /// flag.
     pub fn forward_t(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        let Some(Adapter { dropout, down, up, scale, .. }) = self.active_adapter() else {
-            return linear_by(x, &self.weight, self.bias());
-        };
-        // Check first, so that a call that fails doesn't advance the dropout's random stream.
-        check_linear("linear", x, &self.weight, self.bias())?;
-        let dropped = dropout.as_ref().map(|dropout| dropout.forward_t(x, training)).transpose()?;
-        let input = dropped.as_ref().unwrap_or(x);
-        let update = Update { input, down: down.weight(), up: up.weight(), scale: *scale };
-        updated_linear(x, &self.weight, self.bias(), update)
+        match self.active_adapter() {
+            Some(adapter) => adapter.linear(x, self.stored_weight(), self.bias(), training),
+            None => linear_by(x, self.stored_weight(), self.bias()),
+        }
     }
 
     pub(crate) fn active_adapter(&self) -> Option<&Adapter> {
-        if let Lora::Active(adapter) = &self.lora { Some(adapter) } else { None }
-    }
-
-    /// `path` is the layer's, for errors.
-    pub(crate) fn set_lora(&mut self, path: &str, lora: Lora) -> Result<()> {
-        if let Weight::Float(weight) = &mut self.weight
-            && matches!(lora, Lora::Active(_)) != matches!(self.lora, Lora::Active(_))
-            && !weight.track_op()
-        {
-            // A view of its own, since a clone of the layer holds the same tensor and has no part in this.
-            let own = weight.broadcast_as(weight.shape())?;
-            parameters::record_replacement(&join(path, "weight"), weight, &own);
-            *weight = own;
-        }
-        self.lora = lora;
-        self.declare_adapter();
-        Ok(())
-    }
-
-    /// So that an op which is given the weight alone can refuse it.
-    fn declare_adapter(&self) {
-        if let Some(adapter) = self.active_adapter() {
-            parameters::set_adapter(self.weight(), &adapter.alive);
-        }
+        self.weight.active_adapter()
     }
 
     pub(crate) fn without_bias(&self) -> Self {
@@ -212,13 +145,8 @@ impl Linear {
 
     /// Takes on the adapter and the mode of a layer that has the same weight.
     pub(crate) fn share_adapter_of(&mut self, other: &Self) {
-        self.lora = other.lora.clone();
+        self.weight.share_adapter_of(&other.weight);
         self.mode = other.mode;
-    }
-
-    pub(crate) fn set_weight(&mut self, weight: Weight) {
-        self.weight = weight;
-        self.declare_adapter();
     }
 }
 
@@ -239,7 +167,7 @@ impl Layer for Linear {
     stored_mode!();
 
     fn visit<'a>(&'a self, visitor: Visitor<'_, 'a>) {
-        self.weight.visit_field("weight", FieldKind::Parameter, visitor);
+        self.weight.visit_base(visitor);
         self.bias.visit_field("bias", FieldKind::Parameter, visitor);
         if let Some(adapter) = self.active_adapter() {
             adapter.visit(visitor);
@@ -247,32 +175,34 @@ impl Layer for Linear {
     }
 
     fn visit_mut(&mut self, visitor: VisitorMut) -> Result<()> {
-        self.weight.visit_field_mut("weight", FieldKind::Parameter, visitor)?;
+        self.weight.visit_base_mut(visitor)?;
         self.bias.visit_field_mut("bias", FieldKind::Parameter, visitor)?;
-        // The weight may be a new one.
-        self.declare_adapter();
-        if let Lora::Active(adapter) = &mut self.lora { adapter.visit_mut(visitor) } else { Ok(()) }
+        self.weight.active_adapter_mut().map_or(Ok(()), |adapter| adapter.visit_mut(visitor))
     }
 
     fn named_children_mut(&mut self) -> Vec<(String, &mut dyn Layer)> {
-        if let Lora::Active(adapter) = &mut self.lora { adapter.named_children_mut() } else { Vec::new() }
+        self.weight.active_adapter_mut().map_or_else(Vec::new, Layer::named_children_mut)
     }
 
     fn unshare_hidden(&mut self) -> Result<()> {
-        if let Lora::Merged(adapter) = &mut self.lora {
-            *adapter = adapter.deep_clone()?;
-        }
-        Ok(())
+        self.weight.unshare_merged()
     }
 
     fn own_settings(&self) -> String {
         let LinearOptions { in_features, out_features, bias, .. } = self.options();
-        format!("in_features={in_features}, out_features={out_features}, bias={bias}{}", format_note(&self.weight))
+        format!(
+            "in_features={in_features}, out_features={out_features}, bias={bias}{}",
+            format_note(self.stored_weight())
+        )
     }
 
     fn reset_own(&mut self, generator: &mut Generator) -> Result<()> {
-        let weight = float_weight(&self.weight)?;
+        let weight = float_weight(self.stored_weight())?;
         fill_like_linear((weight, self.init.as_ref()), (self.bias.as_ref(), self.bias_init.as_ref()), generator)
+    }
+
+    fn reset_after_children(&mut self, _: &mut Generator) -> Result<()> {
+        self.active_adapter().map_or(Ok(()), |adapter| adapter.reset_magnitude(self.stored_weight()))
     }
 }
 

@@ -2,8 +2,12 @@
 
 use std::ops::RangeInclusive;
 
+use candle_core::Tensor;
+
 use crate::activation::{Activation, DropoutOptions};
 use crate::backend::MAX_EXTENT;
+use crate::ops::unfit;
+use crate::tree::Layer;
 
 /// A shape, some of whose sizes may not be known.
 pub type Dims = Vec<Option<usize>>;
@@ -18,8 +22,8 @@ pub trait Outline {
         0
     }
 
-    /// How many recurrent layers it stacks. Each has tensors of its own, however small.
-    fn recurrent_layers(&self) -> usize {
+    /// How many recurrent or transformer layers it stacks. Each has tensors of its own, however small.
+    fn stacked_layers(&self) -> usize {
         0
     }
 
@@ -34,11 +38,28 @@ pub trait Outline {
     }
 }
 
+/// Refuses a number of dimensions that `outline` doesn't take.
+pub fn check_rank(outline: &dyn Outline, rank: usize) -> Fitted<()> {
+    let (least, most) = outline.ranks().into_inner();
+    match rank {
+        _ if rank < least => Err(format!("it takes at least {least} dimensions")),
+        _ if rank > most => Err(format!("it takes at most {most} dimensions")),
+        _ => Ok(()),
+    }
+}
+
+/// The output's shape, or the error of the layer called `name`.
+pub fn output_shape(name: &str, x: &Tensor, outline: &dyn Outline) -> candle_core::Result<Vec<usize>> {
+    let input = x.dims().iter().copied().map(Some).collect();
+    let output = check_rank(outline, x.rank()).and_then(|()| outline.output_dims(input));
+    Ok(output.map_err(|cause| unfit(name, x, cause))?.into_iter().flatten().collect())
+}
+
 impl Outline for DropoutOptions {}
 
 impl Outline for Activation {
     fn stored_elements(&self) -> usize {
-        if let Self::PReLU(prelu) = self { prelu.options().num_parameters } else { 0 }
+        self.parameters().iter().chain(&self.buffers()).map(Tensor::elem_count).sum()
     }
 
     fn output_dims(&self, dims: Dims) -> Fitted<Dims> {

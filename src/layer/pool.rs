@@ -8,7 +8,7 @@ use super::declare::{aliases, for_axes, functions, require_extents, stateless};
 use super::outline::{Dims, Fitted, Outline, resize_axes};
 use crate::backend::{Axis, Divisor, Rule, Slide};
 use crate::config::{PerAxis, options, require};
-use crate::ops::{blend, unfit, window_max, with_batch};
+use crate::ops::{add_batch, blend, remove_added_batch, unfit, window_max, window_max_with_indices, with_batch};
 
 options! {
     /// The options of a [`MaxPoolNd`].
@@ -23,7 +23,7 @@ options! {
         padding: PerAxis<D> as impl Into<PerAxis<D>> = 0.into(),
         /// How far apart the window's elements lie.
         dilation: PerAxis<D> as impl Into<PerAxis<D>> = 1.into(),
-        /// It must be false, since a layer has one output.
+        /// PyTorch's flag. It changes nothing here: `forward_with_indices` gives them.
         return_indices: bool = false,
         /// Whether a last window that doesn't fit whole still gives an output.
         ceil_mode: bool = false,
@@ -31,7 +31,6 @@ options! {
     check {
         check_window(kernel_size, stride, padding)?;
         require_extents!(dilation, 1);
-        require!(!return_indices, return_indices, "false");
     }
 }
 
@@ -70,6 +69,19 @@ options! {
     check { require_extents!(output_size, output_size.iter().flatten(), 0); }
 }
 
+options! {
+    /// The options of an [`AdaptiveMaxPoolNd`].
+    #[derive(Copy)]
+    AdaptiveMaxPoolNdOptions<D>(
+        /// The output's size. With none, an axis keeps the input's.
+        output_size: PerAxis<D, Option<usize>> as impl Into<PerAxis<D, Option<usize>>>,
+    ) {
+        /// PyTorch's flag. It changes nothing here: `forward_with_indices` gives them.
+        return_indices: bool = false,
+    }
+    check { require_extents!(output_size, output_size.iter().flatten(), 0); }
+}
+
 stateless! {
     /// The largest element of each window. At a tie the first gets the gradient, and NaN beats every number.
     MaxPoolNd<D> = "MaxPool"(MaxPoolNdOptions)
@@ -85,7 +97,14 @@ stateless! {
     AdaptiveAvgPoolNd<D> = "AdaptiveAvgPool"(AdaptiveAvgPoolNdOptions)
 }
 
+stateless! {
+    /// The largest elements of windows that cover the input evenly, whatever its size.
+    AdaptiveMaxPoolNd<D> = "AdaptiveMaxPool"(AdaptiveMaxPoolNdOptions)
+}
+
 aliases! {
+    AdaptiveMaxPoolNd: AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d;
+    AdaptiveMaxPoolNdOptions: AdaptiveMaxPool1dOptions, AdaptiveMaxPool2dOptions, AdaptiveMaxPool3dOptions;
     MaxPoolNd: MaxPool1d, MaxPool2d, MaxPool3d;
     MaxPoolNdOptions: MaxPool1dOptions, MaxPool2dOptions, MaxPool3dOptions;
     AvgPoolNd: AvgPool1d, AvgPool2d, AvgPool3d;
@@ -109,6 +128,27 @@ functions! {
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d(x: &Tensor), AdaptiveAvgPoolNdOptions
 }
 
+functions! {
+    /// The forward pass of an [`AdaptiveMaxPoolNd`].
+    adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d(x: &Tensor), AdaptiveMaxPoolNdOptions
+}
+
+impl<const D: usize> MaxPoolNd<D> {
+    /// The output, and the indices that a [`MaxUnpoolNd`](super::MaxUnpoolNd) takes. Each is in u32, and counts the
+    /// pixels of one channel, of which there may be 2²⁴.
+    pub fn forward_with_indices(&self, x: &Tensor) -> Result<(Tensor, Tensor)> {
+        pool_with_indices(for_axes!("max_pool", D), x, D, &|axis, input| self.options.axis(axis, input))
+    }
+}
+
+impl<const D: usize> AdaptiveMaxPoolNd<D> {
+    /// The output and its indices, as [`MaxPoolNd::forward_with_indices`] gives them.
+    pub fn forward_with_indices(&self, x: &Tensor) -> Result<(Tensor, Tensor)> {
+        let windows = self.options.windows();
+        pool_with_indices(for_axes!("adaptive_max_pool", D), x, D, &|axis, input| windows.axis(axis, input))
+    }
+}
+
 fn check_window<const D: usize>(
     kernel_size: PerAxis<D>,
     stride: Option<PerAxis<D>>,
@@ -122,7 +162,7 @@ fn check_window<const D: usize>(
 }
 
 /// `slide` with the number of outputs that fit. With `ceil_mode` the last may reach further, but starts in the input.
-fn with_output_size(slide: Slide, axis: usize, ceil_mode: bool) -> Fitted<Slide> {
+pub(super) fn with_output_size(slide: Slide, axis: usize, ceil_mode: bool) -> Fitted<Slide> {
     let Slide { input, kernel, stride, dilation, padding, .. } = slide;
     let span = (kernel - 1) * dilation + 1;
     let padded = input + 2 * padding;
@@ -135,18 +175,28 @@ fn with_output_size(slide: Slide, axis: usize, ceil_mode: bool) -> Fitted<Slide>
     Ok(Slide { output: steps + 1 - usize::from(starts_outside), ..slide })
 }
 
-/// `axis_of` takes an axis's number and its size.
+/// From an axis's number and its size to its windows.
+type AxisOf<'a> = &'a dyn Fn(usize, usize) -> Fitted<Axis>;
+
+fn windows_of(name: &str, x: &Tensor, axes: usize, axis_of: AxisOf) -> Result<Vec<Axis>> {
+    let sizes = x.dims()[x.rank() - axes..].iter().enumerate();
+    sizes.map(|(axis, &input)| axis_of(axis, input).map_err(|cause| unfit(name, x, cause))).collect()
+}
+
 fn pool(
     name: &'static str,
     x: &Tensor,
     axes: usize,
-    axis_of: impl Fn(usize, usize) -> Fitted<Axis>,
+    axis_of: AxisOf,
     op: fn(&'static str, &Tensor, Vec<Axis>) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    with_batch(name, x, axes, &|batched| {
-        let axes = batched.dims()[2..].iter().enumerate().map(|(axis, &input)| axis_of(axis, input));
-        op(name, batched, axes.collect::<Fitted<_>>().map_err(|cause| unfit(name, x, cause))?)
-    })
+    with_batch(name, x, axes, &|batched| op(name, batched, windows_of(name, x, axes, axis_of)?))
+}
+
+fn pool_with_indices(name: &'static str, x: &Tensor, axes: usize, axis_of: AxisOf) -> Result<(Tensor, Tensor)> {
+    let batched = add_batch(name, x, axes)?;
+    let (largest, indices) = window_max_with_indices(name, &batched, windows_of(name, x, axes, axis_of)?)?;
+    Ok((remove_added_batch(largest, x)?, remove_added_batch(indices, x)?))
 }
 
 impl<const D: usize> MaxPoolNdOptions<D> {
@@ -159,7 +209,7 @@ impl<const D: usize> MaxPoolNdOptions<D> {
     }
 
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        pool(for_axes!("max_pool", D), x, D, |axis, input| self.axis(axis, input), window_max)
+        pool(for_axes!("max_pool", D), x, D, &|axis, input| self.axis(axis, input), window_max)
     }
 }
 
@@ -182,16 +232,27 @@ impl<const D: usize> AvgPoolNdOptions<D> {
     }
 
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        pool(for_axes!("avg_pool", D), x, D, |axis, input| self.axis(axis, input), blend)
+        pool(for_axes!("avg_pool", D), x, D, &|axis, input| self.axis(axis, input), blend)
     }
 }
 
 impl<const D: usize> AdaptiveAvgPoolNdOptions<D> {
+    fn axis(&self, axis: usize, input: usize) -> Fitted<Axis> {
+        Ok(Axis { input, output: self.output_size[axis].unwrap_or(input), rule: Rule::Adaptive })
+    }
+
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let axis = |axis: usize, input| {
-            Ok(Axis { input, output: self.output_size[axis].unwrap_or(input), rule: Rule::Adaptive })
-        };
-        pool(for_axes!("adaptive_avg_pool", D), x, D, axis, blend)
+        pool(for_axes!("adaptive_avg_pool", D), x, D, &|axis, input| self.axis(axis, input), blend)
+    }
+}
+
+impl<const D: usize> AdaptiveMaxPoolNdOptions<D> {
+    fn windows(&self) -> AdaptiveAvgPoolNdOptions<D> {
+        AdaptiveAvgPoolNdOptions::new(self.output_size)
+    }
+
+    fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        pool(for_axes!("adaptive_max_pool", D), x, D, &|axis, input| self.windows().axis(axis, input), window_max)
     }
 }
 
@@ -225,5 +286,15 @@ impl<const D: usize> Outline for AdaptiveAvgPoolNdOptions<D> {
             *size = wanted.or(*size);
         }
         Ok(dims)
+    }
+}
+
+impl<const D: usize> Outline for AdaptiveMaxPoolNdOptions<D> {
+    fn ranks(&self) -> RangeInclusive<usize> {
+        self.windows().ranks()
+    }
+
+    fn output_dims(&self, dims: Dims) -> Fitted<Dims> {
+        self.windows().output_dims(dims)
     }
 }

@@ -8,7 +8,8 @@ use super::options::LoraOptions;
 use super::plan::Plan;
 use super::targets;
 use crate::config::{Options, quoted};
-use crate::layer::{Adapter, Linear, Lora};
+use crate::layer::adapter::{AdaptableWeight, Adapter, Lora};
+use crate::layer::{adaptable_weight, adaptable_weight_mut};
 use crate::random::Generator;
 use crate::tree::Layer;
 
@@ -31,13 +32,15 @@ pub fn attach(model: &mut dyn Layer, options: &LoraOptions, generator: &mut Gene
 /// Drops the adapters. What was merged stays in the weights, and the base stays frozen.
 pub fn remove(model: &mut dyn Layer) -> Result<()> {
     adapted_layers(model)?;
-    for_each_linear(model, |path, linear| linear.set_lora(path, Lora::None))
+    model.apply(&mut |path, layer| {
+        adaptable_weight_mut(layer).map_or(Ok(()), |weight| weight.set_lora(path, Lora::None))
+    })
 }
 
 /// A layer that has an adapter, merged or not.
 pub(super) struct Adapted<'a> {
     pub path: String,
-    pub linear: &'a Linear,
+    pub weight: &'a AdaptableWeight,
     pub adapter: &'a Adapter,
 }
 
@@ -45,10 +48,10 @@ pub(super) struct Adapted<'a> {
 pub(super) fn adapted_layers(model: &dyn Layer) -> Result<Vec<Adapted<'_>>> {
     let mut adapted = Vec::new();
     for (path, layer) in model.named_modules() {
-        let Some(linear) = layer.downcast_ref::<Linear>() else { continue };
-        match &linear.lora {
+        let Some(weight) = adaptable_weight(layer) else { continue };
+        match weight.lora() {
             Lora::None => {}
-            Lora::Active(adapter) | Lora::Merged(adapter) => adapted.push(Adapted { path, linear, adapter }),
+            Lora::Active(adapter) | Lora::Merged(adapter, _) => adapted.push(Adapted { path, weight, adapter }),
         }
     }
     if adapted.is_empty() {
@@ -59,13 +62,6 @@ pub(super) fn adapted_layers(model: &dyn Layer) -> Result<Vec<Adapted<'_>>> {
 
 /// What each adapter that isn't merged multiplies its update by, by the path of its layer.
 pub(crate) fn active_scales(model: &dyn Layer) -> BTreeMap<String, f64> {
-    let scale_of = |layer: &dyn Layer| Some(layer.downcast_ref::<Linear>()?.active_adapter()?.scale);
+    let scale_of = |layer: &dyn Layer| Some(adaptable_weight(layer)?.active_adapter()?.scale);
     model.named_modules().into_iter().filter_map(|(path, layer)| Some((path, scale_of(layer)?))).collect()
-}
-
-pub(super) fn for_each_linear(
-    model: &mut dyn Layer,
-    mut change: impl FnMut(&str, &mut Linear) -> Result<()>,
-) -> Result<()> {
-    model.apply(&mut |path, layer| layer.downcast_mut().map_or(Ok(()), |linear| change(path, linear)))
 }

@@ -2,14 +2,14 @@
 
 use std::collections::HashSet;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, bail};
 
-use super::attach::{Adapted, adapted_layers, for_each_linear};
+use super::attach::{Adapted, adapted_layers};
 use crate::backend::{Weight, first_not_finite};
 use crate::config::listing;
-use crate::layer::{Adapter, Linear, Lora};
-use crate::ops::updated_weight;
-use crate::tensor::{parameters, ties, transfer, variable_from};
+use crate::layer::adaptable_weight_mut;
+use crate::layer::adapter::{AdaptableWeight, Lora};
+use crate::tensor::{parameters, ties, variable_from};
 use crate::tree::{Kind, Layer, join, tensors};
 
 /// Adds each adapter's update to its weight. The model then runs as fast as the base, and has and saves only the base's
@@ -36,31 +36,30 @@ enum Direction {
 }
 
 impl Direction {
-    /// The layer's adapter, if it still has to be merged (`In`) or unmerged (`Out`).
-    fn pending(self, linear: &Linear) -> Option<&Adapter> {
-        match (self, &linear.lora) {
-            (Self::In, Lora::Active(adapter)) | (Self::Out, Lora::Merged(adapter)) => Some(adapter),
-            _ => None,
-        }
+    /// Whether the layer's adapter still has to be merged (`In`) or unmerged (`Out`).
+    fn is_pending(self, weight: &AdaptableWeight) -> bool {
+        matches!((self, weight.lora()), (Self::In, Lora::Active(_)) | (Self::Out, Lora::Merged(..)))
     }
 }
 
 fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
     check(model, direction)?;
-    for_each_linear(model, |path, linear| {
-        let Some(adapter) = direction.pending(linear) else { return Ok(()) };
-        let mut weight = updated(linear, adapter, direction)?;
-        if linear.weight().is_variable() {
-            weight = variable_from(&weight)?;
+    model.apply(&mut |path, layer| {
+        let is_training = layer.is_training();
+        let Some(weight) = adaptable_weight_mut(layer).filter(|weight| direction.is_pending(weight)) else {
+            return Ok(());
+        };
+        let (mut values, lora) = weight.toggled()?;
+        let old = weight.base().tensor();
+        if old.is_variable() {
+            values = variable_from(&values)?;
         }
-        let mut adapter = Box::new(adapter.clone());
-        adapter.to_device(weight.device())?;
-        adapter.set_training(linear.is_training());
-
-        parameters::record_replacement(&join(path, "weight"), linear.weight(), &weight);
-        parameters::mark_trained(&weight);
-        linear.set_weight(Weight::Float(weight));
-        linear.set_lora(path, if direction == Direction::In { Lora::Merged(adapter) } else { Lora::Active(adapter) })
+        parameters::record_replacement(&join(path, "weight"), old, &values);
+        parameters::mark_trained(&values);
+        weight.set_base(Weight::Float(values));
+        weight.set_lora(path, lora)?;
+        weight.active_adapter_mut().into_iter().for_each(|adapter| adapter.set_training(is_training));
+        Ok(())
     })
 }
 
@@ -68,7 +67,7 @@ fn move_updates(model: &mut dyn Layer, direction: Direction) -> Result<()> {
 /// double the memory.
 fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
     let mut changing = adapted_layers(model)?;
-    changing.retain(|layer| direction.pending(layer.linear).is_some());
+    changing.retain(|layer| direction.is_pending(layer.weight));
     let weights: HashSet<String> = changing.iter().map(|layer| join(&layer.path, "weight")).collect();
     let in_model = tensors(model, Kind::Any);
     for tie in ties(&in_model) {
@@ -78,18 +77,11 @@ fn check(model: &dyn Layer, direction: Direction) -> Result<()> {
             bail!("lora: {name} can't take its adapter's update, because it is tied ({})", listing(&names))
         }
     }
-    for Adapted { path, linear, adapter } in changing {
-        let weight = updated(linear, adapter, direction)?;
+    for Adapted { path, weight, .. } in changing {
+        let (weight, _) = weight.toggled()?;
         if first_not_finite(&[&weight])?.is_some() {
             bail!("lora: with its adapter's update, {path}.weight would not be finite in {}", weight.dtype().as_str())
         }
     }
     Ok(())
-}
-
-fn updated(linear: &Linear, adapter: &Adapter, direction: Direction) -> Result<Tensor> {
-    let weight = linear.stored_weight();
-    let beside_weight = |factor: &Linear| transfer(&factor.weight().detach(), weight.device());
-    let scale = if direction == Direction::In { adapter.scale } else { -adapter.scale };
-    updated_weight(weight, &beside_weight(&adapter.down)?, &beside_weight(&adapter.up)?, scale)
 }

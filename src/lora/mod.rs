@@ -1,5 +1,5 @@
-//! LoRA: fine-tunes a frozen model through low-rank updates of its [`Linear`](crate::Linear) layers, in PEFT's
-//! format.
+//! LoRA: fine-tunes a frozen model through low-rank updates of its [`Linear`](crate::Linear) and
+//! [`Embedding`](crate::Embedding) layers, in PEFT's format.
 //!
 //! An adapter lives inside its layer, so the model's struct and its forward pass stay as they are.
 //!
@@ -15,7 +15,7 @@
 //! ```
 
 // `targets` finds the layers, `plan` makes their adapters, and `attach` puts them in. The adapter is a part of
-// `Linear`.
+// its layer: see `layer::adapter`.
 
 mod attach;
 mod merge;

@@ -18,7 +18,7 @@ const TASKS: [(&str, &[&str]); 6] = [
 options! {
     /// The options of [`attach`](super::attach), as PEFT's `LoraConfig` has them.
     LoraOptions(
-        /// Which `Linear` layers get an adapter.
+        /// Which `Linear` and `Embedding` layers get an adapter.
         target_modules: TargetModules as impl Into<TargetModules>,
     ) {
         /// The rank of each update.
@@ -29,6 +29,12 @@ options! {
         lora_dropout: f64 = 0.0,
         /// Whether the scale is `lora_alpha / √r` instead.
         use_rslora: bool = false,
+        /// Whether each output also learns the length of its weights, apart from their direction: DoRA.
+        use_dora: bool = false,
+        /// The numbers of the blocks whose layers the names in `target_modules` choose. With none, all.
+        layers_to_transform: Vec<usize> as impl Into<Vec<usize>> = Vec::new(),
+        /// What stands before a block's number in a path, such as `layers`. With none, the last number counts.
+        layers_pattern: Vec<String> = Vec::new(),
         /// Whether PEFT's model stores these weights transposed, as GPT-2 does. It changes nothing here.
         fan_in_fan_out: bool = false,
         /// The endings of the paths of layers that are trained whole and saved with the adapters, such as a new head.
@@ -48,6 +54,8 @@ options! {
         require!((0.0..=1.0).contains(&lora_dropout), lora_dropout, "from 0 to 1");
         require!(target_modules != TargetModules::Names(Vec::new()), target_modules, "at least one name");
         require!(!modules_to_save.iter().any(String::is_empty), modules_to_save, "names that aren't empty");
+        let has_names = matches!(target_modules, TargetModules::Names(_));
+        require!(has_names || layers_to_transform.is_empty(), layers_to_transform, "left out unless target_modules is a list");
         let tasks = TASKS.map(|(task, _)| task);
         require!(task_type.as_deref().is_none_or(|task| tasks.contains(&task)), task_type, "one of {}", tasks.join(", "));
     }

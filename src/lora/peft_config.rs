@@ -12,12 +12,15 @@ pub const MAX_MIB: u64 = 16;
 /// Where PEFT keeps the model, and so the start of every name in its weights' file.
 pub const PREFIX: &str = "base_model.model.";
 
-const SUPPORTED: [&str; 10] = [
+const SUPPORTED: [&str; 13] = [
     "target_modules",
     "r",
     "lora_alpha",
     "lora_dropout",
     "use_rslora",
+    "use_dora",
+    "layers_to_transform",
+    "layers_pattern",
     "fan_in_fan_out",
     "modules_to_save",
     "ensure_weight_tying",
@@ -26,11 +29,10 @@ const SUPPORTED: [&str; 10] = [
 ];
 
 /// Fields that don't affect the results, or do so only together with a field that is refused.
-const BOOKKEEPING: [&str; 9] = [
+const BOOKKEEPING: [&str; 8] = [
     "auto_mapping",
     "eva_config",
     "inference_mode",
-    "layers_pattern",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
@@ -84,10 +86,15 @@ pub fn written(options: &LoraOptions) -> Result<Value> {
     if options.modules_to_save.is_empty() {
         config["modules_to_save"] = Value::Null;
     }
-    if !options.ensure_weight_tying
-        && let Some(fields) = config.as_object_mut()
-    {
-        fields.remove("ensure_weight_tying");
+    let later_fields = [
+        ("ensure_weight_tying", options.ensure_weight_tying),
+        ("use_dora", options.use_dora),
+        ("layers_to_transform", !options.layers_to_transform.is_empty()),
+        // PEFT refuses it alone.
+        ("layers_pattern", !options.layers_to_transform.is_empty() && !options.layers_pattern.is_empty()),
+    ];
+    if let Some(fields) = config.as_object_mut() {
+        fields.retain(|name, _| !later_fields.contains(&(name, false)));
     }
     // PEFT declares an integer, and some servers insist on one.
     if f64::from(options.lora_alpha as i32) == options.lora_alpha {

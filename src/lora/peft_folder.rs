@@ -9,11 +9,11 @@ use candle_core::{Result, Tensor, bail};
 use super::attach::{Adapted, adapted_layers};
 use super::mlx_folder;
 use super::peft_config::{self, PREFIX};
-use super::plan::{Plan, named_factors};
+use super::plan::{Plan, named_tensors};
 use crate::checkpoint::names::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS};
 use crate::checkpoint::{FileSet, Folder, LoadOptions, Source, add_tensors, file_error};
 use crate::config::listing;
-use crate::layer::AdapterOrigin;
+use crate::layer::adapter::AdapterOrigin;
 use crate::random::Generator;
 use crate::tensor::Named;
 use crate::tree::{Kind, Layer, check_ties, join, tensors};
@@ -24,7 +24,7 @@ const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 /// model.
 ///
 /// The model's paths must be those of PEFT's base model. Loading is strict, and if it fails nothing changes. An option
-/// that this crate lacks, such as DoRA, is an error. Embeddings that PEFT saved beside the adapters are loaded in
+/// that this crate lacks, such as `rank_pattern`, is an error. Embeddings that PEFT saved beside the adapters are loaded in
 /// place, so a clone of the model gets them too. The mode stays as it was: call [`eval`](Layer::eval) to predict.
 pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
     let folder = Folder::open(folder.as_ref())?;
@@ -137,14 +137,14 @@ impl PeftFiles {
 fn tensors_to_save(model: &dyn Layer, adapted: &[Adapted], extra_tensors: &[String]) -> Result<Vec<Named>> {
     let mut saved: Vec<Named> = Vec::new();
     for Adapted { path, adapter, .. } in adapted {
-        saved.extend(named_factors(path, &adapter.down, &adapter.up));
+        saved.extend(named_tensors(path, adapter));
     }
     let by_path: HashMap<&str, &Adapted> = adapted.iter().map(|layer| (layer.path.as_str(), layer)).collect();
     let mut all: HashMap<String, Tensor> = tensors(model, Kind::Saved).into_iter().collect();
     for name in extra_tensors {
         let Some(tensor) = all.remove(name) else { bail!("lora: {name} is to be saved, but has left the model") };
         match name.rsplit_once('.').and_then(|(path, _)| by_path.get(path)) {
-            Some(owner) if owner.linear.active_adapter().is_none() => {
+            Some(owner) if owner.weight.active_adapter().is_none() => {
                 bail!("lora: {name} is to be saved without its adapter's update; call `lora::unmerge` first")
             }
             Some(_) => saved.push((within_base_layer(name), tensor)),

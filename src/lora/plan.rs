@@ -6,33 +6,31 @@ use std::sync::Arc;
 use candle_core::{Result, Shape, Tensor, bail};
 
 use super::options::{LoraOptions, TargetModules};
-use super::{peft_config, targets};
+use super::peft_config;
+use super::targets::{self, Target};
 use crate::activation::{Dropout, DropoutOptions};
+use crate::backend::Weight;
 use crate::config::ends_in;
-use crate::init::Init;
-use crate::layer::{Adapter, AdapterOrigin, Linear, LinearOptions, Lora};
+use crate::init::{Init, NormalOptions};
+use crate::layer::adapter::{Adapter, AdapterOrigin, Factor, Host, Lora};
+use crate::layer::{adaptable_weight, adaptable_weight_mut};
 use crate::random::Generator;
-use crate::tensor::{Named, check_float, compute_dtype, parameters, ties};
+use crate::tensor::{Named, check_float, compute_dtype, parameters, ties, variable_from};
 use crate::tree::{Kind, Layer, MemberMut, detach, join, tensors, unshare};
 
 pub struct Plan {
     options: LoraOptions,
     /// By the path of the layer, in the tree's order.
-    factors: Vec<(String, Factors)>,
+    adapters: Vec<(String, Adapter)>,
     /// The tensors of the layers that are trained whole. As in PEFT they are copies.
     copies: Vec<Named>,
-}
-
-struct Factors {
-    down: Linear,
-    up: Linear,
-    dropout: Option<Dropout>,
 }
 
 impl Plan {
     pub fn new(model: &dyn Layer, options: &LoraOptions, generator: &mut Generator) -> Result<Self> {
         let modules = model.named_modules();
-        let is_adapted = |layer: &dyn Layer| layer.downcast_ref().and_then(Linear::active_adapter).is_some();
+        let is_adapted =
+            |layer: &dyn Layer| adaptable_weight(layer).is_some_and(|weight| weight.active_adapter().is_some());
         if let Some((path, _)) = modules.iter().find(|(_, layer)| is_adapted(*layer)) {
             bail!("{path} has an adapter already; call `lora::merge` or `lora::remove` first")
         }
@@ -40,11 +38,11 @@ impl Plan {
         detach(&mut *model.boxed())?;
 
         let saved_whole = targets::saved_whole(model, options);
-        let adapted = targets::adapted(model, &options.target_modules, &saved_whole)?;
+        let adapted = targets::adapted(model, options, &saved_whole)?;
         let mut options = options.clone();
         if options.target_modules == TargetModules::AllLinear {
             options.target_modules =
-                targets::matching_exactly(model, adapted.iter().map(|(path, _)| path.as_str()).collect());
+                targets::matching_exactly(model, adapted.iter().map(|target| target.path.as_str()).collect());
         }
 
         let mut copies = Vec::new();
@@ -58,27 +56,30 @@ impl Plan {
         if options.ensure_weight_tying {
             copies.extend(tied_to_embeddings(model, &copies)?);
         }
-        let factors = adapted.into_iter().map(|(path, layer)| Ok((path, Factors::new(layer, &options, generator)?)));
-        Ok(Self { factors: factors.collect::<Result<_>>()?, options, copies })
+        let mut adapters = Vec::new();
+        for Target { path, host, weight } in adapted {
+            adapters.push((path, new_adapter(host, weight, &options, generator)?));
+        }
+        Ok(Self { adapters, options, copies })
     }
 
     /// The new tensors, by the paths that they will have.
     pub fn tensors(&self) -> Vec<Named> {
-        let factors = self.factors.iter().flat_map(|(path, factors)| named_factors(path, &factors.down, &factors.up));
-        factors.chain(self.copies.iter().cloned()).collect()
+        let of_adapters = self.adapters.iter().flat_map(|(path, adapter)| named_tensors(path, adapter));
+        of_adapters.chain(self.copies.iter().cloned()).collect()
     }
 
     /// Freezes the model and puts all in place. `overwritten` names base tensors that belong with the adapters too.
     pub fn apply(self, model: &mut dyn Layer, overwritten: Vec<String>) -> Result<()> {
-        let Self { options, factors, copies } = self;
+        let Self { options, adapters, copies } = self;
         let copied_tensors = Vec::from_iter(copies.iter().map(|(name, _)| name.clone()));
         let origin = Arc::new(AdapterOrigin {
             config: peft_config::written(&options)?,
-            targets: factors.iter().map(|(path, _)| path.clone()).collect(),
+            targets: adapters.iter().map(|(path, _)| path.clone()).collect(),
             extra_tensors: [&copied_tensors[..], &overwritten].concat(),
             copied_tensors,
         });
-        let mut factors: HashMap<String, Factors> = factors.into_iter().collect();
+        let mut adapters: HashMap<String, Adapter> = adapters.into_iter().collect();
         let copies: HashMap<String, Tensor> = copies.into_iter().collect();
 
         model.freeze("")?;
@@ -91,15 +92,15 @@ impl Plan {
                 }
                 Ok(())
             })?;
-            let Some(linear) = layer.downcast_mut::<Linear>() else { return Ok(()) };
-            let Some(Factors { down, up, dropout }) = factors.remove(path) else {
+            let is_training = layer.is_training();
+            let Some(weight) = adaptable_weight_mut(layer) else { return Ok(()) };
+            let Some(mut adapter) = adapters.remove(path) else {
                 // What was merged earlier is now a part of the base.
-                return linear.set_lora(path, Lora::None);
+                return weight.set_lora(path, Lora::None);
             };
-            let mut adapter =
-                Adapter { dropout, down, up, scale: options.scale(), origin: origin.clone(), alive: Arc::default() };
-            adapter.set_training(linear.is_training());
-            linear.set_lora(path, Lora::Active(Box::new(adapter)))
+            adapter.origin = origin.clone();
+            adapter.set_training(is_training);
+            weight.set_lora(path, Lora::Active(Box::new(adapter)))
         })?;
         // So that an older optimiser can name them.
         for (path, parameter) in tensors(model, Kind::Parameter) {
@@ -126,31 +127,44 @@ fn tied_to_embeddings(model: &dyn Layer, copies: &[Named]) -> Result<Vec<Named>>
     Ok(views)
 }
 
-pub fn named_factors(path: &str, down: &Linear, up: &Linear) -> [Named; 2] {
-    [(join(path, "lora_A.weight"), down.weight().clone()), (join(path, "lora_B.weight"), up.weight().clone())]
+/// Those of the adapter of the layer at `path`.
+pub fn named_tensors(path: &str, adapter: &Adapter) -> Vec<Named> {
+    adapter.named_parameters().into_iter().map(|(name, tensor)| (join(path, &name), tensor)).collect()
 }
 
-impl Factors {
-    fn new(layer: &Linear, options: &LoraOptions, generator: &mut Generator) -> Result<Self> {
-        let weight = layer.stored_weight();
-        check_float("LoRA", weight.dtype())?;
-        let (out_features, in_features) = Shape::from(weight.dims()).dims2()?;
-        let mut build =
-            |layer: LinearOptions| layer.bias(false).build(compute_dtype(weight.dtype()), weight.device(), generator);
-        // PEFT initialises both factors as plain linear layers, and then again. Drawing twice gives its weights from
-        // the same seed.
-        let down = LinearOptions::new(in_features, options.r);
-        let up = LinearOptions::new(options.r, out_features);
-        build(down.clone())?;
-        build(up.clone())?;
-        let down = build(down)?;
-        let up = build(up.init(Init::Zeros))?;
+fn new_adapter(host: Host, weight: &Weight, options: &LoraOptions, generator: &mut Generator) -> Result<Adapter> {
+    check_float("LoRA", weight.dtype())?;
+    let (rows, columns) = Shape::from(weight.dims()).dims2()?;
+    let (inputs, outputs, random) = match host {
+        Host::Linear => (columns, rows, Init::default_weight()),
+        Host::Embedding => (rows, columns, Init::Normal(NormalOptions::default())),
+    };
+    let mut factor =
+        |init: &Init, dims| Factor::new(init.clone(), dims, compute_dtype(weight.dtype()), weight.device(), generator);
+    // PEFT draws both factors, and then one of them again. Doing the same gives its weights from the same seed.
+    let (down, up) = ([options.r, inputs], [outputs, options.r]);
+    factor(&random, down)?;
+    factor(&random, up)?;
+    let (down, up) = match host {
+        Host::Linear => (factor(&random, down)?, factor(&Init::Zeros, up)?),
+        Host::Embedding => (factor(&Init::Zeros, down)?, factor(&random, up)?),
+    };
 
-        if options.lora_dropout == 0.0 {
-            return Ok(Self { down, up, dropout: None });
-        }
-        let mut dropout = Dropout::new(DropoutOptions::default().p(options.lora_dropout))?;
-        dropout.reset(generator)?;
-        Ok(Self { down, up, dropout: Some(dropout) })
+    let mut adapter = Adapter {
+        host,
+        dropout: None,
+        down,
+        up,
+        magnitude: None,
+        scale: options.scale(),
+        origin: Arc::default(),
+        alive: Arc::default(),
+    };
+    if options.lora_dropout > 0.0 && host == Host::Linear {
+        adapter.dropout.insert(Dropout::new(DropoutOptions::default().p(options.lora_dropout))?).reset(generator)?;
     }
+    if options.use_dora {
+        adapter.magnitude = Some(variable_from(&adapter.lengths(weight)?)?);
+    }
+    Ok(adapter)
 }

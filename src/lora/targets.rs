@@ -7,11 +7,20 @@ use fancy_regex::escape;
 
 use super::options::{LoraOptions, TargetModules};
 use super::regex::whole_path_regex;
+use crate::backend::Weight;
 use crate::config::{ancestors, ends_in, listing, quoted};
-use crate::layer::{Linear, MultiheadAttention};
+use crate::layer::adapter::Host;
+use crate::layer::{Embedding, EmbeddingBag, Linear, MultiheadAttention};
 use crate::tree::{Layer, holds, join};
 
 type Module<'a> = (String, &'a dyn Layer);
+
+/// A layer that gets an adapter.
+pub struct Target<'a> {
+    pub path: String,
+    pub host: Host,
+    pub weight: &'a Weight,
+}
 
 /// The outermost layers that are trained whole. Unlike a target's name, an ending here need not start at a dot.
 pub fn saved_whole(model: &dyn Layer, options: &LoraOptions) -> HashSet<String> {
@@ -39,17 +48,17 @@ pub fn check_each_name_matches(model: &dyn Layer, targets: &TargetModules) -> Re
 /// The layers that get an adapter, in the tree's order.
 pub fn adapted<'a>(
     model: &'a dyn Layer,
-    targets: &TargetModules,
+    options: &LoraOptions,
     saved_whole: &HashSet<String>,
-) -> Result<Vec<(String, &'a Linear)>> {
+) -> Result<Vec<Target<'a>>> {
     let mut modules = model.named_modules();
     // PyTorch's attention reads this layer's weight and never calls it, so PEFT's adapter there has no effect.
     let attentions = modules.iter().filter(|(_, layer)| layer.downcast_ref::<MultiheadAttention>().is_some());
     let bypassed = HashSet::<String>::from_iter(attentions.map(|(path, _)| join(path, "out_proj")));
     modules.retain(|(path, _)| !path.is_empty());
 
-    let is_chosen = match targets {
-        TargetModules::Names(names) => by_names(&modules, names),
+    let is_chosen = match &options.target_modules {
+        TargetModules::Names(names) => by_names(&modules, names, options),
         TargetModules::Regex(pattern) => by_regex(&modules, pattern)?,
         TargetModules::AllLinear => {
             let is_wanted =
@@ -62,24 +71,33 @@ pub fn adapted<'a>(
         if !is_chosen || ancestors(path).any(|outer| saved_whole.contains(outer)) {
             continue;
         }
-        let Some(linear) = layer.downcast_ref::<Linear>() else {
-            let is_candle_nn = layer.downcast_ref::<candle_nn::Linear>().is_some();
-            let found = if is_candle_nn {
-                "candle-nn's, which `.into()` converts".into()
-            } else {
-                format!("of type {}", layer.name())
-            };
-            bail!("target_modules: only this crate's Linear takes an adapter, and {path} is {found}")
-        };
         if bypassed.contains(path) {
             bail!("target_modules: {path} is within a MultiheadAttention, where PEFT would never use its adapter")
         }
-        adapted.push((path.clone(), linear));
+        adapted.push(Target::new(path, *layer)?);
     }
     if adapted.is_empty() {
-        bail!("target_modules: {} has no such Linear layer outside its modules_to_save", model.name())
+        let blocks = if options.layers_to_transform.is_empty() { "" } else { " and within its layers_to_transform" };
+        bail!("target_modules: {} has no such Linear layer outside its modules_to_save{blocks}", model.name())
     }
     Ok(adapted)
+}
+
+impl<'a> Target<'a> {
+    fn new(path: &str, layer: &'a dyn Layer) -> Result<Self> {
+        let target = |host, weight| Ok(Self { path: path.into(), host, weight });
+        if let Some(linear) = layer.downcast_ref::<Linear>() {
+            return target(Host::Linear, linear.stored_weight());
+        }
+        let is_candle_nn = is_linear(layer) || layer.downcast_ref::<candle_nn::Embedding>().is_some();
+        let found = match layer.downcast_ref::<Embedding>().filter(|_| layer.downcast_ref::<EmbeddingBag>().is_none()) {
+            Some(table) if table.options().max_norm.is_none() => return target(Host::Embedding, table.stored_weight()),
+            Some(_) => "one whose max_norm changes the base".into(),
+            None if is_candle_nn => "candle-nn's, which `.into()` converts".into(),
+            None => format!("of type {}", layer.name()),
+        };
+        bail!("target_modules: only this crate's Linear and Embedding take an adapter, and {path} is {found}")
+    }
 }
 
 /// Targets that choose exactly these paths, in PEFT too.
@@ -102,9 +120,30 @@ fn endings(path: &str) -> impl Iterator<Item = &str> {
     std::iter::once(path).chain(path.match_indices('.').map(|(dot, _)| &path[dot + 1..]))
 }
 
-fn by_names(modules: &[Module], names: &[String]) -> Vec<bool> {
+fn by_names(modules: &[Module], names: &[String], options: &LoraOptions) -> Vec<bool> {
     let names: HashSet<&str> = names.iter().map(String::as_str).collect();
-    modules.iter().map(|(path, _)| endings(path).any(|ending| names.contains(ending))).collect()
+    let blocks: HashSet<usize> = options.layers_to_transform.iter().copied().collect();
+    let is_in_blocks = |path| {
+        blocks.is_empty() || block_of(path, &options.layers_pattern).is_some_and(|block| blocks.contains(&block))
+    };
+    // A whole path is chosen in any block.
+    let is_chosen =
+        |path| names.contains(path) || (endings(path).any(|ending| names.contains(ending)) && is_in_blocks(path));
+    modules.iter().map(|(path, _)| is_chosen(path.as_str())).collect()
+}
+
+/// The last number in a path that follows the first of `patterns` to have one. PEFT passes over a number that ends the
+/// path, and one whose list is the model's own child.
+fn block_of(path: &str, patterns: &[String]) -> Option<usize> {
+    let (parent, _) = path.rsplit_once('.')?;
+    let numbered = |(dot, _): (usize, &str)| Some((&parent[..dot], parent[dot + 1..].split('.').next()?.parse().ok()?));
+    let last_after = |is_list: &dyn Fn(&str) -> bool| {
+        parent.rmatch_indices('.').filter_map(numbered).find(|(list, _)| is_list(list)).map(|(_, number)| number)
+    };
+    if patterns.is_empty() {
+        return last_after(&|list| list.contains('.'));
+    }
+    patterns.iter().find_map(|pattern| last_after(&|list| list.ends_with(&format!(".{pattern}"))))
 }
 
 fn by_regex(modules: &[Module], pattern: &str) -> Result<Vec<bool>> {

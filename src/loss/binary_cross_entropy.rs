@@ -1,6 +1,6 @@
 //! The loss of independent yes-or-no answers.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
 use super::criterion::Criterion;
 use super::pointwise::{Kernels, Pointwise, check_pair};
@@ -9,8 +9,8 @@ use super::weights::Weights;
 use crate::backend::{Kernel, total};
 use crate::config::{Options, options};
 use crate::formula::{Real, Row, RowMap, mul_or_zero, pass};
-use crate::ops::{Check, is_deferred};
-use crate::tensor::{compute_dtype, elements};
+use crate::ops::Check;
+use crate::tensor::compute_dtype;
 
 const NAME: &str = "binary_cross_entropy";
 /// PyTorch's bounds, which keep the loss and its slope finite at 0 and 1.
@@ -100,14 +100,7 @@ fn check_range(input: &Tensor, target: &Tensor) -> Result<()> {
         )
     };
     let count = total(NAME, &KERNEL, &[input, target], &[], compute_dtype(input.dtype()))?.into_tensor();
-    if is_deferred(input.device()) {
-        return Check { op: NAME, limit: 0, describe }.defer(&count, [&count, &count]);
-    }
-    let count = elements::<f64>(&count)?[0];
-    if count > 0.0 {
-        bail!("{}", describe(0, [count; 2]))
-    }
-    Ok(())
+    Check { op: NAME, limit: 0, describe }.refuse_any(&count)
 }
 
 #[inline(always)]

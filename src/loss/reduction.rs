@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Shape, Tensor};
 
 use crate::backend::sum_all;
 use crate::config::{Checked, choice, require};
-use crate::ops::{reshape, sum_to};
+use crate::ops::{quotient_of_sum, reshape, sum_to, to_dtype};
 use crate::tensor::{Fresh, compute_dtype};
 
 choice! {
@@ -45,6 +45,14 @@ impl Reduction {
         }
         let terms = terms.into_tensor();
         sum_all(&terms, terms.dtype())
+    }
+
+    /// The result, from `losses` in f32 or f64 that our ops have computed from inputs of `dtype`.
+    pub(super) fn apply(self, losses: &Tensor, dtype: DType) -> Result<Tensor> {
+        match self {
+            Self::None => to_dtype(losses, dtype),
+            _ => quotient_of_sum(losses, &().into(), self.scale(losses.elem_count()).recip(), losses.dtype()),
+        }
     }
 
     /// [`combine`](Self::combine), in ops that can be differentiated again.

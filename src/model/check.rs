@@ -5,7 +5,7 @@ use crate::activation::Activation;
 use crate::config::{Checked, Invalid};
 
 const MAX_LAYERS: usize = 10_000;
-const MAX_RECURRENT_LAYERS: usize = 1 << 16;
+const MAX_STACKED_LAYERS: usize = 1 << 16;
 const MAX_PARAMETERS: usize = 1 << 31;
 /// Unlike the other parameters, these take their memory when a config is read.
 const MAX_SLOPES: usize = 1 << 24;
@@ -15,7 +15,7 @@ const MAX_NESTING: usize = 32;
 #[derive(Default)]
 pub struct Totals {
     layers: usize,
-    recurrent_layers: usize,
+    stacked_layers: usize,
     parameters: usize,
     slopes: usize,
 }
@@ -35,11 +35,11 @@ impl Totals {
             self.slopes += parameters;
         }
         self.layers += 1;
-        self.recurrent_layers = self.recurrent_layers.saturating_add(layer.options().recurrent_layers());
+        self.stacked_layers = self.stacked_layers.saturating_add(layer.options().stacked_layers());
         self.parameters = self.parameters.saturating_add(parameters);
         let counts = [
             (self.layers, MAX_LAYERS, "layers"),
-            (self.recurrent_layers, MAX_RECURRENT_LAYERS, "recurrent layers"),
+            (self.stacked_layers, MAX_STACKED_LAYERS, "stacked layers"),
             (self.parameters, MAX_PARAMETERS, "parameters"),
             (self.slopes, MAX_SLOPES, "PReLU slopes"),
         ];

@@ -13,7 +13,7 @@ use crate::tree::Layer;
 /// The layers of a [`Sequential`](crate::Sequential). In JSON:
 /// `{"layers": [{"type": "linear", "in_features": 4, ...}, "silu"]}`.
 ///
-/// It may hold 10,000 layers, 65,536 stacked in LSTMs and GRUs, 2³¹ parameters and running statistics (2²⁴ of them in
+/// It may hold 10,000 layers, 65,536 stacked in recurrent layers and encoders, 2³¹ parameters and running statistics (2²⁴ of them in
 /// PReLUs) and 32 levels of nesting.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -131,11 +131,42 @@ layer_configs! {
     Flatten(FlattenOptions) = "flatten",
     Unflatten(UnflattenOptions) = "unflatten",
     Dropout2d(Dropout2dOptions) = "dropout2d",
-    Embedding(EmbeddingOptions) = "embedding",
+    // It wraps an `Embedding`, which would describe it too.
+    EmbeddingBag(EmbeddingBagOptions) = "embedding_bag",
+    Embedding(EmbeddingOptions) = "embedding": by hand,
     RotaryEmbedding(RotaryEmbeddingOptions) = "rotary_embedding",
     TransformerEncoderLayer(TransformerEncoderLayerOptions) = "transformer_encoder_layer",
     LSTM(LSTMOptions) = "lstm",
     GRU(GRUOptions) = "gru",
+    AdaptiveMaxPool1d(AdaptiveMaxPool1dOptions) = "adaptive_max_pool1d",
+    AdaptiveMaxPool2d(AdaptiveMaxPool2dOptions) = "adaptive_max_pool2d",
+    AdaptiveMaxPool3d(AdaptiveMaxPool3dOptions) = "adaptive_max_pool3d",
+    ZeroPad1d(ZeroPad1dOptions) = "zero_pad1d",
+    ZeroPad2d(ZeroPad2dOptions) = "zero_pad2d",
+    ZeroPad3d(ZeroPad3dOptions) = "zero_pad3d",
+    ConstantPad1d(ConstantPad1dOptions) = "constant_pad1d",
+    ConstantPad2d(ConstantPad2dOptions) = "constant_pad2d",
+    ConstantPad3d(ConstantPad3dOptions) = "constant_pad3d",
+    ReflectionPad1d(ReflectionPad1dOptions) = "reflection_pad1d",
+    ReflectionPad2d(ReflectionPad2dOptions) = "reflection_pad2d",
+    ReflectionPad3d(ReflectionPad3dOptions) = "reflection_pad3d",
+    ReplicationPad1d(ReplicationPad1dOptions) = "replication_pad1d",
+    ReplicationPad2d(ReplicationPad2dOptions) = "replication_pad2d",
+    ReplicationPad3d(ReplicationPad3dOptions) = "replication_pad3d",
+    CircularPad1d(CircularPad1dOptions) = "circular_pad1d",
+    CircularPad2d(CircularPad2dOptions) = "circular_pad2d",
+    CircularPad3d(CircularPad3dOptions) = "circular_pad3d",
+    Dropout1d(Dropout1dOptions) = "dropout1d",
+    Dropout3d(Dropout3dOptions) = "dropout3d",
+    AlphaDropout(AlphaDropoutOptions) = "alpha_dropout",
+    PixelShuffle(PixelShuffleOptions) = "pixel_shuffle",
+    PixelUnshuffle(PixelUnshuffleOptions) = "pixel_unshuffle",
+    Fold(FoldOptions) = "fold",
+    Unfold(UnfoldOptions) = "unfold",
+    LocalResponseNorm(LocalResponseNormOptions) = "local_response_norm",
+    SyncBatchNorm(SyncBatchNormOptions) = "sync_batch_norm",
+    TransformerEncoder(TransformerEncoderOptions) = "transformer_encoder",
+    RNN(RNNOptions) = "rnn",
 }
 
 /// It has no tensors and no rule for shapes of its own. Its layers have.

@@ -7,7 +7,10 @@ use super::sequential::Sequential;
 use super::step::{Step, boxed};
 use crate::activation::{Activation, Dropout, DropoutOptions};
 use crate::config::Checked;
-use crate::layer::{LayerNorm, LayerNormOptions, Linear, LinearOptions, RMSNorm, RMSNormOptions, fresh_copy};
+use crate::layer::{
+    Embedding, EmbeddingOptions, LayerNorm, LayerNormOptions, Linear, LinearOptions, RMSNorm, RMSNormOptions,
+    fresh_copy,
+};
 use crate::random::Generator;
 use crate::tree::Layer;
 
@@ -19,6 +22,16 @@ impl LayerOptions for LinearOptions {
     /// A config can't describe an adapter.
     fn describing(layer: &dyn Layer) -> Option<Self> {
         layer.downcast_ref::<Linear>().filter(|linear| linear.active_adapter().is_none()).map(Linear::options)
+    }
+}
+
+impl LayerOptions for EmbeddingOptions {
+    fn build_step(&self, dtype: DType, device: &Device, generator: &mut Generator) -> Checked<Box<dyn Step>> {
+        boxed(self.build(dtype, device, generator))
+    }
+
+    fn describing(layer: &dyn Layer) -> Option<Self> {
+        Some(*layer.downcast_ref::<Embedding>().filter(|table| table.weight.active_adapter().is_none())?.options())
     }
 }
 

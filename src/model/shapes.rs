@@ -5,7 +5,7 @@
 
 use super::config::{LayerConfig, ModelConfig, at_layer};
 use crate::config::{Checked, Invalid};
-use crate::layer::outline::Dims;
+use crate::layer::outline::{Dims, check_rank};
 
 /// The most dimensions that an input is tried with. A shape that grows to more than twice as many is given up.
 const MAX_RANK: usize = 16;
@@ -29,18 +29,12 @@ fn through_layer(layer: &LayerConfig, shapes: Vec<Dims>) -> Checked<Vec<Dims>> {
     let misfit = |dims: &Dims, cause: String| {
         Invalid::new(format!("{name} gets the shape {} from the layers before it, but {cause}", printed(dims)))
     };
-    let ranks = options.ranks();
-    let check_rank = |dims: Dims| {
-        if dims.len() < *ranks.start() {
-            Err(misfit(&dims, format!("it takes at least {} dimensions", ranks.start())))
-        } else if dims.len() > *ranks.end() {
-            Err(misfit(&dims, format!("it takes at most {} dimensions", ranks.end())))
-        } else {
-            Ok(dims)
-        }
+    let of_fitting_rank = |dims: Dims| match check_rank(options, dims.len()) {
+        Ok(()) => Ok(dims),
+        Err(cause) => Err(misfit(&dims, cause)),
     };
     let output_of = |dims: Dims| options.output_dims(dims.clone()).map_err(|cause| misfit(&dims, cause));
-    let inputs = those_that_fit(shapes, check_rank)?;
+    let inputs = those_that_fit(shapes, of_fitting_rank)?;
     let mut outputs = those_that_fit(inputs, output_of)?;
     // With none left, nothing more is checked.
     outputs.retain(|dims| dims.len() <= 2 * MAX_RANK);

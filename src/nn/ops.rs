@@ -9,7 +9,8 @@ use super::attention::scores::Scores;
 use super::construction::Construction;
 use super::layer_norm::normalise;
 use crate::activation::{self, DropoutOptions, ELUOptions, LeakyReLUOptions, LogSoftmaxOptions, SoftmaxOptions};
-use crate::ops::{PadMode, contiguous, mul, pad, permute, reshape};
+pub use crate::layer::{pixel_shuffle, pixel_unshuffle};
+use crate::ops::{PadMode, contiguous, mul, pad};
 use crate::random::Stream;
 
 /// `eˣ / Σ eˣ` along `dim`.
@@ -113,32 +114,6 @@ pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
 /// `(x − mean) / √(variance + eps) · alpha + beta`, over the last dimension.
 pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
     normalise(xs, alpha, Some(beta), eps.into(), true)
-}
-
-/// From `(batch, channels · r², height, width)` to `(batch, channels, height · r, width · r)`.
-pub fn pixel_shuffle(xs: &Tensor, upscale_factor: usize) -> Result<Tensor> {
-    let (batch, packed, height, width) = xs.dims4()?;
-    let r = upscale_factor;
-    let channels = divided("pixel_shuffle", xs, packed, r.saturating_mul(r))?;
-    let blocks = reshape(xs, (batch, channels, r, r, height, width))?;
-    reshape(&permute(&blocks, (0, 1, 4, 2, 5, 3))?, (batch, channels, height * r, width * r))
-}
-
-/// Undoes [`pixel_shuffle`].
-pub fn pixel_unshuffle(xs: &Tensor, downscale_factor: usize) -> Result<Tensor> {
-    let (batch, channels, height, width) = xs.dims4()?;
-    let r = downscale_factor;
-    let rows = divided("pixel_unshuffle", xs, height, r)?;
-    let columns = divided("pixel_unshuffle", xs, width, r)?;
-    let blocks = reshape(xs, (batch, channels, rows, r, columns, r))?;
-    reshape(&permute(&blocks, (0, 1, 3, 5, 2, 4))?, (batch, channels * r * r, rows, columns))
-}
-
-fn divided(name: &str, xs: &Tensor, size: usize, divisor: usize) -> Result<usize> {
-    if size.checked_rem(divisor) != Some(0) {
-        bail!("{name}: the {size} of shape {:?} is not a multiple of {divisor}", xs.dims())
-    }
-    Ok(size / divisor)
 }
 
 /// Repeats each edge of the last two dimensions `amount` times.

@@ -6,7 +6,7 @@ use candle_core::{Device, Result, Tensor, bail};
 
 use super::faults::{Check, Faults};
 use super::step_checks::StepChecks;
-use crate::tensor::{Backend, check_float, visit_value, with_value};
+use crate::tensor::{Backend, check_float, elements, visit_value, with_value};
 
 const SINCE_DEFERRING: &str = "`defer_checks` began";
 
@@ -24,6 +24,7 @@ thread_local!(static DEFERRED: Cell<Option<Faults>> = const { Cell::new(None) })
 /// | the norm in [`clip_norm_on_device`](crate::optim::Accumulator::clip_norm_on_device) isn't finite | all gradients are zero |
 /// | a gradient in one of this crate's optimisers isn't finite | those elements' weights stay, and the others step. Muon, which mixes the elements, takes their running means instead |
 /// | a value in [`binary_cross_entropy`](crate::loss::binary_cross_entropy) is outside 0 to 1 | it has no loss and no gradient |
+/// | a variance in [`gaussian_nll_loss`](crate::loss::gaussian_nll_loss) is negative | it counts as `eps` |
 ///
 /// More than 2²⁴ ids, or ids into more places, are still checked at once.
 ///
@@ -86,6 +87,18 @@ pub fn is_deferred(device: &Device) -> bool {
 }
 
 impl Check {
+    /// Fails if the scalar `count` is positive, now or when `defer_checks` ends. It is the message's detail.
+    pub fn refuse_any(self, count: &Tensor) -> Result<()> {
+        if is_deferred(count.device()) {
+            return self.defer(count, [count; 2]);
+        }
+        let count = elements::<f64>(count)?[0];
+        if count > 0.0 {
+            bail!("{}", (self.describe)(self.limit, [count; 2]))
+        }
+        Ok(())
+    }
+
     /// See [`Faults::record`].
     pub fn defer(self, failed: &Tensor, details: [&Tensor; 2]) -> Result<()> {
         match visit_value(&DEFERRED, |faults| faults.record(self, failed, details)) {

@@ -28,6 +28,12 @@ pub fn to_dtype(x: &Tensor, dtype: DType) -> Result<Tensor> {
     record_copy(NAME, x, cast_in(Order::inherited(&[x]), x, dtype)?)
 }
 
+/// The floats `x` in f32 or f64. A function that is composed of several ops starts so, and rounds only its result.
+pub fn widen(name: &str, x: &Tensor) -> Result<Tensor> {
+    check_float(name, x.dtype())?;
+    to_dtype(x, compute_dtype(x.dtype()))
+}
+
 /// Our kernels write no integers, and on a GPU candle's cast only between some dtypes.
 fn to_integers(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if !is_portable(x.dtype()) || !is_portable(dtype) {

@@ -10,8 +10,8 @@ use super::matmul::{matmul, product_term, transposed};
 use super::views::{contiguous, reshape};
 use super::weight::{input_term, save_weight};
 use crate::autograd::{Gradient, Op, Term, Terms, is_recording};
-use crate::backend::{Weight, add, dense, plus_product, product, scaled, scaled_product};
-use crate::tensor::{Backend, check_float, check_same_device, check_same_dtype, compute_dtype};
+use crate::backend::{Weight, add_into, dense, plus_product, product, scaled, scaled_product};
+use crate::tensor::{Backend, check_float, check_same_device, check_same_dtype};
 
 // The op's inputs, in order.
 const X: usize = 0;
@@ -106,15 +106,12 @@ pub fn updated_linear(x: &Tensor, weight: &Weight, bias: Option<&Tensor>, update
     })
 }
 
-/// `weight + scale · up · down`, untracked and in the weight's dtype.
-pub fn updated_weight(weight: &Weight, down: &Tensor, up: &Tensor, scale: f64) -> Result<Tensor> {
-    check_factors("merge", weight, down, up)?;
-    let wide = compute_dtype(down.dtype());
-    let up = scaled(&up.detach(), scale, wide)?.into_tensor();
-    let update = product(&up, &dense(&down.detach(), wide)?)?;
-    // Codes are unpacked unrounded, so that the sum is rounded once.
-    let values = weight.computing_in(compute_dtype(weight.dtype())).values()?;
-    Ok(add(&values.detach(), &update, weight.dtype())?.into_tensor())
+/// `weight + scale · up · down`, for untracked tensors and a weight in f32 or f64.
+pub fn updated_weight(weight: &Tensor, down: &Tensor, up: &Tensor, scale: f64) -> Result<Tensor> {
+    check_factors("merge", &weight.into(), down, up)?;
+    let wide = weight.dtype();
+    let update = product(&scaled(up, scale, wide)?.into_tensor(), &dense(down, wide)?)?;
+    add_into(&update, weight).map(|()| update)
 }
 
 fn check_factors(name: &str, weight: &Weight, down: &Tensor, up: &Tensor) -> Result<()> {

@@ -89,7 +89,12 @@ pub fn select(
     count: usize,
     source: impl Fn(usize) -> usize,
 ) -> Result<Tensor> {
-    let ids = collected((0..count).map(|position| source(position) as i64));
-    let ids = Tensor::from_vec(ids.map_err(|cause| Error::msg(format!("{name}: {cause}")))?, count, &Device::Cpu)?;
-    places::read(&slice_places(name, x, &upload(&ids, x.device())?, dim)?, x)
+    let ids = ids_on(name, x.device(), (0..count).map(|position| source(position) as i64))?;
+    places::read(&slice_places(name, x, &ids, dim)?, x)
+}
+
+/// A vector of ids that the host has worked out.
+pub fn ids_on(name: &str, device: &Device, ids: impl ExactSizeIterator<Item = i64>) -> Result<Tensor> {
+    let ids = collected(ids).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
+    upload(&Tensor::new(ids, &Device::Cpu)?, device)
 }

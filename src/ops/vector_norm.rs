@@ -3,9 +3,9 @@
 use candle_core::shape::{Dim, Dims};
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::arithmetic::{common_shape, mul_as};
+use super::arithmetic::{add, common_shape, mul_as, sub};
 use super::axes::Axes;
-use super::dtype::to_dtype;
+use super::dtype::{to_dtype, widen};
 use super::extremes::extreme_over;
 use super::map::Function;
 use super::math::{abs, sign};
@@ -74,25 +74,36 @@ fn directions(x: &Tensor, axes: &Axes, least: f64, dtype: DType) -> Result<Tenso
 /// least 1e-8.
 pub fn cosine_similarity(a: &Tensor, b: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let shape = common_shape(COSINE, a, b)?;
-    cosine_along(a, b, shape.dims(), dim.to_index(&shape, COSINE)?)
+    cosine_along(a, b, dim.to_index(&shape, COSINE)?, 1e-8)
 }
 
 const COSINE: &str = "cosine_similarity";
 
-fn cosine_along(a: &Tensor, b: &Tensor, dims: &[usize], dim: usize) -> Result<Tensor> {
+/// [`cosine_similarity`], in which a length counts as at least `eps`.
+pub fn cosine_along(a: &Tensor, b: &Tensor, dim: usize, eps: f64) -> Result<Tensor> {
     check_float(COSINE, a.dtype())?;
+    let shape = common_shape(COSINE, a, b)?;
+    let (dims, dim) = (shape.dims(), dim.to_index(&shape, COSINE)?);
     let wide = compute_dtype(a.dtype());
     let with_length = |x: &Tensor| {
         // It is broadcast along `dim` alone, which changes its length.
         let mut own = [&vec![1; dims.len() - x.rank()], x.dims()].concat();
         own[dim] = dims[dim];
         let x = expand(&to_dtype(x, wide)?, own)?;
-        length(&x, &Axes::keepdim(COSINE, &x, dim)?, 1e-8, wide).map(|length| (x, length))
+        length(&x, &Axes::keepdim(COSINE, &x, dim)?, eps, wide).map(|length| (x, length))
     };
     let axes = Axes::new(COSINE, &a.detach().broadcast_as(dims)?, dim)?;
     let ((wide_a, a_length), (wide_b, b_length)) = (with_length(a)?, with_length(b)?);
     let products = mul_as(&wide_a, &wide_b, &axes.kept, wide)?;
     axes.finish(division().map(&[&division().map(&[&products, &a_length], wide)?, &b_length], a.dtype())?)
+}
+
+/// The `p`-norms of `a − b + eps` along the last dimension, which stays with a size of 1. They are in f32 or f64.
+pub fn distances(name: &'static str, a: &Tensor, b: &Tensor, p: f64, eps: f64) -> Result<Tensor> {
+    common_shape(name, a, b)?;
+    let differences = add(&sub(&widen(name, a)?, widen(name, b)?)?, eps)?;
+    let last = Vec::from_iter(differences.rank().checked_sub(1));
+    norm_over(&differences, p, &Axes::keepdim(name, &differences, last)?)
 }
 
 struct Square;

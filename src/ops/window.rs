@@ -1,10 +1,14 @@
 //! Ops whose every output pixel comes from a window of input pixels. The input is `(batch, channels, sizes...)`.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
+use super::dtype::to_dtype;
+use super::indices::MAX_EXACT_INDEX;
 use super::linear_map::{LinearMap, backward_of};
-use crate::autograd::{Gradient, Op};
-use crate::backend::{Axis, Rows, Window, in_image_order};
+use super::spatial::unfit;
+use crate::autograd::{Gradient, Op, requires_grad};
+use crate::backend::{Axis, Rows, Window, arange, in_image_order};
+use crate::tensor::{compute_dtype, saturating_product};
 
 /// A weighted sum over each window: an average, an interpolation, or a copy.
 pub fn blend(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
@@ -22,16 +26,33 @@ fn blend_toward(rows: Rows, name: &'static str, x: &Tensor, axes: Vec<Axis>) -> 
 
 /// The largest of each window. It saves the position of each maximum, and not the input.
 pub fn window_max(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<Tensor> {
-    let op = Op::new(name, &[x])?;
-    let window = Window { name, axes: &axes, rows: Rows::Outputs };
-    if !op.needs_grad(0) {
-        return Ok(in_image_order(window.max(x)?, x)?.into_tensor());
+    if requires_grad(x) {
+        return Ok(maxima(name, x, axes)?.0);
     }
-    let [largest, choices] = window.max_with_indices(x)?;
-    op.record(in_image_order(largest, x)?, backward_of(name, Maxima { name, axes, choices: choices.into_tensor() }))
+    Ok(in_image_order(Window { name, axes: &axes, rows: Rows::Outputs }.max(x)?, x)?.into_tensor())
+}
+
+/// [`window_max`], and in u32 the place of each maximum among the pixels of its channel.
+pub fn window_max_with_indices(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<(Tensor, Tensor)> {
+    let sizes = &x.dims()[2..];
+    let pixels = saturating_product(sizes.iter().copied());
+    if pixels > MAX_EXACT_INDEX {
+        return Err(unfit(name, x, format_args!("indices count at most {MAX_EXACT_INDEX} pixels")));
+    }
+    let (largest, maxima) = maxima(name, x, axes)?;
+    let places = arange(pixels, compute_dtype(x.dtype()), x.device())?.reshape(sizes)?;
+    Ok((largest, to_dtype(&maxima.apply(&places.broadcast_as(x.shape())?)?, DType::U32)?))
+}
+
+fn maxima(name: &'static str, x: &Tensor, axes: Vec<Axis>) -> Result<(Tensor, Maxima)> {
+    let op = Op::new(name, &[x])?;
+    let [largest, choices] = Window { name, axes: &axes, rows: Rows::Outputs }.max_with_indices(x)?;
+    let maxima = Maxima { name, axes, choices: choices.into_tensor() };
+    Ok((op.record(in_image_order(largest, x)?, backward_of(name, maxima.clone()))?, maxima))
 }
 
 /// Takes from each window the element at which a max pool found its maximum.
+#[derive(Clone)]
 struct Maxima {
     name: &'static str,
     axes: Vec<Axis>,

@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::method::{Common, Method, Pending, Rule, Update, kernels, require_non_negative};
+use super::method::{Common, Method, Pending, Rule, State, Update, bias_correction, kernels, require_non_negative};
 use crate::config::{options, require};
 use crate::formula::Real;
 
@@ -68,13 +68,13 @@ impl Method for AdamOptions {
         Common { lr, weight_decay, is_decoupled: self.decoupled_weight_decay, maximize }
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        if self.amsgrad { &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"] } else { &["exp_avg", "exp_avg_sq"] }
+    fn state(&self, dims: &[usize]) -> Vec<State> {
+        State::each(&["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][..2 + usize::from(self.amsgrad)], dims)
     }
 
     fn step<'a>(&self, update: Update<'a>) -> Result<Pending<'a>> {
         let [beta1, beta2] = self.betas;
-        let unbias = |beta: f64| 1.0 / (1.0 - libm::pow(beta, update.count as f64));
+        let unbias = |beta: f64| 1.0 / bias_correction(beta, update.count);
         let options =
             [1.0 - beta1, beta2, 1.0 - beta2, update.common.lr * unbias(beta1), unbias(beta2).sqrt(), self.eps];
         update.apply(if self.amsgrad { kernels!(Adam, 3) } else { kernels!(Adam, 2) }, &options)
@@ -90,8 +90,8 @@ impl Method for AdamWOptions {
         self.as_adam().common()
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        self.as_adam().state_names()
+    fn state(&self, dims: &[usize]) -> Vec<State> {
+        self.as_adam().state(dims)
     }
 
     fn step<'a>(&self, update: Update<'a>) -> Result<Pending<'a>> {

@@ -145,18 +145,19 @@ impl AnyOptimizer {
 
     fn check_ready(&self) -> Result<()> {
         if let Some(rate) = self.rates.iter().find(|rate| !(rate.is_finite() && **rate >= 0.0)) {
-            bail!("{}: lr must be finite and at least 0, but is {rate}", self.name())
+            let hint = if rate.is_nan() { "; a LambdaLR is saved without its function, so set it again" } else { "" };
+            bail!("{}: lr must be finite and at least 0, but is {rate}{hint}", self.name())
         }
         self.config.check().map_err(|error| error.of(self.name()))
     }
 
     /// Refuses a step that would leave a parameter untrained, or train one that the model no longer does.
-    fn check_matches_model(&mut self, gradients: &GradStore, began: Option<Time>) -> Result<()> {
+    pub(super) fn check_matches_model(&mut self, name: &str, gradients: &GradStore, began: Option<Time>) -> Result<()> {
         self.var_maps.register_new_parameters();
         if !self.ignores_others {
-            check_all_held(self.name(), gradients.get_ids().copied().filter(|&id| !self.holds(id)))?;
+            check_all_held(name, gradients.get_ids().copied().filter(|&id| !self.holds(id)))?;
         }
-        check_slots(self.name(), &self.slots, gradients, began)
+        check_slots(name, &self.slots, gradients, began)
     }
 
     fn check_fit(&self, index: usize, gradient: &Tensor) -> Result<()> {
@@ -182,7 +183,7 @@ impl AnyOptimizer {
         // Everything is checked first, so that a refused step changes nothing.
         let name = self.name();
         self.check_ready()?;
-        self.check_matches_model(gradients, known.began)?;
+        self.check_matches_model(name, gradients, known.began)?;
         let mut with_gradients = Vec::new();
         for (index, slot) in self.slots.iter().enumerate() {
             if let Some(gradient) = gradients.get(&slot.weight) {
@@ -233,7 +234,7 @@ impl Optimizer for AnyOptimizer {
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let gradients = backward_retaining_graph(loss)?;
         if !self.is_reached_by(&gradients) {
-            self.check_matches_model(&gradients, None)?;
+            self.check_matches_model(self.name(), &gradients, None)?;
             bail!(
                 "{}: no gradient reached any of its variables; did the model run under `no_grad`, or was it frozen \
                  since the optimiser was made?",

@@ -30,7 +30,7 @@ impl OptimizerConfig {
             let Some(same) = by_name.get(&slot.name) else { return Ok(()) };
             let now = self.method(slot.assignment.group);
             let then = earlier.config.method(same.assignment.group);
-            let fits = now.name() == then.name() && now.state_names() == then.state_names();
+            let fits = now.name() == then.name() && now.state(slot.weight.dims()) == then.state(same.weight.dims());
             if fits && slot.weight.shape() == same.weight.shape() { slot.copy_state_from(same) } else { Ok(()) }
         })?;
         optimiser.ignored.clone_from(&earlier.ignored);

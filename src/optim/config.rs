@@ -1,8 +1,12 @@
 //! An optimiser described as data.
 
+use super::adafactor::AdafactorOptions;
+use super::adagrad::{AdadeltaOptions, AdagradOptions};
 use super::adam::{AdamOptions, AdamWOptions};
+use super::adamw_8bit::AdamW8bitOptions;
 use super::method::Method;
 use super::muon::MuonOptions;
+use super::nadam::{NAdamOptions, RAdamOptions};
 use super::rmsprop::RMSpropOptions;
 use super::sgd::SGDOptions;
 use crate::config::{
@@ -20,13 +24,19 @@ const IGNORED_ARGUMENTS: &[IgnoredArgument] = &[
 ];
 
 tagged! {
-    /// Any optimiser's options.
+    /// The options of any optimiser but [`LBFGS`](super::LBFGS).
     Algorithm: Method, "optimiser", IGNORED_ARGUMENTS;
     SGD(SGDOptions) = "sgd",
     Adam(AdamOptions) = "adam",
     AdamW(AdamWOptions) = "adamw",
     RMSprop(RMSpropOptions) = "rmsprop",
     Muon(MuonOptions) = "muon",
+    Adagrad(AdagradOptions) = "adagrad",
+    Adadelta(AdadeltaOptions) = "adadelta",
+    Adafactor(AdafactorOptions) = "adafactor",
+    NAdam(NAdamOptions) = "nadam",
+    RAdam(RAdamOptions) = "radam",
+    AdamW8bit(AdamW8bitOptions) = "adamw_8bit",
 }
 
 /// An optimiser, and any groups of parameters that have options of their own.

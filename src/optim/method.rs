@@ -14,8 +14,8 @@ pub trait Method {
 
     fn common(&self) -> Common;
 
-    /// The tensors that it keeps for each weight, by PyTorch's names. They have the weight's shape, and start at zero.
-    fn state_names(&self) -> &'static [&'static str];
+    /// The tensors that it keeps for a weight of this shape. They start at zero.
+    fn state(&self, dims: &[usize]) -> Vec<State>;
 
     /// Why it can't train a weight of this shape, if it can't.
     fn unsupported_shape(&self, _dims: &[usize]) -> Option<&'static str> {
@@ -23,6 +23,23 @@ pub trait Method {
     }
 
     fn step<'a>(&self, update: Update<'a>) -> Result<Pending<'a>>;
+}
+
+/// One of the tensors that an optimiser keeps for a weight.
+#[derive(PartialEq)]
+pub struct State {
+    /// PyTorch's.
+    pub name: &'static str,
+    pub dims: Vec<usize>,
+    /// With none, the f32 or f64 that the weight is computed in.
+    pub dtype: Option<DType>,
+}
+
+impl State {
+    /// Floats of one shape.
+    pub fn each(names: &[&'static str], dims: &[usize]) -> Vec<Self> {
+        names.iter().map(|name| Self { name, dims: dims.into(), dtype: None }).collect()
+    }
 }
 
 /// The launch that is still to take a weight's step, if any. A GPU runs those of many weights as one.
@@ -99,6 +116,11 @@ impl<'a> Update<'a> {
     }
 }
 
+/// Takes a step at once, as one must whose operands are temporary.
+pub fn run_now(pending: Pending) -> Result<()> {
+    pending.map(Launch::run::<0>).transpose().map(drop)
+}
+
 /// Reads the gradient, and updates the weight, its state and any remainder.
 pub struct Step<U, const S: usize>(PhantomData<U>);
 
@@ -144,6 +166,11 @@ fn rounded<R: Real>(x: R, splitter: R, least_normal: R) -> R {
     let normal = R::select(large.abs().less(f64::INFINITY), large - (large - x), x);
     // Near 0.75, f32 has the spacing of f16's subnormals.
     R::select(x.abs().less(least_normal), (x + 0.75) - 0.75, normal)
+}
+
+/// `1 − βᶜᵒᵘⁿᵗ`: how much of a running mean that began at zero is its terms'.
+pub fn bias_correction(beta: f64, count: u64) -> f64 {
+    1.0 - libm::pow(beta, count as f64)
 }
 
 /// Refuses an option that is negative or infinite.

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::clip::sum_of_squares;
-use super::method::{Common, Method, Pending, Update, require_non_negative};
+use super::method::{Common, Method, Pending, State, Update, require_non_negative, run_now};
 use super::sgd::descend;
 use crate::backend::{Kernel, Launch, product, symmetric_product};
 use crate::config::{choice, options, require};
@@ -63,8 +63,8 @@ impl Method for MuonOptions {
         Common { lr: self.lr, weight_decay: self.weight_decay, is_decoupled: true, maximize: self.maximize }
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        &["momentum_buffer"]
+    fn state(&self, dims: &[usize]) -> Vec<State> {
+        State::each(&["momentum_buffer"], dims)
     }
 
     fn unsupported_shape(&self, dims: &[usize]) -> Option<&'static str> {
@@ -89,7 +89,7 @@ impl Method for MuonOptions {
         };
         // At once, so that only one direction is alive at a time.
         let launch = descend(Update { gradient: &direction, state: &[], ..update }, update.common.lr * scale)?;
-        launch.map(Launch::run::<0>).transpose().map(|_| None)
+        run_now(launch).map(|()| None)
     }
 }
 

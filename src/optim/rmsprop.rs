@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::method::{Common, Method, Pending, Rule, Update, kernels, require_non_negative};
+use super::method::{Common, Method, Pending, Rule, State, Update, kernels, require_non_negative};
 use crate::config::options;
 use crate::formula::Real;
 
@@ -36,13 +36,14 @@ impl Method for RMSpropOptions {
         Common { lr: self.lr, weight_decay: self.weight_decay, is_decoupled: false, maximize: self.maximize }
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        match (self.centered, self.momentum > 0.0) {
+    fn state(&self, dims: &[usize]) -> Vec<State> {
+        let names: &[_] = match (self.centered, self.momentum > 0.0) {
             (false, false) => &["square_avg"],
             (false, true) => &["square_avg", "momentum_buffer"],
             (true, false) => &["square_avg", "grad_avg"],
             (true, true) => &["square_avg", "grad_avg", "momentum_buffer"],
-        }
+        };
+        State::each(names, dims)
     }
 
     fn step<'a>(&self, update: Update<'a>) -> Result<Pending<'a>> {

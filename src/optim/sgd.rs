@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 
-use super::method::{Common, Method, Pending, Rule, Update, kernels, require_non_negative};
+use super::method::{Common, Method, Pending, Rule, State, Update, kernels, require_non_negative};
 use crate::config::{options, require};
 use crate::formula::Real;
 
@@ -39,8 +39,8 @@ impl Method for SGDOptions {
         Common { lr: self.lr, weight_decay: self.weight_decay, is_decoupled: false, maximize: self.maximize }
     }
 
-    fn state_names(&self) -> &'static [&'static str] {
-        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    fn state(&self, dims: &[usize]) -> Vec<State> {
+        State::each(if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }, dims)
     }
 
     fn step<'a>(&self, update: Update<'a>) -> Result<Pending<'a>> {

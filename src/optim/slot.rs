@@ -4,10 +4,10 @@ use candle_core::{DType, Result, Tensor, bail};
 
 use super::config::OptimizerConfig;
 use super::groups::Assignment;
-use super::method::{Common, Pending, Update};
-use crate::backend::{Launch, cast, dense, filled, parallel_launches, run_together};
+use super::method::{Common, Pending, State, Update, run_now};
+use crate::backend::{cast, copy_integers, dense, filled, parallel_launches, run_together};
 use crate::tensor::parameters::{self, Held, Holder};
-use crate::tensor::{Backend, check_float, compute_dtype, is_half, transfer};
+use crate::tensor::{Backend, Fresh, check_float, compute_dtype, is_half, transfer};
 
 pub const REMAINDER: &str = "remainder";
 /// A weight with fewer elements is left to one thread, while the others take other weights.
@@ -21,7 +21,7 @@ pub struct Slot {
     pub name: Option<String>,
     pub weight: Held,
     pub assignment: Assignment,
-    /// In the order of its method's `state_names`, in f32 or f64.
+    /// As its method lists them.
     pub state: Vec<Tensor>,
     pub remainder: Option<Tensor>,
     pub steps: u64,
@@ -52,13 +52,17 @@ impl Slot {
             let name = self.name.as_deref().unwrap_or("a variable");
             bail!("{name} has shape {:?}, but {reason}", weight.dims())
         }
-        let zeros = || filled(0.0, weight.shape(), compute_dtype(weight.dtype()), weight.device());
-        self.state.truncate(method.state_names().len());
-        while self.state.len() < method.state_names().len() {
-            self.state.push(zeros()?);
+        let earlier = std::mem::take(&mut self.state);
+        for (index, State { dims, dtype, .. }) in method.state(weight.dims()).into_iter().enumerate() {
+            let dtype = dtype.unwrap_or(compute_dtype(weight.dtype()));
+            self.state.push(match earlier.get(index) {
+                Some(kept) if kept.dims() == dims && kept.dtype() == dtype => kept.clone(),
+                _ if dtype.is_int() => Fresh::zeros(dims.into(), dtype, weight.device())?.into_tensor(),
+                _ => filled(0.0, dims, dtype, weight.device())?,
+            });
         }
         if is_half(weight.dtype()) && self.remainder.is_none() {
-            self.remainder = Some(zeros()?);
+            self.remainder = Some(filled(0.0, weight.shape(), DType::F32, weight.device())?);
         }
         Ok(self)
     }
@@ -68,6 +72,9 @@ impl Slot {
         // Metal has no f64, so narrow before the transfer, and widen after it.
         let dtype = compute_dtype(self.weight.dtype());
         let copy = |tensor: &Tensor| -> Result<Tensor> {
+            if tensor.dtype().is_int() {
+                return copy_integers(&transfer(tensor, self.weight.device())?);
+            }
             let narrower = if dtype == DType::F64 { tensor.clone() } else { dense(tensor, dtype)? };
             Ok(cast(&transfer(&narrower, self.weight.device())?, dtype)?.into_tensor())
         };
@@ -121,7 +128,7 @@ pub fn step_all(
     let elements: usize = small.iter().map(|(_, gradient)| gradient.elem_count()).sum();
     parallel_launches(small.len(), elements / ELEMENTS_FOR_A_THREAD, &|task| {
         let (index, gradient) = small[task];
-        slots[index].step(gradient, config, rates)?.map(Launch::run::<0>).transpose().map(drop)
+        slots[index].step(gradient, config, rates).and_then(run_now)
     })?;
     for &(index, _) in with_gradients {
         parameters::mark_trained(&slots[index].weight);

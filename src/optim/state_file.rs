@@ -105,8 +105,9 @@ pub fn named(slots: &[Slot], model: &dyn Layer, optimiser: &str) -> Result<Vec<(
 }
 
 fn state_of(name: &str, slot: &Slot, config: &OptimizerConfig) -> impl Iterator<Item = (String, Tensor)> {
-    let state = config.method(slot.assignment.group).state_names().iter().zip(&slot.state);
-    let remainder = slot.remainder.iter().map(|remainder| (&REMAINDER, remainder));
+    let kinds = config.method(slot.assignment.group).state(slot.weight.dims());
+    let state = kinds.into_iter().map(|kind| kind.name).zip(&slot.state);
+    let remainder = slot.remainder.iter().map(|remainder| (REMAINDER, remainder));
     state.chain(remainder).map(move |(kind, tensor)| (format!("{name}.{kind}"), tensor.clone()))
 }
 

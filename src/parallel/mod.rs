@@ -18,3 +18,5 @@ pub use local_loss::LocalLoss;
 pub use replica::Replica;
 pub use sampler::Sampler;
 pub use world::{World, run};
+
+pub use crate::layer::convert_sync_batchnorm;

@@ -12,6 +12,7 @@ use super::world::World;
 use crate::autograd::{self, IncrementalPass};
 use crate::backend::collective::Engine;
 use crate::backend::filled;
+use crate::ops::mul;
 use crate::optim::Accumulator;
 use crate::random::Stream;
 use crate::tensor::crc32_of;
@@ -108,7 +109,8 @@ impl<'w> Replica<'w> {
     /// only some ranks used counts as zero on the others, and one that none used still has no gradient.
     ///
     /// A rank that has no samples in a step calls this, with a count of 0, while the others call
-    /// [`backward`](Self::backward).
+    /// [`backward`](Self::backward). With a [`SyncBatchNorm`](crate::SyncBatchNorm) it must do as they do, on an empty
+    /// batch.
     pub fn average(&mut self, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
         self.step(None, local, gradients)
     }
@@ -120,7 +122,40 @@ impl<'w> Replica<'w> {
         let Some(peers) = self.world.peers() else { return step_alone(loss, local.factor(count), gradients) };
         self.steps += 1;
         let total = self.world.barrier(STEP, self.facts(gradients)?, count)?;
-        self.world.poison_on_failure(|| self.exchange(peers, loss, local.factor(total), gradients))
+        if !self.world.shares_statistics.get() {
+            return self.world.poison_on_failure(|| self.exchange(peers, loss, local.factor(total), gradients));
+        }
+        let factor = self.backward_across_ranks(loss, local, total, gradients)?;
+        self.world.barrier("the end of its backward pass", Vec::new(), 0.0)?;
+        self.world.poison_on_failure(|| self.exchange(peers, None, factor, gradients))
+    }
+
+    /// Gives what the gradients are still to be multiplied by. Through a `SyncBatchNorm` each rank's loss reaches the
+    /// other ranks' gradients, so that factor must be the same on all.
+    fn backward_across_ranks(
+        &self,
+        loss: Option<&Tensor>,
+        local: LocalLoss,
+        total: f64,
+        gradients: &mut Accumulator,
+    ) -> Result<f64> {
+        let is_only_micro_batch = gradients.missing().len() == gradients.parameters().count();
+        let factor = match (local, loss) {
+            (LocalLoss::SumOf(_), _) => LocalLoss::SumOf(total).factor(total),
+            (LocalLoss::MeanOf(_), Some(loss)) if is_only_micro_batch => {
+                gradients.add(&autograd::backward(&mul(loss, local.factor(total))?)?)?;
+                return Ok(1.0);
+            }
+            (LocalLoss::MeanOf(count), _) if count * self.world.size() as f64 == total => local.factor(total),
+            (LocalLoss::MeanOf(count), _) => bail!(
+                "Replica: this rank counts {count} of {total}, and a SyncBatchNorm has mixed the ranks' gradients \
+                 already; sum the losses of the micro-batches, and give `LocalLoss::SumOf`"
+            ),
+        };
+        if let Some(loss) = loss {
+            gradients.add(&autograd::backward(loss)?)?;
+        }
+        Ok(factor)
     }
 
     /// Refuses a parameter that was made after the replica: it was never synchronised across the ranks, and the model's

@@ -3,12 +3,14 @@
 use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use candle_core::{Device, Error, Result, Tensor, bail};
 
-use super::agreement::agree;
-use crate::backend::collective::{self, Engine, Place};
+use super::agreement::{agree, describe};
+use crate::backend::cast;
+use crate::backend::collective::{self, Engine, Place, Ranks};
 use crate::tensor::elements;
 
 /// Ranks often fail with the same error. The other ranks wait this long, so that rank 0 reports it and ends the job
@@ -22,8 +24,10 @@ const HEAD_START: Duration = Duration::from_secs(3);
 pub fn run<T, E: From<Error>>(work: impl FnOnce(&World) -> std::result::Result<T, E>) -> std::result::Result<T, E> {
     let engine = collective::start()?;
     let place = engine.as_ref().map_or(Place::ALONE, |engine| engine.place());
-    let world = World { engine, place, blocked_by: Cell::new(None) };
-    let outcome = work(&world).and_then(|result| {
+    let world = Rc::new(World { engine, place, blocked_by: Cell::new(None), shares_statistics: Cell::new(false) });
+    let outcome = collective::among(world.clone(), || work(&world));
+    let world = Rc::into_inner(world).expect("no op keeps it");
+    let outcome = outcome.and_then(|result| {
         world.barrier("the end of its work", Vec::new(), 0.0)?;
         Ok(result)
     });
@@ -45,6 +49,8 @@ pub struct World {
     place: Place,
     /// Why this rank can't communicate with the others now.
     blocked_by: Cell<Option<&'static str>>,
+    /// Whether a `SyncBatchNorm` has trained, so that backward passes exchange tensors too.
+    pub(super) shares_statistics: Cell<bool>,
 }
 
 impl World {
@@ -137,6 +143,23 @@ impl World {
         exchange()?;
         self.blocked_by.set(None);
         Ok(())
+    }
+}
+
+impl Ranks for World {
+    fn count(&self) -> usize {
+        self.size()
+    }
+
+    fn sum(&self, op: &str, values: &Tensor, number: f64) -> Result<(Tensor, f64)> {
+        let own = cast(values, values.dtype())?.with_shape(values.elem_count()).into_tensor();
+        let total = self.barrier(&format!("`{op}`"), vec![describe("statistics", "to sum", &own)], number)?;
+        self.shares_statistics.set(true);
+        let sums = match self.peers() {
+            Some(peers) => peers.start_sum(own)?()?,
+            None => own,
+        };
+        Ok((sums.reshape(values.shape())?, total))
     }
 }
 

@@ -50,8 +50,7 @@ pub fn formats(model: &dyn Layer) -> BTreeMap<String, Format> {
 }
 
 pub(super) fn is_quantizable(matrix: &Matrix, options: &QuantOptions) -> bool {
-    let is_adapter = |name: &String| name.ends_with("lora_A.weight") || name.ends_with("lora_B.weight");
-    matrix.weight.quantized().is_none() && options.fits(matrix.weight.dims()) && !matrix.names.iter().any(is_adapter)
+    matrix.weight.quantized().is_none() && options.fits(matrix.weight.dims())
 }
 
 pub(super) fn failure(matrix: &Matrix, cause: Error) -> Error {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use candle_core::Result;
 
 use crate::backend::Weight;
-use crate::layer::{Embedding, Linear};
+use crate::layer::{Embedding, adaptable_weight, adaptable_weight_mut};
 use crate::tensor::{parameters, ties};
 use crate::tree::{Kind, Layer, join, tensors};
 
@@ -35,11 +35,9 @@ pub fn matrices(model: &dyn Layer) -> Vec<Matrix> {
 }
 
 fn weight_of(layer: &dyn Layer) -> Option<&Weight> {
-    match layer.downcast_ref::<Embedding>() {
-        // `max_norm` changes the weight.
-        Some(embedding) => embedding.options().max_norm.is_none().then(|| embedding.stored_weight()),
-        None => layer.downcast_ref().map(Linear::stored_weight),
-    }
+    // `max_norm` changes the weight.
+    let is_rewritten = layer.downcast_ref::<Embedding>().is_some_and(|it| it.options().max_norm.is_some());
+    adaptable_weight(layer).filter(|_| !is_rewritten).map(|weight| weight.base())
 }
 
 /// Gives each matrix's layers its new weight.
@@ -54,11 +52,7 @@ pub fn replace(model: &mut dyn Layer, changes: &[(&Matrix, Weight)]) -> Result<(
     }
     model.apply(&mut |path, layer| {
         let Some(&weight) = by_name.get(&join(path, "weight")) else { return Ok(()) };
-        if let Some(linear) = layer.downcast_mut::<Linear>() {
-            linear.set_weight(weight.clone());
-        } else if let Some(embedding) = layer.downcast_mut::<Embedding>() {
-            embedding.set_weight(weight.clone());
-        }
+        adaptable_weight_mut(layer).into_iter().for_each(|own| own.set_base(weight.clone()));
         Ok(())
     })
 }

@@ -60,6 +60,11 @@ impl Generator {
         result
     }
 
+    /// Goes back to the numbers that `earlier` would draw next. The seeds of streams go on.
+    pub(crate) fn rewind_draws_to(&mut self, earlier: &Self) {
+        *self = Self { streams: self.streams, ..earlier.clone() };
+    }
+
     pub(crate) fn next_seed(&mut self) -> u64 {
         self.word().into()
     }

@@ -68,8 +68,8 @@ pub use pages::{check_room, collected, reserve, zeroed};
 pub use scoped::{visit_value, with_value};
 pub use ties::{Named, Tie, covers, ties};
 pub use transfer::{
-    check_room_like, contiguous, convert, crc32_of, download, elements, increment, overwrite, overwrite_from, transfer,
-    upload, variable_from,
+    assign, check_room_like, contiguous, convert, crc32_of, download, elements, increment, overwrite, overwrite_from,
+    transfer, upload, variable_from,
 };
 pub use unwritten::Unwritten;
 pub use version::{Time, Version, last_write};

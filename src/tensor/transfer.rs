@@ -150,6 +150,18 @@ pub fn overwrite_from(start: usize, target: &Tensor, values: &Tensor) -> Result<
     target.inplace_op2(&upload(&values, target.device())?, &CopyRun { start, write: Write::to_any_view(target) })
 }
 
+/// Copies `values` into a contiguous `target` of as many elements, on its own device and in its dtype.
+pub fn assign(target: &Tensor, values: &Tensor) -> Result<()> {
+    if !target.is_contiguous() || target.elem_count() != values.elem_count() {
+        bail!("{values:?} can't fill {target:?}, which must be contiguous")
+    }
+    if target.elem_count() == 0 {
+        return Ok(());
+    }
+    let values = contiguous(&convert(values, target.dtype())?)?;
+    target.inplace_op2(&values, &CopyRun { start: 0, write: Write::to_any_view(target) })
+}
+
 /// Adds 1 to a contiguous tensor of integers, in place and on its device.
 pub fn increment(counter: &Tensor) -> Result<()> {
     counter.inplace_op2(&counter.detach().affine(1.0, 1.0)?, &CopyRun { start: 0, write: Write::to(counter) })

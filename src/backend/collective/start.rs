@@ -37,7 +37,7 @@ fn engine() -> Result<Option<Box<dyn Engine>>> {
     Ok(Some(Box::new(engine)))
 }
 
-fn launched_ranks() -> usize {
+pub fn launched_ranks() -> usize {
     let is_set = |name| std::env::var_os(name).is_some();
     // srun also starts shells, and sweeps of separate programs.
     let is_slurm_rank = !is_set("SLURM_PTY_PORT") && (cfg!(feature = "mpi") || is_set("PMIX_RANK"));

@@ -20,6 +20,11 @@ impl Slide {
     /// Along an axis that a tensor lacks.
     pub const UNIT: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, padding: 0 };
 
+    /// The element that `tap` meets at the output `place`, unless that is padding.
+    pub fn element(self, place: usize, tap: usize) -> Option<usize> {
+        (place * self.stride + tap * self.dilation).checked_sub(self.padding).filter(|&element| element < self.input)
+    }
+
     /// Each tap that meets the input at the output `place`, with the element that it meets.
     fn taps(self, place: usize) -> impl ExactSizeIterator<Item = (usize, usize)> {
         let start = place * self.stride;
@@ -58,7 +63,7 @@ pub struct Stretch {
 pub enum Rule {
     Slide(Slide),
     Average(Slide, Divisor),
-    /// Averages over windows that cover the input evenly.
+    /// Windows that cover the input evenly, with the weights of an average.
     Adaptive,
     /// The element at `⌊(place + shift) · scale⌋`.
     Nearest {
@@ -89,7 +94,7 @@ pub struct Axis {
 #[derive(Clone, Copy)]
 pub struct Tap {
     pub input: usize,
-    /// Its place in a sliding kernel.
+    /// Its place in a sliding kernel, or in an adaptive window.
     pub number: usize,
     pub weight: f64,
 }
@@ -103,7 +108,11 @@ impl From<Slide> for Axis {
 impl Axis {
     /// One more than the largest [`Tap::number`].
     pub fn kernel(&self) -> usize {
-        if let Rule::Slide(slide) = self.rule { slide.kernel } else { 1 }
+        match self.rule {
+            Rule::Slide(slide) => slide.kernel,
+            Rule::Adaptive => self.input.min(self.input.div_ceil(self.output.max(1)) + 1),
+            _ => 1,
+        }
     }
 
     /// Visits the taps of the output `place`, in order.
@@ -129,8 +138,8 @@ impl Axis {
             }
             Rule::Adaptive => {
                 let window = place * self.input / self.output..((place + 1) * self.input).div_ceil(self.output);
-                let share = 1.0 / window.len() as f64;
-                window.for_each(|input| weigh(input as isize, share));
+                let weight = 1.0 / window.len() as f64;
+                window.enumerate().for_each(|(number, input)| visit(Tap { input, number, weight }));
             }
             // In f32, which decides PyTorch's choice where the product is nearly whole.
             Rule::Nearest { scale, shift } => {

@@ -5,14 +5,16 @@ use candle_nn::{LayerNormConfig, VarBuilder};
 
 use super::masks::AttentionMasks;
 use super::multihead::{MultiheadAttention, MultiheadAttentionOptions};
-use crate::activation::{Activation, Dropout, DropoutOptions, PReLU};
+use crate::activation::{Activation, Dropout, DropoutOptions};
 use crate::config::{Checked, require};
 use crate::layer::linear::{Linear, LinearOptions};
 use crate::layer::norm::{LayerNorm, LayerNormOptions, layer_norm};
+use crate::layer::outline::Outline;
 use crate::layer::parameter::fresh_copy;
 use crate::ops::add;
 use crate::random::Generator;
-use crate::tree::Layer;
+use crate::tensor::elements;
+use crate::tree::{Layer, MemberMut, register_parameters};
 
 /// Declares the options of a transformer layer, which PyTorch gives both kinds alike.
 macro_rules! transformer_options {
@@ -51,7 +53,28 @@ macro_rules! transformer_options {
             }
         }
 
+        super::block::builders!($name, $layer);
+
         impl $name {
+            fn parts(&self) -> super::block::Parts {
+                let Self { d_model, nhead, dim_feedforward, dropout, layer_norm_eps, batch_first, bias, .. } = *self;
+                let attention = super::multihead::MultiheadAttentionOptions::new(d_model, nhead);
+                super::block::Parts {
+                    attention: attention.dropout(dropout).bias(bias).batch_first(batch_first),
+                    dim_feedforward,
+                    activation: self.activation.clone(),
+                    layer_norm_eps,
+                }
+            }
+        }
+    };
+}
+pub(super) use transformer_options;
+
+/// Gives options their `build` and `build_from`, for a layer whose `new` takes them and a [`Source`].
+macro_rules! builders {
+    ($options:ident, $layer:ident) => {
+        impl $options {
             /// A new layer. With the same seed it has PyTorch's weights.
             pub fn build(
                 &self,
@@ -68,21 +91,10 @@ macro_rules! transformer_options {
             pub fn build_from(&self, builder: candle_nn::VarBuilder) -> candle_core::Result<$layer> {
                 $layer::new(self, super::block::Source::Stored(builder))
             }
-
-            fn parts(&self) -> super::block::Parts {
-                let Self { d_model, nhead, dim_feedforward, dropout, layer_norm_eps, batch_first, bias, .. } = *self;
-                let attention = super::multihead::MultiheadAttentionOptions::new(d_model, nhead);
-                super::block::Parts {
-                    attention: attention.dropout(dropout).bias(bias).batch_first(batch_first),
-                    dim_feedforward,
-                    activation: self.activation.clone(),
-                    layer_norm_eps,
-                }
-            }
         }
     };
 }
-pub(super) use transformer_options;
+pub(super) use builders;
 
 pub fn check_activation(activation: Activation) -> Checked {
     let fits = match &activation {
@@ -98,6 +110,28 @@ pub fn check_activation(activation: Activation) -> Checked {
 pub enum Source<'a> {
     Drawn { dtype: DType, device: &'a Device, generator: &'a mut Generator },
     Stored(VarBuilder<'a>),
+}
+
+impl Source<'_> {
+    /// The source of the child called `name`.
+    pub fn child(&mut self, name: impl ToString) -> Source<'_> {
+        match self {
+            Self::Drawn { dtype, device, generator } => Source::Drawn { dtype: *dtype, device, generator },
+            Self::Stored(builder) => Source::Stored(builder.pp(name)),
+        }
+    }
+
+    /// The `options` are over one dimension.
+    pub fn norm(&self, name: &str, options: &LayerNormOptions) -> Result<LayerNorm> {
+        match self {
+            Self::Drawn { dtype, device, .. } => options.build(*dtype, device),
+            Self::Stored(builder) if !options.elementwise_affine => options.build(builder.dtype(), builder.device()),
+            Self::Stored(builder) => {
+                let config = LayerNormConfig { eps: options.eps, remove_mean: true, affine: options.bias };
+                layer_norm(options.normalized_shape[0], config, builder.pp(name))
+            }
+        }
+    }
 }
 
 /// Makes a layer's children, each under its name.
@@ -130,15 +164,7 @@ impl Parts {
 
     pub fn norm(&self, name: &str, source: &Source) -> Result<LayerNorm> {
         let MultiheadAttentionOptions { embed_dim, bias, .. } = self.attention;
-        let eps = self.layer_norm_eps;
-        match source {
-            Source::Drawn { dtype, device, .. } => {
-                LayerNormOptions::new(vec![embed_dim]).eps(eps).bias(bias).build(*dtype, device)
-            }
-            Source::Stored(builder) => {
-                layer_norm(embed_dim, LayerNormConfig { eps, remove_mean: true, affine: bias }, builder.pp(name))
-            }
-        }
+        source.norm(name, &LayerNormOptions::new(vec![embed_dim]).eps(self.layer_norm_eps).bias(bias))
     }
 
     pub fn dropout(&self, source: &mut Source) -> Result<Dropout> {
@@ -150,16 +176,28 @@ impl Parts {
     }
 
     pub fn activation(&self, source: &mut Source) -> Result<Activation> {
-        match (source, &self.activation) {
-            (Source::Drawn { dtype, device, generator }, template) => fresh_copy(template, *dtype, device, generator),
-            (Source::Stored(builder), Activation::PReLU(template)) => {
-                let init = candle_nn::Init::Const(template.options().init);
-                Ok(PReLU::from_weight(builder.pp("activation").get_with_hints(1, "weight", init)?)?.into())
+        let builder = match source {
+            Source::Drawn { dtype, device, generator } => {
+                return fresh_copy(&self.activation, *dtype, device, generator);
             }
-            (Source::Stored(builder), template) => {
-                fresh_copy(template, builder.dtype(), builder.device(), &mut Generator::default())
+            Source::Stored(builder) => builder.pp("activation"),
+        };
+        // Each tensor of an activation starts as one number.
+        let stored = |name: &str, first: &Tensor| {
+            builder.get_with_hints(first.shape(), name, candle_nn::Init::Const(elements(first)?[0]))
+        };
+        let mut activation =
+            fresh_copy(&self.activation, builder.dtype(), builder.device(), &mut Generator::default())?;
+        activation.visit_mut(&mut |name, member| {
+            match member {
+                MemberMut::Parameter(tensor) => *tensor = stored(name, tensor)?,
+                MemberMut::Buffer(tensor) => *tensor = stored(name, tensor)?.detach(),
+                _ => {}
             }
-        }
+            Ok(())
+        })?;
+        register_parameters(&activation);
+        Ok(activation)
     }
 
     /// The elements of the parameters of a layer with this many attentions.
@@ -170,7 +208,7 @@ impl Parts {
         let linear1 = width.saturating_add(bias).saturating_mul(self.dim_feedforward);
         let linear2 = self.dim_feedforward.saturating_add(bias).saturating_mul(width);
         let norms = width.saturating_mul((1 + bias) * (attentions + 1));
-        let activation = self.activation.parameter_count();
+        let activation = self.activation.stored_elements();
         [attention, linear1, linear2, norms, activation].into_iter().fold(0, usize::saturating_add)
     }
 }

@@ -35,7 +35,7 @@ pub struct TransformerDecoderLayer {
 }
 
 impl TransformerDecoderLayer {
-    fn new(options: &TransformerDecoderLayerOptions, mut source: Source) -> Result<Self> {
+    pub(super) fn new(options: &TransformerDecoderLayerOptions, mut source: Source) -> Result<Self> {
         let options = options.clone().checked("TransformerDecoderLayer")?;
         let parts = options.parts();
         let source = &mut source;
@@ -89,11 +89,21 @@ impl TransformerDecoderLayer {
         self.run(tgt, memory, [tgt_masks, memory_masks], Some(train))
     }
 
-    fn run(&self, x: &Tensor, memory: &Tensor, masks: [AttentionMasks; 2], train: Option<bool>) -> Result<Tensor> {
+    /// It comes before any dropout advances its random stream.
+    pub(super) fn check(&self, x: &Tensor, memory: &Tensor, masks: [AttentionMasks; 2]) -> Result<()> {
+        self.self_attn.check([x; 3], &masks[0])?;
+        self.multihead_attn.check([x, memory, memory], &masks[1]).map(drop)
+    }
+
+    pub(super) fn run(
+        &self,
+        x: &Tensor,
+        memory: &Tensor,
+        masks: [AttentionMasks; 2],
+        train: Option<bool>,
+    ) -> Result<Tensor> {
         let [own_masks, memory_masks] = masks;
-        // Both are checked before any dropout advances its random stream.
-        self.self_attn.check([x; 3], &own_masks)?;
-        self.multihead_attn.check([x, memory, memory], &memory_masks)?;
+        self.check(x, memory, masks)?;
         let pass = Pass { norm_first: self.options.norm_first, train };
         let x = pass.residual(x, &self.norm1, &self.dropout1, |x| pass.attend(&self.self_attn, x, x, own_masks))?;
         let x = pass.residual(&x, &self.norm2, &self.dropout2, |x| {

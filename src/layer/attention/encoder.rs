@@ -35,7 +35,7 @@ pub struct TransformerEncoderLayer {
 }
 
 impl TransformerEncoderLayer {
-    fn new(options: &TransformerEncoderLayerOptions, mut source: Source) -> Result<Self> {
+    pub(super) fn new(options: &TransformerEncoderLayerOptions, mut source: Source) -> Result<Self> {
         let options = options.clone().checked("TransformerEncoderLayer")?;
         let parts = options.parts();
         let source = &mut source;
@@ -76,7 +76,7 @@ impl TransformerEncoderLayer {
         self.run(src, masks, Some(train))
     }
 
-    fn run(&self, x: &Tensor, masks: AttentionMasks, train: Option<bool>) -> Result<Tensor> {
+    pub(super) fn run(&self, x: &Tensor, masks: AttentionMasks, train: Option<bool>) -> Result<Tensor> {
         self.self_attn.check([x; 3], &masks)?;
         let pass = Pass { norm_first: self.options.norm_first, train };
         let x = pass.residual(x, &self.norm1, &self.dropout1, |x| pass.attend(&self.self_attn, x, x, masks))?;

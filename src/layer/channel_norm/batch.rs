@@ -7,16 +7,25 @@ use candle_nn::VarBuilder;
 
 use super::tensors::{TensorSpec, Tensors};
 use super::tracking::{NormFuncOptions, tracking_norm};
+use crate::backend::collective::other_ranks;
 use crate::config::{Options, options, require};
 use crate::layer::declare::{aliases, for_axes};
-use crate::layer::outline::{Dims, Fitted, Outline, expect_channels};
-use crate::ops::{ChannelNorm, Running, unfit};
+use crate::layer::outline::{Dims, Fitted, Outline, expect_channels, output_shape};
+use crate::ops::{ChannelNorm, unfit};
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 tracking_norm! {
     /// `(x − mean) / √(variance + eps) · weight + bias`, with each channel's statistics over the batch and `D` axes.
-    BatchNormNd(BatchNormNdOptions) = "BatchNorm", true,
+    BatchNormNd<D>(BatchNormNdOptions) = for_axes!("BatchNorm", D), true,
+    /// With none, all batches so far weigh the same.
+    momentum
+}
+
+tracking_norm! {
+    /// A [`BatchNormNd`] over any number of axes, whose statistics in training are those of all
+    /// [ranks](crate::parallel)' batches together. In a process that is alone it is a plain one.
+    SyncBatchNorm(SyncBatchNormOptions) = "SyncBatchNorm", true,
     /// With none, all batches so far weigh the same.
     momentum
 }
@@ -36,24 +45,46 @@ pub fn batch_norm(
     options: NormFuncOptions,
 ) -> Result<Tensor> {
     let NormFuncOptions { training, eps, .. } = options.checked("batch_norm")?;
-    normalise("batch_norm", x, [weight, bias], options.running(running), training, eps)
+    let running = options.running(running);
+    normalise(
+        ChannelNorm { name: "batch_norm", groups: None, weight, bias, running, training, eps, centred: true },
+        x,
+        false,
+    )
 }
 
-fn normalise(
-    name: &'static str,
-    x: &Tensor,
-    [weight, bias]: [Option<&Tensor>; 2],
-    running: Option<Running>,
-    training: bool,
-    eps: f64,
-) -> Result<Tensor> {
-    if training || running.is_none() {
-        check_has_variance(name, x)?;
-        if eps == 0.0 {
-            bail!("{name}: eps must be more than 0 to use a batch's own statistics")
-        }
+/// Makes each [`BatchNormNd`] of `model` work as a [`SyncBatchNorm`] does. Like the mode, this is not saved.
+///
+/// It is an error if `model` has none, or has candle-nn's kind, and then nothing changes.
+pub fn convert_sync_batchnorm(model: &mut dyn Layer) -> Result<()> {
+    fn tensors_of<const D: usize>(layer: &mut dyn Layer) -> Option<&mut Tensors> {
+        Some(&mut layer.downcast_mut::<BatchNormNd<D>>()?.tensors)
     }
-    ChannelNorm { name, groups: None, weight, bias, running, training, eps, centred: true }.apply(x)
+    let names = Vec::from_iter(model.modules().into_iter().map(Layer::name));
+    if names.iter().any(|name| name == "BatchNorm") || !names.iter().any(|name| name.contains("BatchNorm")) {
+        bail!("convert_sync_batchnorm: the norms of this {} must be BatchNorm1d, 2d or 3d", model.name())
+    }
+    model.apply(&mut |_, layer| {
+        for tensors_of in [tensors_of::<1>, tensors_of::<2>, tensors_of::<3>] {
+            tensors_of(layer).into_iter().for_each(|tensors| tensors.spans_ranks = true);
+        }
+        Ok(())
+    })
+}
+
+fn normalise(norm: ChannelNorm, x: &Tensor, spans_ranks: bool) -> Result<Tensor> {
+    let name = norm.name;
+    if !norm.training && norm.running.is_some() {
+        return norm.apply(x);
+    }
+    if norm.eps == 0.0 {
+        bail!("{name}: eps must be more than 0 to use a batch's own statistics")
+    }
+    if spans_ranks && norm.training && other_ranks(name)?.is_some() {
+        return norm.apply_across_ranks(x);
+    }
+    check_has_variance(name, x)?;
+    norm.apply(x)
 }
 
 pub(super) fn check_has_variance(name: &str, x: &Tensor) -> Result<()> {
@@ -72,7 +103,29 @@ impl<const D: usize> ModuleT for BatchNormNd<D> {
             return Err(unfit(name, x, format_args!("it needs a batch, channels and {spatial}")));
         }
         options.expect_features(&mut Some(x.dim(1)?)).map_err(|cause| unfit(name, x, cause))?;
-        normalise(name, x, [self.weight(), self.bias()], self.tensors.running(options.momentum), train, options.eps)
+        normalise(self.tensors.batch_norm(name, options.momentum, options.eps, train), x, self.tensors.spans_ranks)
+    }
+}
+
+impl ModuleT for SyncBatchNorm {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        const NAME: &str = "sync_batch_norm";
+        output_shape(NAME, x, &self.options)?;
+        normalise(self.tensors.batch_norm(NAME, self.options.momentum, self.options.eps, train), x, true)
+    }
+}
+
+impl Outline for SyncBatchNormOptions {
+    fn stored_elements(&self) -> usize {
+        self.tensor_spec().elements()
+    }
+
+    fn ranks(&self) -> RangeInclusive<usize> {
+        2..=usize::MAX
+    }
+
+    fn output_dims(&self, mut dims: Dims) -> Fitted<Dims> {
+        self.expect_features(&mut dims[1]).map(|()| dims)
     }
 }
 

@@ -16,7 +16,7 @@ use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
 
 tracking_norm! {
     /// `(x − mean) / √(variance + eps) · weight + bias`, with statistics over `D` axes for each channel of each sample.
-    InstanceNormNd(InstanceNormNdOptions) = "InstanceNorm", false,
+    InstanceNormNd<D>(InstanceNormNdOptions) = for_axes!("InstanceNorm", D), false,
     /// As in PyTorch, with none they stay where they are, and batches are never counted.
     momentum
 }

@@ -9,7 +9,7 @@ mod two_buffers;
 
 pub use batch::{
     BatchNorm1d, BatchNorm1dOptions, BatchNorm2d, BatchNorm2dOptions, BatchNorm3d, BatchNorm3dOptions, BatchNormNd,
-    BatchNormNdOptions,
+    BatchNormNdOptions, SyncBatchNorm, SyncBatchNormOptions, convert_sync_batchnorm,
 };
 pub use group::{GroupNorm, GroupNormOptions, group_norm};
 pub use instance::{

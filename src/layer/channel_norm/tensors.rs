@@ -7,7 +7,7 @@ use crate::backend::cast;
 use crate::init::Init;
 use crate::layer::norm::reset_affine;
 use crate::layer::parameter::parameter;
-use crate::ops::Running;
+use crate::ops::{ChannelNorm, Running};
 use crate::random::Generator;
 use crate::tensor::{check_float, overwrite, parameters};
 use crate::tree::{Field, FieldKind, Visitor, VisitorMut};
@@ -73,7 +73,7 @@ impl TensorSpec {
         } else {
             None
         };
-        Ok(Tensors { weight, bias, statistics, borrows_statistics: false })
+        Ok(Tensors { weight, bias, statistics, borrows_statistics: false, spans_ranks: false })
     }
 }
 
@@ -90,12 +90,19 @@ pub struct Tensors {
     pub bias: Option<Tensor>,
     pub statistics: Option<Statistics>,
     pub borrows_statistics: bool,
+    /// Whether a BatchNorm has been converted to take the statistics of all ranks.
+    pub spans_ranks: bool,
 }
 
 impl Tensors {
     pub fn running(&self, momentum: Option<f64>) -> Option<Running<'_>> {
         let Statistics { mean, variance, batches } = self.statistics.as_ref()?;
         Some(Running { mean, variance, batches: Some(batches), momentum, is_updated: !self.borrows_statistics })
+    }
+
+    pub fn batch_norm(&self, name: &'static str, momentum: Option<f64>, eps: f64, training: bool) -> ChannelNorm<'_> {
+        let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
+        ChannelNorm { name, groups: None, weight, bias, running: self.running(momentum), training, eps, centred: true }
     }
 
     pub fn reset(&self, generator: &mut Generator) -> Result<()> {

@@ -29,11 +29,14 @@ impl NormFuncOptions {
 
 /// Declares the layer and its options. `$tracks` is the default of `affine` and of `track_running_stats`.
 macro_rules! tracking_norm {
-    ($(#[$doc:meta])* $name:ident($options:ident) = $stem:literal, $tracks:literal, $(#[$momentum_doc:meta])* momentum) => {
+    (
+        $(#[$doc:meta])* $name:ident $(<$axes:ident>)? ($options:ident) = $shown:expr, $tracks:literal,
+        $(#[$momentum_doc:meta])* momentum
+    ) => {
         options! {
             #[doc = concat!("The options of [`", stringify!($name), "`].")]
             #[derive(Copy)]
-            $options<D>(
+            $options$(<$axes>)?(
                 /// The input's channels.
                 num_features: usize,
             ) {
@@ -59,23 +62,23 @@ macro_rules! tracking_norm {
         ///
         /// Its tensors may be in f32 while the input is in f16 or bf16.
         #[derive(Clone, Debug)]
-        pub struct $name<const D: usize> {
-            options: $options<D>,
+        pub struct $name$(<const $axes: usize>)? {
+            options: $options$(<$axes>)?,
             tensors: Tensors,
             mode: Mode,
         }
 
-        impl<const D: usize> $options<D> {
+        impl$(<const $axes: usize>)? $options$(<$axes>)? {
             /// A new layer, with a weight of ones and a bias of zeros. It draws nothing.
-            pub fn build(&self, dtype: DType, device: &Device, _: &mut Generator) -> Result<$name<D>> {
-                let name = for_axes!($stem, D);
+            pub fn build(&self, dtype: DType, device: &Device, _: &mut Generator) -> Result<$name$(<$axes>)?> {
+                let name = $shown;
                 let options = self.checked(name)?;
                 Ok($name { options, tensors: self.tensor_spec().build(name, dtype, device)?, mode: Mode::default() })
             }
 
             /// A layer around the tensors of `builder`, which needn't have `num_batches_tracked`.
-            pub fn build_from(&self, builder: VarBuilder) -> Result<$name<D>> {
-                let options = self.checked(for_axes!($stem, D))?;
+            pub fn build_from(&self, builder: VarBuilder) -> Result<$name$(<$axes>)?> {
+                let options = self.checked($shown)?;
                 Ok($name { options, tensors: self.tensor_spec().build_from(builder)?, mode: Mode::default() })
             }
 
@@ -93,9 +96,9 @@ macro_rules! tracking_norm {
             }
         }
 
-        impl<const D: usize> $name<D> {
+        impl$(<const $axes: usize>)? $name$(<$axes>)? {
             /// The options.
-            pub fn options(&self) -> &$options<D> {
+            pub fn options(&self) -> &$options$(<$axes>)? {
                 &self.options
             }
 
@@ -130,12 +133,12 @@ macro_rules! tracking_norm {
             }
         }
 
-        impl<const D: usize> Layer for $name<D> {
+        impl$(<const $axes: usize>)? Layer for $name$(<$axes>)? {
             stored_mode!();
             crate::impl_layer!(@members tensors: Parameter,);
 
             fn name(&self) -> String {
-                for_axes!($stem, D).into()
+                $shown.into()
             }
 
             fn own_settings(&self) -> String {
@@ -151,7 +154,7 @@ macro_rules! tracking_norm {
             }
         }
 
-        display_as_layer!($name<D>, const D);
+        display_as_layer!($name$(<$axes>, const $axes)?);
     };
 }
 pub(super) use tracking_norm;

@@ -4,8 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::declare::recurrent_layer;
 use super::plan::{Plan, check_options};
-use super::stack::run_without_dropout;
-use crate::config::{Options, options};
+use crate::config::options;
 use crate::ops::GruCell;
 
 options! {
@@ -32,7 +31,7 @@ options! {
 }
 
 impl GRUOptions {
-    fn plan(&self) -> Plan {
+    pub(super) fn plan(&self) -> Plan {
         let Self { input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional } = *self;
         Plan {
             cell: &GruCell,
@@ -44,6 +43,7 @@ impl GRUOptions {
             dropout,
             bidirectional,
             proj_size: 0,
+            is_cell: false,
         }
     }
 }
@@ -51,25 +51,5 @@ impl GRUOptions {
 recurrent_layer! {
     /// PyTorch's `GRU`. With gates `r` and `z` that are linear in the input and in `h`, a step is
     /// `n = tanh(W·x + b + σ(r)·(U·h + d))` and `h = (1 − σ(z))·n + σ(z)·h`.
-    GRU(GRUOptions)
-}
-
-impl GRU {
-    /// The output and the last hidden state, from `state` or from zeros, in the stored mode. A state is
-    /// `(layers · directions, batch, hidden_size)`, without the batch if the input has none.
-    pub fn forward_with_state(&self, x: &Tensor, state: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        self.forward_with_state_t(x, state, self.mode.is_training())
-    }
-
-    /// [`forward_with_state`](Self::forward_with_state) in the given mode.
-    pub fn forward_with_state_t(&self, x: &Tensor, state: Option<&Tensor>, train: bool) -> Result<(Tensor, Tensor)> {
-        let (output, mut states) = self.stack.forward(&self.options.plan(), x, state.as_slice(), train)?;
-        Ok((output, states.remove(0)))
-    }
-}
-
-/// One call of a [`GRU`] with no dropout. The `parameters` are in the order in which the layer lists them.
-pub fn gru(x: &Tensor, state: Option<&Tensor>, parameters: &[Tensor], options: GRUOptions) -> Result<(Tensor, Tensor)> {
-    let (output, mut states) = run_without_dropout(&options.checked("gru")?.plan(), x, state.as_slice(), parameters)?;
-    Ok((output, states.remove(0)))
+    GRU(GRUOptions), gru, Tensor
 }

@@ -4,9 +4,8 @@ use candle_core::{Result, Tensor};
 
 use super::declare::recurrent_layer;
 use super::plan::{Plan, check_options};
-use super::stack::run_without_dropout;
-use crate::autograd::Detach;
-use crate::config::{Options, options, require};
+use super::state::LSTMState;
+use crate::config::{options, require};
 use crate::ops::LstmCell;
 
 options! {
@@ -38,7 +37,7 @@ options! {
 }
 
 impl LSTMOptions {
-    fn plan(&self) -> Plan {
+    pub(super) fn plan(&self) -> Plan {
         let Self { input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, proj_size } = *self;
         Plan {
             cell: &LstmCell,
@@ -50,74 +49,13 @@ impl LSTMOptions {
             dropout,
             bidirectional,
             proj_size,
+            is_cell: false,
         }
-    }
-}
-
-/// What an [`LSTM`] carries from step to step. Each is `(layers · directions, batch, size)`, without the batch if the
-/// input has none.
-#[derive(Clone, Debug)]
-pub struct LSTMState {
-    /// The hidden state.
-    pub h: Tensor,
-    /// The cell state.
-    pub c: Tensor,
-}
-
-impl Detach for LSTMState {
-    fn detached(self) -> Self {
-        self.detach()
-    }
-}
-
-impl LSTMState {
-    /// The same values with no history, so that the next part of a long sequence has a backward pass of its own.
-    #[must_use]
-    pub fn detach(&self) -> Self {
-        Self { h: self.h.detach(), c: self.c.detach() }
-    }
-
-    fn parts(state: Option<&Self>) -> Vec<&Tensor> {
-        state.into_iter().flat_map(|state| [&state.h, &state.c]).collect()
-    }
-
-    fn from_parts(states: &[Tensor]) -> Self {
-        Self { h: states[0].clone(), c: states[1].clone() }
     }
 }
 
 recurrent_layer! {
     /// PyTorch's `LSTM`. With gates `i`, `f`, `g` and `o` that are linear in the input and in `h`, a step is
     /// `c = σ(f)·c + σ(i)·tanh(g)` and `h = σ(o)·tanh(c)`.
-    LSTM(LSTMOptions)
-}
-
-impl LSTM {
-    /// The output and the last state, from `state` or from zeros, in the stored mode.
-    pub fn forward_with_state(&self, x: &Tensor, state: Option<&LSTMState>) -> Result<(Tensor, LSTMState)> {
-        self.forward_with_state_t(x, state, self.mode.is_training())
-    }
-
-    /// [`forward_with_state`](Self::forward_with_state) in the given mode.
-    pub fn forward_with_state_t(
-        &self,
-        x: &Tensor,
-        state: Option<&LSTMState>,
-        train: bool,
-    ) -> Result<(Tensor, LSTMState)> {
-        let (output, states) = self.stack.forward(&self.options.plan(), x, &LSTMState::parts(state), train)?;
-        Ok((output, LSTMState::from_parts(&states)))
-    }
-}
-
-/// One call of an [`LSTM`] with no dropout. The `parameters` are in the order in which the layer lists them.
-pub fn lstm(
-    x: &Tensor,
-    state: Option<&LSTMState>,
-    parameters: &[Tensor],
-    options: LSTMOptions,
-) -> Result<(Tensor, LSTMState)> {
-    let plan = options.checked("lstm")?.plan();
-    let (output, states) = run_without_dropout(&plan, x, &LSTMState::parts(state), parameters)?;
-    Ok((output, LSTMState::from_parts(&states)))
+    LSTM(LSTMOptions), lstm, LSTMState
 }

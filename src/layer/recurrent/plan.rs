@@ -10,7 +10,7 @@ use crate::tensor::{check_float, check_same_device, check_same_dtype, saturating
 const MAX_LAYERS: usize = 1024;
 const MAX_LENGTH: usize = 1 << 22;
 
-/// An LSTM's options, of which a GRU has all but `proj_size`.
+/// An LSTM's options, of which the others have a part.
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub cell: &'static dyn Cell,
@@ -22,6 +22,8 @@ pub struct Plan {
     pub dropout: f64,
     pub bidirectional: bool,
     pub proj_size: usize,
+    /// Whether the names of the parameters lack the number of their layer.
+    pub is_cell: bool,
 }
 
 pub fn check_options(input_size: usize, hidden_size: usize, num_layers: usize, dropout: f64) -> Checked {
@@ -56,8 +58,9 @@ impl Plan {
             if self.proj_size > 0 {
                 kinds.push(("weight_hr", vec![self.proj_size, self.hidden_size]));
             }
+            let number = if self.is_cell { String::new() } else { format!("_l{layer}") };
             for suffix in &["", "_reverse"][..self.directions()] {
-                all.extend(kinds.iter().map(|(kind, shape)| (format!("{kind}_l{layer}{suffix}"), shape.clone())));
+                all.extend(kinds.iter().map(|(kind, shape)| (format!("{kind}{number}{suffix}"), shape.clone())));
             }
         }
         all

@@ -104,7 +104,7 @@ impl ChannelNorm<'_> {
         op.record(zeros_like(x)?, move |_| inputs.iter().map(|input| Ok(Some(zeros_like(input)?.into()))).collect())
     }
 
-    fn check(&self, x: &Tensor) -> Result<()> {
+    pub(super) fn check(&self, x: &Tensor) -> Result<()> {
         let name = self.name;
         check_float(name, x.dtype())?;
         if self.eps.is_nan() || self.eps < 0.0 {

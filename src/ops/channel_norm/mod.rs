@@ -1,5 +1,6 @@
 //! BatchNorm, InstanceNorm and GroupNorm: one op, whose statistics are over different sets of elements.
 
+mod across_ranks;
 mod backward;
 mod composed;
 mod formulas;

@@ -34,6 +34,19 @@ pub struct State {
     pub cell_state: Option<Tensor>,
 }
 
+impl State {
+    pub fn map(&self, function: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        self.zip(self, |tensor, _| function(tensor))
+    }
+
+    /// `function` of the two hidden states, and of the two cell states.
+    pub fn zip(&self, other: &Self, function: impl Fn(&Tensor, &Tensor) -> Result<Tensor>) -> Result<Self> {
+        let cell_states = self.cell_state.as_ref().zip(other.cell_state.as_ref());
+        let cell_state = cell_states.map(|(own, other)| function(own, other)).transpose()?;
+        Ok(Self { hidden: function(&self.hidden, &other.hidden)?, cell_state })
+    }
+}
+
 pub struct Forward {
     pub after: State,
     /// What else the backward step reads.

@@ -13,17 +13,18 @@ use crate::backend::{
     add, add_into, add_product_into, cast, concatenate, dense, filled, product, sum_columns, unrounded_product,
 };
 use crate::ops::composition::fused_op;
+use crate::ops::views::{narrow, reshape};
 use crate::tensor::{compute_dtype, is_half};
 
 /// The caller has checked that its tensors fit each other.
+#[derive(Clone, Copy)]
 pub struct Recurrence<'a> {
     pub cell: &'static dyn Cell,
     pub weights: &'a RecurrentWeights,
     /// `(length, batch, features)`, and not empty along the first.
     pub x: &'a Tensor,
-    /// The first states, each `(batch, size)`.
-    pub hidden: &'a Tensor,
-    pub cell_state: Option<&'a Tensor>,
+    /// Each of its tensors is `(batch, size)`.
+    pub first: &'a State,
     pub is_reversed: bool,
 }
 
@@ -43,14 +44,15 @@ enum Operand {
 const INPUTS: usize = 8;
 
 impl Recurrence<'_> {
-    /// The hidden state after each step, and the last cell state if the cell has one.
-    pub fn run(self) -> Result<(Tensor, Option<Tensor>)> {
+    /// The hidden state after each step, and the last state.
+    pub fn run(self) -> Result<(Tensor, State)> {
         let RecurrentWeights { input, hidden, biases, projection } = self.weights;
         let absent = self.x.detach();
         let [input_bias, hidden_bias] = biases.as_ref().map_or([&absent; 2], <[_; 2]>::each_ref);
-        let cell_state = self.cell_state.unwrap_or(&absent);
+        let cell_state = self.first.cell_state.as_ref().unwrap_or(&absent);
         let projection = projection.as_ref().unwrap_or(&absent);
-        let inputs: [_; INPUTS] = [self.x, self.hidden, cell_state, input, hidden, input_bias, hidden_bias, projection];
+        let inputs: [_; INPUTS] =
+            [self.x, &self.first.hidden, cell_state, input, hidden, input_bias, hidden_bias, projection];
         let op = self.op(&inputs)?;
 
         let dtype = self.x.dtype();
@@ -68,7 +70,10 @@ impl Recurrence<'_> {
 
         let recorded = op.record_many(outputs, move |_, gradients| sweep.terms(sweep.backward(gradients)?))?;
         let mut outputs = recorded.into_iter();
-        Ok((outputs.next().expect("it was recorded"), outputs.next()))
+        let sequence = outputs.next().expect("it was recorded");
+        let last_step = if self.is_reversed { 0 } else { length - 1 };
+        let hidden = reshape(&narrow(&sequence, 0, last_step, 1)?, self.first.hidden.shape())?;
+        Ok((sequence, State { hidden, cell_state: outputs.next() }))
     }
 
     fn op(&self, inputs: &[&Tensor; INPUTS]) -> Result<Op> {
@@ -130,12 +135,7 @@ impl Sweep {
         let &Recurrence { cell, is_reversed, .. } = call;
         let wide = compute_dtype(call.x.dtype());
         let widened = |tensor: &Tensor| dense(&tensor.detach(), wide);
-        let weights = RecurrentWeights {
-            input: widened(&call.weights.input)?,
-            hidden: widened(&call.weights.hidden)?,
-            biases: None,
-            projection: call.weights.projection.as_ref().map(widened).transpose()?,
-        };
+        let weights = RecurrentWeights { biases: None, ..call.weights.clone() }.map(widened)?;
         let (input_bias, hidden_bias) = match &call.weights.biases {
             Some([input, hidden]) if cell.gates_are_additive() => (Some(add(input, hidden, wide)?.into_tensor()), None),
             Some([input, hidden]) => (Some(widened(input)?), Some(widened(hidden)?)),
@@ -149,7 +149,7 @@ impl Sweep {
         let transposed = |weight: &Tensor| if length > 1 { dense(&weight.t()?, wide) } else { weight.t() };
         let hidden_weight = transposed(&weights.hidden)?;
         let projection = weights.projection.as_ref().map(transposed).transpose()?;
-        let mut state = State { hidden: widened(call.hidden)?, cell_state: call.cell_state.map(widened).transpose()? };
+        let mut state = call.first.map(widened)?;
         let mut steps = Vec::new();
         let mut hiddens = Vec::new();
         for time in order(length, is_reversed) {

@@ -14,7 +14,8 @@ fn find_not_finite(tensors: &[&Named]) -> Result<Option<usize>> {
 }
 
 pub fn check_optimiser(state: &[Named]) -> Result<()> {
-    if let Some(index) = find_not_finite(&Vec::from_iter(state))? {
+    let state = Vec::from_iter(state.iter().filter(|(_, tensor)| tensor.dtype().is_float()));
+    if let Some(index) = find_not_finite(&state)? {
         bail!("the optimiser's {} holds NaN or infinity, so the run was not saved", state[index].0)
     }
     Ok(())

@@ -2,38 +2,13 @@
 
 use candle_core::Result;
 
-use super::cosine::{CosineAnnealingLROptions, CosineAnnealingWarmRestartsOptions};
-use super::decay::{
-    ConstantRateOptions, ExponentialLROptions, LinearLROptions, MultiStepLROptions, PolynomialLROptions, StepLROptions,
-};
-use super::one_cycle::OneCycleLROptions;
-use super::plateau::{PlateauState, ReduceLROnPlateauOptions};
-use super::rate::{Rate, lerp};
-use crate::config::{Checked, Fields, IgnoredArgument, Json, Setting, require, serde_by_setting, tagged};
+use super::curve::Curve;
+use super::decay::ConstantRateOptions;
+use super::plateau::PlateauState;
+use super::rate::lerp;
+use crate::config::{Checked, Fields, Json, Setting, require, serde_by_setting};
 
 const NAME: &str = "Schedule";
-const IGNORED_ARGUMENTS: &[IgnoredArgument] = &[
-    IgnoredArgument { name: "last_epoch", only: Some(Json::Integer(-1)) },
-    IgnoredArgument { name: "cycle_momentum", only: Some(Json::Bool(false)) },
-    IgnoredArgument { name: "verbose", only: None },
-    IgnoredArgument { name: "base_momentum", only: None },
-    IgnoredArgument { name: "max_momentum", only: None },
-];
-
-tagged! {
-    /// The options of any of the schedulers.
-    Curve: Rate, "schedule", IGNORED_ARGUMENTS;
-    Constant(ConstantRateOptions) = "constant",
-    StepLR(StepLROptions) = "step_lr",
-    MultiStepLR(MultiStepLROptions) = "multi_step_lr",
-    ExponentialLR(ExponentialLROptions) = "exponential_lr",
-    LinearLR(LinearLROptions) = "linear_lr",
-    PolynomialLR(PolynomialLROptions) = "polynomial_lr",
-    CosineAnnealingLR(CosineAnnealingLROptions) = "cosine_annealing_lr",
-    CosineAnnealingWarmRestarts(CosineAnnealingWarmRestartsOptions) = "cosine_annealing_warm_restarts",
-    OneCycleLR(OneCycleLROptions) = "one_cycle_lr",
-    ReduceLROnPlateau(ReduceLROnPlateauOptions) = "reduce_lr_on_plateau",
-}
 
 /// The learning rate at each step. A step is whatever you count: a batch, or an epoch. By default the rate is constant.
 ///

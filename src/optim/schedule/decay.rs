@@ -16,6 +16,23 @@ impl Rate for ConstantRateOptions {
 }
 
 options! {
+    /// PyTorch's `ConstantLR`: a share of the base rate at first, and then all of it.
+    ConstantLROptions {
+        /// That share.
+        factor: f64 = 1.0 / 3.0,
+        /// The first step at the base rate.
+        total_iters: usize = 5,
+    }
+    check { require!((0.0..=1.0).contains(&factor), factor, "from 0 to 1"); }
+}
+
+impl Rate for ConstantLROptions {
+    fn rate(&self, base: f64, step: usize) -> f64 {
+        if step < self.total_iters { base * self.factor } else { base }
+    }
+}
+
+options! {
     /// PyTorch's `StepLR`: the rate is multiplied by `gamma` at even intervals.
     StepLROptions(
         /// The steps in an interval.

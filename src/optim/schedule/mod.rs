@@ -4,15 +4,22 @@
 
 mod any;
 mod cosine;
+mod curve;
+mod cyclic;
 mod decay;
+mod lambda;
 mod one_cycle;
 mod plateau;
 mod rate;
 
-pub use any::{Curve, Schedule};
+pub use any::Schedule;
 pub use cosine::{CosineAnnealingLROptions, CosineAnnealingWarmRestartsOptions};
+pub use curve::{Curve, SequentialLROptions};
+pub use cyclic::{CyclicLROptions, CyclicMode};
 pub use decay::{
-    ConstantRateOptions, ExponentialLROptions, LinearLROptions, MultiStepLROptions, PolynomialLROptions, StepLROptions,
+    ConstantLROptions, ConstantRateOptions, ExponentialLROptions, LinearLROptions, MultiStepLROptions,
+    PolynomialLROptions, StepLROptions,
 };
+pub use lambda::LambdaLROptions;
 pub use one_cycle::{AnnealStrategy, OneCycleLROptions};
 pub use plateau::{PlateauMode, ReduceLROnPlateauOptions, ThresholdMode};
