@@ -9,23 +9,14 @@ mod autograd {}
 #[doc = include_str!("../docs/checkpoints.md")]
 mod checkpoints {}
 
-#[doc = include_str!("../docs/configs.md")]
-mod configs {}
-
-#[doc = include_str!("../docs/convolutions.md")]
-mod convolutions {}
-
 #[doc = include_str!("../docs/functions.md")]
 mod functions {}
 
-#[doc = include_str!("../docs/initialisation.md")]
-mod initialisation {}
+#[doc = include_str!("../docs/layers.md")]
+mod layers {}
 
 #[doc = include_str!("../docs/lora.md")]
 mod lora {}
-
-#[doc = include_str!("../docs/losses.md")]
-mod losses {}
 
 #[doc = include_str!("../docs/parallel.md")]
 mod parallel {}
@@ -33,17 +24,8 @@ mod parallel {}
 #[doc = include_str!("../docs/porting.md")]
 mod porting {}
 
-#[doc = include_str!("../docs/quantisation.md")]
-mod quantisation {}
-
-#[doc = include_str!("../docs/recurrent.md")]
-mod recurrent {}
-
 #[doc = include_str!("../docs/training.md")]
 mod training {}
 
-#[doc = include_str!("../docs/transformers.md")]
-mod transformers {}
-
-#[doc = include_str!("../docs/tree.md")]
-mod tree {}
+#[doc = include_str!("../docs/tutorial.md")]
+mod tutorial {}
