@@ -1,12 +1,16 @@
 """PyTorch's side of the recipe benchmark."""
 
 import inspect
+import math
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peer import Call, Prepared, serve_turns
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 CLASSES = 10
 
@@ -27,7 +31,7 @@ def optimiser_steps(work: dict[str, Any]) -> list[Call]:
     weights = [torch.randn(work["side"], work["side"], dtype=dtype, requires_grad=True) for _ in range(work["tensors"])]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    optimiser = getattr(torch.optim, work["optimiser"]["type"])
+    optimiser = getattr(torch.optim, work["optimiser"]["type"].removesuffix("8bit"))
     forms = [{}, *({form: True} for form in ("foreach", "fused") if form in inspect.signature(optimiser).parameters)]
     return [optimiser(weights, **options_of(work["optimiser"]), **form).step for form in forms]
 
@@ -55,10 +59,50 @@ def recurrent_step(work: dict[str, Any]) -> Call:
     return step
 
 
+def composed_forward(work: dict[str, Any], layer: nn.Module, x: list[Tensor]) -> Callable[[], Tensor]:
+    shape = work.get("ids", [])
+
+    def ids_below(count: int) -> Tensor:
+        return (torch.arange(math.prod(shape)) * 7919 % count).reshape(shape)
+
+    match work["name"]:
+        case "MaxUnpool2d":
+            return lambda: layer(*F.max_pool2d(x[0], **work["options"], return_indices=True))
+        case "RNN":
+            return lambda: layer(x[0])[0]
+        case "LSTMCell":
+            sequence = x[0].detach()
+            return lambda: reduce(lambda state, step: layer(step, state), sequence[1:], layer(sequence[0]))[0]
+        case "LSTM":
+            lengths = len(x[0]) - 2 * torch.arange(x[0].shape[1])
+            return lambda: pad_packed_sequence(layer(pack_padded_sequence(x[0], lengths))[0])[0]
+        case "CTCLoss":
+            steps, batch, classes = x[0].shape
+            targets = ids_below(classes - 1) + 1
+            return lambda: layer(x[0].log_softmax(-1), targets, [steps] * batch, [shape[1]] * batch)
+        case "EmbeddingBag":
+            rest = [ids_below(work["options"]["num_embeddings"])]
+        case "MultiMarginLoss":
+            rest = [ids_below(x[0].shape[1])]
+        case _:
+            rest = [ids_below(2) * 2.0 - 1] if shape else []
+    return lambda: layer(*x, *rest)
+
+
+def composed_step(work: dict[str, Any]) -> Call:
+    layer = getattr(nn, work["name"])(**work["options"])
+    inputs = [torch.randn(shape).sigmoid().requires_grad_() for shape in work["inputs"]]
+    forward = composed_forward(work, layer, inputs)
+    upstream = torch.randn(forward().shape)
+    tracked = [*inputs, *layer.parameters()]
+    return lambda: torch.autograd.grad((forward() * upstream).sum(), tracked, allow_unused=True)
+
+
 def prepare(work: dict[str, Any], _variant: None) -> Prepared:
     if "optimiser" in work:
         return Prepared(optimiser_steps(work))
-    return Prepared([loss_step(work) if "loss" in work else recurrent_step(work)])
+    make = composed_step if "name" in work else loss_step if "loss" in work else recurrent_step
+    return Prepared([make(work)])
 
 
 if __name__ == "__main__":

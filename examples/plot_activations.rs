@@ -35,7 +35,7 @@ fn panel(activation: serde_json::Value, others: &[f32], varies_first: bool) -> R
 fn main() -> Result<()> {
     let elementwise = "relu relu6 relu2 leaky_relu rrelu prelu hardtanh hardsigmoid hardswish hardshrink softshrink elu \
         selu celu sigmoid logsigmoid softplus silu mish tanh tanhshrink softsign gelu gelu_new quick_gelu gelu_10 \
-        laplace sqrtsoftplus identity";
+        laplace sqrtsoftplus xielu identity";
     let named = elementwise.split_whitespace().map(|name| json!(name));
     let all = named.chain([json!({"type": "threshold", "threshold": 1, "value": -1})]);
     let panels: Vec<Panel> = all.map(|activation| panel(activation, &[], true)).collect::<Result<_>>()?;

@@ -34,6 +34,9 @@ fn main() -> Result<()> {
         json!({"type": "CosineAnnealingLR", "T_max": STEPS}),
         json!({"type": "CosineAnnealingWarmRestarts", "T_0": 15, "T_mult": 2}),
         json!({"type": "OneCycleLR", "total_steps": STEPS}),
+        json!({"type": "CyclicLR", "base_lr": 0.1, "max_lr": 1, "step_size_up": 15, "mode": "triangular2"}),
+        json!({"type": "ConstantLR", "total_iters": 40}),
+        json!({"type": "SequentialLR", "schedulers": ["constant", {"type": "StepLR", "step_size": 20, "gamma": 0.5}], "milestones": [30]}),
         json!({"type": "ReduceLROnPlateau", "factor": 0.5, "patience": 15}),
     ];
     let panels: Vec<Panel> = configs.into_iter().map(panel).collect::<Result<_>>()?;

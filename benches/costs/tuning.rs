@@ -7,7 +7,7 @@ use candle_core::{DType, Device};
 use candle_layers::lora::{self, LoraOptions, TargetModules};
 use candle_layers::optim::{Accumulator, AdamWOptions, GradScaler, GradScalerOptions, OptimizerConfig, Run, Schedule};
 use candle_layers::parallel::{self, Replica};
-use candle_layers::quant::{self, QuantOptions};
+use candle_layers::quant::{self, QuantizeOptions};
 use candle_layers::{Generator, autograd};
 use serde_json::json;
 
@@ -88,7 +88,7 @@ impl Job {
         let config = Arc::new(Config::read(&serde_json::from_value(config)?)?);
         let mut model = LanguageModel::new(&config, self.dtype, &Device::Cpu)?;
         if self.is_quantized {
-            quant::quantize(&mut model, &QuantOptions::default())?;
+            quant::quantize(&mut model, &QuantizeOptions::default())?;
         }
         if self.has_adapters {
             lora::attach(&mut model, &LoraOptions::new(TargetModules::AllLinear).r(8), &mut Generator::new(0))?;

@@ -1,4 +1,4 @@
-//! Times optimisers, losses and recurrent layers beside PyTorch.
+//! Times optimisers, losses, recurrent layers and composed layers beside PyTorch.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -22,5 +22,6 @@ fn main() -> Result<()> {
     };
     compare("optimisers", "Step, on 10M parameters", include_str!("optimisers.json"))?;
     compare("losses", "Loss, forward and backward", include_str!("losses.json"))?;
+    compare("composed", "Forward and backward", include_str!("composed.json"))?;
     compare("recurrent", "Training step", include_str!("recurrent.json"))
 }

@@ -1,11 +1,15 @@
 //! The work that is timed, written as users would. `recipe_peer.py` has PyTorch's.
 
+#[path = "composed.rs"]
+mod composed;
+
 use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_layers::loss::{Loss, cross_entropy};
 use candle_layers::optim::{Accumulator, Optimizer, OptimizerConfig};
 use candle_layers::{Container, Generator, ModelConfig, autograd, functional};
+use composed::Composed;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, from_value, json};
 
@@ -29,9 +33,20 @@ pub enum Work {
         is_clipped: bool,
     },
     /// The loss, and the input's gradient.
-    Loss { loss: Value, shape: [usize; 2], has_indices: bool },
+    Loss {
+        loss: Value,
+        shape: [usize; 2],
+        has_indices: bool,
+    },
     /// A step of AdamW on the layer and a linear one, with a class for each position.
-    Recurrent { layer: Value, batch: usize, length: usize, width: usize, outputs: usize },
+    Recurrent {
+        layer: Value,
+        batch: usize,
+        length: usize,
+        width: usize,
+        outputs: usize,
+    },
+    Composed(Composed),
 }
 
 impl Work {
@@ -41,6 +56,7 @@ impl Work {
                 optimiser_step(from_value(optimiser)?, tensors, side, dtype.parse()?, is_clipped)
             }
             Self::Loss { loss, shape, has_indices } => loss_step(from_value(loss)?, shape, has_indices),
+            Self::Composed(work) => work.step(),
             Self::Recurrent { layer, batch, length, width, outputs } => {
                 let head = json!({"type": "Linear", "in_features": outputs, "out_features": CLASSES});
                 let config: ModelConfig = from_value(json!({"layers": [layer, head]}))?;

@@ -54,7 +54,7 @@ impl<'a> Folder<'a> {
         }
         let mut options = SaveOptions::default().file("config.json", serde_json::to_vec_pretty(&config)?);
         for name in COPIED_FILES {
-            if let Ok(bytes) = checkpoint::read_file(self.path.join(name)) {
+            if let Ok(bytes) = checkpoint::read_bytes(self.path.join(name)) {
                 options = options.file(name, bytes);
             }
         }

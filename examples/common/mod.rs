@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Tensor};
 use candle_layers::optim::{GradScaler, GradScalerOptions};
 use candle_layers::parallel::World;
 use candle_layers::{Dropout, Generator, Layer, checkpoint};
@@ -96,8 +96,20 @@ pub fn report(world: &World, line: impl Display) {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = checkpoint::read_file(path)?;
+    let bytes = checkpoint::read_bytes(path)?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "{} is not text in UTF-8 or UTF-16; save it as one of those", path.display());
     Ok(text.into_owned())
+}
+
+/// Prints the loss of every tenth step.
+pub fn report_loss(step: usize, loss: &Tensor) -> Result<()> {
+    if step.is_multiple_of(10) {
+        println!("step {step}: loss {:.6}", loss.to_scalar::<f32>()?);
+    }
+    Ok(())
+}
+
+pub fn report_accuracy(right: usize, count: usize) {
+    println!("held-out accuracy {:.1}%", 100.0 * right as f64 / count as f64);
 }

@@ -60,7 +60,7 @@ impl Config {
     /// ImageNet's, if the model has none.
     fn of(model: &Path) -> Result<Self> {
         let path = if model.is_dir() { model.join("config.json") } else { model.with_file_name("config.json") };
-        let bytes = checkpoint::read_file(&path);
+        let bytes = checkpoint::read_bytes(&path);
         if bytes.is_err() && !path.exists() {
             let pretrained_cfg = Preprocessing { input_size: [3, 224, 224] };
             return Ok(Self { num_classes: 1000, label_names: Vec::new(), pretrained_cfg });

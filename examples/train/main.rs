@@ -163,7 +163,7 @@ impl Training {
         let config = ModelConfig::describing(&self.model);
         let mut files = BTreeMap::from([(CONFIG.into(), (serde_json::to_string_pretty(&config)? + "\n").into_bytes())]);
         let path = folder.join(CONFIG);
-        let Ok(present) = checkpoint::read_file(&path) else { return Ok(files) };
+        let Ok(present) = checkpoint::read_bytes(&path) else { return Ok(files) };
         let goes_with_earlier_run = !self.has_saved && Run::exists(folder);
         if ModelConfig::from_file(&path).ok() == config {
             files.insert(CONFIG.into(), present);

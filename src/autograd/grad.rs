@@ -41,7 +41,7 @@ pub fn grad<const N: usize>(output: &Tensor, inputs: [&Tensor; N]) -> Result<[Te
 }
 
 /// [`grad`], for any number of inputs, such as a model's [`parameters`](crate::Layer::parameters).
-pub fn grad_for_all(output: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+pub fn grad_many(output: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     gradients(output, &Vec::from_iter(inputs))
 }
 

@@ -57,7 +57,7 @@ mod view;
 pub use backward::backward;
 pub use detach::Detach;
 pub use function::custom_op;
-pub use grad::{grad, grad_for_all};
+pub use grad::{grad, grad_many};
 pub use recompute::recompute;
 pub use replay::is_recomputing;
 pub use scope::no_grad;

@@ -38,7 +38,7 @@ mod write;
 
 pub use load_options::{LoadOptions, LoadRule};
 pub use load_report::{LoadReport, RuleReport};
-pub use read::{describe, metadata, read, read_file};
+pub use read::{describe, metadata, read, read_bytes};
 pub use save::{SaveOptions, save};
 
 pub(crate) use entry::Entry;

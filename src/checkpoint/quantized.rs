@@ -26,7 +26,7 @@ pub fn has_quantized_weights<'a>(names: impl IntoIterator<Item = &'a String> + C
 }
 
 pub fn hint(unexpected: &[String]) -> Option<String> {
-    let advice = "it has quantised weights, which `quant::load` reads into `Linear` and `Embedding` layers";
+    let advice = "it has quantised weights, which `quant::build_and_load` reads into `Linear` and `Embedding` layers";
     unsupported_format(unexpected).or(has_quantized_weights(unexpected).then(|| advice.into()))
 }
 

@@ -28,6 +28,6 @@ pub fn metadata(path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
 
 /// Reads any file, such as one of [`SaveOptions::files`](super::SaveOptions#structfield.files). Unlike `std::fs::read`,
 /// it finds the one that belongs to the tensors even after a save was killed.
-pub fn read_file(path: impl AsRef<Path>) -> Result<Vec<u8>> {
+pub fn read_bytes(path: impl AsRef<Path>) -> Result<Vec<u8>> {
     open_saved(path.as_ref(), |path| std::fs::read(path))
 }

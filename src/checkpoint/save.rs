@@ -33,7 +33,7 @@ impl SaveOptions {
         self
     }
 
-    /// Adds one of the [`files`](#structfield.files). [`read_file`](super::read_file) reads it.
+    /// Adds one of the [`files`](#structfield.files). [`read_bytes`](super::read_bytes) reads it.
     #[must_use]
     pub fn file(mut self, name: impl Into<String>, contents: impl Into<Vec<u8>>) -> Self {
         self.files.insert(name.into(), contents.into());

@@ -81,7 +81,7 @@ macro_rules! options {
         #[non_exhaustive]
         pub struct $name$(<const $axes: usize>)? {
             $($($(#[$required_doc])* pub $required: $required_type,)+)?
-            $($(#[$doc])* pub $field: $type,)*
+            $($(#[$doc])* #[doc = concat!("\n\nThe default is `", stringify!($default), "`.")] pub $field: $type,)*
         }
 
         $crate::config::options!(

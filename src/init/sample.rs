@@ -50,7 +50,7 @@ impl Init {
         Var::from_tensor(&variable)
     }
 
-    /// A matrix that takes no memory, under [`quant::load`](crate::quant::load). Anywhere else there is none.
+    /// A matrix that takes no memory, under [`quant::build_and_load`](crate::quant::build_and_load). Anywhere else there is none.
     pub(crate) fn placeholder(
         &self,
         [rows, columns]: [usize; 2],

@@ -2,7 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use candle_core::op::CmpOp;
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
@@ -10,11 +9,9 @@ use super::embedding::{Embedding, EmbeddingOptions};
 use super::outline::{Dims, Fitted, Outline};
 use crate::backend::filled;
 use crate::config::{Options, choice, options, require};
-use crate::ops::{
-    Argument, Bags, compare, div, masked_fill, maximum, mul, narrow, padding_row, reshape, to_dtype, widen,
-};
+use crate::ops::{Bags, div, is_equal, masked_fill, maximum, mul, narrow, padding_row, reshape, to_dtype, widen};
 use crate::random::Generator;
-use crate::tensor::{check_same_dtype, collected, transfer};
+use crate::tensor::{collected, transfer};
 use crate::tree::{Layer, display_as_layer};
 
 const NAME: &str = "embedding_bag";
@@ -134,7 +131,11 @@ impl EmbeddingBag {
         if weights.shape() != ids.shape() {
             bail!("{NAME}: per_sample_weights must have shape {:?}, but have {:?}", ids.dims(), weights.dims())
         }
-        check_same_dtype(NAME, ("weight", self.weight()), ("per_sample_weights", weights))
+        let [wanted, given] = [self.table.stored_weight().dtype(), weights.dtype()].map(|dtype| dtype.as_str());
+        if given != wanted {
+            bail!("{NAME}: per_sample_weights must have the weight's dtype {wanted}, but have {given}")
+        }
+        Ok(())
     }
 
     fn reduce(&self, bags: &Bags, ids: &Tensor, per_sample_weights: Option<Tensor>) -> Result<Tensor> {
@@ -146,7 +147,7 @@ impl EmbeddingBag {
             rows = mul(&rows, reshape(&widen(NAME, &weights)?, column)?)?;
         }
         if let Some(padding) = padding_idx.and_then(|index| padding_row(index, num_embeddings)) {
-            let is_padding = compare(&reshape(ids, column)?, Argument::Number(padding as f64), CmpOp::Eq)?;
+            let is_padding = is_equal(&reshape(ids, column)?, padding as f64)?;
             let is_padding = transfer(&is_padding, rows.device())?;
             rows =
                 masked_fill(&rows, &is_padding, if mode == EmbeddingBagMode::Max { f64::NEG_INFINITY } else { 0.0 })?;
@@ -156,7 +157,7 @@ impl EmbeddingBag {
             EmbeddingBagMode::Sum => bags.sums(&rows)?,
             EmbeddingBagMode::Mean => div(&bags.sums(&rows)?, maximum(&bags.sums(&counted)?, 1.0)?)?,
             EmbeddingBagMode::Max => {
-                let is_empty = compare(&bags.sums(&counted)?, Argument::Number(0.0), CmpOp::Eq)?;
+                let is_empty = is_equal(&bags.sums(&counted)?, 0.0)?;
                 masked_fill(&bags.maxima(&rows)?, &is_empty, 0.0)?
             }
         };

@@ -68,11 +68,13 @@ stateless! {
 
 /// The forward pass of an [`Unfold`], which is PyTorch's `F.unfold`. [`unfold`](crate::functional::unfold) is the
 /// tensor's method.
+#[doc(alias = "unfold")]
 pub fn im2col(x: &Tensor, options: UnfoldOptions) -> Result<Tensor> {
     options.checked("im2col")?.apply(x)
 }
 
 /// The forward pass of a [`Fold`], which is PyTorch's `F.fold`.
+#[doc(alias = "fold")]
 pub fn col2im(x: &Tensor, options: FoldOptions) -> Result<Tensor> {
     options.checked("col2im")?.apply(x)
 }

@@ -4,9 +4,8 @@ use candle_core::{Result, Tensor, bail};
 
 use super::declare::{aliases, for_axes, require_extents};
 use crate::activation::module;
-use crate::backend::filled;
 use crate::config::{PerAxis, options};
-use crate::ops::{add_batch, reshape, scatter, unfit};
+use crate::ops::{add_batch, reshape, unfit, unpool};
 use crate::tensor::{check_size, saturating_product};
 
 options! {
@@ -51,7 +50,7 @@ impl<const D: usize> MaxUnpoolNd<D> {
 
     /// The output in the shape of the pool's input, which differs where the windows didn't reach its end.
     /// `output_size` is that shape, or its last `D` sizes.
-    pub fn forward_with_size(&self, x: &Tensor, indices: &Tensor, output_size: &[usize]) -> Result<Tensor> {
+    pub fn forward_with_output_size(&self, x: &Tensor, indices: &Tensor, output_size: &[usize]) -> Result<Tensor> {
         self.unpool(x, indices, Some(output_size))
     }
 
@@ -84,7 +83,6 @@ impl<const D: usize> MaxUnpoolNd<D> {
         let plane_count = saturating_product(planes.iter().copied());
         let by_plane = |tensor| reshape(tensor, (plane_count, sizes.iter().product::<usize>()));
         let pixels = saturating_product(output[planes.len()..].iter().copied());
-        let zeros = filled(0.0, (), x.dtype(), x.device())?.broadcast_as((plane_count, pixels))?;
-        reshape(&scatter(&zeros, &by_plane(indices)?, &by_plane(x)?, 1)?, output)
+        reshape(&unpool(name, &by_plane(x)?, &by_plane(indices)?, pixels)?, output)
     }
 }

@@ -54,7 +54,13 @@ pub fn load(model: &mut dyn Layer, folder: &Folder) -> Result<()> {
 
     let mut factors = Vec::new();
     for (name, factor) in plan.tensors() {
-        factors.push((mlx_name(&name).expect("the plan has only factors"), factor.detach().t()?));
+        let Some(name) = mlx_name(&name) else {
+            return Err(file_error(
+                &source.path,
+                format_args!("only mlx-lm's adapters on Linear layers load, not {name}"),
+            ));
+        };
+        factors.push((name, factor.detach().t()?));
     }
     source.load_without_hints(&factors, &LoadOptions::default())?;
     plan.apply(model, Vec::new())

@@ -65,7 +65,7 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
 /// A model often lacks the path prefix of PEFT's base model, and `LoadOptions::transformers` tolerated that when the
 /// base was loaded.
 fn check_some_paths_match(source: &Source, targets: &HashMap<String, Tensor>) -> Result<()> {
-    let is_adapter = |key: &&String| key.contains(".lora_A.");
+    let is_adapter = |key: &&String| key.contains(".lora_A.") || key.ends_with(".lora_embedding_A");
     if let Some(in_file) = source.entries.keys().filter(is_adapter).min()
         && let Some(wanted) = targets.keys().filter(is_adapter).min()
         && !targets.keys().filter(is_adapter).any(|key| source.entries.contains_key(key))

@@ -90,7 +90,9 @@ impl<'a> Target<'a> {
             return target(Host::Linear, linear.stored_weight());
         }
         let is_candle_nn = is_linear(layer) || layer.downcast_ref::<candle_nn::Embedding>().is_some();
-        let found = match layer.downcast_ref::<Embedding>().filter(|_| layer.downcast_ref::<EmbeddingBag>().is_none()) {
+        // A bag passes for the table that it wraps.
+        let is_bag = layer.downcast_ref::<EmbeddingBag>().is_some();
+        let found = match layer.downcast_ref::<Embedding>().filter(|_| !is_bag) {
             Some(table) if table.options().max_norm.is_none() => return target(Host::Embedding, table.stored_weight()),
             Some(_) => "one whose max_norm changes the base".into(),
             None if is_candle_nn => "candle-nn's, which `.into()` converts".into(),

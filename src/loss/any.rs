@@ -54,12 +54,12 @@ tagged! {
 impl Loss {
     /// The loss of `input` against `target`.
     pub fn forward(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
-        self.forward_all(&[input, target])
+        self.forward_many(&[input, target])
     }
 
     /// The loss of all the tensors that its function takes, such as an anchor, a positive and a negative. CTC's
     /// lengths are tensors of integers here.
-    pub fn forward_all(&self, tensors: &[&Tensor]) -> Result<Tensor> {
+    pub fn forward_many(&self, tensors: &[&Tensor]) -> Result<Tensor> {
         self.inner().loss_of(tensors)
     }
 }

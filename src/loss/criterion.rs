@@ -23,7 +23,7 @@ impl<C: Criterion> AnyCriterion for C {
 /// The `tensors`, if there is one for each of `names`.
 pub fn named<'a, const N: usize>(names: [&str; N], tensors: &[&'a Tensor]) -> Result<[&'a Tensor; N]> {
     let Ok(tensors) = tensors.try_into() else {
-        bail!("Loss: it takes {N} tensors ({}), not {}; give them to `forward_all`", names.join(", "), tensors.len())
+        bail!("Loss: it takes {N} tensors ({}), not {}; give them to `forward_many`", names.join(", "), tensors.len())
     };
     Ok(tensors)
 }

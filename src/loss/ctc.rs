@@ -3,10 +3,11 @@
 use candle_core::{DType, Device, Result, Tensor, WithDType, bail};
 
 use super::criterion::{AnyCriterion, named};
-use super::margin::is_equal;
 use super::reduction::Reduction;
 use crate::config::{Options, options};
-use crate::ops::{Lattice, PadMode, div, expand, gather, masked_fill, neg, pad, reshape, unsqueeze, where_cond, widen};
+use crate::ops::{
+    Lattice, PadMode, div, expand, gather, is_equal, masked_fill, neg, pad, reshape, unsqueeze, where_cond, widen,
+};
 use crate::tensor::{check_size, collected, convert, elements, upload};
 
 const NAME: &str = "ctc_loss";

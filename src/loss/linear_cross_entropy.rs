@@ -47,9 +47,14 @@ pub fn linear_cross_entropy_with(
     fused(input, &weight.into(), bias, targets, options)
 }
 
-/// [`linear_cross_entropy_with`] of a whole layer, whose weight may be [quantised](crate::quant). If it has a
+/// [`linear_cross_entropy`] of a whole layer, whose weight may be [quantised](crate::quant). If it has a
 /// [LoRA](crate::lora) adapter, the logits do exist whole.
-pub fn head_cross_entropy(
+pub fn head_cross_entropy(input: &Tensor, head: &Linear, targets: &Tensor) -> Result<Tensor> {
+    head_cross_entropy_with(input, head, targets, CrossEntropyOptions::default())
+}
+
+/// [`head_cross_entropy`], with options.
+pub fn head_cross_entropy_with(
     input: &Tensor,
     head: &Linear,
     targets: &Tensor,

@@ -1,6 +1,5 @@
 //! Losses that are zero once a score is ahead by a margin.
 
-use candle_core::op::CmpOp;
 use candle_core::{Result, Tensor, bail};
 
 use super::criterion::{AnyCriterion, Criterion, named};
@@ -11,7 +10,7 @@ use super::weights::Weights;
 use crate::backend::filled;
 use crate::config::{Options, options, require};
 use crate::ops::{
-    Argument, add, affine, clamp, compare, gather, masked_fill, mean, mul, reshape, scatter, sqr, sub, to_dtype, widen,
+    add, affine, clamp, gather, is_equal, masked_fill, mean, mul, reshape, scatter, sqr, sub, to_dtype, widen,
 };
 use crate::tensor::transfer;
 
@@ -131,7 +130,7 @@ impl Criterion for MultiMarginOptions {
         let ids = reshape(&transfer(targets, input.device())?, (samples, 1))?;
 
         let own = gather(&scores, &ids, 1).map_err(|cause| cause.context(NAME))?;
-        let shortfalls = clamp(&add(&scores, affine(&own, -1.0, margin)?)?, 0.0, f64::INFINITY)?;
+        let shortfalls = hinge(&add(&scores, affine(&own, -1.0, margin)?)?)?;
         let terms = scatter(&shortfalls, &ids, &filled(0.0, ids.shape(), own.dtype(), own.device())?, 1)?;
         let mut losses = mean(&if p == 2 { sqr(&terms)? } else { terms }, 1)?;
         if weight.is_some() {
@@ -144,10 +143,6 @@ impl Criterion for MultiMarginOptions {
 /// `max(0, x)`, with the gradient of PyTorch's `clamp_min`.
 pub fn hinge(x: &Tensor) -> Result<Tensor> {
     clamp(x, 0.0, f64::INFINITY)
-}
-
-pub fn is_equal(x: &Tensor, number: f64) -> Result<Tensor> {
-    compare(x, Argument::Number(number), CmpOp::Eq)
 }
 
 /// Targets of 1 and −1, in any dtype, as floats beside `terms`. There is one for each term, or one for all.

@@ -3,12 +3,13 @@
 use candle_core::{D, Result, Tensor, bail};
 
 use super::criterion::{AnyCriterion, named};
-use super::margin::{hinge, is_equal, signs_for};
+use super::margin::{hinge, signs_for};
 use super::pointwise::check_pair;
 use super::reduction::Reduction;
 use crate::config::{Options, options, require};
 use crate::ops::{
-    add, affine, common_shape, distances, minimum, mul, mul_as, reshape, rsqrt, squeeze, sub, where_cond, widen,
+    add, affine, common_shape, distances, is_equal, minimum, mul, mul_as, reshape, rsqrt, squeeze, sub, where_cond,
+    widen,
 };
 use crate::tensor::with_size;
 

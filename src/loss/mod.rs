@@ -41,7 +41,9 @@ pub use likelihood::{
     GaussianNLLOptions, PoissonNLLOptions, gaussian_nll_loss, gaussian_nll_loss_with, poisson_nll_loss,
     poisson_nll_loss_with,
 };
-pub use linear_cross_entropy::{head_cross_entropy, linear_cross_entropy, linear_cross_entropy_with};
+pub use linear_cross_entropy::{
+    head_cross_entropy, head_cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with,
+};
 pub use margin::{
     HingeEmbeddingOptions, MarginRankingOptions, MultiMarginOptions, hinge_embedding_loss, hinge_embedding_loss_with,
     margin_ranking_loss, margin_ranking_loss_with, multi_margin_loss, multi_margin_loss_with,

@@ -13,8 +13,8 @@ use crate::tree::Layer;
 /// The layers of a [`Sequential`](crate::Sequential). In JSON:
 /// `{"layers": [{"type": "linear", "in_features": 4, ...}, "silu"]}`.
 ///
-/// It may hold 10,000 layers, 65,536 stacked in recurrent layers and encoders, 2³¹ parameters and running statistics (2²⁴ of them in
-/// PReLUs) and 32 levels of nesting.
+/// It may hold 10,000 layers, 65,536 stacked in recurrent layers and encoders, 2³¹ parameters and running statistics
+/// (2²⁴ of them in PReLUs) and 32 levels of nesting.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ModelConfig {

@@ -29,3 +29,8 @@ pub fn compare(a: &Tensor, b: Argument, op: CmpOp) -> Result<Tensor> {
     check_room_like(&a, DType::U8)?;
     a.cmp(&b.detach().broadcast_as(shape)?, op)
 }
+
+/// A mask of the elements that are `number`.
+pub fn is_equal(x: &Tensor, number: f64) -> Result<Tensor> {
+    compare(x, Argument::Number(number), CmpOp::Eq)
+}

@@ -73,6 +73,7 @@ fn extremes(name: &'static str, x: &Tensor, shape: &Shape, sign: f64, dtype: DTy
 }
 
 /// `ln Σ eˣ` over `dims`, with no overflow. It is −∞ for a row of −∞, whose gradient is then 0.
+#[doc(alias = "logsumexp")]
 pub fn log_sum_exp(x: &Tensor, dims: impl Dims) -> Result<Tensor> {
     log_sum_exp_over(x, &Axes::new("log_sum_exp", x, dims)?)
 }

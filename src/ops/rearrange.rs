@@ -95,6 +95,7 @@ pub fn select(
 
 /// A vector of ids that the host has worked out.
 pub fn ids_on(name: &str, device: &Device, ids: impl ExactSizeIterator<Item = i64>) -> Result<Tensor> {
+    let count = ids.len();
     let ids = collected(ids).map_err(|cause| Error::msg(format!("{name}: {cause}")))?;
-    upload(&Tensor::new(ids, &Device::Cpu)?, device)
+    upload(&Tensor::from_vec(ids, count, &Device::Cpu)?, device)
 }

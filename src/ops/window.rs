@@ -3,11 +3,12 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::dtype::to_dtype;
+use super::indexing::{gather, scatter};
 use super::indices::MAX_EXACT_INDEX;
 use super::linear_map::{LinearMap, backward_of};
 use super::spatial::unfit;
-use crate::autograd::{Gradient, Op, requires_grad};
-use crate::backend::{Axis, Rows, Window, arange, in_image_order};
+use crate::autograd::{Gradient, Op, Term, requires_grad};
+use crate::backend::{Axis, Rows, Window, arange, cast, filled, in_image_order};
 use crate::tensor::{compute_dtype, saturating_product};
 
 /// A weighted sum over each window: an average, an interpolation, or a copy.
@@ -73,4 +74,14 @@ impl LinearMap for Maxima {
     fn apply_transposed(&self, grad: &Tensor) -> Result<Tensor> {
         Ok(self.window(Rows::Inputs).max_backward(grad, &self.choices)?.into_tensor())
     }
+}
+
+/// Rows of `pixels` zeros, with each element of the matrix `x` at its index. As in PyTorch, all the elements that name
+/// a pixel get its gradient, though only the last is written.
+pub fn unpool(name: &'static str, x: &Tensor, indices: &Tensor, pixels: usize) -> Result<Tensor> {
+    let mut op = Op::new(name, &[x])?;
+    let indices = op.save(indices);
+    let zeros = filled(0.0, (), x.dtype(), x.device())?.broadcast_as((x.dim(0)?, pixels))?;
+    let placed = cast(&scatter(&zeros, &indices, &x.detach(), 1)?, x.dtype())?;
+    op.record(placed, move |grad| Ok(vec![Some(Term::made_by_op(gather(&grad, &indices, 1)?))]))
 }

@@ -21,6 +21,9 @@ const BLOCKS_ON_GPU: usize = 1 << 16;
 /// The byte of a mean of 0. Those below it are negative.
 const MIDDLE: f64 = 127.0;
 const HIGHEST: f64 = 255.0;
+/// The least byte of a mean square that isn't 0. Its root is twice the least mean, so the noise of rounding a mean
+/// makes no long step.
+const LEAST_SQUARE: f64 = 3.0;
 
 options! {
     /// [AdamW](AdamWOptions) whose state takes two bytes for each element, and not eight. It has the name and the
@@ -141,7 +144,7 @@ impl Packed {
         const KERNEL: Kernel = Kernel::map::<Pack, _, _, _>();
         let sizes = Mapped { name: NAME, kernel: &SIZE, operands: &[values], options: &[], shape: values.shape() };
         let largest = sizes.reduce_to(self.largest.shape(), Combine::Max, 1.0, values.dtype())?.into_tensor();
-        let launch = Launch::new(NAME, &KERNEL, values).options(&[self.is_signed.into(), 0.0]).rng_key(rng_key);
+        let launch = Launch::new(NAME, &KERNEL, values).options(&[self.is_signed.into()]).rng_key(rng_key);
         let [] = launch.update(values)?.read(&largest)?.run()?;
         assign(&self.bytes, values)?;
         assign(&self.largest, &largest)
@@ -183,8 +186,7 @@ impl Map<2, 1, 2> for Pack {
         let draw = draw.min(0.9999);
         let root = R::select(value.equals(0.0), 0.0, value.abs() / largest).min(1.0).sqrt();
         let signed = R::select(value.less(0.0), -root, root).mul_add(MIDDLE, MIDDLE);
-        // A mean square never becomes 0, which the mean would be divided by.
-        let unsigned = R::select(value.equals(0.0), 0.0, (root.sqrt() * HIGHEST).max(1.0));
+        let unsigned = R::select(value.equals(0.0), 0.0, (root.sqrt() * HIGHEST).max(LEAST_SQUARE));
         [R::select(is_signed.equals(1.0), signed, unsigned) + draw]
     }
 }

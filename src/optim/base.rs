@@ -145,7 +145,7 @@ impl AnyOptimizer {
 
     fn check_ready(&self) -> Result<()> {
         if let Some(rate) = self.rates.iter().find(|rate| !(rate.is_finite() && **rate >= 0.0)) {
-            let hint = if rate.is_nan() { "; a LambdaLR is saved without its function, so set it again" } else { "" };
+            let hint = if rate.is_nan() { "; if a LambdaLR was loaded, give it its function again" } else { "" };
             bail!("{}: lr must be finite and at least 0, but is {rate}{hint}", self.name())
         }
         self.config.check().map_err(|error| error.of(self.name()))

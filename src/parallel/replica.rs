@@ -110,7 +110,7 @@ impl<'w> Replica<'w> {
     ///
     /// A rank that has no samples in a step calls this, with a count of 0, while the others call
     /// [`backward`](Self::backward). With a [`SyncBatchNorm`](crate::SyncBatchNorm) it must do as they do, on an empty
-    /// batch.
+    /// batch, and its loss must be finite. From the first such layer on, no replica of the job overlaps its averaging.
     pub fn average(&mut self, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
         self.step(None, local, gradients)
     }
@@ -121,7 +121,7 @@ impl<'w> Replica<'w> {
         self.check_same_parameters(gradients)?;
         let Some(peers) = self.world.peers() else { return step_alone(loss, local.factor(count), gradients) };
         self.steps += 1;
-        let total = self.world.barrier(STEP, self.facts(gradients)?, count)?;
+        let total = self.world.barrier(STEP, self.facts(local, gradients)?, count)?;
         if !self.world.shares_statistics.get() {
             return self.world.poison_on_failure(|| self.exchange(peers, loss, local.factor(total), gradients));
         }
@@ -170,12 +170,15 @@ impl<'w> Replica<'w> {
         }
     }
 
-    fn facts(&self, gradients: &Accumulator) -> Result<Vec<String>> {
+    fn facts(&self, local: LocalLoss, gradients: &Accumulator) -> Result<Vec<String>> {
         let mut facts = vec![
             format!("reached step {} of its `Replica`", self.steps),
             format!("buckets of {} bytes", self.bucket_bytes),
             format!("`broadcast_buffers({})`", self.broadcasts_buffers),
         ];
+        if self.world.shares_statistics.get() {
+            facts.push(format!("a `LocalLoss::{}`", if let LocalLoss::MeanOf(_) = local { "MeanOf" } else { "SumOf" }));
+        }
         facts.extend(gradients.parameters().map(|(name, tensor)| describe("trainable parameter", name, tensor)));
         if self.steps.is_power_of_two() || self.steps.is_multiple_of(STEPS_BETWEEN_CHECKSUMS) {
             for (name, weight) in gradients.parameters() {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use candle_core::{Error, Result};
 
 use super::matrices::{Matrix, matrices, replace};
-use super::options::QuantOptions;
+use super::options::QuantizeOptions;
 use crate::backend::{Format, Weight};
 use crate::config::Options;
 use crate::tree::{Layer, check_ties, quantized_weights};
@@ -15,7 +15,7 @@ use crate::tree::{Layer, check_ties, quantized_weights};
 ///
 /// It leaves alone a weight that is quantised already, one whose rows aren't a whole number of groups, one that some
 /// other kind of layer holds too, and [LoRA](crate::lora) adapters. Finding nothing to quantise is an error.
-pub fn quantize(model: &mut dyn Layer, options: &QuantOptions) -> Result<()> {
+pub fn quantize(model: &mut dyn Layer, options: &QuantizeOptions) -> Result<()> {
     let options = options.checked("quantize")?;
     check_ties(model)?;
     let matrices = matrices(model);
@@ -49,7 +49,7 @@ pub fn formats(model: &dyn Layer) -> BTreeMap<String, Format> {
     quantized_weights(model).into_iter().map(|(path, weight)| (path, weight.format())).collect()
 }
 
-pub(super) fn is_quantizable(matrix: &Matrix, options: &QuantOptions) -> bool {
+pub(super) fn is_quantizable(matrix: &Matrix, options: &QuantizeOptions) -> bool {
     matrix.weight.quantized().is_none() && options.fits(matrix.weight.dims())
 }
 
@@ -57,7 +57,7 @@ pub(super) fn failure(matrix: &Matrix, cause: Error) -> Error {
     Error::msg(format!("{} can't be quantised: {cause}", matrix.names[0]))
 }
 
-pub(super) fn nothing_to_quantize(model: &dyn Layer, options: &QuantOptions) -> Error {
+pub(super) fn nothing_to_quantize(model: &dyn Layer, options: &QuantizeOptions) -> Error {
     Error::msg(format!(
         "quantize: this {} has no Linear or Embedding of floats whose rows are a multiple of {} long",
         model.name(),

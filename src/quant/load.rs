@@ -7,7 +7,7 @@ use candle_core::{Result, bail};
 
 use super::convert::{failure, is_quantizable, nothing_to_quantize};
 use super::matrices::{Matrix, matrices, replace};
-use super::options::QuantOptions;
+use super::options::QuantizeOptions;
 use super::stored;
 use crate::backend::Weight;
 use crate::checkpoint::{Candidate, LoadOptions, LoadReport, Matching, Source, file_error, unsupported_format};
@@ -21,7 +21,7 @@ use crate::tree::{Kind, Layer, join, quantized_weights, replace_tensors, tensors
 ///
 /// While `build` runs, the weights of new `Linear` and `Embedding` layers take no memory. Hold them only in the tree,
 /// and cast, copy or take a view of them only afterwards.
-pub fn load<L: Layer>(
+pub fn build_and_load<L: Layer>(
     path: impl AsRef<Path>,
     options: &LoadOptions,
     build: impl FnOnce() -> Result<L>,
@@ -29,12 +29,12 @@ pub fn load<L: Layer>(
     build_for(&Source::open(path.as_ref())?, options, None, build)
 }
 
-/// [`load`], which also [quantises](super::quantize) the file's float weights, one at a time. Their scales have the
+/// [`build_and_load`], which also [quantises](super::quantize) the file's float weights, one at a time. Their scales have the
 /// dtype that they are stored in.
-pub fn load_and_quantize<L: Layer>(
+pub fn build_and_quantize<L: Layer>(
     path: impl AsRef<Path>,
     options: &LoadOptions,
-    quantization: &QuantOptions,
+    quantization: &QuantizeOptions,
     build: impl FnOnce() -> Result<L>,
 ) -> Result<(L, LoadReport)> {
     let quantization = quantization.checked("quantize")?;
@@ -44,7 +44,7 @@ pub fn load_and_quantize<L: Layer>(
 pub fn build_for<L: Layer>(
     source: &Source,
     options: &LoadOptions,
-    quantization: Option<QuantOptions>,
+    quantization: Option<QuantizeOptions>,
     build: impl FnOnce() -> Result<L>,
 ) -> Result<(L, LoadReport)> {
     let (model, draws) = with_placeholders(build);
@@ -58,7 +58,7 @@ fn fill(
     draws: Vec<PostponedDraw>,
     source: &Source,
     options: &LoadOptions,
-    quantization: Option<QuantOptions>,
+    quantization: Option<QuantizeOptions>,
 ) -> Result<LoadReport> {
     let matrices = matrices(model);
     let in_file = namesakes(model, source, options)?;

@@ -5,11 +5,11 @@
 //!
 //! ```
 //! use candle_core::{DType, Device};
-//! use candle_layers::quant::{self, QuantOptions};
+//! use candle_layers::quant::{self, QuantizeOptions};
 //! use candle_layers::{Generator, Layer, LinearOptions};
 //!
 //! let mut layer = LinearOptions::new(128, 10).build(DType::F32, &Device::Cpu, &mut Generator::new(0))?;
-//! quant::quantize(&mut layer, &QuantOptions::default())?;
+//! quant::quantize(&mut layer, &QuantizeOptions::default())?;
 //! assert_eq!((layer.weight().dtype(), layer.weight().dims()), (DType::U32, &[10, 16][..]));
 //! # Ok::<(), candle_core::Error>(())
 //! ```
@@ -25,7 +25,7 @@ mod stored;
 
 pub use convert::{dequantize, formats, quantize};
 pub(crate) use load::build_for;
-pub use load::{load, load_and_quantize};
-pub use options::QuantOptions;
+pub use load::{build_and_load, build_and_quantize};
+pub use options::QuantizeOptions;
 
 pub use crate::backend::{Format, QuantizedWeight};

@@ -9,7 +9,7 @@ use crate::tensor::upload;
 options! {
     /// The settings of MLX's [affine](Format::Affine) format, as `mlx.core.quantize` has them.
     #[derive(Copy)]
-    QuantOptions {
+    QuantizeOptions {
         /// The size of a code.
         bits: usize = 4,
         /// How many neighbours in a row share a scale and a bias.
@@ -21,7 +21,7 @@ options! {
     }
 }
 
-impl QuantOptions {
+impl QuantizeOptions {
     /// Whether a weight of this shape can be cut into groups.
     pub(super) fn fits(&self, dims: &[usize]) -> bool {
         matches!(*dims, [rows, columns] if rows > 0 && columns > 0 && columns.is_multiple_of(self.group_size))

@@ -111,7 +111,7 @@ fn check_quantized(layer: &dyn Layer, load: &Load, source: &Source) -> Result<()
                 let name = walk::join(&path, name);
                 return Err(file_error(
                     &source.path,
-                    format_args!("its {name} is not like the model's; use `quant::load`"),
+                    format_args!("its {name} is not like the model's; use `quant::build_and_load`"),
                 ));
             }
         }

@@ -90,6 +90,18 @@ fn the_losses_and_recurrent_layers_match_finite_differences() -> Result<()> {
 }
 
 #[test]
+fn the_layers_of_several_tensors_match_finite_differences() -> Result<()> {
+    // The row of padding gets no gradient.
+    let is_exact = |case: &layers::Case| !format!("{case:?}").contains("padding_idx");
+    for case in layers::cases().into_iter().filter(is_exact) {
+        let tracked = |outputs: Vec<Tensor>| outputs.into_iter().filter(Tensor::track_op).collect();
+        check_derivatives(&|line| case.clone().outputs(&mut Maker::along(line)).map(tracked))
+            .with_context(|| format!("{case:?}"))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn the_tensor_functions_match_finite_differences() -> Result<()> {
     // The line leads away from ties and kinks. But rounding makes a staircase, and ids have no derivative.
     let is_smooth = |case: &functions::Case| !["to_dtype", "one_hot"].contains(&case.function.as_str());

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use candle_core::{D, DType, Module, Tensor};
-use candle_layers::autograd::{backward, grad, grad_for_all, no_grad, recompute};
+use candle_layers::autograd::{backward, grad, grad_many, no_grad, recompute};
 use candle_layers::functional::{add, cat, mul, narrow, reshape};
 use candle_layers::*;
 
@@ -75,8 +75,8 @@ fn a_hessian_vector_product_takes_all_of_a_models_parameters() -> Result<()> {
     let layer = Linear::new(variable(&Tensor::new(&[[2f32]], CPU)?), Some(numbers(&[1.0])));
     // (3w + b)² has the Hessian [[18, 6], [6, 2]].
     let loss = loss::mse_loss(&layer.forward(&Tensor::new(&[3f32], CPU)?)?, &Tensor::new(&[0f32], CPU)?)?;
-    let slopes = grad_for_all(&loss, &layer.parameters())?;
-    let products = grad_for_all(&add(&slopes[0], &slopes[1])?, &layer.parameters())?;
+    let slopes = grad_many(&loss, &layer.parameters())?;
+    let products = grad_many(&add(&slopes[0], &slopes[1])?, &layer.parameters())?;
     assert_eq!(Vec::from_iter(products.iter().flat_map(values)), [24.0, 8.0]);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Module, Tensor, Var};
-use candle_layers::quant::{self, QuantOptions};
+use candle_layers::quant::{self, QuantizeOptions};
 use candle_layers::testing::gpu::plan::Dialect;
 use candle_layers::testing::*;
 use candle_layers::*;
@@ -30,7 +30,7 @@ fn check([rows, inputs, outputs]: [usize; 3], bits: usize, layout: Layout, dtype
     let case = format!("{rows} × {inputs} × {outputs}, {bits} bits, {layout:?}, {dtype:?}");
     let (weight, bias) = (on_the_grid(outputs, inputs, bits)?, integers(&[outputs], 1)?);
     let mut layer = Linear::new(weight.to_dtype(dtype)?, Some(bias.to_dtype(dtype)?));
-    quant::quantize(&mut layer, &QuantOptions::default().bits(bits).group_size(32))?;
+    quant::quantize(&mut layer, &QuantizeOptions::default().bits(bits).group_size(32))?;
 
     let x = layout.store(&integers(&[rows, inputs], 2)?.to_dtype(dtype)?)?;
     let grad = integers(&[rows, outputs], 3)?;
@@ -74,7 +74,7 @@ fn a_gpu_unpacks_a_large_matrix_in_panels_and_reads_the_codes_for_one_row() -> R
 
     let [_, inputs, outputs] = SHAPE;
     let mut layer = Linear::new(Tensor::ones((outputs, inputs), DType::F32, CPU)?, None);
-    quant::quantize(&mut layer, &QuantOptions::default())?;
+    quant::quantize(&mut layer, &QuantizeOptions::default())?;
     let counts = |rows| {
         let x = Tensor::ones((rows, inputs), DType::F32, CPU).unwrap();
         let (y, counts) = on_a_quick_gpu(Dialect::Metal, || counting(|| layer.forward(&x)));

@@ -12,7 +12,8 @@ use super::models::KINDS;
 use super::step::{adapted_pass, faults, mixed_graph, optimiser_steps, training_steps};
 use super::table::{ELEMENTWISE, Input, Medley, Op};
 use super::{
-    LAYOUTS, Layout, Trial, functions, place, quantized, random, recipe, tilings, transformers, values, vector, vision,
+    LAYOUTS, Layout, Trial, functions, layers, place, quantized, random, recipe, tilings, transformers, values, vector,
+    vision,
 };
 
 type Steps = fn(&Device, DType, u64) -> Result<Vec<Vec<f64>>>;
@@ -65,6 +66,12 @@ pub fn kernel_checks(ops: &[Op], dtype: DType, flushes_subnormals: bool) -> Vec<
     for case in transformers::cases() {
         let name = format!("{case:?}");
         checks.push(of_case(name, dtype, case.tolerance(), move |device, seed| {
+            case.run(device, dtype, Layout::Contiguous, seed)
+        }));
+    }
+    for case in layers::cases() {
+        let name = format!("{case:?}");
+        checks.push(of_case(name, dtype, Tolerance::SeveralOps, move |device, seed| {
             case.run(device, dtype, Layout::Contiguous, seed)
         }));
     }

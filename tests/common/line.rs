@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor, Var};
-use candle_layers::autograd::{grad, grad_for_all, no_grad};
+use candle_layers::autograd::{grad, grad_many, no_grad};
 use candle_layers::functional::{add, cat, mul, reshape};
 
 use super::{check_close, place, random, values};
@@ -59,7 +59,7 @@ pub fn higher_gradients(function: Function, seed: u64, device: &Device, dtype: D
     let mut all = Vec::new();
     for _ in 0..2 {
         [latest] = grad(&latest, [&line.position])?;
-        all.extend(no_grad(|| grad_for_all(&latest, &line.moved))?.iter().flat_map(values));
+        all.extend(no_grad(|| grad_many(&latest, &line.moved))?.iter().flat_map(values));
     }
     Ok(all)
 }

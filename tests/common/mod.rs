@@ -5,6 +5,7 @@
 pub mod bounds;
 pub mod checks;
 pub mod functions;
+pub mod layers;
 pub mod line;
 pub mod maker;
 pub mod models;

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_layers::functional::{add, reshape, transpose};
 use candle_layers::lora::{self, LoraOptions, TargetModules};
-use candle_layers::loss::{CrossEntropyOptions, cross_entropy, head_cross_entropy};
+use candle_layers::loss::{cross_entropy, head_cross_entropy};
 use candle_layers::optim::{Accumulator, AdamW, Optimizer, ParamsAdamW};
 use candle_layers::*;
 use serde_json::{Value, json};
@@ -135,7 +135,7 @@ fn llama(tuning: Tuning, device: &Device, dtype: DType, seed: u64) -> Result<Tra
     };
     Init::Normal(NormalOptions::default().std(0.25)).fill(model.embedding.weight(), generator)?;
     if tuning == Tuning::QuantizedLora {
-        quant::quantize(&mut model, &quant::QuantOptions::default().group_size(32))?;
+        quant::quantize(&mut model, &quant::QuantizeOptions::default().group_size(32))?;
     }
     if tuning != Tuning::Whole {
         lora::attach(&mut model, &LoraOptions::new(TargetModules::AllLinear).r(4), generator)?;
@@ -149,7 +149,7 @@ fn llama(tuning: Tuning, device: &Device, dtype: DType, seed: u64) -> Result<Tra
             hidden = block.forward(&hidden)?;
         }
         let rows = reshape(&model.norm.forward(&hidden)?, ((), WIDTH))?;
-        Ok(head_cross_entropy(&rows, &Linear::tied_to(&model.embedding), &targets, CrossEntropyOptions::default())?)
+        Ok(head_cross_entropy(&rows, &Linear::tied_to(&model.embedding), &targets)?)
     }))
 }
 

@@ -27,7 +27,7 @@ fn stored_file() -> Result<tempfile::NamedTempFile> {
 
 fn stored<L: Layer + Clone>(build: impl Fn([usize; 2]) -> candle_core::Result<L>) -> Result<Vec<L>> {
     let build_all = || SHAPES.into_iter().map(build).collect::<candle_core::Result<Vec<L>>>();
-    Ok(quant::load(stored_file()?.path(), &LoadOptions::default(), build_all)?.0)
+    Ok(quant::build_and_load(stored_file()?.path(), &LoadOptions::default(), build_all)?.0)
 }
 
 pub fn float_linear([rows, columns]: [usize; 2], dtype: DType, device: &Device) -> candle_core::Result<Linear> {

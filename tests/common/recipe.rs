@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor};
 use candle_layers::loss::Loss;
-use candle_layers::optim::{Optimizer, OptimizerConfig, Schedule};
+use candle_layers::optim::{LBFGS, Optimizer, OptimizerConfig, Schedule};
 use candle_layers::*;
 use serde::Deserialize;
 use serde_json::{Value, from_value};
@@ -13,7 +13,8 @@ use super::bounds::Tolerance;
 use super::maker::Maker;
 use super::{Layout, vector};
 
-const OPTIMISER_STEPS: usize = 5;
+/// RAdam first adapts in its sixth.
+const OPTIMISER_STEPS: usize = 7;
 const BASE_RATE: f64 = 0.5;
 
 /// Options stay JSON until the case runs, because some are meant to be refused.
@@ -26,19 +27,26 @@ pub enum Case {
         target: Values,
         options: Value,
     },
-    /// `states` has the shapes of the first ones, if they are given.
-    Lstm {
-        input: Vec<usize>,
-        states: Option<[Vec<usize>; 2]>,
+    LossOf {
+        operands: Vec<(Values, Vec<usize>)>,
         options: Value,
     },
-    Gru {
+    Ctc {
         input: Vec<usize>,
-        states: Option<[Vec<usize>; 1]>,
+        input_lengths: Vec<usize>,
+        target_lengths: Vec<usize>,
         options: Value,
     },
+    Lstm(Recurrent),
+    Gru(Recurrent),
+    Rnn(Recurrent),
     /// The last weight has no gradient in the second step.
     Optimiser {
+        shapes: Vec<Vec<usize>>,
+        options: Value,
+    },
+    /// Two steps on a convex function.
+    Lbfgs {
         shapes: Vec<Vec<usize>>,
         options: Value,
     },
@@ -49,6 +57,16 @@ pub enum Case {
     },
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Recurrent {
+    input: Vec<usize>,
+    /// The shapes of the first ones, if they are given.
+    states: Option<Vec<Vec<usize>>>,
+    lengths: Option<Vec<usize>>,
+    options: Value,
+}
+
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Values {
@@ -56,6 +74,10 @@ pub enum Values {
     /// Between 0 and 1.
     Probabilities,
     Classes,
+    /// 1 or −1.
+    Signs,
+    /// From 0 to 4.
+    Counts,
 }
 
 pub fn cases() -> Vec<Case> {
@@ -70,6 +92,8 @@ impl Maker<'_> {
                 let values = self.next(shape).affine(0.25, 0.5)?;
                 self.track(&values)?
             }
+            Values::Counts => self.indices(shape, 5)?.to_dtype(self.dtype)?,
+            Values::Signs => self.indices(shape, 2)?.to_dtype(self.dtype)?.affine(2.0, -1.0)?,
             Values::Classes => {
                 let mut samples = shape.to_vec();
                 let classes = samples.remove(usize::from(shape.len() > 1));
@@ -86,13 +110,14 @@ impl Case {
             Self::Loss { options, .. } if options["reduction"] != "none" => Tolerance::SHORT_OP,
             Self::Loss { options, .. } if options["type"] == "CrossEntropyLoss" => Tolerance::SHORT_OP,
             Self::Optimiser { options, .. } if options["type"] == "Muon" => Tolerance::SeveralOps,
-            Self::Lstm { .. } | Self::Gru { .. } => Tolerance::SeveralOps,
+            Self::Optimiser { options, .. } if options["type"] == "Adafactor" => Tolerance::SeveralOps,
             Self::Loss { .. } | Self::Optimiser { .. } | Self::Schedule { .. } => Tolerance::Exact,
+            _ => Tolerance::SeveralOps,
         }
     }
 
     pub fn is_differentiable(&self) -> bool {
-        matches!(self, Self::Loss { .. } | Self::Lstm { .. } | Self::Gru { .. })
+        !matches!(self, Self::Optimiser { .. } | Self::Lbfgs { .. } | Self::Schedule { .. })
     }
 
     /// The outputs, and then the gradient of each input and parameter.
@@ -104,25 +129,48 @@ impl Case {
 
     pub fn outputs(self, maker: &mut Maker) -> Result<Vec<Tensor>> {
         let Maker { device, dtype, .. } = *maker;
-        let generator = &mut Generator::new(0);
+        macro_rules! recur {
+            ($options:ty, $case:expr, $state:expr) => {{
+                let Recurrent { input, states, lengths, options } = $case;
+                let x = maker.input(&input)?;
+                let states = states.map(|shapes| shapes.iter().map(|shape| maker.input(shape)).collect());
+                let state = states.transpose()?.map($state);
+                let layer = from_value::<$options>(options)?.build(dtype, device, &mut Generator::new(0))?;
+                match lengths {
+                    Some(lengths) => maker.adopt(layer)?.forward_with_lengths(&x, &lengths, state.as_ref())?,
+                    None => maker.adopt(layer)?.forward_with_state(&x, state.as_ref())?,
+                }
+            }};
+        }
+        let only = |states: Vec<Tensor>| states[0].clone();
         match self {
             Self::Loss { shape, input, target, options } => {
                 let input = maker.operand(input, &shape)?;
                 Ok(vec![from_value::<Loss>(options)?.forward(&input, &maker.operand(target, &shape)?)?])
             }
-            Self::Lstm { input, states, options } => {
-                let x = maker.input(&input)?;
-                let state = states.map(|[h, c]| anyhow::Ok(LSTMState { h: maker.input(&h)?, c: maker.input(&c)? }));
-                let layer = maker.adopt(from_value::<LSTMOptions>(options)?.build(dtype, device, generator)?)?;
-                let (y, LSTMState { h, c }) = layer.forward_with_state(&x, state.transpose()?.as_ref())?;
+            Self::LossOf { operands, options } => {
+                let operands = operands.iter().map(|(kind, shape)| maker.operand(*kind, shape));
+                let operands: Vec<Tensor> = operands.collect::<Result<_>>()?;
+                Ok(vec![from_value::<Loss>(options)?.forward_many(&Vec::from_iter(&operands))?])
+            }
+            Self::Ctc { input, input_lengths, target_lengths, options } => {
+                let options: loss::CTCOptions = from_value(options)?;
+                let log_probs = log_softmax(&maker.input(&input)?, LogSoftmaxOptions::default().dim(-1))?;
+                let width = target_lengths.iter().max().unwrap_or(&0) + 1;
+                let labels = super::values(&maker.indices(&[target_lengths.len(), width], input[2] - 1)?);
+                let past_blank = |label: f64| label as u32 + u32::from(label as usize >= options.blank);
+                let targets = Tensor::from_iter(labels.into_iter().map(past_blank), &Device::Cpu)?;
+                let targets = targets.reshape(((), width))?;
+                Ok(vec![loss::ctc_loss_with(&log_probs, &targets, &input_lengths, &target_lengths, options)?])
+            }
+            Self::Lstm(case) => {
+                let pair = |states: Vec<Tensor>| LSTMState { h: states[0].clone(), c: states[1].clone() };
+                let (y, LSTMState { h, c }) = recur!(LSTMOptions, case, pair);
                 Ok(vec![y, h, c])
             }
-            Self::Gru { input, states, options } => {
-                let x = maker.input(&input)?;
-                let state = states.map(|[h]| maker.input(&h));
-                let layer = maker.adopt(from_value::<GRUOptions>(options)?.build(dtype, device, generator)?)?;
-                Ok(<[_; 2]>::from(layer.forward_with_state(&x, state.transpose()?.as_ref())?).into())
-            }
+            Self::Gru(case) => Ok(<[_; 2]>::from(recur!(GRUOptions, case, only)).into()),
+            Self::Rnn(case) => Ok(<[_; 2]>::from(recur!(RNNOptions, case, only)).into()),
+            Self::Lbfgs { shapes, options } => minimised_weights(maker, &shapes, options),
             Self::Optimiser { shapes, options } => stepped_weights(maker, &shapes, &from_value(options)?),
             Self::Schedule { steps, options } => {
                 let mut schedule: Schedule = from_value(options)?;
@@ -137,11 +185,37 @@ impl Case {
     }
 }
 
-fn stepped_weights(maker: &mut Maker, shapes: &[Vec<usize>], config: &OptimizerConfig) -> Result<Vec<Tensor>> {
+fn model_of(maker: &mut Maker, shapes: &[Vec<usize>]) -> Result<Container> {
     let mut model = Container::new();
     for (index, shape) in shapes.iter().enumerate() {
         model.register_parameter(&format!("w{index}"), &maker.variable(shape, 1.0)?)?;
     }
+    Ok(model)
+}
+
+fn minimised_weights(maker: &mut Maker, shapes: &[Vec<usize>], options: Value) -> Result<Vec<Tensor>> {
+    use functional::{add, cat, mean_all, reshape, sqr, sqrt, sub, sum_all, to_dtype};
+    let model = model_of(maker, shapes)?;
+    let weights = model.parameters();
+    let goals: Vec<Tensor> = shapes.iter().map(|shape| maker.constant(shape)).collect::<Result<_>>()?;
+    let wide = if maker.dtype == DType::F64 { DType::F64 } else { DType::F32 };
+    let flat = |parts: &[Tensor]| {
+        let parts = parts.iter().map(|part| reshape(part, ((),))).collect::<candle_core::Result<Vec<_>>>()?;
+        to_dtype(&cat(&parts, 0)?, wide)
+    };
+    let mut optimiser = LBFGS::new(model.trainable_variables(), from_value(options)?)?;
+    for _ in 0..2 {
+        optimiser.step(|| {
+            let gaps = sub(&flat(&weights)?, flat(&goals)?)?;
+            let squares = sqr(&gaps)?;
+            add(&sum_all(&add(&sqrt(&add(&squares, 1.0)?)?, &squares)?)?, sqr(&mean_all(&gaps)?)?)
+        })?;
+    }
+    Ok(weights.iter().map(Tensor::detach).collect())
+}
+
+fn stepped_weights(maker: &mut Maker, shapes: &[Vec<usize>], config: &OptimizerConfig) -> Result<Vec<Tensor>> {
+    let model = model_of(maker, shapes)?;
     let weights = model.parameters();
     let mut optimiser = config.build(&model)?;
     for step in 0..OPTIMISER_STEPS {

@@ -351,6 +351,22 @@ pub fn sequence_ops() -> Vec<Op> {
     ]
 }
 
+/// A row for each way in which the remaining layers and losses are composed. Each of them has its own case in
+/// `vision.rs`, `layers.rs` or `recipe.rs`, which is held against PyTorch.
+#[rustfmt::skip]
+pub fn composed_ops() -> Vec<Op> {
+    use Input::*;
+    use functional as f;
+    // A trial wants one gradient for an input, however many ops read it.
+    let once = |x: &Tensor| f::mul(x, 1.0);
+    vec![
+        op("adaptive_max_pool1d", &[Same], |x| AdaptiveMaxPool1d::new(AdaptiveMaxPool1dOptions::new(3))?.forward_t(&x[0], false)),
+        op("replication_pad1d", &[Same], |x| ReplicationPad1d::new(ReplicationPad1dOptions::new(1))?.forward_t(&x[0], false)),
+        op("local_response_norm", &[Same], move |x| f::local_response_norm(&once(&x[0])?, LocalResponseNormOptions::new(3).alpha(0.5))).with(Sums::Some),
+        op("pairwise_distance", &[Same, Same], |x| f::pairwise_distance(&x[0], &x[1], PairwiseDistanceOptions::default().eps(0.0))).with(Sums::Some),
+    ]
+}
+
 /// Ops whose draws PyTorch doesn't share. Each call starts from the same seed.
 pub fn random_ops() -> Vec<Op> {
     vec![
@@ -387,6 +403,7 @@ pub fn all_ops() -> Vec<Op> {
         mechanism_ops(),
         spatial_ops(),
         sequence_ops(),
+        composed_ops(),
         random_ops(),
         vec![custom],
     ]

@@ -38,6 +38,12 @@ pub enum Case {
         masks: [Masks; 2],
         options: Value,
     },
+    /// The masks are those of the source, the target and the memory.
+    Transformer {
+        inputs: [Vec<usize>; 2],
+        masks: [Masks; 3],
+        options: Value,
+    },
     Rotary {
         input: Vec<usize>,
         offset: usize,
@@ -117,13 +123,13 @@ impl Case {
         match self {
             Self::Rotary { .. } => Tolerance::Exact,
             Self::Attention { .. } | Self::Embedding { .. } | Self::Head { .. } => Tolerance::SHORT_OP,
-            Self::Multihead { .. } | Self::Encoder { .. } | Self::Decoder { .. } => Tolerance::SeveralOps,
+            _ => Tolerance::SeveralOps,
         }
     }
 
     /// Whether it is several ops, with roundings between them.
     pub fn is_a_layer(&self) -> bool {
-        matches!(self, Self::Multihead { .. } | Self::Encoder { .. } | Self::Decoder { .. })
+        matches!(self, Self::Multihead { .. } | Self::Encoder { .. } | Self::Decoder { .. } | Self::Transformer { .. })
     }
 
     /// The outputs, and then the gradient of each input, learnt mask and parameter.
@@ -171,6 +177,12 @@ impl Case {
                 let [own_masks, memory_masks] = masks.map(|masks| maker.masks(&masks));
                 let layer = from_value::<TransformerDecoderLayerOptions>(options)?.build(dtype, device, generator)?;
                 maker.adopt(layer)?.forward(&x?, &memory?, own_masks?.borrowed(), memory_masks?.borrowed())?
+            }
+            Self::Transformer { inputs, masks, options } => {
+                let [src, tgt] = inputs.map(|shape| maker.input(&shape));
+                let [of_src, of_tgt, of_memory] = masks.map(|masks| maker.masks(&masks));
+                let layer = maker.adopt(from_value::<TransformerOptions>(options)?.build(dtype, device, generator)?)?;
+                layer.forward(&src?, &tgt?, of_src?.borrowed(), of_tgt?.borrowed(), of_memory?.borrowed())?
             }
             Self::Rotary { input, offset, options } => {
                 RotaryEmbedding::new(from_value(options)?)?.forward_at(&maker.input(&input)?, offset)?

@@ -121,7 +121,7 @@ fn sampler() -> Result<()> {
 
 fn configs() -> Result<()> {
     let lstm = json!({"type": "lstm", "input_size": 1, "hidden_size": 1, "num_layers": 1024});
-    refused(build(json!(vec![lstm; 10_000]), DType::F32), "limit of 65536 recurrent layers")?;
+    refused(build(json!(vec![lstm; 10_000]), DType::F32), "limit of 65536 stacked layers")?;
     refused(build(json!(vec!["relu"; 1_000_000]), DType::F32), "limit of 10000 layers")?;
     let file = tempfile::NamedTempFile::new()?;
     for opening in ["[", r#"{"layers":"#, r#"{"layers":[{"type":"sequential","layers":["#] {

@@ -97,8 +97,8 @@ fn save_with_config(folder: &Path, version: u8) -> Result<()> {
 
 fn read_with_config(folder: &Path) -> Result<u8> {
     let version = read_model(&folder.join(WEIGHTS))?;
-    ensure!(checkpoint::read_file(folder.join("config.json"))? == [version], "another version's config");
-    ensure!(checkpoint::read_file(folder.join("vocab.txt"))? == b"the same");
+    ensure!(checkpoint::read_bytes(folder.join("config.json"))? == [version], "another version's config");
+    ensure!(checkpoint::read_bytes(folder.join("vocab.txt"))? == b"the same");
 
     // As another program sees it.
     if let (Ok(config), Ok(weights)) = (fs::read(folder.join("config.json")), fs::read(folder.join(WEIGHTS))) {

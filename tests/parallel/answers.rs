@@ -15,6 +15,7 @@ use crate::{CPU, Check, build, check_equal_on_all_ranks, is_last, linear, state_
 
 pub const CHECKS: &[Check] = &[
     ("unequal and empty shares", unequal_and_empty_shares),
+    ("SyncBatchNorm sees the whole batch", sync_batch_norm_sees_the_whole_batch),
     ("micro-batches of unequal tokens", micro_batches_of_unequal_tokens),
     ("parameters that some ranks or none use", parameters_that_some_ranks_or_none_use),
     ("half gradients are averaged in f32", half_gradients_are_averaged_in_f32),
@@ -87,6 +88,31 @@ fn unequal_and_empty_shares(world: &World) -> Result<()> {
         compare(world, "an MLP", &model, &alone)?;
     }
     Ok(())
+}
+
+/// The shares are unequal, and on three ranks some are empty.
+fn sync_batch_norm_sees_the_whole_batch(world: &World) -> Result<()> {
+    let norm = json!({"type": "BatchNorm1d", "num_features": 4, "eps": 0.1});
+    let layers = json!([linear(6, 4), norm, "tanh", linear(4, CLASSES)]);
+    let alone = build(layers.clone(), 0)?;
+    let mut model = build(layers, world.rank() as u64)?;
+    parallel::convert_sync_batchnorm(&mut model)?;
+    let mut replica = Replica::new(world, &mut model)?;
+    let sgd = OptimizerConfig::new(SGDOptions::default().lr(0.1));
+    let [mut own_optimiser, mut optimiser] = [sgd.build(&alone)?, sgd.build(&model)?];
+    let [mut own_gradients, mut gradients] = [&alone, &model].map(|model| Accumulator::new(model));
+    for step in 0..STEPS {
+        let size = [7, 2, 12, 5][step % 4];
+        let (x, targets) = (random((size, 6), step as u64), classes(size, step)?);
+        own_gradients.backward(&cross_entropy(&alone.forward(&x)?, &targets)?)?;
+        finish_step(&mut own_gradients, &mut own_optimiser)?;
+
+        let share = world.share(size);
+        let loss = cross_entropy(&model.forward(&x.i(share.clone())?)?, &targets.i(share.clone())?)?;
+        replica.backward(&loss, LocalLoss::MeanOf(share.len() as f64), &mut gradients)?;
+        finish_step(&mut gradients, &mut optimiser)?;
+    }
+    compare(world, "SyncBatchNorm", &model, &alone)
 }
 
 #[derive(Clone)]

@@ -208,6 +208,23 @@ def check_run(scratch, data):
         assert encode_chat(AutoTokenizer.from_pretrained(folder), CHATS[1]) == sequences[1]
 
 
+def check_adapter_of_peft(scratch):
+    """DoRA on some blocks and on the embedding, which `train` doesn't make, is evaluated and merged as PEFT does."""
+    tokenizer = sentencepiece_tokenizer(TEMPLATES["chatml"])
+    base = write_model(scratch / "dora-base", LLAMA | {"tie_word_embeddings": False}, tokenizer)
+    targets = {"embedding": {"target_modules": ["embed_tokens", "q_proj"]}}
+    targets["blocks"] = {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1]}
+    for name, options in targets.items():
+        peft = get_peft_model(load(base), LoraConfig(use_dora=True, **options))
+        for parameter in filter(lambda each: each.requires_grad, peft.parameters()):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        adapter, merged = scratch / f"dora-{name}", scratch / f"dora-{name}-merged"
+        peft.save_pretrained(adapter)
+        tune("merge", base, f"--adapter={adapter}", "--save-dtype=f32", f"--out={merged}")
+        ids = torch.arange(20)[None]
+        report(f"DoRA on the {name}, merged", distance(load(merged)(ids).logits, peft.eval()(ids).logits), 1e-5)
+
+
 def check_sampling(scratch):
     """The first tokens of many seeds against the chances that transformers gives."""
     tokenizer = sentencepiece_tokenizer(TEMPLATES["chatml"])
@@ -236,4 +253,5 @@ if __name__ == "__main__":
         check_templates(Path(name))
         check_added_reasoning(Path(name))
         check_run(Path(name), chats)
+        check_adapter_of_peft(Path(name))
         check_sampling(Path(name))

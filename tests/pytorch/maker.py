@@ -1,7 +1,17 @@
 """The tensors of a case. tests/common/maker.rs makes the same."""
 
+import random
+
 import torch
 from vision import pattern
+
+pick = random.choice
+EITHER = [False, True]
+
+
+def some_of(**choices):
+    """Each option is left out, or has one of its values."""
+    return {name: pick(values) for name, values in choices.items() if pick(EITHER)}
 
 
 class Maker:

@@ -19,6 +19,10 @@ CASES = {
     "all-linear": {"target_modules": "all-linear", "r": 1, "modules_to_save": ["norm", "head"]},
     "embeddings": {"target_modules": ["up"], "modules_to_save": ["embed", "head"]},
     "tied-head": {"target_modules": ["head"]},
+    "dora": {"target_modules": ["up", "down"], "r": 2, "use_dora": True},
+    "adapted-embedding": {"target_modules": ["embed", "up"], "r": 2},
+    "dora-embedding": {"target_modules": ["embed"], "r": 3, "use_dora": True},
+    "layers": {"target_modules": ["up"], "layers_to_transform": [1], "layers_pattern": "blocks"},
 }
 
 
@@ -56,14 +60,25 @@ class Model(nn.Module):
 IDS = torch.tensor([[0, 3, 1], [4, 4, 2]])
 
 
-def base():
+class Nested(nn.Module):
+    """PEFT finds no layer's index in a list that is the model's own child."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids)
+
+
+def base(case=None):
     torch.manual_seed(0)
-    return Model()
+    return Nested(Model()) if case == "layers" else Model()
 
 
 def trained(model):
     """The trainable parameters, by this crate's names."""
-    wrapping = re.compile(r"^base_model\.model\.|\.default|\.modules_to_save")
+    wrapping = re.compile(r"^base_model(\.model)+\.|(?<=_vector)\.default\.weight|\.default|\.modules_to_save")
     return {wrapping.sub("", name): each for name, each in model.named_parameters() if each.requires_grad}
 
 
@@ -71,7 +86,7 @@ def write(folder):
     folder.mkdir(parents=True, exist_ok=True)
     save_file({name: tensor.clone() for name, tensor in base().state_dict().items()}, folder / "base.safetensors")
     for case, options in CASES.items():
-        model = base()
+        model = base(case)
         torch.manual_seed(1)
         model = get_peft_model(model, LoraConfig(**options)).eval()
         answers = {f"initial/{name}": parameter.detach().clone() for name, parameter in trained(model).items()}
@@ -88,7 +103,7 @@ def write(folder):
 
 def read(folder):
     for case in CASES:
-        model = PeftModel.from_pretrained(base(), folder / f"ours-{case}")
+        model = PeftModel.from_pretrained(base(case), folder / f"ours-{case}")
         torch.testing.assert_close(model(IDS), load_file(folder / f"ours-{case}.safetensors")["y"])
     print(f"PEFT gives our outputs for {len(CASES)} adapters")
 

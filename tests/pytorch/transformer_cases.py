@@ -12,12 +12,12 @@ import warnings
 
 import torch
 import torch.nn.functional as F
-from maker import Maker, answers
+from maker import EITHER, Maker, answers, pick
 from safetensors.torch import save_file
 from torch import nn
 from twins import rotary
 
-warnings.filterwarnings("ignore", "Support for mismatched")
+warnings.filterwarnings("ignore", "Support for mismatched|enable_nested_tensor")
 
 
 class MaskMaker(Maker):
@@ -93,6 +93,16 @@ def decoder(maker, inputs, masks, options):
     return [maker.adopt(nn.TransformerDecoderLayer(**options))(x, memory, own[0], other[0], own[1], other[1])]
 
 
+def transformer(maker, inputs, masks, options):
+    src, tgt = map(maker.input, inputs)
+    sources, targets = length(src, options), length(tgt, options)
+    sizes = [(sources, sources), (targets, targets), (targets, sources)]
+    attn_masks, paddings = zip(
+        *(maker.masks(each, *size) for each, size in zip(masks, sizes, strict=True)), strict=True
+    )
+    return [maker.adopt(nn.Transformer(**options))(src, tgt, *attn_masks, *paddings)]
+
+
 def embedding(maker, ids, options):
     ids = maker.indices(ids, options["num_embeddings"])
     layer = maker.adopt(nn.Embedding(**options))
@@ -109,7 +119,7 @@ def head(maker, input, classes, bias, options):
     return [losses.reshape(targets.shape) if losses.dim() else losses.nan_to_num()]
 
 
-OPS = {op.__name__: op for op in (attention, multihead, encoder, decoder, embedding, head)}
+OPS = {op.__name__: op for op in (attention, multihead, encoder, decoder, transformer, embedding, head)}
 OPS["rotary"] = lambda maker, input, offset, options: [rotary(maker.input(input), offset=offset, **options)]
 
 
@@ -120,10 +130,6 @@ def run(op, **case):
 
 def answers_for(cases):
     return answers("transformers", cases, run)
-
-
-pick = random.choice
-EITHER = [False, True]
 
 
 def random_length():
@@ -169,7 +175,7 @@ def random_layer():
         padding = random_mask([keys] if batch is None else [batch, keys])
         return {"attn_mask": attn_mask, "key_padding_mask": padding, "is_causal": pick(EITHER)}
 
-    op = pick(["multihead", "multihead", "encoder", "decoder"])
+    op = pick(["multihead", "multihead", "encoder", "decoder", "transformer"])
     if op == "multihead":
         options |= {"embed_dim": width, "num_heads": heads, "add_bias_kv": pick(EITHER), "add_zero_attn": pick(EITHER)}
         inputs = [shape(queries), shape(keys), shape(keys)][: random.randint(1, 3)]
@@ -185,6 +191,11 @@ def random_layer():
     inputs = [shape(queries, width * 2), shape(keys, width * 2)]
     if op == "encoder":
         return {"op": op, "options": options, "input": inputs[0], "masks": masks(queries)}
+    if op == "transformer":
+        options |= {"num_encoder_layers": pick([1, 2]), "num_decoder_layers": pick([1, 2]), "layer_norm_eps": 0.5}
+        of_sources = masks(keys) | {"attn_mask": random_mask([keys, keys])}
+        all_masks = [of_sources, masks(queries), masks(keys)]
+        return {"op": op, "options": options, "inputs": inputs[::-1], "masks": all_masks}
     return {"op": op, "options": options, "inputs": inputs, "masks": [masks(queries), masks(keys)]}
 
 

@@ -24,7 +24,15 @@ def gated(function, dim=-1, gate_first=True, **options):
     return Function(forward)
 
 
+def xielu(**options):
+    # transformers takes seconds to import.
+    from transformers.activations import XIELUActivation
+
+    return XIELUActivation(**options, dtype=torch.float32)
+
+
 NOT_IN_PYTORCH = {
+    "xielu": xielu,
     "relu2": lambda: Function(lambda x: x.relu().square()),
     "quickgelu": lambda: Function(lambda x: x * torch.sigmoid(1.702 * x)),
     "gelu10": lambda: Function(lambda x: F.gelu(x).clip(-10, 10)),
@@ -141,6 +149,10 @@ OPS = {
     "group_norm": lambda x, w, b: F.group_norm(x, 1, w, b),
     "attention": lambda q, k, v: F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0],
     "rotary": lambda x: rotary(x, x.shape[-1]),
+    "adaptive_max_pool1d": nn.AdaptiveMaxPool1d(3),
+    "replication_pad1d": nn.ReplicationPad1d(1),
+    "local_response_norm": nn.LocalResponseNorm(3, 0.5),
+    "pairwise_distance": nn.PairwiseDistance(eps=0),
     "dropout2d": lambda x: F.dropout1d(x, 0.3),
     "rrelu, training": lambda x: F.rrelu(x, training=True),
     "dropout": lambda x: F.dropout(x, 0.3),

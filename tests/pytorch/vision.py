@@ -72,6 +72,12 @@ def random_case():
     mode = pick([*ANY_RANK_MODES, *[["linear"], ["bilinear", "bicubic"], ["trilinear"]][axes - 1]])
     resize = pick([{"size": sizes(1, 12)}, {"scale_factor": pick([0.5, 0.7, 1.5, 2, 2.6, 3])}])
     resize |= {"mode": mode, "align_corners": None if mode in ANY_RANK_MODES else pick(either)}
+    amounts = pick([random.randint(0, 3), [random.randint(0, 4) for _ in range(2 * axes)]])
+    of_images = [
+        ("PixelShuffle", {"upscale_factor": pick([1, 2, 3])}),
+        ("PixelUnshuffle", {"downscale_factor": pick([1, 2, 3])}),
+        ("Unfold", window | {"dilation": sizes(1, 2)}),
+    ]
     name, options = pick(
         [
             ("Conv{}d", conv | {"padding_mode": border}),
@@ -84,6 +90,11 @@ def random_case():
             ("InstanceNorm{}d", norm),
             ("GroupNorm", {"num_groups": groups, "num_channels": channels, "affine": pick(either)}),
             ("Upsample", resize),
+            ("AdaptiveMaxPool{}d", {"output_size": sizes(1, 9)}),
+            (pick(["Zero", "Reflection", "Replication", "Circular"]) + "Pad{}d", {"padding": amounts}),
+            ("ConstantPad{}d", {"padding": pick([amounts, [-1, 2] * axes]), "value": -1.5}),
+            ("LocalResponseNorm", {"size": random.randint(1, 6), "alpha": 2, "beta": pick([0.75, 1]), "k": 2}),
+            *(of_images if axes == 2 else []),
         ]
     )
     shape = [random.randint(1, 3), channels, *(random.randint(1, [40, 12, 6][axes - 1]) for _ in range(axes))]

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import function_cases
+import layer_cases
 import recipe_cases
 import torch
 import torch.nn.functional as F
@@ -178,10 +179,20 @@ def functions():
             answers[f"randn/{dtype}/{index}"] = torch.randn(shape, dtype=dtype)
 
 
+def layers():
+    answers.update(layer_cases.answers_for(json.loads(Path("tests/data/layers.json").read_text())))
+    torch.manual_seed(10)
+    seeded = nn.ModuleList([nn.Bilinear(3, 2, 4), nn.EmbeddingBag(5, 4, padding_idx=1)])
+    seeded += [nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 3), 2), nn.Transformer(4, 2, 2, 2, 3)]
+    seeded += [nn.RNN(2, 3, 2, bidirectional=True), nn.RNNCell(2, 3), nn.LSTMCell(2, 3), nn.GRUCell(2, 3, bias=False)]
+    answers.update({f"seeded layers/{name}": p for name, p in seeded.named_parameters()})
+    answers["seeded layers"] = torch.tensor(len(list(seeded.parameters())))
+
+
 torch.manual_seed(0)
 for part in (
     *(elementwise, other_ops, long_rows, initialisers, training, third_derivatives, second_order_losses),
-    *(vision, transformers, recipe, functions),
+    *(vision, transformers, recipe, functions, layers),
 ):
     part()
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}

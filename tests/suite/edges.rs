@@ -208,7 +208,8 @@ fn losses_stay_finite_and_accurate() -> Result<()> {
 
 #[test]
 fn an_integer_dtype_is_an_error_that_names_the_op() -> Result<()> {
-    let take_integers = Vec::from_iter(functional_ops().into_iter().chain(mechanism_ops()).map(|op| op.name));
+    let mut take_integers = Vec::from_iter(functional_ops().into_iter().chain(mechanism_ops()).map(|op| op.name));
+    take_integers.push("replication_pad1d");
     let needs_floats = |op: &&Op| !take_integers.contains(&op.name) || ["fuse", "matmul, stacks"].contains(&op.name);
     for op in all_ops().iter().filter(needs_floats) {
         let inputs = op.inputs.iter().map(|input| Tensor::ones(input.shape(&[2, 2, 2]), DType::I64, CPU));

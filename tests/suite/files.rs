@@ -231,7 +231,7 @@ fn other_files_are_saved_with_the_tensors_or_not_at_all() -> Result<()> {
     }
     assert_eq!(listed(&folder)?, ["config.json", "model.safetensors", "taken", "vocab.txt"]);
     for name in ["config.json", "vocab.txt"] {
-        assert_eq!(checkpoint::read_file(folder.join(name))?, b"good");
+        assert_eq!(checkpoint::read_bytes(folder.join(name))?, b"good");
     }
     Ok(())
 }

@@ -4,13 +4,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use candle_core::DType;
-use candle_layers::optim::{AdamW, OptimizerConfig, Run, Schedule};
+use candle_layers::optim::{
+    AdamW, AveragedModel, AveragedModelOptions, LBFGS, LBFGSOptions, OptimizerConfig, Run, Schedule,
+};
 use candle_layers::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::common::*;
+use crate::recipe::lbfgs::rosenbrock;
 use crate::recipe::runs::train;
 use crate::training::take_steps;
 use crate::{CPU, snapshot};
@@ -69,7 +72,7 @@ fn a_stored_transformer_goes_on() -> Result<()> {
     check_close(&values(&model.forward(&next["ids"])?), &values(&next["y"]), 0.0, 1e-4)
 }
 
-/// A run in bf16 whose groups have every optimiser, with its weights as they were three steps later.
+/// A run in bf16 whose groups have SGD, Adam, AdamW, RMSprop and Muon, with its weights as they were three steps later.
 #[test]
 fn a_stored_whole_run_resumes_as_it_went_on() -> Result<()> {
     let mut model = Sequential::open(format!("{FOLDER}/run"), CPU)?;
@@ -81,6 +84,42 @@ fn a_stored_whole_run_resumes_as_it_went_on() -> Result<()> {
     snapshot(&model)
         .iter()
         .try_for_each(|(name, actual)| check_close(actual, &values(&later[name]), epsilon(DType::BF16), 1e-4))
+}
+
+/// Its groups have Adagrad, Adadelta, Adafactor, NAdam, RAdam and AdamW8bit, and its schedule is a sequence.
+#[test]
+fn a_stored_run_of_the_other_optimisers_resumes_as_it_went_on() -> Result<()> {
+    let mut model = Sequential::open(format!("{FOLDER}/adaptive-run"), CPU)?;
+    let mut run = Run::resume(&mut model, format!("{FOLDER}/adaptive-run"))?;
+    train(&model, &mut run, 3)?;
+    let later = checkpoint::read(format!("{FOLDER}/adaptive-run-three-steps-later.safetensors"), CPU)?;
+    // On another processor, one of the 8-bit moments may be rounded the other way.
+    let bound = |name: &str| if name == "4.0.weight" { 1e-3 } else { 1e-4 };
+    snapshot(&model).iter().try_for_each(|(name, actual)| check_close(actual, &values(&later[name]), 0.0, bound(name)))
+}
+
+/// It was on its way down Rosenbrock's valley.
+#[test]
+fn stored_lbfgs_state_resumes_as_it_went_on() -> Result<()> {
+    let mut model = Container::new();
+    let point = model.register_parameter("w", &vector(&[0.0; 2], CPU, DType::F64))?;
+    model.load(format!("{FOLDER}/lbfgs-model.safetensors"))?;
+    let mut optimiser = LBFGS::new(model.trainable_variables(), LBFGSOptions::default())?;
+    optimiser.load(&model, format!("{FOLDER}/lbfgs.safetensors"))?;
+    optimiser.step(|| rosenbrock(&point))?;
+    let later = checkpoint::read(format!("{FOLDER}/lbfgs-one-step-later.safetensors"), CPU)?;
+    check_close(&values(&point), &values(&later["w"]), 0.0, 1e-9)
+}
+
+/// It has averaged a weight of 1 and one of 3.
+#[test]
+fn a_stored_average_goes_on() -> Result<()> {
+    let mut model = Container::new();
+    model.register_parameter("w", &vector(&[8.0], CPU, DType::F32))?;
+    let mut average = AveragedModel::new(&model, AveragedModelOptions::default())?;
+    average.load(format!("{FOLDER}/average.safetensors"))?;
+    average.update_parameters(&model)?;
+    check_close(&snapshot(&average)[0].1, &[4.0], 1e-6, 0.0)
 }
 
 /// `y` is its output for `x`, in training, just after it was stored.
@@ -183,7 +222,11 @@ fn stored_configs_of_every_type_lose_no_field() -> Result<()> {
     check::<Init>("initialisers.json", 14)?;
     check::<OptimizerConfig>("optimisers.json", 7)?;
     check::<loss::Loss>("losses.json", 14)?;
-    check::<Schedule>("schedules.json", 11)
+    check::<Schedule>("schedules.json", 11)?;
+    check::<LayerConfig>("layers-2.json", 20)?;
+    check::<OptimizerConfig>("optimisers-2.json", 6)?;
+    check::<loss::Loss>("losses-2.json", 9)?;
+    check::<Schedule>("schedules-2.json", 3)
 }
 
 /// It was saved from the first of the layers that MLX quantised.

@@ -16,7 +16,8 @@ use crate::common::*;
 use crate::{CPU, network, snapshot};
 
 const FOLDER: &str = "tests/data/peft";
-const CASES: [&str; 5] = ["names", "regex", "all-linear", "embeddings", "tied-head"];
+const CASES: [&str; 8] =
+    ["names", "regex", "all-linear", "embeddings", "tied-head", "dora", "adapted-embedding", "dora-embedding"];
 
 #[derive(Clone)]
 struct Block {
@@ -81,6 +82,14 @@ impl Model {
     }
 }
 
+/// PEFT finds no layer's index in a list that is the model's own child.
+#[derive(Clone)]
+struct Nested {
+    model: Model,
+}
+
+impl_layer!(Nested { model });
+
 fn answers(case: &str, kind: &str) -> Result<BTreeMap<String, Tensor>> {
     let all = checkpoint::read(format!("{FOLDER}/{case}.safetensors"), CPU)?;
     Ok(all.into_iter().filter_map(|(name, tensor)| Some((name.strip_prefix(kind)?.to_owned(), tensor))).collect())
@@ -98,6 +107,10 @@ fn options_of(case: &str) -> LoraOptions {
         "regex" => LoraOptions::new(r"(?!.*\.0\.).*\.(up|down)").r(3).use_rslora(true),
         "embeddings" => LoraOptions::new(["up"]).modules_to_save(vec!["embed".into(), "head".into()]),
         "tied-head" => LoraOptions::new(["head"]),
+        "dora" => LoraOptions::new(["up", "down"]).r(2).use_dora(true),
+        "adapted-embedding" => LoraOptions::new(["embed", "up"]).r(2),
+        "dora-embedding" => LoraOptions::new(["embed"]).r(3).use_dora(true),
+        "layers" => LoraOptions::new(["up"]).layers_to_transform([1]).layers_pattern(vec!["blocks".into()]),
         _ => LoraOptions::new(TargetModules::AllLinear).r(1).modules_to_save(vec!["norm".into(), "head".into()]),
     }
 }
@@ -140,10 +153,37 @@ fn a_seed_gives_pefts_new_adapters_which_change_no_output() -> Result<()> {
         let mut model = Model::base(DType::F32, CPU)?;
         let before = values(&model.run()?);
         lora::attach(&mut model, &options_of(case), &mut Generator::new(1))?;
-        assert_eq!(values(&model.run()?), before);
+        assert_eq!(values(&model.run()?), before, "{case}");
         let expected = answers(case, "initial/")?;
         assert!(model.trained().keys().eq(expected.keys()));
         model.trained().iter().try_for_each(|(name, actual)| check_near(actual, &expected[name], DType::F32))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn only_the_layers_to_transform_are_adapted() -> Result<()> {
+    let nested = || anyhow::Ok(Nested { model: Model::base(DType::F32, CPU)? });
+    let [mut loaded, mut new] = [nested()?, nested()?];
+    lora::load(&mut loaded, format!("{FOLDER}/layers"))?;
+    check_near(&loaded.model.run()?, &answers("layers", "y")?[""], DType::F32)?;
+    lora::attach(&mut new, &options_of("layers"), &mut Generator::new(1))?;
+    assert!(new.model.trained().keys().eq(answers("layers", "initial/")?.keys()));
+    Ok(())
+}
+
+#[test]
+fn dora_and_an_embeddings_adapter_merge_and_unmerge() -> Result<()> {
+    for case in ["dora", "adapted-embedding", "dora-embedding"] {
+        let mut model = Model::base(DType::F64, CPU)?;
+        model.head = model.head.deep_clone()?;
+        lora::load(&mut model, format!("{FOLDER}/{case}"))?;
+        for change in [lora::merge, lora::unmerge] {
+            change(&mut model)?;
+            check_near(&model.run()?, &answers(case, "y")?[""], DType::F32).context(case)?;
+        }
+        lora::remove(&mut model)?;
+        check_near(&model.run()?, &Model::base(DType::F64, CPU)?.run()?, DType::F32).context(case)?;
     }
     Ok(())
 }
@@ -251,12 +291,12 @@ fn an_adapters_dropout_follows_the_mode_and_the_flag() -> Result<()> {
 #[test]
 fn an_option_that_would_change_the_results_is_named() -> Result<()> {
     let refused = [
-        (json!({"use_dora": true}), "use_dora"),
+        (json!({"layers_to_transform": -1}), "layers_to_transform"),
+        (json!({"use_dora": true}), "missing: base_model.model.blocks.0.up.lora_magnitude_vector"),
         (json!({"bias": "all"}), "bias"),
         (json!({"lora_bias": true}), "lora_bias"),
         (json!({"rank_pattern": {"up": 4}}), "rank_pattern"),
         (json!({"alpha_pattern": {"up": 4}}), "alpha_pattern"),
-        (json!({"layers_to_transform": 0}), "layers_to_transform"),
         (json!({"init_lora_weights": "pissa"}), "init_lora_weights"),
         (json!({"peft_type": "IA3", "feedforward_modules": ["up"]}), "peft_type"),
         (json!({"from_the_future": 2}), "from_the_future"),
@@ -290,7 +330,7 @@ fn a_target_that_cannot_be_adapted_is_an_error() -> Result<()> {
         (LoraOptions::new(["p"]), "\"p\" matches no layer"),
         (LoraOptions::new("up"), "whole path"),
         (LoraOptions::new("(up"), "not a usable regular expression"),
-        (LoraOptions::new(["embed"]), "embed is of type Embedding"),
+        (LoraOptions::new(["norm"]), "norm is of type LayerNorm"),
         (LoraOptions::new(["up"]).task_type("causal_lm"), "CAUSAL_LM"),
         (LoraOptions::new(["up"]).r(0), "r: must be"),
         (LoraOptions::new(Vec::<String>::new()), "at least one name"),
@@ -371,17 +411,17 @@ fn embeddings_that_peft_saved_are_saved_again() -> Result<()> {
 #[ignore = "`.ci/check-hub` has PEFT read what it writes"]
 fn peft_reads() -> Result<()> {
     let folder = PathBuf::from(std::env::var("HUB_CASES")?);
-    for case in CASES {
-        let mut model = Model::base(DType::F32, CPU)?;
+    for case in CASES.into_iter().chain(["layers"]) {
+        let mut nested = Nested { model: Model::base(DType::F32, CPU)? };
+        let root: &mut dyn Layer = if case == "layers" { &mut nested } else { &mut nested.model };
         let mut generator = Generator::new(2);
-        lora::attach(&mut model, &options_of(case), &mut generator)?;
-        model
-            .trained()
-            .values()
-            .try_for_each(|tensor| Init::Normal(NormalOptions::default().std(0.5)).fill(tensor, &mut generator))?;
-        lora::save(&model, folder.join(format!("ours-{case}")))?;
+        lora::attach(root, &options_of(case), &mut generator)?;
+        for variable in root.trainable_variables() {
+            Init::Normal(NormalOptions::default().std(0.5)).fill(&variable, &mut generator)?;
+        }
+        lora::save(root, folder.join(format!("ours-{case}")))?;
         let path = folder.join(format!("ours-{case}.safetensors"));
-        checkpoint::save(&[("y".into(), model.run()?)], path, &SaveOptions::default())?;
+        checkpoint::save(&[("y".into(), nested.model.run()?)], path, &SaveOptions::default())?;
     }
     Ok(())
 }

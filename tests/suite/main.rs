@@ -16,6 +16,7 @@ mod functions;
 mod handover;
 mod hub;
 mod init;
+mod layers;
 mod layouts;
 mod lora;
 mod modes;

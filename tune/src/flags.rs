@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::DType;
-use candle_layers::quant::QuantOptions;
+use candle_layers::quant::QuantizeOptions;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 /// The default of `--length`.
@@ -46,7 +46,7 @@ pub struct QuantizeFlags {
 
 impl QuantizeFlags {
     /// `usual` gives what the flags leave open.
-    pub fn options(&self, usual: QuantOptions) -> Option<QuantOptions> {
+    pub fn options(&self, usual: QuantizeOptions) -> Option<QuantizeOptions> {
         self.quantize.map(|bits| usual.bits(bits).group_size(self.group_size.unwrap_or(usual.group_size)))
     }
 }

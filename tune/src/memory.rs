@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use candle_core::{DType, Device};
 use candle_layers::parallel::World;
-use candle_layers::quant::QuantOptions;
+use candle_layers::quant::QuantizeOptions;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::data::PassSize;
@@ -35,7 +35,7 @@ impl<'a> Weights<'a> {
     }
 
     /// After `--quantize`, which is only for a model of floats. Each group has a scale and a bias, in a half type.
-    pub fn quantized(self, options: QuantOptions) -> Self {
+    pub fn quantized(self, options: QuantizeOptions) -> Self {
         if self.packed_bytes > 0.0 {
             return self;
         }
@@ -115,7 +115,7 @@ impl Job<'_> {
             (format!("--length {length}"), Self { length, ..*self }),
         ];
         if self.weights.packed_bytes == 0.0 {
-            let weights = self.weights.quantized(QuantOptions::default());
+            let weights = self.weights.quantized(QuantizeOptions::default());
             remedies.push(("--lora --quantize 4".into(), Self { weights, ..lora }));
         }
         remedies
@@ -145,7 +145,7 @@ impl Memory {
     pub fn check_weights(&self, weights: Weights, dtype: DType) -> Result<()> {
         let needed = weights.bytes(dtype);
         if needed > self.bytes {
-            let quantized = weights.quantized(QuantOptions::default());
+            let quantized = weights.quantized(QuantizeOptions::default());
             let remedies = [("--dtype bf16", weights.bytes(DType::BF16)), ("--quantize 4", quantized.bytes(dtype))];
             let advice = match remedies.into_iter().find(|(_, bytes)| *bytes <= self.bytes) {
                 Some((flag, bytes)) => format!("with {flag} it needs {}", gib(bytes)),

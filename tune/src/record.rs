@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_layers::quant::QuantOptions;
+use candle_layers::quant::QuantizeOptions;
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -55,7 +55,7 @@ impl Record {
     }
 
     /// How the run in `folder` quantised its model, if this program wrote that.
-    pub fn quantization(folder: &Path) -> Result<Option<QuantOptions>> {
+    pub fn quantization(folder: &Path) -> Result<Option<QuantizeOptions>> {
         let record = folder.join(RECORD).exists().then(|| Self::read(folder)).transpose()?;
         let flag = record.and_then(|record| record.run?.flags.remove("quantize"));
         serde_json::from_value(flag.unwrap_or_default()).with_context(|| folder.join(RECORD).display().to_string())

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::low_rank::{Adapter, Host, wide_values};
 use crate::backend::Weight;
-use crate::ops::{div, mul, to_dtype};
+use crate::ops::{div, is_equal, masked_fill, mul, to_dtype};
 use crate::tensor::{parameters, transfer};
 use crate::tree::{Field, FieldKind, Layer, Visitor, VisitorMut, join};
 
@@ -90,6 +90,8 @@ impl AdaptableWeight {
                 let mut values = values;
                 if let Some(stretch) = stretch {
                     let stretch = to_dtype(&transfer(&stretch, device)?, values.dtype())?;
+                    // A row of zeros has no length, and stays as it is.
+                    let stretch = masked_fill(&stretch, &is_equal(&stretch, 0.0)?, 1.0)?;
                     values = div(&values, by_output(&stretch, adapter.host)?)?;
                 }
                 (adapter.added_to(values, -1.0)?, Lora::Active(adapter))

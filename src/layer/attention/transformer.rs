@@ -12,6 +12,7 @@ use super::stacks::{
 use crate::activation::{Activation, ReLU};
 use crate::config::{Options, options, require};
 use crate::init::{Init, XavierOptions};
+use crate::layer::linear::Linear;
 use crate::layer::norm::LayerNormOptions;
 use crate::random::Generator;
 use crate::tree::{Layer, Mode, display_as_layer, stored_mode};
@@ -161,8 +162,15 @@ impl Layer for Transformer {
     crate::impl_layer!(@members encoder: Parameter, decoder: Parameter,);
 
     fn reset_after_children(&mut self, generator: &mut Generator) -> Result<()> {
-        let mut matrices = self.parameters().into_iter().filter(|parameter| parameter.rank() > 1);
-        matrices.try_for_each(|matrix| Init::XavierUniform(XavierOptions::default()).fill(&matrix, generator))
+        for (name, parameter) in self.named_parameters() {
+            if parameter.rank() > 1 && !name.contains(".lora_") {
+                Init::XavierUniform(XavierOptions::default()).fill(&parameter, generator)?;
+            }
+        }
+        // DoRA's magnitudes follow their weights.
+        self.apply(&mut |_, layer| {
+            layer.downcast_mut::<Linear>().map_or(Ok(()), |linear| linear.reset_after_children(generator))
+        })
     }
 }
 

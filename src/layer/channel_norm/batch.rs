@@ -60,16 +60,24 @@ pub fn convert_sync_batchnorm(model: &mut dyn Layer) -> Result<()> {
     fn tensors_of<const D: usize>(layer: &mut dyn Layer) -> Option<&mut Tensors> {
         Some(&mut layer.downcast_mut::<BatchNormNd<D>>()?.tensors)
     }
-    let names = Vec::from_iter(model.modules().into_iter().map(Layer::name));
-    if names.iter().any(|name| name == "BatchNorm") || !names.iter().any(|name| name.contains("BatchNorm")) {
-        bail!("convert_sync_batchnorm: the norms of this {} must be BatchNorm1d, 2d or 3d", model.name())
+    if model.modules().into_iter().any(|layer| layer.name() == "BatchNorm") {
+        bail!("convert_sync_batchnorm: candle-nn's BatchNorm can't be converted; use BatchNorm1d, 2d or 3d")
     }
+    let mut has_any = false;
     model.apply(&mut |_, layer| {
+        has_any |= layer.downcast_ref::<SyncBatchNorm>().is_some();
         for tensors_of in [tensors_of::<1>, tensors_of::<2>, tensors_of::<3>] {
-            tensors_of(layer).into_iter().for_each(|tensors| tensors.spans_ranks = true);
+            if let Some(tensors) = tensors_of(layer) {
+                tensors.spans_ranks = true;
+                has_any = true;
+            }
         }
         Ok(())
-    })
+    })?;
+    if !has_any {
+        bail!("convert_sync_batchnorm: this {} has no BatchNorm1d, 2d or 3d", model.name())
+    }
+    Ok(())
 }
 
 fn normalise(norm: ChannelNorm, x: &Tensor, spans_ranks: bool) -> Result<Tensor> {

@@ -153,8 +153,13 @@ impl LBFGS {
             }
 
             let earlier_loss = here.loss;
-            evaluations += usize::from(found.is_none());
-            here = found.map_or_else(|| self.evaluate(loss)?.finite(), Ok)?;
+            here = match found {
+                Some(by_the_search) => by_the_search,
+                None => {
+                    evaluations += 1;
+                    self.evaluate(loss)?.finite()?
+                }
+            };
             let has_settled =
                 distance * direction_size <= tolerance_change || (here.loss - earlier_loss).abs() < tolerance_change;
             if has_settled || evaluations >= max_eval {

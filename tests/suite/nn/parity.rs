@@ -145,7 +145,7 @@ fn a_group_norm_follows_a_weight_that_it_has_flattened() -> Result<()> {
 fn bad_sizes_are_errors() {
     let x = random((1, 4, 2, 2), 0);
     assert!(message(ops::sdpa(&x, &x, &x, Some(&x.ge(0.0).unwrap()), false, 1.0, 1.0)).contains("an attention mask"));
-    assert!(message(ops::pixel_shuffle(&x, 0)).contains("not a multiple of 0"));
+    assert!(message(ops::pixel_shuffle(&x, 0)).contains("upscale_factor"));
     assert!(message(ops::pixel_unshuffle(&x, 3)).contains("not a multiple of 3"));
     assert!(message(nn::rotary_emb::rope(&x, &x, &x)).contains("doesn't fit"));
     let config = nn::Conv1dConfig { groups: 0, ..Default::default() };

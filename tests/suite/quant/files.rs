@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use candle_layers::quant::{self, QuantOptions};
+use candle_layers::quant::{self, QuantizeOptions};
 use candle_layers::*;
 use tempfile::NamedTempFile;
 
@@ -28,7 +28,7 @@ fn float_layers() -> candle_core::Result<Vec<Linear>> {
 }
 
 fn load_layers(tensors: Tensors) -> Result<Vec<Linear>> {
-    Ok(quant::load(file_of(tensors)?.path(), &LoadOptions::default(), float_layers)?.0)
+    Ok(quant::build_and_load(file_of(tensors)?.path(), &LoadOptions::default(), float_layers)?.0)
 }
 
 /// The stored tensors, with some text of one NF4 layer's state replaced.
@@ -54,7 +54,7 @@ fn a_save_has_the_tensors_that_were_loaded() -> Result<()> {
 fn a_model_loads_under_the_usual_rules_with_its_head_tied() -> Result<()> {
     let saved = Model::quantized(0)?;
     let file = file_of(saved.named_parameters().into_iter().map(|(name, tensor)| (format!("model.{name}"), tensor)))?;
-    let (model, report) = quant::load(file.path(), &LoadOptions::transformers(), || Model::new(1))?;
+    let (model, report) = quant::build_and_load(file.path(), &LoadOptions::transformers(), || Model::new(1))?;
     assert_eq!(snapshot(&model), snapshot(&saved));
     assert_eq!(model.logits()?, saved.logits()?);
     assert!(report.loaded.contains(&"lm_head.scales".into()));
@@ -63,14 +63,14 @@ fn a_model_loads_under_the_usual_rules_with_its_head_tied() -> Result<()> {
     let mut in_place = Model::quantized(1)?;
     in_place.load_from(file.path(), &LoadOptions::transformers())?;
     assert_eq!(in_place.logits()?, saved.logits()?);
-    assert_refused(Model::new(1)?.load_from(file.path(), &LoadOptions::transformers()), &["quant::load"]);
+    assert_refused(Model::new(1)?.load_from(file.path(), &LoadOptions::transformers()), &["quant::build_and_load"]);
     Ok(())
 }
 
 #[test]
 fn a_quantised_sequential_opens_from_its_file() -> Result<()> {
     let mut model = Sequential::new().with(float_linear([3, 128], DType::F32, CPU)?);
-    quant::quantize(&mut model, &QuantOptions::default())?;
+    quant::quantize(&mut model, &QuantizeOptions::default())?;
     let file = NamedTempFile::new()?;
     model.save(file.path())?;
     assert_eq!(snapshot(&Sequential::open(file.path(), CPU)?), snapshot(&model));
@@ -83,7 +83,7 @@ fn a_file_that_does_not_fit_is_refused_before_the_model_is_allocated() -> Result
     let huge =
         || (0..1024).map(|_| float_linear([4, 1 << 30], DType::F32, CPU)).collect::<candle_core::Result<Vec<_>>>();
     let file = file_of(Model::quantized(0)?.named_parameters())?;
-    assert_refused(quant::load(file.path(), &LoadOptions::default(), huge), &["1024 missing"]);
+    assert_refused(quant::build_and_load(file.path(), &LoadOptions::default(), huge), &["1024 missing"]);
     Ok(())
 }
 
@@ -96,14 +96,14 @@ fn a_file_of_floats_loads_as_it_is_or_quantised() -> Result<()> {
     };
     let file = file_of(saved.named_parameters().into_iter().map(transposed))?;
     let rules = LoadOptions::default().transpose("up");
-    let (floats, _) = quant::load(file.path(), &rules, || Model::new(1))?;
+    let (floats, _) = quant::build_and_load(file.path(), &rules, || Model::new(1))?;
     assert_eq!(snapshot(&floats), snapshot(&saved));
     assert_eq!(floats.trainable_variables().len(), 6);
 
-    let load = |rules: &LoadOptions, options| quant::load_and_quantize(file.path(), rules, &options, || Model::new(1));
-    assert_eq!(snapshot(&load(&rules, QuantOptions::default())?.0), snapshot(&Model::quantized(0)?));
-    assert_refused(load(&LoadOptions::default(), QuantOptions::default()), &["up.weight is [64, 24] in the file"]);
-    assert_refused(load(&rules, QuantOptions::default().group_size(128)), &["no Linear or Embedding"]);
+    let load = |rules: &LoadOptions, options| quant::build_and_quantize(file.path(), rules, &options, || Model::new(1));
+    assert_eq!(snapshot(&load(&rules, QuantizeOptions::default())?.0), snapshot(&Model::quantized(0)?));
+    assert_refused(load(&LoadOptions::default(), QuantizeOptions::default()), &["up.weight is [64, 24] in the file"]);
+    assert_refused(load(&rules, QuantizeOptions::default().group_size(128)), &["no Linear or Embedding"]);
     Ok(())
 }
 
@@ -112,7 +112,7 @@ fn a_weight_that_the_file_lacks_is_drawn_as_its_layer_asks() -> Result<()> {
     let mut tensors = Model::quantized(0)?.named_parameters();
     tensors.retain(|(name, _)| !name.starts_with("embed"));
     let rules = LoadOptions::default().allow_missing("embed").allow_missing("lm_head");
-    let (model, _) = quant::load(file_of(tensors)?.path(), &rules, || Model::new(1))?;
+    let (model, _) = quant::build_and_load(file_of(tensors)?.path(), &rules, || Model::new(1))?;
 
     let floats = file_of(Model::new(0)?.named_parameters().into_iter().skip(1))?;
     let (expected, _) = build_and_load(floats.path(), &rules, || Model::new(1))?;
@@ -132,13 +132,16 @@ fn a_head_that_differs_from_its_embedding_is_not_dropped() -> Result<()> {
 
     let mut saved = Model::new(0)?;
     saved.lm_head = Model::new(1)?.lm_head;
-    quant::quantize(&mut saved.lm_head, &QuantOptions::default().bits(8))?;
-    quant::quantize(&mut saved, &QuantOptions::default())?;
+    quant::quantize(&mut saved.lm_head, &QuantizeOptions::default().bits(8))?;
+    quant::quantize(&mut saved, &QuantizeOptions::default())?;
     let file = file_of(saved.named_parameters())?;
     let rules = LoadOptions::transformers().ignore("up").ignore("down").ignore("norm");
-    let headless = quant::load(file.path(), &rules, || Ok(Headless { embed: Model::new(0)?.embed }));
+    let headless = quant::build_and_load(file.path(), &rules, || Ok(Headless { embed: Model::new(0)?.embed }));
     assert_refused(headless, &["unexpected", "lm_head.weight"]);
-    assert_refused(quant::load(file.path(), &LoadOptions::transformers(), || Model::new(0)), &["lm_head.weight"]);
+    assert_refused(
+        quant::build_and_load(file.path(), &LoadOptions::transformers(), || Model::new(0)),
+        &["lm_head.weight"],
+    );
     Ok(())
 }
 
@@ -187,7 +190,7 @@ fn a_load_in_place_refuses_another_nf4_state() -> Result<()> {
     let mut layers = stored_linears(DType::F32, CPU)?;
     layers.load(file_of(stored_tensors()?)?.path())?;
     let other = file_of(with_state("\"nested_offset\": 0", "\"nested_offset\": 1")?)?;
-    assert_refused(layers.load(other.path()), &[STATE, "quant::load"]);
+    assert_refused(layers.load(other.path()), &[STATE, "quant::build_and_load"]);
     // A state of another length is passed over, and its codes must not load without it.
     let longer = file_of(with_state("\"nested_offset\": 0", "\"nested_offset\": 10")?)?;
     assert_refused(layers.load_from(longer.path(), &LoadOptions::default().strict(false)), &[STATE]);
@@ -202,7 +205,10 @@ fn any_other_format_or_width_is_named() -> Result<()> {
             (name.into(), Tensor::zeros(&shape, dtype, CPU).unwrap())
         };
         let file = file_of(parts.iter().map(zeros))?;
-        assert_refused(quant::load(file.path(), &LoadOptions::default(), || float_linear([2, 64], F32, CPU)), &[cause]);
+        assert_refused(
+            quant::build_and_load(file.path(), &LoadOptions::default(), || float_linear([2, 64], F32, CPU)),
+            &[cause],
+        );
         Ok(())
     };
     for bits in [2, 3, 5, 6] {

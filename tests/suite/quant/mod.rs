@@ -7,7 +7,7 @@ mod tree;
 mod values;
 
 use candle_core::{DType, Module, Result, Tensor};
-use candle_layers::quant::{self, QuantOptions};
+use candle_layers::quant::{self, QuantizeOptions};
 use candle_layers::*;
 
 use crate::CPU;
@@ -39,7 +39,7 @@ impl Model {
 
     fn quantized(seed: u64) -> Result<Self> {
         let mut model = Self::new(seed)?;
-        quant::quantize(&mut model, &QuantOptions::default()).map(|()| model)
+        quant::quantize(&mut model, &QuantizeOptions::default()).map(|()| model)
     }
 
     fn dequantized(&self) -> Result<Self> {

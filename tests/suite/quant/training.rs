@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::{DType, Module, Tensor, Var};
 use candle_layers::functional::{mul, sum_all};
-use candle_layers::loss::{CrossEntropyOptions, Reduction, cross_entropy_with, head_cross_entropy};
+use candle_layers::loss::{CrossEntropyOptions, Reduction, cross_entropy_with, head_cross_entropy_with};
 use candle_layers::optim::{AdamWOptions, Optimizer, OptimizerConfig, Run, Schedule};
 use candle_layers::*;
 
@@ -13,7 +13,7 @@ use crate::common::*;
 use crate::{CPU, snapshot};
 
 fn fused_loss(model: &Model, options: CrossEntropyOptions) -> candle_core::Result<Tensor> {
-    head_cross_entropy(&model.states(&ids())?, &model.lm_head, &ids(), options)
+    head_cross_entropy_with(&model.states(&ids())?, &model.lm_head, &ids(), options)
 }
 
 /// The loss, its gradients, and those of a penalty on the first of them.

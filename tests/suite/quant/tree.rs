@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Module};
-use candle_layers::quant::{self, QuantOptions};
+use candle_layers::quant::{self, QuantizeOptions};
 use candle_layers::*;
 
 use super::{Model, ids, names};
@@ -28,8 +28,8 @@ fn a_model_keeps_its_ties_and_its_count_and_has_the_names_of_mlx() -> Result<()>
 #[test]
 fn layers_can_have_settings_of_their_own() -> Result<()> {
     let mut model = Model::new(0)?;
-    quant::quantize(&mut model.up, &QuantOptions::default().bits(8).group_size(32))?;
-    quant::quantize(&mut model, &QuantOptions::default())?;
+    quant::quantize(&mut model.up, &QuantizeOptions::default().bits(8).group_size(32))?;
+    quant::quantize(&mut model, &QuantizeOptions::default())?;
     let formats = Vec::from_iter(quant::formats(&model).iter().map(|(path, format)| format!("{path}: {format}")));
     assert_eq!(
         formats,
@@ -66,7 +66,7 @@ fn a_quantised_weight_is_neither_trained_nor_drawn_until_it_is_dequantised() -> 
 #[test]
 fn quantising_one_of_two_tied_layers_is_found() -> Result<()> {
     let mut model = Model::new(0)?;
-    quant::quantize(&mut model.embed, &QuantOptions::default())?;
+    quant::quantize(&mut model.embed, &QuantizeOptions::default())?;
     assert_refused(model.deep_clone(), &["embed.weight", "lm_head.weight", "tied"]);
     Ok(())
 }
@@ -84,7 +84,7 @@ fn a_weight_that_anything_else_holds_or_changes_stays_a_float() -> Result<()> {
     let model = Model::new(0)?;
     let renormed = EmbeddingOptions::new(2, 64).max_norm(1.0).build(DType::F32, CPU, &mut Generator::new(0))?;
     let mut shared = Shared { table: model.embed.weight().clone(), model, renormed };
-    quant::quantize(&mut shared, &QuantOptions::default())?;
+    quant::quantize(&mut shared, &QuantizeOptions::default())?;
     assert_eq!(Vec::from_iter(quant::formats(&shared).into_keys()), ["model.up"]);
     Ok(())
 }
@@ -93,7 +93,7 @@ fn a_weight_that_anything_else_holds_or_changes_stays_a_float() -> Result<()> {
 fn the_crates_own_blocks_run_quantised() -> Result<()> {
     let options = TransformerEncoderLayerOptions::new(64, 2).dim_feedforward(64).dropout(0.0);
     let mut block = options.build(DType::F32, CPU, &mut Generator::new(0))?;
-    quant::quantize(&mut block, &QuantOptions::default())?;
+    quant::quantize(&mut block, &QuantizeOptions::default())?;
     assert_eq!(quant::formats(&block).len(), 3);
     let x = place(&random((3, 2, 64), 0), CPU, DType::F32);
     let y = block.forward(&x)?;
@@ -105,7 +105,7 @@ fn the_crates_own_blocks_run_quantised() -> Result<()> {
 fn a_trainable_says_that_it_needs_floats() -> Result<()> {
     let mut model =
         Trainable::new(DType::F32, CPU, &mut Generator::new(0), |builder| nn::linear(64, 2, builder.pp("a")))?;
-    quant::quantize(&mut model, &QuantOptions::default())?;
+    quant::quantize(&mut model, &QuantizeOptions::default())?;
     assert_refused(model.instance(), &["a is quantised", "Trainable"]);
     quant::dequantize(&mut model)?;
     assert_eq!(model.instance()?.forward(&place(&random((1, 64), 0), CPU, DType::F32))?.dims(), [1, 2]);

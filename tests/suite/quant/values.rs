@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use candle_core::{DType, Module, Tensor};
-use candle_layers::quant::{self, Format, QuantOptions};
+use candle_layers::quant::{self, Format, QuantizeOptions};
 use candle_layers::*;
 
 use crate::CPU;
@@ -50,7 +50,7 @@ fn quantising_gives_the_tensors_of_mlx() -> Result<()> {
         let Format::Affine { bits, group_size } = format else { continue };
         for layout in [Layout::Contiguous, Layout::Reversed] {
             let mut layer = Linear::new(layout.store(&expected[&format!("{path}.original")])?, None);
-            quant::quantize(&mut layer, &QuantOptions::default().bits(bits).group_size(group_size))?;
+            quant::quantize(&mut layer, &QuantizeOptions::default().bits(bits).group_size(group_size))?;
             for (name, ours) in layer.named_parameters() {
                 let theirs = &stored[&format!("{path}.{name}")];
                 assert_eq!((ours.dtype(), values(&ours)), (theirs.dtype(), values(theirs)), "{path}.{name}");
@@ -65,7 +65,7 @@ fn quantising_gives_the_tensors_of_mlx() -> Result<()> {
 #[test]
 fn requantising_keeps_small_updates_on_average_and_large_ones_closely() -> Result<()> {
     let mut layer = Linear::new(place(&random((100, 256), 0), CPU, DType::F32), None);
-    quant::quantize(&mut layer, &QuantOptions::default())?;
+    quant::quantize(&mut layer, &QuantizeOptions::default())?;
     let weight = layer.quantized_weight().unwrap();
     let before = weight.dequantize()?;
     let requantized = |values: &Tensor, seed| weight.requantize(values, &mut Generator::new(seed))?.dequantize();
@@ -90,14 +90,14 @@ fn what_cannot_be_quantised_is_refused_and_changes_nothing() -> Result<()> {
     let ones = Tensor::ones((2, 64), DType::F32, CPU)?;
     for bad in [f64::NAN, f64::INFINITY] {
         let mut layers = vec![Linear::new(ones.clone(), None), Linear::new((&ones * bad)?, None)];
-        assert_refused(quant::quantize(&mut layers, &QuantOptions::default()), &["1.weight", "not finite"]);
+        assert_refused(quant::quantize(&mut layers, &QuantizeOptions::default()), &["1.weight", "not finite"]);
         assert!(quant::formats(&layers).is_empty());
     }
     let mut layer = Linear::new(ones.clone(), None);
     let mut quantize = |options| quant::quantize(&mut layer, &options);
-    assert_refused(quantize(QuantOptions::default().bits(3)), &["bits", "4 or 8", "3"]);
-    assert_refused(quantize(QuantOptions::default().group_size(48)), &["group_size", "48"]);
-    assert_refused(quantize(QuantOptions::default().group_size(128)), &["no Linear or Embedding", "128"]);
+    assert_refused(quantize(QuantizeOptions::default().bits(3)), &["bits", "4 or 8", "3"]);
+    assert_refused(quantize(QuantizeOptions::default().group_size(48)), &["group_size", "48"]);
+    assert_refused(quantize(QuantizeOptions::default().group_size(128)), &["no Linear or Embedding", "128"]);
 
     let layers = stored_linears(DType::F32, CPU)?;
     let requantize = |index: usize| layers[index].quantized_weight().unwrap().requantize(&ones, &mut Generator::new(0));

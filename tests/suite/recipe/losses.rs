@@ -210,7 +210,7 @@ fn configs_round_trip_and_name_their_faults() -> Result<()> {
     assert_eq!(parse::<Loss>(written), parse(typed));
 
     let refused = |json, phrases| assert_refused(from_value::<Loss>(json), phrases);
-    refused(json!("CTCLoss"), &["unknown loss", "mse_loss"]);
+    refused(json!("SoftMarginLoss"), &["unknown loss", "mse_loss"]);
     refused(json!({"type": "MSELoss", "reduction": "batchmean"}), &["reduction", "batchmean"]);
     refused(json!({"type": "MSELoss", "size_average": false}), &["size_average", "only null"]);
     refused(json!({"type": "HuberLoss", "delta": 0}), &["delta", "0"]);

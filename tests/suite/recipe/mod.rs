@@ -1,6 +1,9 @@
 //! Losses, optimisers, schedules, half precision, recurrent layers and runs.
 
+mod averages;
+mod eight_bits;
 mod half_precision;
+pub mod lbfgs;
 mod lora_runs;
 mod losses;
 mod optimisers;

@@ -26,13 +26,19 @@ fn after_a_step(config: &OptimizerConfig, gradient: f64) -> Result<Vec<f64>> {
 }
 
 /// Each has all the state that its algorithm can have.
-pub fn all_configs() -> [Value; 4] {
+pub fn all_configs() -> [Value; 10] {
     let muon = json!({"type": "Muon", "params": ["0.weight"]});
     [
         json!({"type": "SGD", "lr": 0.05, "momentum": 0.9, "dampening": 0.5}),
         json!({"type": "Adam", "lr": 0.05, "amsgrad": true}),
         json!({"type": "RMSprop", "momentum": 0.5, "centered": true}),
         json!({"type": "AdamW", "decay_biases_and_norms": false, "groups": [muon, {"params": "*.bias", "lr": 0.1}]}),
+        json!({"type": "Adagrad", "lr_decay": 0.5, "initial_accumulator_value": 0.25}),
+        json!({"type": "Adadelta"}),
+        json!({"type": "Adafactor"}),
+        json!({"type": "NAdam", "lr": 0.05}),
+        json!({"type": "RAdam", "lr": 0.05}),
+        json!({"type": "AdamW8bit", "lr": 0.05, "min_8bit_size": 4}),
     ]
 }
 

@@ -16,14 +16,21 @@ impl Answered for Case {
     }
 
     fn is_reduced_loss(&self) -> bool {
-        matches!(self, Case::Loss { options, .. } if options["reduction"] != "none")
+        match self {
+            Case::Loss { options, .. } | Case::LossOf { options, .. } | Case::Ctc { options, .. } => {
+                options["reduction"] != "none"
+            }
+            _ => false,
+        }
     }
 
     fn steps(&self, _: bool, dtype: DType) -> f64 {
         match (self, dtype.size_in_bytes()) {
             (_, 4..) => 32.0,
             // The layers' outputs and gradients are rounded between them.
-            (Case::Lstm { .. } | Case::Gru { .. }, _) => 4.0,
+            (Case::Lstm(_) | Case::Gru(_) | Case::Rnn(_) | Case::Ctc { .. }, _) => 4.0,
+            // Every evaluation sees rounded weights, and gives rounded gradients.
+            (Case::Lbfgs { .. }, _) => 4.0,
             // One rounding. A decay is taken from the rounded weight.
             (Case::Optimiser { .. }, _) => 0.6,
             _ => 0.51,

@@ -39,9 +39,20 @@ fn every_schedule_round_trips_with_its_state_and_takes_any_step() -> Result<()> 
 }
 
 #[test]
+fn a_users_function_gives_the_factor_and_is_not_saved() -> Result<()> {
+    let schedule = Schedule::new(LambdaLROptions::new(|step| 1.0 / (step + 1) as f64))?;
+    assert_eq!(rates(&schedule.clone().warmup(1, 0.0)?, 3), [0.0, 2.0, 1.0]);
+    let (model, _) = super::lone_weight(&[0.0], candle_core::DType::F32)?;
+    let mut optimiser = parse::<OptimizerConfig>(json!("SGD")).build(&model)?;
+    optimiser.follow(&parse(serde_json::to_value(&schedule)?), 0);
+    assert_refused(optimiser.step(&super::gradients_of(&model, 1.0)?), &["LambdaLR"]);
+    Ok(())
+}
+
+#[test]
 fn faults_are_named() {
     let refused = |json, phrases| assert_refused(from_value::<Schedule>(json), phrases);
-    refused(json!("CyclicLR"), &["unknown schedule", "one_cycle_lr"]);
+    refused(json!("ChainedScheduler"), &["unknown schedule", "one_cycle_lr"]);
     refused(json!("CosineAnnealingLR"), &["T_max", "missing"]);
     refused(json!({"type": "StepLR", "step_size": 0}), &["step_size", "0"]);
     refused(json!({"type": "LinearLR", "last_epoch": 3}), &["last_epoch", "-1"]);

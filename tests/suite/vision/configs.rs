@@ -89,7 +89,7 @@ fn bad_options_name_the_field_and_the_value() {
     let pool = json!({"type": "max_pool2d", "kernel_size": 3});
     let transposed = with(conv(2, 2, 3), "type", json!("conv_transpose2d"));
     let upsample = json!({"type": "upsample", "scale_factor": 2});
-    let cases: [(Value, &[&str]); 17] = [
+    let cases: [(Value, &[&str]); 16] = [
         (conv(2, 2, 0), &["kernel_size", "[0, 0]"]),
         (with(conv(2, 2, 1), "kernel_size", json!([1, 2, 3])), &["kernel_size", "2 axes", "3"]),
         (with(conv(2, 2, 1), "stride", json!(1u64 << 62)), &["stride", "1073741824"]),
@@ -101,8 +101,7 @@ fn bad_options_name_the_field_and_the_value() {
         (conv(1 << 20, 1 << 20, 1 << 20), &["limit"]),
         (with(transposed.clone(), "output_padding", json!(1)), &["output_padding", "[1, 1]"]),
         (with(transposed, "padding_mode", json!("reflect")), &["padding_mode", "reflect"]),
-        (with(pool.clone(), "padding", json!(2)), &["padding", "half", "[2, 2]"]),
-        (with(pool, "return_indices", json!(true)), &["return_indices"]),
+        (with(pool, "padding", json!(2)), &["padding", "half", "[2, 2]"]),
         (json!({"type": "group_norm", "num_groups": 4, "num_channels": 6}), &["num_channels", "6", "(4)"]),
         (with(upsample.clone(), "size", json!(4)), &["size", "scale_factor"]),
         (with(upsample, "align_corners", json!(false)), &["align_corners", "nearest"]),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device};
 use candle_layers::parallel::World;
-use candle_layers::quant::QuantOptions;
+use candle_layers::quant::QuantizeOptions;
 use jiff::civil::Date;
 
 use crate::console::Console;
@@ -48,7 +48,7 @@ pub struct Setup {
     pub device: Device,
     pub memory: Memory,
     /// How the weights are quantised as they load.
-    pub quantize: Option<QuantOptions>,
+    pub quantize: Option<QuantizeOptions>,
     dtype: Option<DType>,
 }
 
@@ -63,7 +63,7 @@ impl ModelFlags {
             world.on_rank_0(|| Folder::open(&self.model)?.with_weights().map(drop))?;
         }
         let base = Pretrained::open(&self.model, template)?;
-        let quantize = self.quantize.options(QuantOptions::default());
+        let quantize = self.quantize.options(QuantizeOptions::default());
         ensure!(
             quantize.is_none() || !base.is_quantized(),
             "{} is quantised already; leave out --quantize, which only `merge` takes for it",
@@ -106,7 +106,7 @@ impl Setup {
 }
 
 /// Says so if these options leave some of the model as it is.
-pub fn note_floats(base: &Pretrained, options: QuantOptions, console: &Console) {
+pub fn note_floats(base: &Pretrained, options: QuantizeOptions, console: &Console) {
     let floats = Weights::of_floats(&base.config);
     let percent = 100.0 * floats.quantized(options).float_elements / floats.float_elements;
     if percent > 0.0 {

@@ -26,7 +26,7 @@ impl Mlp {
             gate_proj: linear(config.hidden_size, config.intermediate_size)?,
             up_proj: linear(config.hidden_size, config.intermediate_size)?,
             down_proj: linear(config.intermediate_size, config.hidden_size)?,
-            act_fn: config.activation.clone(),
+            act_fn: builder.activation()?,
         })
     }
 }

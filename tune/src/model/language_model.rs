@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_layers::functional::{index_select, mul, narrow, reshape};
-use candle_layers::loss::{CrossEntropyOptions, Reduction, head_cross_entropy};
+use candle_layers::loss::{CrossEntropyOptions, Reduction, head_cross_entropy_with};
 use candle_layers::nn::kv_cache::KvCache;
 use candle_layers::{Embedding, Layer, Linear, autograd, impl_layer};
 
@@ -89,8 +89,8 @@ impl LanguageModel {
     }
 
     pub fn check_can_merge(&self) -> Result<()> {
-        if !self.lm_head.children().is_empty() && self.ties_head() {
-            bail!("lm_head is tied to the embedding, so its adapter can't be merged")
+        if self.ties_head() && (has_adapter(&self.lm_head) || has_adapter(&self.model.embed_tokens)) {
+            bail!("lm_head is tied to the embedding, so an adapter on either can't be merged")
         }
         Ok(())
     }
@@ -117,7 +117,12 @@ impl LanguageModel {
 
     /// The cross-entropy, summed over the targets.
     pub fn loss(&self, states: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        head_cross_entropy(states, &self.lm_head, targets, CrossEntropyOptions::default().reduction(Reduction::Sum))
+        head_cross_entropy_with(
+            states,
+            &self.lm_head,
+            targets,
+            CrossEntropyOptions::default().reduction(Reduction::Sum),
+        )
     }
 
     pub fn empty_cache(&self) -> Cache {
@@ -156,4 +161,9 @@ impl LanguageModel {
         };
         Ok(self.config.windows.iter().zip(0..).map(context).collect())
     }
+}
+
+/// Whether there is a LoRA adapter in the layer.
+pub fn has_adapter(layer: &dyn Layer) -> bool {
+    layer.named_parameters().iter().any(|(name, _)| name.contains("lora_"))
 }

@@ -10,4 +10,4 @@ mod rope;
 
 pub use config::Config;
 pub use fields::Fields;
-pub use language_model::{Batch, LanguageModel, PassOptions};
+pub use language_model::{Batch, LanguageModel, PassOptions, has_adapter};

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_layers::functional::{add, to_dtype};
-use candle_layers::{Embedding, EmbeddingOptions, Generator, Linear, LinearOptions};
+use candle_layers::{Activation, Embedding, EmbeddingOptions, Generator, Layer, Linear, LinearOptions};
 use candle_layers::{RMSNorm, RMSNormOptions, impl_layer};
 
 use super::config::Config;
@@ -23,6 +23,14 @@ impl Builder<'_> {
         let mut options = EmbeddingOptions::new(self.config.vocab_size, self.config.hidden_size);
         options.padding_idx = self.config.pad_token_id;
         options.build(self.dtype, self.device, &mut Generator::new(0))
+    }
+
+    /// Each block has its own, since PReLU and xIELU learn.
+    pub fn activation(&self) -> Result<Activation> {
+        let mut activation = self.config.activation.deep_clone()?;
+        activation.to_dtype(self.dtype)?;
+        activation.to_device(self.device)?;
+        Ok(activation)
     }
 
     pub fn norm(&self, size: usize) -> Result<Norm> {

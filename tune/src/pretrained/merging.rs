@@ -4,14 +4,14 @@ use std::cmp::max_by_key;
 use std::path::Path;
 
 use anyhow::Result;
-use candle_core::{DType, Device};
-use candle_layers::quant::{self, QuantOptions};
-use candle_layers::{Generator, Layer, Linear, lora};
+use candle_core::{DType, Device, bail};
+use candle_layers::quant::{self, QuantizeOptions};
+use candle_layers::{Embedding, Generator, Layer, Linear, lora};
 
 use super::Pretrained;
 use super::rounding::round;
 use crate::memory::Weights;
-use crate::model::LanguageModel;
+use crate::model::{LanguageModel, has_adapter};
 
 /// A model to be made from a base as that is stored.
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub struct Merge<'a> {
     /// That of the result's floats.
     pub dtype: DType,
     /// With none, the result is all floats.
-    pub quantize: Option<QuantOptions>,
+    pub quantize: Option<QuantizeOptions>,
     /// Whether a base of floats is quantised as it loads, as it is for training, and not after the merge.
     pub quantizes_first: bool,
 }
@@ -60,8 +60,11 @@ impl Merge<'_> {
         model.check_can_merge()?;
         let mut generator = Generator::new(0);
         model.apply(&mut |path, layer| {
-            if let Some(linear) = layer.downcast_mut::<Linear>().filter(|linear| !linear.children().is_empty()) {
-                *linear = self.merged(path, linear, &mut generator)?;
+            if let Some(linear) = layer.downcast_mut::<Linear>().filter(|linear| has_adapter(*linear)) {
+                *linear = self.merged_linear(path, linear, &mut generator)?;
+            }
+            if let Some(table) = layer.downcast_mut::<Embedding>().filter(|table| has_adapter(*table)) {
+                *table = self.merged_embedding(path, table)?;
             }
             Ok(())
         })?;
@@ -76,10 +79,23 @@ impl Merge<'_> {
     }
 
     /// Only this layer is widened, so that merging takes little more memory than its result.
-    fn merged(&self, path: &str, linear: &Linear, generator: &mut Generator) -> candle_core::Result<Linear> {
-        let mut wide = linear.deep_clone()?;
+    fn widened_and_merged<L: Layer + Clone>(&self, layer: &L) -> candle_core::Result<L> {
+        let mut wide = layer.deep_clone()?;
         wide.to_dtype(if self.dtype == DType::F64 { self.dtype } else { DType::F32 })?;
         lora::merge(&mut wide)?;
+        Ok(wide)
+    }
+
+    fn merged_embedding(&self, path: &str, table: &Embedding) -> candle_core::Result<Embedding> {
+        if table.quantized_weight().is_some() {
+            bail!("the adapter of {path} can't be merged into quantised codes; merge without --quantize")
+        }
+        let wide = self.widened_and_merged(table)?;
+        Ok(Embedding::new(round(path, wide.weight(), self.dtype)?, table.hidden_size()))
+    }
+
+    fn merged_linear(&self, path: &str, linear: &Linear, generator: &mut Generator) -> candle_core::Result<Linear> {
+        let wide = self.widened_and_merged(linear)?;
         let bias = linear.bias().cloned();
         Ok(match linear.quantized_weight() {
             Some(codes) => Linear::quantized(codes.requantize(wide.weight(), generator)?, bias),

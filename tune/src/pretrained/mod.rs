@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use candle_layers::quant::QuantOptions;
+use candle_layers::quant::QuantizeOptions;
 use serde_json::{Map, Value};
 
 pub use folder::{Folder, read_text};
@@ -71,7 +71,7 @@ impl Pretrained {
     }
 
     /// The settings of most of its layers, if it is in MLX's format.
-    pub fn mlx_options(&self) -> Option<QuantOptions> {
+    pub fn mlx_options(&self) -> Option<QuantizeOptions> {
         if let Quantization::Mlx { usual, .. } = self.quantization { Some(usual) } else { None }
     }
 
@@ -88,7 +88,7 @@ impl Pretrained {
     pub fn tokenizer_files(&self) -> Result<BTreeMap<&'static str, Vec<u8>>> {
         let mut files = BTreeMap::new();
         for name in TOKENIZER_FILES.into_iter().filter(|name| self.folder.has(name)) {
-            files.insert(name, candle_layers::checkpoint::read_file(self.folder.path().join(name))?);
+            files.insert(name, candle_layers::checkpoint::read_bytes(self.folder.path().join(name))?);
         }
         if let Some(path) = self.template_file() {
             files.insert(TEMPLATE, read_text(&path)?.into());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_layers::quant::{Format, QuantOptions};
+use candle_layers::quant::{Format, QuantizeOptions};
 use serde_json::{Map, Value, json};
 
 use crate::model::Fields;
@@ -16,9 +16,9 @@ const MLX_SETTINGS: [&str; 3] = ["bits", "group_size", "mode"];
 pub enum Quantization {
     None,
     Mlx {
-        usual: QuantOptions,
+        usual: QuantizeOptions,
         /// The layers that have other settings, by path.
-        others: BTreeMap<String, QuantOptions>,
+        others: BTreeMap<String, QuantizeOptions>,
     },
     NF4,
 }
@@ -100,13 +100,13 @@ impl Quantization {
     }
 }
 
-fn mlx_settings(fields: &Fields) -> Result<QuantOptions> {
+fn mlx_settings(fields: &Fields) -> Result<QuantizeOptions> {
     let mode = fields.optional::<String>("mode")?.unwrap_or("affine".into());
     ensure!(mode == "affine", "MLX's mode {mode:.40} is not supported, only affine");
     let given = ["bits", "group_size"].into_iter().filter_map(|name| Some((name.into(), fields.get(name)?.clone())));
     Ok(serde_json::from_value(Value::Object(given.collect()))?)
 }
 
-fn affine(options: &QuantOptions) -> Format {
+fn affine(options: &QuantizeOptions) -> Format {
     Format::Affine { bits: options.bits, group_size: options.group_size }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_layers::functional::{abs, max_all, to_dtype};
-use candle_layers::quant::{self, Format, QuantOptions};
+use candle_layers::quant::{self, Format, QuantizeOptions};
 use candle_layers::{Layer, LoadOptions, SaveOptions, checkpoint, lora};
 
 use super::quantization::Quantization;
@@ -35,7 +35,7 @@ impl Pretrained {
     }
 
     /// What [`load`](Self::load) would hold.
-    pub fn weights(&self, quantize: Option<QuantOptions>) -> Result<Weights<'_>> {
+    pub fn weights(&self, quantize: Option<QuantizeOptions>) -> Result<Weights<'_>> {
         if !self.is_quantized() {
             let floats = Weights::of_floats(&self.config);
             return Ok(quantize.map_or(floats, |options| floats.quantized(options)));
@@ -52,14 +52,14 @@ impl Pretrained {
     }
 
     /// `quantize` is for a model that is stored as floats.
-    pub fn load(&self, dtype: DType, quantize: Option<QuantOptions>, device: &Device) -> Result<LanguageModel> {
+    pub fn load(&self, dtype: DType, quantize: Option<QuantizeOptions>, device: &Device) -> Result<LanguageModel> {
         let folder = self.folder.with_weights()?;
         let rules = &LoadOptions::transformers();
         let build = || LanguageModel::new(&self.config, dtype, device);
         if let Some(options) = quantize {
-            return Ok(quant::load_and_quantize(folder, rules, &options, build)?.0);
+            return Ok(quant::build_and_quantize(folder, rules, &options, build)?.0);
         }
-        let (model, _) = quant::load(folder, rules, build)?;
+        let (model, _) = quant::build_and_load(folder, rules, build)?;
         self.quantization.check(&stored_formats(&model)).with_context(|| folder.join(CONFIG).display().to_string())?;
         Ok(model)
     }
