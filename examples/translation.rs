@@ -65,7 +65,12 @@ impl_layer!(Translator { english, german, places, transformer, head });
 impl Translator {
     fn new(generator: &mut Generator) -> Result<Self> {
         let sizes = TransformerOptions::default().d_model(WIDTH).nhead(4).dim_feedforward(2 * WIDTH);
-        let options = sizes.num_encoder_layers(2).num_decoder_layers(2).dropout(0.0).batch_first(true);
+        let options = sizes
+            .num_encoder_layers(2)
+            .num_decoder_layers(2)
+            .activation(GELU::default())
+            .dropout(0.0)
+            .batch_first(true);
         Ok(Self {
             english: EmbeddingOptions::new(TOKENS, WIDTH).build(DType::F32, CPU, generator)?,
             german: EmbeddingOptions::new(TOKENS, WIDTH).build(DType::F32, CPU, generator)?,

@@ -3,16 +3,15 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::criterion::{AnyCriterion, Criterion, named};
-use super::pointwise::check_pair;
+use super::pointwise::{Kernels, Pointwise, check_pair};
 use super::reduction::Reduction;
 use super::targets::class_dim;
 use super::weights::Weights;
 use crate::backend::filled;
 use crate::config::{Options, options, require};
-use crate::ops::{
-    add, affine, clamp, gather, is_equal, masked_fill, mean, mul, reshape, scatter, sqr, sub, to_dtype, widen,
-};
-use crate::tensor::transfer;
+use crate::formula::Real;
+use crate::ops::{add, affine, clamp, expand, gather, mean, mul, reshape, scatter, sqr, sub, to_dtype, widen};
+use crate::tensor::{check_float, transfer};
 
 options! {
     /// The options of [`margin_ranking_loss_with`].
@@ -107,12 +106,31 @@ impl AnyCriterion for MarginRankingOptions {
 impl Criterion for HingeEmbeddingOptions {
     fn loss(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         const NAME: &str = "hinge_embedding_loss";
+        static KERNELS: Kernels = Kernels::of::<HingeEmbedding, 2, 3>();
         let Self { margin, reduction } = self.clone().checked(NAME)?;
-        let distances = widen(NAME, input)?;
-        let signs = signs_for(NAME, &distances, target)?;
-        let if_alike = masked_fill(&distances, &is_equal(&signs, -1.0)?, 0.0)?;
-        let if_different = masked_fill(&hinge(&affine(&distances, -1.0, margin)?)?, &is_equal(&signs, 1.0)?, 0.0)?;
-        reduction.apply(&add(&if_alike, if_different)?, input.dtype())
+        check_float(NAME, input.dtype())?;
+        let signs = expand(&signs_for(NAME, input, target)?, input.shape())?;
+        check_pair(NAME, input, &signs)?;
+        KERNELS.apply(NAME, &[input, &signs], [margin, 0.0, 0.0], reduction)
+    }
+}
+
+/// As in PyTorch, a target that is neither 1 nor −1 has both terms.
+struct HingeEmbedding;
+
+impl Pointwise<2> for HingeEmbedding {
+    #[inline(always)]
+    fn loss<R: Real>([x, sign]: [R; 2], [margin, ..]: [R; 3], share: R) -> R {
+        let if_alike = R::select(sign.equals(-1.0), 0.0, x);
+        let if_different = R::select(sign.equals(1.0) | x.greater_eq(margin), 0.0, margin - x);
+        (if_alike + if_different) * share
+    }
+
+    #[inline(always)]
+    fn slopes<R: Real>([x, sign]: [R; 2], [margin, ..]: [R; 3]) -> [R; 2] {
+        let if_alike = R::select(sign.equals(-1.0), 0.0, 1.0);
+        let if_different = R::select(sign.equals(1.0) | x.greater_eq(margin), 0.0, -1.0);
+        [if_alike + if_different, 0.0.into()]
     }
 }
 

@@ -100,7 +100,7 @@ def translation():
     numbers = torch.randperm(1000).tolist()
     english, german = (torch.tensor([sentence(each, is_german) for each in numbers]) for is_german in (False, True))
     model = nn.ModuleList([nn.Embedding(32, 32), nn.Embedding(32, 32), nn.Embedding(7, 32)])
-    model += [nn.Transformer(32, 4, 2, 2, 64, 0.0, batch_first=True), nn.Linear(32, 32)]
+    model += [nn.Transformer(32, 4, 2, 2, 64, 0.0, "gelu", batch_first=True), nn.Linear(32, 32)]
     of_english, of_german, places, transformer, head = model
 
     def logits(src, tgt):

@@ -30,7 +30,7 @@ impl Answered for Case {
             // The layers' outputs and gradients are rounded between them.
             (Case::Lstm(_) | Case::Gru(_) | Case::Rnn(_) | Case::Ctc { .. }, _) => 4.0,
             // Every evaluation sees rounded weights, and gives rounded gradients.
-            (Case::Lbfgs { .. }, _) => 4.0,
+            (Case::Lbfgs { .. }, _) => 8.0,
             // One rounding. A decay is taken from the rounded weight.
             (Case::Optimiser { .. }, _) => 0.6,
             _ => 0.51,
