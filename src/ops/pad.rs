@@ -5,11 +5,14 @@ use candle_core::{Result, Tensor, bail};
 use super::integers::of_integers;
 use super::rearrange::select;
 use super::views::narrow;
+use super::views::reshape;
 use crate::autograd::{Gradient, Op};
 use crate::backend::surrounded;
 use crate::tensor::{broadcast_shape, check_finite_in, check_float};
 
 const NAME: &str = "pad";
+/// Up to this height and width, an id for each pixel costs less than a second pass.
+const SMALL_SIZE: usize = 64;
 
 /// What [`pad`] adds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,12 +37,25 @@ pub fn pad(x: &Tensor, amounts: &[isize], mode: PadMode) -> Result<Tensor> {
     }
     let ends = (0..x.rank()).rev().zip(pairs).map(|(dim, &amounts)| Ends::new(x, dim, amounts));
     let ends: Vec<Ends> = ends.collect::<Result<_>>()?;
-    match mode {
-        PadMode::Constant(value) => with_constant(x, &ends, value),
-        _ => {
-            ends.iter().filter(|ends| ends.amounts != [0; 2]).try_fold(x.clone(), |x, ends| ends.with_border(&x, mode))
-        }
+    let is_small = |ends: &Ends| ends.amounts != [0; 2] && ends.size.max(x.dims()[ends.dim]) <= SMALL_SIZE;
+    match (mode, &ends[..]) {
+        (PadMode::Constant(value), _) => with_constant(x, &ends, value),
+        (_, [columns, rows]) if is_small(rows) && is_small(columns) => with_frame(x, [rows, columns], mode),
+        _ => ends
+            .iter()
+            .filter(|ends| ends.amounts != [0; 2])
+            .try_fold(x.clone(), |x, ends| select(NAME, &x, ends.dim, ends.size, ends.sources(&x, mode)?)),
     }
+}
+
+/// Pads the last two dimensions in one pass.
+fn with_frame(x: &Tensor, [rows, columns]: [&Ends; 2], mode: PadMode) -> Result<Tensor> {
+    let (row_of, column_of) = (rows.sources(x, mode)?, columns.sources(x, mode)?);
+    let (planes, &[height, width]) = x.dims().split_last_chunk().expect("two dimensions are padded");
+    let pixels = reshape(x, [planes, &[height * width]].concat())?;
+    let source = |pixel: usize| row_of(pixel / columns.size) * width + column_of(pixel % columns.size);
+    let padded = select(NAME, &pixels, planes.len(), rows.size * columns.size, source)?;
+    reshape(&padded, [planes, &[rows.size, columns.size]].concat())
 }
 
 /// How one dimension is padded.
@@ -69,7 +85,8 @@ impl Ends {
         }
     }
 
-    fn with_border(&self, x: &Tensor, mode: PadMode) -> Result<Tensor> {
+    /// Gives the slice of the input that each of the result's is.
+    fn sources(&self, x: &Tensor, mode: PadMode) -> Result<impl Fn(usize) -> usize + use<>> {
         // As in PyTorch, only what wraps around is taken from the cropped input.
         let (start, length) = if mode == PadMode::Circular { self.cropped(x)? } else { (0, x.dim(self.dim)?) };
         let (start, length) = (start as isize, length as isize);
@@ -81,8 +98,9 @@ impl Ends {
         if let Some(amount) = self.amounts.into_iter().find(|&amount| amount > most) {
             bail!("{NAME}: {mode:?} can pad a size of {length} by at most {}, not {amount}", most.max(0))
         }
-        select(NAME, x, self.dim, self.size, |position| {
-            let place = (position as isize).saturating_sub(self.amounts[0]);
+        let [before, _] = self.amounts;
+        Ok(move |position: usize| {
+            let place = (position as isize).saturating_sub(before);
             let source = match mode {
                 PadMode::Reflect => length - 1 - (length - 1 - place.abs()).abs(),
                 PadMode::Replicate => place.clamp(0, length - 1),
