@@ -143,9 +143,11 @@ def run(op, **case):
 
 def answers_for(cases):
     # Muon's iteration then stays in f64, and so does NAdam's product of momenta.
-    with patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
-        with patch("torch.optim.nadam._get_scalar_dtype", lambda: torch.float64):
-            return answers("recipe", cases, run)
+    with (
+        patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone),
+        patch("torch.optim.nadam._get_scalar_dtype", lambda: torch.float64),
+    ):
+        return answers("recipe", cases, run)
 
 
 def random_weights(shape):
