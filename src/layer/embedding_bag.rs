@@ -168,7 +168,10 @@ impl EmbeddingBag {
 impl Module for EmbeddingBag {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
         let &[count, length] = ids.dims() else {
-            bail!("{NAME}: without offsets the ids must be a matrix, but have shape {:?}", ids.dims())
+            bail!(
+                "{NAME}: the ids must be a matrix, but have shape {:?}; for a vector, use `forward_with_offsets`",
+                ids.dims()
+            )
         };
         let bounds = collected((0..count + 1).map(|bag| bag * length))?;
         self.reduce(&Bags::new(NAME, &bounds)?, &reshape(ids, count * length)?, None)

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use candle_layers::optim::{AveragedModel, AveragedModelOptions};
+use candle_layers::optim::{
+    AveragedModel, AveragedModelOptions, Optimizer, OptimizerConfig, Run, SGDOptions, Schedule,
+};
 use candle_layers::*;
 
 use super::lone_weight;
@@ -46,6 +48,35 @@ fn buffers_are_copied_unless_they_are_to_be_averaged() -> Result<()> {
             average.update_parameters(&model)?;
         }
         assert_eq!(values(&average.module().buffers()[0]), [expected]);
+    }
+    Ok(())
+}
+
+#[derive(Clone)]
+struct WithAverage {
+    model: Container,
+    average: AveragedModel<Container>,
+}
+
+impl_layer!(WithAverage { model, average });
+
+/// The weight falls by 1 in each step.
+#[test]
+fn a_run_saves_an_average_that_is_beside_its_model() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for steps in 1..=3 {
+        let (model, _) = lone_weight(&[0.0], DType::F32)?;
+        let mut both = WithAverage { average: AveragedModel::new(&model, AveragedModelOptions::default())?, model };
+        let sgd = OptimizerConfig::new(SGDOptions::default().lr(1.0));
+        let mut run = match steps {
+            1 => Run::new(sgd.build(&both)?, Schedule::default(), Generator::new(0)),
+            _ => Run::resume(&mut both, &folder)?,
+        };
+        run.optimiser.step(&super::gradients_of(&both, 1.0)?)?;
+        both.average.update_parameters(&both.model)?;
+        run.advance();
+        run.save(&both, &folder)?;
+        check_close(&snapshot(&both.average)[0].1, &[-(1.0 + f64::from(steps)) / 2.0], 1e-6, 0.0)?;
     }
     Ok(())
 }

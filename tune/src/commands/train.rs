@@ -80,7 +80,9 @@ pub fn run(args: &Args, world: &World, console: &Console) -> Result<ExitCode> {
     let (data, validation) = args.read_data(&setup, world, console)?;
     let run_record = args.run_record(&setup, &data)?;
     if let Some(earlier) = earlier.and_then(|record| record.run) {
-        earlier.check_same(&run_record).with_context(|| format!("{} can't be resumed", out.display()))?;
+        earlier
+            .check_same(&run_record)
+            .with_context(|| format!("{} can't be resumed, though a new run can start from it", out.display()))?;
     }
 
     let save_dtype = args.save_dtype.map_or_else(|| setup.base.stored_dtype(), Ok)?;
