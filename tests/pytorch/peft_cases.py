@@ -78,7 +78,7 @@ def base(case=None):
 
 def trained(model):
     """The trainable parameters, by this crate's names."""
-    wrapping = re.compile(r"^base_model(\.model)+\.|(?<=_vector)\.default\.weight|\.default|\.modules_to_save")
+    wrapping = re.compile(r"^base_model\.model\.|(?<=_vector)\.default\.weight|\.default|\.modules_to_save")
     return {wrapping.sub("", name): each for name, each in model.named_parameters() if each.requires_grad}
 
 
@@ -89,15 +89,16 @@ def write(folder):
         model = base(case)
         torch.manual_seed(1)
         model = get_peft_model(model, LoraConfig(**options)).eval()
-        answers = {f"initial/{name}": parameter.detach().clone() for name, parameter in trained(model).items()}
-        for parameter in trained(model).values():
+        parameters = {name.removeprefix("model."): each for name, each in trained(model).items()}
+        answers = {f"initial/{name}": parameter.detach().clone() for name, parameter in parameters.items()}
+        for parameter in parameters.values():
             parameter.data.normal_(std=0.5)
         model.save_pretrained(folder / case, save_embedding_layers=case in ("embeddings", "tied-head"))
         (folder / case / "README.md").unlink()
 
         y = model.double()(IDS)
         (y.flatten() * torch.arange(1, y.numel() + 1)).sum().backward()
-        answers |= {f"gradient/{name}": parameter.grad for name, parameter in trained(model).items()}
+        answers |= {f"gradient/{name}": parameter.grad for name, parameter in parameters.items()}
         save_file(answers | {"y": y.detach()}, folder / f"{case}.safetensors")
 
 

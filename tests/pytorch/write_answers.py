@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import transformer_cases
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers.activations import ACT2FN
 from twins import build_layer, build_model, build_op, initialise
 from vision import answers_for, pattern
 
@@ -189,10 +190,14 @@ def layers():
     answers["seeded layers"] = torch.tensor(len(list(seeded.parameters())))
 
 
+def hidden_acts():
+    answers.update({f"hidden_act/{name}": ACT2FN[name].double()(answers["points"].clone()) for name in ACT2FN})
+
+
 torch.manual_seed(0)
 for part in (
     *(elementwise, other_ops, long_rows, initialisers, training, third_derivatives, second_order_losses),
-    *(vision, transformers, recipe, functions, layers),
+    *(vision, transformers, recipe, functions, layers, hidden_acts),
 ):
     part()
 answers = {name: tensor.detach().contiguous() for name, tensor in answers.items()}

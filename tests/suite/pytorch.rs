@@ -35,6 +35,22 @@ fn elementwise_values_and_gradients() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn every_hidden_act_of_transformers_is_known_by_its_name() -> Result<()> {
+    let answers = checkpoint::read("tests/data/pytorch.safetensors", CPU)?;
+    let named = Vec::from_iter(answers.iter().filter_map(|(key, y)| Some((key.strip_prefix("hidden_act/")?, y))));
+    assert_eq!(named.len(), 24);
+    for (name, expected) in named {
+        let mut activation: Activation = name.parse()?;
+        activation.to_dtype(DType::F64)?;
+        // `transformers` rounds xIELU's first values to bf16.
+        let relative = if name == "xielu" { epsilon(DType::BF16) } else { 1e-7 };
+        check_close(&values(&activation.forward(&answers["points"])?), &values(expected), relative, 1e-8)
+            .context(name.to_owned())?;
+    }
+    Ok(())
+}
+
 /// The table's own formulas are the yardstick of the accuracy tests, so PyTorch vouches for them too.
 #[test]
 fn the_textbook_formulas_are_pytorchs() -> Result<()> {
