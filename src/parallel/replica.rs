@@ -73,6 +73,8 @@ impl<'w> Replica<'w> {
             check_replicable(model)?;
             world.poison_on_failure(|| copy_rank_0(peers, model))?;
         }
+        // An earlier model's SyncBatchNorm says nothing of this one. If it is still in use, its next pass says so.
+        world.shares_statistics.set(false);
         Ok(Self {
             world,
             parameters: model.parameters().iter().map(Tensor::id).collect(),
@@ -110,7 +112,7 @@ impl<'w> Replica<'w> {
     ///
     /// A rank that has no samples in a step calls this, with a count of 0, while the others call
     /// [`backward`](Self::backward). With a [`SyncBatchNorm`](crate::SyncBatchNorm) it must do as they do, on an empty
-    /// batch, and its loss must be finite. From the first such layer on, no replica of the job overlaps its averaging.
+    /// batch, and its loss must be finite. While such a layer is in use, no replica overlaps its averaging.
     pub fn average(&mut self, local: LocalLoss, gradients: &mut Accumulator) -> Result<()> {
         self.step(None, local, gradients)
     }

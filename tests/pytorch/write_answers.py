@@ -17,7 +17,7 @@ import transformer_cases
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.activations import ACT2FN
-from twins import build_layer, build_model, build_op, initialise
+from twins import build_layer, build_model, build_op, initialise, xielu
 from vision import answers_for, pattern
 
 OUTPUT = Path("tests/data/pytorch.safetensors")
@@ -191,7 +191,10 @@ def layers():
 
 
 def hidden_acts():
-    answers.update({f"hidden_act/{name}": ACT2FN[name].double()(answers["points"].clone()) for name in ACT2FN})
+    for name in ACT2FN:
+        # By default it rounds xIELU's first values to bf16.
+        activation = xielu() if name == "xielu" else ACT2FN[name]
+        answers[f"hidden_act/{name}"] = activation.double()(answers["points"].clone())
 
 
 torch.manual_seed(0)

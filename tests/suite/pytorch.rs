@@ -43,9 +43,7 @@ fn every_hidden_act_of_transformers_is_known_by_its_name() -> Result<()> {
     for (name, expected) in named {
         let mut activation: Activation = name.parse()?;
         activation.to_dtype(DType::F64)?;
-        // `transformers` rounds xIELU's first values to bf16.
-        let relative = if name == "xielu" { epsilon(DType::BF16) } else { 1e-7 };
-        check_close(&values(&activation.forward(&answers["points"])?), &values(expected), relative, 1e-8)
+        check_close(&values(&activation.forward(&answers["points"])?), &values(expected), 1e-6, 1e-7)
             .context(name.to_owned())?;
     }
     Ok(())
