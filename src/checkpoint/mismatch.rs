@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::load_options::{LoadOptions, LoadRule};
 use super::load_report::LoadReport;
 use super::matching::Matching;
+use super::names::is_first_factor;
 use super::quantized;
 use super::renaming::{best_prefixes, commonest};
 use super::source::Source;
@@ -55,7 +56,7 @@ fn hints(matching: &Matching, source: &Source, targets: &[Named], options: &Load
 
     let missing = as_strs(&report.missing);
     let unexpected = as_strs(&report.unexpected);
-    if unexpected.iter().any(|name| name.contains(".lora_A.") || name.ends_with(".lora_embedding_A")) {
+    if unexpected.iter().any(|name| is_first_factor(name)) {
         hints.push("it holds LoRA adapters: call `lora::attach` first, or give PEFT's folder to `lora::load`".into());
         return hints;
     }

@@ -10,7 +10,7 @@ use super::attach::{Adapted, adapted_layers};
 use super::mlx_folder;
 use super::peft_config::{self, PREFIX};
 use super::plan::{Plan, named_tensors};
-use crate::checkpoint::names::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS};
+use crate::checkpoint::names::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS, is_first_factor};
 use crate::checkpoint::{FileSet, Folder, LoadOptions, Source, add_tensors, file_error};
 use crate::config::listing;
 use crate::layer::adapter::AdapterOrigin;
@@ -65,7 +65,7 @@ pub fn load(model: &mut dyn Layer, folder: impl AsRef<Path>) -> Result<()> {
 /// A model often lacks the path prefix of PEFT's base model, and `LoadOptions::transformers` tolerated that when the
 /// base was loaded.
 fn check_some_paths_match(source: &Source, targets: &HashMap<String, Tensor>) -> Result<()> {
-    let is_adapter = |key: &&String| key.contains(".lora_A.") || key.ends_with(".lora_embedding_A");
+    let is_adapter = |key: &&String| is_first_factor(key);
     if let Some(in_file) = source.entries.keys().filter(is_adapter).min()
         && let Some(wanted) = targets.keys().filter(is_adapter).min()
         && !targets.keys().filter(is_adapter).any(|key| source.entries.contains_key(key))

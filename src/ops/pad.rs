@@ -4,8 +4,7 @@ use candle_core::{Result, Tensor, bail};
 
 use super::integers::of_integers;
 use super::rearrange::select;
-use super::views::narrow;
-use super::views::reshape;
+use super::views::{narrow, reshape};
 use crate::autograd::{Gradient, Op};
 use crate::backend::surrounded;
 use crate::tensor::{broadcast_shape, check_finite_in, check_float};

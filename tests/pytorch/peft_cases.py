@@ -37,7 +37,7 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    """The twin of the one in tests/suite/lora.rs."""
+    """The twin of the one in tests/suite/lora/mod.rs."""
 
     def __init__(self):
         super().__init__()
